@@ -1,0 +1,1 @@
+"""From files to batches: sources -> documents -> token store -> windows."""

@@ -1,0 +1,113 @@
+"""One row of a table, whose values are read by column name and checked as they are."""
+
+import ast
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from lm.errors import UserError
+
+_ABSENT = object()
+
+
+class BrokenRow(UserError):
+    """A row that cannot be used, in a file that may otherwise be fine."""
+
+
+def fold(name: object) -> str:
+    """Column names match whatever their letter case and surrounding space."""
+    return str(name).strip().casefold()
+
+
+@dataclass(frozen=True)
+class Row:
+    """A column is named as `question`, or as `choices.text` where values are nested."""
+
+    values: Mapping[str, Any]
+    place: str  # such as "test.csv, line 7"
+
+    def error(self, problem: str) -> BrokenRow:
+        return BrokenRow(f"{self.place}: {problem}.")
+
+    def has(self, column: str) -> bool:
+        return self._find(self.values, column) not in (_ABSENT, None)
+
+    def get(self, column: str) -> Any:
+        """The value as it is stored."""
+        value = self._find(self.values, column)
+        if value is _ABSENT:
+            present = ", ".join(map(str, self.values)) or "none"
+            raise self.error(f"there is no column {column} (it has {present:.200})")
+        return value
+
+    def text(self, column: str, *, may_be_empty: bool = False) -> str:
+        text = self._as_text(self.get(column), column)
+        if not may_be_empty and not text.strip():
+            raise self.error(f"{column} is empty")
+        return text
+
+    def texts(self, column: str) -> list[str]:
+        """A list of texts. A table cell may hold one as JSON, and a single text is a list of one."""
+        value = self.get(column)
+        items = _parsed(value)
+        if not isinstance(items, list):
+            if isinstance(value, str) and value.lstrip().startswith(("['", '["')):
+                raise self.error(f'{column} is no valid list; write it as JSON, like ["a", "b"]')
+            return [self.text(column)]
+        if not items:
+            raise self.error(f"{column} is an empty list")
+        return [self._as_text(item, column) for item in items]
+
+    def keys(self, column: str) -> list[str]:
+        """The names nested under a column, if there are any."""
+        value = _parsed(self._find(self.values, column))
+        if isinstance(value, Mapping):
+            return [str(key) for key in value]
+        nested = [fold(key).split(".") for key in self.values]
+        return sorted({parts[1] for parts in nested if len(parts) > 1 and parts[0] == fold(column)})
+
+    def index(self, column: str, count: int) -> int:
+        """A whole number from 0 to `count` - 1."""
+        text = self.text(column).strip().removesuffix(".0")
+        if not (text.isdecimal() and len(text) < 10 and int(text) < count):
+            raise self.error(f"{column} is {text!r:.40}, but it should be from 0 to {count - 1}")
+        return int(text)
+
+    def _as_text(self, value: object, column: str) -> str:
+        if value is None:
+            return ""
+        if isinstance(value, bool):
+            return json.dumps(value)
+        if not isinstance(value, str | int | float):
+            raise self.error(f"{column} holds a {type(value).__name__}, but it should be text")
+        text = str(value)
+        # JSON can spell half of a surrogate pair, which no file or tokenizer can hold.
+        return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+    def _find(self, table: object, column: str) -> Any:
+        table = _parsed(table)
+        if not isinstance(table, Mapping):
+            return _ABSENT
+        if column in table:
+            return table[column]
+        matches = [value for key, value in table.items() if fold(key) == fold(column)]
+        if len(matches) > 1:
+            raise self.error(f"more than one column is named {column}")
+        if matches:
+            return matches[0]
+        outer, dot, inner = column.partition(".")
+        return self._find(self._find(table, outer), inner) if dot else _ABSENT
+
+
+def _parsed(value: Any) -> Any:
+    """A list or mapping that a table cell holds as JSON, or as pandas writes it."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            # NumPy writes ['a' 'b'], which Python would read as ['ab'].
+            if repr(literal := ast.literal_eval(value.strip())) == value.strip():
+                return literal
+    return value

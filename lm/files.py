@@ -1,0 +1,70 @@
+"""Writing files so that a crash leaves the old version or the new one, and reading them back."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lm.errors import UserError
+
+
+def cache_folder(kind: str) -> Path:
+    """Where things that can be made again are kept: `$LM_CACHE`, or else `~/.cache/lm`."""
+    root = os.environ.get("LM_CACHE")
+    if not root:
+        root = os.path.join(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lm")
+    return Path(root).expanduser() / kind
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary name, which becomes `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield temporary
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(text.encode(encoding, "backslashreplace"))
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Reads a JSON file that `lm` wrote, and refuses a format from a later release."""
+    record = read_json(path)
+    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+        raise UserError(f"{path} has no format_version, so lm did not write it.")
+    if record["format_version"] > newest:
+        raise UserError(
+            f"{path} has format {record['format_version']}, and this release of lm reads up to "
+            f"{newest}. Upgrade lm to open it."
+        )
+    return record
+
+
+def digest(value: object) -> str:
+    """The SHA-256 of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,90 @@
+"""Everything that touches the network: Hugging Face's hub, and plain downloads."""
+
+import http.client
+import shutil
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from lm.errors import UserError, log
+from lm.files import cache_folder, digest, replacing
+
+MODEL_ALIASES = {
+    "gpt2": "openai-community/gpt2",
+    "gpt2-medium": "openai-community/gpt2-medium",
+    "gpt2-large": "openai-community/gpt2-large",
+    "gpt2-xl": "openai-community/gpt2-xl",
+    "distilgpt2": "distilbert/distilgpt2",
+}
+PROBE_SECONDS = 5
+DOWNLOAD_SECONDS = 30
+
+
+def require_hub(wanted: str, advice: str) -> None:
+    """Fails within seconds if the hub is out of reach; its own client would retry for minutes."""
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        raise UserError(f"{wanted} is not cached, and HF_HUB_OFFLINE is set. {advice}")
+    try:
+        request = urllib.request.Request(constants.ENDPOINT, method="HEAD")
+        urllib.request.urlopen(request, timeout=PROBE_SECONDS).close()
+    except urllib.error.HTTPError:
+        pass  # Any answer shows that someone is there.
+    except (OSError, http.client.HTTPException) as error:
+        reason = getattr(error, "reason", error)
+        raise UserError(
+            f"{wanted} is not cached, and {constants.ENDPOINT} cannot be reached ({reason}). "
+            f"{advice}"
+        ) from None
+
+
+def model_files(name: str, filenames: Sequence[str]) -> Path:
+    """The local folder that holds these files of a hub model. A cached one needs no network."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    repository = MODEL_ALIASES.get(name, name)
+    cached = [try_to_load_from_cache(repository, filename) for filename in filenames]
+    if all(isinstance(path, str) for path in cached):
+        return Path(str(cached[0])).parent
+    advice = "Check the name, or give a local folder in Hugging Face format."
+    require_hub(f"The model {name}", advice)
+    for filename in filenames:
+        try:
+            path = hf_hub_download(repository, filename)
+        except Exception as error:  # The client's errors have no common base class.
+            reason = str(error.__cause__ or error).strip().splitlines()[0]
+            raise UserError(
+                f"{name} is no local folder, and the hub did not give {repository}/{filename} "
+                f"({reason}). {advice}"
+            ) from None
+    return Path(path).parent
+
+
+def download(url: str) -> Path:
+    """Fetches a file once. Error pages and short bodies are refused, and never cached."""
+    name = Path(urlsplit(url).path).name or "download"
+    path = cache_folder("downloads") / digest(url)[:16] / name
+    if path.exists():
+        return path
+    log.info("Downloading %s", url)
+    try:
+        with (
+            urllib.request.urlopen(url, timeout=DOWNLOAD_SECONDS) as response,
+            replacing(path) as temporary,
+        ):
+            if response.headers.get_content_type() == "text/html" and ".htm" not in name:
+                raise OSError("the server sent a web page, not the file")
+            with temporary.open("wb") as file:
+                shutil.copyfileobj(response, file)
+            promised, received = response.headers["Content-Length"], temporary.stat().st_size
+            if promised is not None and int(promised) != received:
+                raise OSError(f"only {received:,} of {int(promised):,} bytes arrived")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise UserError(
+            f"Could not download {url} ({error}). Fetch it another way, and give the local file "
+            "with --data."
+        ) from None
+    return path

@@ -1,0 +1,1 @@
+"""One engine for sampling and scoring. Start reading at `engine.py`."""

@@ -1,0 +1,86 @@
+"""What the engine is asked, in token ids, and what it answers."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from lm.errors import UserError
+from lm.tokenizer.core import Tokenizer
+
+FinishReason = Literal["length", "stop", "end_of_text"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the next token is drawn. Temperature 0 is greedy; top-k 0 and top-p 1 filter nothing."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise UserError(f"The temperature must be 0 or more, not {self.temperature}.")
+        if not self.top_k >= 0:
+            raise UserError(f"top-k must be 0 (no filter) or more, not {self.top_k}.")
+        if not 0 <= self.top_p <= 1:
+            raise UserError(f"top-p must be from 0 to 1, not {self.top_p}.")
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    prompt: tuple[int, ...]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop: tuple[str, ...] = ()
+    seed: tuple[int, ...] = (0,)
+
+    def __post_init__(self) -> None:
+        if self.max_tokens < 1:
+            raise UserError(f"max-tokens must be at least 1, not {self.max_tokens}.")
+        if "" in self.stop:
+            raise UserError("A stop string cannot be empty.")
+        if min(self.seed) < 0:
+            raise UserError(f"The seed must be 0 or more, not {min(self.seed)}.")
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str
+    tokens: list[int]  # without end-of-text; with those that spelled a stop string
+    logprob: float  # of all that was drawn, before any filter or temperature
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True)
+class ScoreRequest:
+    tokens: tuple[int, ...]
+    scored: int  # how many of the last tokens count
+    stride: int | None = None  # tokens between windows, where the context cannot hold them all
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely a continuation is."""
+
+    logprob: float
+    """The sum over its tokens, in nats."""
+    token_count: int
+    greedy: bool
+    """Whether each of its tokens was the model's first choice."""
+    last_greedy: bool
+    """Whether its last token was."""
+
+
+def prompt_tokens(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:
+    """Text gets no start token. No text means the start of a document."""
+    return tuple(tokenizer.encode(text)) or (tokenizer.end_of_text,)
+
+
+def score_request(
+    tokenizer: Tokenizer, context: str, continuation: str, stride: int | None = None
+) -> ScoreRequest:
+    # Tokens carry the space before a word, so a context's last spaces belong to what follows.
+    trimmed = context.rstrip() if continuation else context
+    scored = tokenizer.encode(context[len(trimmed) :] + continuation)
+    return ScoreRequest((*prompt_tokens(tokenizer, trimmed), *scored), len(scored), stride)

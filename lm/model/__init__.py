@@ -1,0 +1,1 @@
+"""The decoder: arrays in, arrays out. Start reading at `decoder.py`."""

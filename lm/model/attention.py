@@ -1,0 +1,84 @@
+"""Attention: each token asks a query, and gets back a mix of the values whose keys match it."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from lm.config import ModelConfig
+from lm.model.cache import KVCache
+from lm.model.layers import NO_DROPOUT, Dropout, linear
+from lm.model.positions import rotate
+
+
+def causal_mask(time: int) -> Bool[Array, "1 time time"]:
+    """Each token sees itself and those before it."""
+    return jnp.tri(time, dtype=bool)[None]
+
+
+def attend(
+    queries: Float[Array, "batch heads time head_size"],
+    keys: Float[Array, "batch kv_heads slots head_size"],
+    values: Float[Array, "batch kv_heads slots head_size"],
+    mask: Bool[Array, "#batch time slots"],
+    dropout: Dropout = NO_DROPOUT,
+) -> Float[Array, "batch heads time head_size"]:
+    """softmax(Q K' / sqrt(head_size)) V, over the slots where `mask` is true."""
+    batch, heads, time, head_size = queries.shape
+    _, kv_heads, slots, _ = keys.shape
+
+    # Heads that share a key head are stacked along time, so the keys need no copies.
+    grouped = queries.reshape(batch, kv_heads, -1, head_size)
+    scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, keys, preferred_element_type=jnp.float32)
+    scores = scores.reshape(batch, heads, time, slots) * head_size**-0.5
+
+    scores = jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min)
+    weights = dropout(jax.nn.softmax(scores, axis=-1)).astype(values.dtype)
+
+    mixed = jnp.einsum("bhqk,bhkd->bhqd", weights.reshape(batch, kv_heads, -1, slots), values)
+    return mixed.reshape(queries.shape)
+
+
+class Attention(nnx.Module):
+    """Multi-head self-attention, with optional grouped queries, QK-norm and rotary positions."""
+
+    def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
+        width, size = config.width, config.head_width
+        self.head_size = size
+        self.rope_theta = config.rope_theta if config.positions == "rotary" else None
+        self.query = linear(width, config.heads * size, config, dtype, rngs)
+        self.key = linear(width, config.key_heads * size, config, dtype, rngs)
+        self.value = linear(width, config.key_heads * size, config, dtype, rngs)
+        self.output = linear(config.heads * size, width, config, dtype, rngs, into_residual=True)
+        self.query_norm, self.key_norm = (
+            nnx.RMSNorm(size, epsilon=config.norm_eps, dtype=dtype, rngs=rngs)
+            if config.qk_norm
+            else None
+            for _ in range(2)
+        )
+
+    def __call__(
+        self,
+        x: Float[Array, "batch*time width"],
+        positions: Int[Array, "#batch time"],
+        mask: Bool[Array, "#batch time slots"],
+        cache: KVCache | None = None,
+        dropout: Dropout = NO_DROPOUT,
+    ) -> tuple[Float[Array, "batch*time width"], KVCache]:
+        time = positions.shape[1]
+
+        def split_heads(y: Float[Array, "batch*time _"]) -> Float[Array, "batch _ time head_size"]:
+            return y.reshape(len(x) // time, time, -1, self.head_size).swapaxes(1, 2)
+
+        queries = split_heads(self.query(x))
+        keys = split_heads(self.key(x))
+        values = split_heads(self.value(x))
+        if self.query_norm is not None and self.key_norm is not None:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        if self.rope_theta is not None:
+            queries = rotate(queries, positions, self.rope_theta)
+            keys = rotate(keys, positions, self.rope_theta)
+
+        cache = KVCache(keys, values, time) if cache is None else cache.append(keys, values)
+        mixed = attend(queries, cache.keys, cache.values, mask, dropout)
+        return self.output(mixed.swapaxes(1, 2).reshape(len(x), -1)), cache

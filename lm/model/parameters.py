@@ -1,0 +1,52 @@
+"""A decoder's parameters as a flat dict, the form in which they are optimised and stored."""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, ArrayLike
+
+from lm.config import ModelConfig
+from lm.model.decoder import Decoder
+
+Parameters = dict[str, Array]  # by dotted name, such as "blocks.0.attention.query.kernel"
+FLOAT32 = jnp.dtype("float32")
+
+
+def parameters_of(decoder: Decoder) -> Parameters:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
+        for path, leaf in jax.tree.leaves_with_path(decoder)
+    }
+
+
+def initial_parameters(config: ModelConfig, seed: int) -> Parameters:
+    return parameters_of(Decoder(config, FLOAT32, nnx.Rngs(seed)))
+
+
+@cache
+def _outline(config: ModelConfig, dtype: jnp.dtype) -> Decoder:
+    """A decoder with shapes in place of arrays."""
+    outline: Decoder = jax.eval_shape(lambda: Decoder(config, dtype, nnx.Rngs(0)))
+    return outline
+
+
+def parameter_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    return {name: leaf.shape for name, leaf in parameters_of(_outline(config, FLOAT32)).items()}
+
+
+def count_parameters(config: ModelConfig) -> int:
+    return sum(math.prod(shape) for shape in parameter_shapes(config).values())
+
+
+def assemble(
+    config: ModelConfig, parameters: Mapping[str, ArrayLike], dtype: jnp.dtype = FLOAT32
+) -> Decoder:
+    """The decoder that has these parameters. Nothing is copied, so it is free under `jit`."""
+    outline = _outline(config, dtype)
+    leaves = [parameters[name] for name in parameters_of(outline)]
+    decoder: Decoder = jax.tree.unflatten(jax.tree.structure(outline), leaves)
+    return decoder

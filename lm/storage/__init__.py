@@ -1,0 +1,1 @@
+"""Models on disk: run folders, their checkpoints, and folders in Hugging Face format."""

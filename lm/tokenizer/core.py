@@ -1,0 +1,125 @@
+"""The tokenizer itself, and its file."""
+
+import base64
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import tiktoken
+
+from lm.errors import UserError
+from lm.files import digest, read_versioned, write_json
+
+FORMAT_VERSION = 1
+FILE_NAME = "lm-tokenizer.json"
+END_OF_TEXT = "<|endoftext|>"
+
+# tiktoken's regex engine overflows its stack on very long runs of white space.
+LONGEST_CHUNK = 65_536
+_LAST_WORD_END = re.compile(r".*\S(?=[ \n])", re.DOTALL)
+
+
+class UnknownCharacters(UserError):
+    """Text that a character vocabulary has no ids for."""
+
+
+def chunks(pieces: Iterable[str]) -> Iterator[str]:
+    """Cuts a text at word ends, where no token can span the cut, however it arrived in pieces.
+
+    Only a stretch of `LONGEST_CHUNK` characters with no word end is cut at an arbitrary place.
+    """
+    pending = ""
+    for piece in pieces:
+        pending += piece
+        start = 0
+        while len(pending) - start > LONGEST_CHUNK:
+            word_end = _LAST_WORD_END.match(pending, start, start + LONGEST_CHUNK + 1)
+            end = word_end.end() if word_end else start + LONGEST_CHUNK
+            yield pending[start:end]
+            start = end
+        pending = pending[start:]
+    if pending:
+        yield pending
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """`tokens[i]` holds the bytes of id i. Among a BPE's merges, the lower id goes first."""
+
+    kind: Literal["bpe", "bytes", "char"]
+    pattern: str
+    tokens: tuple[bytes, ...] = field(repr=False)
+    end_of_text: int
+    special: frozenset[int]  # ids that text never encodes to; end-of-text is one
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.tokens)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._record())
+
+    def encode(self, text: str) -> list[int]:
+        """A marker such as `<|endoftext|>` in the text is ordinary text."""
+        if self.kind == "char" and (unknown := sorted(set(text) - self._characters)):
+            listed = ", ".join(map(repr, unknown[:10])) + (", ..." if len(unknown) > 10 else "")
+            raise UnknownCharacters(
+                f"This character-level model has no token for {listed}: they were not in its "
+                "training text."
+            )
+        ids: list[int] = []
+        for chunk in chunks([text]):
+            ids += self._encoding.encode_ordinary(chunk)
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(self.tokens[i] for i in ids).decode("utf-8", "replace")
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, **self._record()})
+
+    @staticmethod
+    def load(folder: Path) -> "Tokenizer":
+        record = read_versioned(folder / FILE_NAME, FORMAT_VERSION)
+        try:
+            return Tokenizer(
+                record["kind"],
+                record["pattern"],
+                tuple(base64.b64decode(token, validate=True) for token in record["tokens"]),
+                record["end_of_text"],
+                frozenset(record["special"]),
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{folder / FILE_NAME} is damaged ({error!r}).") from None
+
+    def _record(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "pattern": self.pattern,
+            "end_of_text": self.end_of_text,
+            "special": sorted(self.special),
+            "tokens": [base64.b64encode(token).decode() for token in self.tokens],
+        }
+
+    @cached_property
+    def _encoding(self) -> tiktoken.Encoding:
+        ranks = {token: i for i, token in enumerate(self.tokens) if i not in self.special}
+        return tiktoken.Encoding(
+            self.kind, pat_str=self.pattern, mergeable_ranks=ranks, special_tokens={}
+        )
+
+    @cached_property
+    def _characters(self) -> frozenset[str]:
+        return frozenset(t.decode() for i, t in enumerate(self.tokens) if i not in self.special)
+
+
+def with_end_of_text(
+    kind: Literal["bpe", "bytes", "char"], pattern: str, tokens: Sequence[bytes]
+) -> Tokenizer:
+    """A tokenizer of these tokens, and end-of-text after them."""
+    last = len(tokens)
+    return Tokenizer(kind, pattern, (*tokens, END_OF_TEXT.encode()), last, frozenset([last]))

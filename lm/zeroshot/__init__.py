@@ -1,0 +1,1 @@
+"""Evaluation: rows -> requests -> answers -> predictions -> scores. Start at `task.py`."""

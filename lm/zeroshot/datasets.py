@@ -1,0 +1,151 @@
+"""Getting a task's rows, checked and chosen, from the hub, a folder or the shipped demo."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lm import hub
+from lm.data.tables import FORMATS, read_rows, table_format
+from lm.errors import UserError, log
+from lm.files import cache_folder, digest, replacing
+from lm.zeroshot.task import Case, Options, Split, Task
+
+DEMO_FOLDER = Path(__file__).parent / "demo"
+_OFFLINE_ADVICE = "Give local files with --data-dir DIR, or try the shipped examples with --demo."
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """A task with the rows that every model will be asked."""
+
+    task: Task[Any, Any]
+    cases: Sequence[Case[Any]]
+    options: Options
+    protocol: dict[str, Any]
+
+
+def load_benchmarks(
+    tasks: Sequence[Task[Any, Any]],
+    options: Options,
+    data_dir: Path | None,
+    limit: int | None,
+    encoding: str | None = None,
+) -> list[Benchmark]:
+    """Reads every row of every task, so that a fault shows before any model is loaded."""
+    if data_dir is not None:
+        _require_files(tasks, options, data_dir)
+    return [_load(task, options, data_dir, limit, encoding) for task in tasks]
+
+
+def choose_rows(total: int, limit: int | None, seed: int) -> list[int]:
+    """A seeded random subset. A larger limit keeps the rows of a smaller one."""
+    return sorted(np.random.default_rng(seed).permutation(total)[:limit].tolist())
+
+
+def _shot_count(task: Task[Any, Any], options: Options) -> int:
+    if task.shot_data is None:
+        return 0
+    return task.default_shots if options.shots is None else options.shots
+
+
+def _load(
+    task: Task[Any, Any],
+    options: Options,
+    data_dir: Path | None,
+    limit: int | None,
+    encoding: str | None,
+) -> Benchmark:
+    def read(source: Split | Path) -> tuple[Path, list[Any]]:
+        path = _locate(source, data_dir)
+        examples = [task.parse(row) for row in read_rows(path, task.columns, encoding)]
+        if not examples:
+            raise UserError(f"{path} has no rows.")
+        return path, examples
+
+    path, examples = read(task.data)
+    count, shots = _shot_count(task, options), ()
+    if options.shots and task.shot_data is None:
+        log.warning("%s takes no solved examples, so --shots does not change it.", task.name)
+    if count and task.shot_data is not None:
+        shot_path, pool = read(task.shot_data)
+        if len(pool) < count:
+            raise UserError(f"{shot_path} has {len(pool)} rows, too few for {count} shots.")
+        shots = tuple(task.pick_shots(pool, count))
+
+    options = replace(options, shots=count)
+    rows = choose_rows(len(examples), limit, options.seed)
+    demo = DEMO_FOLDER in path.parents
+    source = "model-written demo examples" if demo else str(path)
+    if isinstance(task.data, Split) and data_dir is None:
+        source = ":".join(filter(None, [task.data.hub_id, task.data.hub_config, task.data.name]))
+    protocol = task.protocol(options) | {
+        "shots": count,
+        "setting": f"few-shot ({count} examples in the prompt)" if count else "zero-shot",
+        "data": source,
+        "data_fingerprint": digest(repr((examples, shots)))[:16],
+        "rows_in_data": len(examples),
+        "limit": limit,
+        "seed": options.seed,
+        "demo": demo,
+    }
+    return Benchmark(task, [Case(n, examples[n], shots, options) for n in rows], options, protocol)
+
+
+def _local_files(split: Split, data_dir: Path) -> list[Path]:
+    paths = (data_dir / split.folder).glob("*")
+    return sorted(path for path in paths if table_format(path) and path.stem.lower() == split.name)
+
+
+def _require_files(tasks: Sequence[Task[Any, Any]], options: Options, data_dir: Path) -> None:
+    if not data_dir.is_dir():
+        raise UserError(f"The data folder {data_dir} does not exist.")
+    missing = [
+        f"{task.name} ({split.folder}/{split.name}.*)"
+        for task in tasks
+        for split in (task.data, task.shot_data if _shot_count(task, options) else None)
+        if isinstance(split, Split) and not _local_files(split, data_dir)
+    ]
+    if missing and data_dir == DEMO_FOLDER:
+        raise UserError(f"--demo has no examples for {', '.join(m.split()[0] for m in missing)}.")
+    if missing:
+        raise UserError(
+            f"{data_dir} has no data for {', '.join(missing)}. Add each as one of "
+            f"{', '.join(FORMATS)}, or choose others with --tasks."
+        )
+
+
+def _locate(source: Split | Path, data_dir: Path | None) -> Path:
+    if isinstance(source, Path):
+        return source
+    if data_dir is None:
+        return _fetch(source)
+    first, *others = _local_files(source, data_dir)
+    if others:
+        raise UserError(f"Both {first} and {others[0]} could be the data. Keep one of them.")
+    return first
+
+
+def _fetch(split: Split) -> Path:
+    """Streams one split into the cache, so that a data set's other splits are never downloaded."""
+    key = digest([split.hub_id, split.hub_config])[:12]
+    path = cache_folder("benchmarks") / f"{split.folder}-{key}" / f"{split.name}.jsonl"
+    if path.exists():
+        return path
+    hub.require_hub(f"The data set {split.hub_id}", _OFFLINE_ADVICE)
+    log.info("Downloading the %s split of %s", split.name, split.hub_id)
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # It would call a second host.
+    import datasets
+
+    try:
+        rows = datasets.load_dataset(split.hub_id, split.hub_config, split=split.name, streaming=True)
+        with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+    except Exception as error:  # datasets passes on the errors of many libraries.
+        reason = (str(error).strip() or repr(error)).splitlines()[0]
+        raise UserError(f"Could not fetch {split.hub_id} ({reason}). {_OFFLINE_ADVICE}") from None
+    return path

@@ -1,0 +1,50 @@
+"""Answers kept on disk as they arrive, so that an interrupted evaluation loses none.
+
+An answer is filed under the model's fingerprint and a hash of the whole request. Other weights,
+data or protocol make another key, so nothing stale can be found.
+"""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from lm.files import digest
+from lm.inference.requests import Generation, GenerationRequest, Score, ScoreRequest
+
+FORMAT_VERSION = 1  # Part of each key: raise it if the same request would get another answer.
+
+Request = GenerationRequest | ScoreRequest
+Answer = Generation | Score
+
+
+class Journal:
+    """With no path, it remembers nothing."""
+
+    def __init__(self, path: Path | None):
+        self._path = path
+        self._answers: dict[str, Answer] = {}
+        if path is None or not path.exists():
+            return
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError, KeyError, TypeError):  # A kill may have cut a line short.
+                entry = json.loads(line)
+                if entry["check"] == digest([entry["request"], entry["answer"]])[:8]:
+                    kind = Generation if "text" in entry["answer"] else Score
+                    self._answers[entry["request"]] = kind(**entry["answer"])
+
+    def find(self, request: Request) -> Answer | None:
+        return self._answers.get(_key(request)) if self._answers else None
+
+    def record(self, request: Request, answer: Answer) -> None:
+        if self._path is None:
+            return
+        key, fields = _key(request), vars(answer)
+        entry = {"format_version": FORMAT_VERSION, "request": key, "answer": fields}
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("a", encoding="utf-8") as file:
+            # The newline comes first, so that a line cut short does not take this one with it.
+            file.write("\n" + json.dumps(entry | {"check": digest([key, fields])[:8]}))
+
+
+def _key(request: Request) -> str:
+    return digest([FORMAT_VERSION, repr(request)])[:32]

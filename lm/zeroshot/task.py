@@ -1,0 +1,84 @@
+"""What a task is: how to read a row, what to ask the model, and how to judge its answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from lm.data.rows import Row
+from lm.zeroshot.measures import Measure
+from lm.zeroshot.prompts import Prompter, Query
+
+Example = TypeVar("Example")
+Answer = TypeVar("Answer")  # a Generation or a Score
+Prediction = dict[str, Any]  # a line of predictions/NAME/TASK.jsonl
+Measures = dict[str, Measure]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Where rows are: on the hub, and as `folder/name.*` under `--data-dir`."""
+
+    folder: str
+    name: str
+    hub_id: str
+    hub_config: str | None = None
+
+
+@dataclass(frozen=True)
+class Options:
+    """The user's choices that bear on what is asked."""
+
+    shots: int | None = None
+    greedy: bool = False
+    baselines: bool = True
+    stride: int | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Case(Generic[Example]):
+    """One data row, with all that its prompts depend on."""
+
+    row: int
+    example: Example
+    shots: Sequence[Example]
+    options: Options
+
+
+class Task(ABC, Generic[Example, Answer]):
+    name: str
+    data: Split | Path
+    columns: tuple[str, ...]
+    shot_data: Split | Path | None = None  # for a task whose prompt holds solved examples
+    default_shots = 0
+
+    @abstractmethod
+    def parse(self, row: Row) -> Example: ...
+
+    @abstractmethod
+    def ask(self, case: Case[Example], prompter: Prompter) -> list[Query]: ...
+
+    @abstractmethod
+    def judge(
+        self, case: Case[Example], queries: Sequence[Query], answers: Sequence[Answer]
+    ) -> Prediction: ...
+
+    @abstractmethod
+    def measure(self, predictions: Sequence[Prediction]) -> Measures:
+        """The task's metrics, its main one first."""
+
+    @abstractmethod
+    def protocol(self, options: Options) -> dict[str, Any]:
+        """The prompt, decoding and scoring, in words that go into the results."""
+
+    @abstractmethod
+    def text(self, example: Example) -> str:
+        """What a training corpus would hold if it had seen this example."""
+
+    def baselines(self, predictions: Sequence[Prediction]) -> dict[str, Measures]:
+        return {}
+
+    def pick_shots(self, pool: Sequence[Example], count: int) -> Sequence[Example]:
+        return pool[:count]

@@ -1,0 +1,176 @@
+"""Users' own tasks: a TOML file that names a table, and templates that name its columns."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+
+from lm.config import OneOrMany, Section, explain, read_toml
+from lm.data.rows import Row, fold
+from lm.errors import UserError, suggest
+from lm.inference.requests import Generation
+from lm.zeroshot.measures import percentage
+from lm.zeroshot.metrics import ROUGE_KINDS, rouge, sentences, translation_measures
+from lm.zeroshot.prompts import Prompter, Query
+from lm.zeroshot.task import Case, Measures, Options, Prediction, Task
+from lm.zeroshot.tasks.answering import Question, ShortAnswer
+from lm.zeroshot.tasks.choice import Choices, MultipleChoice, after_prompt
+from lm.zeroshot.tasks.language import Document, Perplexity
+
+_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+Filled = Annotated[str, Field(min_length=1)]
+
+
+def fill(template: str, row: Row) -> str:
+    """Puts each `{column}`'s text in its place, and does nothing else. `{{` and `}}` are braces."""
+    return _FIELD.sub(lambda m: row.text(m[1], may_be_empty=True) if m[1] else m[0][0], template)
+
+
+def _columns(template: str) -> list[str]:
+    return [match[1] for match in _FIELD.finditer(template) if match[1]]
+
+
+class _File(Section):
+    name: Annotated[str, Field(pattern=r"^\w[\w .-]*$", max_length=100)]
+    kind: Literal["generation", "choice", "perplexity"]
+    data: Filled
+
+
+class _PerplexityFile(_File):
+    text: Filled = "{text}"
+
+
+class _PromptedFile(_File):
+    prompt: Filled
+    answer: Filled
+    examples: str | None = None
+    shots: NonNegativeInt = 0
+
+
+class _GenerationFile(_PromptedFile):
+    max_tokens: PositiveInt = 32
+    stop: OneOrMany = ("\n",)
+    metric: Literal["exact_match", "bleu", "rouge"] = "exact_match"
+
+
+class _ChoiceFile(_PromptedFile):
+    choices: OneOrMany
+    labels: tuple[str | int, ...] = ()
+
+
+class _Generation(ShortAnswer):
+    def __init__(self, file: _GenerationFile):
+        self.file = file
+        self.columns = (*_columns(file.prompt), file.answer)
+        self.template = file.prompt.rstrip(" ")  # A last space would split from its word's token.
+        ends = [match.end() for match in _FIELD.finditer(self.template) if match[1]]
+        self.cue = _FIELD.sub(lambda match: match[0][0], self.template[max(ends, default=0) :])
+
+    def parse(self, row: Row) -> Question:
+        return Question(fill(self.template, row), row.texts(self.file.answer))
+
+    def ask(self, case: Case[Question], prompter: Prompter) -> list[Query]:
+        space = "" if self.template[-1:].isspace() else " "
+        solved = [f"{shot.text}{space}{shot.answers[0]}\n\n" for shot in case.shots]
+        question, limit, stop = case.example.text, self.file.max_tokens, self.file.stop
+        body = question.removesuffix(self.cue)
+        return [prompter.answer(body, self.cue, limit, examples=solved, stop=stop)]
+
+    def judge(
+        self, case: Case[Question], queries: Sequence[Query], answers: Sequence[Generation]
+    ) -> Prediction:
+        prediction = super().judge(case, queries, answers)
+        if self.file.metric == "rouge":
+            texts = prediction["generation"], case.example.answers[0]
+            prediction |= rouge(*("\n".join(sentences(text)) for text in texts))
+        return prediction
+
+    def measure(self, predictions: Sequence[Prediction]) -> Measures:
+        if self.file.metric == "rouge":
+            return {kind: percentage([p[kind] for p in predictions]) for kind in ROUGE_KINDS}
+        if self.file.metric == "bleu":
+            references = [p["reference"][0] for p in predictions]
+            return translation_measures([p["generation"] for p in predictions], references)
+        return super().measure(predictions)
+
+    def protocol(self, options: Options) -> dict[str, Any]:
+        return {
+            "prompt": self.template,
+            "decoding": f"greedy, {self.file.max_tokens} tokens, to any of {list(self.file.stop)}",
+            "scoring": f"{self.file.metric} against the column {self.file.answer}",
+        }
+
+
+class _Choice(MultipleChoice):
+    def __init__(self, file: _ChoiceFile):
+        self.file, self.template = file, file.prompt
+        self.columns = (*_columns(file.prompt), *file.choices, file.answer)
+
+    def parse(self, row: Row) -> Choices:
+        columns = self.file.choices
+        if len(columns) == 1:
+            slots = row.texts(columns[0])
+        else:
+            slots = [row.text(column, may_be_empty=True) for column in columns]
+        names = [str(label) for label in self.file.labels] or slots
+        answer = row.text(self.file.answer)
+        matches = [n for n, name in enumerate(names) if name == answer]
+        matches = matches or [n for n, name in enumerate(names) if fold(name) == fold(answer)]
+        filled = [n for n, text in enumerate(slots) if text.strip()]
+        if len(filled) < 2:
+            raise row.error(f"{' and '.join(columns)} should hold at least two choices")
+        if not matches or matches[0] not in filled:
+            # A bare number might count from 0 or from 1, so the task file must say.
+            hint = "" if self.file.labels else '; for letters or numbers, set labels = ["A", "B"]'
+            raise row.error(f"{self.file.answer} is {answer!r:.40}, which names no choice{hint}")
+        options = [slots[n].strip() for n in filled]
+        return after_prompt(fill(self.template, row), options, filled.index(matches[0]))
+
+
+class _Perplexity(Perplexity):
+    def __init__(self, file: _PerplexityFile):
+        self.file = file
+        self.columns = tuple(_columns(file.text))
+
+    def parse(self, row: Row) -> Document:
+        text = fill(self.file.text, row)
+        if not text.strip():
+            raise row.error(f"{self.file.text} is empty")
+        return Document(text, len(text.split()), len(text.encode()))
+
+
+_KINDS: dict[str, tuple[type[_File], Any]] = {
+    "generation": (_GenerationFile, _Generation),
+    "choice": (_ChoiceFile, _Choice),
+    "perplexity": (_PerplexityFile, _Perplexity),
+}
+
+
+def read_task(path: Path) -> Task[Any, Any]:
+    table = {"name": path.stem, **read_toml(path)}
+    kind = str(table.get("kind", ""))
+    if kind not in _KINDS:
+        raise UserError(f"{path} needs a valid kind. {suggest(kind, _KINDS)}")
+    schema, build = _KINDS[kind]
+    for key in table.keys() - schema.model_fields.keys():
+        raise UserError(f"{path}: a {kind} task has no key {key}. {suggest(key, schema.model_fields)}")
+    try:
+        file = schema.model_validate(table)
+    except ValidationError as error:
+        raise UserError(f"{path}: {explain(error)}.") from None
+    key = "prompt" if isinstance(file, _PromptedFile) else "text"
+    if not _columns(getattr(file, key)):
+        raise UserError(f"{path}: {key} names no column. Write one in braces, like {{question}}.")
+    if "" in getattr(file, "stop", ()):
+        raise UserError(f"{path}: a stop string cannot be empty.")
+
+    task: Task[Any, Any] = build(file)
+    task.name, task.data = file.name, path.parent / file.data
+    if isinstance(file, _PromptedFile):
+        if file.shots and not file.examples:
+            raise UserError(f'{path}: shots needs a file of solved rows, as examples = "...".')
+        task.shot_data = path.parent / file.examples if file.examples else None
+        task.default_shots = file.shots
+    return task

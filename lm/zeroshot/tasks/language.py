@@ -1,0 +1,127 @@
+"""Language modelling: a passage's last word (LAMBADA), and whole documents (WikiText-2)."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lm.data.rows import Row
+from lm.inference.requests import Score
+from lm.zeroshot.measures import accuracy, bits, perplexity
+from lm.zeroshot.prompts import Prompter, Query
+from lm.zeroshot.task import Case, Measures, Options, Prediction, Split, Task
+
+
+class Passage(NamedTuple):
+    context: str
+    word: str
+
+
+class Lambada(Task[Passage, Score]):
+    name = "lambada"
+    data = Split("lambada", "test", "EleutherAI/lambada_openai", "default")
+    columns = ("text",)
+
+    def parse(self, row: Row) -> Passage:
+        context, _, word = row.text("text").rstrip().rpartition(" ")
+        if not context:
+            raise row.error("text needs at least two words")
+        return Passage(context, word)
+
+    def ask(self, case: Case[Passage], prompter: Prompter) -> list[Query]:
+        return prompter.choices([(case.example.context, f" {case.example.word}")])
+
+    def judge(
+        self, case: Case[Passage], queries: Sequence[Query], answers: Sequence[Score]
+    ) -> Prediction:
+        return {
+            "prompt": queries[0].prompt,
+            "reference": case.example.word,
+            "logprob": answers[0].logprob,
+            "correct": answers[0].greedy,
+            "last_token_correct": answers[0].last_greedy,
+        }
+
+    def measure(self, predictions: Sequence[Prediction]) -> Measures:
+        return {
+            "acc": accuracy([p["correct"] for p in predictions]),
+            "last_token_acc": accuracy([p["last_token_correct"] for p in predictions]),
+            "perplexity": perplexity([p["logprob"] for p in predictions], [1] * len(predictions)),
+        }
+
+    def protocol(self, options: Options) -> dict[str, Any]:
+        return {
+            "prompt": "the passage up to its last space",
+            "scoring": "correct if each token of the last word is the top one; no stop-word filter",
+        }
+
+    def text(self, example: Passage) -> str:
+        return " ".join(example)
+
+
+class Document(NamedTuple):
+    text: str
+    words: int
+    bytes: int
+
+
+class Perplexity(Task[Document, Score]):
+    """Whole documents, each scored from end-of-text."""
+
+    def ask(self, case: Case[Document], prompter: Prompter) -> list[Query]:
+        return [prompter.document(case.example.text, case.options.stride)]
+
+    def judge(
+        self, case: Case[Document], queries: Sequence[Query], answers: Sequence[Score]
+    ) -> Prediction:
+        return {
+            "prompt": queries[0].prompt,
+            "reference": case.example.text,
+            "logprob": answers[0].logprob,
+            "tokens": answers[0].token_count,
+            "words": case.example.words,
+            "bytes": case.example.bytes,
+        }
+
+    def measure(self, predictions: Sequence[Prediction]) -> Measures:
+        logprobs = [p["logprob"] for p in predictions]
+        return {
+            "word_perplexity": perplexity(logprobs, [p["words"] for p in predictions]),
+            "token_perplexity": perplexity(logprobs, [p["tokens"] for p in predictions]),
+            "bits_per_byte": bits(logprobs, [p["bytes"] for p in predictions]),
+        }
+
+    def protocol(self, options: Options) -> dict[str, Any]:
+        return {
+            "prompt": "end-of-text",
+            "scoring": "each token once, in windows of the model's context",
+            "stride": options.stride or "the context",
+        }
+
+    def text(self, example: Document) -> str:
+        return example.text
+
+
+class WikiText(Perplexity):
+    name = "wikitext2"
+    data = Split("wikitext2", "test", "EleutherAI/wikitext_document_level", "wikitext-2-raw-v1")
+    columns = ("page",)
+
+    def parse(self, row: Row) -> Document:
+        # Counted as the harness does: before detokenizing, and with a page's blank ends as words.
+        page = row.text("page")
+        return Document(detokenize(page), len(re.split(r"\s+", page)), len(page.encode()))
+
+
+def detokenize(page: str) -> str:
+    """Undoes WikiText's spacing by lm-evaluation-harness's rules, in its order."""
+    before = {"s '": "s'"} | {f" @{m}@ ": m for m in "-,."} | {f" {m} ": f"{m} " for m in ":;.!?,"}
+    after = {" ".join("=" * n): "=" * n for n in (4, 3, 2)}
+    after |= {" ° ": "°", " \n": "\n", "\n ": "\n", " N ": " 1 ", " 's": "'s"}
+    for spaced, plain in before.items():
+        page = page.replace(spaced, plain)
+    for pair in ("()", "[]", "{}", '""', "''"):
+        opening, closing = map(re.escape, pair)
+        page = re.sub(rf"({opening})\s*([^{closing}]*?)\s*({closing})", r"\1\2\3", page)
+    for spaced, plain in after.items():
+        page = page.replace(spaced, plain)
+    return page
