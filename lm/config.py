@@ -1,7 +1,9 @@
 """Every setting of a run, and how presets, TOML files and overrides combine into one `Config`."""
 
+import re
 import tomllib
 from collections.abc import Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -76,14 +78,22 @@ class ModelConfig(Section):
                 f"model.heads ({self.heads}) must be a multiple of model.kv_heads ({self.kv_heads})"
             )
         if self.positions == "rotary" and self.head_width % 2:
-            raise ValueError(f"rotary positions need an even model.head_size, not {self.head_width}")
+            raise ValueError(
+                f"rotary positions need an even model.head_size, not {self.head_width}"
+            )
         return self
 
 
 class DataConfig(Section):
     sources: OneOrMany = ()
     tokenizer: str = "bpe:4096"
+    val: OneOrMany = ()
+    max_tokens: PositiveInt | None = None
+    column: str | None = None
     encoding: str | None = None
+    split_on: Annotated[str, Field(min_length=1)] | None = None
+    exclude: OneOrMany = ()
+    skip_broken: bool = False
 
 
 class TrainConfig(Section):
@@ -94,6 +104,7 @@ class TrainConfig(Section):
     precision: Precision = "auto"
     eval_every: NonNegativeInt = 250
     eval_tokens: PositiveInt = 32_768
+    final_eval_tokens: PositiveInt = 2_097_152
     sample_prompt: str = ""
 
 
@@ -139,7 +150,9 @@ class Config(Section):
                 raise UserError(
                     f"Unknown setting {name} in {origin}. {suggest(name, same_key or merged)}"
                 )
-            merged[name] = None if value == "none" else value
+            merged[name] = value
+            if isinstance(value, str) and name in _COUNTS:
+                merged[name] = _count(value)
         sections: dict[str, dict[str, Any]] = {}
         for name, value in merged.items():
             section, key = name.split(".")
@@ -148,6 +161,22 @@ class Config(Section):
             return Config.model_validate(sections)
         except ValidationError as error:
             raise UserError(f"Bad setting in {origin}: {explain(error)}.") from None
+
+
+_COUNTS = {
+    *(f"model.{key}" for key in ("kv_heads", "head_size", "hidden", "vocab_size")),
+    *("data.max_tokens", "train.steps", "train.eval_tokens", "train.final_eval_tokens"),
+}
+
+
+def _count(text: str) -> int | str | None:
+    """Reads 10B, 1.5M, 20k and 1e9 as numbers, and `none` as unset. Other text is left as it is."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?)([kmbt]?)", text.lower())
+    if match:
+        number = Decimal(match[1]) * 1000 ** " kmbt".index(match[2] or " ")
+        if number == int(number):
+            return int(number)
+    return None if text.lower() == "none" else text
 
 
 def explain(error: ValidationError) -> str:
@@ -159,7 +188,9 @@ def explain(error: ValidationError) -> str:
     if problem["type"] == "missing":
         return f"{key} is missing"
     complaint = problem["msg"][0].lower() + problem["msg"][1:]
-    return f"{key} is {problem['input']!r:.60}, but {complaint.replace('input should', 'it should')}"
+    return (
+        f"{key} is {problem['input']!r:.60}, but {complaint.replace('input should', 'it should')}"
+    )
 
 
 def dotted(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -196,7 +227,9 @@ def load_config(preset: str | Path, overrides: Mapping[str, Any] | None = None) 
     """Reads a preset by name or a TOML file by path, then applies `overrides`."""
     path = presets().get(str(preset), Path(preset).expanduser())
     if not path.is_file():
-        raise UserError(f"{preset} is no preset and no TOML file. {suggest(str(preset), presets())}")
+        raise UserError(
+            f"{preset} is no preset and no TOML file. {suggest(str(preset), presets())}"
+        )
     table = read_toml(path)
     base = table.pop("preset", None)
     if base is not None and str(base) not in presets():

@@ -11,6 +11,12 @@ from typing import Any
 
 from lm.errors import UserError
 
+LOCK_FILE = ".lm-lock"
+
+
+class NewerFormat(UserError):
+    """A file from a later release. It is not damaged, so it must not be replaced or passed over."""
+
 
 def cache_folder(kind: str) -> Path:
     """Where things that can be made again are kept: `$LM_CACHE`, or else `~/.cache/lm`."""
@@ -58,7 +64,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
         raise UserError(f"{path} has no format_version, so lm did not write it.")
     if record["format_version"] > newest:
-        raise UserError(
+        raise NewerFormat(
             f"{path} has format {record['format_version']}, and this release of lm reads up to "
             f"{newest}. Upgrade lm to open it."
         )

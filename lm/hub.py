@@ -1,11 +1,15 @@
 """Everything that touches the network: Hugging Face's hub, and plain downloads."""
 
 import http.client
+import os
+import re
 import shutil
 import urllib.error
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from lm.errors import UserError, log
@@ -41,6 +45,21 @@ def require_hub(wanted: str, advice: str) -> None:
         ) from None
 
 
+def model_name(model: str | Path) -> str:
+    """`model` as a hub name. A mistyped local path is refused here, and not sent to the hub."""
+    name = str(model)
+    owner = Path(name.split("/")[0])
+    if name in MODEL_ALIASES or (
+        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not owner.exists() and owner.name != "runs"
+    ):
+        return name
+    state = "is no run and no Hugging Face model" if Path(name).exists() else "does not exist"
+    raise UserError(
+        f"{name} {state}. A model is a run folder, a folder in Hugging Face format, owner/name on "
+        f"the hub, or one of {', '.join(MODEL_ALIASES)}."
+    )
+
+
 def model_files(name: str, filenames: Sequence[str]) -> Path:
     """The local folder that holds these files of a hub model. A cached one needs no network."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -61,6 +80,28 @@ def model_files(name: str, filenames: Sequence[str]) -> Path:
                 f"({reason}). {advice}"
             ) from None
     return Path(path).parent
+
+
+def stream_dataset(name: str, config: str | None, split: str, advice: str) -> Any:
+    """One split as a `datasets.IterableDataset`. `name` may also be a local folder."""
+    if not Path(name).is_dir():
+        require_hub(f"The data set {name}", advice)
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # It would call a second host.
+    import datasets
+
+    with dataset_errors(name, advice):
+        return datasets.load_dataset(name, config, split=split, streaming=True)
+
+
+@contextmanager
+def dataset_errors(name: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # datasets passes on the errors of many libraries.
+        reason = " ".join((str(error) or repr(error)).split())
+        raise UserError(f"Could not read the data set {name} ({reason:.300}). {advice}") from None
 
 
 def download(url: str) -> Path:
@@ -85,6 +126,6 @@ def download(url: str) -> Path:
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise UserError(
             f"Could not download {url} ({error}). Fetch it another way, and give the local file "
-            "with --data."
+            "in its place, as in --data FILE."
         ) from None
     return path

@@ -1,19 +1,55 @@
 """One row of a table, whose values are read by column name and checked as they are."""
 
 import ast
+import io
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
 
 from lm.errors import UserError
 
+LONGEST_ROW = 16_000_000  # characters
 _ABSENT = object()
 
 
 class BrokenRow(UserError):
     """A row that cannot be used, in a file that may otherwise be fine."""
+
+
+class Listener:
+    """Hears of what a reader leaves out. This one stops at a broken row."""
+
+    def broken(self, error: BrokenRow) -> None:
+        raise error
+
+    def skipped(self, reason: str, place: str) -> None:
+        pass
+
+
+STRICT = Listener()
+
+
+def too_long(place: str) -> UserError:
+    return UserError(
+        f"{place}: the row is longer than {LONGEST_ROW:,} characters, or never ends. Split it, or "
+        "save it as a text file, which may have any size."
+    )
+
+
+def bounded_lines(path: Path, file: TextIO, start: str = "") -> Iterator[str]:
+    """The lines of `start`, which was read from the file already, and of the rest."""
+    if not start.endswith("\n"):
+        start += file.readline(LONGEST_ROW + 2)
+    lines = chain(io.StringIO(start), iter(lambda: file.readline(LONGEST_ROW + 2), ""))
+    for number, line in enumerate(lines, start=1):
+        if len(line) > LONGEST_ROW + 1:
+            raise too_long(f"{path}, line {number}")
+        if line != "\x1a":  # DOS's end-of-file mark
+            yield line.removeprefix("\ufeff")  # Joined files keep each part's byte-order mark.
 
 
 def fold(name: object) -> str:
@@ -49,7 +85,7 @@ class Row:
         return text
 
     def texts(self, column: str) -> list[str]:
-        """A list of texts. A table cell may hold one as JSON, and a single text is a list of one."""
+        """A list of texts, which a table cell may hold as JSON. One text is a list of one."""
         value = self.get(column)
         items = _parsed(value)
         if not isinstance(items, list):
@@ -83,8 +119,13 @@ class Row:
         if not isinstance(value, str | int | float):
             raise self.error(f"{column} holds a {type(value).__name__}, but it should be text")
         text = str(value)
-        # JSON can spell half of a surrogate pair, which no file or tokenizer can hold.
-        return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        if len(text) > LONGEST_ROW:
+            raise too_long(self.place)
+        try:
+            text.encode()
+        except UnicodeEncodeError:  # JSON can spell half a surrogate pair; no tokenizer can.
+            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return text
 
     def _find(self, table: object, column: str) -> Any:
         table = _parsed(table)

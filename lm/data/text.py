@@ -6,11 +6,14 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import TextIO
 
+from lm.data.compression import open_bytes
 from lm.errors import UserError
 
 BLOCK = 1 << 20
+SHORT_FILE = 1 << 16
+HEAD = 8192  # the bytes that tell a file's kind
 
 _MARKS = {  # UTF-32's mark begins with UTF-16's, so it goes first.
     codecs.BOM_UTF32_LE: "utf-32",
@@ -32,11 +35,17 @@ class BinaryFile(UserError):
     """A file that holds no text."""
 
 
-def open_bytes(path: Path) -> BinaryIO:
+def read_short_text(path: Path) -> str | None:
+    """The text of a small, plain UTF-8 file, read once: the common case, in a folder of many."""
+    with open_bytes(path) as file:
+        data = file.read(SHORT_FILE + 1)
+    if len(data) > SHORT_FILE or data.startswith(codecs.BOM_UTF8) or _is_binary(data[:HEAD]):
+        return None
     try:
-        return path.open("rb")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        text = data.decode()
+    except UnicodeDecodeError:
+        return None
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 @contextmanager
@@ -57,21 +66,23 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
             ) from None
 
 
+def check_encoding(name: str | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding=name or "utf-8")
+    except LookupError:
+        raise UserError(f"{name} is no known encoding. Try cp1252 or shift_jis.") from None
+
+
 def detect_encoding(path: Path, fallback: str | None = None) -> str:
-    if fallback is not None:
-        try:
-            io.TextIOWrapper(io.BytesIO(), encoding=fallback)
-        except LookupError:
-            raise UserError(f"{fallback} is no known encoding. Try cp1252 or utf-16.") from None
+    check_encoding(fallback)
     with open_bytes(path) as file:
-        head = file.read(8192)
+        head = file.read(HEAD)
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
     if wide := _unmarked_utf16(head, fallback):
         return wide
-    controls = len(head) - len(head.translate(None, _CONTROLS))
-    if b"\0" in head or controls > max(2, len(head) // 50) or head.startswith(_BINARY_STARTS):
+    if _is_binary(head):
         raise BinaryFile(f"{path} is a binary file, not text.")
 
     first_bad_line, has_utf8 = _scan_utf8(path)
@@ -85,6 +96,11 @@ def detect_encoding(path: Path, fallback: str | None = None) -> str:
         f"{path}, line {first_bad_line}: this is not UTF-8, and the file's encoding is ambiguous. "
         "Save it as UTF-8, or name it with --encoding (such as cp1252, cp1251 or shift_jis)."
     )
+
+
+def _is_binary(head: bytes) -> bool:
+    controls = len(head) - len(head.translate(None, _CONTROLS))
+    return b"\0" in head or controls > max(2, len(head) // 50) or head.startswith(_BINARY_STARTS)
 
 
 def _unmarked_utf16(head: bytes, named: str | None) -> str | None:

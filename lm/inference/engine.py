@@ -14,6 +14,7 @@ from lm.devices import Device
 from lm.errors import UserError
 from lm.files import digest
 from lm.inference import decoding, scoring
+from lm.inference.packing import Row
 from lm.inference.replica import Replica
 from lm.inference.requests import Generation, GenerationRequest, Score, ScoreRequest
 from lm.model.decoder import Decoder
@@ -52,7 +53,7 @@ class Engine:
         """Yields each request's index and answer, in the order in which they finish."""
         waiting = [self._draft(index, request) for index, request in enumerate(requests)]
 
-        def finish(replica: Replica, rows: list[decoding.Row[decoding.Draft]]) -> Iterator[decoding.Draft]:
+        def finish(replica: Replica, rows: list[Row[decoding.Draft]]) -> Iterator[decoding.Draft]:
             return (draft for draft in decoding.decode(replica, rows) if draft.finish_reason)
 
         while waiting:  # Those that fill the context go round again, with its last half.

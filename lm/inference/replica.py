@@ -82,7 +82,7 @@ class Replica:
         mask: Bool[np.ndarray, "batch lanes slots"],
         caches: list[KVCache],
     ) -> tuple[Float[Array, "batch*lanes width"], list[KVCache]]:
-        """One more token for each lane. `caches` is updated in place, and must not be used again."""
+        """One more token for each lane. `caches` is donated, and must not be used again."""
         return self._forward(tokens, positions, self._put(mask), caches)
 
     def rearrange(

@@ -19,7 +19,7 @@ def distribution(
         kept = kept[np.argsort(-logprobs[kept], kind="stable")]
         total = np.cumsum(weights[kept])
         kept = kept[: np.searchsorted(total, sampling.top_p * total[-1]) + 1]
-    probabilities = np.zeros_like(weights)
+    probabilities = np.zeros(len(weights))
     probabilities[kept] = weights[kept] / weights[kept].sum()
     return probabilities
 

@@ -46,20 +46,21 @@ def plan(parts: Sequence[Window], most_sequences: int, most_tokens: int) -> list
 def score(replica: Replica, rows: Sequence[Row[Window]]) -> Iterator[tuple[Window, Score]]:
     arrays = as_arrays(rows)
     x, _ = replica.prefill(arrays)
-    places, targets = [], []
+    places: list[int] = []
+    targets: list[int] = []
     for n, row in enumerate(rows):
         for window, path in zip(row.items, row.paths, strict=True):
             places += [n * arrays.shape[2] + slot for slot in path[-len(window.targets) :]]
             targets += window.targets
 
-    logprobs, best = np.zeros(len(targets)), np.zeros(len(targets), int)
+    logprobs, best = np.zeros(len(targets)), np.zeros(len(targets), np.int32)
     for start in range(0, len(targets), LOGITS_AT_ONCE):
         part = slice(start, start + LOGITS_AT_ONCE)
         prediction = replica.predict(x, places[part])
         logprobs[part] = replica.logprobs_of(prediction, targets[part])
         best[part] = np.asarray(prediction.best)[: len(targets[part])]
 
-    hits, start = best == targets, 0
+    hits, start = np.equal(best, targets), 0
     for window in (window for row in rows for window in row.items):
         end = start + len(window.targets)
         logprob, greedy = float(logprobs[start:end].sum()), bool(hits[start:end].all())

@@ -10,6 +10,8 @@ from lm.model.cache import KVCache
 from lm.model.layers import NO_DROPOUT, Dropout, linear
 from lm.model.positions import rotate
 
+MASKED = -1e30  # Minus infinity would make a row with no visible slot NaN.
+
 
 def causal_mask(time: int) -> Bool[Array, "1 time time"]:
     """Each token sees itself and those before it."""
@@ -32,7 +34,7 @@ def attend(
     scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, keys, preferred_element_type=jnp.float32)
     scores = scores.reshape(batch, heads, time, slots) * head_size**-0.5
 
-    scores = jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min)
+    scores = jnp.where(mask[:, None], scores, MASKED)
     weights = dropout(jax.nn.softmax(scores, axis=-1)).astype(values.dtype)
 
     mixed = jnp.einsum("bhqk,bhkd->bhqd", weights.reshape(batch, kv_heads, -1, slots), values)

@@ -38,7 +38,7 @@ class Block(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """Token ids in, logits for each next token out. Parameters are float32; products use `dtype`."""
+    """Token ids in, next-token logits out. Parameters are float32; products use `dtype`."""
 
     def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
         if config.vocab_size is None:

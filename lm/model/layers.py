@@ -1,6 +1,7 @@
 """The small parts of a block: projections, normalisation, the feed-forward layer, dropout."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,9 @@ def linear(
         # GPT-2 shrinks what joins the residual stream, so that depth does not inflate it.
         std = GPT2_STD * (2 * config.layers) ** -0.5 if into_residual else GPT2_STD
     init = nnx.initializers.normal(std)
-    return nnx.Linear(inputs, outputs, use_bias=config.bias, kernel_init=init, dtype=dtype, rngs=rngs)
+    return nnx.Linear(
+        inputs, outputs, use_bias=config.bias, kernel_init=init, dtype=dtype, rngs=rngs
+    )
 
 
 def norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
@@ -62,7 +65,7 @@ class FeedForward(nnx.Module):
 
 @dataclass(frozen=True)
 class Dropout:
-    """Dropout with a key for each sequence, so its noise does not depend on how a batch is split."""
+    """Each sequence has its own key, so the noise does not depend on how a batch is split."""
 
     rate: float = 0.0
     keys: Key[Array, " batch"] | None = None
@@ -77,7 +80,7 @@ class Dropout:
         if self.keys is None or self.rate == 0:
             return x
         per_sequence = (x.size // len(self.keys),)
-        keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - self.rate, per_sequence))
+        keep = jax.vmap(partial(jax.random.bernoulli, p=1 - self.rate, shape=per_sequence))
         return jnp.where(keep(self.keys).reshape(x.shape), x / (1 - self.rate), 0)
 
 

@@ -95,7 +95,9 @@ def _our_names(config: ModelConfig) -> dict[str, list[str]]:
 
 def _tensors(folder: Path) -> Iterator[tuple[str, Float[np.ndarray, "..."]]]:
     index = folder / "model.safetensors.index.json"
-    files = set(read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    files = (
+        set(read_json(index)["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    )
     for path in sorted(folder / name for name in files):
         if not path.exists():
             raise UserError(f"{path} is missing. lm reads safetensors only, and never unpickles.")

@@ -4,19 +4,49 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from lm import hub
 from lm.errors import UserError
 from lm.files import read_json
-from lm.tokenizer.core import END_OF_TEXT, Tokenizer, with_end_of_text
+from lm.tokenizer.core import END_OF_TEXT, FILE_NAME, Tokenizer, with_end_of_text
 
 # GPT-2's split into words: contractions, letters, digits, other marks, then white space.
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 SMALLEST_BPE = 257
 LARGEST_BPE = 1_000_000
+_GPT2_FAMILY = {*hub.MODEL_ALIASES, *hub.MODEL_ALIASES.values()}
 
 # Vocabulary files spell each byte as a visible character: itself if it is one, else U+0100 and up.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 _BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + n): b for n, b in enumerate(_HIDDEN)}
+
+
+def named_tokenizer(name: str) -> Tokenizer:
+    """`bytes`, or the tokenizer of a run, a store, a Hugging Face folder or a hub model."""
+    if name == "bytes":
+        return byte_tokenizer()
+    folder = Path(name).expanduser()
+    for holder in (
+        folder,
+        *([folder.parent.parent] if folder.parent.name == "checkpoints" else []),
+    ):
+        if (holder / FILE_NAME).exists():
+            return Tokenizer.load(holder)
+    if (folder / "tokenizer.json").exists() or (folder / "vocab.json").exists():
+        return read_huggingface_tokenizer(folder)
+    try:
+        name = hub.model_name(name)
+    except UserError:
+        raise UserError(
+            f"There is no tokenizer {name}. Choose gpt2, bytes, char, bpe:SIZE, or a model."
+        ) from None
+    return hub_tokenizer(name)
+
+
+def hub_tokenizer(name: str) -> Tokenizer:
+    # The small vocabulary files of the GPT-2 family; other models all have a tokenizer.json.
+    files = ["vocab.json", "merges.txt"] if name in _GPT2_FAMILY else ["tokenizer.json"]
+    return read_huggingface_tokenizer(hub.model_files(name, files))
 
 
 def byte_tokenizer() -> Tokenizer:
@@ -51,13 +81,13 @@ def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:
 
 
 def read_huggingface_tokenizer(folder: Path) -> Tokenizer:
-    """A GPT-2-style tokenizer, from `vocab.json` and `merges.txt`, or from `tokenizer.json`."""
-    if (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
+    """A GPT-2-style tokenizer, from `tokenizer.json`, or else `vocab.json` and `merges.txt`."""
+    if not (folder / "tokenizer.json").exists():
+        if not (folder / "vocab.json").exists() or not (folder / "merges.txt").exists():
+            raise UserError(f"{folder} has no tokenizer.json, and no vocab.json with merges.txt.")
         lines = (folder / "merges.txt").read_text("utf-8-sig").splitlines()
         merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
         return _from_merges(read_json(folder / "vocab.json"), merges, folder)
-    if not (folder / "tokenizer.json").exists():
-        raise UserError(f"{folder} has no tokenizer.json, and no vocab.json with merges.txt.")
 
     record = read_json(folder / "tokenizer.json")
     splitter = record.get("pre_tokenizer") or {}

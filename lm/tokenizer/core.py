@@ -8,7 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import tiktoken
+from jaxtyping import UInt32
 
 from lm.errors import UserError
 from lm.files import digest, read_versioned, write_json
@@ -65,16 +67,16 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """A marker such as `<|endoftext|>` in the text is ordinary text."""
-        if self.kind == "char" and (unknown := sorted(set(text) - self._characters)):
-            listed = ", ".join(map(repr, unknown[:10])) + (", ..." if len(unknown) > 10 else "")
-            raise UnknownCharacters(
-                f"This character-level model has no token for {listed}: they were not in its "
-                "training text."
-            )
         ids: list[int] = []
         for chunk in chunks([text]):
+            self._check(chunk)
             ids += self._encoding.encode_ordinary(chunk)
         return ids
+
+    def encode_chunk(self, chunk: str) -> UInt32[np.ndarray, " tokens"]:
+        """The same for one of `chunks`' cuts, with no Python list, so threads run side by side."""
+        self._check(chunk)
+        return self._encoding.encode_to_numpy(chunk, disallowed_special=())
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self.tokens[i] for i in ids).decode("utf-8", "replace")
@@ -95,6 +97,14 @@ class Tokenizer:
             )
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{folder / FILE_NAME} is damaged ({error!r}).") from None
+
+    def _check(self, text: str) -> None:
+        if self.kind == "char" and (unknown := sorted(set(text) - self._characters)):
+            listed = ", ".join(map(repr, unknown[:10])) + (", ..." if len(unknown) > 10 else "")
+            raise UnknownCharacters(
+                f"The character-level tokenizer has no token for {listed}, which its training text "
+                "did not hold."
+            )
 
     def _record(self) -> dict[str, Any]:
         return {

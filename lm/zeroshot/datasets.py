@@ -1,7 +1,6 @@
 """Getting a task's rows, checked and chosen, from the hub, a folder or the shipped demo."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -98,7 +97,7 @@ def _load(
 
 def _local_files(split: Split, data_dir: Path) -> list[Path]:
     paths = (data_dir / split.folder).glob("*")
-    return sorted(path for path in paths if table_format(path) and path.stem.lower() == split.name)
+    return sorted(p for p in paths if p.name.lower().startswith(f"{split.name}{table_format(p)}"))
 
 
 def _require_files(tasks: Sequence[Task[Any, Any]], options: Options, data_dir: Path) -> None:
@@ -136,16 +135,12 @@ def _fetch(split: Split) -> Path:
     path = cache_folder("benchmarks") / f"{split.folder}-{key}" / f"{split.name}.jsonl"
     if path.exists():
         return path
-    hub.require_hub(f"The data set {split.hub_id}", _OFFLINE_ADVICE)
+    rows = hub.stream_dataset(split.hub_id, split.hub_config, split.name, _OFFLINE_ADVICE)
     log.info("Downloading the %s split of %s", split.name, split.hub_id)
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # It would call a second host.
-    import datasets
-
-    try:
-        rows = datasets.load_dataset(split.hub_id, split.hub_config, split=split.name, streaming=True)
-        with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
-    except Exception as error:  # datasets passes on the errors of many libraries.
-        reason = (str(error).strip() or repr(error)).splitlines()[0]
-        raise UserError(f"Could not fetch {split.hub_id} ({reason}). {_OFFLINE_ADVICE}") from None
+    with (
+        hub.dataset_errors(split.hub_id, _OFFLINE_ADVICE),
+        replacing(path) as temporary,
+        temporary.open("w", encoding="utf-8") as file,
+    ):
+        file.writelines(json.dumps(row) + "\n" for row in rows)
     return path

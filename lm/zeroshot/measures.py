@@ -26,6 +26,7 @@ class Measure:
     # For a share of successes: picks out the trials, so that the interval can be Wilson's. A
     # bootstrap would claim certainty when there are no successes.
     trials: Callable[[Statistics], Float[np.ndarray, " trials"]] | None = None
+    is_percentage: bool = False
 
     @property
     def value(self) -> float:
@@ -38,19 +39,27 @@ class Measure:
         if self.trials is not None:
             outcomes = self.trials(self.statistics)
             return wilson(float(outcomes.mean()), len(outcomes))
-        return _middle_95([self.take(rows).value for rows in _resamples(len(self.statistics))])
+        count = len(self.statistics)
+        low, high = _middle_95([self.take(rows).value for rows in _resamples(count)])
+        if self.is_percentage and math.isclose(low, high):  # Rows that all agree are no certainty.
+            return wilson(self.value / 100, count)
+        return low, high
 
 
 def paired_interval(first: Measure, second: Measure) -> Interval:
     """Of `first` minus `second`. Both get the same resampled rows, so what they share cancels."""
-    resamples = _resamples(len(first.statistics))
-    return _middle_95([first.take(rows).value - second.take(rows).value for rows in resamples])
+    count = len(first.statistics)
+    low, high = _middle_95([first.take(r).value - second.take(r).value for r in _resamples(count)])
+    if first.is_percentage and low == high:  # Allow for the rows that might yet disagree.
+        margin = wilson(0, count)[1]
+        return max(-100, low - margin), min(100, high + margin)
+    return low, high
 
 
 def wilson(share: float, trials: int) -> Interval:
     weight = Z_95**2 / trials
     centre = (share + weight / 2) / (1 + weight)
-    spread = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
+    spread = math.sqrt(weight * max(0, share * (1 - share)) + weight**2 / 4) / (1 + weight)
     return 100 * max(0.0, centre - spread), 100 * min(1.0, centre + spread)
 
 
@@ -60,7 +69,8 @@ def accuracy(hits: Sequence[float]) -> Measure:
 
 def percentage(values: Sequence[float], counts: Sequence[float] | None = None) -> Measure:
     """The mean of values from 0 to 1. A row may hold the sum of `counts` of them."""
-    return _ratio(values, counts or [1] * len(values), lambda mean: 100 * mean)
+    measure = _ratio(values, counts or [1] * len(values), lambda mean: 100 * mean)
+    return replace(measure, is_percentage=True)
 
 
 def perplexity(logprobs: Sequence[float], counts: Sequence[float]) -> Measure:
@@ -71,14 +81,17 @@ def bits(logprobs: Sequence[float], counts: Sequence[float]) -> Measure:
     return _ratio(logprobs, counts, lambda mean: -mean / math.log(2))
 
 
-def confident_accuracy(hits: Sequence[float], confidences: Sequence[float], share: float) -> Measure:
+def confident_accuracy(
+    hits: Sequence[float], confidences: Sequence[float], share: float
+) -> Measure:
     """Accuracy on the most confident `share` of the rows, rounded up."""
 
     def surest(rows: Statistics) -> Float[np.ndarray, " trials"]:
-        return rows[np.argsort(-rows[:, 1], kind="stable")[: math.ceil(share * len(rows))], 0]
+        order = np.argsort(-rows[:, 1], kind="stable")
+        return rows[:, 0].take(order[: math.ceil(share * len(rows))])
 
     statistics = np.column_stack([hits, confidences]).astype(float)
-    return Measure(statistics, lambda rows: 100 * float(surest(rows).mean()), surest)
+    return Measure(statistics, lambda rows: 100 * float(surest(rows).mean()), surest, True)
 
 
 def _ratio(

@@ -87,7 +87,8 @@ def translation_signatures() -> dict[str, str]:
 
 
 def _translation_metrics() -> dict[str, Any]:
-    from sacrebleu.metrics import BLEU, CHRF
+    from sacrebleu.metrics.bleu import BLEU
+    from sacrebleu.metrics.chrf import CHRF
 
     # One reference a sentence; the signature is unavailable until a metric has seen that.
     return {"bleu": BLEU(force=True, references=[[""]]), "chrf": CHRF(references=[[""]])}

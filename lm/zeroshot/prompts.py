@@ -80,14 +80,18 @@ class Prompter:
             body, tail, _ = self.cut(question, cue, max_tokens)
         return self.generation(body + tail, max_tokens, stop=stop, dropped=bool(examples), cut=True)
 
-    def choices(self, pairs: Sequence[tuple[str, str]], examples: Sequence[str] = ()) -> list[Query]:
+    def choices(
+        self, pairs: Sequence[tuple[str, str]], examples: Sequence[str] = ()
+    ) -> list[Query]:
         """Scores each (context, continuation) after the same examples: as many as fit them all.
 
         A context that is still too long loses its start, so the words before the answer stay.
         """
         for dropped in range(len(examples) + 1):
             lead = "".join(examples[dropped:])
-            requests = [score_request(self.tokenizer, lead + before, after) for before, after in pairs]
+            requests = [
+                score_request(self.tokenizer, lead + before, after) for before, after in pairs
+            ]
             cut = max(len(request.tokens) for request in requests) > self.context + 1
             if not cut:
                 break

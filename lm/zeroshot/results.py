@@ -4,7 +4,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from lm.zeroshot.datasets import Benchmark
@@ -35,20 +34,21 @@ class Subject:
 class Outcome:
     subject: Subject
     benchmark: Benchmark
-    predictions: Sequence[Prediction]
-
-    @cached_property
-    def measures(self) -> Measures:
-        return self.benchmark.task.measure(self.predictions)
+    measures: Measures
 
 
 def not_run(subject: Subject, benchmark: Benchmark, reason: str) -> Result:
     return _entry(subject, benchmark, _scores({}, 0)) | {"not_run": reason}
 
 
-def summarise(outcome: Outcome, earlier: Sequence[Outcome], overlap: Overlap | None) -> Result:
+def summarise(
+    outcome: Outcome,
+    predictions: Sequence[Prediction],
+    earlier: Sequence[Outcome],
+    overlap: Overlap | None,
+) -> Result:
     """`earlier` holds other models' outcomes on the same rows, to compare with."""
-    benchmark, predictions, measures = outcome.benchmark, outcome.predictions, outcome.measures
+    benchmark, measures = outcome.benchmark, outcome.measures
     result = _entry(outcome.subject, benchmark, _scores(measures, len(predictions)))
     result["shortened"] = dict(Counter(change for p in predictions for change in p["shortened"]))
 
@@ -96,7 +96,7 @@ def _scores(measures: Measures, examples: int) -> dict[str, Any]:
         "metrics": {name: _number(measure.value) for name, measure in measures.items()},
         "intervals": {
             # Resampling one row would claim that the score is certain.
-            name: _pair(measure.interval()) if examples > 1 or measure.trials else None
+            name: _pair(measure.interval()) if examples > 1 or measure.is_percentage else None
             for name, measure in measures.items()
         },
     }
@@ -108,7 +108,8 @@ def _subset(measures: Measures, rows: Collection[int]) -> dict[str, Any]:
 
 
 def _difference(ours: Outcome, theirs: Outcome) -> dict[str, Any]:
-    same_tokens, examples = ours.subject.tokenizer == theirs.subject.tokenizer, len(ours.predictions)
+    same_tokens = ours.subject.tokenizer == theirs.subject.tokenizer
+    examples = len(ours.benchmark.cases)
     pairs = {
         name: (measure, theirs.measures[name])
         for name, measure in ours.measures.items()

@@ -58,7 +58,9 @@ class NaturalQuestions(ShortAnswer):
 
     def ask(self, case: Case[Question], prompter: Prompter) -> list[Query]:
         solved = [f"Q: {shot.text}\nA: {shot.answers[0]}\n\n" for shot in case.shots]
-        return [prompter.answer(f"Q: {case.example.text}", "\nA:", self.max_tokens, examples=solved)]
+        return [
+            prompter.answer(f"Q: {case.example.text}", "\nA:", self.max_tokens, examples=solved)
+        ]
 
     def measure(self, predictions: Sequence[Prediction]) -> Measures:
         hits, logprobs = ([p[key] for p in predictions] for key in ("exact_match", "logprob"))
@@ -100,7 +102,9 @@ class CoQA(Task[Conversation, Generation]):
         story, turns = case.example.story, case.example.turns
         past = [f"Q: {turn.text}\nA: {turn.answers[0]}\n\n" for turn in turns]
         return [
-            prompter.answer(f"Q: {t.text}", "\nA:", self.max_tokens, passage=story, examples=past[:n])
+            prompter.answer(
+                f"Q: {t.text}", "\nA:", self.max_tokens, passage=story, examples=past[:n]
+            )
             for n, t in enumerate(turns)
         ]
 

@@ -155,7 +155,9 @@ def read_task(path: Path) -> Task[Any, Any]:
         raise UserError(f"{path} needs a valid kind. {suggest(kind, _KINDS)}")
     schema, build = _KINDS[kind]
     for key in table.keys() - schema.model_fields.keys():
-        raise UserError(f"{path}: a {kind} task has no key {key}. {suggest(key, schema.model_fields)}")
+        raise UserError(
+            f"{path}: a {kind} task has no key {key}. {suggest(key, schema.model_fields)}"
+        )
     try:
         file = schema.model_validate(table)
     except ValidationError as error:

@@ -38,7 +38,11 @@ class CnnDailyMail(Task[Article, Generation]):
         sampling = GREEDY if case.options.greedy else TOP_TWO
         return [
             prompter.generation(
-                tokens, self.max_tokens, sampling=sampling, seed=(case.options.seed, case.row, n), cut=cut
+                tokens,
+                self.max_tokens,
+                sampling=sampling,
+                seed=(case.options.seed, case.row, n),
+                cut=cut,
             )
             for n, tokens in enumerate(prompts)
         ]
@@ -62,7 +66,9 @@ class CnnDailyMail(Task[Article, Generation]):
         }
         if case.options.baselines:
             article = sentences(case.example.body)
-            shuffled = np.random.default_rng((case.options.seed, case.row)).permutation(len(article))
+            shuffled = np.random.default_rng((case.options.seed, case.row)).permutation(
+                len(article)
+            )
             prediction["baselines"] = {
                 "lead-3": scored(article),
                 "random-3": scored([article[n] for n in sorted(shuffled[:SENTENCES])]),

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?=
+
+BIN := $(VENV)/bin
+DEMO_RUN := runs/tiny-python
+PIP_INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo install test parity lint format
+
+# A stamp for each set of extras, so that pip, which needs the network, runs only after a change.
+demo: $(VENV)/.base
+	$(BIN)/python train.py
+	$(BIN)/python sample.py $(DEMO_RUN) "class" --max-tokens 100 --top-k 40 --seed 0
+	$(BIN)/python zeroshot.py $(DEMO_RUN) --demo
+
+install: $(VENV)/.pip
+	$(PIP_INSTALL) ".$(if $(EXTRAS),[$(EXTRAS)])"
+	@touch $(VENV)/.base
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest --ignore tests/parity --numprocesses 2 $(PYTEST_ARGS)
+
+parity: $(VENV)/.parity
+	$(BIN)/python -m pytest tests/parity $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+$(VENV)/.pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "lm needs Python 3.11 or later. Name one, as in: make demo PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(VENV)/.pip
+	@echo "Installing into $(VENV). This takes a minute or two."
+	$(PIP_INSTALL) .
+	@touch $@
+
+$(VENV)/.dev $(VENV)/.parity: $(VENV)/.%: pyproject.toml constraints.txt | $(VENV)/.pip
+	@echo "Installing the $* extra into $(VENV). This takes a minute or two."
+	$(PIP_INSTALL) ".[$*]"
+	@touch $(VENV)/.base $(VENV)/.dev $@

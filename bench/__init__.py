@@ -1,0 +1,1 @@
+"""Speed and memory measurements. Each module is a command: `python -m bench.NAME`."""

@@ -1,0 +1,35 @@
+"""Pretrain a GPT-style language model in JAX, sample from it, and measure it zero-shot.
+
+The names listed here are the public API. Everything in a submodule is internal.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from lm.api.evaluation import evaluate
+    from lm.api.model import Model, Sample, load
+    from lm.api.training import Run, train
+    from lm.errors import UserError
+    from lm.inference.requests import Score
+
+__all__ = ["Model", "Run", "Sample", "Score", "UserError", "evaluate", "load", "train"]
+
+_HOMES = {
+    "lm.api.evaluation": ["evaluate"],
+    "lm.api.model": ["Model", "Sample", "load"],
+    "lm.api.training": ["Run", "train"],
+    "lm.errors": ["UserError"],
+    "lm.inference.requests": ["Score"],
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(_import_module(module), name)
+    raise AttributeError(f"module 'lm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Joins the layers below into what the commands and `lm.*` offer."""

@@ -1,0 +1,58 @@
+"""`lm prepare`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lm.cli import reading
+from lm.cli.process import command_line, show
+
+
+def prepare(
+    sources: Annotated[
+        list[str],
+        Argument(
+            metavar="SOURCE...", help="Files, folders, globs, https addresses or hf:owner/name."
+        ),
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the store goes.")],
+    tokenizer: reading.TokenizerName = None,
+    val: reading.Val = None,
+    max_tokens: reading.MaxTokens = None,
+    column: reading.Column = None,
+    encoding: reading.Encoding = None,
+    split_on: reading.SplitOn = None,
+    exclude: reading.Exclude = None,
+    skip_broken: reading.SkipBroken = False,
+    as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
+) -> None:
+    """Turn text into a token store, by default with a BPE of 4,096 tokens trained on it."""
+    from lm.api.corpus import prepare_corpus
+    from lm.config import Config
+
+    settings = reading.data_settings(
+        sources=sources,
+        tokenizer=tokenizer,
+        val=val,
+        max_tokens=max_tokens,
+        column=column,
+        encoding=encoding,
+        split_on=split_on,
+        exclude=exclude,
+        skip_broken=skip_broken,
+    )
+    store = prepare_corpus(Config().changed(settings, "the options").data, out.expanduser())
+    train, validation = len(store.train), len(store.validation)
+    if as_json:
+        counts = {
+            "tokens": train + validation,
+            "train_tokens": train,
+            "validation_tokens": validation,
+        }
+        identity = {"vocab_size": store.tokenizer.vocab_size, "fingerprint": store.fingerprint}
+        show(json.dumps(counts | identity | store.summary.model_dump()))
+    else:
+        show(f"{out} holds {train + validation:,} tokens. Train on them with:")
+        show(f"  {command_line('train', 'small', '--data', str(out))}")

@@ -1,0 +1,85 @@
+"""What a command may do to its process and a library may not: streams, exits, the allocator."""
+
+import ctypes
+import io
+import os
+import platform
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from lm.errors import UserError
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def run(command: Callable[[], object]) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        command()
+    except UserError as error:
+        _fail(str(error))
+    except OSError as error:
+        where = f": {error.filename}" if error.filename else ""
+        _fail(f"{error.strerror or error}{where}")
+    except Exception as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        _fail(
+            "Out of memory. In training, raise train.microbatches; in zeroshot, lower "
+            "--batch-size; or choose a smaller model."
+        )
+
+
+def _fail(message: str) -> None:
+    print(f"Error: {harmless(message)}", file=sys.stderr)
+    sys.exit(2)
+
+
+def harmless(text: str) -> str:
+    """Shows control characters, which a terminal would obey, as escapes."""
+    return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
+
+
+def show(text: str, end: str = "\n") -> None:
+    """Prints a result. A pipe gets it exactly."""
+    print(harmless(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
+def typed_text(argument: str) -> str:
+    """An argument as UTF-8, even where the locale had Python decode it as ASCII."""
+    return argument.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+
+
+def command_line(name: str, *arguments: str) -> str:
+    """A command for the user to paste, spelled the way that this one was started."""
+    started = Path(sys.argv[0])
+    if started.stem == "lm":
+        words = [_shortest(str(started)), name]
+    elif started.name == "__main__.py":
+        words = [_shortest(sys.executable), "-m", "lm", name]
+    else:
+        words = [_shortest(sys.executable), str(started.with_name(f"{name}.py"))]
+    return shlex.join([*words, *arguments])
+
+
+def _shortest(program: str) -> str:
+    path = Path(program).absolute()
+    if shutil.which(path.name) == str(path):
+        return path.name
+    return os.path.relpath(path) if path.parent.is_relative_to(Path.cwd()) else str(path)
+
+
+def keep_freed_memory() -> None:
+    """XLA frees its buffers each step, and glibc would fault them in again, page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_ARENA_MAX, 1)

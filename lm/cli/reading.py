@@ -1,0 +1,34 @@
+"""The options for reading a corpus, which `lm prepare` and `lm train` share."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from lm.cli.process import typed_text
+
+TokenizerName = Annotated[
+    str | None,
+    Option(metavar="NAME", help="gpt2, bytes, char, bpe:SIZE, or a MODEL to take it from."),
+]
+Val = Annotated[list[str] | None, Option(metavar="SOURCE", help="The validation set. Repeatable.")]
+MaxTokens = Annotated[
+    str | None, Option(metavar="N", help="Stop reading after this many tokens, such as 10B.")
+]
+Column = Annotated[str | None, Option(metavar="NAME", help="The column that holds a table's text.")]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="For files that are not Unicode, such as cp1251.")
+]
+SplitOn = Annotated[str | None, Option(metavar="TEXT", help="Start a new document at this marker.")]
+Exclude = Annotated[
+    list[str] | None,
+    Option(metavar="GLOB", help="Leave out matching files or folders. Repeatable."),
+]
+SkipBroken = Annotated[bool, Option("--skip-broken", help="List broken rows, and go on.")]
+
+
+def data_settings(**options: Any) -> dict[str, Any]:
+    """The options that were given, as `data.*` settings."""
+    given = {name: value for name, value in options.items() if value not in (None, False, [])}
+    for name in given.keys() & {"column", "split_on"}:
+        given[name] = typed_text(given[name])
+    return {f"data.{name}": value for name, value in given.items()}

@@ -1,0 +1,85 @@
+"""`lm zeroshot`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from lm.cli import reading
+from lm.cli.process import keep_freed_memory, show
+from lm.errors import log
+
+_TASKS_HELP = (
+    "Any of coqa, wmt14_fr_en, cnn_dailymail, nq_open (the default four), lambada, wmt14_en_fr, "
+    "wikitext2, wsc273, piqa, arc_easy, hellaswag, or your own FILE.toml."
+)
+
+
+def zeroshot(
+    models: Annotated[
+        list[str],
+        Argument(metavar="MODEL...", help="Run folders, Hugging Face folders or hub names."),
+    ],
+    tasks: Annotated[list[str] | None, Option(metavar="A,B", help=_TASKS_HELP)] = None,
+    data_dir: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Read DIR/TASK/SPLIT.jsonl and the like, not the hub."),
+    ] = None,
+    demo: Annotated[
+        bool, Option("--demo", help="A smoke test on a few model-written examples, offline.")
+    ] = False,
+    limit: Annotated[
+        int | None, Option(metavar="N", help="A seeded random subset of rows.")
+    ] = None,
+    shots: Annotated[
+        int | None, Option(metavar="N", help="Solved examples for translation and nq_open (8).")
+    ] = None,
+    greedy: Annotated[bool, Option("--greedy", help="Do not sample summaries.")] = False,
+    baselines: Annotated[bool, Option(help="Also score each task's baselines.")] = True,
+    stride: Annotated[
+        int | None, Option(metavar="N", help="Tokens between perplexity windows (the context).")
+    ] = None,
+    seed: Annotated[int, Option(metavar="S", help="For --limit and for sampled summaries.")] = 0,
+    overlap: Annotated[
+        list[str] | None,
+        Option(metavar="SOURCE", help="A training corpus to check for the tasks' text."),
+    ] = None,
+    encoding: reading.Encoding = None,
+    batch_size: Annotated[int, Option(metavar="N", help="The most sequences at once.")] = 64,
+    precision: Annotated[
+        Literal["auto", "float32", "bfloat16"], Option(help="auto is bfloat16 on accelerators.")
+    ] = "auto",
+    devices: Annotated[
+        int | None, Option(metavar="N", help="Use N devices, not all; a CPU simulates them.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Where files go: results, or results/demo.")
+    ] = None,
+) -> None:
+    """Measure models on the GPT-2 paper's tasks. The same command again resumes."""
+    keep_freed_memory()
+    from lm.api.evaluation import evaluate
+    from lm.reports.table import format_table
+
+    names = [name.strip() for group in tasks or [] for name in group.split(",") if name.strip()]
+    out = out or Path("results/demo" if demo else "results")
+    results = evaluate(
+        models,
+        names if tasks else None,
+        limit=limit,
+        data_dir=data_dir,
+        demo=demo,
+        shots=shots,
+        greedy=greedy,
+        baselines=baselines,
+        stride=stride,
+        seed=seed,
+        overlap=overlap or (),
+        encoding=encoding,
+        batch_size=batch_size,
+        precision=precision,
+        devices=devices,
+        out=out,
+    )
+    show(format_table(results))
+    log.info("The scores, the figure and every example are in %s", out / "report.html")

@@ -1,0 +1,221 @@
+"""Tokenizing documents into shards: in parallel, in flat memory, and so that a kill loses little.
+
+One SQLite file holds both the hashes of the documents seen and how far the work has got. They are
+committed together, after the shards are on disk, so they always agree.
+"""
+
+import os
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import UInt32
+from pydantic import BaseModel
+
+from lm.config import DataConfig
+from lm.data import splits
+from lm.data.documents import units
+from lm.data.shards import ShardWriter
+from lm.data.sources import TextSource
+from lm.data.store import WORK_FILE
+from lm.data.summary import Summary, Tally
+from lm.data.tokens import Span
+from lm.errors import UserError, log
+from lm.progress import ProgressBar
+from lm.tokenizer.core import END_OF_TEXT, Tokenizer, UnknownCharacters, chunks
+
+JOB_CHARACTERS = 1 << 18
+SECONDS_BETWEEN_COMMITS = 5.0
+THREADS = min(32, os.cpu_count() or 1)
+
+
+class _Chunk(NamedTuple):
+    text: str
+    held_out: bool
+    digest: bytes | None  # set on a document's first chunk
+    place: str
+
+
+class _State(BaseModel):
+    key: str
+    position: tuple[int, int, int] = (0, 0, 0)  # the unit and document being read; its chunks done
+    counts: tuple[int, int] = (0, 0)  # tokens written for training, and held out
+    # Every document's place, until it is clear that the split by hash will stand.
+    placed: list[splits.Placed] | None = []
+    summary: Summary = Summary()
+
+
+class Builder:
+    """With `by_hash` off, only the `held_out` sources go to validation."""
+
+    def __init__(
+        self, folder: Path, key: str, tokenizer: Tokenizer, config: DataConfig, by_hash: bool
+    ):
+        self._folder, self._key, self._tokenizer = folder, key, tokenizer
+        self._config, self._by_hash = config, by_hash
+        self._jobs: deque[tuple[list[_Chunk], Future[list[UInt32[np.ndarray, " _"]]]]] = deque()
+        self._waiting: list[_Chunk] = []
+        self._waiting_characters = 0
+        self._most_unwritten = 0  # the most tokens that the queued chunks could come to
+
+    def build(
+        self, training: Sequence[TextSource], held_out: Sequence[TextSource], total_bytes: int
+    ) -> tuple[list[Span], list[Span], Summary]:
+        """`total_bytes` is the sources' size on disk, if known, for the progress bar."""
+        try:
+            self._open()
+            with closing(self._index), ThreadPoolExecutor(THREADS) as self._pool:
+                self._consume(self._chunks(training, held_out), total_bytes)
+        except sqlite3.Error as error:
+            raise UserError(f"Cannot write {self._folder / WORK_FILE}: {error}.") from None
+        train, held = (writer.tokens() for writer in self._writers)
+        if self._by_hash and self._state.placed is not None:
+            return *splits.settle(train, held, self._state.placed), self._state.summary
+        return train.spans, held.spans, self._state.summary
+
+    def _open(self) -> None:
+        self._index = sqlite3.connect(self._folder / WORK_FILE)
+        try:
+            [[saved]] = self._index.execute("SELECT json FROM state")
+            self._state = _State.model_validate_json(saved)
+        except (sqlite3.Error, ValueError):
+            self._state = _State(key="")
+        self._writers = self._make_writers()
+        if self._state.key == self._key and all(writer.is_intact() for writer in self._writers):
+            log.info("Resuming after %s tokens.", f"{sum(self._state.counts):,}")
+            return
+        self._index.close()
+        os.truncate(self._folder / WORK_FILE, 0)
+        self._index = sqlite3.connect(self._folder / WORK_FILE)
+        self._index.execute("CREATE TABLE seen (digest BLOB PRIMARY KEY) WITHOUT ROWID")
+        self._index.execute("CREATE TABLE state (json TEXT)")
+        self._state = _State(key=self._key, placed=[] if self._by_hash else None)
+        self._writers = self._make_writers()
+
+    def _make_writers(self) -> list[ShardWriter]:
+        return [
+            ShardWriter(self._folder, f"{self._key[:8]}-{side}", self._tokenizer.vocab_size, count)
+            for side, count in zip("ab", self._state.counts, strict=True)
+        ]
+
+    def _chunks(
+        self, training: Sequence[TextSource], held_out: Sequence[TextSource]
+    ) -> Iterator[_Chunk]:
+        """What is left to do. Validation comes first, so its duplicates leave the training set."""
+        tally = Tally(self._state.summary, self._config.skip_broken)
+        first_unit, first_document, chunks_done = self._state.position
+        every_unit = (
+            (unit, forced)
+            for sources, forced in ((held_out, True), (training, False))
+            for unit in units(sources, self._config, tally)
+        )
+        for u, (unit, forced) in islice(enumerate(every_unit), first_unit, None):
+            tally.muted = u == first_unit and chunks_done > 0
+            for d, document in enumerate(unit()):
+                if tally.muted and d < first_document:
+                    continue
+                done, tally.muted = chunks_done if tally.muted else 0, False
+                digest = document.digest()
+                if digest is None:
+                    tally.skipped("empty documents", document.place)
+                elif done or self._is_new(digest):
+                    held = forced or (self._by_hash and splits.is_held_out(digest))
+                    for c, text in islice(enumerate(chunks(document.pieces())), done, None):
+                        self._state.position = (u, d, c + 1)
+                        yield _Chunk(text, held, None if c else digest, document.place)
+
+    def _is_new(self, digest: bytes) -> bool:
+        is_new = self._index.execute("INSERT OR IGNORE INTO seen VALUES (?)", [digest]).rowcount
+        self._state.summary.duplicates += not is_new
+        return bool(is_new)
+
+    def _consume(self, pending: Iterator[_Chunk], total_bytes: int) -> None:
+        started = committed = time.monotonic()
+        characters, resumed = 0, any(self._state.counts)
+        with ProgressBar() as bar:
+            while self._room() > 0 and (chunk := next(pending, None)):
+                self._queue(chunk)
+                characters += len(chunk.text)
+                if self._most_unwritten >= self._room():  # so that no more is read than is needed
+                    self._write(leave=0)
+                if self._waiting:
+                    continue
+                now, written = time.monotonic(), sum(writer.count for writer in self._writers)
+                if now - committed > SECONDS_BETWEEN_COMMITS:
+                    self._commit()
+                    committed = now
+                share = characters / total_bytes if characters < total_bytes else 0
+                share = max(share, written / (self._config.max_tokens or np.inf))
+                left = (now - started) * (1 / share - 1) if share and not resumed else None
+                bar.update(min(share, 1), f"tokenizing: {written:,} tokens", left)
+        self._flush()
+        self._state.summary.reached_max_tokens = self._room() <= 0
+
+    def _room(self) -> float:
+        """Tokens left in the budget. A validation set that the user named is outside it."""
+        spent = self._writers[0].count + (self._writers[1].count if self._by_hash else 0)
+        return (self._config.max_tokens or np.inf) - spent
+
+    def _queue(self, chunk: _Chunk) -> None:
+        self._state.summary.documents += chunk.digest is not None
+        self._state.summary.markers += chunk.text.count(END_OF_TEXT)
+        self._waiting.append(chunk)
+        self._waiting_characters += len(chunk.text) + 32  # Tiny documents have their overhead.
+        self._most_unwritten += _most_tokens(chunk)
+        if self._waiting_characters >= JOB_CHARACTERS:
+            self._write(leave=2 * THREADS)
+
+    def _write(self, leave: int) -> None:
+        """Starts a job for the waiting chunks, and writes out all jobs but the last few."""
+        if self._waiting:
+            self._jobs.append((self._waiting, self._pool.submit(self._encode, self._waiting)))
+            self._waiting, self._waiting_characters = [], 0
+        while len(self._jobs) > leave:
+            job, future = self._jobs.popleft()
+            for chunk, ids in zip(job, future.result(), strict=True):
+                writer = self._writers[chunk.held_out]
+                if chunk.digest is not None:
+                    self._place(chunk.digest, chunk.held_out, writer.count)
+                budgeted = self._by_hash or not chunk.held_out
+                writer.write(ids[: int(min(len(ids), self._room()))] if budgeted else ids)
+                self._most_unwritten -= _most_tokens(chunk)
+
+    def _encode(self, job: list[_Chunk]) -> list[UInt32[np.ndarray, " _"]]:
+        """End-of-text goes before each document, so a model also learns how documents begin."""
+        separator, encoded = np.array([self._tokenizer.end_of_text], np.uint32), []
+        for chunk in job:
+            try:
+                ids = self._tokenizer.encode_chunk(chunk.text)
+            except UnknownCharacters as error:
+                raise UnknownCharacters(f"{chunk.place}: {error}") from None
+            encoded.append(np.concatenate([separator, ids]) if chunk.digest else ids)
+        return encoded
+
+    def _place(self, digest: bytes, held_out: bool, start: int) -> None:
+        if (placed := self._state.placed) is not None:
+            placed.append(splits.Placed(splits.draw(digest), held_out, start))
+            if len(placed) >= splits.ENOUGH_DOCUMENTS and (held_out or self._writers[1].count):
+                self._state.placed = None
+
+    def _flush(self) -> None:
+        self._write(leave=0)
+        for writer in self._writers:
+            writer.close()
+
+    def _commit(self) -> None:
+        self._flush()
+        self._state.counts = (self._writers[0].count, self._writers[1].count)
+        self._index.execute("DELETE FROM state")
+        self._index.execute("INSERT INTO state VALUES (?)", [self._state.model_dump_json()])
+        self._index.commit()
+
+
+def _most_tokens(chunk: _Chunk) -> int:
+    return 4 * len(chunk.text) + 1  # A character is at most four bytes, and a byte at most a token.

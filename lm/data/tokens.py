@@ -1,0 +1,90 @@
+"""Token ids on disk, seen as one long array however many files hold them."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Int
+
+from lm.errors import UserError
+
+_BLOCK_TOKENS = 1 << 20
+_OPEN_FILES = 200  # Each map holds a file descriptor, and macOS allows 256.
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive ids in one file."""
+
+    path: Path
+    dtype: str  # NumPy's spelling, such as "<u2"
+    offset: int  # in bytes
+    count: int
+
+    def part(self, start: int, stop: int) -> "Span":
+        skipped = start * np.dtype(self.dtype).itemsize
+        return replace(self, offset=self.offset + skipped, count=stop - start)
+
+
+class Tokens:
+    def __init__(self, spans: Sequence[Span], vocab_size: int):
+        self.spans = [span for span in spans if span.count]
+        self.vocab_size = vocab_size
+        self._starts = [0, *accumulate(span.count for span in self.spans)]
+        self._mapped = lru_cache(_OPEN_FILES)(_map)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def between(self, start: int, stop: int) -> list[Span]:
+        return [self.spans[n].part(low, high) for n, low, high in self._cover(start, stop)]
+
+    def read(self, start: int, stop: int) -> Int[np.ndarray, " tokens"]:
+        parts = [
+            self._checked(self._mapped(self.spans[n])[low:high], self.spans[n])
+            for n, low, high in self._cover(start, stop)
+        ]
+        return np.concatenate([np.zeros(0, np.int32), *parts], dtype=np.int32, casting="unsafe")
+
+    def blocks(self) -> Iterator[Int[np.ndarray, " tokens"]]:
+        """All ids in order. Plain reads, since a map would keep all that it has touched."""
+        for span in self.spans:
+            for start in range(0, span.count, _BLOCK_TOKENS):
+                part = span.part(start, min(span.count, start + _BLOCK_TOKENS))
+                ids = np.fromfile(part.path, part.dtype, part.count, offset=part.offset)
+                yield self._checked(ids, span)
+
+    def _cover(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        n, stop = bisect_right(self._starts, start) - 1, min(stop, len(self))
+        while start < stop:
+            end = min(stop, self._starts[n + 1])
+            yield n, start - self._starts[n], end - self._starts[n]
+            n, start = n + 1, end
+
+    def _checked(self, ids: Int[np.ndarray, " tokens"], span: Span) -> Int[np.ndarray, " tokens"]:
+        # JAX would not raise for a bad id: it would train on NaN, or on the wrong row.
+        for extreme in (int(ids.min()), int(ids.max())):
+            if not 0 <= extreme < self.vocab_size:
+                raise UserError(
+                    f"{span.path} holds the id {extreme}, but the tokenizer's ids run from 0 to "
+                    f"{self.vocab_size - 1}. Name the tokenizer that made the file."
+                )
+        return ids
+
+
+def fingerprint(*parts: Tokens) -> str:
+    """The SHA-256 of the ids as little-endian uint32, so no file layout or id width changes it."""
+    hasher = hashlib.sha256()
+    for tokens in parts:
+        for ids in tokens.blocks():
+            hasher.update(ids.astype("<u4").data)
+    return hasher.hexdigest()
+
+
+def _map(span: Span) -> Int[np.ndarray, " tokens"]:
+    return np.asarray(np.memmap(span.path, span.dtype, "r", span.offset, (span.count,)))

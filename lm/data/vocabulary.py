@@ -1,0 +1,105 @@
+"""Learning a tokenizer from a corpus."""
+
+import hashlib
+import heapq
+import re
+from collections.abc import Iterator, Sequence
+
+from lm.config import DataConfig
+from lm.data.documents import documents
+from lm.data.sources import HubDataset, TextSource
+from lm.data.summary import Summary, Tally
+from lm.errors import UserError, log
+from lm.files import cache_folder, digest
+from lm.tokenizer.build import LARGEST_BPE, SMALLEST_BPE, character_tokenizer, train_bpe
+from lm.tokenizer.core import FILE_NAME, Tokenizer, chunks
+
+SAMPLE_CHARACTERS = 16_000_000  # what a BPE is trained on
+READ_FROM_FILES = 1_000_000_000  # characters of each source that the sample is drawn from
+READ_FROM_HUB = 64_000_000
+_LONG_WORD = re.compile(r"\S{200}|\s{200}")
+
+
+def is_learned(name: str) -> bool:
+    return name in ("char", "bpe") or name.startswith("bpe:")
+
+
+def bpe_size(name: str) -> int:
+    size = name.removeprefix("bpe:")
+    if not size.isdecimal() or not SMALLEST_BPE <= int(size) <= LARGEST_BPE:
+        raise UserError(
+            f"The tokenizer {name} needs a size from {SMALLEST_BPE} to {LARGEST_BPE:,}, "
+            "as in bpe:4096."
+        )
+    return int(size)
+
+
+def learn_tokenizer(
+    sources: Sequence[TextSource], held_out: Sequence[TextSource], config: DataConfig, content: str
+) -> Tokenizer:
+    """`content` identifies the corpus, so that an interrupted build gets the same tokenizer."""
+    folder = cache_folder("tokenizers") / digest([content, config.tokenizer])[:32]
+    if (folder / FILE_NAME).exists():
+        return Tokenizer.load(folder)
+    if config.tokenizer == "char":
+        tokenizer = character_tokenizer(_stored_text(sources, held_out, config))
+    else:
+        size = bpe_size(config.tokenizer)
+        sample = _sample(sources, config)
+        log.info("Training a BPE of %s tokens.", f"{size:,}")
+        tokenizer = train_bpe(_short_words(sample), size)
+    tokenizer.save(folder)
+    return tokenizer
+
+
+def _quiet(config: DataConfig) -> Tally:
+    return Tally(Summary(), config.skip_broken)
+
+
+def _stored_text(
+    sources: Sequence[TextSource], held_out: Sequence[TextSource], config: DataConfig
+) -> Iterator[str]:
+    """All the text that the store will hold, since each of its characters needs an id."""
+    seen, left = set(), config.max_tokens
+    for group in (held_out, sources):
+        for document in documents(group, config, _quiet(config)):
+            if left is not None:
+                if (identity := document.digest()) in seen or identity is None:
+                    continue
+                seen.add(identity)
+            for text in chunks(document.pieces()):
+                yield text
+                if left is not None and group is sources and (left := left - len(text)) <= 0:
+                    return
+
+
+def _sample(sources: Sequence[TextSource], config: DataConfig) -> list[str]:
+    """The chunks with the lowest hashes: a fair sample that no order or duplicate changes."""
+    heap: list[int] = []
+    kept: dict[int, str] = {}
+    size = 0
+    for source in sources:
+        left = READ_FROM_HUB if isinstance(source, HubDataset) else READ_FROM_FILES
+        left = min(left, 4 * (config.max_tokens or left))
+        found = documents([source], config, _quiet(config))
+        for text in (text for document in found for text in chunks(document.pieces())):
+            rank = -int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
+            if rank not in kept and not text.isspace():
+                heapq.heappush(heap, rank)
+                kept[rank] = text
+                size += len(text) + 64  # Tiny documents have their overhead.
+                while size > SAMPLE_CHARACTERS:
+                    size -= len(kept.pop(heapq.heappop(heap))) + 64
+            if (left := left - len(text)) <= 0:
+                break
+    return [kept[rank] for rank in sorted(kept)]
+
+
+def _short_words(texts: Sequence[str]) -> Iterator[str]:
+    """The trainer's time grows with the square of a word's length, so long ones are broken up."""
+    for text in texts:
+        start = 0
+        for long_word in _LONG_WORD.finditer(text):
+            yield text[start : long_word.end()]
+            start = long_word.end()
+        yield text[start:]

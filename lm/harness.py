@@ -1,0 +1,95 @@
+"""lm-evaluation-harness's tasks on our models. It needs the `harness` extra.
+
+    python -m lm.harness --model jaxlm --model_args pretrained=runs/mine --tasks piqa
+
+`HarnessModel` is public.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lm.api.model import Model, load
+from lm.config import Precision
+from lm.errors import UserError
+from lm.inference.engine import BATCH_SIZE
+from lm.inference.requests import GenerationRequest, Sampling, Score, prompt_tokens, score_request
+
+try:
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.model import LM
+    from lm_eval.api.registry import register_model
+    from lm_eval.models.utils import normalize_gen_kwargs
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"{error}. Install it with `make install EXTRAS=harness`.") from None
+
+_KNOWN_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+
+
+@register_model("jaxlm")
+class HarnessModel(LM):  # type: ignore[misc]
+    """`pretrained` is any MODEL, or a loaded `lm.Model`."""
+
+    def __init__(
+        self,
+        pretrained: Model | str | Path,
+        precision: Precision = "auto",
+        seed: int = 0,
+        batch_size: int | str | None = None,
+        max_batch_size: int | None = None,
+        device: str | None = None,  # The harness always passes one, for torch; JAX finds its own.
+    ):
+        super().__init__()
+        model = (
+            pretrained if isinstance(pretrained, Model) else load(pretrained, precision=precision)
+        )
+        self._engine, self._seed = model._engine, seed
+        # The harness passes 1 when the user said nothing, and 1 would share no prefix.
+        chosen = int(str(batch_size)) if str(batch_size).isdecimal() else 0
+        self._batch_size = chosen if chosen > 1 else max_batch_size or BATCH_SIZE
+
+    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
+        scores = self._score([request.args for request in requests])
+        return self._cached("loglikelihood", requests, [(s.logprob, s.greedy) for s in scores])
+
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
+        scores = self._score([("", request.args[0]) for request in requests])
+        return self._cached("loglikelihood_rolling", requests, [s.logprob for s in scores])
+
+    def generate_until(self, requests: list[Instance]) -> list[str]:
+        ours = [self._generation(n, *request.args) for n, request in enumerate(requests)]
+        answers = dict(self._engine.generate(ours, self._batch_size))
+        return self._cached("generate_until", requests, [answers[n].text for n in range(len(ours))])
+
+    def _score(self, pairs: Sequence[tuple[str, str]]) -> list[Score]:
+        requests = [score_request(self._engine.tokenizer, *pair) for pair in pairs]
+        scores = dict(self._engine.score(requests, self._batch_size))
+        return [scores[n] for n in range(len(requests))]
+
+    def _generation(self, index: int, prompt: str, given: dict[str, Any]) -> GenerationRequest:
+        settings = normalize_gen_kwargs(given)
+        for name in settings.keys() - _KNOWN_SETTINGS:
+            if (name, settings[name]) not in (("num_beams", 1), ("repetition_penalty", 1)):
+                raise UserError(f"The task sets {name}, which lm's generation does not implement.")
+        temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0.0
+        sampling = Sampling(temperature, settings.get("top_k", 0), settings.get("top_p", 1.0))
+        # As the harness does, a long prompt loses its start; but it always keeps some room.
+        context, wanted = self._engine.context, settings["max_gen_toks"]
+        budget = wanted if wanted < context else context // 2
+        tokens = prompt_tokens(self._engine.tokenizer, prompt)[budget - context :]
+        stop = tuple(filter(None, settings["until"]))
+        return GenerationRequest(tokens, budget, sampling, stop, (self._seed, index))
+
+    def _cached(self, kind: str, requests: list[Instance], answers: list[Any]) -> list[Any]:
+        for request, answer in zip(requests, answers, strict=True):
+            self.cache_hook.add_partial(kind, request.args, answer)
+        return answers
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    from lm.cli.process import keep_freed_memory, run
+
+    keep_freed_memory()
+    run(cli_evaluate)

@@ -1,0 +1,89 @@
+"""Checkpoints: named arrays saved by Orbax, with checksums, since Orbax notices no flipped bit."""
+
+import logging
+import shutil
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lm.errors import UserError
+from lm.files import NewerFormat, read_versioned, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "lm-checkpoint.json"
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class DamagedCheckpoint(UserError):
+    """A checkpoint that does not hold what was saved."""
+
+
+def save_checkpoint(folder: Path, groups: Mapping[str, Arrays]) -> None:
+    """`folder` appears whole or not at all. Whole arrays are saved, so no device layout is."""
+    unfinished = folder.absolute().with_name(f".{folder.name}.unfinished")
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with _orbax() as ocp:
+            ocp.save_checkpointables(unfinished, {name: dict(a) for name, a in groups.items()})
+        described = {
+            group: {name: _describe(array) for name, array in arrays.items()}
+            for group, arrays in groups.items()
+        }
+        write_json(unfinished / MANIFEST, {"format_version": FORMAT_VERSION, "arrays": described})
+        unfinished.rename(folder)
+    except Exception as error:  # Orbax reports a full disk as one of several types.
+        shutil.rmtree(unfinished, ignore_errors=True)
+        raise UserError(
+            f"Could not save {folder} ({_gist(error)}). Earlier checkpoints are intact; make room, "
+            "then run the same command to resume."
+        ) from None
+
+
+def load_checkpoint(folder: Path, groups: Sequence[str]) -> dict[str, Arrays]:
+    try:
+        described = read_versioned(folder / MANIFEST, FORMAT_VERSION)["arrays"]
+        wanted = {
+            group: {name: np.empty(d["shape"], d["dtype"]) for name, d in described[group].items()}
+            for group in groups
+        }
+        with _orbax() as ocp:
+            loaded: dict[str, Arrays] = ocp.load_checkpointables(folder.absolute(), wanted)
+    except (NewerFormat, MemoryError, ImportError):
+        raise
+    except Exception as error:  # Orbax raises a bare Exception for missing data.
+        raise DamagedCheckpoint(f"{folder} is damaged ({_gist(error)}).") from None
+    for group in groups:
+        for name, description in described[group].items():
+            if _describe(loaded[group][name]) != description:
+                raise DamagedCheckpoint(f"{folder} is damaged ({name} fails its checksum).")
+    return loaded
+
+
+def _describe(array: np.ndarray) -> dict[str, Any]:
+    checksum = zlib.crc32(np.ascontiguousarray(array).data)
+    return {"shape": list(array.shape), "dtype": array.dtype.name, "crc32": checksum}
+
+
+def _gist(error: Exception) -> str:
+    return " ".join(str(error.__cause__ or error).split())[:160].removesuffix(".") or repr(error)
+
+
+@contextmanager
+def _orbax() -> Iterator[Any]:
+    """Orbax is slow to import, and logs tracebacks for the failures that we report ourselves."""
+    from orbax.checkpoint import v1
+
+    logger, root = logging.getLogger("absl"), logging.getLogger()
+    level, handlers = logger.level, list(root.handlers)
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield v1
+    finally:
+        logger.setLevel(level)
+        root.handlers[:] = handlers  # absl adds one, which would disable a host's basicConfig.

@@ -1,0 +1,104 @@
+"""A run folder: its settings, tokenizer, checkpoints and metrics."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lm.config import Config, dotted
+from lm.errors import UserError, log
+from lm.files import LOCK_FILE, read_versioned, write_json
+from lm.storage.checkpoints import Arrays, DamagedCheckpoint, load_checkpoint, save_checkpoint
+from lm.tokenizer.core import FILE_NAME as TOKENIZER_FILE
+from lm.tokenizer.core import Tokenizer
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def exists(self) -> bool:
+        return (self.path / TOKENIZER_FILE).exists() and (self.path / "config.json").exists()
+
+    def check_writable(self) -> None:
+        """Refuses a folder that holds something else, before anything is put in it."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file. Choose a folder for --out.")
+        names = os.listdir(self.path) if self.path.exists() else []
+        others = {name for name in names if not name.startswith(".")} - {TOKENIZER_FILE}
+        # A log that the shell is writing there is no reason to refuse.
+        if not self.exists() and any(not name.endswith((".log", ".out")) for name in others):
+            raise UserError(f"{self.path} is not empty and is no run. Choose another --out.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / LOCK_FILE)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"Another command is training in {self.path}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write(self, config: Config, tokenizer: Tokenizer, corpus: Mapping[str, Any]) -> None:
+        tokenizer.save(self.path)
+        record = {"format_version": FORMAT_VERSION, **config.model_dump(), "corpus": corpus}
+        write_json(self.path / "config.json", record)
+
+    def read(self) -> tuple[Config, dict[str, Any]]:
+        """The settings, and what identifies the corpus."""
+        path = self.path / "config.json"
+        record = read_versioned(path, FORMAT_VERSION)
+        sections = {name: record.get(name, {}) for name in Config.model_fields}
+        return Config().changed(dotted(sections), str(path)), record.get("corpus", {})
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / str(step)
+
+    def steps(self) -> list[int]:
+        folder = self.path / "checkpoints"
+        names = os.listdir(folder) if folder.is_dir() else []
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def load_newest(self, groups: Sequence[str]) -> tuple[int, dict[str, Arrays]]:
+        """The newest intact checkpoint. It takes no lock, so a run in progress may prune one."""
+        tried: set[int] = set()
+        while untried := set(self.steps()) - tried:
+            tried.add(step := max(untried))
+            try:
+                return step, load_checkpoint(self.checkpoint(step), groups)
+            except DamagedCheckpoint as error:
+                if self.checkpoint(step).exists():
+                    log.warning("%s Passing over it.", error)
+        if tried:
+            raise UserError(f"{self.path} has no intact checkpoint. Restore one from a backup.")
+        raise UserError(f"{self.path} has no checkpoint yet.")
+
+    def set_aside_after(self, step: int) -> None:
+        """Renames later, damaged checkpoints, so that their steps can be saved again."""
+        for later in self.steps():
+            if later > step:
+                folder = self.checkpoint(later)
+                folder.rename(folder.with_name(f"{later}.damaged-{uuid.uuid4().hex[:6]}"))
+
+    def save(self, step: int, groups: Mapping[str, Arrays], keep: int) -> None:
+        save_checkpoint(self.checkpoint(step), groups)
+        for old in self.steps()[:-keep]:  # Renamed first, so that no reader sees half of one.
+            self.checkpoint(old).rename(self.checkpoint(old).with_name(f".{old}.unfinished-old"))
+        for leftover in self.checkpoint(step).parent.glob(".*.unfinished*"):
+            shutil.rmtree(leftover, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Pretraining. `step.py` has the mathematics, and `loop.py` what happens around it."""

@@ -1,0 +1,60 @@
+"""What may differ between a run and the command that continues it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lm.config import Config
+from lm.data.store import Store
+from lm.errors import UserError, log
+
+_FIXED = ("model.", "optimizer.", "train.seed", "train.batch_size", "data.tokenizer")
+
+
+def corpus_record(store: Store) -> dict[str, Any]:
+    return {
+        "fingerprint": store.fingerprint,
+        "train_tokens": len(store.train),
+        "validation_tokens": len(store.validation),
+    }
+
+
+def check_settings(folder: Path, before: Config, now: Config, saved_step: int) -> None:
+    old, new = before.flat(), now.flat()
+    new["model.vocab_size"] = new["model.vocab_size"] or old["model.vocab_size"]  # not known yet
+    changes = [
+        f"{key} was {old[key]} and is now {new[key]}"
+        for key in old
+        if key.startswith(_FIXED) and old[key] != new[key]
+    ]
+    if changes:
+        raise refusal(folder, "; ".join(changes))
+    if now.train.steps < saved_step:
+        raise refusal(folder, f"it is at step {saved_step}, beyond train.steps={now.train.steps}")
+
+
+def note_new_length(before: Config, now: Config) -> None:
+    if now.train.steps != before.train.steps:
+        log.info(
+            "train.steps was %d and is now %d. The run goes on under the recomputed schedule.",
+            before.train.steps,
+            now.train.steps,
+        )
+
+
+def check_corpus(folder: Path, before: Mapping[str, Any], store: Store) -> None:
+    now = corpus_record(store)
+    if any(before.get(key) != value for key, value in now.items()):
+        raise refusal(
+            folder,
+            f"its corpus had {before.get('train_tokens', 0):,} training tokens "
+            f"({before.get('fingerprint', ''):.8}), and this one has {len(store.train):,} "
+            f"({store.fingerprint:.8})",
+        )
+
+
+def refusal(folder: Path, difference: str) -> UserError:
+    return UserError(
+        f"{folder} holds a different run: {difference}. Undo that to resume it, or start a new run "
+        "with another --out."
+    )

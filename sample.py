@@ -1,0 +1,9 @@
+"""The same as `lm sample`."""
+
+try:
+    from lm.cli import main
+except ModuleNotFoundError as error:
+    raise SystemExit(f"{error}. Run `make install`, then `source .venv/bin/activate`.") from None
+
+if __name__ == "__main__":
+    main("sample")

@@ -1,0 +1,110 @@
+import http.server
+import logging
+import os
+import socket
+import threading
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import helpers
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_platforms", "cpu")
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="A skipped test is a failure.")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--fail-on-skip") and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory):
+    os.environ["LM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, monkeypatch, tmp_path, tmp_path_factory):
+    """Each test has an empty folder and cache, and only the parity tests may reach the hub."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LM_CACHE", str(tmp_path_factory.mktemp("cache")))
+    logging.getLogger("lm").setLevel(logging.INFO)
+    if "parity" not in request.node.path.parent.name:
+        from huggingface_hub import constants
+
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "no-hub-cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("LM_TEST_DATA"):
+        pytest.skip("LM_TEST_DATA is not set to the folder of corpora and benchmark sets")
+    return helpers.ROOT / os.environ["LM_TEST_DATA"]
+
+
+@pytest.fixture(scope="session")
+def trained_run(tmp_path_factory, session_cache):
+    """A byte-level run that has learned a little. Tests must not change it."""
+    import lm
+
+    folder = tmp_path_factory.mktemp("trained")
+    corpus = helpers.write(folder / "corpus.txt", helpers.prose(3000))
+    overrides = helpers.QUICK | {"train.steps": 40, "model.context": 64, "checkpoint.every": 20}
+    return lm.train(data=corpus, out=folder / "mine", overrides=overrides, devices=1).path
+
+
+@pytest.fixture
+def server():
+    """A web server on loopback. `pages[path] = (status, headers, body)`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, headers, body = self.server.pages.get(self.path, (404, {}, b""))
+            self.send_response(status)
+            for name, value in ({"Content-Length": len(body)} | headers).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        running.pages, running.url = {}, f"http://127.0.0.1:{running.server_port}"
+        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        yield running
+        running.shutdown()
+
+
+@pytest.fixture
+def dead_hub(monkeypatch):
+    """The hub's address is a port of ours on which nothing listens."""
+    from huggingface_hub import constants
+
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{reserved.getsockname()[1]}")
+        yield

@@ -1,0 +1,234 @@
+import codecs
+import csv
+import gzip
+import io
+import json
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lm.data import compression, documents, json_rows, rows, text
+from lm.data.compression import zstd
+from lm.data.prompts import read_prompts
+from lm.data.tables import read_rows
+from lm.errors import UserError
+from tests.helpers import prepare, texts_of, write, write_rows
+
+TEXTS = ["Café, “déjà” vu; yes", 'two\nlines, "quoted"', "None", "NA", "007", "  spaced  "]
+SAVED_AS = {
+    "plain": lambda s: s.encode(),
+    "marked": lambda s: s.encode("utf-8-sig"),
+    "utf-16": lambda s: s.encode("utf-16"),
+    "utf-16 big": lambda s: codecs.BOM_UTF16_BE + s.encode("utf-16-be"),
+    "utf-16 unmarked": lambda s: s.encode("utf-16-le"),
+    "windows": lambda s: s.replace("\n", "\r\n").encode("cp1252"),
+    "old mac": lambda s: s.replace("\n", "\r").encode(),
+    "gzip": lambda s: gzip.compress(s.encode("utf-16")),
+    "zstd": lambda s: zstd.compress(s.encode()[:9]) + zstd.compress(s.encode()[9:]),
+}
+
+
+def table(texts=TEXTS, header=("id", "text"), **dialect):
+    file = io.StringIO()
+    csv.writer(file, lineterminator="\n", **dialect).writerows([header, *enumerate(texts)])
+    return file.getvalue()
+
+
+CONTENTS = {
+    "a.csv": table(),
+    "a.tsv": table(delimiter="\t"),
+    "a.jsonl": "".join(json.dumps({"text": t}, ensure_ascii=False) + "\n" for t in TEXTS),
+    "a.json": json.dumps([{"n": 1, "text": t} for t in TEXTS], ensure_ascii=False, indent=2),
+    "a.md": "\n".join(TEXTS),
+}
+
+
+@pytest.mark.parametrize("how", SAVED_AS)
+@pytest.mark.parametrize("name", CONTENTS)
+def test_a_file_reads_the_same_however_it_was_saved(name, how):
+    path = write(name + {"gzip": ".gz", "zstd": ".zst"}.get(how, ""), SAVED_AS[how](CONTENTS[name]))
+    assert texts_of(prepare(path)) == (["\n".join(TEXTS)] if name == "a.md" else TEXTS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        table(delimiter=";"),
+        "sep=;\n" + table(delimiter=";"),
+        "Export of notes, March\n\n" + table(),
+        "Content,\n,\n" + table(),
+        table(header=("ID", " Text ")).replace("\n2,", "\n\n,\n2,") + ",\n\n",
+        table(header=("", "review")),
+        table(header=("id", "review"), quoting=csv.QUOTE_ALL),
+        table(header=("id", "Body")),
+        table(TEXTS[:3]) + table(TEXTS[3:]),
+    ],
+)
+def test_spreadsheet_habits(content):
+    assert texts_of(prepare(write("a.csv", content))) == TEXTS
+
+
+def test_a_single_column_keeps_its_commas():
+    assert texts_of(prepare(write("a.csv", "text\nyes, and no\nwell, maybe\n"))) == [
+        "yes, and no",
+        "well, maybe",
+    ]
+
+
+def test_a_cell_that_says_text_is_no_header():
+    path = write("a.csv", "review,kind\nA fine book.,video\nA poor one.,text\nSo so.,audio\n")
+    with pytest.raises(UserError, match=r"ambiguous.*review, kind.*--column"):
+        prepare(path)
+    assert texts_of(prepare(path, column="Review")) == ["A fine book.", "A poor one.", "So so."]
+
+
+def test_a_table_with_no_header_loses_no_row():
+    with pytest.raises(UserError, match="header"):
+        prepare(write("a.csv", "1,The first text.\n2,The second text.\n"))
+
+
+def test_parquet_and_nested_columns():
+    values = [{"doc": {"fr": t}, "text": "x"} for t in TEXTS]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(values), "a.parquet")
+    assert texts_of(prepare("a.parquet", column="doc.fr")) == TEXTS
+
+
+def test_json_numbers_and_half_surrogates_are_text():
+    path = write("a.jsonl", '{"text": 1.10}\n{"text": "a\\ud83d"}\n{"text": null}\n')
+    store = prepare(path)
+    assert texts_of(store) == ["1.10", "a\ufffd"]
+    assert store.summary.skipped["empty documents"].places == ["a.jsonl, line 3"]
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding"),
+    [
+        ("Привет, мир", "cp1251"),
+        ("日本語の文章です", "shift_jis"),
+        ("un café très froid", "mac_roman"),
+        ("un café très froid", "cp850"),
+    ],
+)
+def test_an_ambiguous_encoding_names_the_option(content, encoding):
+    path = write("a.txt", f"first\n{content}".encode(encoding))
+    with pytest.raises(UserError, match=r"a.txt, line 2.*--encoding"):
+        prepare(path)
+    assert texts_of(prepare(path, encoding=encoding)) == [f"first\n{content}"]
+
+
+def test_utf8_with_one_bad_byte_is_not_taken_for_windows_text():
+    with pytest.raises(UserError, match="line 3"):
+        prepare(write("a.txt", "café\n\n".encode() + b"caf\xe9"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n'),
+        ("a.jsonl", '{"text": "a"}\n\n{"other": "b"}\n{"text": "c"}\n'),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": ["b"]}\n{"text": "c"}\n'),
+        ("a.json", '[\n{"text": "a"},\n7,\n{"text": "c"}]'),
+        ("a.csv", "id,text\n1,a\n2,b,b\n3,c\n"),
+        ("a.csv", 'id,text\n1,a\n2,"b"b\n3,c\n'),
+        ("a.csv", "id,text\n1,a\n2\n3,c\n"),
+    ],
+)
+def test_a_broken_row_stops_unless_skipped(name, content):
+    path = write(name, content)
+    with pytest.raises(UserError, match=rf"{name}, line 3.*--skip-broken"):
+        prepare(path)
+    store = prepare(path, skip_broken=True)
+    assert texts_of(store) == ["a", "c"] and store.summary.skipped["broken rows"].count == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2.*not closed"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b"}', "ends before"),
+        ("a.json", b'[{"text": "a"},\n{"text" "b"}]', "line 2"),
+        ("a.txt.gz", gzip.compress(b"some text " * 99)[:-9], "cut short"),
+        ("a.txt.zst", zstd.compress(b"some text " * 99)[:-4], "cut short"),
+        ("a.parquet", b"PAR1 no", "Parquet"),
+        ("a.txt", b"\x00\x01\x02\x00\x00", "binary"),
+        ("a.txt", b" \n", "no text"),
+    ],
+)
+def test_damage_that_cannot_be_skipped(name, content, message):
+    with pytest.raises(UserError, match=message):
+        prepare(write(name, content), skip_broken=True)
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, zstd.compress])
+def test_a_file_that_expands_too_far_is_refused(pack, monkeypatch):
+    monkeypatch.setattr(compression, "ALWAYS_ALLOWED", 1 << 20)
+    with pytest.raises(UserError, match="expands more than 200 times"):
+        prepare(write("a.txt.gz", pack(b"a" * (40 << 20))))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+def test_a_row_beyond_the_limit_is_refused(name):
+    start = {"a.jsonl": '{"text": "', "a.json": '[{"text": "', "a.csv": "text\n"}[name]
+    with pytest.raises(UserError, match="longer than 16,000,000"):
+        prepare(write(name, start + "a" * (rows.LONGEST_ROW + 99)))
+
+
+cells = st.text(st.sampled_from([*'ab ,;\t"\n\\[]{}é🙂']), max_size=30).map("x{}".format)
+
+
+@given(
+    texts=st.lists(cells, min_size=1), block=st.integers(1, 40), indent=st.sampled_from([None, 1])
+)
+def test_a_json_array_in_pieces_equals_the_whole(texts, block, indent):
+    values = [{"text": t, "more": [True, None, {"x": t}]} for t in texts]
+    content = json.dumps(values, indent=indent)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "BLOCK", block)
+        found = json_rows.json_values(Path("a"), "", io.StringIO(content), rows.STRICT)
+        assert [row.values for row in found] == values
+
+
+@given(texts=st.lists(cells, min_size=1), delimiter=st.sampled_from(",;\t|"))
+def test_whatever_the_csv_module_writes_reads_back(texts, delimiter):
+    path = write("a.csv", table(texts, delimiter=delimiter))
+    assert [row.text("text") for row in read_rows(path, ["text"], guessing=True)] == texts
+
+
+@given(
+    content=st.text(st.sampled_from([*"ab \r\né🙂#"]), min_size=1).map("x{}".format),
+    block=st.integers(1, 9),
+    encoding=st.sampled_from(["utf-8", "utf-16", "utf-8-sig"]),
+    marker=st.sampled_from([None, "#", "a#"]),
+)
+def test_a_text_file_in_pieces_equals_the_whole(content, block, encoding, marker):
+    whole = content.replace("\r\n", "\n").replace("\r", "\n")
+    expected = dict.fromkeys(t for t in (whole.split(marker) if marker else [whole]) if t.strip())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text, "SHORT_FILE", 0)
+        patch.setattr(text, "BLOCK", block)
+        patch.setattr(documents, "BLOCK", block)
+        store = prepare(write("a.txt", content.encode(encoding)), split_on=marker)
+    assert texts_of(store) == list(expected)
+
+
+def test_lists_in_cells():
+    def answers(cell):
+        return rows.Row({"a": cell}, "here").texts("a")
+
+    assert answers('["x", "y"]') == answers("['x', 'y']") == answers(["x", "y"]) == ["x", "y"]
+    assert answers("[sic] x") == ["[sic] x"] and answers("[1.10, 2]") == ["1.10", "2"]
+    with pytest.raises(UserError, match="as JSON"):
+        answers("['x' 'y']")
+
+
+def test_prompt_files():
+    lines = write("a.txt", "é one\r\n\r\ntwo \r\n".encode("utf-16"))
+    unnamed = write_rows("b.txt", [{"Prompt": "é one"}, {"prompt": "two "}])
+    sheet = write("c.csv", "n;prompt\n1;é one\n2;two \n")
+    assert read_prompts(lines) == read_prompts(unnamed) == read_prompts(sheet) == ["é one", "two "]
+    with pytest.raises(UserError, match="no prompts"):
+        read_prompts(write("d.txt", "\n"))

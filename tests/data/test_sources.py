@@ -1,0 +1,193 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from lm.data.sources import short_name
+from lm.errors import UserError
+from lm.tokenizer.core import with_end_of_text
+from tests.helpers import ids_of, prepare, prose, texts_of, write, write_rows
+
+
+def test_a_folder_is_read_in_order_and_all_that_is_left_out_is_listed(capsys):
+    for name in ("b.md", "a/z.py", "x[1].txt", ".git/config", ".env", "build/out.txt"):
+        write(f"notes/{name}", name)
+    write("notes/package.json", '{\n  "name": "thing"\n}')
+    write("notes/copy.md", "b.md")
+    write("notes/empty.txt", "")
+    write("notes/photo.bin", bytes(range(256)))
+    os.symlink("..", "notes/a/loop")
+    os.symlink("nowhere", "notes/broken")
+    prepare("notes/b.md", out="notes/store")
+    store = prepare("notes", exclude=["build"])
+
+    assert texts_of(store) == ["a/z.py", "b.md", '{\n  "name": "thing"\n}', "x[1].txt"]
+    summary = store.summary
+    assert (summary.files, summary.documents, summary.duplicates) == (7, 4, 1)
+    assert {reason: entry.places for reason, entry in summary.skipped.items()} == {
+        "hidden files and folders": ["notes/.env", "notes/.git"],
+        "link loops": ["notes/a/loop"],
+        "broken links and special files": ["notes/broken"],
+        "what --exclude matches": ["notes/build"],
+        "runs, stores and results": ["notes/store"],
+        "empty documents": ["notes/empty.txt"],
+        "binary files": ["notes/photo.bin"],
+    }
+    assert "Skipped binary files (1): notes/photo.bin" in capsys.readouterr().err
+
+
+def test_globs_literal_names_and_several_sources():
+    for name in ("a.txt", "d/b.txt", "d/c.md", "x[1].txt", "x1.txt"):
+        write(name, name)
+    assert texts_of(prepare("x[1].txt", "d/*.md")) == ["x[1].txt", "d/c.md"]
+    assert texts_of(prepare("**/[ab].txt")) == ["a.txt", "d/b.txt"]
+    assert prepare("d/**").summary.duplicates == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("nothing/*.txt", "No file"), ("gs://bucket/a", "local path"), ("hf:", "hf:owner/name")],
+)
+def test_sources_that_are_not_there(source, message):
+    with pytest.raises(UserError, match=message):
+        prepare(source)
+
+
+def test_a_marker_stays_text_unless_it_is_split_on(capsys):
+    path = write("a.txt", "a <|endoftext|> b")
+    assert texts_of(prepare(path)) == ["a <|endoftext|> b"]
+    assert "(1). To split documents at them, add --split-on" in capsys.readouterr().err
+    assert texts_of(prepare(path, split_on="<|endoftext|>")) == ["a ", " b"]
+
+
+def test_a_hub_data_set_streams_its_config_and_split_up_to_a_budget():
+    def shard(name, count):
+        Path(f"set/{name}").parent.mkdir(parents=True, exist_ok=True)
+        texts = [f"{name} {n:02}" for n in range(count)]
+        pyarrow.parquet.write_table(
+            pyarrow.table({"id": texts, "text": texts}), f"set/{name}.parquet"
+        )
+        return texts
+
+    first, second, other = shard("en/a0", 5), shard("en/a1", 5), shard("en/t", 2)
+    files = [{"split": "train", "path": "en/a*"}, {"split": "test", "path": "en/t*"}]
+    write(
+        "set/README.md",
+        f"---\nconfigs: {json.dumps([{'config_name': 'en', 'data_files': files}])}\n---\n",
+    )
+    assert texts_of(prepare("hf:set:en")) == first + second
+    assert texts_of(prepare("hf:set:en:test")) == other
+    with pytest.raises(UserError, match=r"Could not read the data set set.*fr"):
+        prepare("hf:set:fr")
+
+    write("set/en/a2.parquet", b"never reached")
+    store = prepare("hf:set:en", max_tokens=7 * 9)
+    assert texts_of(store) == first + second[:2] and store.summary.reached_max_tokens
+
+
+def llmc(ids, version=1):
+    header = np.zeros(256, "<i4")
+    header[:3] = 20240520, version, len(ids)
+    return header.tobytes() + np.array(ids, "<u2").tobytes()
+
+
+@pytest.mark.parametrize("layout", ["nanogpt", "llm.c", "numpy"])
+def test_existing_tokens_are_read_in_place(layout):
+    train, validation = list(range(100)), list(range(200, 220))
+    Path("tokens").mkdir()
+    if layout == "nanogpt":
+        write("tokens/train.bin", np.array(train, "<u2").tobytes())
+        write("tokens/val.bin", np.array(validation, "<u2").tobytes())
+        write("tokens/meta.pkl", b"not even a pickle")
+        write("tokens/input.txt", "the text they came from")
+    elif layout == "llm.c":
+        for name, ids in {
+            "train_1": train[:30],
+            "train_2": train[30:],
+            "val_0": validation,
+        }.items():
+            write(f"tokens/web_{name}.bin", llmc(ids))
+    else:
+        np.save("tokens/part_train.npy", np.array(train, ">i8").reshape(10, 10))
+        np.save("tokens/part_val.npy", np.array(validation, "u1"))
+    with pytest.raises(UserError, match=r"name no tokenizer.*--tokenizer"):
+        prepare("tokens", tokenizer="bpe:300")
+    store = prepare("tokens", out="store")
+    assert (ids_of(store.train), ids_of(store.validation)) == (train, validation)
+    assert not list(Path("store").glob("*.tokens"))
+
+
+def test_token_files_mix_with_text_and_obey_the_budget():
+    np.save("a.npy", np.arange(100))
+    store = prepare("a.npy", max_tokens=50)
+    assert (ids_of(store.train), ids_of(store.validation)) == (list(range(45)), list(range(45, 50)))
+    store = prepare(write("a.txt", "abc"), "a.npy", val=[str(write("v.txt", "v"))])
+    assert (ids_of(store.train), texts_of(store, store.validation)) == (
+        [256, *b"abc", *range(100)],
+        ["v"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.npy", np.array([1, 257] * 9), r"a.npy holds the id 257"),
+        ("a.npy", np.array([1, -1] * 9), r"a.npy holds the id -1"),
+        ("a.npy", np.array([1.5]), "integer"),
+        ("a.npy", np.array([{}]), "not a plain NumPy array"),
+        ("a.bin", b"odd", "odd number"),
+        ("a.bin", np.arange(200, dtype="<u4").tobytes(), "32-bit"),
+        ("a.bin", llmc([1, 2, 3])[:-2], "header says 3"),
+        ("a.bin", llmc([1, 2, 3], version=7), "version 7"),
+    ],
+    ids=range(8),
+)
+def test_bad_token_files(name, content, message):
+    np.save(name, content) if name.endswith("npy") else write(name, content)
+    with pytest.raises(UserError, match=message):
+        prepare(name)
+
+
+def test_ids_beyond_sixteen_bits_read_back():
+    characters = [chr(0x10000 + n) for n in range(70_001)]
+    Path("wide").mkdir()
+    with_end_of_text("char", "(?s).", [c.encode() for c in characters]).save(Path("wide"))
+    path = write("a.txt", "".join(characters[n] for n in (65535, 65536, 70000)))
+    store = prepare(path, tokenizer="wide")
+    assert ids_of(store.train) + ids_of(store.validation) == [70001, 65535, 65536, 70000]
+
+
+def test_stores_move_combine_and_keep_their_tokenizer():
+    made = prepare(write("a.txt", prose(300)), out="store", tokenizer="bpe:280")
+    expected = ids_of(made.train)
+    shutil.move("store", "moved")
+    assert ids_of(prepare("moved", tokenizer="bpe:4096").train) == expected
+    both = prepare("moved", write_rows("b.jsonl", [{"text": "the cat sat"}]), tokenizer="char")
+    assert both.tokenizer == made.tokenizer and ids_of(both.train)[-len(expected) :] == expected
+    with pytest.raises(UserError, match="another tokenizer"):
+        prepare("moved", tokenizer="bytes")
+
+
+def test_the_built_in_corpus_is_python_and_its_manual():
+    texts = texts_of(prepare("builtin:python"))
+    assert any(text.startswith('The "assert" statement') for text in texts)
+    assert Path(os.__file__).read_text("utf-8") in texts
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("~/my notes/*.md", "my-notes"),
+        ("a/plays.txt.gz", "plays"),
+        ("https://example.org/tinyshakespeare/input.txt?x=1", "tinyshakespeare"),
+        ("hf:HuggingFaceFW/fineweb:sample-10BT", "fineweb"),
+        ("builtin:python", "python"),
+    ],
+)
+def test_names_for_run_folders(source, name):
+    assert short_name([source]) == name

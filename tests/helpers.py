@@ -1,0 +1,138 @@
+"""Small models, corpora and commands that many tests share."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from lm.config import DataConfig, ModelConfig
+from lm.inference.engine import Engine
+from lm.model.parameters import assemble, parameter_shapes
+from lm.tokenizer.build import byte_tokenizer
+
+ROOT = Path(__file__).parent.parent
+_SIZE = {"layers": 2, "width": 32, "heads": 4, "context": 64, "vocab_size": 257}
+GPT2 = ModelConfig(**_SIZE)
+MODERN = ModelConfig(
+    **_SIZE,
+    kv_heads=2,
+    head_size=12,
+    hidden=48,
+    positions="rotary",
+    norm="rms",
+    qk_norm=True,
+    activation="swiglu",
+    bias=False,
+    tied_head=False,
+    zero_init=True,
+)
+LAYOUTS = {"gpt2": GPT2, "modern": MODERN}
+
+# Changes to the tiny preset that make a run take a second or two.
+QUICK = {
+    "model.layers": 1,
+    "model.width": 16,
+    "model.heads": 2,
+    "model.hidden": 32,
+    "model.context": 16,
+    "data.tokenizer": "bytes",
+    "train.steps": 6,
+    "train.batch_size": 4,
+}
+
+
+def random_parameters(config, seed=0):
+    """Every parameter is random, so none can be mixed up with another and go unnoticed."""
+    generator = np.random.default_rng(seed)
+    return {
+        name: (name.endswith("scale") + 0.25 * generator.standard_normal(shape)).astype("float32")
+        for name, shape in parameter_shapes(config).items()
+    }
+
+
+def make_engine(config=MODERN, parameters=None, tokenizer=None, devices=1):
+    decoder = assemble(config, parameters or random_parameters(config))
+    return Engine(decoder, tokenizer or byte_tokenizer(), jax.devices()[:devices])
+
+
+def uniform_engine(context=64):
+    """Gives each byte 1/256, and end-of-text nothing."""
+    config = GPT2.model_copy(update={"context": context, "tied_head": False})
+    parameters = {name: 0 * value for name, value in random_parameters(config).items()}
+    parameters["final_norm.bias"][0] = 1
+    parameters["head.embedding"][256, 0] = -100
+    return make_engine(config, parameters)
+
+
+def in_order(answers):
+    return [answer for _, answer in sorted(answers, key=lambda pair: pair[0])]
+
+
+def prose(words, seed=0):
+    choose = random.Random(seed).choice
+    vocabulary = ["the", "cat", "sat", "on", "a", "mat", "and", "dog", "ran", "home.", "then\n"]
+    return " ".join(choose(vocabulary) for _ in range(words))
+
+
+def write(path, content):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def write_rows(path, rows):
+    return write(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def prepare(*sources, out=None, **options):
+    from lm.api.corpus import prepare_corpus
+
+    config = DataConfig(sources=[str(s) for s in sources], **{"tokenizer": "bytes"} | options)
+    return prepare_corpus(config, out and Path(out))
+
+
+def ids_of(tokens):
+    return tokens.read(0, len(tokens)).tolist()
+
+
+def texts_of(store, *splits):
+    """The documents in some splits of a store, or else in all of it."""
+    ids = [i for tokens in splits or (store.train, store.validation) for i in ids_of(tokens)]
+    starts = [n for n, i in enumerate(ids) if i == store.tokenizer.end_of_text]
+    ends = [*starts[1:], len(ids)]
+    return [store.tokenizer.decode(ids[a + 1 : b]) for a, b in zip(starts, ends, strict=True)]
+
+
+def start(script, *arguments, **environment):
+    """One of the top-level scripts, or `lm`, in a process of its own."""
+    program = ["-m", "lm"] if script == "lm" else [str(ROOT / script)]
+    return subprocess.Popen(
+        [sys.executable, *program, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"} | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+    )
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    assert process.returncode == status, err
+    return out, err
+
+
+def as_arguments(overrides):
+    return [f"{key}={value}" for key, value in overrides.items()]

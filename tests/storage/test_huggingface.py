@@ -1,0 +1,79 @@
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from lm.errors import UserError
+from lm.storage.huggingface import read_config, read_weights
+from tests.helpers import write
+
+CONFIG = {
+    "model_type": "gpt2",
+    "n_layer": 1,
+    "n_embd": 8,
+    "n_head": 2,
+    "n_positions": 4,
+    "vocab_size": 5,
+}
+LAYERS = {"attn.c_attn": (8, 24), "attn.c_proj": (8, 8), "mlp.c_fc": (8, 32), "mlp.c_proj": (32, 8)}
+SHAPES = {f"h.0.{n}": s for n, s in (LAYERS | {"ln_1": (8,), "ln_2": (8,)}).items()} | {
+    "ln_f": (8,)
+}
+
+
+def their_tensors():
+    shapes = {"wte.weight": (5, 8), "wpe.weight": (4, 8), "h.0.attn.bias": (1, 1, 4, 4)}
+    for name, shape in SHAPES.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    random = np.random.default_rng(0)
+    return {name: random.integers(-99, 99, shape).astype("f4") for name, shape in shapes.items()}
+
+
+def imported(tensors=None, **changes):
+    write("config.json", json.dumps(CONFIG | changes))
+    if tensors:
+        save_file(tensors, "model.safetensors")
+    return read_weights(Path(), read_config(Path()))
+
+
+def test_prefixes_shards_and_bfloat16_give_the_same_weights():
+    tensors = their_tensors()
+    plain = imported(tensors)
+    assert np.array_equal(
+        plain["blocks.0.attention.key.bias"], tensors["h.0.attn.c_attn.bias"][8:16]
+    )
+
+    shards = {f"transformer.{name}": f"part{n % 2}.safetensors" for n, name in enumerate(tensors)}
+    for file in set(shards.values()):
+        names = [name for name in shards if shards[name] == file]
+        save_file({n: tensors[n.partition(".")[2]].astype(ml_dtypes.bfloat16) for n in names}, file)
+    write("model.safetensors.index.json", json.dumps({"weight_map": shards}))
+    Path("model.safetensors").unlink()
+    np.testing.assert_equal(imported(), plain)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "bert"}, "bert"),
+        ({"activation_function": "relu"}, "activation_function"),
+        ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ({"n_layer": 2}, r"blocks\.1.*missing"),
+        ({"n_positions": 9}, r"\(4, 8\).*\(9, 8\)"),
+    ],
+)
+def test_what_cannot_be_expressed_is_refused_by_name(changes, message):
+    with pytest.raises(UserError, match=message):
+        imported(their_tensors(), **changes)
+
+
+def test_pickles_and_damaged_files_are_refused():
+    write("pytorch_model.bin", b"anything")
+    with pytest.raises(UserError, match="never unpickles"):
+        imported()
+    write("model.safetensors", b"cut short")
+    with pytest.raises(UserError, match="damaged"):
+        imported()

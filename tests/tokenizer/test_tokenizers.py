@@ -1,0 +1,99 @@
+import json
+from itertools import pairwise
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lm.errors import UserError
+from lm.tokenizer import core
+from lm.tokenizer.build import (
+    byte_tokenizer,
+    character_tokenizer,
+    named_tokenizer,
+    read_huggingface_tokenizer,
+    train_bpe,
+)
+from lm.tokenizer.core import Tokenizer, chunks
+from tests.helpers import prose, write
+
+CORPUS = [prose(2000), "café 日本語 🙂 it's   12 345\n\n\n  x" * 20]
+BPE = train_bpe(CORPUS, 330)
+spaced_text = st.text(st.sampled_from([*"ab c\n\t'st1.é🙂\u00a0\x1c", " "]), max_size=200)
+
+
+@pytest.fixture
+def their_bpe(tmp_path):
+    theirs = tokenizers.Tokenizer(tokenizers.models.BPE())
+    theirs.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=330, initial_alphabet=alphabet, special_tokens=["<|endoftext|>"]
+    )
+    theirs.train_from_iterator(CORPUS, trainer)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    return theirs
+
+
+@given(st.text())
+def test_any_text_round_trips(text):
+    for tokenizer in (BPE, byte_tokenizer(), character_tokenizer([text, "a"])):
+        ids = tokenizer.encode(text)
+        assert tokenizer.decode(ids) == text
+        assert tokenizer.end_of_text not in ids
+
+
+def test_bytes_are_their_own_ids():
+    tokenizer = byte_tokenizer()
+    assert tokenizer.encode("é\n" * 40) == list(("é\n" * 40).encode())
+    assert (tokenizer.vocab_size, tokenizer.end_of_text) == (257, 256)
+
+
+def test_a_trained_bpe_merges_words_within_its_size():
+    assert 300 < BPE.vocab_size <= 330
+    assert len(BPE.encode(" the cat sat")) == 3
+
+
+@given(text=spaced_text)
+def test_an_imported_bpe_gives_the_ids_of_the_tokenizers_library(their_bpe, tmp_path, text):
+    assert read_huggingface_tokenizer(tmp_path).encode(text) == their_bpe.encode(text).ids
+
+
+def test_other_kinds_of_tokenizer_are_refused_by_name(their_bpe, tmp_path):
+    record = json.loads(their_bpe.to_str()) | {"normalizer": {"type": "NFC"}}
+    write("tokenizer.json", json.dumps(record))
+    with pytest.raises(UserError, match=r"normalizer.*NFC"):
+        read_huggingface_tokenizer(tmp_path)
+
+
+@given(text=spaced_text, cuts=st.lists(st.integers(0, 200)))
+def test_pieces_give_the_ids_of_the_whole(text, cuts):
+    text = " w ".join(text[n : n + 8] for n in range(0, len(text), 8))  # a word end in each chunk
+    whole = BPE.encode(text)
+    pieces = [text[a:b] for a, b in pairwise([0, *sorted(cuts), len(text) + 200])]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(core, "LONGEST_CHUNK", 16)
+        assert list(chunks(pieces)) == list(chunks([text]))
+        assert [i for chunk in chunks(pieces) for i in BPE.encode_chunk(chunk)] == whole
+
+
+def test_a_million_spaces_and_a_letter():
+    text = " " * 1_000_000 + "a"
+    assert BPE.decode(BPE.encode(text)) == text
+
+
+def test_unknown_characters_are_named():
+    with pytest.raises(UserError, match=r"'\?', 'é'"):
+        character_tokenizer(["abc"]).encode("a?é")
+
+
+@pytest.mark.parametrize("tokenizer", [BPE, byte_tokenizer(), character_tokenizer(CORPUS)])
+def test_a_saved_tokenizer_is_the_same(tokenizer, tmp_path):
+    tokenizer.save(tmp_path)
+    assert Tokenizer.load(tmp_path) == named_tokenizer(str(tmp_path)) == tokenizer
+
+
+def test_an_unknown_name_lists_the_choices():
+    with pytest.raises(UserError, match="bpe:SIZE"):
+        named_tokenizer("words")

@@ -1,0 +1,179 @@
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lm
+from lm.storage.run import RunFolder
+from lm.training import loop, parallel
+from tests import reference
+from tests.helpers import QUICK, as_arguments, finish, prose, read_rows, start, write
+
+
+@pytest.fixture(autouse=True)
+def corpus():
+    return write("corpus.txt", prose(150))
+
+
+def train(out="run", stop_at=None, devices=1, **changes):
+    overrides = QUICK | {key.replace("__", "."): value for key, value in changes.items()}
+    return lm.train(
+        data="corpus.txt", out=out, overrides=overrides, stop_at=stop_at, devices=devices
+    )
+
+
+def saved(run):
+    return RunFolder(Path(run)).load_newest(["parameters", "optimizer"])
+
+
+def snapshot(run):
+    return {path: path.read_bytes() for path in Path(run).rglob("*") if path.is_file()}
+
+
+def column(run, name):
+    return [row.get(name) for row in read_rows(Path(run) / "metrics.jsonl")]
+
+
+def test_a_run_learns_and_logs_each_step(trained_run):
+    losses = column(trained_run, "loss")
+    assert column(trained_run, "step") == list(range(1, 41))
+    assert losses[0] == pytest.approx(np.log(257), abs=1e-3) and losses[-1] < losses[0] - 1
+    assert min(column(trained_run, "tokens_per_second")) > 0
+    assert RunFolder(trained_run).steps() == [20, 40]
+
+
+def test_the_validation_loss_covers_the_last_tenth_on_any_devices(corpus):
+    run = train(devices=4, train__batch_size=3, train__eval_every=4)
+    config, parameters = RunFolder(run.path).read()[0].model, saved("run")[1]["parameters"]
+    ids = [256, *corpus.read_bytes()]
+    held = ids[len(ids) * 9 // 10 :]
+    windows = [held[n : n + 17] for n in range(0, len(held) - 1, 16)]
+    expected = -np.concatenate([reference.logprobs(config, parameters, w) for w in windows])
+    assert run.val_loss == pytest.approx(expected.mean(), abs=1e-5)
+    assert column("run", "val_tokens") == [None, None, None, len(held) - 1, None, len(held) - 1]
+
+
+def test_resuming_in_a_new_process_is_bit_exact_across_an_epoch(capsys):
+    settings = {"model.dropout": 0.1, "train.steps": 20}
+    train("whole", **settings)
+    assert "2.29 epochs" in capsys.readouterr().err
+    train("parts", stop_at=7, **settings)
+    with Path("parts/metrics.jsonl").open("a") as log:  # as a kill would leave it
+        log.write('{"step": 8, "loss": 0}\n{"step": 9, "lo')
+    arguments = as_arguments(QUICK | settings)
+    _, err = finish(start("train.py", *arguments, "--data", "corpus.txt", "--out", "parts"))
+    assert "Resuming parts, at step 7" in err
+    assert column("parts", "step") == list(range(1, 21))
+    assert column("parts", "loss") == column("whole", "loss")
+    np.testing.assert_equal(saved("parts"), saved("whole"))
+
+
+def test_a_run_moves_to_another_folder_and_device_count():
+    expected = train("one").val_loss
+    train("my runs/é", stop_at=3, devices=4)
+    shutil.move("my runs/é", "moved")
+    assert train("moved", devices=2).val_loss == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_different_run_is_refused_and_a_longer_one_continues(corpus, capsys):
+    first = train()
+    before = snapshot("run")
+    for key, value in {
+        "model.width": 32,
+        "train.seed": 1,
+        "train.batch_size": 2,
+        "optimizer.name": "adamw",
+        "data.tokenizer": "char",
+        "train.steps": 5,
+    }.items():
+        with pytest.raises(lm.UserError, match=f"different run.*{key}"):
+            train(**{key: value})
+    text = corpus.read_text()
+    write(corpus, "X" + text[1:])
+    with pytest.raises(lm.UserError, match=r"different run.*corpus"):
+        train()
+    write(corpus, text)
+    assert train() == first and snapshot("run") == before
+
+    assert train(train__steps=8, checkpoint__every=1).step == 8
+    assert "recomputed schedule" in capsys.readouterr().err
+    assert RunFolder(Path("run")).steps() == [7, 8]
+
+
+def test_a_damaged_checkpoint_is_passed_over_and_never_written_over(capsys):
+    expected = train(checkpoint__every=3).val_loss
+    shutil.rmtree("run/checkpoints/6/optimizer")
+    assert train(checkpoint__every=3).val_loss == expected
+    assert "checkpoints/6 is damaged" in capsys.readouterr().err
+    assert len(list(Path("run/checkpoints").glob("6.damaged*"))) == 1
+
+    for step in (3, 6):
+        shutil.rmtree(f"run/checkpoints/{step}/parameters")
+    before = snapshot("run")
+    with pytest.raises(lm.UserError, match="no intact checkpoint"):
+        train(checkpoint__every=3)
+    assert snapshot("run") == before
+
+
+def test_the_last_step_is_saved_before_it_is_evaluated(monkeypatch):
+    monkeypatch.setattr(loop, "validation_batches", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(train__steps=3, checkpoint__every=1000)
+    assert saved("run")[0] == 3 and column("run", "step") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("bad_steps", [{5}, set(range(5, 20))], ids=["once", "repeatedly"])
+def test_non_finite_steps(monkeypatch, bad_steps):
+    split, calls = parallel.DataParallel.split, []
+
+    def poisoned(self, batch):
+        calls.append(batch)
+        batch = batch._replace(inputs=batch.inputs + 999) if len(calls) in bad_steps else batch
+        return split(self, batch)
+
+    monkeypatch.setattr(parallel.DataParallel, "split", poisoned)
+    if len(bad_steps) > 1:
+        with pytest.raises(lm.UserError, match=r"diverged.*lower learning"):
+            train(train__steps=20, checkpoint__every=6)
+    else:
+        train()
+    assert column("run", "skipped")[3:5] == [None, True]
+    assert all(np.isfinite(array).all() for array in saved("run")[1]["parameters"].values())
+
+
+def test_sigterm_saves_and_the_folder_is_locked_meanwhile():
+    arguments = as_arguments(QUICK | {"train.steps": 10**6, "checkpoint.every": 10**6})
+    process = start("train.py", *arguments, "--data", "corpus.txt", "--out", "run")
+    metrics = Path("run/metrics.jsonl")
+    try:
+        while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+            time.sleep(0.1)
+        with pytest.raises(lm.UserError, match="Another command"):
+            train()
+    finally:
+        process.terminate()
+    _, err = finish(process, status=-signal.SIGTERM)
+    assert f"saved at step {saved('run')[0]}" in err
+    assert column("run", "step")[-1] == saved("run")[0]
+
+
+def test_a_full_disk_is_refused_before_the_first_step(monkeypatch):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    with pytest.raises(lm.UserError, match=r"need [\d,]+ bytes.*1,000 are free"):
+        train()
+
+
+def test_a_folder_of_other_things_is_not_trained_into():
+    write("run/config.json", "mine")
+    with pytest.raises(lm.UserError, match="is no run"):
+        train()
+    assert snapshot("run") == {Path("run/config.json"): b"mine"}
+
+
+def test_the_plan_warns_of_memorising(capsys):
+    train(train__steps=1000, stop_at=1)
+    assert "memorise" in capsys.readouterr().err
