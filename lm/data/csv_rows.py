@@ -97,6 +97,14 @@ def _record(lines: Sequence[str], delimiter: str) -> list[str]:
         return []
 
 
+def _follows_title(head: Sequence[str], title: _Header, header: _Header) -> bool:
+    """Whether a blank line sets `header` off from `title`, or their columns differ."""
+    between = head[title.above + 1 : header.above]
+    if header.above <= title.above or any(line.strip(" \t\n,;|") for line in between):
+        return False
+    return bool(between) or len(header.names) > len(title.names)
+
+
 def _find_header(path: Path, head: list[str], columns: Collection[str], guessing: bool) -> _Header:
     wanted = {fold(name) for column in columns for name in (column, column.split(".")[0])}
 
@@ -111,8 +119,10 @@ def _find_header(path: Path, head: list[str], columns: Collection[str], guessing
     readings = list(_readings(head))
     table = next(filter(heads_a_table, readings), None)
     if guessing and table:
-        # A cell further down that happens to say "text" must not pass for the header.
-        readings = [header for header in readings if header.above <= table.above]
+        # A cell further down that happens to say "text" must not pass for the header. Only a
+        # title with a comma in it may come first.
+        titled = [h for h in readings if heads_a_table(h) and _follows_title(head, table, h)]
+        readings = [header for header in readings if header.above <= table.above] + titled
     best = max(readings, key=lambda h: (hits(h), h == table), default=None)
     if best and (hits(best) or (guessing and best == table)):
         return best

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from lm.data.rows import LONGEST_ROW, BrokenRow, Listener, Row, too_long
+from lm.data.rows import JSON, LONGEST_ROW, BrokenRow, Listener, Row, too_long
 from lm.data.text import BLOCK
 from lm.errors import UserError
 
-_JSON = json.JSONDecoder(parse_float=str, parse_int=str)  # Numbers are text too: 1.10 is not 1.1.
 _VALUE_START = re.compile(r"[^\s,\ufeff\x1a]")
 
 
@@ -19,7 +18,7 @@ def json_lines(path: Path, lines: Iterable[str], listener: Listener) -> Iterator
         if line.strip():
             place = f"{path}, line {number}"
             try:
-                value = _JSON.decode(line)
+                value = JSON.decode(line)
             except (ValueError, RecursionError) as error:
                 listener.broken(BrokenRow(_invalid(place, error)))
             else:
@@ -52,7 +51,7 @@ def json_values(path: Path, text: str, file: TextIO, listener: Listener) -> Iter
             in_array, at = not in_array, at + 1
             continue
         try:
-            value, end = _JSON.raw_decode(text, at)
+            value, end = JSON.raw_decode(text, at)
         except RecursionError as error:
             raise UserError(_invalid(place, error)) from None
         except json.JSONDecodeError as error:

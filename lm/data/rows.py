@@ -13,6 +13,7 @@ from typing import Any, TextIO
 from lm.errors import UserError
 
 LONGEST_ROW = 16_000_000  # characters
+JSON = json.JSONDecoder(parse_float=str, parse_int=str)  # Numbers are text too: 1.10 is not 1.1.
 _ABSENT = object()
 
 
@@ -146,7 +147,7 @@ def _parsed(value: Any) -> Any:
     """A list or mapping that a table cell holds as JSON, or as pandas writes it."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
-            return json.loads(value)
+            return JSON.decode(value)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             # NumPy writes ['a' 'b'], which Python would read as ['ab'].
             if repr(literal := ast.literal_eval(value.strip())) == value.strip():

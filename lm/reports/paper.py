@@ -26,7 +26,7 @@ PANELS = (
         "cnn_dailymail",
         "Summarization",
         "rouge_mean",
-        "CNN/Daily Mail mean of ROUGE-1, -2, -L",
+        "CNN/Daily Mail mean ROUGE",
         (16.9, 20.8, 21.5, 21.40),
     ),
     Panel(

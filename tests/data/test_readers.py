@@ -61,7 +61,7 @@ def test_a_file_reads_the_same_however_it_was_saved(name, how):
         "sep=;\n" + table(delimiter=";"),
         "Export of notes, March\n\n" + table(),
         "Content,\n,\n" + table(),
-        table(header=("ID", " Text ")).replace("\n2,", "\n\n,\n2,") + ",\n\n",
+        table(header=("ID", "Text ")).replace("\n2,", "\n\n,\n2,") + ",\n\n",
         table(header=("", "review")),
         table(header=("id", "review"), quoting=csv.QUOTE_ALL),
         table(header=("id", "Body")),

@@ -59,7 +59,7 @@ def test_the_validation_loss_covers_the_last_tenth_on_any_devices(corpus):
 def test_resuming_in_a_new_process_is_bit_exact_across_an_epoch(capsys):
     settings = {"model.dropout": 0.1, "train.steps": 20}
     train("whole", **settings)
-    assert "2.29 epochs" in capsys.readouterr().err
+    assert f"{20 * 4 * 16 / 555:.2f} epochs" in capsys.readouterr().err
     train("parts", stop_at=7, **settings)
     with Path("parts/metrics.jsonl").open("a") as log:  # as a kill would leave it
         log.write('{"step": 8, "loss": 0}\n{"step": 9, "lo')

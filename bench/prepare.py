@@ -1,0 +1,113 @@
+"""`lm prepare` beside tiktoken's own threaded encoding, with its peak memory.
+
+    python -m bench.prepare FOLDER_OF_TEXT_FILES
+
+The text is repeated to each size, with a number in each document so that none is a duplicate.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lm.tokenizer.build import named_tokenizer
+
+DOCUMENT_BYTES = 5000  # so 500 MB is 100,000 files
+
+
+def documents(text: bytes, megabytes: int) -> Iterator[str]:
+    for n in range(megabytes * 10**6 // DOCUMENT_BYTES):
+        start = n * DOCUMENT_BYTES % (len(text) - DOCUMENT_BYTES)
+        yield f"{n:07} " + text[start : start + DOCUMENT_BYTES - 8].decode("utf-8", "ignore")
+
+
+def lay_out(texts: Iterator[str], folder: Path, many: bool) -> Path:
+    folder.mkdir()
+    for n, text in enumerate(texts):
+        with (folder / f"{n if many else 0:07}.txt").open("ab") as file:
+            file.write(text.encode())
+    return folder
+
+
+def time_tiktoken(texts: Iterator[str], tokenizer: str, joined: int) -> tuple[float, int]:
+    """Encoding alone, of text already in memory, in items of `joined` documents."""
+    encoding, seconds, tokens = named_tokenizer(tokenizer)._encoding, 0.0, 0
+    while batch := list(islice(texts, 4000)):
+        items = ["".join(batch[n : n + joined]) for n in range(0, len(batch), joined)]
+        started = time.perf_counter()
+        encoded = encoding.encode_ordinary_batch(items, num_threads=os.cpu_count() or 1)
+        seconds += time.perf_counter() - started
+        tokens += sum(map(len, encoded))
+    return seconds, tokens
+
+
+def time_prepare(source: Path, tokenizer: str) -> tuple[float, int, float]:
+    """The whole process with empty caches: its seconds, its tokens and its peak in megabytes."""
+    with tempfile.TemporaryDirectory() as scratch:
+        command = ["prepare", str(source), "--out", f"{scratch}/store", "--tokenizer", tokenizer]
+        started = time.perf_counter()
+        done = subprocess.run(
+            [sys.executable, "-c", _MEASURED, *command, "--json"],
+            env=os.environ | {"LM_CACHE": scratch},
+            capture_output=True,
+            check=True,
+        )
+        seconds = time.perf_counter() - started
+    summary = json.loads(done.stdout)
+    return seconds, summary["tokens"] - summary["documents"], int(done.stderr.split()[-2]) / 1000
+
+
+# Linux's own high-water mark. A child's ru_maxrss would start at this larger process's.
+_MEASURED = """
+import atexit, sys, lm.cli
+atexit.register(lambda: print(*(l for l in open("/proc/self/status") if "VmHWM" in l), file=sys.stderr))
+lm.cli.main()
+"""
+
+
+def main(
+    folder: Path,
+    megabytes: Annotated[list[int] | None, typer.Option(help="Sizes: 50 and 500.")] = None,
+    rounds: int = 3,
+    tokenizer: str = "gpt2",
+) -> None:
+    text = "".join(path.read_text("utf-8-sig") for path in sorted(folder.glob("*.txt"))).encode()
+    print("| Input | lm prepare, MB/s | tiktoken, MB/s | Ratio (range) | Peak memory, MB |")
+    print("|---|---|---|---|---|")
+    for size in megabytes or [50, 500]:
+        for many in (False, True):
+            ours, theirs, peaks = [], [], []
+            with tempfile.TemporaryDirectory() as scratch:
+                source = lay_out(documents(text, size), Path(scratch) / "text", many)
+                for _ in range(rounds):
+                    seconds, tokens, peak = time_prepare(source, tokenizer)
+                    ours.append(size / seconds)
+                    peaks.append(peak)
+                    seconds, expected = time_tiktoken(
+                        documents(text, size), tokenizer, 1 if many else 20
+                    )
+                    theirs.append(size / seconds)
+                    # In one file, words are cut in other places, so counts differ a little.
+                    if abs(tokens - expected) > (0 if many else 1e-3 * expected):
+                        raise SystemExit(f"lm made {tokens:,} tokens, and tiktoken {expected:,}.")
+            ratios = sorted(a / b for a, b in zip(ours, theirs, strict=True))
+            files = f"{size * 10**6 // DOCUMENT_BYTES:,} files" if many else "one file"
+            print(
+                f"| {size} MB, {files} | {statistics.median(ours):.1f} | "
+                f"{statistics.median(theirs):.1f} | {statistics.median(ratios):.2f} "
+                f"({ratios[0]:.2f} to {ratios[-1]:.2f}) | {max(peaks):.0f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,196 @@
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import lm
+from lm.inference.engine import Engine
+from lm.reports.table import format_table
+from lm.tokenizer.build import character_tokenizer
+from lm.zeroshot.datasets import DEMO_FOLDER
+from lm.zeroshot.journal import Journal
+from lm.zeroshot.task import Split
+from lm.zeroshot.tasks import BUILT_IN
+from tests.helpers import (
+    MODERN,
+    make_engine,
+    prepare,
+    prose,
+    random_parameters,
+    read_rows,
+    write,
+    write_rows,
+)
+
+PASSAGES = [{"text": f"passage number {n} of this set has these nine words"} for n in range(30)]
+
+
+def model(seed=0, name="random"):
+    return lm.Model(name, make_engine(MODERN, random_parameters(MODERN, seed)))
+
+
+@pytest.fixture(autouse=True)
+def data(monkeypatch):
+    monkeypatch.setattr("lm.api.evaluation.write_reports", lambda _: None)
+    shutil.copytree(DEMO_FOLDER, "data")
+    write_rows("data/lambada/test.jsonl", PASSAGES)
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """How many requests each call of the engine had to score."""
+    counts, score = [], Engine.score
+
+    def spy(self, requests, *rest):
+        counts.append(len(requests))
+        return score(self, requests, *rest)
+
+    monkeypatch.setattr(Engine, "score", spy)
+    return counts
+
+
+def lambada(subject=None, out="out", **options):
+    results = lm.evaluate(subject or model(), "lambada", data_dir="data", out=out, **options)
+    return results[-1], read_rows(f"{out}/predictions/{results[-1]['model']}/lambada.jsonl")
+
+
+def test_the_papers_four_tasks_by_default_and_at_any_batch_size():
+    def generations(batch_size):
+        results = lm.evaluate(
+            model(), data_dir="data", batch_size=batch_size, out=f"out{batch_size}"
+        )
+        assert [r["task"] for r in results] == ["coqa", "wmt14_fr_en", "cnn_dailymail", "nq_open"]
+        assert results == json.loads(Path(f"out{batch_size}/results.json").read_text())
+        assert results[2]["shortened"] == {"cut_generation": 3, "cut_text": 3}
+        assert results[1]["protocol"]["setting"].startswith("few-shot")
+        files = sorted(Path(f"out{batch_size}/predictions/random").iterdir())
+        return [
+            p.get("generation", p.get("generations")) for file in files for p in read_rows(file)
+        ]
+
+    assert generations(1) == generations(4) == generations(16)
+
+
+def test_a_limit_is_a_seeded_subset_that_changes_no_prediction():
+    _, everything = lambada(out="all")
+    result, some = lambada(limit=5)
+    rows = [p["row"] for p in some]
+    assert (result["examples"], result["protocol"]["limit"]) == (5, 5) and rows != list(range(5))
+    assert [p["logprob"] for p in some] == pytest.approx(
+        [everything[n]["logprob"] for n in rows], abs=1e-4
+    )
+    assert set(rows) < {p["row"] for p in lambada(limit=9)[1]}
+    assert rows != [p["row"] for p in lambada(limit=5, seed=1)[1]]
+
+
+def test_an_interrupted_evaluation_redoes_nothing(monkeypatch, scored):
+    record, recorded = Journal.record, []
+
+    def interrupted(self, *arguments):
+        if len(recorded) == 12:
+            raise KeyboardInterrupt
+        recorded.append(record(self, *arguments))
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Journal, "record", interrupted)
+        lambada()
+    [journal] = Path("out/answers").iterdir()
+    write(journal, journal.read_bytes()[:-20])  # The last answer was being written.
+    resumed, _ = lambada()
+    assert lambada()[0] == resumed and scored == [30, 19, 0]
+    assert resumed["metrics"] == pytest.approx(lambada(out="fresh")[0]["metrics"], rel=1e-4)
+
+
+def test_nothing_is_reused_across_weights_data_or_protocol(scored, capsys):
+    lambada()
+    lambada(model(seed=1))
+    write_rows("data/lambada/test.jsonl", [{"text": "a changed row"}, *PASSAGES[1:]])
+    lambada()
+    assert scored == [30, 30, 1]
+
+    capsys.readouterr()
+    for options in ({}, {"greedy": True}, {"seed": 1}):
+        lm.evaluate(model(), "cnn_dailymail", data_dir="data", out="out", **options)
+    assert "Reused" not in capsys.readouterr().err
+
+
+def test_two_models_get_unique_names_and_a_paired_difference():
+    first, second = lm.evaluate([model(), model(seed=1)], "lambada", data_dir="data")
+    assert (first["model"], second["model"]) == ("random", "random-2")
+    versus = second["versus"]["random"]
+    gap = second["metrics"]["perplexity"] - first["metrics"]["perplexity"]
+    low, high = versus["intervals"]["perplexity"]
+    assert low < versus["metrics"]["perplexity"] == gap < high
+    assert not Path("results").exists()
+
+
+def test_a_task_that_cannot_be_encoded_is_not_run():
+    tokenizer = character_tokenizer(row["text"] for row in PASSAGES)
+    subject = lm.Model("chars", make_engine(tokenizer=tokenizer))
+    skipped, run = results = lm.evaluate(subject, ["nq_open", "lambada"], data_dir="data")
+    assert (skipped["examples"], skipped["metrics"], run["examples"]) == (0, {}, 30)
+    assert "not run on chars" in format_table(results)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_overlap_is_counted_and_scored_without(stored):
+    leaked = "Passage NUMBER 3, of this\nset has these (nine) words! passage number 7 of this set has these"
+    corpus = write("corpus/a.txt", prose(16_380) + " " + leaked + " " + prose(4000))
+    write("corpus/b.txt", "passage number 9 of this")  # An 8-gram does not span documents.
+    write("corpus/c.txt", "set has these nine words")
+    source = prepare(corpus, out="store").folder if stored else "corpus"
+    result, predictions = lambada(overlap=source)
+    overlap = result["overlap"]
+    assert (overlap["ngrams"], overlap["rows"]) == (90, [3, 7])
+    assert overlap["percent_found"] == pytest.approx(100 * 4 / 90)
+    clean = [p["logprob"] for p in predictions if p["row"] not in (3, 7)]
+    assert overlap["without"]["examples"] == 28
+    assert overlap["without"]["metrics"]["perplexity"] == pytest.approx(
+        2.718281828 ** -(sum(clean) / 28)
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", r"test.jsonl has no rows"),
+        ('{"text": "a b"}\n{"text": "a\n', r"test.jsonl, line 2: this is not valid JSON"),
+        ('{"passage": "a b"}\n', r"test.jsonl, line 1: there is no column text \(it has passage"),
+    ],
+)
+def test_bad_data_is_named_before_the_model_is_looked_for(content, message):
+    write("data/lambada/test.jsonl", content)
+    with pytest.raises(lm.UserError, match=message):
+        lm.evaluate("no-such-model", ["coqa", "lambada"], data_dir="data", limit=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tasks": ["piqa", "coqa", "arc_easy"]}, r"no data for piqa .*, arc_easy"),
+        ({"tasks": ["cocqa"]}, "Did you mean coqa"),
+        ({"shots": 9}, "too few for 9 shots"),
+        ({"limit": 0}, "--limit"),
+        ({"demo": True}, "not both"),
+        ({"overlap": "nowhere"}, "No file"),
+        ({"out": "theirs"}, "Choose another --out"),
+    ],
+)
+def test_mistakes_are_named_before_any_work(options, message):
+    write("theirs/results.json", '{"mine": 1}')
+    with pytest.raises(lm.UserError, match=message):
+        lm.evaluate("no-such-model", data_dir="data", **options)
+
+
+def test_the_hub_route_reads_only_its_split_and_gives_the_same_scores(monkeypatch):
+    Path("hub").mkdir()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(PASSAGES), "hub/test.parquet")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(PASSAGES[:1]), "hub/train.parquet")
+    expected, _ = lambada()
+    monkeypatch.setattr(BUILT_IN["lambada"], "data", Split("lambada", "test", "hub", "default"))
+    assert lm.evaluate(model(), "lambada")[0]["metrics"] == expected["metrics"]
+    shutil.rmtree("hub")  # It is cached now.
+    assert lm.evaluate(model(), "lambada")[0]["protocol"]["data"] == "hub:default:test"

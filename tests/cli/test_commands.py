@@ -1,0 +1,117 @@
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from lm import cli
+from lm.cli import process
+from tests.helpers import QUICK, as_arguments, finish, prose, start, write
+
+ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+UNICODE = "café 日本語 🙂"
+
+
+@pytest.fixture
+def lm(monkeypatch, capsys):
+    """Runs a command in this process, and returns its status and output."""
+    monkeypatch.setattr(process.platform, "libc_ver", lambda: ("", ""))  # Spare pytest's allocator.
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lm", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_train_then_the_commands_that_it_suggests():
+    write("my notes/a.txt", prose(600) + UNICODE)
+    arguments = as_arguments(QUICK | {"data.tokenizer": "bpe:280"})
+    out, err = finish(
+        start(
+            "train.py",
+            *arguments,
+            "--data",
+            "my notes",
+            "--devices",
+            2,
+            PYTHONPROFILEIMPORTTIME="1",
+        )
+    )
+    assert "Validation loss at step 6" in out and "A sample" in out
+    assert "Devices: 2 x cpu" in err and "| datasets\n" not in err
+    assert Path("runs/tiny-my-notes/checkpoints/6").is_dir()
+
+    sample, zeroshot = (shlex.split(line)[1:] for line in out.splitlines()[-2:])
+    assert finish(start(*sample))[0].startswith("def")
+    table, _ = finish(start(*zeroshot))
+    assert "model-written" in table and "not a benchmark" in table
+    tasks = [result["task"] for result in json.loads(Path("results/demo/results.json").read_text())]
+    assert tasks == ["coqa", "wmt14_fr_en", "cnn_dailymail", "nq_open", "lambada"]
+
+
+def test_an_ascii_locale_changes_nothing(lm, trained_run):
+    sample = ("sample", trained_run, UNICODE, "--seed", 0, "--max-tokens", 9)
+    prepare = ("prepare", write("é.txt", UNICODE), "--tokenizer", "char", "--json", "--out")
+    assert finish(start("lm", *sample, **ASCII_LOCALE))[0] == lm(*sample)[1]
+    assert finish(start("lm", *prepare, "a", **ASCII_LOCALE))[0] == lm(*prepare, "b")[1]
+
+
+def test_a_closed_pipe_is_no_error(trained_run):
+    running = start("sample.py", trained_run, "the", "--max-tokens", 10**6, "--temperature", 0)
+    assert running.stdout.read(10).startswith("the")  # long before the sample could be whole
+    running.stdout.close()
+    assert "Traceback" not in (err := running.stderr.read()) and "Error" not in err
+    running.wait()
+
+
+def test_json_samples_from_a_file(lm, trained_run):
+    prompts = write("prompts.txt", "the\na dog\n")
+    status, out, _ = lm(
+        "sample",
+        trained_run,
+        "--prompts",
+        prompts,
+        "--num-samples",
+        2,
+        "--max-tokens",
+        5,
+        "--top-k",
+        5,
+        "--json",
+    )
+    rows = [json.loads(line) for line in out.splitlines()]
+    assert status == 0 and [row["prompt"] for row in rows] == ["the", "the", "a dog", "a dog"]
+    assert set(rows[0]) == {"prompt", "text", "tokens", "finish_reason", "tokens_per_second"}
+    assert bytes(rows[0]["tokens"]).decode() == rows[0]["text"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train small", "--data"),
+        ("train --data missing.txt", "missing.txt"),
+        ("train --data a.txt b.txt c.txt", "its own --data"),
+        ("train model.widht=3", "model.width"),
+        ("train --data a.txt", "at least 129"),
+        ("train --data a.txt --devices 9", "9 devices"),
+        ("train --data a.txt --out gs://bucket/run", "Mount"),
+        ("sample runs/none", "does not exist"),
+        ("sample runs/none --temperature nan", "temperature"),
+        ("zeroshot runs/none --demo --tasks piqa", "no examples for piqa"),
+        ("prepare a.txt --out a.txt/store", "a.txt"),
+        ("prepare a.txt --out store --max-tokens lots", "max_tokens"),
+        ("prepare a.txt --out store --encoding klingon", "klingon"),
+    ],
+)
+def test_a_mistake_exits_with_two_and_a_message(lm, arguments, message):
+    write("a.txt", "a short text")
+    status, out, err = lm(*arguments.split())
+    assert (status, out) == (2, "") and message in err.splitlines()[-1]
+
+
+def test_a_terminal_is_not_sent_control_codes():
+    assert process.harmless("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"

@@ -1,0 +1,40 @@
+"""The tasks against GPT-2's outputs from Transformers, and training on real text."""
+
+from dataclasses import replace
+
+import pytest
+
+import lm
+from lm.zeroshot import runner
+from lm.zeroshot.datasets import load_benchmarks
+from lm.zeroshot.journal import Journal
+from lm.zeroshot.task import Options
+from lm.zeroshot.tasks import BUILT_IN, DEMO_TASKS
+from tests.helpers import prepare, read_rows, texts_of
+
+
+@pytest.mark.parametrize("task", [*DEMO_TASKS, "wsc273", "piqa", "arc_easy"])
+def test_gpt2_gives_the_reference_outputs(gpt2, real_data, task):
+    expected = read_rows(real_data / "reference-gpt2" / f"{task}.jsonl")
+    options = Options(greedy=True, baselines=False)
+    [whole] = load_benchmarks([BUILT_IN[task]], options, real_data / "benchmarks", None)
+    benchmark = replace(whole, cases=[whole.cases[row["row"]] for row in expected])
+    found = runner.predict(benchmark, gpt2._engine, Journal(None), 64, lambda *_: None)
+    for ours, theirs in zip(found, expected, strict=True):
+        for key, value in theirs.items():
+            assert ours[key] == (pytest.approx(value, abs=2e-3) if "logprob" in key else value)
+    if task == "wsc273":
+        assert sum(p["choice"] == p["gold"] for p in found) == 163
+
+
+def test_shakespeare_reaches_nanogpts_loss_in_300_steps(real_data):
+    run = lm.train("shakespeare", data=real_data / "corpora/tinyshakespeare.txt", devices=1)
+    assert run.step <= 300 and run.val_loss <= 1.898
+    assert read_rows(run.path / "metrics.jsonl")[-1]["val_tokens"] == 111_539
+    assert run.load().parameter_count <= 810_000
+
+
+def test_the_novels_lose_their_marks_and_carriage_returns(real_data):
+    folder = real_data / "corpora/novels"
+    expected = [path.read_text("utf-8-sig") for path in sorted(folder.iterdir())]
+    assert texts_of(prepare(folder, tokenizer="gpt2")) == expected
