@@ -69,7 +69,8 @@ def time_prepare(source: Path, tokenizer: str) -> tuple[float, int, float]:
 # Linux's own high-water mark. A child's ru_maxrss would start at this larger process's.
 _MEASURED = """
 import atexit, sys, lm.cli
-atexit.register(lambda: print(*(l for l in open("/proc/self/status") if "VmHWM" in l), file=sys.stderr))
+peak = lambda: next(line for line in open("/proc/self/status") if "VmHWM" in line)
+atexit.register(lambda: print(peak(), file=sys.stderr))
 lm.cli.main()
 """
 

@@ -83,7 +83,7 @@ def detect_encoding(path: Path, fallback: str | None = None) -> str:
     if wide := _unmarked_utf16(head, fallback):
         return wide
     if _is_binary(head):
-        raise BinaryFile(f"{path} is a binary file, not text.")
+        raise BinaryFile(f"{path} is not text: it is binary, or holds NUL or control bytes.")
 
     first_bad_line, has_utf8 = _scan_utf8(path)
     if first_bad_line is None:

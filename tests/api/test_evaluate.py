@@ -137,7 +137,8 @@ def test_a_task_that_cannot_be_encoded_is_not_run():
 
 @pytest.mark.parametrize("stored", [False, True])
 def test_overlap_is_counted_and_scored_without(stored):
-    leaked = "Passage NUMBER 3, of this\nset has these (nine) words! passage number 7 of this set has these"
+    leaked = "Passage NUMBER 3, of this\nset has these (nine) words! "
+    leaked += "passage number 7 of this set has these"
     corpus = write("corpus/a.txt", prose(16_380) + " " + leaked + " " + prose(4000))
     write("corpus/b.txt", "passage number 9 of this")  # An 8-gram does not span documents.
     write("corpus/c.txt", "set has these nine words")

@@ -1,4 +1,4 @@
-"""The adapter inside the real lm-evaluation-harness, beside the harness's own Transformers model."""
+"""The adapter inside the real lm-evaluation-harness, beside its own Transformers model."""
 
 import json
 import os

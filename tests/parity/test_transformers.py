@@ -50,11 +50,11 @@ def test_logits_and_greedy_text_on_real_text(name):
 
     # At a few positions GPT-2 magnifies float32's rounding to 1e-2, in Transformers as here. So
     # every logit of a full context is compared in float64, and in float32 the typical position.
-    forward = jax.jit(lambda decoder: decoder(ids))
-    assert np.quantile(np.abs(forward(decoder) - single).max(axis=-1), 0.9) < 1e-3
+    forward = jax.jit(lambda decoder, ids: decoder(ids))
+    assert np.quantile(np.abs(forward(decoder, ids) - single).max(axis=-1), 0.9) < 1e-3
     with jax.enable_x64():
         parameters = {n: np.asarray(p, np.float64) for n, p in parameters_of(decoder).items()}
-        found = forward(assemble(decoder.config, parameters, np.dtype("float64")))
+        found = forward(assemble(decoder.config, parameters, np.dtype("float64")), ids.copy())
         assert np.abs(found - double).max() < 1e-3
 
 
