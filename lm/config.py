@@ -166,6 +166,7 @@ class Config(Section):
 _COUNTS = {
     *(f"model.{key}" for key in ("kv_heads", "head_size", "hidden", "vocab_size")),
     *("data.max_tokens", "train.steps", "train.eval_tokens", "train.final_eval_tokens"),
+    *("train.eval_every", "optimizer.warmup_steps", "checkpoint.every"),
 }
 
 

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lm.errors import UserError
+from filelock import FileLock, Timeout
+
+from lm.errors import UserError, log
 
 LOCK_FILE = ".lm-lock"
 
@@ -24,6 +26,26 @@ def cache_folder(kind: str) -> Path:
     if not root:
         root = os.path.join(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lm")
     return Path(root).expanduser() / kind
+
+
+@contextmanager
+def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
+    """One writer at a time. The system lets go of the lock if its process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK_FILE)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        if not wait:
+            raise UserError(
+                f"Another command is writing to {folder}. Wait for it, or choose another --out."
+            ) from None
+        log.info("Waiting for another command that is writing to %s.", folder)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

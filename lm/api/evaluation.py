@@ -1,16 +1,17 @@
 """`lm.evaluate`: models and tasks in; results, predictions and reports out."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from lm.api.model import Model, start_engine
 from lm.config import DataConfig, ModelConfig, Precision
-from lm.data.prepare import read_corpus
+from lm.data.search import CorpusText
 from lm.devices import local_devices
 from lm.errors import UserError, log
+from lm.files import locked
 from lm.inference.engine import BATCH_SIZE, Engine
 from lm.model.parameters import count_parameters
 from lm.progress import ProgressBar
@@ -21,7 +22,7 @@ from lm.zeroshot import runner
 from lm.zeroshot.datasets import DEMO_FOLDER, Benchmark, load_benchmarks
 from lm.zeroshot.folder import ResultsFolder
 from lm.zeroshot.journal import Journal
-from lm.zeroshot.overlap import find_overlap
+from lm.zeroshot.overlap import Overlap, find_overlap
 from lm.zeroshot.pace import Pace
 from lm.zeroshot.prompts import Prompter
 from lm.zeroshot.results import Outcome, Result, Subject, not_run, summarise
@@ -83,7 +84,7 @@ def evaluate(
 
     folder = ResultsFolder(Path(out).expanduser()) if out is not None else None
     corpus = DataConfig(sources=tuple(_listed(overlap)), encoding=encoding)
-    documents = read_corpus(corpus)
+    documents = CorpusText(corpus)
     local = DEMO_FOLDER if demo else None if data_dir is None else Path(data_dir).expanduser()
     options = Options(shots, greedy, baselines, stride, seed)
     benchmarks = load_benchmarks(chosen, options, local, limit, encoding)
@@ -93,8 +94,23 @@ def evaluate(
     )
     if corpus.sources:
         log.info("Searching %s for the tasks' 8-grams.", ", ".join(corpus.sources))
-    overlaps = find_overlap(benchmarks, documents) if corpus.sources else {}
+    overlaps = find_overlap(benchmarks, corpus.sources, documents) if corpus.sources else {}
 
+    if folder is None:
+        return _run(entrants, benchmarks, overlaps, batch_size, None)
+    with locked(folder.path):
+        results = _run(entrants, benchmarks, overlaps, batch_size, folder)
+        write_reports(folder)
+    return results
+
+
+def _run(
+    entrants: Sequence[_Entrant],
+    benchmarks: Sequence[Benchmark],
+    overlaps: Mapping[str, Overlap],
+    batch_size: int,
+    folder: ResultsFolder | None,
+) -> list[Result]:
     costs = [[_cost_per_row(entrant, b) for b in benchmarks] for entrant in entrants]
     total = sum(
         cost * len(b.cases) for row in costs for cost, b in zip(row, benchmarks, strict=True)
@@ -129,8 +145,6 @@ def evaluate(
             del engine
     if pace.reused:
         log.info("Reused %s answers from an earlier evaluation.", f"{pace.reused:,}")
-    if folder:
-        write_reports(folder)
     return results
 
 

@@ -15,6 +15,7 @@ from lm.data.sources import short_name
 from lm.data.store import Store
 from lm.devices import compute_dtype, local_devices
 from lm.errors import UserError, log
+from lm.files import locked
 from lm.progress import ProgressBar
 from lm.storage.run import RunFolder
 from lm.tokenizer.core import Tokenizer, UnknownCharacters
@@ -74,7 +75,7 @@ def train(
     for line in plan.describe_plan(config, store, parallel):
         log.info("%s", line)
 
-    with run.locked():
+    with locked(run.path):
         if steps := run.steps():  # Again under the lock: another command may have got here first.
             before, corpus = run.read()
             resume.check_settings(run.path, before, config, steps[-1])
@@ -109,7 +110,9 @@ def _corpus_for(run: RunFolder, config: Config) -> Store:
     try:
         return prepare_corpus(config.data, tokenizer=Tokenizer.load(run.path))
     except UnknownCharacters as error:
-        raise resume.refusal(run.path, f"the corpus has changed ({error})") from None
+        raise resume.corpus_refusal(
+            run.path, run.read()[1], f"the corpus has changed ({error})"
+        ) from None
 
 
 def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:

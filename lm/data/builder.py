@@ -117,11 +117,11 @@ class Builder:
             for unit in units(sources, self._config, tally)
         )
         for u, (unit, forced) in islice(enumerate(every_unit), first_unit, None):
-            tally.muted = u == first_unit and chunks_done > 0
-            for d, document in enumerate(unit()):
-                if tally.muted and d < first_document:
-                    continue
-                done, tally.muted = chunks_done if tally.muted else 0, False
+            was_begun = u == first_unit and chunks_done > 0
+            tally.muted = was_begun  # What it skips on the way to where it stopped was counted.
+            for d, document in islice(enumerate(unit()), first_document if was_begun else 0, None):
+                tally.muted = False
+                done = chunks_done if was_begun and d == first_document else 0
                 digest = document.digest()
                 if digest is None:
                     tally.skipped("empty documents", document.place)

@@ -13,6 +13,7 @@ from lm.errors import UserError
 HEADER_LINES = 30  # how far down a header may be
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
 _NAME = re.compile(r"[^\W\d][\w.:/#()-]*( [\w.:/#()-]+){0,3}(?<!\.)")
+_ONE_NAME = re.compile(r"[^\W\d][\w.-]*\w")
 
 
 class _Header(NamedTuple):
@@ -62,7 +63,7 @@ def csv_rows(
         elif cells == header and len(header) > 1:
             listener.skipped("repeated headers", place)
         elif "".join(cells).strip():
-            yield Row(dict(zip(map(str.strip, header), cells, strict=False)), place)
+            yield Row(dict(zip(map(str.strip, header), cells, strict=False)), place, typed=False)
 
 
 def _spills(header: list[str], cells: list[str]) -> bool:
@@ -118,18 +119,24 @@ def _find_header(path: Path, head: list[str], columns: Collection[str], guessing
 
     readings = list(_readings(head))
     table = next(filter(heads_a_table, readings), None)
-    if guessing and table:
-        # A cell further down that happens to say "text" must not pass for the header. Only a
-        # title with a comma in it may come first.
-        titled = [h for h in readings if heads_a_table(h) and _follows_title(head, table, h)]
-        readings = [header for header in readings if header.above <= table.above] + titled
+    first = table or next(
+        (h for h in readings[:1] if _ONE_NAME.fullmatch(head[h.above].strip('"\n ,;\t'))), None
+    )
     best = max(readings, key=lambda h: (hits(h), h == table), default=None)
-    if best and (hits(best) or (guessing and best == table)):
-        return best
-    if guessing and readings and re.fullmatch(r"[^\W\d][\w.-]*\w", readings[0].names[0]):
-        first = readings[0]
-        if len(first.names) == 1:
+    if guessing and first and best and best.above > first.above:
+        # Is that "text" a header below a title, or a cell below the header?
+        could_head = heads_a_table(best) if table else len(best.names) == 1
+        if hits(first) or not hits(best) or not could_head:
             return first
+        if not _follows_title(head, first, best):
+            raise UserError(
+                f"{path}: it is ambiguous whether line {first.above + 1} or line {best.above + 1} "
+                "is the header. Name the text's column with --column."
+            )
+    if best and hits(best):
+        return best
+    if guessing and first:
+        return first
     shown = table or (readings[0] if readings else _Header(0, ",", []))
     where = f"{path}, line {shown.above + 1}"
     found = f"It reads {head[shown.above].strip()!r:.200}."

@@ -12,10 +12,11 @@ from typing import Any
 from lm import hub
 from lm.config import DataConfig
 from lm.data.rows import LONGEST_ROW, STRICT, BrokenRow, Row, fold
-from lm.data.sources import Files, HubDataset, TextSource
+from lm.data.sources import HubDataset, TextSource
 from lm.data.summary import Tally
 from lm.data.tables import read_rows, table_format
 from lm.data.text import BLOCK, BinaryFile, open_text, read_short_text
+from lm.data.walk import Files
 from lm.errors import UserError
 
 TEXT_COLUMNS = ("text", "content", "contents", "body", "document", "article", "story", "page")
@@ -79,7 +80,12 @@ def _file(path: Path, named: bool, config: DataConfig, tally: Tally) -> Iterator
             columns = [config.column] if config.column else TEXT_COLUMNS
             rows = read_rows(path, columns, config.encoding, tally, guessing=not config.column)
             yield from _from_rows(rows, config, tally, str(path))
-        elif (text := read_short_text(path)) is not None:
+            return
+        if table_format(path):
+            tally.skipped(
+                "looking for rows in JSON that is no table, and read it as text", str(path)
+            )
+        if (text := read_short_text(path)) is not None:
             yield Document.of(text, str(path))
         else:
             next(_pieces(path, config.encoding), None)  # so that a binary file shows itself here
@@ -149,8 +155,14 @@ def _text_column(rows: Sequence[Row], named: str | None) -> str:
         }
         usual = [name for name in names if name in TEXT_COLUMNS and name in wordy]
         possible = [name for name in names if name in wordy and not _NOT_TEXT_NAME.fullmatch(name)]
-        candidates = ["text"] if "text" in names else usual or possible
-        if len(candidates) == 1:
+        if "text" in names:
+            return "text"
+        # A usual name does not settle it if another column has far more text, as beside "p. 4".
+        lengths = {
+            name: sum(len(str(r.get(name))) for r in rows if r.has(name)) for name in possible
+        }
+        candidates = usual or possible
+        if len(candidates) == 1 and 2 * lengths[candidates[0]] >= max(lengths.values()):
             return candidates[0]
     problem = f"there is no column {named}" if named else "it is ambiguous which column is the text"
     raise UserError(

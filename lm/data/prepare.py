@@ -1,51 +1,26 @@
 """From SOURCEs to a token store, which is made once for each content and set of options."""
 
-import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from lm.config import DataConfig
 from lm.data import splits, token_files, vocabulary
 from lm.data.builder import Builder
-from lm.data.checksums import remembered, sha256
-from lm.data.compression import content_suffix
-from lm.data.documents import documents
-from lm.data.rows import STRICT
-from lm.data.sources import (
-    Files,
-    HubDataset,
-    PythonManual,
-    StoreFolder,
-    TextSource,
-    TokenFiles,
-    resolve,
-)
+from lm.data.inputs import Inputs, gather
 from lm.data.store import WORK_FILE, DamagedStore, Store, is_store, open_store, write_store
 from lm.data.summary import Summary, Tally
 from lm.data.text import check_encoding
 from lm.data.tokens import Span, Tokens
+from lm.data.walk import exclusion
 from lm.errors import UserError, log
-from lm.files import LOCK_FILE, cache_folder, digest
+from lm.files import LOCK_FILE, cache_folder, digest, locked
 from lm.tokenizer.core import Tokenizer
 
 RECIPE_VERSION = 1  # Part of each key: raise it if the same input would give other tokens.
-
-
-@dataclass
-class Inputs:
-    """Some SOURCEs, sorted by kind."""
-
-    text: list[TextSource] = field(default_factory=list)
-    token_files: list[Path] = field(default_factory=list)
-    stores: list[Store] = field(default_factory=list)
-    content: list[object] = field(default_factory=list)  # identifies all of it
-    text_bytes: int = 0
 
 
 def prepare(config: DataConfig, tokenizer: Tokenizer | None, out: Path | None = None) -> Store:
@@ -56,7 +31,12 @@ def prepare(config: DataConfig, tokenizer: Tokenizer | None, out: Path | None = 
     if out is not None:
         _check_destination(out)
     listing = Tally(Summary(), config.skip_broken)
-    training, held_out = (_gather(names, config, listing) for names in (config.sources, config.val))
+    training, held_out = (gather(names, config, listing) for names in (config.sources, config.val))
+    for pattern in config.exclude:
+        if exclusion(pattern) not in listing.summary.skipped:
+            log.warning("Warning: --exclude %s matched nothing.", pattern)
+    if held_out.content and (training.stores or training.token_files):
+        log.warning("Warning: the --val text is not looked for in tokens, so training may hold it.")
     options = config.model_dump(
         exclude={"sources", "val", "exclude", "tokenizer"}, exclude_defaults=True
     )
@@ -72,77 +52,19 @@ def prepare(config: DataConfig, tokenizer: Tokenizer | None, out: Path | None = 
         store.folder.resolve() == folder.resolve() for store in training.stores + held_out.stores
     ):
         raise UserError(f"{out} is one of the sources. Choose another --out.")
-    with _locked(folder):
+    with locked(folder, wait=True):
         with suppress(DamagedStore):
-            if (store := open_store(folder)).key == key:
+            if (store := open_store(folder, under_lock=True)).key == key:
+                _tidy(folder, key)
                 return _with_listing(store, listing.summary)
             log.info("Replacing the store in %s, which holds other text or options.", folder)
         _build(folder, key, tokenizer, training, held_out, config, listing.summary)
         return _with_listing(open_store(folder), listing.summary)
 
 
-def read_corpus(config: DataConfig) -> Iterator[Iterator[str]]:
-    """Each document's text in pieces, with nothing stored. Sources are checked at the call."""
-    tally = Tally(Summary(), config.skip_broken)
-    sources = [found for name in config.sources for found in resolve(name, config.exclude, tally)]
-    if any(isinstance(source, TokenFiles) for source in sources):
-        raise UserError("Token files name no tokenizer. Make a store of them with `lm prepare`.")
-    stores = [open_store(source.path) for source in sources if isinstance(source, StoreFolder)]
-
-    def read() -> Iterator[Iterator[str]]:
-        texts = [source for source in sources if isinstance(source, TextSource)]
-        yield from (iter(document.pieces()) for document in documents(texts, config, tally))
-        for store in stores:
-            yield (store.tokenizer.decode(ids.tolist()) for ids in store.train.blocks())
-
-    return read()
-
-
 def _check_destination(out: Path) -> None:
     if out.is_file() or (out.is_dir() and not is_store(out) and set(os.listdir(out)) - {LOCK_FILE}):
         raise UserError(f"{out} exists and is no token store. Choose a new or empty folder.")
-
-
-def _gather(names: Sequence[str], config: DataConfig, listing: Tally) -> Inputs:
-    inputs = Inputs()
-    for source in (found for name in names for found in resolve(name, config.exclude, listing)):
-        if isinstance(source, StoreFolder):
-            inputs.stores.append(store := open_store(source.path))
-            inputs.content.append(
-                [store.fingerprint, len(store.train), str(store.folder), store.key]
-            )
-        elif isinstance(source, TokenFiles):
-            inputs.token_files += source.paths
-            listing.summary.files += len(source.paths)
-            # These stay where they are, so their place is part of what the store records.
-            places = [str(path.absolute()) for path in source.paths]
-            inputs.content.append([places, _hash_files(Files(places, named=True))])
-        else:
-            inputs.text.append(source)
-            inputs.content.append(_identify(source))
-            for path in source.walk(listing) if isinstance(source, Files) else ():
-                listing.summary.files += 1
-                inputs.text_bytes += os.path.getsize(path)
-    return inputs
-
-
-def _identify(source: TextSource) -> object:
-    if isinstance(source, PythonManual):
-        return digest(source.texts())
-    if isinstance(source, HubDataset):
-        local = _hash_files(Files([source.name])) if os.path.isdir(source.name) else None
-        return [source.name, source.config, source.split, local]
-    return [source.named, _hash_files(source)]
-
-
-def _hash_files(files: Files) -> str:
-    def compute() -> str:
-        hasher = hashlib.sha256()
-        for path in files.walk(STRICT):
-            hasher.update(ascii((content_suffix(Path(path)), sha256(path))).encode())
-        return hasher.hexdigest()
-
-    return remembered(files.walk(STRICT), "content", compute)
 
 
 def _settle_tokenizer(
@@ -153,7 +75,9 @@ def _settle_tokenizer(
     content: str,
 ) -> Tokenizer:
     for store in training.stores + held_out.stores:
-        tokenizer = tokenizer or store.tokenizer
+        if tokenizer is None:
+            log.info("A store brings its own tokenizer, so no other is trained.")
+            tokenizer = store.tokenizer
         if store.tokenizer != tokenizer:
             raise UserError(
                 f"The store {store.folder} was made with another tokenizer. Use its own "
@@ -167,21 +91,6 @@ def _settle_tokenizer(
             "as in --tokenizer gpt2."
         )
     return vocabulary.learn_tokenizer(training.text, held_out.text, config, content)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK_FILE)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        log.info("Waiting for another command that is preparing %s.", folder)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _build(
@@ -214,8 +123,13 @@ def _build(
         raise UserError("\n".join([f"There is no text in {', '.join(config.sources)}.", *notes]))
 
     write_store(folder, key, tokenizer, tokens(train), tokens(validation), summary)
-    (folder / WORK_FILE).unlink()
-    for path in folder.iterdir():  # shards of a store that this one replaces
+    _tidy(folder, key)
+
+
+def _tidy(folder: Path, key: str) -> None:
+    """Removes what is left of the work, and of any other store that was in this folder."""
+    (folder / WORK_FILE).unlink(missing_ok=True)
+    for path in folder.iterdir():
         if re.fullmatch(r"[0-9a-f]{8}-[ab]-\d+\.tokens", path.name) and path.name[:8] != key[:8]:
             path.unlink()
 

@@ -64,6 +64,7 @@ class Row:
 
     values: Mapping[str, Any]
     place: str  # such as "test.csv, line 7"
+    typed: bool = True  # Its format has lists of its own, so a text such as "[1, 2]" is a text.
 
     def error(self, problem: str) -> BrokenRow:
         return BrokenRow(f"{self.place}: {problem}.")
@@ -88,9 +89,10 @@ class Row:
     def texts(self, column: str) -> list[str]:
         """A list of texts, which a table cell may hold as JSON. One text is a list of one."""
         value = self.get(column)
-        items = _parsed(value)
+        lists_texts = isinstance(value, str) and value.lstrip().startswith(("['", '["'))
+        items = _parsed(value) if lists_texts or not self.typed else value
         if not isinstance(items, list):
-            if isinstance(value, str) and value.lstrip().startswith(("['", '["')):
+            if lists_texts:
                 raise self.error(f'{column} is no valid list; write it as JSON, like ["a", "b"]')
             return [self.text(column)]
         if not items:

@@ -4,60 +4,18 @@ import glob
 import os
 import re
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from lm import hub
 from lm.data import store, token_files
 from lm.data.rows import Listener
+from lm.data.walk import Files
 from lm.errors import UserError
-from lm.files import LOCK_FILE
-from lm.tokenizer.core import FILE_NAME as TOKENIZER_FILE
 
 PYTHON = "builtin:python"
-
-
-@dataclass(frozen=True)
-class Files:
-    """Text and tables. They are listed anew for each pass, so a long list is never held."""
-
-    roots: Sequence[str]
-    exclude: Sequence[str] = ()
-    named: bool = False  # one file, given by name: it is an error if it cannot be used
-
-    def walk(self, listener: Listener) -> Iterator[str]:
-        for root in self.roots:
-            if self.named:
-                yield root
-            elif os.path.isdir(root) and len(self.roots) == 1:
-                yield from self._folder(root, listener, frozenset())
-            else:
-                yield from self._entry(root, listener, frozenset())
-
-    def _entry(self, path: str, listener: Listener, above: frozenset[str]) -> Iterator[str]:
-        name = os.path.basename(path.rstrip(os.sep))
-        if any(fnmatch(name, p) or fnmatch(path, f"*{os.sep}{p}") for p in self.exclude):
-            listener.skipped("what --exclude matches", path)
-        elif name.startswith("."):
-            listener.skipped("hidden files and folders", path)
-        elif os.path.isfile(path):
-            yield path
-        elif not os.path.isdir(path):
-            listener.skipped("broken links and special files", path)
-        elif any(Path(folder).is_relative_to(os.path.realpath(path)) for folder in above):
-            listener.skipped("link loops", path)
-        elif _is_our_output(Path(path)):
-            listener.skipped("runs, stores and results", path)
-        else:
-            yield from self._folder(path, listener, above)
-
-    def _folder(self, path: str, listener: Listener, above: frozenset[str]) -> Iterator[str]:
-        above |= {os.path.realpath(path)}
-        for name in sorted(os.listdir(path)):
-            yield from self._entry(os.path.join(path, name), listener, above)
 
 
 @dataclass(frozen=True)
@@ -109,27 +67,37 @@ def resolve(source: str, exclude: Sequence[str], listener: Listener) -> list[Sou
     if re.match(r"\w+://", source):
         raise UserError(f"lm cannot read {source}. Copy or mount it, and give the local path.")
 
-    path = os.path.expanduser(source)
+    return _local(os.path.expanduser(source), exclude, listener)
+
+
+def _local(path: str, exclude: Sequence[str], listener: Listener) -> list[Source]:
+    def tokens_among(files: Files) -> list[Source]:
+        paths = [Path(found) for found in files.walk(listener)]
+        return [TokenFiles(paths if files.named else token_files.without_tests(paths, listener))]
+
     if os.path.isdir(path):
         if store.is_store(Path(path)):
             return [StoreFolder(Path(path))]
-        tokens = token_files.in_folder(Path(path), listener)
-        return [TokenFiles(tokens) if tokens else Files([path], exclude)]
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise UserError(
-            f"{source} is a pipe or a device. lm reads more than once, so save it first."
-        )
-    named = os.path.isfile(path)  # A name such as x[1].txt is a file before it is a pattern.
-    matches = [path] if named else sorted(glob.glob(path, recursive=True))
-    if "**" in path and not named:  # It matches folders and what they hold, which would be twice.
-        matches = [match for match in matches if not os.path.isdir(match)]
-    if not matches:
-        raise UserError(f"No file or folder matches {source or 'an empty name'}.")
-    if all(token_files.has_token_suffix(Path(match)) for match in matches):
-        return [TokenFiles([Path(match) for match in matches])]
-    if len(matches) > 1 and all(store.is_store(Path(match)) for match in matches):
-        return [StoreFolder(Path(match)) for match in matches]
-    return [Files(matches, exclude, named)]
+        if tokens := token_files.in_folder(Path(path), listener):
+            return tokens_among(Files([str(found) for found in tokens], exclude))
+        return [Files([path], exclude)]
+    if os.path.isfile(path):  # A name such as x[1].txt is a file before it is a pattern.
+        files = Files([path], exclude, named=True)
+    elif os.path.exists(path):
+        raise UserError(f"{path} is a pipe or a device. lm reads more than once, so save it first.")
+    else:
+        matches = sorted(glob.glob(path, recursive=True))
+        if "**" in path:  # It matches folders and what they hold, which would be twice.
+            matches = [match for match in matches if not os.path.isdir(match)]
+        if not matches:
+            raise UserError(f"No file or folder matches {path or 'an empty name'}.")
+        base = os.path.dirname(re.split(r"[*?[]", path)[0])
+        files = Files(matches, exclude, glob_base=base)
+    if all(token_files.has_token_suffix(Path(root)) for root in files.roots):
+        return tokens_among(files)
+    if all(store.is_store(Path(root)) for root in files.roots):
+        return [StoreFolder(Path(root)) for root in files.roots]
+    return [files]
 
 
 def short_name(sources: Sequence[str]) -> str:
@@ -144,10 +112,3 @@ def short_name(sources: Sequence[str]) -> str:
     stems = [part.split(".")[0] for part in parts if "*" not in part and "?" not in part]
     telling = [stem for stem in stems if stem not in ("", os.sep, "input", "train")]
     return re.sub(r"[^\w-]+", "-", telling[-1]).strip("-") if telling else "data"
-
-
-def _is_our_output(folder: Path) -> bool:
-    """Training on a folder that holds its own run must not change that run's corpus."""
-    is_results = (folder / "results.json").exists() and (folder / "predictions").is_dir()
-    has_lock = (folder / LOCK_FILE).exists()
-    return is_results or has_lock or (folder / TOKENIZER_FILE).exists()

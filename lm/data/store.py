@@ -40,7 +40,7 @@ class Store:
             f"training and {len(self.validation):,} for validation; a vocabulary of "
             f"{self.tokenizer.vocab_size:,}."
         )
-        return [headline, *summary.notes()]
+        return [headline, *summary.notes(), f"Its tokens are in {self.folder}."]
 
 
 def _some(count: int, noun: str) -> str:
@@ -91,10 +91,11 @@ def write_store(
     write_json(folder / MANIFEST, manifest)
 
 
-def open_store(folder: Path) -> Store:
+def open_store(folder: Path, *, under_lock: bool = False) -> Store:
+    """Only its builder may open a store that is being replaced: to others, it is stale."""
     folder = folder.absolute()
     again = "Run the same `lm prepare` command again."
-    if not (folder / MANIFEST).exists():
+    if not (folder / MANIFEST).exists() or ((folder / WORK_FILE).exists() and not under_lock):
         raise DamagedStore(f"The token store {folder} is unfinished. {again}")
     try:
         manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)

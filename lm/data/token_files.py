@@ -21,7 +21,14 @@ def has_token_suffix(path: Path) -> bool:
 
 
 def is_validation(path: Path) -> bool:
-    return _has_word(path, "val|valid|validation")
+    return _is_named(path, "val|valid|validation")
+
+
+def without_tests(paths: list[Path], listener: Listener) -> list[Path]:
+    for path in paths:
+        if _is_named(path, "test"):
+            listener.skipped("test tokens", str(path))
+    return [path for path in paths if not _is_named(path, "test")]
 
 
 def in_folder(folder: Path, listener: Listener) -> list[Path]:
@@ -38,7 +45,6 @@ def in_folder(folder: Path, listener: Listener) -> list[Path]:
         or tokens == entries
     ):
         return []
-    tokens = [path for path in tokens if not _has_word(path, "test")]
     for path in sorted(set(entries) - set(tokens)):
         listener.skipped("other files beside the tokens", str(path))
     return tokens
@@ -90,5 +96,7 @@ def _header(path: Path) -> list[int]:
     return list(map(int, np.frombuffer(start, "<i4", len(start) // 4)))
 
 
-def _has_word(path: Path, words: str) -> bool:
-    return bool(re.search(rf"(?<![a-z])({words})(?![a-z])", path.stem.lower()))
+def _is_named(path: Path, words: str) -> bool:
+    """By a word of its name, or by its folder if its name says nothing of a split."""
+    said = re.findall(r"(?<![a-z])(train|val|valid|validation|test)(?![a-z])", path.stem.lower())
+    return bool(re.fullmatch(words, said[-1] if said else path.parent.name.lower()))

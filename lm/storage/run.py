@@ -3,17 +3,14 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from lm.config import Config, dotted
 from lm.errors import UserError, log
-from lm.files import LOCK_FILE, read_versioned, write_json
+from lm.files import read_versioned, write_json
 from lm.storage.checkpoints import Arrays, DamagedCheckpoint, load_checkpoint, save_checkpoint
 from lm.tokenizer.core import FILE_NAME as TOKENIZER_FILE
 from lm.tokenizer.core import Tokenizer
@@ -41,19 +38,6 @@ class RunFolder:
         # A log that the shell is writing there is no reason to refuse.
         if not self.exists() and any(not name.endswith((".log", ".out")) for name in others):
             raise UserError(f"{self.path} is not empty and is no run. Choose another --out.")
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / LOCK_FILE)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise UserError(f"Another command is training in {self.path}.") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def write(self, config: Config, tokenizer: Tokenizer, corpus: Mapping[str, Any]) -> None:
         tokenizer.save(self.path)

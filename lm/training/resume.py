@@ -1,11 +1,13 @@
 """What may differ between a run and the command that continues it."""
 
+import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lm.config import Config
-from lm.data.store import Store
+from lm.data.store import Store, open_store
 from lm.errors import UserError, log
 
 _FIXED = ("model.", "optimizer.", "train.seed", "train.batch_size", "data.tokenizer")
@@ -16,6 +18,7 @@ def corpus_record(store: Store) -> dict[str, Any]:
         "fingerprint": store.fingerprint,
         "train_tokens": len(store.train),
         "validation_tokens": len(store.validation),
+        "store": str(store.folder),
     }
 
 
@@ -44,13 +47,25 @@ def note_new_length(before: Config, now: Config) -> None:
 
 def check_corpus(folder: Path, before: Mapping[str, Any], store: Store) -> None:
     now = corpus_record(store)
-    if any(before.get(key) != value for key, value in now.items()):
-        raise refusal(
+    if any(before.get(key) != value for key, value in now.items() if key != "store"):
+        raise corpus_refusal(
             folder,
+            before,
             f"its corpus had {before.get('train_tokens', 0):,} training tokens "
             f"({before.get('fingerprint', ''):.8}), and this one has {len(store.train):,} "
             f"({store.fingerprint:.8})",
         )
+
+
+def corpus_refusal(folder: Path, before: Mapping[str, Any], difference: str) -> UserError:
+    """One edited note must not strand a run, whose tokens are most likely still in the cache."""
+    error, old = refusal(folder, difference), Path(before.get("store", folder))
+    with suppress(UserError):
+        if open_store(old).fingerprint == before.get("fingerprint"):
+            return UserError(
+                f"{error} To go on with the old text, give --data {shlex.quote(str(old))}."
+            )
+    return error
 
 
 def refusal(folder: Path, difference: str) -> UserError:

@@ -11,6 +11,8 @@ from lm.zeroshot.journal import Journal
 from lm.zeroshot.results import FORMAT_VERSION, Result
 from lm.zeroshot.task import Prediction
 
+REPORTS = ("results.csv", "figure.png", "figure.svg", "report.html")
+
 
 class ResultsFolder:
     def __init__(self, path: Path):
@@ -19,7 +21,9 @@ class ResultsFolder:
         if path.is_file():
             raise UserError(f"{path} is a file. Choose a folder for --out.")
         if self._results.exists():
-            self.read()  # Someone else's results.json must not be written over.
+            self.read()  # Someone else's files must not be written over.
+        elif found := [name for name in REPORTS if (path / name).exists()]:
+            raise UserError(f"{path / found[0]} is not from lm. Choose another --out.")
 
     def journal(self, fingerprint: str) -> Journal:
         return Journal(self.path / "answers" / f"{fingerprint[:16]}.jsonl")
@@ -31,6 +35,8 @@ class ResultsFolder:
             temporary.open("w", encoding="utf-8") as file,
         ):
             file.writelines(json.dumps(prediction) + "\n" for prediction in predictions)
+        for name in REPORTS:  # They describe earlier results.
+            (self.path / name).unlink(missing_ok=True)
         write_json(self._results, results)
 
     def read(self) -> list[Result]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from lm.zeroshot.measures import Measure, Statistics
 
+Words = Callable[[str], list[str]]
 ROUGE_KINDS = ("rouge1", "rouge2", "rougeLsum")
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -26,12 +27,17 @@ def answer_words(text: str) -> list[str]:
     return re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 
-def exact_match(answer: str, reference: str) -> float:
-    return float(answer_words(answer) == answer_words(reference))
+def plain_words(text: str) -> list[str]:
+    """Only letter case, spacing and a last full stop are ignored, so A, -5 and C++ stay so."""
+    return text.casefold().strip().removesuffix(".").split()
 
 
-def word_f1(answer: str, reference: str) -> float:
-    ours, theirs = Counter(answer_words(answer)), Counter(answer_words(reference))
+def exact_match(answer: str, reference: str, words: Words = answer_words) -> float:
+    return float(words(answer) == words(reference))
+
+
+def word_f1(answer: str, reference: str, words: Words = answer_words) -> float:
+    ours, theirs = Counter(words(answer)), Counter(words(reference))
     total = ours.total() + theirs.total()
     return 2 * (ours & theirs).total() / total if total else 1.0
 

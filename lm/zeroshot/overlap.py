@@ -22,13 +22,14 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(frozen=True)
 class Overlap:
+    sources: Sequence[str]
     ngrams: int
     found: int
     rows: frozenset[int]  # those with at least one 8-gram in the corpus
 
 
 def find_overlap(
-    benchmarks: Sequence[Benchmark], documents: Iterable[Iterable[str]]
+    benchmarks: Sequence[Benchmark], sources: Sequence[str], documents: Iterable[Iterable[str]]
 ) -> dict[str, Overlap]:
     """By task name. Each document is its text in pieces."""
     words = {
@@ -64,5 +65,7 @@ def find_overlap(
     for task, rows in ngrams.items():
         hits = {n: int(found[np.searchsorted(wanted, row)].sum()) for n, row in rows.items()}
         overlapping = frozenset(n for n, count in hits.items() if count)
-        overlaps[task] = Overlap(sum(map(len, rows.values())), sum(hits.values()), overlapping)
+        overlaps[task] = Overlap(
+            sources, sum(map(len, rows.values())), sum(hits.values()), overlapping
+        )
     return overlaps

@@ -65,6 +65,7 @@ def summarise(
     if overlap is not None:
         clean = [n for n, p in enumerate(predictions) if p["row"] not in overlap.rows]
         result["overlap"] = {
+            "sources": list(overlap.sources),
             "ngrams": overlap.ngrams,
             "percent_found": 100 * overlap.found / overlap.ngrams if overlap.ngrams else None,
             "rows": sorted(overlap.rows),

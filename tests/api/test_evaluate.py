@@ -186,6 +186,22 @@ def test_mistakes_are_named_before_any_work(options, message):
         lm.evaluate("no-such-model", data_dir="data", **options)
 
 
+def test_overlap_with_no_text_is_not_reported_as_clean():
+    write("scans/a.pdf", b"%PDF-1.7")
+    with pytest.raises(lm.UserError, match="no text in scans"):
+        lambada(overlap="scans")
+
+
+def test_reports_are_never_stale_and_never_someone_elses():
+    write("theirs/report.html", "mine")
+    with pytest.raises(lm.UserError, match="not from lm"):
+        lambada(out="theirs")
+    lambada()
+    stale = write("out/report.html", "of the last command")
+    lambada(limit=2)
+    assert not stale.exists()
+
+
 def test_the_hub_route_reads_only_its_split_and_gives_the_same_scores(monkeypatch):
     Path("hub").mkdir()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(PASSAGES), "hub/test.parquet")

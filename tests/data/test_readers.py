@@ -86,6 +86,21 @@ def test_a_cell_that_says_text_is_no_header():
     assert texts_of(prepare(path, column="Review")) == ["A fine book.", "A poor one.", "So so."]
 
 
+@pytest.mark.parametrize(
+    ("content", "column"),
+    [
+        ("Date,Spring export\ntext,id\nGreat film,1\nStory,2\n", "text"),
+        ("Reviews,Spring export\nid,text\n1,Great film\n2,Story\n", "text"),
+        ("review\nGreat film\nStory\n", "review"),
+        ("description,page\nGreat film,p4\nStory,p5\n", "description"),
+    ],
+)
+def test_a_doubtful_header_or_column_is_not_guessed(content, column):
+    with pytest.raises(UserError, match=r"ambiguous.*--column"):
+        prepare(write("a.csv", content))
+    assert texts_of(prepare("a.csv", column=column)) == ["Great film", "Story"]
+
+
 def test_a_table_with_no_header_loses_no_row():
     with pytest.raises(UserError, match="header"):
         prepare(write("a.csv", "1,The first text.\n2,The second text.\n"))
@@ -217,8 +232,9 @@ def test_a_text_file_in_pieces_equals_the_whole(content, block, encoding, marker
 
 def test_lists_in_cells():
     def answers(cell):
-        return rows.Row({"a": cell}, "here").texts("a")
+        return rows.Row({"a": cell}, "here", typed=False).texts("a")
 
+    assert rows.Row({"a": "[1, 2]"}, "in JSON").texts("a") == ["[1, 2]"]
     assert answers('["x", "y"]') == answers("['x', 'y']") == answers(["x", "y"]) == ["x", "y"]
     assert answers("[sic] x") == ["[sic] x"] and answers("[1.10, 2]") == ["1.10", "2"]
     with pytest.raises(UserError, match="as JSON"):

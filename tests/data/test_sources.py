@@ -33,12 +33,45 @@ def test_a_folder_is_read_in_order_and_all_that_is_left_out_is_listed(capsys):
         "hidden files and folders": ["notes/.env", "notes/.git"],
         "link loops": ["notes/a/loop"],
         "broken links and special files": ["notes/broken"],
-        "what --exclude matches": ["notes/build"],
+        "by --exclude build": ["notes/build"],
         "runs, stores and results": ["notes/store"],
         "empty documents": ["notes/empty.txt"],
+        "looking for rows in JSON that is no table, and read it as text": ["notes/package.json"],
         "binary files": ["notes/photo.bin"],
     }
     assert "Skipped binary files (1): notes/photo.bin" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("source", ["notes", "notes/**/*.md", "*/*", "."])
+@pytest.mark.parametrize(
+    "pattern",
+    ["private", "private/", "notes/private", "./notes/private/*", "**/private/**", "b.*", None],
+)
+def test_exclude_however_it_is_spelled(source, pattern):
+    write("notes/a.md", "public")
+    write("notes/private/b.md", "secret")
+    assert texts_of(prepare(source, exclude=[pattern or os.path.abspath("notes/private")])) == [
+        "public"
+    ]
+
+
+def test_an_exclude_that_matches_nothing_is_reported(capsys):
+    prepare(write("a.md", "text"), exclude=["typo"])
+    assert "--exclude typo matched nothing" in capsys.readouterr().err
+
+
+def test_a_glob_does_not_read_a_store_as_text():
+    prepare(write("project/a.txt", "text"), out="project/stores/one")
+    assert texts_of(prepare("project/stores/*")) == texts_of(prepare("project/**")) == ["text"]
+
+
+def test_token_files_are_divided_by_their_folders_too():
+    for n, split in enumerate(("train", "val", "test")):
+        Path(f"tokens/{split}").mkdir(parents=True)
+        np.save(f"tokens/{split}/0.npy", [n] * 3)
+    store = prepare("tokens/*/*.npy")
+    assert (ids_of(store.train), ids_of(store.validation)) == ([0] * 3, [1] * 3)
+    assert store.summary.skipped["test tokens"].count == 1
 
 
 def test_globs_literal_names_and_several_sources():

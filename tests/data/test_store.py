@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lm.data import builder, checksums, shards, vocabulary
+from lm.data import builder, checksums, inputs, shards, vocabulary
 from lm.data import prepare as preparing
 from lm.data import store as stores
 from lm.errors import UserError
+from lm.files import locked
 from lm.tokenizer import core
 from tests.helpers import finish, ids_of, prepare, prose, start, texts_of, write, write_rows
 
@@ -88,7 +89,7 @@ def test_a_store_is_made_once_for_each_content(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(preparing, "_build", None)
         assert prepare(write("elsewhere/b.txt", "some text")).folder == first.folder
-        patch.setattr(preparing, "sha256", None)
+        patch.setattr(inputs, "sha256", None)
         assert prepare(path).folder == first.folder
 
     while write(path, "same text").stat().st_ctime_ns == times.st_ctime_ns:
@@ -170,9 +171,23 @@ def test_an_interrupted_build_is_not_used_and_resumes_to_the_same_store(
 def test_two_commands_may_prepare_at_once():
     path = write("a.txt", prose(300_000))
     arguments = ("prepare", path, "--out", "store", "--tokenizer", "bytes", "--json")
-    first, second = (json.loads(finish(p)[0]) for p in [start("lm", *arguments) for _ in range(2)])
+    with locked(Path("store")):  # so that both are let go together
+        processes = [start("lm", *arguments) for _ in range(2)]
+        notes = [process.stderr.readline() for process in processes]
+    first, second = (json.loads(finish(process)[0]) for process in processes)
+    assert all(note.startswith("Waiting") for note in notes)
     assert first == second and first["tokens"] == path.stat().st_size + 1
     assert first["fingerprint"] == prepare(path).fingerprint
+
+
+def test_a_store_whose_replacement_failed_is_not_used():
+    prepare(write("a.txt", "old text"), out="store")
+    with pytest.raises(UserError, match="line 1"):
+        prepare(write("b.jsonl", "broken"), out="store")
+    with pytest.raises(UserError, match="unfinished"):
+        prepare("store")
+    prepare("a.txt", out="store")
+    assert texts_of(prepare("store")) == ["old text"]
 
 
 def test_one_long_line_takes_flat_memory(monkeypatch):

@@ -81,6 +81,8 @@ def test_pieces_give_the_ids_of_the_whole(text, cuts):
 def test_a_million_spaces_and_a_letter():
     text = " " * 1_000_000 + "a"
     assert BPE.decode(BPE.encode(text)) == text
+    plain = train_bpe(["a a a"], 300)  # Like GPT-2's, it does not merge spaces.
+    assert plain.encode(text) == plain.encode(" ") * 999_999 + plain.encode(" a")
 
 
 def test_unknown_characters_are_named():

@@ -93,8 +93,11 @@ def test_a_different_run_is_refused_and_a_longer_one_continues(corpus, capsys):
             train(**{key: value})
     text = corpus.read_text()
     write(corpus, "X" + text[1:])
-    with pytest.raises(lm.UserError, match=r"different run.*corpus"):
+    with pytest.raises(lm.UserError, match=r"different run.*corpus") as refusal:
         train()
+    old_store = str(refusal.value).split("--data ")[-1].removesuffix(".")
+    shutil.copytree("run", "copy")
+    assert lm.train(data=old_store, out="copy", overrides=QUICK).val_loss == first.val_loss
     write(corpus, text)
     assert train() == first and snapshot("run") == before
 

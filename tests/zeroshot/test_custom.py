@@ -2,7 +2,11 @@ import pytest
 
 import lm
 from lm.data.rows import Row
-from lm.zeroshot.tasks.custom import fill
+from lm.inference.requests import Generation
+from lm.zeroshot.prompts import Query
+from lm.zeroshot.task import Case, Options
+from lm.zeroshot.tasks.answering import Question
+from lm.zeroshot.tasks.custom import fill, read_task
 from tests.helpers import ROOT, read_rows, uniform_engine, write, write_rows
 
 CHOICE = (
@@ -87,6 +91,25 @@ def test_a_faulty_task_is_named(definition, message):
     write("tasks/d.csv", "q,a,b,c,key\nOne?,x,y,z,1\n")
     with pytest.raises(lm.UserError, match=message):
         evaluate(definition)
+
+
+@pytest.mark.parametrize(("normalize", "expected"), [("plain", [0, 0, 0, 1]), ("squad", [1] * 4)])
+def test_only_squads_normalisation_drops_signs_and_articles(normalize, expected):
+    task = read_task(write("t.toml", GENERATION + f'normalize = "{normalize}"'))
+    pairs = [("", "A"), ("5", "-5"), ("C", "C++"), (" paris.", "Paris")]
+    cases = [
+        (Case(0, Question("q", [gold]), (), Options()), Generation(text, [], 0, "stop"))
+        for text, gold in pairs
+    ]
+    assert [
+        task.judge(c, [Query(None, "")], [answer])["exact_match"] for c, answer in cases
+    ] == expected
+
+
+def test_a_long_passage_is_cut_and_its_question_is_kept():
+    write("tasks/d.csv", "p,q,a\n" + "x" * 99 + ",Who?,me\n")
+    _, [prediction] = evaluate(GENERATION.replace("Q: {q}", "{p} Q: {q}"))
+    assert prediction["prompt"] == "x" * 21 + " Q: Who?\nA:"
 
 
 def test_the_manuals_example_runs():

@@ -7,7 +7,7 @@ from typing import Any
 from lm.data.rows import Row
 from lm.inference.requests import Generation
 from lm.zeroshot.measures import accuracy, confident_accuracy, percentage
-from lm.zeroshot.metrics import exact_match, leave_one_out, word_f1
+from lm.zeroshot.metrics import answer_words, exact_match, leave_one_out, word_f1
 from lm.zeroshot.prompts import Prompter, Query
 from lm.zeroshot.task import Case, Measures, Options, Prediction, Split, Task
 
@@ -16,10 +16,14 @@ from lm.zeroshot.task import Case, Measures, Options, Prediction, Split, Task
 class Question:
     text: str
     answers: list[str]
+    cue: str = ""  # the end of `text`, to be kept if the rest must be cut
 
 
 class ShortAnswer(Task[Question, Generation]):
     """A generated answer, judged against the accepted one that it is nearest to."""
+
+    def words(self, text: str) -> list[str]:
+        return answer_words(text)
 
     def judge(
         self, case: Case[Question], queries: Sequence[Query], answers: Sequence[Generation]
@@ -30,8 +34,8 @@ class ShortAnswer(Task[Question, Generation]):
             "generation": generation,
             "reference": accepted,
             "logprob": answers[0].logprob,
-            "exact_match": max(exact_match(generation, answer) for answer in accepted),
-            "f1": max(word_f1(generation, answer) for answer in accepted),
+            "exact_match": max(exact_match(generation, answer, self.words) for answer in accepted),
+            "f1": max(word_f1(generation, answer, self.words) for answer in accepted),
         }
 
     def measure(self, predictions: Sequence[Prediction]) -> Measures:

@@ -12,7 +12,14 @@ from lm.data.rows import Row, fold
 from lm.errors import UserError, suggest
 from lm.inference.requests import Generation
 from lm.zeroshot.measures import percentage
-from lm.zeroshot.metrics import ROUGE_KINDS, rouge, sentences, translation_measures
+from lm.zeroshot.metrics import (
+    ROUGE_KINDS,
+    answer_words,
+    plain_words,
+    rouge,
+    sentences,
+    translation_measures,
+)
 from lm.zeroshot.prompts import Prompter, Query
 from lm.zeroshot.task import Case, Measures, Options, Prediction, Task
 from lm.zeroshot.tasks.answering import Question, ShortAnswer
@@ -53,6 +60,7 @@ class _GenerationFile(_PromptedFile):
     max_tokens: PositiveInt = 32
     stop: OneOrMany = ("\n",)
     metric: Literal["exact_match", "bleu", "rouge"] = "exact_match"
+    normalize: Literal["plain", "squad"] = "plain"
 
 
 class _ChoiceFile(_PromptedFile):
@@ -65,18 +73,23 @@ class _Generation(ShortAnswer):
         self.file = file
         self.columns = (*_columns(file.prompt), file.answer)
         self.template = file.prompt.rstrip(" ")  # A last space would split from its word's token.
-        ends = [match.end() for match in _FIELD.finditer(self.template) if match[1]]
-        self.cue = _FIELD.sub(lambda match: match[0][0], self.template[max(ends, default=0) :])
+
+    def words(self, text: str) -> list[str]:
+        return (answer_words if self.file.normalize == "squad" else plain_words)(text)
 
     def parse(self, row: Row) -> Question:
-        return Question(fill(self.template, row), row.texts(self.file.answer))
+        # If the prompt is too long, its longest cell is cut: the passage, not the question.
+        fields = [match for match in _FIELD.finditer(self.template) if match[1]]
+        longest = max(fields, key=lambda match: len(fill(match[0], row)))
+        cue = fill(self.template[longest.end() :], row)
+        return Question(fill(self.template, row), row.texts(self.file.answer), cue)
 
     def ask(self, case: Case[Question], prompter: Prompter) -> list[Query]:
         space = "" if self.template[-1:].isspace() else " "
         solved = [f"{shot.text}{space}{shot.answers[0]}\n\n" for shot in case.shots]
-        question, limit, stop = case.example.text, self.file.max_tokens, self.file.stop
-        body = question.removesuffix(self.cue)
-        return [prompter.answer(body, self.cue, limit, examples=solved, stop=stop)]
+        cue, limit, stop = case.example.cue, self.file.max_tokens, self.file.stop
+        body = case.example.text.removesuffix(cue)
+        return [prompter.answer(body, cue, limit, examples=solved, stop=stop)]
 
     def judge(
         self, case: Case[Question], queries: Sequence[Query], answers: Sequence[Generation]
@@ -100,6 +113,7 @@ class _Generation(ShortAnswer):
             "prompt": self.template,
             "decoding": f"greedy, {self.file.max_tokens} tokens, to any of {list(self.file.stop)}",
             "scoring": f"{self.file.metric} against the column {self.file.answer}",
+            "normalize": self.file.normalize,
         }
 
 
