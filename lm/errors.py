@@ -22,6 +22,11 @@ class UserError(ValueError):
     """A problem that the user can fix. The message says what is wrong, where, and what to do."""
 
 
+def some(count: int, noun: str) -> str:
+    """As in "1 file" and "2,048 files"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them all."""
     names = sorted(known)

@@ -99,7 +99,11 @@ def evaluate(
     if folder is None:
         return _run(entrants, benchmarks, overlaps, batch_size, None)
     with locked(folder.path):
-        results = _run(entrants, benchmarks, overlaps, batch_size, folder)
+        try:
+            results = _run(entrants, benchmarks, overlaps, batch_size, folder)
+        except KeyboardInterrupt:
+            log.warning("Stopped. The answers so far are saved, and the same command resumes.")
+            raise
         write_reports(folder)
     return results
 

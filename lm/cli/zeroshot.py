@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from lm.cli import reading
 from lm.cli.process import keep_freed_memory, show
-from lm.errors import log
+from lm.errors import UserError, log
 
 _TASKS_HELP = (
     "Any of coqa, wmt14_fr_en, cnn_dailymail, nq_open (the default four), lambada, wmt14_en_fr, "
@@ -60,7 +60,11 @@ def zeroshot(
     keep_freed_memory()
     from lm.api.evaluation import evaluate
     from lm.reports.table import format_table
+    from lm.zeroshot.tasks import BUILT_IN
 
+    for model in models:
+        if (model in BUILT_IN or model.endswith(".toml")) and not Path(model).is_dir():
+            raise UserError(f"{model} is a task, not a model. Join tasks with commas: --tasks A,B.")
     names = [name.strip() for group in tasks or [] for name in group.split(",") if name.strip()]
     out = out or Path("results/demo" if demo else "results")
     results = evaluate(

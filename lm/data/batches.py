@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
 from lm.data.tokens import Tokens
-from lm.errors import UserError
+from lm.errors import UserError, some
 
 Item = TypeVar("Item")
 
@@ -57,8 +57,8 @@ class TrainingBatches:
     def __init__(self, tokens: Tokens, context: int, batch_size: int, seed: int):
         if len(tokens) <= context:
             raise UserError(
-                f"The training split has {len(tokens):,} tokens, and model.context={context} needs "
-                f"at least {context + 1:,}. Add text, or shorten the context."
+                f"The training split has {some(len(tokens), 'token')}, and model.context={context} "
+                f"needs at least {context + 1:,}. Add text, or shorten the context."
             )
         self.windows = (len(tokens) - 1) // context
         self._tokens, self._context, self._batch_size, self._seed = (

@@ -35,25 +35,41 @@ def csv_rows(
             listener.skipped("lines above a header", f"{path}, line {number}")
 
     padded = f"{delimiter} " in head[above] and delimiter != "\t"
+    taken: list[str] = []  # the lines of the current row
     reader = csv.reader(
-        chain(head[above:], lines), delimiter=delimiter, strict=True, skipinitialspace=padded
+        _noting(chain(head[above:], lines), taken),
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=padded,
     )
     header: list[str] = []
+
+    def each_is_a_tsv_row() -> bool:
+        """Many TSV files quote nothing, so a quotation mark in one is only a character."""
+        return delimiter == "\t" and {line.count("\t") + 1 for line in taken} == {len(header)}
+
     while True:
-        number = above + reader.line_num + 1
-        place = f"{path}, line {number}"
+        place = f"{path}, line {above + reader.line_num + 1}"
+        taken.clear()
         try:
             cells = next(reader, None)
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_long(place) from None
             problem = f"{place}: a quotation mark is not closed, or not doubled inside a cell."
-            if not header or above + reader.line_num > number:
+            if not header or len(taken) > 1:
                 raise UserError(problem) from None  # It swallowed lines, so rows cannot be told.
-            listener.broken(BrokenRow(problem))
-            continue
+            if not each_is_a_tsv_row():
+                listener.broken(BrokenRow(problem))
+                continue
+            cells = taken[0].removesuffix("\n").split("\t")
         if cells is None:
             return
+        if len(taken) > 1 and each_is_a_tsv_row():
+            raise UserError(
+                f"{place}: it is ambiguous whether the quotation mark is text, or opens a cell of "
+                f"{len(taken)} lines. Save the table as CSV or JSON Lines."
+            )
         if not header:
             header = cells
             _refuse_twins(place, header, columns)
@@ -64,6 +80,12 @@ def csv_rows(
             listener.skipped("repeated headers", place)
         elif "".join(cells).strip():
             yield Row(dict(zip(map(str.strip, header), cells, strict=False)), place, typed=False)
+
+
+def _noting(lines: Iterator[str], taken: list[str]) -> Iterator[str]:
+    for line in lines:
+        taken.append(line)
+        yield line
 
 
 def _spills(header: list[str], cells: list[str]) -> bool:
@@ -110,7 +132,10 @@ def _find_header(path: Path, head: list[str], columns: Collection[str], guessing
     wanted = {fold(name) for column in columns for name in (column, column.split(".")[0])}
 
     def hits(header: _Header) -> int:
-        return len(wanted.intersection(map(fold, header.names)))
+        found = wanted.intersection(map(fold, header.names))
+        # A cell such as "2" is more likely data than a name, unless all its neighbours are numbers.
+        numbered = all(name.isdecimal() for name in header.names)
+        return sum(numbered or not name.isdecimal() for name in found)
 
     def heads_a_table(header: _Header) -> bool:
         below = _record(head[header.above + 1 :], header.delimiter)
@@ -145,4 +170,6 @@ def _find_header(path: Path, head: list[str], columns: Collection[str], guessing
             f"{where}: this does not look like a header. {found} Add a header line, or name the "
             "text's column with --column."
         )
+    if any(column.isdecimal() for column in columns):
+        found += " Columns go by name, not by number: add a header line."
     raise UserError(f"{where}: the header has no column {' or '.join(columns)}. {found}")

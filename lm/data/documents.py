@@ -159,16 +159,28 @@ def _text_column(rows: Sequence[Row], named: str | None) -> str:
             return "text"
         # A usual name does not settle it if another column has far more text, as beside "p. 4".
         lengths = {
-            name: sum(len(str(r.get(name))) for r in rows if r.has(name)) for name in possible
+            name: sum(_text_length(row.get(name)) for row in rows if row.has(name))
+            for name in names
+            if not _NOT_TEXT_NAME.fullmatch(name)
         }
         candidates = usual or possible
         if len(candidates) == 1 and 2 * lengths[candidates[0]] >= max(lengths.values()):
             return candidates[0]
     problem = f"there is no column {named}" if named else "it is ambiguous which column is the text"
+    lists = [name for name, value in rows[0].values.items() if isinstance(value, list)]
+    wrapped = len(rows) == 1 and lists
     raise UserError(
         f"{rows[0].place}: {problem} (it has {', '.join(names):.200}). Name one with --column, or "
         "leave the file out with --exclude."
+        + (f" If {lists[0]} holds the rows, save that list as the whole file." if wrapped else "")
     )
+
+
+def _text_length(value: object) -> int:
+    """Counts words inside lists and mappings too, as in a chat's messages."""
+    if isinstance(value, dict | list):
+        return sum(map(_text_length, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) and not _NOT_TEXT_VALUE.fullmatch(value) else 0
 
 
 def _split(document: Document, marker: str) -> Iterator[Document]:

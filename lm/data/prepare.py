@@ -121,6 +121,8 @@ def _build(
     if not train and not validation:
         notes = _merged(summary, listing).notes()
         raise UserError("\n".join([f"There is no text in {', '.join(config.sources)}.", *notes]))
+    if not train and config.val:
+        raise UserError("Nothing is left for training: all the text is in the --val set too.")
 
     write_store(folder, key, tokenizer, tokens(train), tokens(validation), summary)
     _tidy(folder, key)

@@ -35,9 +35,15 @@ class CorpusText:
             summary.files += (
                 sum(1 for _ in source.walk(self._tally)) if isinstance(source, Files) else 0
             )
-        for document in documents(self._texts, self._config, self._tally):
-            summary.documents += 1
-            yield document.pieces()
+        try:
+            for document in documents(self._texts, self._config, self._tally):
+                summary.documents += 1
+                yield document.pieces()
+        except UserError as error:
+            raise UserError(
+                f"{error} To use the reading options, make a store with `lm prepare`, and give "
+                "that to --overlap."
+            ) from None
         for store in self._stores:
             summary.documents += max(1, store.summary.documents)
             yield (store.tokenizer.decode(ids.tolist()) for ids in store.train.blocks())

@@ -8,7 +8,7 @@ from typing import Any
 from lm.data.checksums import remembered, sha256
 from lm.data.summary import Summary
 from lm.data.tokens import Span, Tokens, fingerprint
-from lm.errors import UserError
+from lm.errors import UserError, some
 from lm.files import NewerFormat, read_versioned, write_json
 from lm.tokenizer.core import Tokenizer
 
@@ -35,16 +35,12 @@ class Store:
     def describe(self) -> list[str]:
         summary = self.summary
         headline = (
-            f"Corpus: {_some(summary.files, 'file')}, {_some(summary.documents, 'document')}, "
-            f"{_some(summary.duplicates, 'duplicate')} removed; {len(self.train):,} tokens for "
+            f"Corpus: {some(summary.files, 'file')}, {some(summary.documents, 'document')}, "
+            f"{some(summary.duplicates, 'duplicate')} removed; {len(self.train):,} tokens for "
             f"training and {len(self.validation):,} for validation; a vocabulary of "
             f"{self.tokenizer.vocab_size:,}."
         )
         return [headline, *summary.notes(), f"Its tokens are in {self.folder}."]
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def is_store(folder: Path) -> bool:

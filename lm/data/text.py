@@ -60,9 +60,10 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         try:
             yield file
         except UnicodeDecodeError as error:
+            advice = "name another" if chosen == encoding else "name its encoding"
             raise UserError(
-                f"{path} is not valid {chosen} ({error.reason}). Repair it, or name its encoding "
-                "with --encoding."
+                f"{path} is not valid {chosen} ({error.reason}). Repair it, or {advice} with "
+                "--encoding."
             ) from None
 
 
@@ -80,7 +81,7 @@ def detect_encoding(path: Path, fallback: str | None = None) -> str:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
-    if wide := _unmarked_utf16(head, fallback):
+    if not head.startswith(_BINARY_STARTS) and (wide := _unmarked_utf16(head, fallback)):
         return wide
     if _is_binary(head):
         raise BinaryFile(f"{path} is not text: it is binary, or holds NUL or control bytes.")

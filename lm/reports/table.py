@@ -109,6 +109,8 @@ def notes(results: Sequence[Result]) -> list[str]:
             f"{overlap['percent_found']:.2f}% of its {overlap['ngrams']:,} 8-grams are in the "
             f"corpus, from {len(overlap['rows']):,} rows."
         )
+        if len(overlap["rows"]) == results[0]["examples"]:
+            found.append("every row overlaps, so there is no score without them.")
     elif overlap:
         found.append("its rows are too short to have 8-grams, so overlap is unknown.")
     return found
@@ -120,14 +122,18 @@ def is_demo(results: Sequence[Result]) -> bool:
 
 def format_table(results: Sequence[Result]) -> str:
     tasks = by_task(results)
-    rows = [HEADINGS, *(line.cells() for group in tasks.values() for line in main_lines(group))]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    text = [
-        "  ".join(
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<><><", widths, strict=True)
-        )
-        for row in rows
-    ]
+    # Each task is a heading, not a column, so that the table fits a terminal.
+    rows = {task: [line.cells()[1:] for line in main_lines(group)] for task, group in tasks.items()}
+    everything = [HEADINGS[1:], *(row for group in rows.values() for row in group)]
+    widths = [max(map(len, column)) for column in zip(*everything, strict=True)]
+
+    def aligned(row: Sequence[str]) -> str:
+        cells = zip(row, "<><><", widths, strict=True)
+        return "".join(f"  {cell:{side}{width}}" for cell, side, width in cells)
+
+    text = [aligned(HEADINGS[1:])]
+    for task, group in rows.items():
+        text += [task, *map(aligned, group)]
     remarks = [f"{task}: {note}" for task, group in tasks.items() for note in notes(group)]
     remarks += [DEMO_NOTICE] if is_demo(results) else []
     return "\n".join([*map(str.rstrip, text), "", *remarks]).rstrip()

@@ -111,6 +111,8 @@ def _require_files(tasks: Sequence[Task[Any, Any]], options: Options, data_dir: 
     ]
     if missing and data_dir == DEMO_FOLDER:
         raise UserError(f"--demo has no examples for {', '.join(m.split()[0] for m in missing)}.")
+    if missing and any(data_dir.name == m.split()[0] for m in missing):
+        raise UserError(f"--data-dir holds a folder for each task. Did you mean {data_dir.parent}?")
     if missing:
         raise UserError(
             f"{data_dir} has no data for {', '.join(missing)}. Add each as one of "

@@ -6,7 +6,9 @@ data or protocol make another key, so nothing stale can be found.
 
 import json
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from pathlib import Path
+from typing import Any
 
 from lm.files import digest
 from lm.inference.requests import Generation, GenerationRequest, Score, ScoreRequest
@@ -38,13 +40,21 @@ class Journal:
     def record(self, request: Request, answer: Answer) -> None:
         if self._path is None:
             return
-        key, fields = _key(request), vars(answer)
-        entry = {"format_version": FORMAT_VERSION, "request": key, "answer": fields}
+        key, values = _key(request), vars(answer)
+        entry = {"format_version": FORMAT_VERSION, "request": key, "answer": values}
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a", encoding="utf-8") as file:
             # The newline comes first, so that a line cut short does not take this one with it.
-            file.write("\n" + json.dumps(entry | {"check": digest([key, fields])[:8]}))
+            file.write("\n" + json.dumps(entry | {"check": digest([key, values])[:8]}))
 
 
 def _key(request: Request) -> str:
-    return digest([FORMAT_VERSION, repr(request)])[:32]
+    return digest([FORMAT_VERSION, _chosen(request)])[:32]
+
+
+def _chosen(value: Any) -> object:
+    """Defaults are left out, so that a new option does not orphan the answers on disk."""
+    if not is_dataclass(value):
+        return value
+    given = ((field, getattr(value, field.name)) for field in fields(value))
+    return {field.name: _chosen(v) for field, v in given if v != field.default}

@@ -210,7 +210,32 @@ def test_a_json_array_in_pieces_equals_the_whole(texts, block, indent):
 @given(texts=st.lists(cells, min_size=1), delimiter=st.sampled_from(",;\t|"))
 def test_whatever_the_csv_module_writes_reads_back(texts, delimiter):
     path = write("a.csv", table(texts, delimiter=delimiter))
-    assert [row.text("text") for row in read_rows(path, ["text"], guessing=True)] == texts
+    tabs = [[line.count("\t") for line in text.split("\n")] for text in texts]
+    if delimiter == "\t" and any(t[0] == 0 and set(t[1:]) == {1} for t in tabs):
+        with pytest.raises(UserError, match="ambiguous"):  # Each line of a cell looks like a row.
+            list(read_rows(path, ["text"], guessing=True))
+    else:
+        assert [row.text("text") for row in read_rows(path, ["text"], guessing=True)] == texts
+
+
+def test_quotation_marks_in_an_unquoted_tsv_are_text():
+    path = write("a.tsv", 'id\ttext\n1\t"Hello," she said\n2\tplain\n')
+    assert texts_of(prepare(path)) == ['"Hello," she said', "plain"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("a.tsv", 'id\ttext\n1\t"open\n2\tmiddle\n3\tshut"\n', {}, "line 2: it is ambiguous"),
+        ("a.csv", "1,one\n2,two\n3,three\n", {"column": "2"}, "by name, not by number"),
+        ("a.jsonl", '{"title": "Hi", "messages": [{"content": "A long reply"}]}', {}, "ambiguous"),
+        ("a.json", '{"data": [{"text": "one"}, {"text": "two"}]}', {}, "If data holds the rows"),
+        ("a.txt", "the same", {"val": "a.txt"}, "Nothing is left for training"),
+    ],
+)
+def test_what_could_be_misread_is_refused(name, content, options, message):
+    with pytest.raises(UserError, match=message):
+        prepare(write(name, content), **options)
 
 
 @given(

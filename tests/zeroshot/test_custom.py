@@ -82,6 +82,8 @@ def test_generation_with_examples(metric):
         (GENERATION.replace("{q}", "q"), "names no column"),
         (GENERATION.replace("d.csv", "gone.csv"), "gone.csv"),
         (GENERATION + "shots = 2", "examples"),
+        (GENERATION + 'examples = "d.csv"', "gives away answers"),
+        (GENERATION.replace("{q}", "{q} {A}"), "gives away the answer"),
         (GENERATION + 'name = "../up"', "name"),
         (GENERATION + 'name = "coqa"', "built-in"),
         (CHOICE, r"line 2: key is '1'.*labels"),

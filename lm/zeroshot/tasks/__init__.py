@@ -36,7 +36,9 @@ def find_task(name: str | Path) -> Task[Any, Any]:
         return BUILT_IN[str(name)]
     path = Path(name).expanduser()
     if path.suffix.lower() != ".toml":
-        raise UserError(f"There is no task {name}. {suggest(str(name), BUILT_IN)}")
+        raise UserError(
+            f"There is no task {name}. {suggest(str(name), BUILT_IN)} Your own is a .toml file."
+        )
     if not path.is_file():
         raise UserError(f"The task file {name} does not exist.")
     task = read_task(path)

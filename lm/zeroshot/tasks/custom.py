@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
 from lm.config import OneOrMany, Section, explain, read_toml
 from lm.data.rows import Row, fold
-from lm.errors import UserError, suggest
+from lm.errors import UserError, log, suggest
 from lm.inference.requests import Generation
 from lm.zeroshot.measures import percentage
 from lm.zeroshot.metrics import (
@@ -177,8 +177,13 @@ def read_task(path: Path) -> Task[Any, Any]:
     except ValidationError as error:
         raise UserError(f"{path}: {explain(error)}.") from None
     key = "prompt" if isinstance(file, _PromptedFile) else "text"
-    if not _columns(getattr(file, key)):
-        raise UserError(f"{path}: {key} names no column. Write one in braces, like {{question}}.")
+    template = getattr(file, key)
+    if not _columns(template):
+        raise UserError(
+            f"{path}: {key} names no column. Write one in single braces, like {{question}}."
+        )
+    if any("\\n" in text for text in (template, *getattr(file, "stop", ()))):
+        log.warning("Warning: %s has a literal \\n. For a newline, use double quotes.", path)
     if "" in getattr(file, "stop", ()):
         raise UserError(f"{path}: a stop string cannot be empty.")
 
@@ -189,4 +194,8 @@ def read_task(path: Path) -> Task[Any, Any]:
             raise UserError(f'{path}: shots needs a file of solved rows, as examples = "...".')
         task.shot_data = path.parent / file.examples if file.examples else None
         task.default_shots = file.shots
+        if fold(file.answer) in map(fold, _columns(file.prompt)):
+            raise UserError(f"{path}: the prompt gives away the answer. Remove {{{file.answer}}}.")
+        if task.shot_data and task.shot_data.resolve() == task.data.resolve():
+            raise UserError(f"{path}: examples is the data file, so it gives away answers.")
     return task
