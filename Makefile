@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 DEMO_RUN := runs/tiny-python
 PIP_INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test parity lint format
+.PHONY: demo install test test-gpu parity lint format
 
 # A stamp for each set of extras, so that pip, which needs the network, runs only after a change.
 demo: $(VENV)/.base
@@ -20,6 +20,9 @@ install: $(VENV)/.pip
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --ignore tests/parity --numprocesses 2 $(PYTEST_ARGS)
+
+test-gpu: $(VENV)/.dev
+	LM_TEST_PLATFORM=cuda $(BIN)/python -m pytest tests/training -m gpu --fail-on-skip $(PYTEST_ARGS)
 
 parity: $(VENV)/.parity
 	$(BIN)/python -m pytest tests/parity $(PYTEST_ARGS)

@@ -5,7 +5,8 @@ import tomllib
 from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from types import NoneType
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -26,6 +27,10 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 OneOrMany = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 Precision = Literal["auto", "float32", "bfloat16"]
+
+
+def _by_commas(value: object) -> object:
+    return re.findall(r"[^,\s][^,]*", value) if isinstance(value, str) else value
 
 
 class Section(BaseModel):
@@ -99,9 +104,17 @@ class DataConfig(Section):
 class TrainConfig(Section):
     steps: PositiveInt = 1000
     batch_size: PositiveInt = 16
-    microbatches: PositiveInt = 1
+    sequence_length: Annotated[int, Field(ge=2)] | None = None
+    init: str | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     precision: Precision = "auto"
+    deterministic: bool = False
+    microbatches: PositiveInt | None = None
+    memory_gb: PositiveFloat | None = None
+    remat: bool | None = None
+    attention: Literal["auto", "plain", "cudnn", "splash"] = "auto"
+    loss_chunks: PositiveInt | None = None
+    patience: NonNegativeInt = 0
     eval_every: NonNegativeInt = 250
     eval_tokens: PositiveInt = 32_768
     final_eval_tokens: PositiveInt = 2_097_152
@@ -126,7 +139,34 @@ class OptimizerConfig(Section):
 
 class CheckpointConfig(Section):
     every: PositiveInt = 250
+    minutes: NonNegativeFloat = 15
     keep: PositiveInt = 2
+    keep_best: bool = True
+
+
+class ParallelConfig(Section):
+    mode: Literal["pmap", "mesh"] = "pmap"
+    shard_optimizer: bool = False
+    fsdp: PositiveInt | None = None
+    tensor: PositiveInt = 1
+    heartbeat_seconds: Annotated[int, Field(ge=5)] = 60
+
+    @model_validator(mode="after")
+    def _check_mode(self) -> Self:
+        if self.mode == "pmap" and max(self.fsdp or 1, self.tensor) > 1:
+            raise ValueError("parallel.fsdp and parallel.tensor need parallel.mode=mesh")
+        return self
+
+
+class LogConfig(Section):
+    tensorboard: bool = False
+    wandb: str | None = None
+    profile: bool = False
+    sample_every: NonNegativeInt = 0
+    tasks: Annotated[tuple[str, ...], BeforeValidator(_by_commas)] = ()
+    tasks_every: PositiveInt = 1000
+    tasks_limit: PositiveInt | None = 200
+    data_dir: str | None = None
 
 
 class Config(Section):
@@ -135,6 +175,22 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    log: LogConfig = LogConfig()
+
+    @property
+    def sequence_length(self) -> int:
+        return min(self.train.sequence_length or self.model.context, self.model.context)
+
+    @property
+    def tokens_a_step(self) -> int:
+        return self.train.batch_size * self.sequence_length
+
+    @model_validator(mode="after")
+    def _check_patience(self) -> Self:
+        if self.train.patience and not (self.train.eval_every and self.checkpoint.keep_best):
+            raise ValueError("train.patience needs train.eval_every and checkpoint.keep_best")
+        return self
 
     def flat(self) -> dict[str, Any]:
         """The settings by their dotted names, such as `model.width`."""
@@ -150,9 +206,7 @@ class Config(Section):
                 raise UserError(
                     f"Unknown setting {name} in {origin}. {suggest(name, same_key or merged)}"
                 )
-            merged[name] = value
-            if isinstance(value, str) and name in _COUNTS:
-                merged[name] = _count(value)
+            merged[name] = _from_text(name, value) if isinstance(value, str) else value
         sections: dict[str, dict[str, Any]] = {}
         for name, value in merged.items():
             section, key = name.split(".")
@@ -163,21 +217,19 @@ class Config(Section):
             raise UserError(f"Bad setting in {origin}: {explain(error)}.") from None
 
 
-_COUNTS = {
-    *(f"model.{key}" for key in ("kv_heads", "head_size", "hidden", "vocab_size")),
-    *("data.max_tokens", "train.steps", "train.eval_tokens", "train.final_eval_tokens"),
-    *("train.eval_every", "optimizer.warmup_steps", "checkpoint.every"),
-}
-
-
-def _count(text: str) -> int | str | None:
-    """Reads 10B, 1.5M, 20k and 1e9 as numbers, and `none` as unset. Other text is left as it is."""
+def _from_text(name: str, text: str) -> object:
+    """Reads 10B, 1.5M, 20k and 1e9 as counts, and `none` or `auto` as unset, where a key allows."""
+    section, key = name.split(".")
+    field = type(getattr(Config(), section)).model_fields[key].annotation
+    kinds = {(get_args(kind) or [kind])[0] for kind in get_args(field) or [field]}
+    if NoneType in kinds and str not in kinds and text.lower() in ("none", "auto"):
+        return None
     match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?)([kmbt]?)", text.lower())
-    if match:
+    if match and int in kinds:
         number = Decimal(match[1]) * 1000 ** " kmbt".index(match[2] or " ")
         if number == int(number):
             return int(number)
-    return None if text.lower() == "none" else text
+    return text
 
 
 def explain(error: ValidationError) -> str:

@@ -1,33 +1,90 @@
 """Which devices compute, and in what precision."""
 
+import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from lm.config import Precision
-from lm.errors import UserError
+from lm.errors import UserError, log
 
 Device = Any  # jax.Device, which type checkers see as a variable
+
+# Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets.
+PEAK_TFLOPS = {
+    "NVIDIA A100-SXM4-40GB": 312,
+    "NVIDIA A100-SXM4-80GB": 312,
+    "NVIDIA A100-PCIE-40GB": 312,
+    "NVIDIA A100 80GB PCIe": 312,
+    "NVIDIA H100 80GB HBM3": 989,
+    "NVIDIA H100 PCIe": 756,
+    "NVIDIA H200": 989,
+    "NVIDIA L4": 121,
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5": 459,
+    "TPU v5p": 459,
+    "TPU v6 lite": 918,
+}
+_NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+DETERMINISTIC_FLAGS = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
 
 
 def local_devices(count: int | None = None) -> list[Device]:
     """All of this machine's devices, or `count` of them. A CPU is split into as many as asked."""
-    if count is None:
-        return list(jax.local_devices())
-    if count < 1:
-        raise UserError(f"--devices must be at least 1, not {count}.")
-    with suppress(RuntimeError):  # Too late once JAX has started; the check below reports that.
-        jax.config.update("jax_num_cpu_devices", count)
+    if count is not None:
+        if count < 1:
+            raise UserError(f"--devices must be at least 1, not {count}.")
+        with suppress(RuntimeError):  # Too late once JAX has started; the check below reports that.
+            jax.config.update("jax_num_cpu_devices", count)
     devices = jax.local_devices()
-    if len(devices) < count:
+    if devices[0].platform == "cpu" and _NVIDIA_GPUS.exists() and not _wants_cpu():
+        log.warning(
+            "Warning: this machine has an NVIDIA GPU, and JAX runs on the CPU. To use it: "
+            'make install EXTRAS=cuda12, or pip install "jax[cuda12]".'
+        )
+    if len(devices) < (count or 0):
         hint = " A CPU can be split only before JAX first computes; set JAX_NUM_CPU_DEVICES."
         raise UserError(
             f"{count} devices were asked for, and JAX has {len(devices)}."
             + (hint if devices[0].platform == "cpu" else "")
         )
     return list(devices[:count])
+
+
+def _wants_cpu() -> bool:
+    return os.environ.get("JAX_PLATFORMS") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+
+
+def memory_bytes(local: Sequence[Device]) -> int | None:
+    """What one of this host's devices can hold in all, so it is the same at each start."""
+    if local[0].platform != "cpu":
+        return (local[0].memory_stats() or {}).get("bytes_limit")
+    limits = []
+    with suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    # The system, and the copy of the state that a save makes, need the rest.
+    return int(0.6 * min(limits)) // len(local) if limits else None
+
+
+def peak_flops(devices: Sequence[Device], dtype: jnp.dtype) -> float | None:
+    peak = PEAK_TFLOPS.get(devices[0].device_kind)
+    return peak * 1e12 * len(devices) if peak and dtype == jnp.bfloat16 else None
+
+
+def make_deterministic() -> None:
+    """Asks GPUs for repeatable sums. XLA reads its flags once, when JAX first computes."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if DETERMINISTIC_FLAGS not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {DETERMINISTIC_FLAGS}".strip()
 
 
 def compute_dtype(precision: Precision, platform: str) -> jnp.dtype:

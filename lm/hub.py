@@ -8,6 +8,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -26,10 +27,32 @@ PROBE_SECONDS = 5
 DOWNLOAD_SECONDS = 30
 
 
+class NotDownloaded(UserError):
+    """Something that only a download could give, inside `no_downloads`."""
+
+
+_downloads_allowed = ContextVar("downloads_allowed", default=True)
+
+
+@contextmanager
+def no_downloads() -> Iterator[None]:
+    token = _downloads_allowed.set(False)
+    try:
+        yield
+    finally:
+        _downloads_allowed.reset(token)
+
+
+def _require_permission(wanted: str) -> None:
+    if not _downloads_allowed.get():
+        raise NotDownloaded(f"{wanted} is not cached, and a dry run downloads nothing.")
+
+
 def require_hub(wanted: str, advice: str) -> None:
     """Fails within seconds if the hub is out of reach; its own client would retry for minutes."""
     from huggingface_hub import constants
 
+    _require_permission(wanted)
     if constants.HF_HUB_OFFLINE:
         raise UserError(f"{wanted} is not cached, and HF_HUB_OFFLINE is set. {advice}")
     try:
@@ -110,6 +133,7 @@ def download(url: str) -> Path:
     path = cache_folder("downloads") / digest(url)[:16] / name
     if path.exists():
         return path
+    _require_permission(url)
     log.info("Downloading %s", url)
     try:
         with (

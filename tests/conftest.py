@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 from tests import helpers
 
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_platforms", os.environ.get("LM_TEST_PLATFORM", "cpu"))
 
 settings.register_profile(
     "quick",
@@ -38,6 +38,12 @@ def pytest_sessionfinish(session):
 def session_cache(tmp_path_factory):
     os.environ["LM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+    # Many tests, and the processes that they start, compile the same few programs.
+    folder = os.environ.setdefault(
+        "JAX_COMPILATION_CACHE_DIR", os.environ["LM_CACHE"] + "/compiled"
+    )
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,8 @@ import os
 import random
 import subprocess
 import sys
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -58,6 +60,43 @@ def random_parameters(config, seed=0):
 def make_engine(config=MODERN, parameters=None, tokenizer=None, devices=1):
     decoder = assemble(config, parameters or random_parameters(config))
     return Engine(decoder, tokenizer or byte_tokenizer(), jax.devices()[:devices])
+
+
+def make_parallel(config, devices=1, ids=257, **layout_changes):
+    """The pmap or mesh for a config, on the first few devices."""
+    from lm.training.layout import choose_layout
+    from lm.training.mesh import Meshed
+    from lm.training.pmap import Pmap
+
+    layout = replace(choose_layout(config, jax.devices()[:devices], None), **layout_changes)
+    return (Meshed if config.parallel.mode == "mesh" else Pmap)(config, layout, np.ones(ids, int))
+
+
+def train_quickly(out="run", stop_at=None, devices=1, **changes):
+    """On corpus.txt. `train__steps=3` stands for `train.steps`."""
+    import lm
+
+    overrides = QUICK | {key.replace("__", "."): value for key, value in changes.items()}
+    return lm.train(
+        data="corpus.txt", out=out, overrides=overrides, stop_at=stop_at, devices=devices
+    )
+
+
+def saved(run):
+    from lm.storage.run import RunFolder
+
+    return RunFolder(Path(run)).load_newest(["parameters", "optimizer"])
+
+
+def column(run, name):
+    return [row.get(name) for row in read_rows(Path(run) / "metrics.jsonl")]
+
+
+def wait_for_steps(process, run, count):
+    metrics = Path(run, "metrics.jsonl")
+    while not (metrics.exists() and metrics.read_bytes().count(b"\n") >= count):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.005)
 
 
 def uniform_engine(context=64):

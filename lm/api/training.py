@@ -1,27 +1,40 @@
-"""`lm.train`: from settings and text to a run folder."""
+"""`lm.train` and `lm.plan`: from settings and text to a run folder."""
 
+import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lm import hosts as cluster
+from lm import hub
 from lm.api.corpus import prepare_corpus
+from lm.api.inspections import check_tasks, inspections
 from lm.api.model import Model, load
-from lm.config import Config, load_config
+from lm.config import Config, dotted, load_config
 from lm.data.batches import TrainingBatches
+from lm.data.estimate import CorpusSize, estimate_corpus
 from lm.data.sources import short_name
 from lm.data.store import Store
-from lm.devices import compute_dtype, local_devices
+from lm.devices import local_devices, make_deterministic, memory_bytes
 from lm.errors import UserError, log
 from lm.files import locked
-from lm.progress import ProgressBar
+from lm.storage.models import StoredModel, find_model
 from lm.storage.run import RunFolder
 from lm.tokenizer.core import Tokenizer, UnknownCharacters
-from lm.training import plan, resume
-from lm.training.loop import Trainer
-from lm.training.parallel import DataParallel
+from lm.training import finetune, resume
+from lm.training import plan as planning
+from lm.training.layout import Layout, choose_layout
+from lm.training.loop import SHARED_DISK, Trainer
+from lm.training.mesh import Meshed
+from lm.training.monitor import Monitor
+from lm.training.pmap import Pmap
+from lm.training.trackers import check_trackers
+
+Sources = str | Path | Sequence[str | Path]
 
 
 @dataclass(frozen=True)
@@ -31,108 +44,207 @@ class Run:
     path: Path
     step: int
     val_loss: float
-    """In nats a token."""
+    """In nats a token, of the model that `load` gives."""
+    best_step: int | None = None
+    """If the run stopped early, the step that `load` gives."""
 
     def load(self) -> Model:
         return load(self.path)
 
 
+@dataclass(frozen=True)
+class _Job:
+    config: Config
+    run: RunFolder
+    origin: StoredModel | None  # the model to start from, unless the run has started already
+    tokenizer: Tokenizer | None  # if the run or that model has settled it
+
+
 def train(
-    preset: str | Path = "tiny",
+    preset: str | Path | None = None,
     *,
-    data: str | Path | Sequence[str | Path] | None = None,
+    data: Sources | None = None,
     out: str | Path | None = None,
+    init: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
     stop_at: int | None = None,
     devices: int | None = None,
+    coordinator: str | None = None,
+    hosts: int | None = None,
+    host_id: int | None = None,
 ) -> Run:
-    """Pretrains a preset or a TOML file's settings, or resumes the run that `out` holds.
+    """Trains a preset or a TOML file's settings, or resumes the run that `out` holds.
 
-    `overrides` changes settings by their dotted names, as in `{"train.steps": 100}`.
+    The preset is `tiny` by default, or with `init`, `finetune`. `overrides` changes settings by
+    their dotted names, as in `{"train.steps": 100}`.
     """
-    config = load_config(preset, overrides)
-    if data is not None:
-        sources = [data] if isinstance(data, str | Path) else data
-        config = config.changed({"data.sources": [str(source) for source in sources]})
-    if not config.data.sources:
-        raise UserError(f"{preset} needs text to train on. Name a file or a folder with --data.")
     if stop_at is not None and stop_at < 1:
         raise UserError(f"--stop-at must be at least 1, not {stop_at}.")
+    job = _settle(preset, data, out, init, overrides)
+    config, run = job.config, job.run
+    if config.train.deterministic:
+        make_deterministic()
+    cluster.connect(coordinator, hosts, host_id, config.parallel.heartbeat_seconds)
+    local = local_devices(devices)
+    everywhere = cluster.all_devices(local)
+    if not cluster.is_first():
+        log.setLevel(logging.ERROR)
+    elif config.log.tasks:
+        check_tasks(config)
+    megabytes = int(cluster.gather([(memory_bytes(local) or 0) >> 20]).min())
+
+    def lay_out(vocab_size: int) -> tuple[Config, Layout]:
+        sized = _with_vocabulary(config, vocab_size)
+        return sized, choose_layout(sized, everywhere, megabytes << 20)
+
+    lay_out(1)  # A layout that cannot work is refused before a corpus takes hours to prepare.
+    store = _corpus_for(job)
+    config, layout = lay_out(store.tokenizer.vocab_size)
+    settings = config.train
+    batches = TrainingBatches(
+        store.train, config.sequence_length, settings.batch_size, settings.seed
+    )
+    planning.check_validation(store)
+    for line in planning.describe_plan(config, layout, CorpusSize.of(store), run.path):
+        log.info("%s", line)
+    planning.check_memory(config, layout)
+    cluster.agree("their settings or corpus", [config.flat(), store.fingerprint, stop_at])
+    with locked(run.path) if cluster.is_first() else nullcontext():
+        last_step = min(stop_at or settings.steps, settings.steps)
+        return _train(config, layout, store, job, batches, last_step)
+
+
+def plan(
+    preset: str | Path | None = None,
+    *,
+    data: Sources | None = None,
+    out: str | Path | None = None,
+    init: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    devices: int | None = None,
+) -> str:
+    """What `train` would do on this host. No model is allocated, nothing downloaded or written."""
+    with hub.no_downloads():
+        job = _settle(preset, data, out, init, overrides)
+    corpus = estimate_corpus(job.config.data, job.tokenizer)
+    config, local = _with_vocabulary(job.config, corpus.vocab_size), local_devices(devices)
+    layout = choose_layout(config, local, memory_bytes(local))
+    lines = planning.describe_plan(config, layout, corpus, job.run.path)
+    if steps := job.run.steps():
+        lines.append(f"It would resume {job.run.path} at step {steps[-1]}.")
+    try:
+        planning.check_disk(config, job.run.path, len(steps))
+    except UserError as error:
+        lines.append(f"Warning: {error}")
+    return "\n".join(lines)
+
+
+def _settle(
+    preset: str | Path | None,
+    data: Sources | None,
+    out: str | Path | None,
+    init: str | Path | None,
+    overrides: Mapping[str, Any] | None,
+) -> _Job:
+    """Everything that can be decided or refused before a device or the corpus is touched."""
+    asked = dotted(overrides or {})
+    if data is not None:
+        asked["data.sources"] = [str(s) for s in ([data] if isinstance(data, str | Path) else data)]
+    if init is not None:
+        asked["train.init"] = str(init)
+    preset = preset or ("finetune" if asked.get("train.init") else "tiny")
+    config = load_config(preset, asked)
+    if config.train.init == "":
+        raise UserError(f"{preset} needs a model to start from, such as --init gpt2.")
+    if not config.data.sources:
+        raise UserError(f"{preset} needs text to train on. Name a file or a folder with --data.")
     if re.match(r"\w+://", str(out)):
-        raise UserError(f"--out must be a folder, not {out}. Mount the bucket, and give that path.")
+        raise UserError(
+            f"--out must be a folder, not {out}. Mount a disk that all hosts share, and give that "
+            "path; copy the run to a bucket afterwards."
+        )
+    check_trackers(config)
     default = Path("runs", f"{Path(preset).stem}-{short_name(config.data.sources)}")
     run = RunFolder(Path(out or default).expanduser())
     run.check_writable()
-    chosen = local_devices(devices)
-    dtype = compute_dtype(config.train.precision, chosen[0].platform)
 
-    store = _corpus_for(run, config)
-    config = _with_vocabulary(config, store.tokenizer)
-    model, settings = config.model, config.train
-    batches = TrainingBatches(store.train, model.context, settings.batch_size, settings.seed)
-    plan.check_validation(store)
-    parallel = DataParallel(config, dtype, chosen)
-    for line in plan.describe_plan(config, store, parallel):
-        log.info("%s", line)
-
-    with locked(run.path):
-        if steps := run.steps():  # Again under the lock: another command may have got here first.
-            before, corpus = run.read()
-            resume.check_settings(run.path, before, config, steps[-1])
-            resume.check_corpus(run.path, corpus, store)
-            resume.note_new_length(before, config)
-        else:
-            run.write(config, store.tokenizer, resume.corpus_record(store))
-        last_step = min(stop_at or settings.steps, settings.steps)
-        if last_step > max(steps, default=0):
-            plan.check_disk(config, run.path, len(steps))
-        trainer = Trainer(config, store, run, parallel)
-        if trainer.step:
-            run.write(config, store.tokenizer, resume.corpus_record(store))
-            verb = "Resuming" if trainer.step < last_step else "Nothing is left to train in"
-            log.info("%s %s, at step %d.", verb, run.path, trainer.step)
-        _train_with_progress(trainer, batches, last_step)
-
-    last = trainer.metrics.last
-    val_loss = math.nan if last["val_loss"] is None else last["val_loss"]
-    log.info(
-        "Validation scored %s of %s tokens.",
-        f"{last['val_tokens']:,}",
-        f"{len(store.validation) - 1:,}",
-    )
-    return Run(run.path, trainer.step, val_loss)
+    if steps := run.steps():
+        before = run.read()[0]
+        if config.train.init and config.train.init == before.train.init:
+            config = finetune.adopt_shape(config, before.model, asked)
+        resume.check_settings(run.path, before, config, steps[-1])
+        return _Job(config, run, None, Tokenizer.load(run.path))
+    if config.train.init:
+        origin = find_model(config.train.init)
+        config = finetune.adopt_shape(config, origin.config, asked)
+        return _Job(config, run, origin, origin.tokenizer)
+    return _Job(config, run, None, None)
 
 
-def _corpus_for(run: RunFolder, config: Config) -> Store:
-    if not (steps := run.steps()):
-        return prepare_corpus(config.data)
-    resume.check_settings(run.path, run.read()[0], config, steps[-1])
+def _corpus_for(job: _Job) -> Store:
     try:
-        return prepare_corpus(config.data, tokenizer=Tokenizer.load(run.path))
+        return prepare_corpus(job.config.data, tokenizer=job.tokenizer)
     except UnknownCharacters as error:
+        if not job.run.steps():
+            raise
         raise resume.corpus_refusal(
-            run.path, run.read()[1], f"the corpus has changed ({error})"
+            job.run.path, job.run.read()[1], f"the corpus has changed ({error})"
         ) from None
 
 
-def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
-    size = config.model.vocab_size or tokenizer.vocab_size
-    if size < tokenizer.vocab_size:
+def _with_vocabulary(config: Config, ids: int) -> Config:
+    size = config.model.vocab_size or ids
+    if size < ids:
         raise UserError(
-            f"model.vocab_size is {size}, but the tokenizer has {tokenizer.vocab_size} ids. "
-            "Leave it unset, or choose a smaller tokenizer."
+            f"model.vocab_size is {size}, but the tokenizer has {ids} ids. Leave it unset, or "
+            "choose a smaller tokenizer."
         )
     return config.changed({"model.vocab_size": size})
 
 
-def _train_with_progress(trainer: Trainer, batches: TrainingBatches, last_step: int) -> None:
-    tokens = trainer.config.train.batch_size * trainer.config.model.context
-    with ProgressBar() as bar:
+def _train(
+    config: Config,
+    layout: Layout,
+    store: Store,
+    job: _Job,
+    batches: TrainingBatches,
+    last_step: int,
+) -> Run:
+    run, tokenizer, corpus = job.run, store.tokenizer, resume.corpus_record(store)
+    if cluster.is_first():
+        if saved := run.steps():  # Again under the lock: another command may have got here first.
+            before, old_corpus = run.read()
+            resume.check_settings(run.path, before, config, saved[-1])
+            resume.check_corpus(run.path, old_corpus, store)
+            resume.note_new_length(before, config)
+        else:
+            run.write(config, tokenizer, corpus)
+        if last_step > max(saved, default=0):
+            planning.check_disk(config, run.path, len(saved))
+    cluster.wait_for_all()
+    cluster.agree("whether the run folder exists", run.exists(), SHARED_DISK)
 
-        def show(row: Mapping[str, Any], seconds: float) -> None:
-            step, loss = row["step"], math.nan if row["loss"] is None else row["loss"]
-            text = f"step {step}/{last_step}, loss {loss:.3f}, {tokens / seconds:,.0f} tokens/s"
-            bar.update(step / last_step, text, seconds * (last_step - step))
+    parallel = (Meshed if config.parallel.mode == "mesh" else Pmap)(
+        config, layout, tokenizer.token_bytes
+    )
+    trainer = Trainer(
+        store, run, parallel, job.origin and finetune.initial_weights(job.origin, config)
+    )
+    steps = range(trainer.step + 1, last_step + 1)
+    if steps and cluster.is_first():
+        run.write(config, tokenizer, corpus, resume.start_record(trainer.step, layout))
+    if trainer.step:
+        verb = "Resuming" if steps else "Nothing is left to train in"
+        log.info("%s %s, at step %d.", verb, run.path, trainer.step)
+    elif job.origin:
+        start = trainer.validate(config.train.eval_tokens)["val_loss"]
+        log.info("Before fine-tuning, the validation loss is %.4f.", start)
+    looks = inspections(config, layout, tokenizer, run, trainer.step)
+    with Monitor(config, layout, run, steps, looks) as monitor:
+        trainer.train(batches, last_step, monitor)
 
-        bar.update(trainer.step / last_step, "compiling")
-        trainer.train(batches, last_step, show)
+    last, scored = monitor.last, f"{len(store.validation) - 1:,}"
+    log.info("Validation scored %s of %s tokens.", f"{last['val_tokens']:,}", scored)
+    if trainer.stopped_early and trainer.best:
+        return Run(run.path, trainer.step, trainer.best.val_loss, trainer.best.step)
+    return Run(run.path, trainer.step, math.nan if last["val_loss"] is None else last["val_loss"])

@@ -8,12 +8,15 @@ import re
 import shlex
 import shutil
 import sys
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from lm.errors import UserError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+COMPILED_BYTES = 1 << 30  # Beyond this, JAX removes those unused for longest.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
@@ -21,6 +24,20 @@ def run(command: Callable[[], object]) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        _explaining_errors(command)
+    except BaseException as error:
+        status = error.code if isinstance(error, SystemExit) else 1
+        if status and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+            # A normal exit would wait for the other hosts, which are waiting for this one.
+            if not isinstance(error, SystemExit):
+                traceback.print_exc()
+            sys.stderr.flush()
+            os._exit(status if isinstance(status, int) else 1)
+        raise
+
+
+def _explaining_errors(command: Callable[[], object]) -> None:
     try:
         command()
     except UserError as error:
@@ -76,7 +93,26 @@ def _shortest(program: str) -> str:
     return os.path.relpath(path) if path.parent.is_relative_to(Path.cwd()) else str(path)
 
 
-def keep_freed_memory() -> None:
+def prepare_to_compute(*, cache: bool = True) -> None:
+    """Settings for the whole process, to be made before JAX is imported."""
+    _keep_freed_memory()
+    if cache and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        _keep_compiled_programs()
+
+
+def _keep_compiled_programs() -> None:
+    from lm.files import cache_folder
+
+    folder = cache_folder("compiled")
+    with suppress(OSError):  # Without it, starts are only slower.
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+            os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(COMPILED_BYTES))
+            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.02")
+
+
+def _keep_freed_memory() -> None:
     """XLA frees its buffers each step, and glibc would fault them in again, page by page."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from lm.cli import reading
-from lm.cli.process import keep_freed_memory, show, typed_text
+from lm.cli.process import prepare_to_compute, show, typed_text
 from lm.errors import UserError
 
 
@@ -40,7 +40,7 @@ def sample(
     """Continue a text."""
     if prompt is not None and prompts is not None:
         raise UserError("Give a PROMPT or --prompts, not both.")
-    keep_freed_memory()
+    prepare_to_compute()
     from lm.api.model import load
     from lm.data.prompts import read_prompts
     from lm.inference.requests import Sampling

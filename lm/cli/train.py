@@ -6,11 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from lm.cli import reading
-from lm.cli.process import command_line, keep_freed_memory, show, typed_text
+from lm.cli.process import command_line, prepare_to_compute, show, typed_text
 from lm.errors import UserError, log
 
 if TYPE_CHECKING:
     from lm.api.training import Run
+
+_PRESETS = (
+    "tiny by default; small, shakespeare, finetune, fast-124m, gpt2-124m, gpt2-355m, gpt2-774m, "
+    "gpt2-1558m"
+)
 
 
 def train(
@@ -18,7 +23,7 @@ def train(
         list[str] | None,
         Argument(
             metavar="[PRESET | FILE.toml] [section.key=value]...",
-            help="A preset (tiny by default, small, shakespeare) or a file, and changes to it.",
+            help=f"A preset ({_PRESETS}) or a file, and changes to it.",
         ),
     ] = None,
     data: Annotated[
@@ -30,12 +35,26 @@ def train(
     out: Annotated[
         str | None, Option(metavar="DIR", help="The run folder: runs/PRESET-DATANAME by default.")
     ] = None,
+    init: Annotated[
+        str | None, Option(metavar="MODEL", help="Fine-tune this model, with its tokenizer.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the plan; download, allocate and write nothing.")
+    ] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Record a profiler trace of a few steps.")
+    ] = False,
     stop_at: Annotated[
         int | None, Option(metavar="STEP", help="Save and stop here, with the schedule unchanged.")
     ] = None,
     devices: Annotated[
-        int | None, Option(metavar="N", help="Use N devices, not all; a CPU simulates them.")
+        int | None, Option(metavar="N", help="Use N devices a host; a CPU simulates them.")
     ] = None,
+    coordinator: Annotated[
+        str | None, Option(metavar="ADDRESS:PORT", help="Host 0's, outside Slurm and TPU pods.")
+    ] = None,
+    hosts: Annotated[int | None, Option(metavar="N", help="With it: how many hosts.")] = None,
+    host_id: Annotated[int | None, Option(metavar="I", help="With it: this one, from 0.")] = None,
     tokenizer: reading.TokenizerName = None,
     val: reading.Val = None,
     max_tokens: reading.MaxTokens = None,
@@ -45,11 +64,13 @@ def train(
     exclude: reading.Exclude = None,
     skip_broken: reading.SkipBroken = False,
 ) -> None:
-    """Pretrain a model. The same command again resumes it."""
+    """Pretrain or fine-tune a model. The same command again resumes it."""
     presets, overrides = [], {}
     for argument in arguments or []:
         if setting := re.fullmatch(r"([\w.-]+)=(.*)", argument, re.DOTALL):
-            overrides[setting[1]] = setting[2]
+            overrides[setting[1]] = (
+                typed_text(setting[2]) if setting[1] == "train.sample_prompt" else setting[2]
+            )
         else:
             presets.append(argument)
     if len(presets) > 1:
@@ -68,23 +89,42 @@ def train(
         exclude=exclude,
         skip_broken=skip_broken,
     )
-    keep_freed_memory()
+    overrides |= {"log.profile": "true"} if profile else {}
+    prepare_to_compute(cache=not dry_run)
     from lm.api import training
+    from lm.hosts import is_first, wait_for_all
 
-    preset = presets[0] if presets else "tiny"
-    _conclude(
-        training.train(preset, out=out, overrides=overrides, stop_at=stop_at, devices=devices)
+    preset = presets[0] if presets else None
+    if dry_run:
+        show(training.plan(preset, out=out, init=init, overrides=overrides, devices=devices))
+        return
+    run = training.train(
+        preset,
+        out=out,
+        init=init,
+        overrides=overrides,
+        stop_at=stop_at,
+        devices=devices,
+        coordinator=coordinator,
+        hosts=hosts,
+        host_id=host_id,
     )
+    if is_first():
+        _conclude(run)
+    wait_for_all()  # A host that left during the sample would look dead.
 
 
 def _conclude(run: "Run") -> None:
+    from lm.api.inspections import sample_text
     from lm.storage.run import RunFolder
 
-    show(f"Validation loss at step {run.step}: {run.val_loss:.4f} nats a token.")
-    prompt, model = typed_text(RunFolder(run.path).read()[0].train.sample_prompt), run.load()
+    if run.best_step:
+        show(f"Stopped early at step {run.step}. The run stands for its best step.")
+    show(f"Validation loss at step {run.best_step or run.step}: {run.val_loss:.4f} nats a token.")
+    prompt = RunFolder(run.path).read()[0].train.sample_prompt
     try:
-        text = model.generate(prompt, max_tokens=min(120, model.context * 3 // 4), top_k=40, seed=0)
-    except UserError as error:
+        text = sample_text(run.load(), prompt)
+    except Exception as error:  # The run is saved, and a model may be too large for one device.
         log.warning("There is no sample: %s", error)
     else:
         show(f"\nA sample:\n\n{prompt}{text}")

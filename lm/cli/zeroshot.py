@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from lm.cli import reading
-from lm.cli.process import keep_freed_memory, show
+from lm.cli.process import prepare_to_compute, show
 from lm.errors import UserError, log
 
 _TASKS_HELP = (
@@ -57,7 +57,7 @@ def zeroshot(
     ] = None,
 ) -> None:
     """Measure models on the GPT-2 paper's tasks. The same command again resumes."""
-    keep_freed_memory()
+    prepare_to_compute()
     from lm.api.evaluation import evaluate
     from lm.reports.table import format_table
     from lm.zeroshot.tasks import BUILT_IN

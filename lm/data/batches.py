@@ -57,8 +57,8 @@ class TrainingBatches:
     def __init__(self, tokens: Tokens, context: int, batch_size: int, seed: int):
         if len(tokens) <= context:
             raise UserError(
-                f"The training split has {some(len(tokens), 'token')}, and model.context={context} "
-                f"needs at least {context + 1:,}. Add text, or shorten the context."
+                f"The training split has {some(len(tokens), 'token')}, and sequences of {context} "
+                f"need at least {context + 1:,}. Add text, or shorten model.context."
             )
         self.windows = (len(tokens) - 1) // context
         self._tokens, self._context, self._batch_size, self._seed = (
@@ -77,14 +77,15 @@ class TrainingBatches:
 
 
 def validation_batches(
-    tokens: Tokens, context: int, batch_size: int, most_tokens: int
+    tokens: Tokens, context: int, batch_size: int, most_tokens: int, rows: range | None = None
 ) -> Iterator[Batch]:
     """Scores each token but the first once, or beyond `most_tokens`, evenly spaced windows."""
     total = -(-(len(tokens) - 1) // context)
     count = min(total, -(-most_tokens // context))
     for start in range(0, count, batch_size):
-        windows = np.arange(start, min(count, start + batch_size)) * total // count
-        yield _read(tokens, context, windows, np.arange(len(windows)))
+        chosen = np.array(range(batch_size) if rows is None else rows, np.int64)
+        chosen = chosen[start + chosen < count]
+        yield _read(tokens, context, (start + chosen) * total // count, chosen)
 
 
 def read_ahead(read: Callable[[int], Item], steps: Iterable[int]) -> Iterator[Item]:

@@ -87,7 +87,7 @@ def write_store(
     write_json(folder / MANIFEST, manifest)
 
 
-def open_store(folder: Path, *, under_lock: bool = False) -> Store:
+def open_store(folder: Path, *, under_lock: bool = False, verify: bool = True) -> Store:
     """Only its builder may open a store that is being replaced: to others, it is stale."""
     folder = folder.absolute()
     again = "Run the same `lm prepare` command again."
@@ -98,7 +98,8 @@ def open_store(folder: Path, *, under_lock: bool = False) -> Store:
         tokenizer = Tokenizer.load(folder)
         if tokenizer.fingerprint != manifest["tokenizer"]:
             raise UserError("its tokenizer is not the one that made it.")
-        _verify(folder, manifest["files"])
+        if verify:
+            _verify(folder, manifest["files"])
         train, validation = (
             Tokens(
                 [Span(folder / e["file"], e["dtype"], e["offset"], e["tokens"]) for e in entries],

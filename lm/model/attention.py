@@ -1,5 +1,7 @@
 """Attention: each token asks a query, and gets back a mix of the values whose keys match it."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -41,6 +43,10 @@ def attend(
     return mixed.reshape(queries.shape)
 
 
+# `attend`, or an accelerator's kernel that computes the same.
+Attend = Callable[[Array, Array, Array, Array, Dropout], Array]
+
+
 class Attention(nnx.Module):
     """Multi-head self-attention, with optional grouped queries, QK-norm and rotary positions."""
 
@@ -66,6 +72,7 @@ class Attention(nnx.Module):
         mask: Bool[Array, "#batch time slots"],
         cache: KVCache | None = None,
         dropout: Dropout = NO_DROPOUT,
+        attend: Attend = attend,
     ) -> tuple[Float[Array, "batch*time width"], KVCache]:
         time = positions.shape[1]
 

@@ -4,12 +4,14 @@ Between blocks, activations are a float32 matrix with a row for each token of th
 multiplies matrices faster than it does stacks of them, and only attention cares about sequences.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from lm.config import ModelConfig
-from lm.model.attention import Attention, causal_mask
+from lm.model.attention import Attend, Attention, attend, causal_mask
 from lm.model.cache import KVCache
 from lm.model.layers import GPT2_STD, NO_DROPOUT, Dropout, FeedForward, norm
 
@@ -30,8 +32,10 @@ class Block(nnx.Module):
         mask: Bool[Array, "#batch time slots"],
         cache: KVCache | None = None,
         dropout: Dropout = NO_DROPOUT,
+        attend: Attend = attend,
     ) -> tuple[Float[Array, "batch*time width"], KVCache]:
-        mixed, cache = self.attention(self.attention_norm(x), positions, mask, cache, dropout.at(0))
+        normed = self.attention_norm(x)
+        mixed, cache = self.attention(normed, positions, mask, cache, dropout.at(0), attend)
         x = x + dropout.at(1)(mixed)
         x = x + dropout.at(2)(self.feed_forward(self.feed_forward_norm(x)))
         return x, cache
@@ -66,17 +70,29 @@ class Decoder(nnx.Module):
             x = x + self.positions(positions)
         return x.reshape(ids.size, -1)
 
+    def transform(
+        self,
+        ids: Int[Array, "batch time"],
+        dropout: Dropout = NO_DROPOUT,
+        run_block: Callable[..., tuple[Array, KVCache]] = Block.__call__,
+    ) -> Float[Array, "batch*time width"]:
+        """Embeds, then runs every block. Training wraps `run_block` to save time and memory."""
+        time = ids.shape[1]
+        positions, mask = jnp.arange(time)[None], causal_mask(time)
+        x = dropout.at(0)(self.embed(ids, positions))
+        for depth, block in enumerate(self.blocks, start=1):
+            x, _ = run_block(block, x, positions, mask, dropout=dropout.at(depth))
+        return x
+
+    @property
+    def output_table(self) -> Float[Array, "vocab width"]:
+        return (self.tokens if self.head is None else self.head).embedding[...].astype(self.dtype)
+
     def unembed(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens vocab"]:
-        table = (self.tokens if self.head is None else self.head).embedding[...]
-        x, table = self.final_norm(x).astype(self.dtype), table.astype(self.dtype)
-        return jnp.einsum("tw,vw->tv", x, table, preferred_element_type=jnp.float32)
+        x = self.final_norm(x).astype(self.dtype)
+        return jnp.einsum("tw,vw->tv", x, self.output_table, preferred_element_type=jnp.float32)
 
     def __call__(
         self, ids: Int[Array, "batch time"], dropout: Dropout = NO_DROPOUT
     ) -> Float[Array, "batch time vocab"]:
-        batch, time = ids.shape
-        positions, mask = jnp.arange(time)[None], causal_mask(time)
-        x = dropout.at(0)(self.embed(ids, positions))
-        for depth, block in enumerate(self.blocks, start=1):
-            x, _ = block(x, positions, mask, dropout=dropout.at(depth))
-        return self.unembed(x).reshape(batch, time, -1)
+        return self.unembed(self.transform(ids, dropout)).reshape(*ids.shape, -1)

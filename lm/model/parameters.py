@@ -38,8 +38,16 @@ def parameter_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return {name: leaf.shape for name, leaf in parameters_of(_outline(config, FLOAT32)).items()}
 
 
+@cache
 def count_parameters(config: ModelConfig) -> int:
     return sum(math.prod(shape) for shape in parameter_shapes(config).values())
+
+
+@cache
+def count_matrix_parameters(config: ModelConfig) -> int:
+    """Those in the blocks' projections."""
+    shapes = parameter_shapes(config).items()
+    return sum(math.prod(shape) for name, shape in shapes if name.endswith(".kernel"))
 
 
 def assemble(

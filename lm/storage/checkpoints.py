@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from lm.errors import UserError
@@ -82,8 +83,12 @@ def _orbax() -> Iterator[Any]:
     logger, root = logging.getLogger("absl"), logging.getLogger()
     level, handlers = logger.level, list(root.handlers)
     logger.setLevel(logging.CRITICAL)
+    # Arrays are whole, so this host works alone, and must not wait for others.
+    context, host = v1.Context(), jax.process_index()
+    context.multiprocessing.primary_host, context.multiprocessing.active_processes = host, {host}
     try:
-        yield v1
+        with context:
+            yield v1
     finally:
         logger.setLevel(level)
         root.handlers[:] = handlers  # absl adds one, which would disable a host's basicConfig.

@@ -9,10 +9,14 @@ from typing import Any
 
 
 class MetricsLog:
-    def __init__(self, path: Path, last_step: int):
+    """With no path, as on all hosts but the first, it only remembers the last row."""
+
+    def __init__(self, path: Path | None, last_step: int):
         """Drops the rows after `last_step`: those steps were never saved, and will be run again."""
         self._path, self._last_start = path, 0
         self.last: dict[str, Any] = {}
+        if path is None:
+            return
         with path.open("a+b") as file:
             file.seek(0)
             end = 0
@@ -28,19 +32,24 @@ class MetricsLog:
                 end += len(line)
             file.truncate(end)
 
-    def append(self, row: Mapping[str, Any]) -> None:
-        self._last_start, self.last = self._path.stat().st_size, {}
-        self.amend(row)
-
-    def amend(self, values: Mapping[str, Any]) -> None:
-        """Adds to the last row. A step is logged before it is saved, and evaluated after."""
-        # JSON has no NaN.
-        self.last |= {name: v if math.isfinite(v) else None for name, v in values.items()}
-        with self._path.open("r+b") as file:
-            file.seek(self._last_start)
-            file.write(json.dumps(self.last).encode() + b"\n")
-            file.truncate()
+    def record(self, row: Mapping[str, Any]) -> None:
+        """Starts a step's row, or adds to it: it is logged before it is saved, evaluated after."""
+        if self._path and row["step"] != self.last.get("step"):
+            self._last_start = self._path.stat().st_size
+        earlier = self.last if row["step"] == self.last.get("step") else {}
+        self.last = earlier | {name: _storable(value) for name, value in row.items()}
+        if self._path:
+            with self._path.open("r+b") as file:
+                file.seek(self._last_start)
+                file.write(json.dumps(self.last).encode() + b"\n")
+                file.truncate()
 
     def sync(self) -> None:
-        with self._path.open("r+b") as file:
-            os.fsync(file.fileno())
+        if self._path:
+            with self._path.open("r+b") as file:
+                os.fsync(file.fileno())
+
+
+def _storable(value: object) -> object:
+    """JSON has no NaN."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -39,7 +39,7 @@ def find_model(model: str | Path) -> StoredModel:
     if run.exists():
         if not run.steps():
             raise UserError(f"{model} has no checkpoint yet.")
-        return _from_run(path.name, run, lambda: run.load_newest(["parameters"])[1]["parameters"])
+        return _from_run(path.name, run, run.load_parameters)
     if path.parent.name == "checkpoints" and parent.exists():
         if not path.is_dir():
             kept = ", ".join(map(str, parent.steps())) or "none"

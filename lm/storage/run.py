@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,25 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
+class Best:
+    """The checkpoint with the lowest validation loss so far."""
+
+    step: int
+    val_loss: float
+    stopped_at: int | None = None  # where the run stopped early, having found none better
+
+
+@dataclass(frozen=True)
 class RunFolder:
     path: Path
 
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
 
     def exists(self) -> bool:
         return (self.path / TOKENIZER_FILE).exists() and (self.path / "config.json").exists()
@@ -39,10 +52,21 @@ class RunFolder:
         if not self.exists() and any(not name.endswith((".log", ".out")) for name in others):
             raise UserError(f"{self.path} is not empty and is no run. Choose another --out.")
 
-    def write(self, config: Config, tokenizer: Tokenizer, corpus: Mapping[str, Any]) -> None:
+    def write(
+        self,
+        config: Config,
+        tokenizer: Tokenizer,
+        corpus: Mapping[str, Any],
+        start: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`start` says where and how training goes on from a step, and joins the earlier ones."""
+        path = self.path / "config.json"
+        starts = read_versioned(path, FORMAT_VERSION).get("starts", []) if self.steps() else []
+        if start:
+            starts = [*(old for old in starts if old["step"] < start["step"]), start]
         tokenizer.save(self.path)
         record = {"format_version": FORMAT_VERSION, **config.model_dump(), "corpus": corpus}
-        write_json(self.path / "config.json", record)
+        write_json(path, record | {"starts": starts})
 
     def read(self) -> tuple[Config, dict[str, Any]]:
         """The settings, and what identifies the corpus."""
@@ -73,6 +97,31 @@ class RunFolder:
             raise UserError(f"{self.path} has no intact checkpoint. Restore one from a backup.")
         raise UserError(f"{self.path} has no checkpoint yet.")
 
+    def load_parameters(self) -> Arrays:
+        """The model that the folder stands for: its newest, or its best after early stopping."""
+        best = self.best()
+        if best and best.stopped_at == self.steps()[-1]:
+            try:
+                return load_checkpoint(self.checkpoint(best.step), ["parameters"])["parameters"]
+            except DamagedCheckpoint as error:
+                log.warning("%s Passing over it.", error)
+        return self.load_newest(["parameters"])[1]["parameters"]
+
+    def best(self) -> Best | None:
+        path = self.path / "best.json"
+        if not path.exists():
+            return None
+        record = read_versioned(path, FORMAT_VERSION)
+        try:
+            best = Best(record["step"], record["val_loss"], record["stopped_at"])
+        except KeyError as error:
+            raise UserError(f"{path} is damaged: it has no {error}. Delete it.") from None
+        return best if best.step in self.steps() else None
+
+    def mark_best(self, best: Best, keep: int) -> None:
+        write_json(self.path / "best.json", {"format_version": FORMAT_VERSION, **asdict(best)})
+        self.prune(keep)
+
     def set_aside_after(self, step: int) -> None:
         """Renames later, damaged checkpoints, so that their steps can be saved again."""
         for later in self.steps():
@@ -82,7 +131,14 @@ class RunFolder:
 
     def save(self, step: int, groups: Mapping[str, Arrays], keep: int) -> None:
         save_checkpoint(self.checkpoint(step), groups)
-        for old in self.steps()[:-keep]:  # Renamed first, so that no reader sees half of one.
-            self.checkpoint(old).rename(self.checkpoint(old).with_name(f".{old}.unfinished-old"))
-        for leftover in self.checkpoint(step).parent.glob(".*.unfinished*"):
+        self.prune(keep)
+
+    def prune(self, keep: int) -> None:
+        """Keeps the newest few and the best."""
+        best = self.best()
+        for old in self.steps()[:-keep]:
+            if not best or old != best.step:  # Renamed first, so that no reader sees half of one.
+                hidden = f".{old}.unfinished-{uuid.uuid4().hex[:6]}"
+                self.checkpoint(old).rename(self.checkpoint(old).with_name(hidden))
+        for leftover in (self.path / "checkpoints").glob(".*.unfinished*"):
             shutil.rmtree(leftover, ignore_errors=True)

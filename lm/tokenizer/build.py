@@ -13,7 +13,8 @@ from lm.tokenizer.core import END_OF_TEXT, FILE_NAME, Tokenizer, with_end_of_tex
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
 SMALLEST_BPE = 257
 LARGEST_BPE = 1_000_000
-_GPT2_FAMILY = {*hub.MODEL_ALIASES, *hub.MODEL_ALIASES.values()}
+GPT2_VOCAB_SIZE = 50_257
+GPT2_FAMILY = {*hub.MODEL_ALIASES, *hub.MODEL_ALIASES.values()}
 
 # Vocabulary files spell each byte as a visible character: itself if it is one, else U+0100 and up.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -45,7 +46,7 @@ def named_tokenizer(name: str) -> Tokenizer:
 
 def hub_tokenizer(name: str) -> Tokenizer:
     # The small vocabulary files of the GPT-2 family; other models all have a tokenizer.json.
-    files = ["vocab.json", "merges.txt"] if name in _GPT2_FAMILY else ["tokenizer.json"]
+    files = ["vocab.json", "merges.txt"] if name in GPT2_FAMILY else ["tokenizer.json"]
     return read_huggingface_tokenizer(hub.model_files(name, files))
 
 

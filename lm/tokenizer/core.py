@@ -65,6 +65,13 @@ class Tokenizer:
     def fingerprint(self) -> str:
         return digest(self._record())
 
+    @cached_property
+    def token_bytes(self) -> UInt32[np.ndarray, " vocab"]:
+        """How much text each id stands for. A special one counts as a one-byte separator."""
+        lengths = np.array([len(token) for token in self.tokens], np.uint32)
+        lengths[list(self.special)] = 1
+        return lengths
+
     def encode(self, text: str) -> list[int]:
         """A marker such as `<|endoftext|>` in the text is ordinary text."""
         ids: list[int] = []

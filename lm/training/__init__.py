@@ -1,1 +1,3 @@
-"""Pretraining. `step.py` has the mathematics, and `loop.py` what happens around it."""
+"""Pretraining. `step.py` has the mathematics, `loop.py` what happens around it, and
+`layout.py` how it is fitted to the devices.
+"""

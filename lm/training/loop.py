@@ -1,139 +1,182 @@
-"""The training loop: step, log, save, evaluate."""
+"""The training loop: step, log, save, validate. Every host runs it, and decides alike."""
 
-import statistics
+import math
+import signal
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import replace
 
-import jax
 import numpy as np
+from jaxtyping import Array
 
-from lm.config import Config
+from lm import hosts
 from lm.data.batches import TrainingBatches, read_ahead, validation_batches
 from lm.data.store import Store
 from lm.devices import true_precision
-from lm.errors import UserError, log
-from lm.model.parameters import initial_parameters
-from lm.storage.metrics import MetricsLog
-from lm.storage.run import RunFolder
-from lm.training.optimizer import build_optimizer, named_state, restore_state
-from lm.training.parallel import DataParallel
+from lm.errors import log
+from lm.storage.checkpoints import Arrays
+from lm.storage.run import Best, RunFolder
+from lm.training.monitor import Monitor
+from lm.training.parallel import Parallel, Wishes
+from lm.training.saver import Saver, diverged
 from lm.training.signals import deferred_signals
-from lm.training.step import StepMetrics, TrainState
+from lm.training.step import StepMetrics
 
 MOST_SKIPS_IN_A_ROW = 10
-
-# Hears each step's row of metrics, and the seconds that a step has lately taken.
-OnStep = Callable[[Mapping[str, Any], float], None]
+SHARED_DISK = "The run folder must be on a disk that all hosts share."
+NO_WISHES = np.zeros(2, np.int32)
 
 
 class Trainer:
-    """Starts from the run's newest intact checkpoint, or from the seed if it has none."""
+    """Starts from the run's newest intact checkpoint; with none, from `initial` or the seed."""
 
-    def __init__(self, config: Config, store: Store, run: RunFolder, parallel: DataParallel):
-        self.config, self._store, self._run, self._parallel = config, store, run, parallel
-        self.step = 0
-        init = jax.jit(build_optimizer(config.optimizer).init)
-        if run.steps():
-            self.step, saved = run.load_newest(["parameters", "optimizer"])
+    def __init__(self, store: Store, run: RunFolder, parallel: Parallel, initial: Arrays | None):
+        self.config, self._store, self._run, self._parallel = parallel.config, store, run, parallel
+        groups = ["parameters", "optimizer"]
+        self.step, saved = run.load_newest(groups) if run.steps() else (0, {})
+        best = run.best()
+        self.best = best if best and best.step <= self.step else None
+        hosts.agree("the checkpoints that they see", [self.step, repr(self.best)], SHARED_DISK)
+        if hosts.is_first():
             run.set_aside_after(self.step)
-            parameters: Any = dict(saved["parameters"])
-            state = TrainState(parameters, restore_state(init(parameters), saved["optimizer"]))
-        else:
-            parameters = initial_parameters(config.model, config.train.seed)
-            state = TrainState(parameters, init(parameters))
-        self.state = parallel.replicate(state)
-        self.metrics = MetricsLog(run.metrics, self.step)
-        self._skips = 0
-        self._seconds: deque[float] = deque(maxlen=50)
-        self._clock = time.perf_counter()
+        self.state = parallel.start(saved.get("parameters", initial), saved.get("optimizer"))
+        self.stopped_early = False
+        self._saved_step, self._skips = self.step, 0
+        self._unlogged: deque[tuple[int, StepMetrics, Array]] = deque()
 
-    def train(self, batches: TrainingBatches, last_step: int, on_step: OnStep) -> None:
-        """Runs to `last_step`, and leaves that step saved and evaluated."""
-        config, steps = self.config, range(self.step + 1, last_step + 1)
-        prepared = read_ahead(lambda step: self._parallel.split(batches.at(step)), steps)
-        unlogged: deque[tuple[int, StepMetrics]] = deque()
-        with true_precision(self._parallel.dtype, self._parallel.devices[0].platform):
+    def train(self, batches: TrainingBatches, last_step: int, monitor: Monitor) -> None:
+        """Runs to `last_step`, or stops early, and leaves the step reached saved and validated."""
+        layout, settings = self._parallel.layout, self.config.train
+        self._monitor = monitor
+        if self.best and self.best.stopped_at == self.step >= last_step:
+            self.stopped_early = True
+        with true_precision(layout.dtype, layout.devices[0].platform):
             with deferred_signals() as signals:
-                self._clock = time.perf_counter()
-                for self.step, batch in zip(steps, prepared, strict=True):
-                    self.state, metrics = self._parallel.train(
-                        self.state, batch, np.int32(self.step)
-                    )
-                    unlogged.append((self.step, metrics))
-                    stopping = bool(signals) or self.step == last_step
-                    saving = stopping or self.step % config.checkpoint.every == 0
-                    every = config.train.eval_every
-                    evaluating = not stopping and every > 0 and self.step % every == 0
-
-                    # Reading a loss waits for its step, so the next is queued first. Only one is:
-                    # a long queue deadlocks the CPU's collectives.
-                    while len(unlogged) > (0 if saving or evaluating else 1):
-                        on_step(self._log(*unlogged.popleft()), statistics.median(self._seconds))
-                    if saving:
-                        self._save()
-                    if evaluating:
-                        self._evaluate(config.train.eval_tokens)
-                    if saving or evaluating:
-                        self._clock = time.perf_counter()
-                    if stopping:
-                        break
-                if signals:
+                with Saver(self._run, self.config.checkpoint.keep) as self._saver:
+                    if 0 < self.step < last_step:  # A kill may have come just after the save.
+                        self._look()
+                    stop_signal = self._run_steps(batches, last_step, signals)
+                hosts.wait_for_all()  # No host leaves before the checkpoint is whole.
+                if stop_signal:
                     log.warning(
                         "Stopped and saved at step %d. The same command resumes.", self.step
                     )
-            if "val_loss" not in self.metrics.last or self.metrics.last["step"] != self.step:
-                self._evaluate(config.train.final_eval_tokens)
+                    signals.append(signal.Signals(stop_signal))  # for hosts that got none
+            if not self.stopped_early and self._lacks_final_validation():
+                monitor.record({"step": self.step} | self.validate(settings.final_eval_tokens))
 
-    def _log(self, step: int, metrics: StepMetrics) -> Mapping[str, Any]:
-        loss, gradient_norm, rate_scale, applied = jax.device_get(metrics)
-        now = time.perf_counter()
-        self._seconds.append(now - self._clock)
-        self._clock = now
-        tokens = self.config.train.batch_size * self.config.model.context
-        self.metrics.append(
-            {
-                "step": step,
-                "loss": float(loss),
-                "tokens_per_second": round(tokens / self._seconds[-1], 1),
-                "gradient_norm": float(gradient_norm),
-                "learning_rate": float(rate_scale) * self.config.optimizer.learning_rate,
-            }
-            | ({} if applied else {"skipped": True})
-        )
-        self._skips = 0 if applied else self._skips + 1
-        if not applied:
-            log.warning("Step %d had a non-finite loss or gradient; its update was skipped.", step)
-        if self._skips >= MOST_SKIPS_IN_A_ROW:
-            raise self._diverged(f"{self._skips} steps in a row had non-finite gradients")
-        return self.metrics.last
+    def validate(self, most_tokens: int) -> dict[str, float]:
+        config, parallel, totals = self.config, self._parallel, np.zeros(3)
+        for batch in validation_batches(
+            self._store.validation,
+            config.sequence_length,
+            config.train.batch_size,
+            most_tokens,
+            parallel.rows,
+        ):
+            sums = parallel.evaluate(self.state.parameters, parallel.split(batch))
+            totals += [float(value) for value in sums]
+        loss, tokens, text_bytes = totals.tolist()
+        return {
+            "val_loss": loss / tokens,
+            "val_bits_per_byte": loss / text_bytes / math.log(2),
+            "val_tokens": int(tokens),
+        }
+
+    def _run_steps(
+        self, batches: TrainingBatches, last_step: int, signals: list[signal.Signals]
+    ) -> int:
+        """Returns the number of the signal that stopped it, or 0."""
+        parallel, alone = self._parallel, self._parallel.layout.hosts == 1
+        steps = range(self.step + 1, 0 if self.stopped_early else last_step + 1)
+        prepared = read_ahead(lambda step: parallel.split(batches.at(step, parallel.rows)), steps)
+        self._last_save = time.monotonic()
+        self._monitor.restart_clock()
+        for self.step, batch in zip(steps, prepared, strict=True):
+            wishes = NO_WISHES if alone else self._wishes(signals)
+            self.state, metrics, agreed = parallel.train(self.state, batch, self.step, wishes)
+            self._unlogged.append((self.step, metrics, agreed))
+            self._saver.check()
+
+            # Reading a loss waits for its step, so the next is queued first. Only one is: a long
+            # queue deadlocks the CPU's collectives.
+            heard = self._log(leave=1)
+            heard = self._wishes(signals) if alone else heard
+            saving = self.step == last_step or self.step % self.config.checkpoint.every == 0
+            if not (saving or heard.any() or self._validates() or self._monitor.is_due(self.step)):
+                continue
+            stop_signal, is_time = np.maximum(heard, self._log(leave=0)).tolist()
+            if saving or stop_signal or is_time:
+                self._save()
+            if not stop_signal:
+                self._look()
+            if stop_signal or self.stopped_early:
+                return int(stop_signal)
+            self._monitor.restart_clock()
+        return 0
+
+    def _wishes(self, signals: list[signal.Signals]) -> Wishes:
+        seconds = 60 * self.config.checkpoint.minutes
+        is_time = hosts.is_first() and 0 < seconds <= time.monotonic() - self._last_save
+        if is_time:
+            self._last_save = time.monotonic()
+        return np.array([signals[0] if signals else 0, is_time], np.int32)
+
+    def _log(self, leave: int) -> Wishes:
+        """Logs all finished steps but the last few, and returns what hosts wished in them."""
+        heard = NO_WISHES
+        while len(self._unlogged) > leave:
+            step, metrics, agreed = self._unlogged.popleft()
+            heard = np.maximum(heard, np.asarray(agreed))
+            self._monitor.record_step(step, metrics)
+            self._skips = 0 if metrics.applied else self._skips + 1
+            if self._skips:
+                log.warning("Step %d had a non-finite loss or gradient, and was skipped.", step)
+            if self._skips >= MOST_SKIPS_IN_A_ROW:
+                raise diverged(step, f"{self._skips} steps in a row had non-finite gradients")
+        return heard
 
     def _save(self) -> None:
-        groups = {
-            "parameters": self.state.parameters,
-            "optimizer": named_state(self.state.optimizer),
-        }
-        groups = jax.device_get(groups)
-        if not all(np.isfinite(array).all() for array in jax.tree.leaves(groups)):
-            raise self._diverged("the weights are not finite, so they were not saved")
-        self.metrics.sync()
-        self._run.save(self.step, groups, self.config.checkpoint.keep)  # type: ignore[arg-type]
+        if self._saved_step != self.step:
+            self._saver.check(wait=True)  # so that the host holds one copy of the state at most
+            self._monitor.sync()
+            self._saver.save(self.step, self._parallel.fetch(self.state))
+            self._saved_step, self._last_save = self.step, time.monotonic()
 
-    def _evaluate(self, most_tokens: int) -> None:
-        context, batch_size = self.config.model.context, self.config.train.batch_size
-        loss, tokens = 0.0, 0
-        for batch in validation_batches(self._store.validation, context, batch_size, most_tokens):
-            loss += float(
-                self._parallel.evaluate(self.state.parameters, self._parallel.split(batch))
-            )
-            tokens += int(batch.scored.sum())
-        if self.metrics.last.get("step") != self.step:  # The log was deleted, or cut short.
-            self.metrics.append({"step": self.step})
-        self.metrics.amend({"val_loss": loss / tokens, "val_tokens": tokens})
+    def _validates(self) -> bool:
+        every = self.config.train.eval_every
+        return every > 0 and self.step % every == 0
 
-    def _diverged(self, sign: str) -> UserError:
-        return UserError(
-            f"Training diverged at step {self.step}: {sign}. Start a new run with lower learning "
-            "rates, or with optimizer.warmup_steps."
-        )
+    def _look(self) -> None:
+        """The validation, samples and tasks that are due at this step."""
+        try:
+            if self._validates():
+                scores = self.validate(self.config.train.eval_tokens)
+                self._monitor.record({"step": self.step} | scores)
+                self._track_best(scores["val_loss"])
+            if self._monitor.is_due(self.step):
+                weights = self._parallel.fetch(self.state, optimizer=False)["parameters"]
+                self._monitor.inspect(self.step, weights)
+        except Exception:
+            if self._parallel.layout.hosts == 1:  # Other hosts would not join in a save.
+                self._save()
+            raise
+
+    def _track_best(self, val_loss: float) -> None:
+        settings, best = self.config.train, self.best
+        if not self.config.checkpoint.keep_best:
+            return
+        if val_loss < (best.val_loss if best else math.inf):
+            self.best = Best(self.step, val_loss)
+        elif best and 0 < settings.patience * settings.eval_every <= self.step - best.step:
+            self.best, self.stopped_early = replace(best, stopped_at=self.step), True
+        else:
+            return
+        self._save()
+        self._saver.mark_best(self.best)
+
+    def _lacks_final_validation(self) -> bool:
+        wanted = min(self.config.train.final_eval_tokens, len(self._store.validation) - 1)
+        row = self._monitor.last
+        done = row.get("step") == self.step and row.get("val_tokens", 0) >= wanted
+        return not hosts.gather([done]).all()

@@ -1,14 +1,17 @@
 """AdamW or Muon, and the learning-rate schedule."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 import optax
+from jaxtyping import Array, Float
 
 from lm.config import OptimizerConfig
 from lm.model.parameters import Parameters
+from lm.training.sharing import UNSHARED, Sharing, by_name
 
 
 def build_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -24,7 +27,9 @@ def build_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     return optax.join_schedules([rising, main], [warmup])
 
 
-def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
+def build_optimizer(
+    config: OptimizerConfig, sharing: Sharing = UNSHARED
+) -> optax.GradientTransformation:
     """Updates at the peak rates. The step scales them, so the schedule has no state to restore."""
 
     def adam(rate: float, decay: float = 0.0) -> optax.GradientTransformation:
@@ -32,12 +37,11 @@ def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
 
     matrices = adam(config.learning_rate, config.weight_decay)
     if config.name == "muon":
-        # Optax's `muon` also takes the embeddings by default, and decays the norms with the rest.
+        # In two steps, unlike Optax's: momentum can be kept in parts, but the rest needs a whole.
+        orthogonalise_whole = partial(sharing.on_whole, orthogonalise)
         matrices = optax.chain(
-            optax.contrib.scale_by_muon(
-                beta=config.muon_momentum, weight_dimension_numbers=_as_matrices
-            ),
-            optax.stateless_with_tree_map(_scale_for_shape),
+            optax.trace(config.muon_momentum, nesterov=True),
+            optax.stateless(lambda updates, _: by_name(orthogonalise_whole, updates)),
             optax.add_decayed_weights(config.weight_decay),
             optax.scale_by_learning_rate(config.muon_learning_rate),
         )
@@ -46,8 +50,19 @@ def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
         "embeddings": adam(config.learning_rate * config.embedding_multiplier),
         "others": adam(config.learning_rate),
     }
-    clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
-    return optax.chain(clip, optax.partition(by_group, _groups))
+    return optax.partition(by_group, _groups)
+
+
+def orthogonalise(update: Float[Array, "inputs outputs"]) -> Float[Array, "inputs outputs"]:
+    """Muon (Jordan et al. 2024): Newton-Schulz steps bring every singular value near 1."""
+    inputs, outputs = update.shape
+    x = update.T if inputs > outputs else update  # so that x x' is the smaller square
+    x = x / (jnp.linalg.norm(x) + 1e-8)
+    for _ in range(5):
+        square = x @ x.T
+        x = 3.4445 * x + (2.0315 * square @ square - 4.775 * square) @ x
+    # An update that widens its input needs more length to move each output as far.
+    return x.T if inputs > outputs else x * float(outputs / inputs) ** 0.5
 
 
 def _groups(parameters: Parameters) -> dict[str, str]:
@@ -59,29 +74,17 @@ def _groups(parameters: Parameters) -> dict[str, str]:
     return {name: group(name) for name in parameters}
 
 
-def _as_matrices(updates: optax.Updates) -> Any:
-    return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), updates)
-
-
-def _scale_for_shape(update: jax.Array, _: object) -> jax.Array:
-    """An orthogonal update that widens its input needs more length to move each output as far."""
-    inputs, outputs = update.shape
-    return update * float(max(1, outputs / inputs) ** 0.5)
-
-
 def named_state(state: optax.OptState) -> dict[str, Any]:
     """The state as `mu.NAME`, `nu.NAME` and `count`, so checkpoints outlive Optax's own layout."""
-    named = ((_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(state))
-    return {name: leaf for name, leaf in named if name}
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
 
 
-def restore_state(fresh: optax.OptState, saved: Mapping[str, np.ndarray]) -> optax.OptState:
-    return jax.tree.map_with_path(lambda p, leaf: saved[n] if (n := _name(p)) else leaf, fresh)
+def map_state(function: Callable[[str, Any], Any], state: optax.OptState) -> optax.OptState:
+    """Applies `function(name, leaf)`, with the names of `named_state`."""
+    return jax.tree.map_with_path(lambda path, leaf: function(_name(path), leaf), state)
 
 
-def _name(path: tuple[Any, ...]) -> str | None:
-    """None for constants. Every group's count is the same, so one name serves them all."""
+def _name(path: tuple[Any, ...]) -> str:
+    """Every group's count is the same, so one name serves them all."""
     *_, field, last = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-    if field in ("mu", "nu"):
-        return f"{field}.{last}"
-    return "count" if last == "count" else None
+    return "count" if last == "count" else f"{'mu' if field == 'trace' else field}.{last}"

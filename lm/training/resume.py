@@ -1,16 +1,23 @@
 """What may differ between a run and the command that continues it."""
 
+import platform
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from lm.config import Config
 from lm.data.store import Store, open_store
 from lm.errors import UserError, log
+from lm.training.layout import Layout
 
-_FIXED = ("model.", "optimizer.", "train.seed", "train.batch_size", "data.tokenizer")
+_FIXED = (
+    *("model.", "optimizer.", "data.tokenizer"),
+    *("train.seed", "train.batch_size", "train.sequence_length", "train.init"),
+)
 
 
 def corpus_record(store: Store) -> dict[str, Any]:
@@ -19,6 +26,24 @@ def corpus_record(store: Store) -> dict[str, Any]:
         "train_tokens": len(store.train),
         "validation_tokens": len(store.validation),
         "store": str(store.folder),
+    }
+
+
+def start_record(step: int, layout: Layout) -> dict[str, Any]:
+    """What someone who wants the same numbers again would need to know."""
+    versions = {"python": platform.python_version()}
+    for package in ("jaxlm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy"):
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return {
+        "step": step,
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": versions,
+        "devices": [device.device_kind for device in layout.devices],
+        "hosts": layout.hosts,
+        "precision": str(layout.dtype),
+        "microbatches": layout.microbatches,
+        "attention": layout.attention,
     }
 
 

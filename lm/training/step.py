@@ -1,20 +1,26 @@
-"""One training step, as a pure function of the state and one device's share of the batch."""
+"""One training step, as a pure function of the state and a share of the batch."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from lm.config import Config
 from lm.data.batches import Batch
+from lm.model.cache import KVCache
+from lm.model.decoder import Block
 from lm.model.layers import NO_DROPOUT, Dropout
 from lm.model.parameters import Parameters, assemble
+from lm.training.kernels import KERNELS
+from lm.training.layout import Layout
+from lm.training.loss import summed_cross_entropy
 from lm.training.optimizer import build_optimizer, build_schedule
+from lm.training.sharing import UNSHARED, Sharing, by_name
 
-Tree = TypeVar("Tree")
 Share = tuple[Float[Array, ""], Parameters]  # a loss and its gradients
 
 
@@ -25,42 +31,46 @@ class TrainState(NamedTuple):
 
 class StepMetrics(NamedTuple):
     loss: Float[Array, ""]
+    text_bytes: Int[Array, ""]
     gradient_norm: Float[Array, ""]
     rate_scale: Float[Array, ""]
     applied: Bool[Array, ""]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
-    """Batches are [microbatches, rows, time]. `axis` names the devices to sum over, if any."""
+    """Batches are [microbatches, rows, time]."""
 
     config: Config
-    dtype: jnp.dtype
-    axis: str | None = None
+    layout: Layout
+    token_bytes: Int[np.ndarray, " ids"]  # for each of the tokenizer's ids
+    sharing: Sharing = UNSHARED
 
     def train(
         self, state: TrainState, batch: Batch, step: Int[Array, ""]
     ) -> tuple[TrainState, StepMetrics]:
+        settings, sharing = self.config.optimizer, self.sharing
         loss, gradients = self.gradients(state.parameters, batch, step)
-        updates, optimizer = build_optimizer(self.config.optimizer).update(
-            gradients, state.optimizer, state.parameters
+        norm = sharing.norm(gradients)
+        if settings.clip_norm:
+            gradients = optax.tree.scale(jnp.minimum(1, settings.clip_norm / norm), gradients)
+
+        old = TrainState(by_name(sharing.part, state.parameters), state.optimizer)
+        updates, optimizer = build_optimizer(settings, sharing).update(
+            gradients, old.optimizer, old.parameters
         )
-        scale = jnp.asarray(
-            build_schedule(self.config.optimizer, self.config.train.steps)(step - 1)
-        )
-        parameters = optax.apply_updates(state.parameters, optax.tree.scale(scale, updates))
+        scale = jnp.asarray(build_schedule(settings, self.config.train.steps)(step - 1))
+        parameters = optax.apply_updates(old.parameters, optax.tree.scale(scale, updates))
 
         # One bad batch must not poison the weights, or the optimizer's running averages.
-        norm = optax.tree.norm(gradients)
         applied = jnp.isfinite(loss) & jnp.isfinite(norm)
-        state = optax.tree.where(applied, TrainState(parameters, optimizer), state)
-        return state, StepMetrics(loss, norm, scale, applied)
+        new = optax.tree.where(applied, TrainState(parameters, optimizer), old)
+        state = TrainState(by_name(sharing.whole, new.parameters), new.optimizer)
+        return state, StepMetrics(loss, self._text_bytes(batch), norm, scale, applied)
 
-    def gradients(
-        self, parameters: Parameters, batch: Batch, step: Int[Array, ""]
-    ) -> tuple[Float[Array, ""], Parameters]:
+    def gradients(self, parameters: Parameters, batch: Batch, step: Int[Array, ""]) -> Share:
         """Of the mean loss over the scored tokens of the whole batch, however it is divided."""
-        tokens = self._total(batch.scored.sum())
+        tokens = self.sharing.total(batch.scored.sum())
         step_key = jax.random.fold_in(jax.random.key(self.config.train.seed), step)
 
         @jax.value_and_grad
@@ -73,27 +83,48 @@ class Step:
             return optax.tree.add(total, share_of_loss(parameters, micro)), None
 
         if len(batch.rows) == 1:  # No loop and no second copy of the gradients.
-            share: Share = share_of_loss(parameters, jax.tree.map(lambda x: x[0], batch))
+            loss, gradients = share_of_loss(parameters, jax.tree.map(lambda x: x[0], batch))
         else:
             zero = (jnp.zeros(()), optax.tree.zeros_like(parameters))
-            share, _ = jax.lax.scan(accumulate, zero, batch)
-        return self._total(share)
+            (loss, gradients), _ = jax.lax.scan(accumulate, zero, batch)
+        return self.sharing.total(loss), by_name(self.sharing.total_part, gradients)
 
-    def evaluate(self, parameters: Parameters, batch: Batch) -> Float[Array, ""]:
-        """The loss summed over the scored tokens."""
+    def evaluate(self, parameters: Parameters, batch: Batch) -> tuple[Array, Array, Array]:
+        """The summed loss of the scored tokens, their number, and the bytes that they spell."""
         losses = jax.lax.map(lambda micro: self._summed_loss(parameters, micro, NO_DROPOUT), batch)
-        return self._total(jnp.sum(losses))
+        loss, tokens = self.sharing.total((jnp.sum(losses), jnp.sum(batch.scored)))
+        return loss, tokens, self._text_bytes(batch)
+
+    def _text_bytes(self, batch: Batch) -> Int[Array, ""]:
+        lengths = jnp.asarray(self.token_bytes)[batch.targets]
+        return self.sharing.total(jnp.where(batch.scored, lengths, 0).sum())
 
     def _summed_loss(
         self, parameters: Parameters, batch: Batch, dropout: Dropout
     ) -> Float[Array, ""]:
-        logits = assemble(self.config.model, parameters, self.dtype)(
-            jnp.asarray(batch.inputs), dropout
+        decoder = assemble(self.config.model, parameters, self.layout.dtype)
+        x = decoder.transform(jnp.asarray(batch.inputs), dropout, self._run_block)
+        x = decoder.final_norm(self.sharing.by_rows(x)).astype(self.layout.dtype)
+        return summed_cross_entropy(
+            x.reshape(*batch.inputs.shape, -1),
+            decoder.output_table,
+            jnp.asarray(batch.targets),
+            jnp.asarray(batch.scored),
+            real_ids=len(self.token_bytes),
+            padded_ids=self.layout.padded_ids,
+            chunks=self.layout.loss_chunks,
+            sharing=self.sharing,
         )
-        losses = optax.softmax_cross_entropy_with_integer_labels(
-            logits.reshape(batch.targets.size, -1), batch.targets.ravel()
-        )
-        return jnp.where(batch.scored.ravel(), losses, 0).sum()
 
-    def _total(self, share: Tree) -> Tree:
-        return share if self.axis is None else jax.lax.psum(share, self.axis)  # type: ignore[no-any-return]
+    def _run_block(
+        self, block: Block, x: Array, positions: Array, mask: Array, dropout: Dropout
+    ) -> tuple[Array, KVCache]:
+        attend = KERNELS[self.layout.attention]
+        if self.layout.attention != "plain":
+            attend = self.sharing.on_each_device(attend)
+
+        def run(block: Block, x: Array) -> tuple[Array, KVCache]:
+            return block(self.sharing.by_rows(x), positions, mask, None, dropout, attend)
+
+        # Rematerialised, a block keeps only its input, and is run again for its gradients.
+        return jax.checkpoint(run)(block, x) if self.layout.remat else run(block, x)

@@ -1,16 +1,30 @@
+import json
 import shutil
 import signal
-import time
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import lm
+from lm.storage import checkpoints
 from lm.storage.run import RunFolder
 from lm.training import loop, parallel
+from lm.training.monitor import Monitor
 from tests import reference
-from tests.helpers import QUICK, as_arguments, finish, prose, read_rows, start, write
+from tests.helpers import (
+    QUICK,
+    as_arguments,
+    column,
+    finish,
+    prose,
+    saved,
+    start,
+    wait_for_steps,
+    write,
+)
+from tests.helpers import train_quickly as train
 
 
 @pytest.fixture(autouse=True)
@@ -18,23 +32,8 @@ def corpus():
     return write("corpus.txt", prose(150))
 
 
-def train(out="run", stop_at=None, devices=1, **changes):
-    overrides = QUICK | {key.replace("__", "."): value for key, value in changes.items()}
-    return lm.train(
-        data="corpus.txt", out=out, overrides=overrides, stop_at=stop_at, devices=devices
-    )
-
-
-def saved(run):
-    return RunFolder(Path(run)).load_newest(["parameters", "optimizer"])
-
-
 def snapshot(run):
     return {path: path.read_bytes() for path in Path(run).rglob("*") if path.is_file()}
-
-
-def column(run, name):
-    return [row.get(name) for row in read_rows(Path(run) / "metrics.jsonl")]
 
 
 def test_a_run_learns_and_logs_each_step(trained_run):
@@ -53,6 +52,7 @@ def test_the_validation_loss_covers_the_last_tenth_on_any_devices(corpus):
     windows = [held[n : n + 17] for n in range(0, len(held) - 1, 16)]
     expected = -np.concatenate([reference.logprobs(config, parameters, w) for w in windows])
     assert run.val_loss == pytest.approx(expected.mean(), abs=1e-5)
+    assert column("run", "val_bits_per_byte")[-1] == pytest.approx(expected.mean() / np.log(2))
     assert column("run", "val_tokens") == [None, None, None, len(held) - 1, None, len(held) - 1]
 
 
@@ -71,11 +71,87 @@ def test_resuming_in_a_new_process_is_bit_exact_across_an_epoch(capsys):
     np.testing.assert_equal(saved("parts"), saved("whole"))
 
 
-def test_a_run_moves_to_another_folder_and_device_count():
+def test_a_run_killed_during_its_saves_ends_with_the_same_bits():
+    settings = {"model.dropout": 0.1, "train.steps": 30, "train.eval_every": 4}
+    train("whole", **settings)
+    arguments = as_arguments(QUICK | settings | {"checkpoint.every": 1, "checkpoint.keep": 1})
+    for steps in (5, 13):
+        process = start("train.py", *arguments, "--data", "corpus.txt", "--out", "killed")
+        wait_for_steps(process, "killed", steps)
+        while process.poll() is None and not list(Path("killed").glob("checkpoints/.*finished")):
+            pass
+        process.kill()
+        finish(process, status=-signal.SIGKILL)
+    train("killed", **settings)
+    for name in ("step", "loss", "val_loss"):
+        assert column("killed", name) == column("whole", name)
+    np.testing.assert_equal(saved("killed"), saved("whole"))
+
+
+def test_a_run_moves_to_another_folder_mode_and_device_count():
     expected = train("one").val_loss
-    train("my runs/é", stop_at=3, devices=4)
+    train("my runs/é", stop_at=2, devices=4, parallel__shard_optimizer=True)
     shutil.move("my runs/é", "moved")
+    train("moved", stop_at=4, devices=4, parallel__mode="mesh", parallel__tensor=2)
     assert train("moved", devices=2).val_loss == pytest.approx(expected, abs=1e-4)
+    starts = json.loads(Path("moved/config.json").read_text())["starts"]
+    assert [(s["step"], len(s["devices"])) for s in starts] == [(0, 4), (2, 4), (4, 2)]
+    assert starts[0]["versions"]["numpy"] == np.__version__
+
+
+def test_training_goes_on_during_a_save_and_saves_by_the_clock(monkeypatch):
+    write_checkpoint, record, seen_step_4 = RunFolder.save, Monitor.record_step, threading.Event()
+
+    def slow_save(self, *arguments):
+        assert seen_step_4.wait(60)
+        write_checkpoint(self, *arguments)
+
+    def noting(self, step, metrics):
+        record(self, step, metrics)
+        if step == 4:
+            seen_step_4.set()
+
+    monkeypatch.setattr(RunFolder, "save", slow_save)
+    monkeypatch.setattr(Monitor, "record_step", noting)
+    train(checkpoint__every=2)
+    train("timed", checkpoint__minutes=1e-9, checkpoint__keep=9)
+    assert RunFolder(Path("timed")).steps() == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_save_that_fails_is_reported_and_leaves_the_one_before(monkeypatch):
+    write_json = checkpoints.write_json
+
+    def full_at_the_second(path, value):
+        if ".4." in path.parent.name:
+            raise OSError(28, "No space left on device")
+        write_json(path, value)
+
+    monkeypatch.setattr(checkpoints, "write_json", full_at_the_second)
+    with pytest.raises(lm.UserError, match="No space"):
+        train(checkpoint__every=2, checkpoint__keep=1)
+    assert saved("run")[0] == 2
+
+
+def test_the_best_is_kept_and_early_stopping_returns_to_it(monkeypatch):
+    validate, losses = loop.Trainer.validate, {2: 3.0, 4: 1.0, 6: 2.0, 8: 1.5, 10: 0.5}
+    monkeypatch.setattr(
+        loop.Trainer,
+        "validate",
+        lambda self, n: validate(self, n) | {"val_loss": losses[self.step]},
+    )
+    settings = {"train.steps": 10, "train.eval_every": 2, "checkpoint.keep": 1}
+    train(stop_at=6, train__patience=2, **settings)
+    run = train(train__patience=2, **settings)
+    assert run == lm.Run(Path("run"), step=8, val_loss=1.0, best_step=4)
+    assert RunFolder(run.path).steps() == [4, 8]
+    scores = [
+        lm.load(f"run/{part}").score([("a", "b")])
+        for part in ("", "checkpoints/4", "checkpoints/8")
+    ]
+    assert scores[0] == scores[1] != scores[2]
+    assert train(train__patience=2, **settings) == run
+    assert train(train__patience=3, **settings) == lm.Run(Path("run"), step=10, val_loss=0.5)
+    assert RunFolder(run.path).steps() == [10]
 
 
 def test_a_different_run_is_refused_and_a_longer_one_continues(corpus, capsys):
@@ -121,23 +197,24 @@ def test_a_damaged_checkpoint_is_passed_over_and_never_written_over(capsys):
     assert snapshot("run") == before
 
 
-def test_the_last_step_is_saved_before_it_is_evaluated(monkeypatch):
+@pytest.mark.parametrize("steps", [3, 9])
+def test_an_evaluation_that_fails_loses_no_step(monkeypatch, steps):
     monkeypatch.setattr(loop, "validation_batches", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        train(train__steps=3, checkpoint__every=1000)
+        train(train__steps=steps, train__eval_every=3, checkpoint__every=1000)
     assert saved("run")[0] == 3 and column("run", "step") == [1, 2, 3]
 
 
 @pytest.mark.parametrize("bad_steps", [{5}, set(range(5, 20))], ids=["once", "repeatedly"])
 def test_non_finite_steps(monkeypatch, bad_steps):
-    split, calls = parallel.DataParallel.split, []
+    split, calls = parallel.Parallel.split, []
 
     def poisoned(self, batch):
         calls.append(batch)
         batch = batch._replace(inputs=batch.inputs + 999) if len(calls) in bad_steps else batch
         return split(self, batch)
 
-    monkeypatch.setattr(parallel.DataParallel, "split", poisoned)
+    monkeypatch.setattr(parallel.Parallel, "split", poisoned)
     if len(bad_steps) > 1:
         with pytest.raises(lm.UserError, match=r"diverged.*lower learning"):
             train(train__steps=20, checkpoint__every=6)
@@ -147,18 +224,17 @@ def test_non_finite_steps(monkeypatch, bad_steps):
     assert all(np.isfinite(array).all() for array in saved("run")[1]["parameters"].values())
 
 
-def test_sigterm_saves_and_the_folder_is_locked_meanwhile():
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, -15), (signal.SIGINT, 130)])
+def test_a_signal_saves_and_the_folder_is_locked_meanwhile(sent, status):
     arguments = as_arguments(QUICK | {"train.steps": 10**6, "checkpoint.every": 10**6})
     process = start("train.py", *arguments, "--data", "corpus.txt", "--out", "run")
-    metrics = Path("run/metrics.jsonl")
     try:
-        while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
-            time.sleep(0.1)
+        wait_for_steps(process, "run", 1)
         with pytest.raises(lm.UserError, match="Another command"):
             train()
     finally:
-        process.terminate()
-    _, err = finish(process, status=-signal.SIGTERM)
+        process.send_signal(sent)
+    _, err = finish(process, status)
     assert f"saved at step {saved('run')[0]}" in err
     assert column("run", "step")[-1] == saved("run")[0]
 

@@ -1,0 +1,76 @@
+"""Samples and zero-shot scores during training, through the same engine as afterwards."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from lm import hosts
+from lm.api.evaluation import evaluate
+from lm.api.model import Model
+from lm.config import Config
+from lm.errors import log
+from lm.inference.engine import Engine
+from lm.model.parameters import assemble
+from lm.storage.checkpoints import Arrays
+from lm.storage.metrics import MetricsLog
+from lm.storage.run import RunFolder
+from lm.tokenizer.core import Tokenizer
+from lm.training.layout import Layout
+from lm.training.monitor import Inspection
+from lm.zeroshot.datasets import DEMO_FOLDER, load_benchmarks
+from lm.zeroshot.task import Options
+from lm.zeroshot.tasks import find_task
+
+
+def check_tasks(config: Config) -> None:
+    """A task with no data is refused now, and not at its first turn."""
+    tasks = [find_task(name) for name in config.log.tasks]
+    load_benchmarks(tasks, Options(), _data_dir(config), config.log.tasks_limit)
+
+
+def _data_dir(config: Config) -> Path | None:
+    name = config.log.data_dir
+    return None if name is None else DEMO_FOLDER if name == "demo" else Path(name).expanduser()
+
+
+def sample_text(model: Model, prompt: str) -> str:
+    """With a fixed seed, so that samples from different steps can be compared."""
+    return model.generate(prompt, max_tokens=min(120, model.context * 3 // 4), top_k=40, seed=0)
+
+
+def inspections(
+    config: Config, layout: Layout, tokenizer: Tokenizer, run: RunFolder, last_saved: int
+) -> list[Inspection]:
+    settings, prompt = config.log, config.train.sample_prompt
+    has_samples = hosts.is_first() and (settings.sample_every or run.samples.exists())
+    samples = MetricsLog(run.samples if has_samples else None, last_saved)
+
+    def model_of(parameters: Arrays) -> Model:
+        device = layout.devices[0]
+        decoder = assemble(config.model, jax.device_put(dict(parameters), device), layout.dtype)
+        return Model(run.path.name, Engine(decoder, tokenizer, [device]))
+
+    def sample(step: int, parameters: Arrays) -> Mapping[str, Any]:
+        text = sample_text(model_of(parameters), prompt)
+        samples.record({"step": step, "prompt": prompt, "text": text})
+        log.info("Step %d samples: %r", step, prompt + text)
+        return {}
+
+    def score(step: int, parameters: Arrays) -> Mapping[str, Any]:
+        results = evaluate(
+            model_of(parameters),
+            settings.tasks,
+            limit=settings.tasks_limit,
+            data_dir=_data_dir(config),
+            baselines=False,
+        )
+        for result in results:
+            first = next(iter(result["metrics"].items()), None)
+            outcome = f"{first[0]} {first[1] or 0:.2f}" if first else result["not_run"]
+            log.info("Step %d on %s: %s", step, result["task"], outcome)
+        return {f"{r['task']}/{name}": v for r in results for name, v in r["metrics"].items()}
+
+    wanted = [(settings.sample_every, sample), (settings.tasks_every * bool(settings.tasks), score)]
+    return [(every, inspection) for every, inspection in wanted if every]

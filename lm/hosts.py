@@ -1,0 +1,105 @@
+"""Several hosts: joining them with `jax.distributed`, and checking that they agree."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Sequence
+from glob import glob
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from lm.errors import UserError, log
+from lm.files import digest
+
+
+def connect(
+    coordinator: str | None, hosts: int | None, host_id: int | None, heartbeat_seconds: int
+) -> None:
+    """Joins the hosts that are named, or else a Slurm job's or TPU pod's, before JAX computes."""
+    options = _given(coordinator, hosts, host_id)
+    if jax.distributed.is_initialized() or not (options or _is_slurm_job() or _is_tpu_pod()):
+        return
+    log.info("Waiting for the other hosts.")
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    try:
+        jax.distributed.initialize(
+            **options,
+            heartbeat_timeout_seconds=heartbeat_seconds,
+            shutdown_timeout_seconds=heartbeat_seconds,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"Could not join the other hosts: {error}") from None
+
+
+def _given(coordinator: str | None, hosts: int | None, host_id: int | None) -> dict[str, Any]:
+    if coordinator is None and hosts is None and host_id is None:
+        return {}
+    if coordinator is None or hosts is None or host_id is None:
+        raise UserError("Give --coordinator, --hosts and --host-id together.")
+    address = re.fullmatch(r"\[?([^/\s]+?)\]?:(\d{1,5})", coordinator)
+    if not address or not 0 < int(address[2]) < 65536:
+        raise UserError(f"--coordinator should be host 0's ADDRESS:PORT, not {coordinator}.")
+    if not 0 <= host_id < hosts:
+        raise UserError(f"--host-id must be from 0 to --hosts minus 1, not {host_id} of {hosts}.")
+    return {
+        "coordinator_address": coordinator,
+        "num_processes": hosts,
+        "process_id": host_id,
+        "cluster_detection_method": "deactivate",
+        # A host's own name may resolve to loopback, so with a name it listens everywhere.
+        "coordinator_bind_address": coordinator if _is_address(address[1]) else None,
+    }
+
+
+def _is_address(host: str) -> bool:
+    try:
+        return bool(host == "localhost" or ipaddress.ip_address(host))
+    except ValueError:
+        return False
+
+
+def _is_slurm_job() -> bool:
+    """Only `srun` sets this. A batch script that runs one Python has no others to wait for."""
+    return os.environ.get("SLURM_STEP_NUM_TASKS", "1") not in ("", "1")
+
+
+def _is_tpu_pod() -> bool:
+    if os.environ.get("JAX_PLATFORMS") == "cpu" or not find_spec("libtpu"):
+        return False
+    if "TPU_WORKER_HOSTNAMES" in os.environ:
+        return "," in os.environ["TPU_WORKER_HOSTNAMES"]
+    return bool(glob("/dev/accel[0-9]*") or glob("/dev/vfio/[0-9]*"))
+
+
+def is_first() -> bool:
+    """Whether this is the host that writes."""
+    return jax.process_index() == 0
+
+
+def all_devices(local: Sequence[Any]) -> list[Any]:
+    """As many devices of each host as `local` has, host by host."""
+    agree("how many devices each has", len(local))
+    by_host = (jax.local_devices(host) for host in range(jax.process_count()))
+    return [device for devices in by_host for device in devices[: len(local)]]
+
+
+def gather(values: Sequence[int]) -> np.ndarray:
+    """Each host's values, as rows. It returns only when all hosts have called it."""
+    row = np.array([values], np.int32)
+    if jax.process_count() == 1:
+        return row
+    return np.asarray(multihost_utils.process_allgather(row, tiled=True))
+
+
+def wait_for_all() -> None:
+    gather([0])
+
+
+def agree(subject: str, value: object, advice: str = "Start each with the same command.") -> None:
+    hashes = gather([int(digest(value)[:7], 16)])[:, 0]
+    if others := np.flatnonzero(hashes != hashes[0]).tolist():
+        raise UserError(f"Hosts 0 and {others[0]} differ in {subject}. {advice}")

@@ -1,0 +1,31 @@
+"""Starting from another model: its shape and tokenizer replace those in the settings."""
+
+from collections.abc import Collection
+
+from lm.config import Config, ModelConfig
+from lm.errors import UserError
+from lm.storage.checkpoints import Arrays
+from lm.storage.models import StoredModel
+
+
+def adopt_shape(config: Config, shape: ModelConfig, asked: Collection[str]) -> Config:
+    """`asked` has the keys that the user set. Only dropout and a shorter context may differ."""
+    ours, init = config.flat(), config.train.init
+    theirs = {f"model.{key}": value for key, value in shape.model_dump().items()}
+    theirs |= {"model.dropout": config.model.dropout, "data.tokenizer": init}
+    if "model.context" in asked and config.model.context <= shape.context:
+        theirs["model.context"] = config.model.context
+    for key in asked:
+        if key in theirs and ours[key] != theirs[key]:
+            raise UserError(
+                f"{key} is {ours[key]}, but --init takes it from {init}, where it is "
+                f"{'its own' if key == 'data.tokenizer' else theirs[key]}. Leave it out."
+            )
+    return config.changed(theirs)
+
+
+def initial_weights(model: StoredModel, config: Config) -> Arrays:
+    weights = dict(model.read_parameters())
+    if "positions.embedding" in weights:
+        weights["positions.embedding"] = weights["positions.embedding"][: config.model.context]
+    return weights

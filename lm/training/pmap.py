@@ -1,0 +1,112 @@
+"""Data parallelism with `jax.pmap`: every device holds the whole model and some of the rows.
+
+With `parallel.shard_optimizer`, each also updates only its own part of every parameter, and keeps
+only that part's running averages (ZeRO stage 1, Rajbhandari et al. 2020).
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int
+
+from lm.config import Config
+from lm.data.batches import Batch
+from lm.model.parameters import Parameters
+from lm.training.layout import Layout
+from lm.training.optimizer import map_state
+from lm.training.parallel import Parallel, Wishes, parameter_of
+from lm.training.sharing import Sharing, Tree
+from lm.training.step import Step, StepMetrics, TrainState
+
+AXIS = "devices"
+
+
+class AcrossDevices(Sharing):
+    def __init__(self, splits: Mapping[str, int]):
+        self.splits = splits  # by parameter, the axis along which it is cut, if it is
+
+    def total(self, share: Tree) -> Tree:
+        return jax.lax.psum(share, AXIS)  # type: ignore[no-any-return]
+
+    def part(self, name: str, whole: Array) -> Array:
+        if (axis := self.splits.get(name)) is None:
+            return whole
+        size = whole.shape[axis] // jax.lax.axis_size(AXIS)
+        return jax.lax.dynamic_slice_in_dim(whole, jax.lax.axis_index(AXIS) * size, size, axis)
+
+    def whole(self, name: str, part: Array) -> Array:
+        axis = self.splits.get(name)
+        return part if axis is None else _join(part, axis)
+
+    def total_part(self, name: str, share: Array) -> Array:
+        if (axis := self.splits.get(name)) is None:
+            return self.total(share)
+        return jnp.asarray(jax.lax.psum_scatter(share, AXIS, scatter_dimension=axis, tiled=True))
+
+    def norm(self, parts: Parameters) -> Float[Array, ""]:
+        cut = [leaf for name, leaf in parts.items() if name in self.splits]
+        uncut = [leaf for name, leaf in parts.items() if name not in self.splits]
+        squares = partial(optax.tree.norm, squared=True)
+        return jnp.sqrt(self.total(squares(cut)) + squares(uncut))
+
+
+def _join(part: Array, axis: int) -> Array:
+    return jnp.asarray(jax.lax.all_gather(part, AXIS, axis=axis, tiled=True))
+
+
+class Pmap(Parallel):
+    def __init__(self, config: Config, layout: Layout, token_bytes: Int[np.ndarray, " ids"]):
+        super().__init__(config, layout)
+        count, splits = len(layout.devices), {}
+        for name, leaf in self.outline.parameters.items():
+            axes = [axis for axis, size in enumerate(leaf.shape) if size % count == 0]
+            if axes and count > 1 and config.parallel.shard_optimizer:
+                splits[name] = axes[0]
+        self._splits = splits
+        self.step = Step(config, layout, token_bytes, AcrossDevices(splits))
+
+        def train(state: TrainState, batch: Batch, step: Array, wishes: Array) -> tuple[Any, ...]:
+            return *self.step.train(state, batch, step), jax.lax.pmax(wishes, AXIS)
+
+        # What all devices hold alike has no device axis: they all sum the same gradients.
+        cut = map_state(lambda n, _: None if self._axis(n) is None else 0, self.outline.optimizer)
+        state: Any = TrainState(None, cut)  # type: ignore[arg-type]
+        pmap = partial(jax.pmap, axis_name=AXIS, devices=layout.devices)
+        self.compiled = pmap(
+            train, in_axes=(state, 0, None, 0), out_axes=(state, None, None), donate_argnums=0
+        )
+        self.evaluate = pmap(self.step.evaluate, in_axes=(None, 0), out_axes=None)
+        self._to_devices = pmap(lambda placed, _: placed, in_axes=(state, 0), out_axes=state)
+        self._joined = pmap(_join, static_broadcasted_argnums=1, out_axes=None)
+
+    def train(
+        self, state: TrainState, batch: Batch, step: int, wishes: Wishes
+    ) -> tuple[TrainState, StepMetrics, Array]:
+        each = np.tile(wishes, (len(self.local), 1))
+        return self.compiled(state, batch, np.int32(step), each)  # type: ignore[no-any-return]
+
+    def _axis(self, name: str) -> int | None:
+        """Along which an entry of the optimizer's state is cut."""
+        return self._splits.get(parameter_of(name))
+
+    def _place(self, state: TrainState) -> TrainState:
+        def local_parts(name: str, whole: np.ndarray) -> np.ndarray:
+            if (axis := self._axis(name)) is None:
+                return whole
+            parts = np.split(whole, len(self.layout.devices), axis)
+            return np.stack([parts[n] for n in self.local])
+
+        state = TrainState(
+            jax.device_get(state.parameters), map_state(local_parts, state.optimizer)
+        )
+        return self._to_devices(state, np.zeros(len(self.local)))  # type: ignore[no-any-return]
+
+    def _gather(self, name: str, leaf: Array) -> Array:
+        if name in self.outline.parameters or (axis := self._axis(name)) is None:
+            return leaf
+        return self._joined(leaf, axis)  # type: ignore[no-any-return]

@@ -1,0 +1,178 @@
+"""The GPU and TPU paths: lowered or interpreted on a CPU, and run for real if there is a GPU."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from lm import devices
+from lm.config import Config, load_config
+from lm.data.batches import Batch
+from lm.errors import UserError
+from lm.model.attention import attend, causal_mask
+from lm.training import kernels
+from lm.training.loop import NO_WISHES
+from tests.helpers import MODERN, make_parallel, random_parameters
+
+H100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 PCIe", compute_capability="9.0")
+T4 = SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5")
+TPU = SimpleNamespace(platform="tpu", device_kind="TPU v4")
+
+
+@pytest.fixture
+def gpu():
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU: make test-gpu")
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "expected", "reason"),
+    [
+        (H100, {}, "cudnn", "allow"),
+        (H100, {"model.head_size": 256}, "cudnn", "allow"),
+        (H100, {"model.head_size": 12}, "plain", "multiple of 8"),
+        (H100, {"model.context": 99}, "plain", "even"),
+        (H100, {"model.dropout": 0.1}, "plain", "dropout"),
+        (H100, {"train.precision": "float32"}, "plain", "bfloat16"),
+        (H100, {"train.deterministic": True}, "plain", "deterministic"),
+        (T4, {}, "plain", "A100"),
+        (TPU, {}, "splash", "allow"),
+        (TPU, {"model.context": 64}, "plain", "128"),
+    ],
+)
+def test_the_choice_of_attention(device, settings, expected, reason):
+    config = Config().changed(settings)
+    dtype = devices.compute_dtype(config.train.precision, device.platform)
+    name, why = kernels.choose_attention(config, device, dtype)
+    assert name == expected and reason in why
+    if name == "plain":
+        forced = config.changed({"train.attention": "splash" if device is TPU else "cudnn"})
+        with pytest.raises(UserError, match=reason):
+            kernels.choose_attention(forced, device, dtype)
+
+
+@pytest.mark.parametrize(
+    ("platform", "attention", "calls"),
+    [("cuda", "cudnn", "__cudnn$fmhaSoftmaxBackward"), ("tpu", "splash", "tpu_custom_call")],
+)
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [
+        ("gpt2-124m", {"parallel.shard_optimizer": True}),
+        ("fast-124m", {"parallel.mode": "mesh", "parallel.tensor": 2, "train.remat": True}),
+    ],
+)
+def test_the_whole_124m_step_lowers(monkeypatch, platform, attention, calls, preset, settings):
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
+    settings = settings | {"train.precision": "bfloat16", "train.microbatches": 4}
+    config = load_config(preset, settings | {"model.vocab_size": 50257})
+    parallel = make_parallel(config, 4, 50257, attention=attention, padded_ids=50304)
+    ids = np.zeros((512, 1024), np.int32)
+    batch = parallel.split(Batch(ids, ids, ids == 0, np.arange(512, dtype=np.int32)))
+    state = parallel.outline
+    if config.parallel.mode == "pmap":  # Its optimizer's state is in parts.
+        place = parallel._to_devices
+        parallel._to_devices = partial(jax.eval_shape, place)
+        state = parallel.start({n: np.zeros(s.shape, "f4") for n, s in state.parameters.items()})
+    traced = jax.jit(parallel.compiled).trace(state, batch, np.int32(1), np.zeros((4, 2), np.int32))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert calls in text
+    rows = parallel.layout.rows * (1 if config.parallel.mode == "pmap" else parallel.layout.shares)
+    chunk = rows * 1024 // parallel.layout.loss_chunks
+    assert f"<{chunk}x50304xf32>" in text and f"<{rows * 1024}x50304x" not in text
+
+
+def compare_with_plain(kernel, dtype, tolerance):
+    q, k, v, weights = (
+        jax.random.normal(jax.random.key(n), (2, heads, 256, 64)).astype(dtype)
+        for n, heads in enumerate((4, 2, 2, 4))
+    )
+
+    def output_and_gradients(function, *inputs):
+        output, backward = jax.vjp(lambda *qkv: function(*qkv, causal_mask(256)), *inputs)
+        return output, *backward(weights.astype(output.dtype))
+
+    with jax.default_matmul_precision("highest"):
+        expected = output_and_gradients(attend, *(x.astype("float32") for x in (q, k, v)))
+    found = jax.jit(partial(output_and_gradients, kernel))(q, k, v)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours.astype("float32"), theirs, atol=tolerance, rtol=tolerance)
+
+
+def test_splash_equals_plain_attention_when_interpreted():
+    compare_with_plain(partial(kernels.splash_attend, interpret=True), jnp.float32, 1e-4)
+
+
+def test_cudnns_arguments_give_plain_attention_in_jaxs_own_version(monkeypatch):
+    original = jax.nn.dot_product_attention
+
+    def without_cudnn(*arguments, implementation, **options):
+        return original(*arguments, implementation="xla", **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", without_cudnn)
+    compare_with_plain(kernels.cudnn_attend, jnp.float32, 1e-4)
+
+
+@pytest.mark.gpu
+def test_cudnn_equals_plain_attention(gpu):
+    compare_with_plain(kernels.cudnn_attend, jnp.bfloat16, 5e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "fast",
+    [
+        {"train.attention": "cudnn"},
+        {"train.loss_chunks": 4},
+        {"train.remat": True},
+        {"train.attention": "cudnn", "parallel.mode": "mesh", "train.remat": True},
+    ],
+    ids=",".join,
+)
+def test_each_fast_path_gives_the_plain_steps_gradients(gpu, fast):
+    ids = np.random.default_rng(0).integers(257, size=(8, 65)).astype(np.int32)
+    batch = Batch(ids[:, :-1], ids[:, 1:], ids[:, 1:] >= 0, np.arange(8, dtype=np.int32))
+    plain = Config(model=MODERN).changed(
+        {"model.head_size": 16, "train.batch_size": 8, "train.attention": "plain"}
+    )
+
+    def step(config):
+        parallel = make_parallel(config, jax.device_count())
+        start = parallel.start(random_parameters(config.model))
+        state, metrics, _ = parallel.train(start, parallel.split(batch), 1, NO_WISHES)
+        averages = parallel.fetch(state)["optimizer"]
+        return float(metrics.loss), [v for name, v in averages.items() if name.startswith("mu.")]
+
+    (loss, found), (expected_loss, expected) = step(plain.changed(fast)), step(plain)
+    assert loss == pytest.approx(expected_loss, rel=1e-2)
+    assert optax.tree.norm(optax.tree.sub(found, expected)) < 0.05 * optax.tree.norm(expected)
+
+
+def test_xla_knows_the_deterministic_flags(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=3")
+    devices.make_deterministic()
+    assert "deterministic" in os.environ["XLA_FLAGS"]
+    code = "import jax; print(jax.device_count('cpu'))"  # An unknown flag would kill it.
+    found = subprocess.check_output(
+        [sys.executable, "-c", code], env=os.environ | {"JAX_PLATFORMS": "cpu"}
+    )
+    assert found.strip() == b"3"
+
+
+def test_an_unused_gpu_gets_a_warning(monkeypatch, tmp_path, capsys):
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for gpus, warns in ((tmp_path / "none", False), (tmp_path, True)):
+        monkeypatch.setattr(devices, "_NVIDIA_GPUS", gpus)
+        devices.local_devices()
+        assert ("EXTRAS=cuda12" in capsys.readouterr().err) == warns

@@ -1,0 +1,54 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+from lm.config import OptimizerConfig
+from lm.training.optimizer import build_optimizer, build_schedule
+from tests.helpers import MODERN, random_parameters
+
+MODEL = MODERN.model_copy(update={"layers": 1})
+PARAMETERS = random_parameters(MODEL)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"schedule": "cosine"}, [1, 0.854, 0.5, 0.146]),
+        ({"schedule": "cosine", "warmup_steps": 2, "final_fraction": 0.2}, [1 / 3, 2 / 3, 1, 0.6]),
+        ({"schedule": "cosine", "warmup_steps": 100}, [0.25, 0.5, 0.75, 1]),
+        ({"schedule": "wsd", "decay_fraction": 0.5}, [1, 1, 1, 0.5]),
+        ({"schedule": "wsd", "decay_fraction": 0}, [1, 1, 1, 1]),
+        ({"schedule": "wsd", "decay_fraction": 1, "warmup_steps": 1}, [0.5, 1, 2 / 3, 1 / 3]),
+    ],
+)
+def test_schedules(settings, expected):
+    schedule = build_schedule(OptimizerConfig(**settings), steps=4)
+    assert [float(schedule(n)) for n in range(4)] == pytest.approx(expected, abs=1e-3)
+
+
+def first_update(gradient, **settings):
+    optimizer = build_optimizer(OptimizerConfig(**settings))
+    return jax.jit(optimizer.update)(gradient, optimizer.init(PARAMETERS), PARAMETERS)
+
+
+def test_adamw_decays_only_the_blocks_matrices():
+    gradient = {name: np.sign(value) for name, value in random_parameters(MODEL, seed=1).items()}
+    updates, _ = first_update(gradient, learning_rate=0.1, embedding_multiplier=3, weight_decay=0.5)
+    for name, update in updates.items():
+        decay = 0.5 * PARAMETERS[name] * name.endswith("kernel")
+        rate = 0.3 if name == "tokens.embedding" else 0.1
+        np.testing.assert_allclose(update, -rate * (gradient[name] + decay), atol=1e-5)
+
+
+def test_muon_takes_the_matrices_as_optax_does_and_leaves_the_embeddings():
+    gradient = random_parameters(MODEL, seed=1)
+    updates, _ = first_update(gradient, name="muon")
+    matrices = {name: value for name, value in PARAMETERS.items() if name.endswith("kernel")}
+    theirs = optax.contrib.muon(0.02, beta=0.9, weight_decay=0.1)
+    expected, _ = jax.jit(theirs.update)(
+        {n: gradient[n] for n in matrices}, theirs.init(matrices), matrices
+    )
+    for name in matrices:
+        np.testing.assert_allclose(updates[name], expected[name], atol=1e-6)
+    np.testing.assert_allclose(np.abs(updates["head.embedding"]), 6e-4, rtol=0.01)

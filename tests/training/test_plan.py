@@ -1,0 +1,121 @@
+import os
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import lm
+from lm.config import Config, load_config
+from lm.data.batches import Batch
+from lm.training import layout
+from tests.helpers import GPT2, QUICK, make_parallel, prepare, prose, train_quickly, write
+
+
+@pytest.mark.parametrize(
+    ("preset", "parameters"),
+    [
+        ("gpt2-124m", 124_439_808),
+        ("gpt2-355m", 354_823_168),
+        ("gpt2-774m", 774_030_080),
+        ("gpt2-1558m", 1_557_611_200),
+    ],
+)
+def test_a_dry_run_counts_the_public_models_parameters_and_allocates_none(preset, parameters):
+    before = sum(array.nbytes for array in jax.live_arrays())
+    plan = lm.plan(preset, devices=1)
+    assert f"{parameters:,} parameters" in plan and "0.99 epochs" in plan
+    assert sum(array.nbytes for array in jax.live_arrays()) <= before + 1000
+    assert "peak" not in plan and not os.listdir() and not os.listdir(os.environ["LM_CACHE"])
+
+
+def test_a_dry_run_downloads_nothing(server):
+    server.pages["/a.txt"] = (200, {}, b"text")
+    assert "epochs unknown" in lm.plan("shakespeare", data=f"{server.url}/a.txt")
+    with pytest.raises(lm.UserError, match="dry run downloads nothing"):
+        lm.plan(init="gpt2", data=f"{server.url}/a.txt")
+    assert not os.listdir(os.environ["LM_CACHE"])
+
+
+def test_a_dry_run_foresees_the_real_plan(capsys):
+    write("corpus.txt", prose(900))
+    settings = {"data.tokenizer": "char", "train.steps": 100}
+    foreseen = lm.plan(data="corpus.txt", out="run", overrides=QUICK | settings, devices=1)
+    assert os.listdir() == ["corpus.txt"] and not os.listdir(os.environ["LM_CACHE"])
+    train_quickly(stop_at=1, **settings)
+    real = capsys.readouterr().err
+    assert all(line.replace("about 1.9", "1.9") in real for line in foreseen.splitlines()[:-1])
+    assert "would resume run at step 1" in lm.plan(
+        data="corpus.txt", out="run", overrides=QUICK | settings
+    )
+    store = prepare("corpus.txt", out="store")
+    plan = lm.plan(data="store", overrides={"train.steps": 10})
+    assert f"{10 * 12 * 128 / len(store.train):.2f} epochs" in plan
+
+
+def test_flops_follow_the_palm_papers_formula():
+    weights = 12 * 12 * 768**2 + 50257 * 768
+    config = load_config("gpt2-124m", {"model.vocab_size": 50257})
+    assert layout.flops_a_token(config) == 6 * weights + 12 * 12 * 768 * 1024
+
+
+def chosen(batch_size, rows_that_fit, remat=False):
+    config = Config(model=GPT2).changed({"train.batch_size": batch_size, "model.layers": 8})
+    fitting = config.changed(
+        {"train.batch_size": 2 * rows_that_fit, "train.microbatches": 2, "train.remat": remat}
+    )
+    needed = layout.memory_needed(fitting, layout.choose_layout(fitting, jax.devices()[:1], None))
+    return layout.choose_layout(config, jax.devices()[:1], int(needed / layout.USABLE_MEMORY) + 1)
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "rows_that_fit", "expected"), [(24, 5, (6, 4)), (23, 5, (6, 4)), (4, 9, (1, 4))]
+)
+def test_micro_batches_fit_memory_and_keep_the_batch(batch_size, rows_that_fit, expected):
+    found = chosen(batch_size, rows_that_fit)
+    assert (found.microbatches, found.rows, found.remat) == (*expected, False)
+
+
+def test_remat_comes_only_when_one_sequence_does_not_fit_and_then_a_refusal():
+    assert chosen(4, 1, remat=True).remat
+    write("corpus.txt", prose(150))
+    with pytest.raises(lm.UserError, match=r"does not fit.*train.microbatches=4"):
+        train_quickly(train__memory_gb=1e-5)
+    assert not Path("run").exists()
+    assert "6 x 4 sequences" in lm.plan(
+        data="corpus.txt", overrides={"train.batch_size": 24, "train.microbatches": 6}, devices=1
+    )
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings"),
+    [("gpt2-124m", {"train.remat": True}), ("fast-124m", {"train.microbatches": 2})],
+)
+def test_the_memory_estimate_is_near_the_compilers_own_count(preset, settings):
+    sizes = {"model.layers": 2, "model.vocab_size": 50257, "train.batch_size": 8}
+    config = load_config(preset, sizes | settings)
+    parallel = make_parallel(config, ids=50257)
+    ids = np.zeros((8, 1024), np.int32)
+    batch = jax.tree.map(lambda x: x[0], parallel.split(Batch(ids, ids, ids == 0, ids[:, 0])))
+    step = type(parallel.step)(config, parallel.layout, parallel.step.token_bytes)
+    compiled = jax.jit(step.train, donate_argnums=0).lower(parallel.outline, batch, 1).compile()
+    counted = compiled.memory_analysis()
+    ratio = layout.memory_needed(config, parallel.layout) / (
+        counted.argument_size_in_bytes + counted.temp_size_in_bytes
+    )
+    assert 1 <= ratio < 2
+
+
+def test_utilisation_is_shown_only_where_the_peak_is_known(monkeypatch, capsys):
+    from lm import devices
+    from tests.helpers import column
+
+    write("corpus.txt", prose(150))
+    monkeypatch.setitem(devices.PEAK_TFLOPS, "cpu", 1e-3)
+    train_quickly("float32")
+    assert column("float32", "utilisation") == [None] * 6
+    train_quickly(train__precision="bfloat16")
+    flops = float(re.findall(r"(\S+) FLOPs", capsys.readouterr().err)[-1]) / (6 * 4 * 16)
+    expected = column("run", "tokens_per_second")[-1] * flops / 1e9
+    assert column("run", "utilisation")[-1] == pytest.approx(expected, rel=0.01, abs=1e-4)

@@ -1,0 +1,87 @@
+import json
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lm
+from lm.api import inspections
+from lm.training import trackers
+from tests.helpers import column, prose, read_rows, train_quickly, write
+
+
+@pytest.fixture(autouse=True)
+def corpus():
+    return write("corpus.txt", prose(400))
+
+
+def test_bits_a_byte_count_the_text_that_the_tokens_spell():
+    write("val.txt", text := "the cat sat on é " * 9)
+    train_quickly(data__tokenizer="bpe:280", data__val="val.txt")
+    *_, last = read_rows("run/metrics.jsonl")
+    bits = last["val_loss"] * last["val_tokens"] / np.log(2)
+    assert last["val_bits_per_byte"] == pytest.approx(bits / len(text.encode()))
+    assert last["bits_per_byte"] < last["loss"] / np.log(2) / 2
+    assert last["muon_learning_rate"] == pytest.approx(last["learning_rate"] * 0.02 / 6e-3)
+
+
+def test_samples_tasks_and_a_trace_during_training():
+    settings = {"log.sample_every": 3, "log.tasks": "lambada", "log.tasks_every": 6}
+    run = train_quickly(log__data_dir="demo", log__profile=True, **settings)
+    samples = read_rows("run/samples.jsonl")
+    assert [sample["step"] for sample in samples] == [3, 6]
+    assert samples[-1]["text"] == inspections.sample_text(run.load(), "def")
+    [result] = lm.evaluate(run.path, "lambada", demo=True)
+    assert column("run", "lambada/perplexity") == [None] * 5 + [result["metrics"]["perplexity"]]
+    assert list(Path("run/profile").rglob("*.xplane.pb"))
+
+
+def test_a_sample_that_fails_stops_nothing(capsys):
+    run = train_quickly(data__tokenizer="char", log__sample_every=2, train__sample_prompt="Ω")
+    assert run.step == 6 and "could not look at step 2" in capsys.readouterr().err
+
+
+def test_tensorboard_gets_every_step():
+    from tensorboardX.proto.event_pb2 import Event
+
+    train_quickly(log__tensorboard=True)
+    [data], losses = [path.read_bytes() for path in Path("run/tensorboard").iterdir()], {}
+    while data:  # TFRecord: a length, a checksum, the event, a checksum
+        [length] = struct.unpack_from("<Q", data)
+        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+        losses.update((event.step, v.simple_value) for v in event.summary.value if v.tag == "loss")
+    assert losses == dict(enumerate(column("run", "loss"), start=1))
+
+
+def test_weights_and_biases_gets_every_step_offline(monkeypatch, tmp_path, server):
+    import wandb
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    settings = {"MODE": "offline", "BASE_URL": server.url, "ERROR_REPORTING": "false"}
+    settings |= {"X_DISABLE_STATS": "true", "X_DISABLE_META": "true", "SILENT": "true"}
+    for name, value in (
+        settings | {f"{d}_DIR": tmp_path for d in ("CACHE", "CONFIG", "DATA")}
+    ).items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    try:
+        train_quickly(log__wandb="project")
+    finally:
+        wandb.teardown()
+    [path] = Path("run/wandb").glob(f"offline-*/run-{Path('run/wandb-id.txt').read_text()}.wandb")
+    data, rows = path.read_bytes()[7:], []
+    while data:  # LevelDB's log: a checksum, a length, a type, the record
+        length = struct.unpack_from("<H", data, 4)[0]
+        record, data = Record.FromString(data[7 : 7 + length]), data[7 + length :]
+        rows.append(
+            {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
+        )
+    found = {row["step"]: row["loss"] for row in rows if "loss" in row}
+    assert found == dict(enumerate(column("run", "loss"), start=1))
+
+
+def test_a_missing_extra_is_named_before_any_work(monkeypatch):
+    monkeypatch.setattr(trackers, "find_spec", lambda _: None)
+    with pytest.raises(lm.UserError, match="EXTRAS=wandb"):
+        train_quickly(log__wandb="project")
+    assert not Path("run").exists()
