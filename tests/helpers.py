@@ -166,7 +166,7 @@ def start(script, *arguments, **environment):
 
 def finish(process, status=0):
     try:
-        out, err = process.communicate(timeout=600)
+        out, err = process.communicate(timeout=240)
     finally:
         process.kill()
     assert process.returncode == status, err

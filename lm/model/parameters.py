@@ -29,8 +29,11 @@ def initial_parameters(config: ModelConfig, seed: int) -> Parameters:
 
 @cache
 def _outline(config: ModelConfig, dtype: jnp.dtype) -> Decoder:
-    """A decoder with shapes in place of arrays."""
-    outline: Decoder = jax.eval_shape(lambda: Decoder(config, dtype, nnx.Rngs(0)))
+    """A decoder with shapes in place of arrays. Tracing is slow, so one block stands for all."""
+    shallow = config.model_copy(update={"layers": 1})
+    outline: Decoder = jax.eval_shape(lambda: Decoder(shallow, dtype, nnx.Rngs(0)))
+    outline.config = config
+    outline.blocks = nnx.List([outline.blocks[0]] * config.layers)
     return outline
 
 

@@ -31,7 +31,8 @@ def save_checkpoint(folder: Path, groups: Mapping[str, Arrays]) -> None:
     unfinished.parent.mkdir(parents=True, exist_ok=True)
     try:
         with _orbax() as ocp:
-            ocp.save_checkpointables(unfinished, {name: dict(a) for name, a in groups.items()})
+            save = ocp.save_checkpointables if jax.process_count() == 1 else _save_alone
+            save(unfinished, {name: dict(arrays) for name, arrays in groups.items()})
         described = {
             group: {name: _describe(array) for name, array in arrays.items()}
             for group, arrays in groups.items()
@@ -44,6 +45,20 @@ def save_checkpoint(folder: Path, groups: Mapping[str, Arrays]) -> None:
             f"Could not save {folder} ({_gist(error)}). Earlier checkpoints are intact; make room, "
             "then run the same command to resume."
         ) from None
+
+
+def _save_alone(folder: Path, groups: Mapping[str, Arrays]) -> None:
+    """Orbax's v1 save needs every host, on the devices. Its v0 does not, and v1 reads the result."""
+    import orbax.checkpoint as v0
+
+    alone = {"multiprocessing_options": v0.options.MultiprocessingOptions(active_processes={0})}
+    handler = v0.CompositeCheckpointHandler(
+        composite_options=v0.CompositeOptions(**alone),
+        **{name: v0.PyTreeCheckpointHandler(use_zarr3=True, **alone) for name in groups},
+    )
+    items = {name: v0.args.PyTreeSave(arrays) for name, arrays in groups.items()}
+    with v0.Checkpointer(handler, **alone) as checkpointer:
+        checkpointer.save(folder, args=v0.args.Composite(**items))
 
 
 def load_checkpoint(folder: Path, groups: Sequence[str]) -> dict[str, Arrays]:

@@ -103,7 +103,7 @@ def memory_needed(config: Config, layout: Layout) -> int:
     block = (16 + 2 * size) * model.width + inner / layout.tensor
     kept = 4 * model.width if layout.remat else block
     logits = 3 * 4 * layout.padded_ids / layout.tensor / layout.loss_chunks
-    return int(fixed + layout.rows * length * (model.layers * kept + 2 * block + logits))
+    return int(fixed + layout.rows * length * (model.layers * kept + 3 * block + logits))
 
 
 def flops_a_token(config: Config) -> int:

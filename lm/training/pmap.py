@@ -24,6 +24,7 @@ from lm.training.sharing import Sharing, Tree
 from lm.training.step import Step, StepMetrics, TrainState
 
 AXIS = "devices"
+Leaves = tuple[Any, ...]
 
 
 class AcrossDevices(Sharing):
@@ -55,6 +56,11 @@ class AcrossDevices(Sharing):
         return jnp.sqrt(self.total(squares(cut)) + squares(uncut))
 
 
+def _leaves(state: TrainState) -> Leaves:
+    """Across hosts, pmap hashes its axes, so they and the state must be tuples."""
+    return tuple(jax.tree.leaves(state))
+
+
 def _join(part: Array, axis: int) -> Array:
     return jnp.asarray(jax.lax.all_gather(part, AXIS, axis=axis, tiled=True))
 
@@ -70,12 +76,15 @@ class Pmap(Parallel):
         self._splits = splits
         self.step = Step(config, layout, token_bytes, AcrossDevices(splits))
 
-        def train(state: TrainState, batch: Batch, step: Array, wishes: Array) -> tuple[Any, ...]:
-            return *self.step.train(state, batch, step), jax.lax.pmax(wishes, AXIS)
+        def train(leaves: Leaves, batch: Batch, step: Array, wishes: Array) -> tuple[Any, ...]:
+            state, metrics = self.step.train(self._state(leaves), batch, step)
+            return _leaves(state), metrics, jax.lax.pmax(wishes, AXIS)
 
         # What all devices hold alike has no device axis: they all sum the same gradients.
-        cut = map_state(lambda n, _: None if self._axis(n) is None else 0, self.outline.optimizer)
-        state: Any = TrainState(None, cut)  # type: ignore[arg-type]
+        is_cut = map_state(lambda name, _: self._axis(name) is not None, self.outline.optimizer)
+        uncut: Any = dict.fromkeys(self.outline.parameters, False)
+        state = tuple(0 if cut else None for cut in _leaves(TrainState(uncut, is_cut)))
+        self._state = jax.tree.structure(self.outline).unflatten
         pmap = partial(jax.pmap, axis_name=AXIS, devices=layout.devices)
         self.compiled = pmap(
             train, in_axes=(state, 0, None, 0), out_axes=(state, None, None), donate_argnums=0
@@ -88,7 +97,8 @@ class Pmap(Parallel):
         self, state: TrainState, batch: Batch, step: int, wishes: Wishes
     ) -> tuple[TrainState, StepMetrics, Array]:
         each = np.tile(wishes, (len(self.local), 1))
-        return self.compiled(state, batch, np.int32(step), each)  # type: ignore[no-any-return]
+        leaves, metrics, agreed = self.compiled(_leaves(state), batch, np.int32(step), each)
+        return self._state(leaves), metrics, agreed
 
     def _axis(self, name: str) -> int | None:
         """Along which an entry of the optimizer's state is cut."""
@@ -104,7 +114,10 @@ class Pmap(Parallel):
         state = TrainState(
             jax.device_get(state.parameters), map_state(local_parts, state.optimizer)
         )
-        return self._to_devices(state, np.zeros(len(self.local)))  # type: ignore[no-any-return]
+        placed: TrainState = self._state(
+            self._to_devices(_leaves(state), np.zeros(len(self.local)))
+        )
+        return placed
 
     def _gather(self, name: str, leaf: Array) -> Array:
         if name in self.outline.parameters or (axis := self._axis(name)) is None:

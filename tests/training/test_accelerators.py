@@ -81,9 +81,9 @@ def test_the_whole_124m_step_lowers(monkeypatch, platform, attention, calls, pre
     batch = parallel.split(Batch(ids, ids, ids == 0, np.arange(512, dtype=np.int32)))
     state = parallel.outline
     if config.parallel.mode == "pmap":  # Its optimizer's state is in parts.
-        place = parallel._to_devices
-        parallel._to_devices = partial(jax.eval_shape, place)
+        parallel._to_devices = partial(jax.eval_shape, parallel._to_devices)
         state = parallel.start({n: np.zeros(s.shape, "f4") for n, s in state.parameters.items()})
+        state = tuple(jax.tree.leaves(state))
     traced = jax.jit(parallel.compiled).trace(state, batch, np.int32(1), np.zeros((4, 2), np.int32))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert calls in text
