@@ -23,7 +23,8 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}. Install it with `make install EXTRAS=harness`.") from None
 
-_KNOWN_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+_SAMPLING = ("top_k", "top_p", "min_p", "repetition_penalty")
+_KNOWN_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", *_SAMPLING}
 
 
 @register_model("jaxlm")
@@ -69,10 +70,10 @@ class HarnessModel(LM):  # type: ignore[misc]
     def _generation(self, index: int, prompt: str, given: dict[str, Any]) -> GenerationRequest:
         settings = normalize_gen_kwargs(given)
         for name in settings.keys() - _KNOWN_SETTINGS:
-            if (name, settings[name]) not in (("num_beams", 1), ("repetition_penalty", 1)):
+            if (name, settings[name]) != ("num_beams", 1):
                 raise UserError(f"The task sets {name}, which lm's generation does not implement.")
         temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0.0
-        sampling = Sampling(temperature, settings.get("top_k", 0), settings.get("top_p", 1.0))
+        sampling = Sampling(temperature, **{k: settings[k] for k in _SAMPLING if k in settings})
         # As the harness does, a long prompt loses its start; but it always keeps some room.
         context, wanted = self._engine.context, settings["max_gen_toks"]
         budget = wanted if wanted < context else context // 2

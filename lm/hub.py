@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from lm.errors import UserError, log
-from lm.files import cache_folder, digest, replacing
+from lm.files import cache_folder, digest, read_json, replacing
 
 MODEL_ALIASES = {
     "gpt2": "openai-community/gpt2",
@@ -23,6 +23,7 @@ MODEL_ALIASES = {
     "gpt2-xl": "openai-community/gpt2-xl",
     "distilgpt2": "distilbert/distilgpt2",
 }
+SHARD_INDEX = "model.safetensors.index.json"
 PROBE_SECONDS = 5
 DOWNLOAD_SECONDS = 30
 
@@ -103,6 +104,32 @@ def model_files(name: str, filenames: Sequence[str]) -> Path:
                 f"({reason}). {advice}"
             ) from None
     return Path(path).parent
+
+
+def model_weights(name: str) -> Path:
+    """The local folder that holds a hub model's safetensors, in one file or in shards."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(try_to_load_from_cache(MODEL_ALIASES.get(name, name), SHARD_INDEX), str):
+        try:
+            return model_files(name, ["model.safetensors"])
+        except UserError as error:
+            try:
+                model_files(name, [SHARD_INDEX])
+            except UserError:
+                raise UserError(
+                    f"{error} lm reads safetensors only, and never unpickles."
+                ) from None
+    return model_files(name, shard_names(model_files(name, [SHARD_INDEX])))
+
+
+def shard_names(folder: Path) -> list[str]:
+    index = read_json(folder / SHARD_INDEX)
+    places = index.get("weight_map") if isinstance(index, dict) else None
+    names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+    if not names or any(Path(name).name != name for name in names):
+        raise UserError(f"{folder / SHARD_INDEX} should map tensors to files in its own folder.")
+    return names
 
 
 def stream_dataset(name: str, config: str | None, split: str, advice: str) -> Any:

@@ -15,7 +15,7 @@ import numpy as np
 from lm.config import DataConfig, ModelConfig
 from lm.inference.engine import Engine
 from lm.model.parameters import assemble, parameter_shapes
-from lm.tokenizer.build import byte_tokenizer
+from lm.tokenizer.core import byte_tokenizer
 
 ROOT = Path(__file__).parent.parent
 _SIZE = {"layers": 2, "width": 32, "heads": 4, "context": 64, "vocab_size": 257}

@@ -189,7 +189,8 @@ class Builder:
 
     def _encode(self, job: list[_Chunk]) -> list[UInt32[np.ndarray, " _"]]:
         """End-of-text goes before each document, so a model also learns how documents begin."""
-        separator, encoded = np.array([self._tokenizer.end_of_text], np.uint32), []
+        separator = np.array([self._tokenizer.end_of_text, *self._tokenizer.prefix], np.uint32)
+        encoded = []
         for chunk in job:
             try:
                 ids = self._tokenizer.encode_chunk(chunk.text)
@@ -218,4 +219,4 @@ class Builder:
 
 
 def _most_tokens(chunk: _Chunk) -> int:
-    return 4 * len(chunk.text) + 1  # A character is at most four bytes, and a byte at most a token.
+    return 4 * len(chunk.text) + 2  # A character is at most four bytes, and a byte at most a token.

@@ -11,8 +11,8 @@ from lm.data.sources import HubDataset, TextSource
 from lm.data.summary import Summary, Tally
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest
-from lm.tokenizer.build import LARGEST_BPE, SMALLEST_BPE, character_tokenizer, train_bpe
-from lm.tokenizer.core import FILE_NAME, Tokenizer, chunks
+from lm.tokenizer.build import LARGEST_BPE, SMALLEST_BPE, train_bpe
+from lm.tokenizer.core import FILE_NAME, Tokenizer, character_tokenizer, chunks
 
 SAMPLE_CHARACTERS = 16_000_000  # what a BPE is trained on
 READ_FROM_FILES = 1_000_000_000  # characters of each source that the sample is drawn from

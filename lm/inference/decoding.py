@@ -12,7 +12,7 @@ import numpy as np
 from lm.inference.packing import Row, as_arrays, batches, bucket, pack
 from lm.inference.replica import Prediction, Replica
 from lm.inference.requests import FinishReason, Generation, GenerationRequest
-from lm.inference.sampling import draw
+from lm.inference.sampling import draw, penalised
 from lm.inference.text import TextStream
 from lm.tokenizer.core import Tokenizer
 
@@ -29,7 +29,7 @@ class Draft:
         self.window = list(request.prompt)  # what the model gets to see
         self.tokens: list[int] = []
         self.pieces: list[str] = []
-        self.logprob = 0.0
+        self.logprobs: list[float] = []  # of end-of-text too, if it was drawn
         self.finish_reason: FinishReason | None = None
         self.random = np.random.default_rng(request.seed)
         self._tokenizer, self._context = tokenizer, context
@@ -49,7 +49,7 @@ class Draft:
             self.window = self.window[-(self._context // 2) :]
 
     def accept(self, token: int, logprob: float) -> None:
-        self.logprob += logprob
+        self.logprobs.append(logprob)
         if token == self._tokenizer.end_of_text:
             self.finish_reason, data = "end_of_text", b""
         else:
@@ -63,7 +63,8 @@ class Draft:
 
     def result(self) -> Generation:
         assert self.finish_reason is not None
-        return Generation("".join(self.pieces), self.tokens, self.logprob, self.finish_reason)
+        text, each = "".join(self.pieces), self.logprobs[: len(self.tokens)]
+        return Generation(text, self.tokens, sum(self.logprobs), self.finish_reason, each)
 
 
 @dataclass
@@ -136,12 +137,16 @@ def decode(replica: Replica, rows: Sequence[Row[Draft]]) -> Iterator[Draft]:
 def _advance(lanes: Sequence[_Lane], prediction: Prediction) -> Iterator[Draft]:
     best, best_logprob = np.asarray(prediction.best), np.asarray(prediction.best_logprob)
     for n, lane in enumerate(lanes):
-        draft = lane.draft
-        if draft.request.sampling.temperature == 0:
+        draft, sampling = lane.draft, lane.draft.request.sampling
+        if sampling.temperature == 0 and sampling.repetition_penalty == 1:
             draft.accept(int(best[n]), float(best_logprob[n]))
         else:
             logprobs = np.asarray(prediction.logprobs)[n]  # JAX copies it to the host only once
-            token = draw(logprobs, draft.request.sampling, draft.random)
+            logits = logprobs
+            if sampling.repetition_penalty != 1:  # It depends on the logits' own signs.
+                logits = logprobs + (np.asarray(prediction.best_logit)[n] - best_logprob[n])
+                logits = penalised(logits, draft.window, sampling.repetition_penalty)
+            token = draw(logits, sampling, draft.random)
             draft.accept(token, float(logprobs[token]))
         yield draft
 

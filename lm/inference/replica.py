@@ -22,6 +22,7 @@ class Prediction(NamedTuple):
     logprobs: Float[Array, "count vocab"]
     best: Int[Array, " count"]
     best_logprob: Float[Array, " count"]
+    best_logit: Float[Array, " count"]
 
 
 _embed = jax.jit(Decoder.embed)
@@ -42,8 +43,9 @@ def _select(x: Float[Array, "tokens width"], rows: Int[Array, " n"]) -> Float[Ar
 @partial(jax.jit, static_argnames="vocab_size")
 def _predict(decoder: Decoder, x: Float[Array, "count width"], vocab_size: int) -> Prediction:
     # The model may have more rows than the tokenizer has ids; those get no probability.
-    logprobs = jax.nn.log_softmax(decoder.unembed(x)[:, :vocab_size])
-    return Prediction(logprobs, logprobs.argmax(axis=1), logprobs.max(axis=1))
+    logits = decoder.unembed(x)[:, :vocab_size]
+    logprobs = jax.nn.log_softmax(logits)
+    return Prediction(logprobs, logprobs.argmax(axis=1), logprobs.max(axis=1), logits.max(axis=1))
 
 
 @jax.jit

@@ -1,6 +1,7 @@
 """What the engine is asked, in token ids, and what it answers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,19 +13,26 @@ FinishReason = Literal["length", "stop", "end_of_text"]
 
 @dataclass(frozen=True)
 class Sampling:
-    """How the next token is drawn. Temperature 0 is greedy; top-k 0 and top-p 1 filter nothing."""
+    """How the next token is drawn. Temperature 0 is greedy; the other defaults change nothing."""
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
             raise UserError(f"The temperature must be 0 or more, not {self.temperature}.")
         if not self.top_k >= 0:
             raise UserError(f"top-k must be 0 (no filter) or more, not {self.top_k}.")
-        if not 0 <= self.top_p <= 1:
-            raise UserError(f"top-p must be from 0 to 1, not {self.top_p}.")
+        for name, share in (("top-p", self.top_p), ("min-p", self.min_p)):
+            if not 0 <= share <= 1:
+                raise UserError(f"{name} must be from 0 to 1, not {share}.")
+        if not 0 < self.repetition_penalty < math.inf:
+            raise UserError(
+                f"The repetition penalty must be above 0, not {self.repetition_penalty}."
+            )
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,7 @@ class Generation:
     tokens: list[int]  # without end-of-text; with those that spelled a stop string
     logprob: float  # of all that was drawn, before any filter or temperature
     finish_reason: FinishReason
+    logprobs: Sequence[float] = ()  # of each of `tokens`
 
 
 @dataclass(frozen=True)
@@ -73,8 +82,8 @@ class Score:
 
 
 def prompt_tokens(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:
-    """Text gets no start token. No text means the start of a document."""
-    return tuple(tokenizer.encode(text)) or (tokenizer.end_of_text,)
+    """Text gets no start token, unless its tokenizer adds one. No text starts a document."""
+    return (*tokenizer.prefix, *tokenizer.encode(text)) or (tokenizer.end_of_text,)
 
 
 def score_request(

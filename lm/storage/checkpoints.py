@@ -48,7 +48,7 @@ def save_checkpoint(folder: Path, groups: Mapping[str, Arrays]) -> None:
 
 
 def _save_alone(folder: Path, groups: Mapping[str, Arrays]) -> None:
-    """Orbax's v1 save needs every host, on the devices. Its v0 does not, and v1 reads the result."""
+    """Orbax's v1 save needs every host, on the devices. Its v0 does not, and v1 reads that too."""
     import orbax.checkpoint as v0
 
     alone = {"multiprocessing_options": v0.options.MultiprocessingOptions(active_processes={0})}

@@ -10,10 +10,11 @@ from lm import hub
 from lm.config import ModelConfig
 from lm.errors import UserError
 from lm.storage import huggingface
-from lm.storage.checkpoints import Arrays, load_checkpoint
+from lm.storage.checkpoints import Arrays
 from lm.storage.run import RunFolder
-from lm.tokenizer.build import hub_tokenizer, read_huggingface_tokenizer
+from lm.tokenizer.build import hub_tokenizer
 from lm.tokenizer.core import Tokenizer
+from lm.tokenizer.huggingface import read_huggingface_tokenizer
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,11 @@ class StoredModel:
     name: str
     config: ModelConfig
     tokenizer: Tokenizer
-    read_parameters: Callable[[], Arrays]
+    read: Callable[[], tuple[int | None, Arrays]]  # gives a run's step too
+    run: RunFolder | None = None
+
+    def read_parameters(self) -> Arrays:
+        return self.read()[1]
 
     def __post_init__(self) -> None:
         if (self.config.vocab_size or 0) < self.tokenizer.vocab_size:
@@ -39,18 +44,20 @@ def find_model(model: str | Path) -> StoredModel:
     if run.exists():
         if not run.steps():
             raise UserError(f"{model} has no checkpoint yet.")
-        return _from_run(path.name, run, run.load_parameters)
+        return _from_run(path.name, run, None)
     if path.parent.name == "checkpoints" and parent.exists():
-        if not path.is_dir():
+        if not (path.is_dir() and path.name.isdecimal()):
             kept = ", ".join(map(str, parent.steps())) or "none"
             raise UserError(f"{parent.path} has no checkpoint {path.name}. It has: {kept}.")
-        return _from_run(
-            path.name, parent, lambda: load_checkpoint(path, ["parameters"])["parameters"]
-        )
+        return _from_run(path.name, parent, int(path.name))
     if (path / "config.json").exists():
         config = huggingface.read_config(path)
-        read = partial(huggingface.read_weights, path, config)
-        return StoredModel(path.name, config, read_huggingface_tokenizer(path), read)
+        return StoredModel(
+            path.name,
+            config,
+            read_huggingface_tokenizer(path),
+            lambda: (None, huggingface.read_weights(path, config)),
+        )
 
     name = hub.model_name(model)
     config = huggingface.read_config(hub.model_files(name, ["config.json"]))
@@ -58,9 +65,10 @@ def find_model(model: str | Path) -> StoredModel:
         name.split("/")[-1],
         config,
         hub_tokenizer(name),
-        lambda: huggingface.read_weights(hub.model_files(name, ["model.safetensors"]), config),
+        lambda: (None, huggingface.read_weights(hub.model_weights(name), config)),
     )
 
 
-def _from_run(name: str, run: RunFolder, read: Callable[[], Arrays]) -> StoredModel:
-    return StoredModel(name, run.read()[0].model, Tokenizer.load(run.path), read)
+def _from_run(name: str, run: RunFolder, step: int | None) -> StoredModel:
+    read = partial(run.load_parameters, step)
+    return StoredModel(name, run.read()[0].model, Tokenizer.load(run.path), read, run)

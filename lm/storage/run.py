@@ -97,15 +97,18 @@ class RunFolder:
             raise UserError(f"{self.path} has no intact checkpoint. Restore one from a backup.")
         raise UserError(f"{self.path} has no checkpoint yet.")
 
-    def load_parameters(self) -> Arrays:
-        """The model that the folder stands for: its newest, or its best after early stopping."""
+    def load_parameters(self, step: int | None = None) -> tuple[int, Arrays]:
+        """By default the newest checkpoint's, or after early stopping, the best one's."""
+        if step is not None:
+            return step, load_checkpoint(self.checkpoint(step), ["parameters"])["parameters"]
         best = self.best()
         if best and best.stopped_at == self.steps()[-1]:
             try:
-                return load_checkpoint(self.checkpoint(best.step), ["parameters"])["parameters"]
+                return self.load_parameters(best.step)
             except DamagedCheckpoint as error:
                 log.warning("%s Passing over it.", error)
-        return self.load_newest(["parameters"])[1]["parameters"]
+        newest, groups = self.load_newest(["parameters"])
+        return newest, groups["parameters"]
 
     def best(self) -> Best | None:
         path = self.path / "best.json"

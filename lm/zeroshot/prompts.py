@@ -33,7 +33,8 @@ class Prompter:
     def cut(self, text: str, cue: str, max_tokens: int) -> tuple[list[int], list[int], bool]:
         """The tokens of `text` and `cue`, and whether the text's end was cut to leave room."""
         room = self.context - self.budget(max_tokens)
-        body, tail = self.tokenizer.encode(text), self.tokenizer.encode(cue)
+        body = [*self.tokenizer.prefix, *self.tokenizer.encode(text)]
+        tail = self.tokenizer.encode(cue)
         return body[: max(0, room - len(tail))], tail[-room:], len(body) + len(tail) > room
 
     def generation(
@@ -76,7 +77,7 @@ class Prompter:
             if len(tokens) <= room:
                 return self.generation(tokens, max_tokens, stop=stop, dropped=dropped > 0)
         body, tail, _ = self.cut(passage, f"\n\n{question}{cue}", max_tokens)
-        if not body:
+        if len(body) <= len(self.tokenizer.prefix):
             body, tail, _ = self.cut(question, cue, max_tokens)
         return self.generation(body + tail, max_tokens, stop=stop, dropped=bool(examples), cut=True)
 

@@ -9,7 +9,7 @@ import pytest
 import lm
 from lm.inference.engine import Engine
 from lm.reports.table import format_table
-from lm.tokenizer.build import character_tokenizer
+from lm.tokenizer.core import character_tokenizer
 from lm.zeroshot.datasets import DEMO_FOLDER
 from lm.zeroshot.journal import Journal
 from lm.zeroshot.task import Split

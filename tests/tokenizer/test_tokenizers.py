@@ -8,14 +8,9 @@ from hypothesis import strategies as st
 
 from lm.errors import UserError
 from lm.tokenizer import core
-from lm.tokenizer.build import (
-    byte_tokenizer,
-    character_tokenizer,
-    named_tokenizer,
-    read_huggingface_tokenizer,
-    train_bpe,
-)
-from lm.tokenizer.core import Tokenizer, chunks
+from lm.tokenizer.build import named_tokenizer, train_bpe
+from lm.tokenizer.core import Tokenizer, byte_tokenizer, character_tokenizer, chunks
+from lm.tokenizer.huggingface import read_huggingface_tokenizer
 from tests.helpers import prose, write
 
 CORPUS = [prose(2000), "café 日本語 🙂 it's   12 345\n\n\n  x" * 20]

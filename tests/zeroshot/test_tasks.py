@@ -3,7 +3,7 @@ import pytest
 from lm.data.rows import Row
 from lm.errors import UserError
 from lm.inference.requests import Generation, Sampling, Score
-from lm.tokenizer.build import byte_tokenizer
+from lm.tokenizer.core import byte_tokenizer
 from lm.zeroshot.prompts import Prompter
 from lm.zeroshot.task import Case, Options
 from lm.zeroshot.tasks import BUILT_IN

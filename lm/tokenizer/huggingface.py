@@ -1,0 +1,245 @@
+"""Tokenizers in Hugging Face's format, read and written: byte-level BPEs, and our characters."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from lm.errors import UserError
+from lm.files import read_json, write_json
+from lm.tokenizer.core import (
+    END_OF_TEXT,
+    Normalizer,
+    Tokenizer,
+    byte_tokenizer,
+    character_tokenizer,
+)
+
+# How text is split into words before merging. tiktoken takes one expression, where Hugging Face
+# takes a list of steps, so each supported list is paired with the expression that equals it.
+GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+_DIGITS_APART = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?=\p{N})|\s+(?!\S)|\s+"
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+LLAMA_PATTERN = QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
+_SPLIT = {"type": "Split", "behavior": "Isolated", "invert": False}
+_STEPS: dict[str, list[dict[str, Any]]] = {
+    GPT2_PATTERN: [_BYTE_LEVEL],
+    _DIGITS_APART: [{"type": "Digits", "individual_digits": True}, _BYTE_LEVEL],
+    **{
+        pattern: [_SPLIT | {"pattern": {"Regex": pattern}}, _BYTE_LEVEL | {"use_regex": False}]
+        for pattern in (QWEN_PATTERN, LLAMA_PATTERN)
+    },
+}
+_SEPARATORS = (END_OF_TEXT, "<|end_of_text|>")
+
+# Vocabulary files spell each byte as a visible character: itself if it is one, else U+0100 and up.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+_SPELLING = {b: b for b in _VISIBLE} | {b: 256 + n for n, b in enumerate(_HIDDEN)}
+_UNSPELLING = {spelled: byte for byte, spelled in _SPELLING.items()}
+
+
+class NoEndOfText(UserError):
+    """A vocabulary with no usual separator, and no tokenizer_config.json to name its own."""
+
+
+def spell(token: bytes) -> str:
+    return token.decode("latin-1").translate(_SPELLING)
+
+
+def unspell(spelling: str) -> bytes:
+    return spelling.translate(_UNSPELLING).encode("latin-1")
+
+
+def read_huggingface_tokenizer(folder: Path) -> Tokenizer:
+    """From `tokenizer.json`, or else from GPT-2's `vocab.json` and `merges.txt`."""
+    path = folder / "tokenizer.json"
+    try:
+        return _from_record(read_json(path) if path.exists() else _from_two_files(folder), path)
+    except (AttributeError, KeyError, TypeError, UnicodeError) as error:
+        raise UserError(f"The tokenizer in {folder} is damaged ({error!r:.80}).") from None
+
+
+def _from_two_files(folder: Path) -> dict[str, Any]:
+    if (folder / "tokenizer.model").exists():
+        raise UserError(f"{folder} has a SentencePiece tokenizer. lm reads only byte-level BPEs.")
+    if not (folder / "vocab.json").exists() or not (folder / "merges.txt").exists():
+        raise UserError(f"{folder} has no tokenizer.json, and no vocab.json with merges.txt.")
+    kind = _settings(folder).get("tokenizer_class") or "GPT2"
+    if not kind.startswith("GPT2"):  # These files do not say how text is split.
+        raise UserError(f"{folder} has a {kind}, which lm reads only from a tokenizer.json.")
+    lines = (folder / "merges.txt").read_text("utf-8-sig").splitlines()
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    model = {"vocab": read_json(folder / "vocab.json"), "merges": merges}
+    return {"model": model, "pre_tokenizer": _BYTE_LEVEL}
+
+
+def _settings(folder: Path) -> Mapping[str, Any]:
+    path = folder / "tokenizer_config.json"
+    return read_json(path) if path.exists() else {}  # type: ignore[no-any-return]
+
+
+def _from_record(record: Mapping[str, Any], path: Path) -> Tokenizer:
+    def refuse(what: str, value: object) -> UserError:
+        return UserError(
+            f"{path} has {what} = {json.dumps(value):.200}. lm reads only byte-level BPEs that "
+            "split text as GPT-2's, SmolLM's, Llama 3's or Qwen's do."
+        )
+
+    model, settings = record["model"], _settings(path.parent)
+    if model.get("byte_fallback"):
+        raise refuse("a SentencePiece model, with byte_fallback", True)
+    if model.get("type", "BPE") != "BPE":
+        raise refuse("model.type", model["type"])
+    for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+        if model.get(key):
+            raise refuse(f"model.{key}", model[key])
+    if settings.get("add_prefix_space"):
+        raise refuse("settings with add_prefix_space", True)
+    for token in record.get("added_tokens", []):
+        if any(token.get(key) for key in ("lstrip", "rstrip", "single_word")):
+            raise refuse("an added token", token)
+    added = {token["content"]: token["id"] for token in record.get("added_tokens", [])}
+    vocabulary = model["vocab"] | added
+    spellings = sorted(vocabulary, key=vocabulary.__getitem__)
+    if [vocabulary[spelling] for spelling in spellings] != list(range(len(spellings))):
+        raise UserError(f"The ids in {path.parent} have gaps, which lm does not support.")
+
+    normalizers = [step["type"] for step in _flat(record.get("normalizer"), "normalizers")]
+    if len(normalizers) > 1 or not set(normalizers) <= set(get_args(Normalizer)):
+        raise refuse("normalizer", record["normalizer"])
+    steps = [_essentials(step) for step in _flat(record.get("pre_tokenizer"), "pretokenizers")]
+    prefix = _prefix(record.get("post_processor"))
+    if prefix is None:
+        raise refuse("post_processor", record["post_processor"])
+    if not (steps or model["merges"] or normalizers or prefix):
+        characters = character_tokenizer(spellings[:-1])
+        if characters.tokens == tuple(spelling.encode() for spelling in spellings):
+            return characters
+    pattern = next((pattern for pattern, known in _STEPS.items() if steps == known), None)
+    if pattern is None:
+        raise refuse("pre_tokenizer", record.get("pre_tokenizer"))
+
+    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+    merged = dict.fromkeys(map("".join, pairs))
+    order = [vocabulary[spelling] for spelling in merged]
+    if order != sorted(order):
+        raise UserError(f"The ids in {path.parent} do not follow its merges, which tiktoken needs.")
+    end = _end_of_text(vocabulary, settings, path.parent)
+    whole_words = model.get("ignore_merges")
+    special = {end, *added} | {
+        s for s in vocabulary if len(s) > 1 and not (whole_words or s in merged)
+    }
+    tokens = tuple(s.encode() if s in special else unspell(s) for s in spellings)
+    if tokens == byte_tokenizer().tokens and not (normalizers or prefix):
+        return byte_tokenizer()
+    return Tokenizer(
+        "bpe",
+        pattern,
+        tokens,
+        vocabulary[end],
+        special=frozenset(vocabulary[spelling] for spelling in special),
+        added=frozenset(added.values()) - {vocabulary[end]},
+        normalizer=normalizers[0] if normalizers else None,
+        prefix=prefix,
+    )
+
+
+def _flat(step: Mapping[str, Any] | None, key: str) -> list[Mapping[str, Any]]:
+    if step and step["type"] == "Sequence":
+        return [inner for part in step[key] for inner in _flat(part, key)]
+    return [step] if step else []
+
+
+def _essentials(step: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {"use_regex": True} if step["type"] == "ByteLevel" else {}
+    return defaults | {key: value for key, value in step.items() if key != "trim_offsets"}
+
+
+def _prefix(post_processor: Mapping[str, Any] | None) -> tuple[int, ...] | None:
+    """The ids that go before each text, or None if it does anything more than that."""
+    prefix: list[int] = []
+    for step in _flat(post_processor, "processors"):
+        if step["type"] == "TemplateProcessing" and "Sequence" in step["single"][-1]:
+            for part in step["single"][:-1]:
+                prefix += step["special_tokens"][part["SpecialToken"]["id"]]["ids"]
+        elif step["type"] != "ByteLevel":
+            return None
+    return tuple(prefix)
+
+
+def _end_of_text(vocabulary: Mapping[str, int], settings: Mapping[str, Any], folder: Path) -> str:
+    """What separates documents. A chat model's `eos_token` only ends a turn, so it comes last."""
+    named = settings.get("eos_token")
+    for spelling in (*_SEPARATORS, named["content"] if isinstance(named, dict) else named):
+        if spelling in vocabulary:
+            return str(spelling)
+    raise NoEndOfText(
+        f"The tokenizer in {folder} has no end-of-text token, and names no eos_token."
+    )
+
+
+def write_huggingface_tokenizer(tokenizer: Tokenizer, folder: Path, context: int) -> None:
+    is_char = tokenizer.kind == "char"
+    spellings = [
+        token.decode() if is_char or i in tokenizer.special else spell(token)
+        for i, token in enumerate(tokenizer.tokens)
+    ]
+    ordinary = dict.fromkeys(s for i, s in enumerate(spellings) if i not in tokenizer.special)
+    # tiktoken joins any two neighbours that spell a token, so every such pair is a merge.
+    cuts = ([s[:n], s[n:]] for s in ordinary for n in range(1, len(s)))
+    steps = _STEPS[GPT2_PATTERN if tokenizer.kind != "bpe" else tokenizer.pattern]
+    steps = [
+        step | {"trim_offsets": False} if step["type"] == "ByteLevel" else step for step in steps
+    ]
+    unchanged = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    record = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": i, "content": spellings[i], "special": True} | unchanged
+            for i in sorted({tokenizer.end_of_text, *tokenizer.added})
+        ],
+        "normalizer": tokenizer.normalizer and {"type": tokenizer.normalizer},
+        "pre_tokenizer": None if is_char else {"type": "Sequence", "pretokenizers": steps},
+        "post_processor": _template(tokenizer.prefix, spellings) if tokenizer.prefix else None,
+        "decoder": {"type": "Fuse"} if is_char else steps[-1],
+        "model": {
+            "type": "BPE",
+            # With an unknown-token that is not in the vocabulary, it fails and drops nothing.
+            "unk_token": "[a character that this model never saw]" if is_char else None,
+            "ignore_merges": tokenizer.special <= {tokenizer.end_of_text, *tokenizer.added},
+            "vocab": {spelling: i for i, spelling in enumerate(spellings)},
+            "merges": [pair for pair in cuts if pair[0] in ordinary and pair[1] in ordinary],
+        },
+    }
+    write_json(folder / "tokenizer.json", record)
+    end = spellings[tokenizer.end_of_text]
+    settings = {
+        # Without this class, AutoTokenizer would replace our splitting with the model type's own.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": spellings[tokenizer.prefix[0]] if tokenizer.prefix else end,
+        "eos_token": end,
+        "pad_token": end,
+        "model_max_length": context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    write_json(folder / "tokenizer_config.json", settings)
+
+
+def _template(prefix: tuple[int, ...], spellings: list[str]) -> dict[str, Any]:
+    before = [{"SpecialToken": {"id": spellings[i], "type_id": 0}} for i in prefix]
+    first, second = ([*before, {"Sequence": {"id": name, "type_id": 0}}] for name in "AB")
+    named = {
+        spellings[i]: {"id": spellings[i], "ids": [i], "tokens": [spellings[i]]} for i in prefix
+    }
+    return {
+        "type": "TemplateProcessing",
+        "single": first,
+        "pair": first + second,
+        "special_tokens": named,
+    }
