@@ -8,15 +8,28 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from lm.api.evaluation import evaluate
+    from lm.api.export import export
     from lm.api.model import Model, Sample, load
     from lm.api.training import Run, plan, train
     from lm.errors import UserError
     from lm.inference.requests import Score
 
-__all__ = ["Model", "Run", "Sample", "Score", "UserError", "evaluate", "load", "plan", "train"]
+__all__ = [
+    "Model",
+    "Run",
+    "Sample",
+    "Score",
+    "UserError",
+    "evaluate",
+    "export",
+    "load",
+    "plan",
+    "train",
+]
 
 _HOMES = {
     "lm.api.evaluation": ["evaluate"],
+    "lm.api.export": ["export"],
     "lm.api.model": ["Model", "Sample", "load"],
     "lm.api.training": ["Run", "plan", "train"],
     "lm.errors": ["UserError"],

@@ -90,7 +90,7 @@ class HarnessModel(LM):  # type: ignore[misc]
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
-    from lm.cli.process import keep_freed_memory, run
+    from lm.cli.process import prepare_to_compute, run
 
-    keep_freed_memory()
+    prepare_to_compute()
     run(cli_evaluate)

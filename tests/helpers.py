@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from lm.config import DataConfig, ModelConfig
+from lm.config import Config, DataConfig, ModelConfig
 from lm.inference.engine import Engine
 from lm.model.parameters import assemble, parameter_shapes
 from lm.tokenizer.core import byte_tokenizer
@@ -70,6 +70,16 @@ def make_parallel(config, devices=1, ids=257, **layout_changes):
 
     layout = replace(choose_layout(config, jax.devices()[:devices], None), **layout_changes)
     return (Meshed if config.parallel.mode == "mesh" else Pmap)(config, layout, np.ones(ids, int))
+
+
+def random_run(path, model, tokenizer):
+    """A run in which every parameter is random."""
+    from lm.storage.run import RunFolder
+
+    run, parameters = RunFolder(Path(path)), random_parameters(model)
+    run.write(Config(model=model), tokenizer, {})
+    run.save(1, {"parameters": parameters}, keep=1)
+    return parameters
 
 
 def train_quickly(out="run", stop_at=None, devices=1, **changes):
@@ -152,12 +162,13 @@ def texts_of(store, *splits):
     return [store.tokenizer.decode(ids[a + 1 : b]) for a, b in zip(starts, ends, strict=True)]
 
 
-def start(script, *arguments, **environment):
+def start(script, *arguments, piped=False, **environment):
     """One of the top-level scripts, or `lm`, in a process of its own."""
     program = ["-m", "lm"] if script == "lm" else [str(ROOT / script)]
     return subprocess.Popen(
         [sys.executable, *program, *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"} | environment,
+        stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         encoding="utf-8",

@@ -227,9 +227,9 @@ def _train(
     parallel = (Meshed if config.parallel.mode == "mesh" else Pmap)(
         config, layout, tokenizer.token_bytes
     )
-    trainer = Trainer(
-        store, run, parallel, job.origin and finetune.initial_weights(job.origin, config)
-    )
+    initial = finetune.initial_weights(job.origin, config) if job.origin else None
+    trainer = Trainer(store, run, parallel, initial)
+    del initial  # The devices have their own copy.
     steps = range(trainer.step + 1, last_step + 1)
     if steps and cluster.is_first():
         run.write(config, tokenizer, corpus, resume.start_record(trainer.step, layout))

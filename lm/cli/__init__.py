@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from lm.cli import prepare, sample, train, zeroshot
+from lm.cli import export, prepare, sample, train, zeroshot
 from lm.cli.process import run
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -12,6 +12,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "sample": sample.sample,
     "zeroshot": zeroshot.zeroshot,
     "prepare": prepare.prepare,
+    "export": export.export,
 }
 
 

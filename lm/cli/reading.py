@@ -1,6 +1,9 @@
-"""The options for reading a corpus, which `lm prepare` and `lm train` share."""
+"""The options that several commands share, most of them for reading text."""
 
-from typing import Annotated, Any
+import os
+import stat
+import sys
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -24,6 +27,18 @@ Exclude = Annotated[
     Option(metavar="GLOB", help="Leave out matching files or folders. Repeatable."),
 ]
 SkipBroken = Annotated[bool, Option("--skip-broken", help="List broken rows, and go on.")]
+Precision = Annotated[
+    Literal["auto", "float32", "bfloat16"], Option(help="auto is bfloat16 on accelerators.")
+]
+
+
+def is_piped() -> bool:
+    """Whether standard input is a pipe or a file, and not a terminal or nothing at all."""
+    try:
+        mode = os.fstat(sys.stdin.fileno()).st_mode
+    except (AttributeError, OSError):
+        return False
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
 def data_settings(**options: Any) -> dict[str, Any]:

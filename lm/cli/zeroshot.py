@@ -1,7 +1,7 @@
 """`lm zeroshot`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -46,9 +46,7 @@ def zeroshot(
     ] = None,
     encoding: reading.Encoding = None,
     batch_size: Annotated[int, Option(metavar="N", help="The most sequences at once.")] = 64,
-    precision: Annotated[
-        Literal["auto", "float32", "bfloat16"], Option(help="auto is bfloat16 on accelerators.")
-    ] = "auto",
+    precision: reading.Precision = "auto",
     devices: Annotated[
         int | None, Option(metavar="N", help="Use N devices, not all; a CPU simulates them.")
     ] = None,

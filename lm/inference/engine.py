@@ -2,14 +2,16 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cached_property
 from queue import SimpleQueue
 from typing import TypeVar
 
 import numpy as np
+from jaxtyping import ArrayLike
 
+from lm.config import ModelConfig
 from lm.devices import Device
 from lm.errors import UserError
 from lm.files import digest
@@ -30,6 +32,20 @@ GENERATION_TOKENS = 8192
 SCORING_TOKENS = {"cpu": 1024}
 
 
+def fingerprints(
+    config: ModelConfig, parameters: Mapping[str, ArrayLike], tokenizer: Tokenizer
+) -> dict[str, str]:
+    """For each precision, a hash of all that decides a model's answers."""
+    weights = hashlib.sha256()
+    for _, array in sorted(parameters.items()):
+        weights.update(np.ascontiguousarray(array).data)
+    layout = config.model_dump(exclude_defaults=True)
+    return {
+        precision: digest([weights.hexdigest(), layout, precision, tokenizer.fingerprint])
+        for precision in ("float32", "bfloat16")
+    }
+
+
 class Engine:
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer, devices: Sequence[Device]):
         self.decoder, self.tokenizer = decoder, tokenizer
@@ -39,13 +55,8 @@ class Engine:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of all that decides the answers: weights, layout, precision and tokenizer."""
-        weights = hashlib.sha256()
-        for _, array in sorted(parameters_of(self.decoder).items()):
-            weights.update(np.ascontiguousarray(array).data)
-        layout = self.decoder.config.model_dump(exclude_defaults=True)
-        precision = str(self.decoder.dtype)
-        return digest([weights.hexdigest(), layout, precision, self.tokenizer.fingerprint])
+        hashes = fingerprints(self.decoder.config, parameters_of(self.decoder), self.tokenizer)
+        return hashes[str(self.decoder.dtype)]
 
     def generate(
         self, requests: Sequence[GenerationRequest], batch_size: int = BATCH_SIZE

@@ -3,7 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,15 @@ class MetricsLog:
         if self._path:
             with self._path.open("r+b") as file:
                 os.fsync(file.fileno())
+
+
+def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole rows, also of a run that is still going."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                if isinstance(row := json.loads(line), dict) and "step" in row:
+                    yield row
 
 
 def _storable(value: object) -> object:

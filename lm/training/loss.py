@@ -58,6 +58,8 @@ def _chunk_by_chunk(loss: Loss) -> Loss:
             value, (for_x, for_table) = jax.value_and_grad(loss, (0, 1))(one[0], table, one[1])
             return so_far + for_table, (value, for_x)
 
+        values: Array
+        for_xs: Array
         for_table, (values, for_xs) = jax.lax.scan(add, jnp.zeros(table.shape), (xs, chunks))
         return values.sum(), (for_xs, for_table)
 

@@ -48,14 +48,14 @@ class OnMesh(Sharing):
         spec = P(ROWS, "tensor")
 
         def attend(queries: Array, keys: Array, values: Array, mask: Array, _: object) -> Array:
-            local = jax.shard_map(
+            local: Callable[..., Array] = jax.shard_map(
                 lambda q, k, v: kernel(q, k, v, mask, NO_DROPOUT),
                 mesh=self._mesh,
                 in_specs=spec,
                 out_specs=spec,
                 check_vma=False,
             )
-            return local(queries, keys, values)  # type: ignore[no-any-return]
+            return local(queries, keys, values)
 
         return attend
 

@@ -1,5 +1,6 @@
 """AdamW or Muon, and the learning-rate schedule."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -62,7 +63,7 @@ def orthogonalise(update: Float[Array, "inputs outputs"]) -> Float[Array, "input
         square = x @ x.T
         x = 3.4445 * x + (2.0315 * square @ square - 4.775 * square) @ x
     # An update that widens its input needs more length to move each output as far.
-    return x.T if inputs > outputs else x * float(outputs / inputs) ** 0.5
+    return x.T if inputs > outputs else x * math.sqrt(outputs / inputs)
 
 
 def _groups(parameters: Parameters) -> dict[str, str]:

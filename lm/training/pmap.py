@@ -84,7 +84,7 @@ class Pmap(Parallel):
         is_cut = map_state(lambda name, _: self._axis(name) is not None, self.outline.optimizer)
         uncut: Any = dict.fromkeys(self.outline.parameters, False)
         state = tuple(0 if cut else None for cut in _leaves(TrainState(uncut, is_cut)))
-        self._state = jax.tree.structure(self.outline).unflatten
+        self._state = partial(jax.tree.unflatten, jax.tree.structure(self.outline))
         pmap = partial(jax.pmap, axis_name=AXIS, devices=layout.devices)
         self.compiled = pmap(
             train, in_axes=(state, 0, None, 0), out_axes=(state, None, None), donate_argnums=0

@@ -1,10 +1,15 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from scipy.special import softmax
+from scipy.stats import chisquare
 
 import lm
-from tests.helpers import MODERN, ROOT, make_engine
+from lm.inference.requests import Sampling
+from tests import reference
+from tests.helpers import MODERN, ROOT, make_engine, saved
 from tests.tokenizer.test_tokenizers import BPE
 
 
@@ -29,6 +34,73 @@ def test_an_empty_prompt_starts_a_document_alone_or_in_a_batch(model):
 
 def test_a_stop_string_in_the_prompt_stops_nothing(model):
     assert len(model.generate("END", max_tokens=8, temperature=0, stop="END")) == 8
+
+
+def test_frequencies_match_the_filtered_distribution(model, trained_run):
+    prompt, penalty, temperature, count = "the cat ", 1.3, 1.5, 2048
+    config, parameters = model._engine.decoder.config, saved(trained_run)[1]["parameters"]
+    logits = reference.logits(config, parameters, prompt.encode())[-1]
+    for token in set(prompt.encode()):
+        logits[token] = logits[token] / penalty if logits[token] > 0 else logits[token] * penalty
+    ranked = np.argsort(-logits)[:12]
+    expected = softmax(logits[ranked] / temperature)
+    expected = expected[np.cumsum(expected) - expected < 0.9]
+    expected = expected[expected >= 0.1 * expected[0]]
+    assert 3 < len(expected) < 12
+
+    filters = {"top_k": 12, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": penalty}
+    samples = model.sample(
+        prompt, num_samples=count, max_tokens=1, temperature=temperature, seed=0, **filters
+    )
+    counts = np.bincount([s.tokens[0] for s in samples], minlength=257)[ranked[: len(expected)]]
+    assert counts.sum() == count
+    assert chisquare(counts, count * expected / expected.sum()).pvalue > 0.01
+
+
+def test_logprobs_are_the_models_own_whatever_the_filters(model, trained_run):
+    [sample] = model.sample("the", max_tokens=6, temperature=2, top_k=3, seed=1)
+    config, parameters = model._engine.decoder.config, saved(trained_run)[1]["parameters"]
+    expected = reference.logprobs(config, parameters, [*b"the", *sample.tokens])[2:]
+    np.testing.assert_allclose(sample.logprobs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "starts", "ends", "sampling"),
+    [
+        ({"task": "summarize"}, "who is\nit\nTL;DR:", "", Sampling(1, top_k=2)),
+        ({"task": "summarize", "temperature": 0}, "who", "TL;DR:", Sampling(0, top_k=2)),
+        ({"task": "answer"}, "Q: ", "\n\nQ: Who is it?\nA:", Sampling(0)),
+        (
+            {"task": "answer", "passage": "It is I."},
+            "It is I.\n\nQ: who is it\nA:",
+            "",
+            Sampling(0),
+        ),
+        ({"task": "translate", "languages": ("en", "french")}, "", ".\nwho is it =", Sampling(0)),
+        (
+            {"task": "translate", "languages": ("English", "Welsh")},
+            "English: who is it\nWelsh:",
+            "",
+            Sampling(0),
+        ),
+    ],
+)
+def test_a_task_uses_the_benchmarks_prompt(monkeypatch, options, starts, ends, sampling):
+    engine, asked = make_engine(MODERN.model_copy(update={"context": 2048})), []
+    monkeypatch.setattr(
+        engine, "stream", lambda r: asked.append(r) or [" One. Two. Three", ". Four "]
+    )
+    answer = lm.Model("m", engine).generate("who is\nit", **options)
+    prompt = bytes(asked[0].prompt).decode()
+    assert prompt.startswith(starts) and prompt.endswith(ends) and asked[0].sampling == sampling
+    assert answer == "One. Two. Three." + " Four" * (options["task"] != "summarize")
+
+
+def test_a_long_text_keeps_its_cue_and_a_wrong_option_is_refused(model, capsys):
+    model.generate("word " * 99, task="summarize", max_tokens=2)
+    assert "end is cut" in capsys.readouterr().err
+    with pytest.raises(TypeError, match="temprature"):
+        model.generate("a", temprature=1)
 
 
 def test_scores(model):

@@ -1,5 +1,7 @@
+import io
 import json
 import shlex
+import signal
 import sys
 from pathlib import Path
 
@@ -89,6 +91,41 @@ def test_json_samples_from_a_file(lm, trained_run):
     assert bytes(rows[0]["tokens"]).decode() == rows[0]["text"]
 
 
+def test_a_prompt_from_a_pipe_or_an_interactive_session(lm, trained_run, monkeypatch):
+    options = ("--temperature", 0, "--max-tokens", 5)
+    expected = [lm("sample", trained_run, text, *options)[1] for text in ("é\nthe", "the", "a")]
+    running = start("sample.py", trained_run, *options, piped=True, **ASCII_LOCALE)
+    running.stdin.buffer.write("é\r\nthe\r\n".encode("utf-16"))
+    assert finish(running)[0] == expected[0]
+
+    monkeypatch.setattr(sys, "stdin", io.StringIO("the\na\n"))
+    assert lm("sample", trained_run, "-i", *options)[:2] == (0, "".join(expected[1:]))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"the\na\n")))
+    rows = lm("sample", trained_run, "--prompts", "-", "--logprobs", *options)[1].splitlines()
+    assert [len(json.loads(row)["logprobs"]) for row in rows] == [5, 5]
+
+
+def test_ctrl_c_ends_a_sample_but_not_an_interactive_session(trained_run):
+    endless = ("--max-tokens", 10**6, "--temperature", 0)
+    plain, session = (
+        start("sample.py", trained_run, mode, *endless, piped=True) for mode in ("the", "-i")
+    )
+    session.stdin.write("the\n")
+    session.stdin.flush()
+    for running, status in ((plain, 130), (session, 0)):
+        assert running.stdout.read(10).startswith("the")
+        running.send_signal(signal.SIGINT)
+        assert "Traceback" not in finish(running, status)[1]
+
+
+def test_a_task_prints_only_its_answer(lm, trained_run):
+    passage = write("passage.txt", "The cat sat.\r\n".encode("utf-8-sig"))
+    arguments = ("sample", trained_run, "Who?", "--task", "answer")
+    from_file = lm(*arguments, "--passage-file", passage)[1]
+    as_json = json.loads(lm(*arguments, "--passage", "The cat sat.", "--json")[1])
+    assert from_file == as_json["text"] + "\n" and "Who?" not in from_file
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -108,6 +145,12 @@ def test_json_samples_from_a_file(lm, trained_run):
         ("train --data a.txt train.attention=cudnn", "NVIDIA"),
         ("train --data a.txt log.tasks=piqa log.data_dir=demo", "no examples for piqa"),
         ("zeroshot runs/none --tasks coqa piqa", "commas"),
+        ("sample runs/none hi --task translate --from French", "two languages"),
+        ("sample runs/none hi --passage text", "--task answer"),
+        ("sample runs/none hi --min-p 2", "min-p"),
+        ("sample runs/none hi --max-tokens 0", "max-tokens"),
+        ("sample runs/none hi --seed -1", "seed"),
+        ("export runs/none .", "not empty"),
         ("sample runs/none", "does not exist"),
         ("sample runs/none --temperature nan", "temperature"),
         ("zeroshot runs/none --demo --tasks piqa", "no examples for piqa"),

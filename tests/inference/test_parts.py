@@ -25,6 +25,9 @@ sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tup
         (Sampling(1, top_p=0.75), [0, 4, 2, 3]),
         (Sampling(1, top_p=1e-9), [0, 1, 0, 0]),
         (Sampling(1, top_k=2, top_p=0.55), [0, 1, 0, 0]),
+        (Sampling(1, min_p=0.6), [0, 4, 0, 3]),
+        (Sampling(0.5, min_p=0.2), [0, 16, 4, 9]),
+        (Sampling(1, min_p=1), [0, 1, 0, 0]),
     ],
 )
 def test_filters(sampling, expected):
@@ -37,7 +40,19 @@ def test_draws_follow_the_distribution():
     np.testing.assert_allclose(counts, [0, 2000, 1000, 1500], rtol=0.08)
 
 
-@pytest.mark.parametrize("values", [(-1,), (np.nan,), (1, -1), (1, 0, 1.5), (1, 0, np.nan)])
+@pytest.mark.parametrize(
+    "values",
+    [
+        (-1,),
+        (np.nan,),
+        (1, -1),
+        (1, 0, 1.5),
+        (1, 0, np.nan),
+        (1, 0, 1, -0.1),
+        (1, 0, 1, 0, 0),
+        (1, 0, 1, 0, np.nan),
+    ],
+)
 def test_bad_sampling_values(values):
     with pytest.raises(UserError):
         Sampling(*values)

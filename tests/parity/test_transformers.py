@@ -13,10 +13,13 @@ import transformers
 
 import lm
 from lm.hub import MODEL_ALIASES
+from lm.inference.requests import Sampling
+from lm.inference.sampling import distribution, penalised
 from lm.model.parameters import assemble, parameters_of
 from lm.storage.huggingface import read_config, read_weights
-from tests.helpers import MODERN, random_parameters
+from lm.tokenizer.build import hub_tokenizer, named_tokenizer
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 IDS = np.random.default_rng(0).integers(257, size=(2, 24))
 
 
@@ -74,16 +77,27 @@ def test_a_folder_that_transformers_saved(gpt2):
     assert lm.load("saved")._engine.tokenizer == gpt2._engine.tokenizer
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_gradients_in_the_gpt2_layout(tied):
+GPT2 = {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_positions": 32}
+LLAMA = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "head_dim": 12}
+LLAMA |= {"num_key_value_heads": 2, "intermediate_size": 48, "rope_theta": 500.0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gpt2", GPT2),
+        ("gpt2", GPT2 | {"tie_word_embeddings": False}),
+        ("llama", LLAMA | {"attention_bias": True, "mlp_bias": True}),
+        ("qwen3", LLAMA | {"tie_word_embeddings": True}),
+    ],
+)
+def test_gradients_of_a_random_model_that_transformers_saved(kind, settings):
     torch.manual_seed(0)
-    sizes = {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_positions": 32, "vocab_size": 257}
-    theirs = transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(**sizes, tie_word_embeddings=tied)
-    )
+    config = transformers.AutoConfig.for_model(kind, vocab_size=257, **settings)
+    theirs = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in theirs.parameters():
         parameter.data.normal_(std=0.3)
-    theirs.save_pretrained("weights")
+    theirs.save_pretrained("weights", max_shard_size="50KB")
     expected_loss = their_loss(theirs)
     for parameter in theirs.parameters():
         parameter.data.copy_(parameter.grad)
@@ -96,43 +110,57 @@ def test_gradients_in_the_gpt2_layout(tied):
         np.testing.assert_allclose(found[name], expected, atol=1e-6, rtol=1e-4, err_msg=name)
 
 
-def test_gradients_in_the_modern_layout_which_is_qwen3s():
-    config = transformers.Qwen3Config(
-        vocab_size=257,
-        hidden_size=MODERN.width,
-        intermediate_size=MODERN.hidden,
-        num_hidden_layers=MODERN.layers,
-        num_attention_heads=MODERN.heads,
-        num_key_value_heads=MODERN.kv_heads,
-        head_dim=MODERN.head_size,
-        rms_norm_eps=MODERN.norm_eps,
-        tie_word_embeddings=False,
+def test_smollm2s_logits_and_greedy_text_with_a_repetition_penalty():
+    ours = lm.load(SMOLLM2)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    decoder, tokenizer = ours._engine.decoder, ours._engine.tokenizer
+    ids = np.array([tokenizer.encode(topics["types"])[:512]])
+    with torch.no_grad():
+        expected = theirs(torch.tensor(ids)).logits.numpy()
+    assert np.abs(jax.jit(lambda decoder: decoder(ids))(decoder) - expected).max() < 1e-3
+    prompt = torch.tensor([tokenizer.encode("The capital of France is")])
+    for penalty in (1.0, 1.3):
+        made = theirs.generate(
+            prompt, max_new_tokens=16, do_sample=False, repetition_penalty=penalty
+        )
+        text = ours.generate(
+            "The capital of France is", max_tokens=16, temperature=0, repetition_penalty=penalty
+        )
+        assert text == tokenizer.decode(made[0, prompt.shape[1] :].tolist())
+
+
+def test_smollm2s_ids():
+    # AutoTokenizer would rebuild it as GPT-2's, without the step that splits off digits.
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM2)
+    ours = hub_tokenizer(SMOLLM2)
+    parts = [*"ab '’st19½\n\t .é日🙂\u00a0\x04\x1d\U00040000", "<|im_start|>"]
+    choose = random.Random(0).choices
+    for text in ["".join(topics.values()), *("".join(choose(parts, k=30)) for _ in range(500))]:
+        assert ours.encode(text) == theirs.encode(text)
+    assert ours.end_of_text == theirs.eos_token_id
+
+
+def test_a_qwen_tokenizer_that_transformers_saved():
+    text = "".join(topics.values())[:50_000] + " e\u0301té 12345...\n\n" * 9
+    theirs = transformers.Qwen2Tokenizer().train_new_from_iterator([text], 600)
+    theirs.add_tokens(["<think>"])
+    theirs.save_pretrained("saved")
+    ours, text = named_tokenizer("saved"), f"<think>{text}"
+    assert ours.encode(text) == transformers.AutoTokenizer.from_pretrained("saved").encode(text)
+    assert ours.normalizer == "NFC"
+
+
+def test_filters_give_transformers_distribution():
+    logits, seen = np.random.default_rng(0).normal(size=200) * 3, [1, 5, 5, 9, 150]
+    steps = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(1.4),
+            transformers.TemperatureLogitsWarper(1.5),
+            transformers.TopKLogitsWarper(60),
+            transformers.TopPLogitsWarper(0.95),
+            transformers.MinPLogitsWarper(0.03),
+        ]
     )
-    theirs, parameters = transformers.Qwen3ForCausalLM(config), random_parameters(MODERN)
-    parts = {
-        "attention_norm.scale": "input_layernorm",
-        "feed_forward_norm.scale": "post_attention_layernorm",
-        **{f"attention.{n}_norm.scale": f"self_attn.{n[0]}_norm" for n in ("query", "key")},
-        **{
-            f"attention.{n}.kernel": f"self_attn.{n[0]}_proj"
-            for n in ("query", "key", "value", "output")
-        },
-        **{f"feed_forward.{n}.kernel": f"mlp.{n}_proj" for n in ("gate", "up", "down")},
-    }
-    names = {f"blocks.{n}.{a}": f"model.layers.{n}.{b}" for n in range(2) for a, b in parts.items()}
-    names |= {
-        "tokens.embedding": "model.embed_tokens",
-        "head.embedding": "lm_head",
-        "final_norm.scale": "model.norm",
-    }
-
-    def as_theirs(name, array):
-        return np.array(array.T if name.endswith("kernel") else array)
-
-    for name, value in parameters.items():
-        theirs.get_submodule(names[name]).weight.data = torch.tensor(as_theirs(name, value))
-    loss, found = our_gradients(MODERN, parameters)
-    assert loss == pytest.approx(their_loss(theirs), abs=1e-5)
-    for name, gradient in found.items():
-        expected = theirs.get_submodule(names[name]).weight.grad
-        np.testing.assert_allclose(as_theirs(name, gradient), expected, atol=1e-5, err_msg=name)
+    expected = steps(torch.tensor([seen]), torch.tensor(logits[None])).softmax(-1)[0]
+    found = distribution(penalised(logits, seen, 1.4), Sampling(1.5, 60, 0.95, 0.03))
+    np.testing.assert_allclose(found, expected, atol=1e-12)

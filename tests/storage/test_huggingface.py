@@ -61,6 +61,10 @@ def test_prefixes_shards_and_bfloat16_give_the_same_weights():
         ({"model_type": "bert"}, "bert"),
         ({"activation_function": "relu"}, "activation_function"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ({"add_cross_attention": True}, "add_cross_attention"),
+        ({"logit_cap": 30}, "logit_cap"),
+        ({"auto_map": {"AutoModel": "code.Model"}}, "auto_map"),
+        ({"architectures": ["GPT2ForSequenceClassification"]}, "architectures"),
         ({"n_layer": 2}, r"blocks\.1.*missing"),
         ({"n_positions": 9}, r"\(4, 8\).*\(9, 8\)"),
     ],
@@ -68,6 +72,40 @@ def test_prefixes_shards_and_bfloat16_give_the_same_weights():
 def test_what_cannot_be_expressed_is_refused_by_name(changes, message):
     with pytest.raises(UserError, match=message):
         imported(their_tensors(), **changes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value"),
+    [
+        ("llama", "rope_scaling", {"rope_type": "llama3", "factor": 8}),
+        ("llama", "rope_parameters", {"rope_type": "yarn", "rope_theta": 5.0}),
+        ("llama", "rope_interleaved", True),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "hidden_act", "gelu"),
+        ("llama", "attention_bias", True),
+        ("llama", "quantization_config", {"bits": 4}),
+        ("qwen3", "attention_bias", True),
+        ("qwen3", "use_sliding_window", True),
+        ("qwen3", "layer_types", ["sliding_attention"]),
+    ],
+)
+def test_modern_settings_that_we_lack_are_refused_by_name(kind, key, value):
+    plain = {"model_type": kind, "rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}
+    write("config.json", json.dumps(plain))
+    assert read_config(Path()).rope_theta == 5
+    write("config.json", json.dumps(plain | {key: value}))
+    with pytest.raises(UserError, match=key):
+        read_config(Path())
+
+
+def test_tensors_that_the_config_does_not_explain_are_refused():
+    tensors = their_tensors()
+    with pytest.raises(UserError, match="lm_head is its own"):
+        imported(tensors | {"lm_head.weight": tensors["wte.weight"] + 1})
+    with pytest.raises(UserError, match=r"lm_head\.bias"):
+        imported(tensors | {"lm_head.bias": tensors["ln_f.bias"]})
+    with pytest.raises(UserError, match="int8"):
+        imported(tensors | {"ln_f.bias": tensors["ln_f.bias"].astype("int8")})
 
 
 def test_pickles_and_damaged_files_are_refused():

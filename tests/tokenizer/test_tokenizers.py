@@ -1,8 +1,6 @@
-import json
 from itertools import pairwise
 
 import pytest
-import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,25 +8,11 @@ from lm.errors import UserError
 from lm.tokenizer import core
 from lm.tokenizer.build import named_tokenizer, train_bpe
 from lm.tokenizer.core import Tokenizer, byte_tokenizer, character_tokenizer, chunks
-from lm.tokenizer.huggingface import read_huggingface_tokenizer
-from tests.helpers import prose, write
+from tests.helpers import prose
 
 CORPUS = [prose(2000), "café 日本語 🙂 it's   12 345\n\n\n  x" * 20]
 BPE = train_bpe(CORPUS, 330)
 spaced_text = st.text(st.sampled_from([*"ab c\n\t'st1.é🙂\u00a0\x1c", " "]), max_size=200)
-
-
-@pytest.fixture
-def their_bpe(tmp_path):
-    theirs = tokenizers.Tokenizer(tokenizers.models.BPE())
-    theirs.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=330, initial_alphabet=alphabet, special_tokens=["<|endoftext|>"]
-    )
-    theirs.train_from_iterator(CORPUS, trainer)
-    theirs.save(str(tmp_path / "tokenizer.json"))
-    return theirs
 
 
 @given(st.text())
@@ -48,18 +32,6 @@ def test_bytes_are_their_own_ids():
 def test_a_trained_bpe_merges_words_within_its_size():
     assert 300 < BPE.vocab_size <= 330
     assert len(BPE.encode(" the cat sat")) == 3
-
-
-@given(text=spaced_text)
-def test_an_imported_bpe_gives_the_ids_of_the_tokenizers_library(their_bpe, tmp_path, text):
-    assert read_huggingface_tokenizer(tmp_path).encode(text) == their_bpe.encode(text).ids
-
-
-def test_other_kinds_of_tokenizer_are_refused_by_name(their_bpe, tmp_path):
-    record = json.loads(their_bpe.to_str()) | {"normalizer": {"type": "NFC"}}
-    write("tokenizer.json", json.dumps(record))
-    with pytest.raises(UserError, match=r"normalizer.*NFC"):
-        read_huggingface_tokenizer(tmp_path)
 
 
 @given(text=spaced_text, cuts=st.lists(st.integers(0, 200)))

@@ -56,9 +56,13 @@ class NaturalQuestions(ShortAnswer):
     default_shots = 8
     max_tokens = 16
 
+    @staticmethod
+    def as_question(text: str) -> str:
+        text = text.strip().removesuffix("?")
+        return f"{text[:1].upper()}{text[1:]}?"
+
     def parse(self, row: Row) -> Question:
-        question = row.text("question").strip().removesuffix("?")
-        return Question(f"{question[:1].upper()}{question[1:]}?", row.texts("answer"))
+        return Question(self.as_question(row.text("question")), row.texts("answer"))
 
     def ask(self, case: Case[Question], prompter: Prompter) -> list[Query]:
         solved = [f"Q: {shot.text}\nA: {shot.answers[0]}\n\n" for shot in case.shots]

@@ -26,7 +26,8 @@ class Translation(Task[Pair, Generation]):
     def __init__(self, source: str, target: str):
         self.name = f"wmt14_{source}_{target}"
         self.columns = (f"translation.{source}", f"translation.{target}")
-        self.label, self.cue = f"{LANGUAGES[source]}: ", f"\n{LANGUAGES[target]}:"
+        self.label = f"{LANGUAGES.get(source, source)}: "
+        self.cue = f"\n{LANGUAGES.get(target, target)}:"
 
     def parse(self, row: Row) -> Pair:
         return Pair(*map(row.text, self.columns))

@@ -1,0 +1,44 @@
+"""`lm.export`."""
+
+from pathlib import Path
+
+from lm.errors import UserError, log
+from lm.inference.engine import fingerprints
+from lm.reports.card import model_card
+from lm.storage.export import check_destination, exportable_as, write_export
+from lm.storage.models import find_model
+from lm.zeroshot.folder import ResultsFolder
+from lm.zeroshot.results import Result
+
+
+def export(model: str | Path, folder: str | Path, *, results: str | Path | None = None) -> Path:
+    """Writes any MODEL as a folder that stock Transformers opens, and checks it by reading it back.
+
+    The model card gives the scores of these very weights from `results`, a folder that
+    `lm.evaluate` wrote: by default `results`, if there is one.
+    """
+    destination = Path(folder).expanduser()
+    check_destination(destination)
+    stored = find_model(model)
+    architecture = exportable_as(stored.config)
+    try:
+        entries = ResultsFolder(Path(results or "results").expanduser()).read()
+    except (UserError, OSError):
+        if results is not None:
+            raise
+        entries = []
+
+    step, parameters = stored.read()
+    hashes = fingerprints(stored.config, parameters, stored.tokenizer) if entries else {}
+    ours = [fingerprint[:16] for fingerprint in hashes.values()]
+    scores: list[Result] = [
+        entry | {"versus": {}}
+        for entry in entries
+        if entry["protocol"].get("model_fingerprint") in ours and not entry["protocol"]["demo"]
+    ]
+    if results is not None and not scores:
+        raise UserError(f"{results} has no scores of these weights, other than a demo's.")
+    card = model_card(stored, step, scores)
+    write_export(stored.config, parameters, stored.tokenizer, card, destination)
+    log.info("Exported as %s, and read back with the same logits.", architecture.class_name)
+    return destination

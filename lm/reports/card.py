@@ -1,0 +1,99 @@
+"""The model card of an export: what the model is, how it was trained, and how it scored."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from lm.config import Config
+from lm.model.parameters import count_parameters
+from lm.reports.table import format_table
+from lm.storage.metrics import read_metrics
+from lm.storage.models import StoredModel
+from lm.zeroshot.results import Result
+
+_HEAD = """\
+---
+library_name: transformers
+pipeline_tag: text-generation
+---
+
+# {name}
+
+A causal language model of {parameters:,} parameters, with a context of {context:,} tokens.
+It continues text. It can be wrong or offensive, and can repeat what it was trained on.
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained(folder)
+tokenizer = AutoTokenizer.from_pretrained(folder)
+```"""
+_PRIVATE = ("log.", "checkpoint.", "data.", "train.init", "train.sample_prompt")
+
+
+def model_card(model: StoredModel, step: int | None, results: Sequence[Result]) -> str:
+    shape = model.config.model_copy(update={"vocab_size": model.tokenizer.vocab_size})
+    name = re.sub(r"([^\w .-]|_)", r"\\\1", " ".join(model.name.split()))
+    parts = [_HEAD.format(name=name, parameters=count_parameters(shape), context=shape.context)]
+    row: Mapping[str, Any] = {}
+    if model.run is None or step is None:
+        parts += [
+            "## Recipe and data",
+            "Converted by lm. See the original's card, and its licence.",
+        ]
+    else:
+        config, corpus = model.run.read()
+        parts += _training(config, corpus, step)
+        row = next((r for r in read_metrics(model.run.metrics) if r["step"] == step), {})
+    scores = []
+    if row.get("val_loss") is not None:
+        per_byte = (
+            f" ({row['val_bits_per_byte']:.3f} bits a byte)" if row.get("val_bits_per_byte") else ""
+        )
+        scores.append(
+            f"Validation loss: {row['val_loss']:.4f} nats a token{per_byte}, on "
+            f"{row.get('val_tokens', 0):,} held-out tokens."
+        )
+    scores.append(
+        _verbatim(format_table(results)) if results else "No zero-shot scores were given."
+    )
+    return "\n\n".join([*parts, "## Scores", *scores]) + "\n"
+
+
+def _training(config: Config, corpus: Mapping[str, Any], step: int) -> list[str]:
+    settings = [
+        f"{key} = {json.dumps(value)}"
+        for key, value in config.flat().items()
+        if value is not None and not key.startswith(_PRIVATE)
+    ]
+    settings.append(f"data.tokenizer = {json.dumps(_public(config.data.tokenizer))}")
+    if config.train.init:
+        settings.append(f"train.init = {json.dumps(_public(config.train.init))}")
+    return [
+        "## Recipe",
+        f"Trained with lm for {step:,} of {config.train.steps:,} steps, "
+        f"{step * config.tokens_a_step:,} tokens, with these settings:",
+        _verbatim("\n".join(settings), "toml"),
+        "## Data",
+        f"{corpus.get('train_tokens', 0):,} training tokens, with the fingerprint "
+        f"`{corpus.get('fingerprint', ''):.16}`, from:",
+        _verbatim("\n".join(map(_public, config.data.sources))),
+    ]
+
+
+def _public(source: str) -> str:
+    """A card gets published, so it names no local folders, and no address's keys."""
+    if re.match(r"https?://", source):
+        address = urlsplit(source)
+        return f"{address.scheme}://{address.hostname}{address.path}"
+    is_hub_name = re.fullmatch(r"(hf:)?\w[\w.-]*/[\w.:-]+", source) and not Path(source).exists()
+    return source if is_hub_name else Path(source).name or source
+
+
+def _verbatim(text: str, language: str = "text") -> str:
+    """In a fence longer than any inside it, so that it stays text."""
+    fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
+    return f"{fence}{language}\n{text}\n{fence}"

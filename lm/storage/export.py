@@ -1,0 +1,124 @@
+"""Exporting a model as a folder that stock Transformers opens."""
+
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from safetensors.numpy import save_file
+
+from lm.config import ModelConfig
+from lm.errors import UserError
+from lm.files import write_json, write_text
+from lm.model.decoder import Decoder
+from lm.model.parameters import assemble, parameter_shapes
+from lm.storage.architectures import GPT2, LLAMA, Architecture, architecture_of
+from lm.storage.checkpoints import Arrays
+from lm.storage.models import find_model
+from lm.tokenizer.core import Tokenizer
+from lm.tokenizer.huggingface import write_huggingface_tokenizer
+
+
+def exportable_as(config: ModelConfig) -> Architecture:
+    architecture = architecture_of(config)
+    needs = {key: (getattr(config, key), value) for key, value in architecture.layout.items()}
+    if architecture is GPT2:
+        needs["kv_heads"] = (config.key_heads, config.heads)
+        needs["head_size"] = (config.head_width, config.width / config.heads)
+    elif architecture is LLAMA and config.width % config.heads:
+        needs["heads"] = (config.heads, "a divisor of model.width")
+    for key, (ours, theirs) in needs.items():
+        if ours != theirs:
+            raise UserError(
+                f"No stock architecture has this model's model.{key}={ours}. The nearest, "
+                f"{architecture.class_name}, needs {theirs}."
+            )
+    return architecture
+
+
+def check_destination(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists and is not empty. Choose a new folder, or remove it.")
+
+
+def write_export(
+    config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, card: str, folder: Path
+) -> None:
+    """`folder` appears whole, and only once the model has been read back from it unchanged."""
+    folder = folder.resolve()
+    unfinished = folder.with_name(f".{folder.name}.unfinished-{uuid.uuid4().hex[:6]}")
+    unfinished.mkdir(parents=True)
+    try:
+        _write(config, parameters, tokenizer, unfinished)
+        write_text(unfinished / "README.md", card)
+        _check(config, parameters, tokenizer, unfinished)
+        if folder.exists():  # It may be someone's working folder, or a mount, so it stays.
+            for path in sorted(unfinished.iterdir(), key=lambda p: p.name == "config.json"):
+                shutil.move(path, folder)
+        else:
+            unfinished.rename(folder)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:
+    architecture = exportable_as(config)
+    # Transformers would sample padding ids, so they go. Its GPT-2 has biases, so none are zeros.
+    stock = config.model_copy(
+        update={
+            "vocab_size": tokenizer.vocab_size,
+            "bias": config.bias or architecture is GPT2,
+            "kv_heads": config.key_heads,
+            "head_size": config.head_width,
+            "hidden": config.hidden_width,
+        }
+    )
+    ours = {
+        name: parameters[name][: shape[0]] if name in parameters else np.zeros(shape, np.float32)
+        for name, shape in parameter_shapes(stock).items()
+    }
+    tensors = {}
+    for name, parts in architecture.tensor_names(stock).items():
+        if parts and parts[0] in ours:
+            joined = np.concatenate([ours[part] for part in parts], axis=-1)
+            flip = architecture.transposed and parts[0].endswith(".kernel")
+            prefix = "" if name.startswith("lm_head") else architecture.prefix
+            # safetensors would write a transposed view's memory as it lies.
+            tensors[prefix + name] = np.ascontiguousarray(joined.T if flip else joined)
+    try:
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    except Exception as error:  # It has its own type for a full disk.
+        raise UserError(f"Could not write the weights in {folder.parent} ({error}).") from None
+
+    end = tokenizer.end_of_text
+    ids = {"bos_token_id": (*tokenizer.prefix, end)[0], "eos_token_id": end}
+    record: dict[str, Any] = {
+        "model_type": architecture.model_type,
+        "architectures": [architecture.class_name],
+        "dtype": "float32",
+        **{theirs: getattr(stock, key) for key, (theirs, _) in architecture.sizes.items()},
+        **{key: values[0] for key, values in architecture.only.items()},
+    }
+    if architecture is GPT2:
+        record |= {f"{place}_pdrop": config.dropout for place in ("embd", "attn", "resid")}
+    if architecture is LLAMA:
+        record["mlp_bias"] = config.bias
+    write_json(folder / "config.json", record | ids)
+    write_json(folder / "generation_config.json", ids | {"pad_token_id": end})
+    write_huggingface_tokenizer(tokenizer, folder, config.context)
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")
+
+
+def _check(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:
+    copy = find_model(folder)
+    ids = np.random.default_rng(0).integers(tokenizer.vocab_size, size=(1, min(16, config.context)))
+    with jax.default_matmul_precision("highest"):
+        before, after = (
+            np.asarray(jax.jit(Decoder.__call__)(assemble(c, p), ids))[..., : tokenizer.vocab_size]
+            for c, p in ((config, parameters), (copy.config, copy.read_parameters()))
+        )
+    if copy.tokenizer != tokenizer or not np.allclose(before, after, rtol=1e-4, atol=1e-4):
+        part = "tokenizer" if copy.tokenizer != tokenizer else "logits"
+        raise UserError(f"The export did not give back the same {part}, so nothing was written.")

@@ -1,0 +1,68 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import lm
+from lm.storage import export
+from lm.tokenizer.core import byte_tokenizer
+from tests.helpers import GPT2, MODERN, random_run, write, write_rows
+
+
+def test_an_export_gives_the_same_text_and_its_card_has_only_its_own_scores(trained_run):
+    write_rows("data/lambada/test.jsonl", [{"text": "the cat sat"}, {"text": "a dog ran"}])
+    earlier = trained_run / "checkpoints/20"
+    lm.evaluate([earlier, trained_run], "lambada", data_dir="data", out="results")
+    folder = lm.export(trained_run, "out")
+    texts = {lm.load(m).generate("the", temperature=0, max_tokens=9) for m in (folder, trained_run)}
+    assert len(texts) == 1
+    card = (folder / "README.md").read_text("utf-8")
+    assert "40 of 40 steps" in card and 'optimizer.name = "muon"' in card
+    assert "corpus.txt" in card and str(trained_run.parent) not in card
+    assert "Validation loss" in card and "  mine  " in card and "  20  " not in card
+    lm.evaluate(trained_run, "lambada", demo=True, out="demo")
+    with pytest.raises(lm.UserError, match="no scores of these weights"):
+        lm.export(trained_run, "other", results="demo")
+
+
+def test_names_in_the_card_stay_text():
+    random_run("<b>[x](y)", GPT2, byte_tokenizer())
+    assert r"# \<b\>\[x\]\(y\)" in (lm.export("<b>[x](y)", "out") / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "key"),
+    [
+        (GPT2, {"norm": "rms"}, "norm=rms"),
+        (GPT2, {"kv_heads": 2}, "kv_heads=2"),
+        (GPT2, {"head_size": 12}, "head_size=12"),
+        (MODERN, {"activation": "gelu"}, "activation=gelu"),
+        (MODERN, {"bias": True}, "bias=True"),
+        (MODERN, {"qk_norm": False, "heads": 6}, "heads=6"),
+    ],
+)
+def test_what_no_stock_architecture_has_is_refused_by_name(model, changes, key):
+    with pytest.raises(lm.UserError, match=f"model.{key}"):
+        export.exportable_as(model.model_copy(update=changes))
+
+
+def test_an_export_that_reads_back_wrong_leaves_nothing(monkeypatch):
+    random_run("run", MODERN, byte_tokenizer())
+    save_file = export.save_file
+
+    def scrambling(tensors, *arguments, **options):
+        tensors["model.norm.weight"] = tensors["model.norm.weight"][::-1].copy()
+        save_file(tensors, *arguments, **options)
+
+    monkeypatch.setattr(export, "save_file", scrambling)
+    with pytest.raises(lm.UserError, match="same logits"):
+        lm.export("run", "out")
+    assert os.listdir() == ["run"]
+
+
+def test_a_folder_in_use_is_left_alone_and_an_empty_one_is_filled(trained_run):
+    write("used/notes.txt", "mine")
+    with pytest.raises(lm.UserError, match="not empty"):
+        lm.export(trained_run, "used")
+    Path("empty").mkdir()
+    assert lm.load(lm.export(trained_run, "empty")).context == 64
