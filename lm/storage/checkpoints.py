@@ -1,7 +1,9 @@
 """Checkpoints: named arrays saved by Orbax, with checksums, since Orbax notices no flipped bit."""
 
 import logging
+import re
 import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -30,9 +32,9 @@ def save_checkpoint(folder: Path, groups: Mapping[str, Arrays]) -> None:
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with _orbax() as ocp:
+        with _orbax() as ocp, _plainly(unfinished) as path:
             save = ocp.save_checkpointables if jax.process_count() == 1 else _save_alone
-            save(unfinished, {name: dict(arrays) for name, arrays in groups.items()})
+            save(path, {name: dict(arrays) for name, arrays in groups.items()})
         described = {
             group: {name: _describe(array) for name, array in arrays.items()}
             for group, arrays in groups.items()
@@ -68,8 +70,8 @@ def load_checkpoint(folder: Path, groups: Sequence[str]) -> dict[str, Arrays]:
             group: {name: np.empty(d["shape"], d["dtype"]) for name, d in described[group].items()}
             for group in groups
         }
-        with _orbax() as ocp:
-            loaded: dict[str, Arrays] = ocp.load_checkpointables(folder.absolute(), wanted)
+        with _orbax() as ocp, _plainly(folder.absolute()) as path:
+            loaded: dict[str, Arrays] = ocp.load_checkpointables(path, wanted)
     except (NewerFormat, MemoryError, ImportError):
         raise
     except Exception as error:  # Orbax raises a bare Exception for missing data.
@@ -88,6 +90,17 @@ def _describe(array: np.ndarray) -> dict[str, Any]:
 
 def _gist(error: Exception) -> str:
     return " ".join(str(error.__cause__ or error).split())[:160].removesuffix(".") or repr(error)
+
+
+@contextmanager
+def _plainly(path: Path) -> Iterator[Path]:
+    """Orbax takes a path as a glob and as an address: under runs/x[1] it silently saves nothing."""
+    if re.fullmatch(r"[\w ./-]*", path.as_posix().removeprefix(path.drive)):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        (link := Path(folder, "link")).symlink_to(path.parent, target_is_directory=True)
+        yield link / path.name
 
 
 @contextmanager

@@ -188,8 +188,10 @@ class Tokenizer:
 
     @cached_property
     def _encoding(self) -> tiktoken.Encoding:
+        # It is never allowed to match, but with no special token tiktoken searches at every byte.
+        special = {END_OF_TEXT: self.end_of_text}
         return tiktoken.Encoding(
-            self.kind, pat_str=self.pattern, mergeable_ranks=self._ranks, special_tokens={}
+            self.kind, pat_str=self.pattern, mergeable_ranks=self._ranks, special_tokens=special
         )
 
     @cached_property

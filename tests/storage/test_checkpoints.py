@@ -36,6 +36,12 @@ def test_damage_is_named_and_passed_over(run, damage, capsys):
     assert "checkpoints/2 is damaged" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["x[1]", "a*b", "a\\b", "gs:", "my runs/é", "caf\udce9"])
+def test_any_folder_name_will_do(name):
+    RunFolder(Path(name)).save(1, arrays(1), keep=1)
+    np.testing.assert_equal(RunFolder(Path(name)).load_newest(["parameters"]), (1, arrays(1)))
+
+
 def test_a_killed_save_is_ignored_and_cleared(run):
     shutil.copytree(run.checkpoint(2), "run/checkpoints/.3.unfinished")
     assert run.load_newest(["parameters"])[0] == 2
