@@ -15,7 +15,7 @@ from lm.data.rows import LONGEST_ROW, STRICT, BrokenRow, Row, fold
 from lm.data.sources import HubDataset, TextSource
 from lm.data.summary import Tally
 from lm.data.tables import read_rows, table_format
-from lm.data.text import BLOCK, BinaryFile, open_text, read_short_text
+from lm.data.text import BLOCK, BinaryFile, detect_encoding, open_text, read_short_text
 from lm.data.walk import Files
 from lm.errors import UserError
 
@@ -88,16 +88,16 @@ def _file(path: Path, named: bool, config: DataConfig, tally: Tally) -> Iterator
         if (text := read_short_text(path)) is not None:
             yield Document.of(text, str(path))
         else:
-            next(_pieces(path, config.encoding), None)  # so that a binary file shows itself here
-            yield Document(str(path), partial(_pieces, path, config.encoding))
+            detected = detect_encoding(path, config.encoding)
+            yield Document(str(path), partial(_pieces, path, config.encoding, detected))
     except BinaryFile:
         if named:
             raise
         tally.skipped("binary files", str(path))
 
 
-def _pieces(path: Path, encoding: str | None) -> Iterator[str]:
-    with open_text(path, encoding) as file:
+def _pieces(path: Path, encoding: str | None, detected: str) -> Iterator[str]:
+    with open_text(path, encoding, detected) as file:
         while piece := file.read(BLOCK):
             yield piece
 

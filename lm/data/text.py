@@ -4,7 +4,7 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -49,13 +49,15 @@ def read_short_text(path: Path) -> str | None:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+def open_text(
+    path: Path, encoding: str | None = None, detected: str | None = None
+) -> Iterator[TextIO]:
     """The file's text, with LF line endings and no byte-order mark.
 
     `encoding` says how to read files that are neither marked nor valid UTF-8, so one folder may
-    mix those with others.
+    mix those with others. `detected` spares a pass to whoever has called `detect_encoding`.
     """
-    chosen = detect_encoding(path, encoding)
+    chosen = detected or detect_encoding(path, encoding)
     with io.TextIOWrapper(open_bytes(path), encoding=chosen, newline=None) as file:
         try:
             yield file
@@ -86,11 +88,11 @@ def detect_encoding(path: Path, fallback: str | None = None) -> str:
     if _is_binary(head):
         raise BinaryFile(f"{path} is not text: it is binary, or holds NUL or control bytes.")
 
-    first_bad_line, has_utf8 = _scan_utf8(path)
-    if first_bad_line is None:
+    if _is_utf8(path):
         return "utf-8"
     if fallback is not None:
         return fallback
+    first_bad_line, has_utf8 = _scan_utf8(path)
     if not has_utf8 and _is_western(path):
         return "cp1252"
     raise UserError(
@@ -117,6 +119,15 @@ def _unmarked_utf16(head: bytes, named: str | None) -> str | None:
     except UnicodeDecodeError:
         return None
     return None if re.search(r"[\x00-\x08\x0e-\x19]", text) else encoding
+
+
+def _is_utf8(path: Path) -> bool:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    with open_bytes(path) as file, suppress(UnicodeDecodeError):
+        while block := file.read(SHORT_FILE):
+            decoder.decode(block)
+        return not decoder.decode(b"", final=True)
+    return False
 
 
 def _scan_utf8(path: Path) -> tuple[int | None, bool]:
