@@ -276,6 +276,11 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
+def keys_in_own_file(preset: str | Path) -> set[str]:
+    """What a user's TOML file sets; nothing, for a preset."""
+    return set() if str(preset) in presets() else set(dotted(read_toml(Path(preset).expanduser())))
+
+
 def load_config(preset: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
     """Reads a preset by name or a TOML file by path, then applies `overrides`."""
     path = presets().get(str(preset), Path(preset).expanduser())

@@ -1,9 +1,11 @@
 """Which devices compute, and in what precision."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -80,6 +82,19 @@ def peak_flops(devices: Sequence[Device], dtype: jnp.dtype) -> float | None:
     return peak * 1e12 * len(devices) if peak and dtype == jnp.bfloat16 else None
 
 
+def nvidia_generation(device: Device) -> float:
+    """Its compute capability: 7.5 for a T4, 8 for an A100, 9 for an H100; 0 for other makes."""
+    capability = str(getattr(device, "compute_capability", ""))
+    return float(capability) if re.fullmatch(r"\d+\.\d+", capability) else 0
+
+
+def as_if_on(hosts: int, local: Sequence[Device]) -> list[Device]:
+    """Stand-ins for the devices of as many hosts like this one, to plan with."""
+    facts = ("platform", "device_kind", "compute_capability")
+    like = {name: getattr(local[0], name, "") for name in facts}
+    return [SimpleNamespace(process_index=host, **like) for host in range(hosts) for _ in local]
+
+
 def make_deterministic() -> None:
     """Asks GPUs for repeatable sums. XLA reads its flags once, when JAX first computes."""
     flags = os.environ.get("XLA_FLAGS", "")
@@ -87,12 +102,13 @@ def make_deterministic() -> None:
         os.environ["XLA_FLAGS"] = f"{flags} {DETERMINISTIC_FLAGS}".strip()
 
 
-def compute_dtype(precision: Precision, platform: str) -> jnp.dtype:
+def compute_dtype(precision: Precision, device: Device) -> jnp.dtype:
     """Parameters are always float32. `auto` computes in bfloat16 where that is faster."""
     if precision not in ("auto", "float32", "bfloat16"):
         raise UserError(f"The precision must be auto, float32 or bfloat16, not {precision}.")
     if precision == "auto":
-        precision = "float32" if platform == "cpu" else "bfloat16"
+        is_old = device.platform == "gpu" and 0 < nvidia_generation(device) < 8
+        precision = "float32" if device.platform == "cpu" or is_old else "bfloat16"
     return jnp.dtype(precision)
 
 

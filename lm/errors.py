@@ -4,12 +4,14 @@ import difflib
 import logging
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because a progress bar swaps it to keep notes above itself.
-        print(self.format(record), file=sys.stderr, flush=True)
+        with suppress(OSError):  # A closed terminal must not stop a save.
+            print(self.format(record), file=sys.stderr, flush=True)
 
 
 log = logging.getLogger("lm")

@@ -1,11 +1,12 @@
 """Writing files so that a crash leaves the old version or the new one, and reading them back."""
 
+import errno
 import hashlib
 import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,19 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Puts a file's content, or a folder's list of names, on the disk, where the system can."""
+    with suppress(PermissionError):  # Windows opens no folders.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EBADF, errno.ENOTSUP):
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:

@@ -3,9 +3,12 @@
 import ipaddress
 import os
 import re
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from glob import glob
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,26 +16,33 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from lm.errors import UserError, log
-from lm.files import digest
+from lm.files import cache_folder, digest
 
 
 def connect(
     coordinator: str | None, hosts: int | None, host_id: int | None, heartbeat_seconds: int
 ) -> None:
     """Joins the hosts that are named, or else a Slurm job's or TPU pod's, before JAX computes."""
-    options = _given(coordinator, hosts, host_id)
-    if jax.distributed.is_initialized() or not (options or _is_slurm_job() or _is_tpu_pod()):
+    if hosts == 1 and coordinator is None:
+        return
+    options = _given(coordinator, hosts, host_id) or _slurm_options()
+    if jax.distributed.is_initialized() or (options is None and not _is_tpu_pod()):
         return
     log.info("Waiting for the other hosts.")
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     try:
         jax.distributed.initialize(
-            **options,
+            **(options or {}),
             heartbeat_timeout_seconds=heartbeat_seconds,
             shutdown_timeout_seconds=heartbeat_seconds,
         )
     except (RuntimeError, ValueError) as error:
+        if options is None and jax.process_count() == 1:  # a lone TPU host that has computed
+            return
         raise UserError(f"Could not join the other hosts: {error}") from None
+    if os.environ.get("JAX_COMPILATION_CACHE_DIR") == str(cache_folder("compiled")):
+        # Only host 0 would fill it, and GPUs that tune together hang if one skips compiling.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _given(coordinator: str | None, hosts: int | None, host_id: int | None) -> dict[str, Any]:
@@ -62,9 +72,15 @@ def _is_address(host: str) -> bool:
         return False
 
 
-def _is_slurm_job() -> bool:
-    """Only `srun` sets this. A batch script that runs one Python has no others to wait for."""
-    return os.environ.get("SLURM_STEP_NUM_TASKS", "1") not in ("", "1")
+def _slurm_options() -> dict[str, Any] | None:
+    """Only `srun` sets these. A batch script that runs one Python has no others to wait for."""
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    if tasks in ("", "1"):
+        return None
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if gpus and tasks == os.environ.get("SLURM_STEP_NUM_NODES"):  # JAX would take one GPU a task.
+        return {"local_device_ids": list(range(len(gpus.split(","))))}
+    return {}
 
 
 def _is_tpu_pod() -> bool:
@@ -93,6 +109,17 @@ def gather(values: Sequence[int]) -> np.ndarray:
     if jax.process_count() == 1:
         return row
     return np.asarray(multihost_utils.process_allgather(row, tiled=True))
+
+
+def sees(path: Path, seconds: float) -> bool:
+    """Whether a file that host 0 made is here. NFS remembers for a while that it was not."""
+    deadline = time.monotonic() + seconds
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(1)
+        for folder in reversed(path.absolute().parents[:3]):  # Listing refreshes that memory.
+            with suppress(OSError):
+                os.listdir(folder)
+    return path.exists()
 
 
 def wait_for_all() -> None:

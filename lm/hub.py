@@ -7,7 +7,7 @@ import shutil
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -106,11 +106,27 @@ def model_files(name: str, filenames: Sequence[str]) -> Path:
     return Path(path).parent
 
 
-def model_weights(name: str) -> Path:
-    """The local folder that holds a hub model's safetensors, in one file or in shards."""
+def is_cached(name: str, filename: str = "config.json") -> bool:
     from huggingface_hub import try_to_load_from_cache
 
-    if not isinstance(try_to_load_from_cache(MODEL_ALIASES.get(name, name), SHARD_INDEX), str):
+    with suppress(ValueError):  # It is no hub name.
+        return isinstance(try_to_load_from_cache(MODEL_ALIASES.get(name, name), filename), str)
+    return False
+
+
+def fetch_if_there(name: str, filename: str) -> bool:
+    """For a file that a model need not have. The hub's client remembers one that is missing."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if try_to_load_from_cache(MODEL_ALIASES.get(name, name), filename) is None:
+        with suppress(UserError):
+            model_files(name, [filename])
+    return is_cached(name, filename)
+
+
+def model_weights(name: str) -> Path:
+    """The local folder that holds a hub model's safetensors, in one file or in shards."""
+    if not is_cached(name, SHARD_INDEX):
         try:
             return model_files(name, ["model.safetensors"])
         except UserError as error:

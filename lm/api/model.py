@@ -193,6 +193,6 @@ def load(model: str | Path, *, precision: Precision = "auto") -> Model:
 
 
 def start_engine(stored: StoredModel, precision: Precision, devices: Sequence[Device]) -> Engine:
-    dtype = compute_dtype(precision, devices[0].platform)
+    dtype = compute_dtype(precision, devices[0])
     parameters = jax.device_put(dict(stored.read_parameters()), devices[0])
     return Engine(assemble(stored.config, parameters, dtype), stored.tokenizer, devices)

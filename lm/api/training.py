@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -14,12 +15,12 @@ from lm import hub
 from lm.api.corpus import prepare_corpus
 from lm.api.inspections import check_tasks, inspections
 from lm.api.model import Model, load
-from lm.config import Config, dotted, load_config
+from lm.config import Config, dotted, keys_in_own_file, load_config
 from lm.data.batches import TrainingBatches
 from lm.data.estimate import CorpusSize, estimate_corpus
 from lm.data.sources import short_name
 from lm.data.store import Store
-from lm.devices import local_devices, make_deterministic, memory_bytes
+from lm.devices import as_if_on, local_devices, make_deterministic, memory_bytes
 from lm.errors import UserError, log
 from lm.files import locked
 from lm.storage.models import StoredModel, find_model
@@ -122,13 +123,19 @@ def plan(
     init: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
     devices: int | None = None,
+    hosts: int | None = None,
 ) -> str:
-    """What `train` would do on this host. No model is allocated, nothing downloaded or written."""
+    """What `train` would do on this host, or on `hosts` like it.
+
+    No model is allocated, and nothing is downloaded or written.
+    """
+    if hosts is not None and hosts < 1:
+        raise UserError(f"--hosts must be at least 1, not {hosts}.")
     with hub.no_downloads():
         job = _settle(preset, data, out, init, overrides)
     corpus = estimate_corpus(job.config.data, job.tokenizer)
     config, local = _with_vocabulary(job.config, corpus.vocab_size), local_devices(devices)
-    layout = choose_layout(config, local, memory_bytes(local))
+    layout = choose_layout(config, as_if_on(hosts or 1, local), memory_bytes(local))
     lines = planning.describe_plan(config, layout, corpus, job.run.path)
     if steps := job.run.steps():
         lines.append(f"It would resume {job.run.path} at step {steps[-1]}.")
@@ -151,7 +158,7 @@ def _settle(
     if data is not None:
         asked["data.sources"] = [str(s) for s in ([data] if isinstance(data, str | Path) else data)]
     if init is not None:
-        asked["train.init"] = str(init)
+        asked["train.init"] = os.path.normpath(init) if init else ""
     preset = preset or ("finetune" if asked.get("train.init") else "tiny")
     config = load_config(preset, asked)
     if config.train.init == "":
@@ -168,15 +175,19 @@ def _settle(
     run = RunFolder(Path(out or default).expanduser())
     run.check_writable()
 
+    own_keys = {*asked, *keys_in_own_file(preset)}
     if steps := run.steps():
         before = run.read()[0]
-        if config.train.init and config.train.init == before.train.init:
-            config = finetune.adopt_shape(config, before.model, asked)
+        if config.train.init != before.train.init:
+            was, now = (c.train.init or "none" for c in (before, config))
+            raise resume.refusal(run.path, f"train.init was {was} and is now {now}")
+        if config.train.init:
+            config = finetune.adopt_shape(config, before.model, own_keys)
         resume.check_settings(run.path, before, config, steps[-1])
         return _Job(config, run, None, Tokenizer.load(run.path))
     if config.train.init:
         origin = find_model(config.train.init)
-        config = finetune.adopt_shape(config, origin.config, asked)
+        config = finetune.adopt_shape(config, origin.config, own_keys)
         return _Job(config, run, origin, origin.tokenizer)
     return _Job(config, run, None, None)
 
@@ -222,7 +233,8 @@ def _train(
         if last_step > max(saved, default=0):
             planning.check_disk(config, run.path, len(saved))
     cluster.wait_for_all()
-    cluster.agree("whether the run folder exists", run.exists(), SHARED_DISK)
+    is_here = cluster.sees(run.path / "config.json", config.parallel.heartbeat_seconds)
+    cluster.agree("whether the run folder exists", is_here, SHARED_DISK)
 
     parallel = (Meshed if config.parallel.mode == "mesh" else Pmap)(
         config, layout, tokenizer.token_bytes
@@ -233,6 +245,7 @@ def _train(
     steps = range(trainer.step + 1, last_step + 1)
     if steps and cluster.is_first():
         run.write(config, tokenizer, corpus, resume.start_record(trainer.step, layout))
+    start = math.inf
     if trainer.step:
         verb = "Resuming" if steps else "Nothing is left to train in"
         log.info("%s %s, at step %d.", verb, run.path, trainer.step)
@@ -243,8 +256,14 @@ def _train(
     with Monitor(config, layout, run, steps, looks) as monitor:
         trainer.train(batches, last_step, monitor)
 
-    last, scored = monitor.last, f"{len(store.validation) - 1:,}"
-    log.info("Validation scored %s of %s tokens.", f"{last['val_tokens']:,}", scored)
     if trainer.stopped_early and trainer.best:
-        return Run(run.path, trainer.step, trainer.best.val_loss, trainer.best.step)
-    return Run(run.path, trainer.step, math.nan if last["val_loss"] is None else last["val_loss"])
+        result = Run(run.path, trainer.step, trainer.best.val_loss, trainer.best.step)
+    else:
+        loss, scored = monitor.last["val_loss"], monitor.last["val_tokens"]
+        log.info(
+            "Validation scored %s of %s tokens.", f"{scored:,}", f"{len(store.validation) - 1:,}"
+        )
+        result = Run(run.path, trainer.step, math.nan if loss is None else loss)
+    if trainer.best and trainer.best.val_loss > start:
+        log.warning("Warning: no step beat the model that it started from. Try lower rates.")
+    return result

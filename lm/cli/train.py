@@ -53,8 +53,10 @@ def train(
     coordinator: Annotated[
         str | None, Option(metavar="ADDRESS:PORT", help="Host 0's, outside Slurm and TPU pods.")
     ] = None,
-    hosts: Annotated[int | None, Option(metavar="N", help="With it: how many hosts.")] = None,
-    host_id: Annotated[int | None, Option(metavar="I", help="With it: this one, from 0.")] = None,
+    hosts: Annotated[
+        int | None, Option(metavar="N", help="How many hosts: with it, or with --dry-run.")
+    ] = None,
+    host_id: Annotated[int | None, Option(metavar="I", help="This host's number, from 0.")] = None,
     tokenizer: reading.TokenizerName = None,
     val: reading.Val = None,
     max_tokens: reading.MaxTokens = None,
@@ -96,7 +98,11 @@ def train(
 
     preset = presets[0] if presets else None
     if dry_run:
-        show(training.plan(preset, out=out, init=init, overrides=overrides, devices=devices))
+        show(
+            training.plan(
+                preset, out=out, init=init, overrides=overrides, devices=devices, hosts=hosts
+            )
+        )
         return
     run = training.train(
         preset,

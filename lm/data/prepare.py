@@ -56,7 +56,7 @@ def prepare(config: DataConfig, tokenizer: Tokenizer | None, out: Path | None = 
         with suppress(DamagedStore):
             if (store := open_store(folder, under_lock=True)).key == key:
                 _tidy(folder, key)
-                return _with_listing(store, listing.summary)
+                return _with_listing(replace(store, sources=config.sources), listing.summary)
             log.info("Replacing the store in %s, which holds other text or options.", folder)
         _build(folder, key, tokenizer, training, held_out, config, listing.summary)
         return _with_listing(open_store(folder), listing.summary)
@@ -124,7 +124,7 @@ def _build(
     if not train and config.val:
         raise UserError("Nothing is left for training: all the text is in the --val set too.")
 
-    write_store(folder, key, tokenizer, tokens(train), tokens(validation), summary)
+    write_store(folder, key, tokenizer, tokens(train), tokens(validation), summary, config.sources)
     _tidy(folder, key)
 
 

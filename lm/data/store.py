@@ -1,5 +1,6 @@
 """A token store: shards of ids, their tokenizer, and a manifest that is written last."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,7 @@ class Store:
     validation: Tokens
     fingerprint: str
     summary: Summary
+    sources: Sequence[str] = ()  # as they were named when it was made
 
     def describe(self) -> list[str]:
         summary = self.summary
@@ -54,6 +56,7 @@ def write_store(
     train: Tokens,
     validation: Tokens,
     summary: Summary,
+    sources: Sequence[str] = (),
 ) -> None:
     def name(path: Path) -> str:
         """A store's own shards are named relative to it, so that it can be moved."""
@@ -71,6 +74,7 @@ def write_store(
         "key": key,
         "fingerprint": fingerprint(train, validation),
         "tokenizer": tokenizer.fingerprint,
+        "sources": list(sources),
         "summary": summary.model_dump(),
         "files": {
             name(p): {
@@ -114,7 +118,9 @@ def open_store(folder: Path, *, under_lock: bool = False, verify: bool = True) -
     except (KeyError, TypeError, ValueError) as error:
         reason = error if isinstance(error, UserError) else f"its manifest is off ({error!r:.80})."
         raise DamagedStore(f"The token store {folder} is damaged: {reason} {again}") from None
-    return Store(folder, key, tokenizer, train, validation, ids_hash, summary)
+    return Store(
+        folder, key, tokenizer, train, validation, ids_hash, summary, manifest.get("sources", ())
+    )
 
 
 def _verify(folder: Path, files: dict[str, dict[str, Any]]) -> None:

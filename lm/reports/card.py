@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from lm import hub
 from lm.config import Config
 from lm.model.parameters import count_parameters
 from lm.reports.table import format_table
@@ -80,7 +81,7 @@ def _training(config: Config, corpus: Mapping[str, Any], step: int) -> list[str]
         "## Data",
         f"{corpus.get('train_tokens', 0):,} training tokens, with the fingerprint "
         f"`{corpus.get('fingerprint', ''):.16}`, from:",
-        _verbatim("\n".join(map(_public, config.data.sources))),
+        _verbatim("\n".join(map(_public, corpus.get("sources") or config.data.sources))),
     ]
 
 
@@ -89,7 +90,7 @@ def _public(source: str) -> str:
     if re.match(r"https?://", source):
         address = urlsplit(source)
         return f"{address.scheme}://{address.hostname}{address.path}"
-    is_hub_name = re.fullmatch(r"(hf:)?\w[\w.-]*/[\w.:-]+", source) and not Path(source).exists()
+    is_hub_name = re.fullmatch(r"hf:\w[\w.-]*/[\w.:-]+", source) or hub.is_cached(source)
     return source if is_hub_name else Path(source).name or source
 
 

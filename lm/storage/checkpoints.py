@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from lm.errors import UserError
-from lm.files import NewerFormat, read_versioned, write_json
+from lm.files import NewerFormat, read_versioned, sync, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "lm-checkpoint.json"
@@ -40,7 +40,10 @@ def save_checkpoint(folder: Path, groups: Mapping[str, Arrays]) -> None:
             for group, arrays in groups.items()
         }
         write_json(unfinished / MANIFEST, {"format_version": FORMAT_VERSION, "arrays": described})
+        for part in [*unfinished.rglob("*"), unfinished]:  # An older one is about to be removed.
+            sync(part)
         unfinished.rename(folder)
+        sync(folder.parent)
     except Exception as error:  # Orbax reports a full disk as one of several types.
         shutil.rmtree(unfinished, ignore_errors=True)
         raise UserError(
@@ -64,6 +67,23 @@ def _save_alone(folder: Path, groups: Mapping[str, Arrays]) -> None:
 
 
 def load_checkpoint(folder: Path, groups: Sequence[str]) -> dict[str, Arrays]:
+    """A network disk's bad moment is not damage, so a failure must repeat, with files that open."""
+    with suppress(DamagedCheckpoint):
+        return _load(folder, groups)
+    try:
+        with suppress(FileNotFoundError):
+            for path in filter(Path.is_file, folder.rglob("*")):
+                with path.open("rb") as file:
+                    file.read(1)
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {error.filename or folder} ({error.strerror}). Try again, or move that "
+            "checkpoint away to use an earlier one."
+        ) from None
+    return _load(folder, groups)
+
+
+def _load(folder: Path, groups: Sequence[str]) -> dict[str, Arrays]:
     try:
         described = read_versioned(folder / MANIFEST, FORMAT_VERSION)["arrays"]
         wanted = {

@@ -1,13 +1,12 @@
 """Where vocabularies come from: a name, a model's files, or a BPE trained on a corpus."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from lm import hub
 from lm.errors import UserError
 from lm.tokenizer.core import FILE_NAME, Tokenizer, byte_tokenizer, with_end_of_text
-from lm.tokenizer.huggingface import GPT2_PATTERN, NoEndOfText, read_huggingface_tokenizer, unspell
+from lm.tokenizer.huggingface import GPT2_PATTERN, read_huggingface_tokenizer, unspell
 
 SMALLEST_BPE = 257
 LARGEST_BPE = 1_000_000
@@ -38,11 +37,15 @@ def named_tokenizer(name: str) -> Tokenizer:
 
 
 def hub_tokenizer(name: str) -> Tokenizer:
-    # The small vocabulary files of the GPT-2 family; other models all have a tokenizer.json.
-    files = ["vocab.json", "merges.txt"] if name in GPT2_FAMILY else ["tokenizer.json"]
-    with suppress(NoEndOfText):
-        return read_huggingface_tokenizer(hub.model_files(name, files))
-    return read_huggingface_tokenizer(hub.model_files(name, [*files, "tokenizer_config.json"]))
+    two_files = ["vocab.json", "merges.txt"]
+    if name in GPT2_FAMILY:  # Their files are known, so nothing more is fetched or checked.
+        return read_huggingface_tokenizer(hub.model_files(name, two_files), check_merges=False)
+    folder = hub.model_files(name, ["config.json"])
+    hub.fetch_if_there(name, "tokenizer_config.json")
+    if not hub.fetch_if_there(name, "tokenizer.json"):
+        for other in (*two_files, "added_tokens.json", "tokenizer.model"):
+            hub.fetch_if_there(name, other)
+    return read_huggingface_tokenizer(folder)
 
 
 def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:

@@ -43,10 +43,6 @@ _SPELLING = {b: b for b in _VISIBLE} | {b: 256 + n for n, b in enumerate(_HIDDEN
 _UNSPELLING = {spelled: byte for byte, spelled in _SPELLING.items()}
 
 
-class NoEndOfText(UserError):
-    """A vocabulary with no usual separator, and no tokenizer_config.json to name its own."""
-
-
 def spell(token: bytes) -> str:
     return token.decode("latin-1").translate(_SPELLING)
 
@@ -55,13 +51,33 @@ def unspell(spelling: str) -> bytes:
     return spelling.translate(_UNSPELLING).encode("latin-1")
 
 
-def read_huggingface_tokenizer(folder: Path) -> Tokenizer:
+def read_huggingface_tokenizer(folder: Path, *, check_merges: bool = True) -> Tokenizer:
     """From `tokenizer.json`, or else from GPT-2's `vocab.json` and `merges.txt`."""
     path = folder / "tokenizer.json"
     try:
-        return _from_record(read_json(path) if path.exists() else _from_two_files(folder), path)
+        record = read_json(path) if path.exists() else _from_two_files(folder)
+        tokenizer = _from_record(record, path)
+        if check_merges and not record["model"].get("ignore_merges"):
+            _check_merges(record["model"], folder)
+        return tokenizer
     except (AttributeError, KeyError, TypeError, UnicodeError) as error:
         raise UserError(f"The tokenizer in {folder} is damaged ({error!r:.80}).") from None
+
+
+def _pairs(model: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    return [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
+
+
+def _check_merges(model: Mapping[str, Any], folder: Path) -> None:
+    """tiktoken joins any pair that spells a token. That is the same if merges reach each token."""
+    from tokenizers.models import BPE
+
+    if not {part for pair in _pairs(model) for part in pair} <= model["vocab"].keys():
+        raise KeyError("a merge has a part that is no token")
+    bpe = BPE(model["vocab"], _pairs(model))
+    for spelling in map("".join, _pairs(model)):
+        if len(bpe.tokenize(spelling)) != 1:
+            raise UserError(f"The merges in {folder} never give {spelling!r}, and tiktoken would.")
 
 
 def _from_two_files(folder: Path) -> dict[str, Any]:
@@ -75,7 +91,11 @@ def _from_two_files(folder: Path) -> dict[str, Any]:
     lines = (folder / "merges.txt").read_text("utf-8-sig").splitlines()
     merges = [line for line in lines if line and not line.startswith("#version")]
     model = {"vocab": read_json(folder / "vocab.json"), "merges": merges}
-    return {"model": model, "pre_tokenizer": _BYTE_LEVEL}
+    extra = (
+        read_json(folder / "added_tokens.json") if (folder / "added_tokens.json").exists() else {}
+    )
+    added = [{"content": content, "id": i} for content, i in extra.items()]
+    return {"model": model, "pre_tokenizer": _BYTE_LEVEL, "added_tokens": added}
 
 
 def _settings(folder: Path) -> Mapping[str, Any]:
@@ -98,8 +118,6 @@ def _from_record(record: Mapping[str, Any], path: Path) -> Tokenizer:
     for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(key):
             raise refuse(f"model.{key}", model[key])
-    if settings.get("add_prefix_space"):
-        raise refuse("settings with add_prefix_space", True)
     for token in record.get("added_tokens", []):
         if any(token.get(key) for key in ("lstrip", "rstrip", "single_word")):
             raise refuse("an added token", token)
@@ -116,6 +134,9 @@ def _from_record(record: Mapping[str, Any], path: Path) -> Tokenizer:
     prefix = _prefix(record.get("post_processor"))
     if prefix is None:
         raise refuse("post_processor", record["post_processor"])
+    for key in ("add_prefix_space", "add_eos_token", *([] if prefix else ["add_bos_token"])):
+        if settings.get(key):
+            raise refuse(f"a tokenizer_config.json beside it with {key}", True)
     if not (steps or model["merges"] or normalizers or prefix):
         characters = character_tokenizer(spellings[:-1])
         if characters.tokens == tuple(spelling.encode() for spelling in spellings):
@@ -124,8 +145,7 @@ def _from_record(record: Mapping[str, Any], path: Path) -> Tokenizer:
     if pattern is None:
         raise refuse("pre_tokenizer", record.get("pre_tokenizer"))
 
-    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-    merged = dict.fromkeys(map("".join, pairs))
+    merged = dict.fromkeys(map("".join, _pairs(model)))
     order = [vocabulary[spelling] for spelling in merged]
     if order != sorted(order):
         raise UserError(f"The ids in {path.parent} do not follow its merges, which tiktoken needs.")
@@ -178,9 +198,7 @@ def _end_of_text(vocabulary: Mapping[str, int], settings: Mapping[str, Any], fol
     for spelling in (*_SEPARATORS, named["content"] if isinstance(named, dict) else named):
         if spelling in vocabulary:
             return str(spelling)
-    raise NoEndOfText(
-        f"The tokenizer in {folder} has no end-of-text token, and names no eos_token."
-    )
+    raise UserError(f"The tokenizer in {folder} has no end-of-text token, and names no eos_token.")
 
 
 def write_huggingface_tokenizer(tokenizer: Tokenizer, folder: Path, context: int) -> None:

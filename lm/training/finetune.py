@@ -21,7 +21,8 @@ def adopt_shape(config: Config, shape: ModelConfig, asked: Collection[str]) -> C
                 f"{key} is {ours[key]}, but --init takes it from {init}, where it is "
                 f"{'its own' if key == 'data.tokenizer' else theirs[key]}. Leave it out."
             )
-    return config.changed(theirs)
+    # A preset's batch is sized for its own context, not for the model's.
+    return config.changed(theirs | {"train.sequence_length": config.sequence_length})
 
 
 def initial_weights(model: StoredModel, config: Config) -> Arrays:

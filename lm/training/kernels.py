@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from lm.config import Config
-from lm.devices import Device
+from lm.devices import Device, nvidia_generation
 from lm.errors import UserError
 from lm.model.attention import Attend, attend
 
@@ -77,8 +77,7 @@ def _obstacle(name: str, config: Config, device: Device, dtype: jnp.dtype) -> st
             "a head size that is a multiple of 64": head_size % 64 == 0,
         }
     else:
-        is_nvidia = device.platform == "gpu" and "NVIDIA" in device.device_kind
-        generation = float(device.compute_capability) if is_nvidia else 0
+        generation = nvidia_generation(device)
         largest = 256 if int(generation) == 9 else 128
         needs = {
             "an NVIDIA GPU of the A100's generation or later": generation >= 8,

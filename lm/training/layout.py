@@ -45,7 +45,7 @@ class Layout:
 def choose_layout(config: Config, devices: Sequence[Device], capacity: int | None) -> Layout:
     """The fewest micro-batches that fit in memory; rematerialised only if one sequence does not."""
     train, device = config.train, devices[0]
-    dtype = compute_dtype(train.precision, device.platform)
+    dtype = compute_dtype(train.precision, device)
     tile = config.parallel.tensor if device.platform == "cpu" else VOCABULARY_TILE
     base = Layout(
         devices,

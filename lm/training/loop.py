@@ -106,7 +106,7 @@ class Trainer:
             if not (saving or heard.any() or self._validates() or self._monitor.is_due(self.step)):
                 continue
             stop_signal, is_time = np.maximum(heard, self._log(leave=0)).tolist()
-            if saving or stop_signal or is_time:
+            if saving or stop_signal or is_time or self._monitor.is_due(self.step):
                 self._save()
             if not stop_signal:
                 self._look()

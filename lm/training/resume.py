@@ -16,7 +16,7 @@ from lm.training.layout import Layout
 
 _FIXED = (
     *("model.", "optimizer.", "data.tokenizer"),
-    *("train.seed", "train.batch_size", "train.sequence_length", "train.init"),
+    *("train.seed", "train.batch_size", "train.sequence_length"),
 )
 
 
@@ -26,6 +26,7 @@ def corpus_record(store: Store) -> dict[str, Any]:
         "train_tokens": len(store.train),
         "validation_tokens": len(store.validation),
         "store": str(store.folder),
+        "sources": list(store.sources),
     }
 
 
@@ -72,7 +73,7 @@ def note_new_length(before: Config, now: Config) -> None:
 
 def check_corpus(folder: Path, before: Mapping[str, Any], store: Store) -> None:
     now = corpus_record(store)
-    if any(before.get(key) != value for key, value in now.items() if key != "store"):
+    if any(before.get(key) != now[key] for key in now.keys() - {"store", "sources"}):
         raise corpus_refusal(
             folder,
             before,

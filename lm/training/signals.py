@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and SIGTERM into a request to stop, so that the loop can save first."""
+"""Turning Ctrl-C, SIGTERM and a hang-up into a request to stop, so that the loop can save first."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def deferred_signals() -> Iterator[list[signal.Signals]]:
-    """Yields a list that gains each signal. They take their usual effect when the block ends."""
+    """Yields a list that gains each signal. The process exits when the block ends."""
     received: list[signal.Signals] = []
     if threading.current_thread() is not threading.main_thread():
         yield received
@@ -19,7 +19,8 @@ def deferred_signals() -> Iterator[list[signal.Signals]]:
             raise KeyboardInterrupt  # A second Ctrl-C does not wait.
         received.append(signal.Signals(number))
 
-    wanted = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    known = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+    wanted = [number for number in known if signal.getsignal(number) != signal.SIG_IGN]
     previous = {number: signal.signal(number, defer) for number in wanted}
     try:
         yield received
@@ -27,4 +28,7 @@ def deferred_signals() -> Iterator[list[signal.Signals]]:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
     if received:
-        signal.raise_signal(received[0])
+        if callable(signal.getsignal(received[0])):
+            signal.raise_signal(received[0])
+        # The default action would close no log, and a container's first process ignores it.
+        raise SystemExit(128 + received[0])

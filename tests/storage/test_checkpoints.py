@@ -42,6 +42,18 @@ def test_any_folder_name_will_do(name):
     np.testing.assert_equal(RunFolder(Path(name)).load_newest(["parameters"]), (1, arrays(1)))
 
 
+def test_a_read_that_fails_once_is_not_damage(run, monkeypatch):
+    read_versioned, failures = checkpoints.read_versioned, [OSError(116, "Stale file handle")]
+
+    def flaky(*arguments):
+        if failures:
+            raise failures.pop()
+        return read_versioned(*arguments)
+
+    monkeypatch.setattr(checkpoints, "read_versioned", flaky)
+    assert run.load_newest(["parameters"])[0] == 2 and not failures
+
+
 def test_a_killed_save_is_ignored_and_cleared(run):
     shutil.copytree(run.checkpoint(2), "run/checkpoints/.3.unfinished")
     assert run.load_newest(["parameters"])[0] == 2

@@ -84,6 +84,20 @@ def test_an_export_gives_the_same_ids_and_reads_back_the_same(name, tmp_path):
     assert theirs.encode(text).ids == list(prompt_tokens(ours, text))
 
 
+def test_two_files_with_added_tokens_or_merges_that_tiktoken_would_misread():
+    vocabulary = {s: n for n, s in enumerate(["a", "b", "c", "ab", "bc", "abc", "<|endoftext|>"])}
+    write("vocab.json", json.dumps(vocabulary))
+    write("added_tokens.json", '{"<sep>": 7}')
+    write("merges.txt", "a b\nb c\nab c\n")
+    assert read_huggingface_tokenizer(Path()).encode("abc<sep>") == [5, 7]
+    write("merges.txt", "a b\nb c\na bc\n")
+    with pytest.raises(UserError, match="never give 'abc'"):
+        read_huggingface_tokenizer(Path())
+    write("tokenizer_config.json", '{"add_bos_token": true}')
+    with pytest.raises(UserError, match="add_bos_token"):
+        read_huggingface_tokenizer(Path())
+
+
 def test_a_start_token_goes_before_each_document_in_a_store(tmp_path):
     (ours := family("llama")[1]).save(Path("model"))
     store = prepare(write("a.txt", "the cat " * 9), tokenizer="model")

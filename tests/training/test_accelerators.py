@@ -49,9 +49,10 @@ def gpu():
 )
 def test_the_choice_of_attention(device, settings, expected, reason):
     config = Config().changed(settings)
-    dtype = devices.compute_dtype(config.train.precision, device.platform)
+    dtype = devices.compute_dtype(config.train.precision, device)
     name, why = kernels.choose_attention(config, device, dtype)
     assert name == expected and reason in why
+    assert (dtype == jnp.float32) == (device is T4 or "train.precision" in settings)
     if name == "plain":
         forced = config.changed({"train.attention": "splash" if device is TPU else "cudnn"})
         with pytest.raises(UserError, match=reason):

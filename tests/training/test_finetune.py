@@ -27,7 +27,7 @@ def test_it_starts_from_the_models_weights_and_tokenizer_with_a_fresh_optimizer(
     for name, weights in after["parameters"].items():
         assert 0 < np.abs(weights - before["parameters"][name]).max() < 2e-4
     shutil.rmtree("base")  # A run that has started no longer needs it.
-    assert lm.train(**options).step == 4
+    assert lm.train(**options | {"init": "./base/"}).step == 4
     with pytest.raises(lm.UserError, match=r"different run.*train.init"):
         lm.train(**options | {"init": trained_run})
 
@@ -47,3 +47,5 @@ def test_a_shorter_context_keeps_the_first_positions():
 def test_a_setting_that_the_model_decides_is_refused(trained_run, key, value):
     with pytest.raises(lm.UserError, match=f"{key} is {value}, but --init"):
         lm.train(init=trained_run, data="corpus.txt", overrides={key: value})
+    with pytest.raises(lm.UserError, match=f"{key} is {value}, but --init"):
+        lm.plan(write("mine.toml", f"{key} = {value!r}"), init=trained_run, data="corpus.txt")

@@ -24,6 +24,12 @@ from tests.helpers import (
 # 37 windows for validation, and a batch that does not divide among the devices.
 SETTINGS = {"model.dropout": 0.1, "train.batch_size": 7, "data.val": "val.txt", "train.steps": 4}
 
+A_TASK_A_NODE = {
+    "SLURM_STEP_NUM_TASKS": "2",
+    "SLURM_STEP_NUM_NODES": "2",
+    "CUDA_VISIBLE_DEVICES": "0,1",
+}
+
 
 @pytest.fixture(autouse=True)
 def corpus():
@@ -81,7 +87,7 @@ def test_a_dead_host_ends_the_job_and_a_signal_to_one_saves_on_both(two_hosts):
     first, second = two_hosts(settings)
     wait_for_steps(first, "run", logged + 3)
     second.terminate()
-    _, err = finish(first, status=-signal.SIGTERM)
+    _, err = finish(first, status=128 + signal.SIGTERM)
     assert second.wait(timeout=120) != 0
     step = saved("run")[0]
     assert f"Resuming run, at step {resumed_at}" in err and f"saved at step {step}" in err
@@ -90,7 +96,7 @@ def test_a_dead_host_ends_the_job_and_a_signal_to_one_saves_on_both(two_hosts):
 
 
 def test_hosts_that_share_no_disk_are_refused(two_hosts):
-    first, second = two_hosts({}, second=("--out", "elsewhere"))
+    first, second = two_hosts({"parallel.heartbeat_seconds": 5}, second=("--out", "elsewhere"))
     errors = first.communicate(timeout=120)[1] + second.communicate(timeout=120)[1]
     assert first.returncode and second.returncode and "disk that all hosts share" in errors
 
@@ -102,6 +108,7 @@ def test_hosts_that_share_no_disk_are_refused(two_hosts):
         ({"SLURM_NTASKS": "8"}, False, False),
         ({"SLURM_STEP_NUM_TASKS": "1"}, False, False),
         ({"SLURM_STEP_NUM_TASKS": "8"}, False, True),
+        (A_TASK_A_NODE, False, True),
         ({"TPU_WORKER_HOSTNAMES": "a,b"}, True, True),
         ({"TPU_WORKER_HOSTNAMES": "localhost"}, True, False),
         ({"TPU_WORKER_HOSTNAMES": "a,b", "JAX_PLATFORMS": "cpu"}, True, False),
@@ -114,3 +121,6 @@ def test_a_cluster_is_recognised(monkeypatch, environment, has_libtpu, joins):
     monkeypatch.setattr(hosts.os, "environ", environment)
     hosts.connect(None, None, None, heartbeat_seconds=60)
     assert [call["heartbeat_timeout_seconds"] for call in calls] == [60] * joins
+    assert all(("local_device_ids" in call) == (environment is A_TASK_A_NODE) for call in calls)
+    hosts.connect(None, 1, None, heartbeat_seconds=60)
+    assert len(calls) == joins

@@ -54,6 +54,11 @@ def test_a_dry_run_foresees_the_real_plan(capsys):
     assert f"{10 * 12 * 128 / len(store.train):.2f} epochs" in plan
 
 
+def test_a_dry_run_plans_for_several_hosts():
+    plan = lm.plan("gpt2-1558m", overrides={"parallel.mode": "mesh"}, devices=4, hosts=4)
+    assert "16 x cpu in float32, on 4 hosts; a mesh of 1 x 16 x 1" in plan
+
+
 def test_flops_follow_the_palm_papers_formula():
     weights = 12 * 12 * 768**2 + 50257 * 768
     config = load_config("gpt2-124m", {"model.vocab_size": 50257})

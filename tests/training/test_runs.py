@@ -224,7 +224,7 @@ def test_non_finite_steps(monkeypatch, bad_steps):
     assert all(np.isfinite(array).all() for array in saved("run")[1]["parameters"].values())
 
 
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, -15), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_a_signal_saves_and_the_folder_is_locked_meanwhile(sent, status):
     arguments = as_arguments(QUICK | {"train.steps": 10**6, "checkpoint.every": 10**6})
     process = start("train.py", *arguments, "--data", "corpus.txt", "--out", "run")
