@@ -9,6 +9,7 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -78,8 +79,12 @@ def model_name(model: str | Path) -> str:
     ):
         return name
     state = "is no run and no Hugging Face model" if Path(name).exists() else "does not exist"
+    beside = [
+        str(path) for path in Path(name).parent.glob("*") if path.is_dir() and str(path) != name
+    ]
+    nearest = "".join(f" Did you mean {path}?" for path in get_close_matches(name, beside, 1, 0.85))
     raise UserError(
-        f"{name} {state}. A model is a run folder, a folder in Hugging Face format, owner/name on "
+        f"{name} {state}.{nearest} A model is a run folder, a folder in Hugging Face format, owner/name on "
         f"the hub, or one of {', '.join(MODEL_ALIASES)}."
     )
 

@@ -10,7 +10,7 @@ from lm import hosts
 from lm.api.evaluation import evaluate
 from lm.api.model import Model
 from lm.config import Config
-from lm.errors import log
+from lm.errors import UserError, log
 from lm.inference.engine import Engine
 from lm.model.parameters import assemble
 from lm.storage.checkpoints import Arrays
@@ -27,7 +27,13 @@ from lm.zeroshot.tasks import find_task
 def check_tasks(config: Config) -> None:
     """A task with no data is refused now, and not at its first turn."""
     tasks = [find_task(name) for name in config.log.tasks]
-    load_benchmarks(tasks, Options(), _data_dir(config), config.log.tasks_limit)
+    try:
+        load_benchmarks(tasks, Options(), _data_dir(config), config.log.tasks_limit)
+    except UserError as error:
+        message = (
+            str(error).replace("--data-dir DIR", "log.data_dir=DIR").replace("--tasks", "log.tasks")
+        )
+        raise UserError(message.replace("--demo", "log.data_dir=demo")) from None
 
 
 def _data_dir(config: Config) -> Path | None:

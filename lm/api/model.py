@@ -140,6 +140,8 @@ class Model:
             assert isinstance(request := query.request, GenerationRequest)
             if "cut_text" in query.shortened:
                 self._note(f"the text's end is cut, to fit the context of {self.context} tokens.")
+            elif "dropped_examples" in query.shortened:
+                self._note(f"not all solved examples fit the context of {self.context} tokens.")
         else:
             tokens = prompt_tokens(tokenizer, prompt)
             request = GenerationRequest(tokens, max_tokens or MAX_TOKENS, SAMPLING)

@@ -15,7 +15,7 @@ from lm import hub
 from lm.api.corpus import prepare_corpus
 from lm.api.inspections import check_tasks, inspections
 from lm.api.model import Model, load
-from lm.config import Config, dotted, keys_in_own_file, load_config
+from lm.config import Config, dotted, keys_in_own_file, load_config, presets
 from lm.data.batches import TrainingBatches
 from lm.data.estimate import CorpusSize, estimate_corpus
 from lm.data.sources import short_name
@@ -160,6 +160,10 @@ def _settle(
     if init is not None:
         asked["train.init"] = os.path.normpath(init) if init else ""
     preset = preset or ("finetune" if asked.get("train.init") else "tiny")
+    if RunFolder(Path(preset)).exists() and str(preset) not in presets():
+        raise UserError(
+            f"{preset} is a run. To resume it, repeat its command; to start from it, use --init."
+        )
     config = load_config(preset, asked)
     if config.train.init == "":
         raise UserError(f"{preset} needs a model to start from, such as --init gpt2.")
@@ -227,7 +231,6 @@ def _train(
             before, old_corpus = run.read()
             resume.check_settings(run.path, before, config, saved[-1])
             resume.check_corpus(run.path, old_corpus, store)
-            resume.note_new_length(before, config)
         else:
             run.write(config, tokenizer, corpus)
         if last_step > max(saved, default=0):
@@ -242,11 +245,14 @@ def _train(
     initial = finetune.initial_weights(job.origin, config) if job.origin else None
     trainer = Trainer(store, run, parallel, initial)
     del initial  # The devices have their own copy.
-    steps = range(trainer.step + 1, last_step + 1)
+    steps = range(trainer.step + 1, 0 if trainer.stopped_early else last_step + 1)
     if steps and cluster.is_first():
+        resume.note_new_length(run.read()[0], config)
         run.write(config, tokenizer, corpus, resume.start_record(trainer.step, layout))
     start = math.inf
-    if trainer.step:
+    if trainer.stopped_early:
+        log.info("%s has stopped early. To go on, raise train.patience, or set it to 0.", run.path)
+    elif trainer.step:
         verb = "Resuming" if steps else "Nothing is left to train in"
         log.info("%s %s, at step %d.", verb, run.path, trainer.step)
     elif job.origin:

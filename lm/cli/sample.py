@@ -1,6 +1,7 @@
 """`lm sample`."""
 
 import json
+import os
 import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -113,9 +114,9 @@ def sample(
         texts = [read_whole(Path("-"), encoding)]
     else:
         texts = [typed_text(prompt or "")]
-    for text in [*texts, passage] if task else []:
-        if text and len(text) < 200 and " " not in text and Path(text).is_file():
-            log.info("Note: %s is taken as text. Pipe a file in, or use --passage-file.", text)
+    for text, how in ((prompt, "<"), (passage, "--passage-file")):
+        if task and text and os.path.isfile(text):
+            log.info("Note: %s is taken as text. For the file, write %s %s", text, how, text)
 
     printer = _Printer(load(model, precision=precision), options, num_samples, as_json, logprobs)
     if interactive:
@@ -172,6 +173,9 @@ def _converse(printer: _Printer) -> None:
         except EOFError:
             show("", end="\n" if at_terminal else "")
             return
+        except KeyboardInterrupt:
+            show("", end="\n" if at_terminal else "")
+            continue
         try:
             with suppress(KeyboardInterrupt):
                 printer.print([text])

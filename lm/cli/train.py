@@ -23,7 +23,8 @@ def train(
         list[str] | None,
         Argument(
             metavar="[PRESET | FILE.toml] [section.key=value]...",
-            help=f"A preset ({_PRESETS}) or a file, and changes to it.",
+            help=f"A preset ({_PRESETS}) or a file, and changes to it, such as "
+            "train.steps=2000 or optimizer.learning_rate=1e-3. docs/settings.md has every key.",
         ),
     ] = None,
     data: Annotated[

@@ -29,6 +29,7 @@ It continues text. It can be wrong or offensive, and can repeat what it was trai
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+folder = "."  # the one that holds this file, or its name on the hub
 model = AutoModelForCausalLM.from_pretrained(folder)
 tokenizer = AutoTokenizer.from_pretrained(folder)
 ```"""
@@ -47,7 +48,8 @@ def model_card(model: StoredModel, step: int | None, results: Sequence[Result]) 
         ]
     else:
         config, corpus = model.run.read()
-        parts += _training(config, corpus, step)
+        best = model.run.best()
+        parts += _training(config, corpus, step, best.stopped_at if best else None)
         row = next((r for r in read_metrics(model.run.metrics) if r["step"] == step), {})
     scores = []
     if row.get("val_loss") is not None:
@@ -64,19 +66,22 @@ def model_card(model: StoredModel, step: int | None, results: Sequence[Result]) 
     return "\n\n".join([*parts, "## Scores", *scores]) + "\n"
 
 
-def _training(config: Config, corpus: Mapping[str, Any], step: int) -> list[str]:
+def _training(
+    config: Config, corpus: Mapping[str, Any], step: int, stopped_at: int | None
+) -> list[str]:
     settings = [
         f"{key} = {json.dumps(value)}"
         for key, value in config.flat().items()
         if value is not None and not key.startswith(_PRIVATE)
     ]
-    settings.append(f"data.tokenizer = {json.dumps(_public(config.data.tokenizer))}")
-    if config.train.init:
-        settings.append(f"train.init = {json.dumps(_public(config.train.init))}")
+    origin = "train.init" if config.train.init else "data.tokenizer"
+    settings.append(f"{origin} = {json.dumps(_public(config.flat()[origin]))}")
+    verb = "Fine-tuned from the model that `train.init` names," if config.train.init else "Trained"
+    early = f" The run stopped early, at step {stopped_at:,}." if stopped_at else ""
     return [
         "## Recipe",
-        f"Trained with lm for {step:,} of {config.train.steps:,} steps, "
-        f"{step * config.tokens_a_step:,} tokens, with these settings:",
+        f"{verb} with lm for {step:,} of {config.train.steps:,} steps, "
+        f"{step * config.tokens_a_step:,} tokens.{early} Its settings:",
         _verbatim("\n".join(settings), "toml"),
         "## Data",
         f"{corpus.get('train_tokens', 0):,} training tokens, with the fingerprint "

@@ -17,12 +17,13 @@ def adopt_shape(config: Config, shape: ModelConfig, asked: Collection[str]) -> C
         theirs["model.context"] = config.model.context
     for key in asked:
         if key in theirs and ours[key] != theirs[key]:
+            there = "" if key == "data.tokenizer" else f", where it is {theirs[key]}"
             raise UserError(
-                f"{key} is {ours[key]}, but --init takes it from {init}, where it is "
-                f"{'its own' if key == 'data.tokenizer' else theirs[key]}. Leave it out."
+                f"{key} is {ours[key]}, but --init takes it from {init}{there}. Leave it out."
             )
     # A preset's batch is sized for its own context, not for the model's.
-    return config.changed(theirs | {"train.sequence_length": config.sequence_length})
+    length = min(config.sequence_length, theirs["model.context"])
+    return config.changed(theirs | {"train.sequence_length": length})
 
 
 def initial_weights(model: StoredModel, config: Config) -> Arrays:

@@ -40,7 +40,8 @@ class Trainer:
         if hosts.is_first():
             run.set_aside_after(self.step)
         self.state = parallel.start(saved.get("parameters", initial), saved.get("optimizer"))
-        self.stopped_early = False
+        stopped_here = self.best is not None and self.best.stopped_at == self.step
+        self.stopped_early = stopped_here and self._is_out_of_patience()
         self._saved_step, self._skips = self.step, 0
         self._unlogged: deque[tuple[int, StepMetrics, Array]] = deque()
 
@@ -48,12 +49,11 @@ class Trainer:
         """Runs to `last_step`, or stops early, and leaves the step reached saved and validated."""
         layout, settings = self._parallel.layout, self.config.train
         self._monitor = monitor
-        if self.best and self.best.stopped_at == self.step >= last_step:
-            self.stopped_early = True
         with true_precision(layout.dtype, layout.devices[0].platform):
             with deferred_signals() as signals:
                 with Saver(self._run, self.config.checkpoint.keep) as self._saver:
-                    if 0 < self.step < last_step:  # A kill may have come just after the save.
+                    # A kill may have come just after the save.
+                    if 0 < self.step < last_step and not self.stopped_early:
                         self._look()
                     stop_signal = self._run_steps(batches, last_step, signals)
                 hosts.wait_for_all()  # No host leaves before the checkpoint is whole.
@@ -163,17 +163,21 @@ class Trainer:
             raise
 
     def _track_best(self, val_loss: float) -> None:
-        settings, best = self.config.train, self.best
+        best = self.best
         if not self.config.checkpoint.keep_best:
             return
         if val_loss < (best.val_loss if best else math.inf):
             self.best = Best(self.step, val_loss)
-        elif best and 0 < settings.patience * settings.eval_every <= self.step - best.step:
+        elif best and self._is_out_of_patience():
             self.best, self.stopped_early = replace(best, stopped_at=self.step), True
         else:
             return
         self._save()
         self._saver.mark_best(self.best)
+
+    def _is_out_of_patience(self) -> bool:
+        allowed = self.config.train.patience * self.config.train.eval_every
+        return self.best is not None and 0 < allowed <= self.step - self.best.step
 
     def _lacks_final_validation(self) -> bool:
         wanted = min(self.config.train.final_eval_tokens, len(self._store.validation) - 1)

@@ -45,12 +45,15 @@ def describe_plan(config: Config, layout: Layout, corpus: CorpusSize, folder: Pa
         f"Memory: about {_size(memory_needed(config, layout))}{capacity} a device.",
         f"Disk: {_size(disk_needed(config))} for checkpoints in {folder}{to_store}.",
     ]
+    if train.patience:
+        wait = train.patience * train.eval_every
+        lines.insert(2, f"It stops early once {wait:,} steps bring no better validation loss.")
     if not fits(config, layout):
         lines.append(f"Warning: {_memory_advice(config, layout)}")
     if epochs and epochs > MEMORISING_EPOCHS and not train.patience and corpus.is_whole:
         enough = max(1, int(train.steps * MEMORISING_EPOCHS / epochs))
         lines.append(
-            f"Warning: in {epochs:,.1f} epochs the model will start to memorise this text. "
+            f"Warning: in {epochs:,.2f} epochs the model will start to memorise this text. "
             f"Add more, or set train.steps={enough}."
         )
     return lines
@@ -64,7 +67,8 @@ def _arrangement(config: Config, layout: Layout) -> str:
 
 
 def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+    unit, name = next(u for u in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if max(count, 1e3) >= u[0])
+    return f"{count / unit:,.1f} {name}"
 
 
 def _memory_advice(config: Config, layout: Layout) -> str:

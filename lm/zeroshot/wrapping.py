@@ -29,8 +29,10 @@ class Wrapper:
             raise UserError(
                 f"There is no task {self.name}. {suggest(self.name, get_args(TaskName))}"
             )
-        if self.passage is not None and (self.name != "answer" or not self.passage.strip()):
-            raise UserError("A passage goes with the task answer, and cannot be empty.")
+        if self.passage is not None and self.name != "answer":
+            raise UserError(f"Only answer takes a passage. The text to {self.name} is the prompt.")
+        if self.passage is not None and not self.passage.strip():
+            raise UserError("The passage is empty.")
         given = [] if isinstance(self.languages, str) else [*filter(None, self.languages or ())]
         if len(given) != (2 if self.name == "translate" else 0):
             raise UserError(

@@ -143,7 +143,10 @@ def test_a_task_prints_only_its_answer(lm, trained_run):
         ("train --data a.txt parallel.tensor=2", "parallel.mode=mesh"),
         ("train --data a.txt parallel.mode=mesh parallel.tensor=3", "must divide"),
         ("train --data a.txt train.attention=cudnn", "NVIDIA"),
-        ("train --data a.txt log.tasks=piqa log.data_dir=demo", "no examples for piqa"),
+        (
+            "train --data a.txt log.tasks=piqa log.data_dir=demo",
+            "log.data_dir=demo has no examples",
+        ),
         ("zeroshot runs/none --tasks coqa piqa", "commas"),
         ("sample runs/none hi --task translate --from French", "two languages"),
         ("sample runs/none hi --passage text", "--task answer"),

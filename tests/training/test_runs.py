@@ -149,7 +149,9 @@ def test_the_best_is_kept_and_early_stopping_returns_to_it(monkeypatch):
         for part in ("", "checkpoints/4", "checkpoints/8")
     ]
     assert scores[0] == scores[1] != scores[2]
-    assert train(train__patience=2, **settings) == run
+    before = snapshot("run")
+    assert train(train__patience=2, **settings | {"train.steps": 20}) == run
+    assert snapshot("run") == before
     assert train(train__patience=3, **settings) == lm.Run(Path("run"), step=10, val_loss=0.5)
     assert RunFolder(run.path).steps() == [10]
 
