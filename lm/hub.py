@@ -84,8 +84,8 @@ def model_name(model: str | Path) -> str:
     ]
     nearest = "".join(f" Did you mean {path}?" for path in get_close_matches(name, beside, 1, 0.85))
     raise UserError(
-        f"{name} {state}.{nearest} A model is a run folder, a folder in Hugging Face format, owner/name on "
-        f"the hub, or one of {', '.join(MODEL_ALIASES)}."
+        f"{name} {state}.{nearest} A model is a run folder, a folder in Hugging Face format, "
+        f"owner/name on the hub, or one of {', '.join(MODEL_ALIASES)}."
     )
 
 

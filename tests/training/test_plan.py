@@ -45,7 +45,10 @@ def test_a_dry_run_foresees_the_real_plan(capsys):
     assert os.listdir() == ["corpus.txt"] and not os.listdir(os.environ["LM_CACHE"])
     train_quickly(stop_at=1, **settings)
     real = capsys.readouterr().err
-    assert all(line.replace("about 1.9", "1.9") in real for line in foreseen.splitlines()[:-1])
+    assert all(
+        line.replace("about ", "") in real.replace("about ", "")
+        for line in foreseen.splitlines()[:-1]
+    )
     assert "would resume run at step 1" in lm.plan(
         data="corpus.txt", out="run", overrides=QUICK | settings
     )
