@@ -1,4 +1,4 @@
-"""Every setting of a run, and how presets, TOML files and overrides combine into one `Config`."""
+"""Every setting of a run, and how values from TOML or the command line are checked."""
 
 import re
 import tomllib
@@ -267,30 +267,3 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not UTF-8, as TOML must be. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
-
-
-def presets() -> dict[str, Path]:
-    """The shipped presets: inside the package in a wheel, beside it in a checkout."""
-    package = Path(__file__).parent
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
-
-
-def keys_in_own_file(preset: str | Path) -> set[str]:
-    """What a user's TOML file sets; nothing, for a preset."""
-    return set() if str(preset) in presets() else set(dotted(read_toml(Path(preset).expanduser())))
-
-
-def load_config(preset: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
-    """Reads a preset by name or a TOML file by path, then applies `overrides`."""
-    path = presets().get(str(preset), Path(preset).expanduser())
-    if not path.is_file():
-        raise UserError(
-            f"{preset} is no preset and no TOML file. {suggest(str(preset), presets())}"
-        )
-    table = read_toml(path)
-    base = table.pop("preset", None)
-    if base is not None and str(base) not in presets():
-        raise UserError(f"{path} names the unknown preset {base}. {suggest(str(base), presets())}")
-    start = load_config(base) if base else Config()
-    return start.changed(dotted(table), str(path)).changed(dotted(overrides or {}))

@@ -1,7 +1,8 @@
 import pytest
 
-from lm.config import Config, load_config, presets
+from lm.config import Config
 from lm.errors import UserError
+from lm.presets import load_config, presets
 from tests.helpers import ROOT, write
 
 

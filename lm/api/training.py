@@ -2,9 +2,7 @@
 
 import logging
 import math
-import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,20 +10,16 @@ from typing import Any
 
 from lm import hosts as cluster
 from lm import hub
-from lm.api.corpus import prepare_corpus
 from lm.api.inspections import check_tasks, inspections
+from lm.api.job import Job, Sources, corpus_for, settle, with_vocabulary
 from lm.api.model import Model, load
-from lm.config import Config, dotted, keys_in_own_file, load_config, presets
+from lm.config import Config
 from lm.data.batches import TrainingBatches
 from lm.data.estimate import CorpusSize, estimate_corpus
-from lm.data.sources import short_name
 from lm.data.store import Store
 from lm.devices import as_if_on, local_devices, make_deterministic, memory_bytes
 from lm.errors import UserError, log
 from lm.files import locked
-from lm.storage.models import StoredModel, find_model
-from lm.storage.run import RunFolder
-from lm.tokenizer.core import Tokenizer, UnknownCharacters
 from lm.training import finetune, resume
 from lm.training import plan as planning
 from lm.training.layout import Layout, choose_layout
@@ -33,9 +27,6 @@ from lm.training.loop import SHARED_DISK, Trainer
 from lm.training.mesh import Meshed
 from lm.training.monitor import Monitor
 from lm.training.pmap import Pmap
-from lm.training.trackers import check_trackers
-
-Sources = str | Path | Sequence[str | Path]
 
 
 @dataclass(frozen=True)
@@ -51,14 +42,6 @@ class Run:
 
     def load(self) -> Model:
         return load(self.path)
-
-
-@dataclass(frozen=True)
-class _Job:
-    config: Config
-    run: RunFolder
-    origin: StoredModel | None  # the model to start from, unless the run has started already
-    tokenizer: Tokenizer | None  # if the run or that model has settled it
 
 
 def train(
@@ -81,7 +64,7 @@ def train(
     """
     if stop_at is not None and stop_at < 1:
         raise UserError(f"--stop-at must be at least 1, not {stop_at}.")
-    job = _settle(preset, data, out, init, overrides)
+    job = settle(preset, data, out, init, overrides)
     config, run = job.config, job.run
     if config.train.deterministic:
         make_deterministic()
@@ -95,11 +78,12 @@ def train(
     megabytes = int(cluster.gather([(memory_bytes(local) or 0) >> 20]).min())
 
     def lay_out(vocab_size: int) -> tuple[Config, Layout]:
-        sized = _with_vocabulary(config, vocab_size)
+        sized = with_vocabulary(config, vocab_size)
         return sized, choose_layout(sized, everywhere, megabytes << 20)
 
-    lay_out(1)  # A layout that cannot work is refused before a corpus takes hours to prepare.
-    store = _corpus_for(job)
+    # What cannot work with any vocabulary is refused before a corpus takes hours to prepare.
+    planning.check_memory(*lay_out(1))
+    store = corpus_for(job)
     config, layout = lay_out(store.tokenizer.vocab_size)
     settings = config.train
     batches = TrainingBatches(
@@ -132,9 +116,9 @@ def plan(
     if hosts is not None and hosts < 1:
         raise UserError(f"--hosts must be at least 1, not {hosts}.")
     with hub.no_downloads():
-        job = _settle(preset, data, out, init, overrides)
+        job = settle(preset, data, out, init, overrides)
     corpus = estimate_corpus(job.config.data, job.tokenizer)
-    config, local = _with_vocabulary(job.config, corpus.vocab_size), local_devices(devices)
+    config, local = with_vocabulary(job.config, corpus.vocab_size), local_devices(devices)
     layout = choose_layout(config, as_if_on(hosts or 1, local), memory_bytes(local))
     lines = planning.describe_plan(config, layout, corpus, job.run.path)
     if steps := job.run.steps():
@@ -146,82 +130,11 @@ def plan(
     return "\n".join(lines)
 
 
-def _settle(
-    preset: str | Path | None,
-    data: Sources | None,
-    out: str | Path | None,
-    init: str | Path | None,
-    overrides: Mapping[str, Any] | None,
-) -> _Job:
-    """Everything that can be decided or refused before a device or the corpus is touched."""
-    asked = dotted(overrides or {})
-    if data is not None:
-        asked["data.sources"] = [str(s) for s in ([data] if isinstance(data, str | Path) else data)]
-    if init is not None:
-        asked["train.init"] = os.path.normpath(init) if init else ""
-    preset = preset or ("finetune" if asked.get("train.init") else "tiny")
-    if RunFolder(Path(preset)).exists() and str(preset) not in presets():
-        raise UserError(
-            f"{preset} is a run. To resume it, repeat its command; to start from it, use --init."
-        )
-    config = load_config(preset, asked)
-    if config.train.init == "":
-        raise UserError(f"{preset} needs a model to start from, such as --init gpt2.")
-    if not config.data.sources:
-        raise UserError(f"{preset} needs text to train on. Name a file or a folder with --data.")
-    if re.match(r"\w+://", str(out)):
-        raise UserError(
-            f"--out must be a folder, not {out}. Mount a disk that all hosts share, and give that "
-            "path; copy the run to a bucket afterwards."
-        )
-    check_trackers(config)
-    default = Path("runs", f"{Path(preset).stem}-{short_name(config.data.sources)}")
-    run = RunFolder(Path(out or default).expanduser())
-    run.check_writable()
-
-    own_keys = {*asked, *keys_in_own_file(preset)}
-    if steps := run.steps():
-        before = run.read()[0]
-        if config.train.init != before.train.init:
-            was, now = (c.train.init or "none" for c in (before, config))
-            raise resume.refusal(run.path, f"train.init was {was} and is now {now}")
-        if config.train.init:
-            config = finetune.adopt_shape(config, before.model, own_keys)
-        resume.check_settings(run.path, before, config, steps[-1])
-        return _Job(config, run, None, Tokenizer.load(run.path))
-    if config.train.init:
-        origin = find_model(config.train.init)
-        config = finetune.adopt_shape(config, origin.config, own_keys)
-        return _Job(config, run, origin, origin.tokenizer)
-    return _Job(config, run, None, None)
-
-
-def _corpus_for(job: _Job) -> Store:
-    try:
-        return prepare_corpus(job.config.data, tokenizer=job.tokenizer)
-    except UnknownCharacters as error:
-        if not job.run.steps():
-            raise
-        raise resume.corpus_refusal(
-            job.run.path, job.run.read()[1], f"the corpus has changed ({error})"
-        ) from None
-
-
-def _with_vocabulary(config: Config, ids: int) -> Config:
-    size = config.model.vocab_size or ids
-    if size < ids:
-        raise UserError(
-            f"model.vocab_size is {size}, but the tokenizer has {ids} ids. Leave it unset, or "
-            "choose a smaller tokenizer."
-        )
-    return config.changed({"model.vocab_size": size})
-
-
 def _train(
     config: Config,
     layout: Layout,
     store: Store,
-    job: _Job,
+    job: Job,
     batches: TrainingBatches,
     last_step: int,
 ) -> Run:

@@ -18,7 +18,7 @@ from lm.storage.architectures import GPT2, LLAMA, Architecture, architecture_of
 from lm.storage.checkpoints import Arrays
 from lm.storage.models import find_model
 from lm.tokenizer.core import Tokenizer
-from lm.tokenizer.huggingface import write_huggingface_tokenizer
+from lm.tokenizer.export import write_huggingface_tokenizer
 
 
 def exportable_as(config: ModelConfig) -> Architecture:

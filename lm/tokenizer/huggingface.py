@@ -1,4 +1,4 @@
-"""Tokenizers in Hugging Face's format, read and written: byte-level BPEs, and our characters."""
+"""Reading tokenizers in Hugging Face's format: byte-level BPEs, and our characters."""
 
 import json
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from lm.errors import UserError
-from lm.files import read_json, write_json
+from lm.files import read_json
 from lm.tokenizer.core import (
     END_OF_TEXT,
     Normalizer,
@@ -26,7 +26,7 @@ QWEN_PATTERN = (
 LLAMA_PATTERN = QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 _SPLIT = {"type": "Split", "behavior": "Isolated", "invert": False}
-_STEPS: dict[str, list[dict[str, Any]]] = {
+STEPS: dict[str, list[dict[str, Any]]] = {
     GPT2_PATTERN: [_BYTE_LEVEL],
     _DIGITS_APART: [{"type": "Digits", "individual_digits": True}, _BYTE_LEVEL],
     **{
@@ -141,7 +141,7 @@ def _from_record(record: Mapping[str, Any], path: Path) -> Tokenizer:
         characters = character_tokenizer(spellings[:-1])
         if characters.tokens == tuple(spelling.encode() for spelling in spellings):
             return characters
-    pattern = next((pattern for pattern, known in _STEPS.items() if steps == known), None)
+    pattern = next((pattern for pattern, known in STEPS.items() if steps == known), None)
     if pattern is None:
         raise refuse("pre_tokenizer", record.get("pre_tokenizer"))
 
@@ -199,65 +199,3 @@ def _end_of_text(vocabulary: Mapping[str, int], settings: Mapping[str, Any], fol
         if spelling in vocabulary:
             return str(spelling)
     raise UserError(f"The tokenizer in {folder} has no end-of-text token, and names no eos_token.")
-
-
-def write_huggingface_tokenizer(tokenizer: Tokenizer, folder: Path, context: int) -> None:
-    is_char = tokenizer.kind == "char"
-    spellings = [
-        token.decode() if is_char or i in tokenizer.special else spell(token)
-        for i, token in enumerate(tokenizer.tokens)
-    ]
-    ordinary = dict.fromkeys(s for i, s in enumerate(spellings) if i not in tokenizer.special)
-    # tiktoken joins any two neighbours that spell a token, so every such pair is a merge.
-    cuts = ([s[:n], s[n:]] for s in ordinary for n in range(1, len(s)))
-    steps = _STEPS[GPT2_PATTERN if tokenizer.kind != "bpe" else tokenizer.pattern]
-    steps = [
-        step | {"trim_offsets": False} if step["type"] == "ByteLevel" else step for step in steps
-    ]
-    unchanged = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    record = {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": i, "content": spellings[i], "special": True} | unchanged
-            for i in sorted({tokenizer.end_of_text, *tokenizer.added})
-        ],
-        "normalizer": tokenizer.normalizer and {"type": tokenizer.normalizer},
-        "pre_tokenizer": None if is_char else {"type": "Sequence", "pretokenizers": steps},
-        "post_processor": _template(tokenizer.prefix, spellings) if tokenizer.prefix else None,
-        "decoder": {"type": "Fuse"} if is_char else steps[-1],
-        "model": {
-            "type": "BPE",
-            # With an unknown-token that is not in the vocabulary, it fails and drops nothing.
-            "unk_token": "[a character that this model never saw]" if is_char else None,
-            "ignore_merges": tokenizer.special <= {tokenizer.end_of_text, *tokenizer.added},
-            "vocab": {spelling: i for i, spelling in enumerate(spellings)},
-            "merges": [pair for pair in cuts if pair[0] in ordinary and pair[1] in ordinary],
-        },
-    }
-    write_json(folder / "tokenizer.json", record)
-    end = spellings[tokenizer.end_of_text]
-    settings = {
-        # Without this class, AutoTokenizer would replace our splitting with the model type's own.
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": spellings[tokenizer.prefix[0]] if tokenizer.prefix else end,
-        "eos_token": end,
-        "pad_token": end,
-        "model_max_length": context,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-    }
-    write_json(folder / "tokenizer_config.json", settings)
-
-
-def _template(prefix: tuple[int, ...], spellings: list[str]) -> dict[str, Any]:
-    before = [{"SpecialToken": {"id": spellings[i], "type_id": 0}} for i in prefix]
-    first, second = ([*before, {"Sequence": {"id": name, "type_id": 0}}] for name in "AB")
-    named = {
-        spellings[i]: {"id": spellings[i], "ids": [i], "tokens": [spellings[i]]} for i in prefix
-    }
-    return {
-        "type": "TemplateProcessing",
-        "single": first,
-        "pair": first + second,
-        "special_tokens": named,
-    }

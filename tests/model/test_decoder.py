@@ -3,10 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lm.config import ModelConfig, load_config
+from lm.config import ModelConfig
 from lm.model.attention import attend
 from lm.model.layers import Dropout
 from lm.model.parameters import assemble, count_parameters, initial_parameters
+from lm.presets import load_config
 from tests import reference
 from tests.helpers import LAYOUTS, MODERN, random_parameters
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lm
-from lm.config import load_config, presets
+from lm.presets import load_config, presets
 from lm.tokenizer.build import hub_tokenizer, train_bpe
 from lm.tokenizer.core import byte_tokenizer, character_tokenizer
 from tests import reference

@@ -15,11 +15,11 @@ from lm.errors import UserError
 from lm.inference.requests import prompt_tokens
 from lm.tokenizer import core
 from lm.tokenizer.core import Tokenizer, byte_tokenizer, character_tokenizer
+from lm.tokenizer.export import write_huggingface_tokenizer
 from lm.tokenizer.huggingface import (
     LLAMA_PATTERN,
     QWEN_PATTERN,
     read_huggingface_tokenizer,
-    write_huggingface_tokenizer,
 )
 from tests.helpers import prepare, prose, write
 from tests.tokenizer.test_tokenizers import BPE

@@ -13,10 +13,11 @@ import optax
 import pytest
 
 from lm import devices
-from lm.config import Config, load_config
+from lm.config import Config
 from lm.data.batches import Batch
 from lm.errors import UserError
 from lm.model.attention import attend, causal_mask
+from lm.presets import load_config
 from lm.training import kernels
 from lm.training.loop import NO_WISHES
 from tests.helpers import MODERN, make_parallel, random_parameters

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import lm
-from lm.config import Config, load_config
+from lm.config import Config
 from lm.data.batches import Batch
+from lm.presets import load_config
 from lm.training import layout
 from tests.helpers import GPT2, QUICK, make_parallel, prepare, prose, train_quickly, write
 
