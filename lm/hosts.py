@@ -14,9 +14,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 
 from lm.errors import UserError, log
-from lm.files import cache_folder, digest
+from lm.files import digest
 
 
 def connect(
@@ -40,9 +41,6 @@ def connect(
         if options is None and jax.process_count() == 1:  # a lone TPU host that has computed
             return
         raise UserError(f"Could not join the other hosts: {error}") from None
-    if os.environ.get("JAX_COMPILATION_CACHE_DIR") == str(cache_folder("compiled")):
-        # Only host 0 would fill it, and GPUs that tune together hang if one skips compiling.
-        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _given(coordinator: str | None, hosts: int | None, host_id: int | None) -> dict[str, Any]:
@@ -98,6 +96,10 @@ def is_first() -> bool:
 
 def all_devices(local: Sequence[Any]) -> list[Any]:
     """As many devices of each host as `local` has, host by host."""
+    if jax.process_count() > 1:
+        # Only host 0 fills that cache, and hosts hang if one loads a step that another compiles.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
     agree("how many devices each has", len(local))
     by_host = (jax.local_devices(host) for host in range(jax.process_count()))
     return [device for devices in by_host for device in devices[: len(local)]]

@@ -43,6 +43,7 @@ def session_cache(tmp_path_factory):
         "JAX_COMPILATION_CACHE_DIR", os.environ["LM_CACHE"] + "/compiled"
     )
     jax.config.update("jax_compilation_cache_dir", folder)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 

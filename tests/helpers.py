@@ -103,10 +103,11 @@ def column(run, name):
 
 
 def wait_for_steps(process, run, count):
-    metrics = Path(run, "metrics.jsonl")
+    metrics, deadline = Path(run, "metrics.jsonl"), time.monotonic() + 240
     while not (metrics.exists() and metrics.read_bytes().count(b"\n") >= count):
         assert process.poll() is None, process.stderr.read()
-        time.sleep(0.005)
+        assert time.monotonic() < deadline, "it hangs"
+        time.sleep(0.02)
 
 
 def uniform_engine(context=64):

@@ -19,7 +19,7 @@ def counting(length):
 
 @pytest.mark.parametrize("length", [0, 1, 64])
 def test_too_few_tokens_are_refused_with_both_counts(length):
-    with pytest.raises(UserError, match=rf"has {length} tokens.*at least 65"):
+    with pytest.raises(UserError, match=rf"has {length} tokens?,.*at least 65"):
         TrainingBatches(counting(length), 64, 2, seed=0)
 
 
