@@ -13,7 +13,7 @@ from lm.presets import load_config, presets
 from lm.tokenizer.build import hub_tokenizer, train_bpe
 from lm.tokenizer.core import byte_tokenizer, character_tokenizer
 from tests import reference
-from tests.helpers import GPT2, MODERN, prose, random_run, train_quickly, write
+from tests.helpers import GPT2, MODERN, random_run, train_quickly, write
 
 MARKS = "ab '’st19\n\t .é日🙂\u00a0"
 NOISE = ["".join(random.Random(n).choices(MARKS, k=40)) for n in range(200)]
@@ -72,10 +72,10 @@ def test_a_random_model_with_a_padded_vocabulary(model, kind, stock):
 
 
 def test_a_model_trained_here_gives_the_same_greedy_text():
-    write("corpus.txt", prose(3000))
+    write("corpus.txt", "the cat sat on a mat, and my dog ran home.\n" * 200)
     run = train_quickly(data__tokenizer="bpe:270", train__steps=60, model__context=64)
     theirs, tokenizer = opened(lm.export(run.path, "out"))
     inputs = tokenizer("the cat", return_tensors="pt")
     made = theirs.generate(**inputs, max_new_tokens=40, do_sample=False)
     expected = run.load().generate("the cat", max_tokens=40, temperature=0)
-    assert tokenizer.decode(made[0]) == "the cat" + expected and len(set(expected)) > 3
+    assert tokenizer.decode(made[0]) == "the cat" + expected and len(set(expected)) > 9
