@@ -34,6 +34,7 @@ def run(command: Callable[[], object]) -> None:
             # A normal exit would wait for the other hosts, which are waiting for this one.
             if not isinstance(error, SystemExit):
                 traceback.print_exc()
+                print("If another host died, the same command resumes on all.", file=sys.stderr)
             sys.stderr.flush()
             os._exit(status if isinstance(status, int) else 1)
         raise

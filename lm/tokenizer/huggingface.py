@@ -60,12 +60,13 @@ def read_huggingface_tokenizer(folder: Path, *, check_merges: bool = True) -> To
         if check_merges and not record["model"].get("ignore_merges"):
             _check_merges(record["model"], folder)
         return tokenizer
-    except (AttributeError, KeyError, TypeError, UnicodeError) as error:
+    except (AttributeError, LookupError, TypeError, UnicodeError) as error:
         raise UserError(f"The tokenizer in {folder} is damaged ({error!r:.80}).") from None
 
 
-def _pairs(model: Mapping[str, Any]) -> list[tuple[str, ...]]:
-    return [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
+def _pairs(model: Mapping[str, Any]) -> list[tuple[str, str]]:
+    pairs = (m.split(" ") if isinstance(m, str) else m for m in model["merges"])
+    return [(pair[0], pair[1]) for pair in pairs]
 
 
 def _check_merges(model: Mapping[str, Any], folder: Path) -> None:

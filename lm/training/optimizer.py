@@ -57,7 +57,7 @@ def build_optimizer(
 def orthogonalise(update: Float[Array, "inputs outputs"]) -> Float[Array, "inputs outputs"]:
     """Muon (Jordan et al. 2024): Newton-Schulz steps bring every singular value near 1."""
     inputs, outputs = update.shape
-    x = update.T if inputs > outputs else update  # so that x x' is the smaller square
+    x: Array = update.T if inputs > outputs else update  # so that x x' is the smaller square
     x = x / (jnp.linalg.norm(x) + 1e-8)
     for _ in range(5):
         square = x @ x.T
