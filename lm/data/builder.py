@@ -6,12 +6,14 @@ committed together, after the shards are on disk, so they always agree.
 
 import os
 import sqlite3
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from itertools import islice
+from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +36,7 @@ from lm.tokenizer.core import END_OF_TEXT, Tokenizer, UnknownCharacters, chunks
 JOB_CHARACTERS = 1 << 18
 SECONDS_BETWEEN_COMMITS = 5.0
 THREADS = min(32, os.cpu_count() or 1)
+MOST_COPIES = 4  # of the tokenizer, which takes memory
 
 
 class _Chunk(NamedTuple):
@@ -61,6 +64,8 @@ class Builder:
         self._folder, self._key, self._tokenizer = folder, key, tokenizer
         self._config, self._by_hash = config, by_hash
         self._jobs: deque[tuple[list[_Chunk], Future[list[UInt32[np.ndarray, " _"]]]]] = deque()
+        self._copies = cycle([replace(tokenizer) for _ in range(min(THREADS, MOST_COPIES))])
+        self._thread = threading.local()
         self._waiting: list[_Chunk] = []
         self._waiting_characters = 0
         self._most_unwritten = 0  # the most tokens that the queued chunks could come to
@@ -71,7 +76,8 @@ class Builder:
         """`total_bytes` is the sources' size on disk, if known, for the progress bar."""
         try:
             self._open()
-            with closing(self._index), ThreadPoolExecutor(THREADS) as self._pool:
+            pool = ThreadPoolExecutor(THREADS, initializer=self._choose_tokenizer)
+            with closing(self._index), pool as self._pool:
                 self._consume(self._chunks(training, held_out), total_bytes)
         except sqlite3.Error as error:
             raise UserError(f"Cannot write {self._folder / WORK_FILE}: {error}.") from None
@@ -187,13 +193,17 @@ class Builder:
                 writer.write(ids[: int(min(len(ids), self._room()))] if budgeted else ids)
                 self._most_unwritten -= _most_tokens(chunk)
 
+    def _choose_tokenizer(self) -> None:
+        """Threads that share one of tiktoken's encoders slow each other down."""
+        self._thread.tokenizer = next(self._copies)
+
     def _encode(self, job: list[_Chunk]) -> list[UInt32[np.ndarray, " _"]]:
         """End-of-text goes before each document, so a model also learns how documents begin."""
         separator = np.array([self._tokenizer.end_of_text, *self._tokenizer.prefix], np.uint32)
         encoded = []
         for chunk in job:
             try:
-                ids = self._tokenizer.encode_chunk(chunk.text)
+                ids = self._thread.tokenizer.encode_chunk(chunk.text)
             except UnknownCharacters as error:
                 raise UnknownCharacters(f"{chunk.place}: {error}") from None
             encoded.append(np.concatenate([separator, ids]) if chunk.digest else ids)
