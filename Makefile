@@ -19,7 +19,7 @@ install: $(VENV)/.pip
 	@touch $(VENV)/.base
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --ignore tests/parity --numprocesses 2 $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --ignore tests/parity --numprocesses 2 --dist worksteal $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/.dev
 	LM_TEST_PLATFORM=cuda $(BIN)/python -m pytest tests/training -m gpu --fail-on-skip $(PYTEST_ARGS)

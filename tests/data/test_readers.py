@@ -166,7 +166,7 @@ def test_a_broken_row_stops_unless_skipped(name, content):
         ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2.*not closed"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "ends before"),
         ("a.json", b'[{"text": "a"},\n{"text" "b"}]', "line 2"),
-        ("a.txt.gz", gzip.compress(b"some text " * 99)[:-9], "cut short"),
+        ("a.txt.gz", gzip.compress(b"some text " * 99, mtime=0)[:-9], "cut short"),
         ("a.txt.zst", zstd.compress(b"some text " * 99)[:-4], "cut short"),
         ("a.parquet", b"PAR1 no", "Parquet"),
         ("a.txt", b"\x00\x01\x02\x00\x00", "binary"),
