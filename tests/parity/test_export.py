@@ -73,7 +73,7 @@ def test_a_random_model_with_a_padded_vocabulary(model, kind, stock):
 
 def test_a_model_trained_here_gives_the_same_greedy_text():
     write("corpus.txt", "the cat sat on a mat, and my dog ran home.\n" * 200)
-    run = train_quickly(data__tokenizer="bpe:270", train__steps=60, model__context=64)
+    run = train_quickly(data__tokenizer="bpe:270", train__steps=300, model__context=64)
     theirs, tokenizer = opened(lm.export(run.path, "out"))
     inputs = tokenizer("the cat", return_tensors="pt")
     made = theirs.generate(**inputs, max_new_tokens=40, do_sample=False)
