@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from lm.errors import UserError
+from lm.tokenizer.core import without_surrogates
 
 LONGEST_ROW = 16_000_000  # characters
 JSON = json.JSONDecoder(parse_float=str, parse_int=str)  # Numbers are text too: 1.10 is not 1.1.
@@ -127,7 +128,7 @@ class Row:
         try:
             text.encode()
         except UnicodeEncodeError:  # JSON can spell half a surrogate pair; no tokenizer can.
-            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            return without_surrogates(text)
         return text
 
     def _find(self, table: object, column: str) -> Any:

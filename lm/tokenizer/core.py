@@ -32,6 +32,11 @@ class UnknownCharacters(UserError):
     """Text that a character vocabulary has no ids for."""
 
 
+def without_surrogates(text: str) -> str:
+    """Half a surrogate pair, which UTF-8 cannot hold, becomes U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def chunks(pieces: Iterable[str]) -> Iterator[str]:
     """Cuts a text at word ends, where no token can span the cut, however it arrived in pieces.
 
@@ -126,10 +131,8 @@ class Tokenizer:
             if self._missing_bytes and self._lacks_a_byte(text.encode()):
                 return self._encode_dropping_bytes(text)
             return self._encoding.encode_to_numpy(text, disallowed_special=())
-        except UnicodeEncodeError:  # Half a surrogate pair becomes U+FFFD.
-            return self._encode_plain(
-                text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            )
+        except UnicodeEncodeError:
+            return self._encode_plain(without_surrogates(text))
 
     def _lacks_a_byte(self, data: bytes) -> bool:
         return len(data.translate(None, self._missing_bytes)) < len(data)

@@ -73,10 +73,11 @@ def _check_merges(model: Mapping[str, Any], folder: Path) -> None:
     """tiktoken joins any pair that spells a token. That is the same if merges reach each token."""
     from tokenizers.models import BPE
 
-    if not {part for pair in _pairs(model) for part in pair} <= model["vocab"].keys():
+    pairs = _pairs(model)
+    if not {part for pair in pairs for part in pair} <= model["vocab"].keys():
         raise KeyError("a merge has a part that is no token")
-    bpe = BPE(model["vocab"], _pairs(model))
-    for spelling in map("".join, _pairs(model)):
+    bpe = BPE(model["vocab"], pairs)
+    for spelling in map("".join, pairs):
         if len(bpe.tokenize(spelling)) != 1:
             raise UserError(f"The merges in {folder} never give {spelling!r}, and tiktoken would.")
 

@@ -103,10 +103,11 @@ class Trainer:
             heard = self._log(leave=1)
             heard = self._wishes(signals) if alone else heard
             saving = self.step == last_step or self.step % self.config.checkpoint.every == 0
-            if not (saving or heard.any() or self._validates() or self._monitor.is_due(self.step)):
+            saving = saving or self._monitor.is_due(self.step)  # before samples and tasks
+            if not (saving or heard.any() or self._validates()):
                 continue
             stop_signal, is_time = np.maximum(heard, self._log(leave=0)).tolist()
-            if saving or stop_signal or is_time or self._monitor.is_due(self.step):
+            if saving or stop_signal or is_time:
                 self._save()
             if not stop_signal:
                 self._look()
