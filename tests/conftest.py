@@ -12,6 +12,7 @@ from tests import helpers
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_platforms", os.environ.get("LM_TEST_PLATFORM", "cpu"))
+jax.devices()  # Started now, so that a first test with devices=1 cannot leave the rest only one.
 
 settings.register_profile(
     "quick",
