@@ -48,15 +48,19 @@ class ModelConfig(Section):
     hidden: PositiveInt | None = None
     context: Annotated[int, Field(ge=2)] = 1024
     vocab_size: PositiveInt | None = None
-    positions: Literal["learned", "rotary"] = "learned"
+    similarity: Literal["scaled_dot", "dot", "general", "additive", "gaussian"] = "scaled_dot"
+    positions: Literal["learned", "rotary", "sinusoidal", "sinusoidal_concat", "none"] = "learned"
     rope_theta: PositiveFloat = 10_000.0
     norm: Literal["layer", "rms"] = "layer"
+    norm_position: Literal["pre", "post"] = "pre"
     norm_eps: PositiveFloat = 1e-5
     qk_norm: bool = False
-    activation: Literal["gelu", "swiglu"] = "gelu"
+    activation: Literal["gelu", "swiglu", "relu"] = "gelu"
     bias: bool = True
     tied_head: bool = True
+    scale_embeddings: bool = False
     zero_init: bool = False
+    head_std: NonNegativeFloat | None = None
     dropout: BelowOne = 0.0
 
     @property
@@ -70,6 +74,11 @@ class ModelConfig(Section):
     @property
     def hidden_width(self) -> int:
         return self.hidden or 4 * self.width
+
+    @property
+    def token_width(self) -> int:
+        """Of a token's own vector. Concatenated sinusoids take a quarter of the width."""
+        return self.width - self.width // 4 * (self.positions == "sinusoidal_concat")
 
     @model_validator(mode="after")
     def _check_shapes(self) -> Self:
@@ -86,6 +95,8 @@ class ModelConfig(Section):
             raise ValueError(
                 f"rotary positions need an even model.head_size, not {self.head_width}"
             )
+        if self.positions == "sinusoidal_concat" and self.width < 4:
+            raise ValueError("concatenated positions need a model.width of at least 4")
         return self
 
 
@@ -125,10 +136,12 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "muon"] = "adamw"
     learning_rate: PositiveFloat = 6e-4
     embedding_multiplier: PositiveFloat = 1.0
+    vector_multiplier: PositiveFloat = 1.0
     beta1: BelowOne = 0.9
     beta2: BelowOne = 0.95
     muon_learning_rate: PositiveFloat = 0.02
     muon_momentum: BelowOne = 0.9
+    muon_steps: Annotated[int, Field(ge=1, le=5)] = 5
     weight_decay: NonNegativeFloat = 0.1
     clip_norm: NonNegativeFloat = 1.0
     schedule: Literal["cosine", "wsd"] = "cosine"

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ from lm.api.corpus import prepare_corpus
 from lm.config import Config, dotted
 from lm.data.sources import short_name
 from lm.data.store import Store
-from lm.errors import UserError
-from lm.presets import keys_in_own_file, load_config, presets
+from lm.errors import UserError, log
+from lm.presets import earlier_releases, keys_in_own_file, load_config, presets
 from lm.storage.models import StoredModel, find_model
 from lm.storage.run import RunFolder
 from lm.tokenizer.core import Tokenizer, UnknownCharacters
@@ -69,8 +70,12 @@ def settle(
         if config.train.init != before.train.init:
             was, now = (c.train.init or "none" for c in (before, config))
             raise resume.refusal(run.path, f"train.init was {was} and is now {now}")
+        editions = [config, *_earlier_editions(preset, asked)]
         if config.train.init:
-            config = finetune.adopt_shape(config, before.model, own_keys)
+            editions = [finetune.adopt_shape(each, before.model, own_keys) for each in editions]
+        config = min(editions, key=lambda each: len(resume.forbidden_changes(before, each)))
+        if config is not editions[0]:
+            log.info("Note: the preset has changed since this run began, which keeps the old one.")
         resume.check_settings(run.path, before, config, steps[-1])
         return Job(config, run, None, Tokenizer.load(run.path))
     if config.train.init:
@@ -78,6 +83,12 @@ def settle(
         config = finetune.adopt_shape(config, origin.config, own_keys)
         return Job(config, run, origin, origin.tokenizer)
     return Job(config, run, None, None)
+
+
+def _earlier_editions(preset: str | Path, asked: Mapping[str, Any]) -> Iterator[Config]:
+    for release in earlier_releases():
+        with suppress(UserError):  # These overrides may suit only today's.
+            yield load_config(preset, asked, release)
 
 
 def corpus_for(job: Job) -> Store:

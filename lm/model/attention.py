@@ -11,6 +11,7 @@ from lm.config import ModelConfig
 from lm.model.cache import KVCache
 from lm.model.layers import NO_DROPOUT, Dropout, linear
 from lm.model.positions import rotate
+from lm.model.similarity import Similarity, scaled_dot, similarity
 
 MASKED = -1e30  # Minus infinity would make a row with no visible slot NaN.
 
@@ -20,31 +21,35 @@ def causal_mask(time: int) -> Bool[Array, "1 time time"]:
     return jnp.tri(time, dtype=bool)[None]
 
 
+def attention_weights(
+    queries: Float[Array, "batch heads time head_size"],
+    keys: Float[Array, "batch kv_heads slots head_size"],
+    mask: Bool[Array, "#batch time slots"],
+    similarity: Similarity = scaled_dot,
+) -> Float[Array, "batch heads time slots"]:
+    """softmax(similarity(Q, K)), over the slots where `mask` is true."""
+    # Heads that share a key head are stacked along time, so the keys need no copies.
+    grouped = queries.reshape(*keys.shape[:2], -1, queries.shape[-1])
+    scores = similarity(grouped, keys).reshape(*queries.shape[:3], -1)
+    return jax.nn.softmax(jnp.where(mask[:, None], scores, MASKED), axis=-1)
+
+
 def attend(
     queries: Float[Array, "batch heads time head_size"],
     keys: Float[Array, "batch kv_heads slots head_size"],
     values: Float[Array, "batch kv_heads slots head_size"],
     mask: Bool[Array, "#batch time slots"],
     dropout: Dropout = NO_DROPOUT,
+    similarity: Similarity = scaled_dot,
 ) -> Float[Array, "batch heads time head_size"]:
-    """softmax(Q K' / sqrt(head_size)) V, over the slots where `mask` is true."""
-    batch, heads, time, head_size = queries.shape
-    _, kv_heads, slots, _ = keys.shape
-
-    # Heads that share a key head are stacked along time, so the keys need no copies.
-    grouped = queries.reshape(batch, kv_heads, -1, head_size)
-    scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, keys, preferred_element_type=jnp.float32)
-    scores = scores.reshape(batch, heads, time, slots) * head_size**-0.5
-
-    scores = jnp.where(mask[:, None], scores, MASKED)
-    weights = dropout(jax.nn.softmax(scores, axis=-1)).astype(values.dtype)
-
-    mixed = jnp.einsum("bhqk,bhkd->bhqd", weights.reshape(batch, kv_heads, -1, slots), values)
-    return mixed.reshape(queries.shape)
+    """The weights times V. By default, that is softmax(Q K' / sqrt(head_size)) V."""
+    weights = dropout(attention_weights(queries, keys, mask, similarity)).astype(values.dtype)
+    batch, kv_heads, slots, _ = values.shape
+    return (weights.reshape(batch, kv_heads, -1, slots) @ values).reshape(queries.shape)
 
 
 # `attend`, or an accelerator's kernel that computes the same.
-Attend = Callable[[Array, Array, Array, Array, Dropout], Array]
+Attend = Callable[[Array, Array, Array, Array, Dropout, Similarity], Array]
 
 
 class Attention(nnx.Module):
@@ -57,7 +62,8 @@ class Attention(nnx.Module):
         self.query = linear(width, config.heads * size, config, dtype, rngs)
         self.key = linear(width, config.key_heads * size, config, dtype, rngs)
         self.value = linear(width, config.key_heads * size, config, dtype, rngs)
-        self.output = linear(config.heads * size, width, config, dtype, rngs, into_residual=True)
+        self.output = linear(config.heads * size, width, config, dtype, rngs)
+        self.similarity = similarity(config)
         self.query_norm, self.key_norm = (
             nnx.RMSNorm(size, epsilon=config.norm_eps, dtype=dtype, rngs=rngs)
             if config.qk_norm
@@ -89,5 +95,5 @@ class Attention(nnx.Module):
             keys = rotate(keys, positions, self.rope_theta)
 
         cache = KVCache(keys, values, time) if cache is None else cache.append(keys, values)
-        mixed = attend(queries, cache.keys, cache.values, mask, dropout)
+        mixed = attend(queries, cache.keys, cache.values, mask, dropout, self.similarity)
         return self.output(mixed.swapaxes(1, 2).reshape(len(x), -1)), cache

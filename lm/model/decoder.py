@@ -1,4 +1,4 @@
-"""The one decoder stack. GPT-2 and the modern layout are settings of it.
+"""The one decoder stack. The 2017 transformer, GPT-2 and the modern layout are settings of it.
 
 Between blocks, activations are a float32 matrix with a row for each token of the batch: XLA
 multiplies matrices faster than it does stacks of them, and only attention cares about sequences.
@@ -13,13 +13,15 @@ from jaxtyping import Array, Bool, Float, Int
 from lm.config import ModelConfig
 from lm.model.attention import Attend, Attention, attend, causal_mask
 from lm.model.cache import KVCache
-from lm.model.layers import GPT2_STD, NO_DROPOUT, Dropout, FeedForward, norm
+from lm.model.layers import NO_DROPOUT, Dropout, FeedForward, norm, table
+from lm.model.positions import sinusoids
 
 
 class Block(nnx.Module):
     """Tokens exchange information (attention), then each is transformed alone (feed-forward)."""
 
     def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
+        self.norm_first = config.norm_position == "pre"
         self.attention_norm = norm(config, rngs)
         self.attention = Attention(config, dtype, rngs)
         self.feed_forward_norm = norm(config, rngs)
@@ -34,10 +36,15 @@ class Block(nnx.Module):
         dropout: Dropout = NO_DROPOUT,
         attend: Attend = attend,
     ) -> tuple[Float[Array, "batch*time width"], KVCache]:
-        normed = self.attention_norm(x)
-        mixed, cache = self.attention(normed, positions, mask, cache, dropout.at(0), attend)
-        x = x + dropout.at(1)(mixed)
-        x = x + dropout.at(2)(self.feed_forward(self.feed_forward_norm(x)))
+        if self.norm_first:
+            normed = self.attention_norm(x)
+            mixed, cache = self.attention(normed, positions, mask, cache, dropout.at(0), attend)
+            x = x + dropout.at(1)(mixed)
+            x = x + dropout.at(2)(self.feed_forward(self.feed_forward_norm(x)))
+        else:  # "Add & Norm"
+            mixed, cache = self.attention(x, positions, mask, cache, dropout.at(0), attend)
+            x = self.attention_norm(x + dropout.at(1)(mixed))
+            x = self.feed_forward_norm(x + dropout.at(2)(self.feed_forward(x)))
         return x, cache
 
 
@@ -49,25 +56,26 @@ class Decoder(nnx.Module):
             raise ValueError("A decoder needs model.vocab_size.")
         self.config, self.dtype = config, dtype
 
-        def table(rows: int, std: float) -> nnx.Embed:
-            init = nnx.initializers.normal(std)
-            return nnx.Embed(rows, config.width, embedding_init=init, rngs=rngs)
-
-        # A table that also makes the logits must start small; one that does not, need not.
-        std = 1.0 if config.zero_init and not config.tied_head else GPT2_STD
-        self.tokens = table(config.vocab_size, std)
-        self.positions = table(config.context, std) if config.positions == "learned" else None
+        learned = config.positions == "learned"
+        self.tokens = table(config.vocab_size, config.token_width, rngs)
+        self.positions = table(config.context, config.width, rngs) if learned else None
         self.blocks = nnx.List([Block(config, dtype, rngs) for _ in range(config.layers)])
-        self.final_norm = norm(config, rngs)
-        head_std = 0.0 if config.zero_init else GPT2_STD
-        self.head = None if config.tied_head else table(config.vocab_size, head_std)
+        self.final_norm = norm(config, rngs) if config.norm_position == "pre" else None
+        self.head = None if config.tied_head else table(config.vocab_size, config.width, rngs)
 
     def embed(
         self, ids: Int[Array, "batch time"], positions: Int[Array, "#batch time"]
     ) -> Float[Array, "batch*time width"]:
-        x = self.tokens(ids)
+        config, x = self.config, self.tokens(ids)
+        if config.scale_embeddings:
+            x = x * config.token_width**0.5
         if self.positions is not None:
             x = x + self.positions(positions)
+        elif config.positions == "sinusoidal":
+            x = x + sinusoids(positions, config.width)
+        elif config.positions == "sinusoidal_concat":
+            places = jnp.broadcast_to(positions, ids.shape)
+            x = jnp.concatenate([x, sinusoids(places, config.width - config.token_width)], axis=-1)
         return x.reshape(ids.size, -1)
 
     def transform(
@@ -85,11 +93,16 @@ class Decoder(nnx.Module):
         return x
 
     @property
-    def output_table(self) -> Float[Array, "vocab width"]:
+    def output_table(self) -> Float[Array, "vocab table_width"]:
         return (self.tokens if self.head is None else self.head).embedding[...].astype(self.dtype)
 
+    def read_out(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens table_width"]:
+        """What meets the output table. A tied one has no columns for concatenated positions."""
+        x = x if self.final_norm is None else self.final_norm(x)
+        return x[:, : self.output_table.shape[1]].astype(self.dtype)
+
     def unembed(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens vocab"]:
-        x = self.final_norm(x).astype(self.dtype)
+        x = self.read_out(x)
         return jnp.einsum("tw,vw->tv", x, self.output_table, preferred_element_type=jnp.float32)
 
     def __call__(

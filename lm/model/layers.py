@@ -1,5 +1,6 @@
 """The small parts of a block: projections, normalisation, the feed-forward layer, dropout."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,28 +11,25 @@ from jaxtyping import Array, Float, Int, Key
 
 from lm.config import ModelConfig
 
-GPT2_STD = 0.02
+# Layers are built empty. Their values come from `initialisation.py`, or from a checkpoint.
+EMPTY = nnx.initializers.zeros
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "swiglu": jax.nn.silu,
+}
 
 
 def linear(
-    inputs: int,
-    outputs: int,
-    config: ModelConfig,
-    dtype: jnp.dtype,
-    rngs: nnx.Rngs,
-    *,
-    into_residual: bool = False,
+    inputs: int, outputs: int, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs
 ) -> nnx.Linear:
-    if config.zero_init:
-        # Each block starts as the identity, so training needs no warm-up.
-        std = 0.0 if into_residual else (3 * inputs) ** -0.5
-    else:
-        # GPT-2 shrinks what joins the residual stream, so that depth does not inflate it.
-        std = GPT2_STD * (2 * config.layers) ** -0.5 if into_residual else GPT2_STD
-    init = nnx.initializers.normal(std)
     return nnx.Linear(
-        inputs, outputs, use_bias=config.bias, kernel_init=init, dtype=dtype, rngs=rngs
+        inputs, outputs, use_bias=config.bias, kernel_init=EMPTY, dtype=dtype, rngs=rngs
     )
+
+
+def table(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
+    return nnx.Embed(rows, width, embedding_init=EMPTY, rngs=rngs)
 
 
 def norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
@@ -48,21 +46,23 @@ def norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
 
 
 class FeedForward(nnx.Module):
-    """down(gelu(up(x))), or with SwiGLU, down(silu(gate(x)) * up(x))."""
+    """down(gelu(up(x))), the same with ReLU, or with SwiGLU, down(silu(gate(x)) * up(x))."""
 
     def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
         width, hidden = config.width, config.hidden_width
         gated = config.activation == "swiglu"
+        self.activation = ACTIVATIONS[config.activation]
         self.gate = linear(width, hidden, config, dtype, rngs) if gated else None
         self.up = linear(width, hidden, config, dtype, rngs)
-        self.down = linear(hidden, width, config, dtype, rngs, into_residual=True)
+        self.down = linear(hidden, width, config, dtype, rngs)
 
     def __call__(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens width"]:
         if self.gate is None:
-            return self.down(jax.nn.gelu(self.up(x), approximate=True))
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+            return self.down(self.activation(self.up(x)))
+        return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
+@partial(jax.tree_util.register_dataclass, data_fields=["keys"], meta_fields=["rate"])
 @dataclass(frozen=True)
 class Dropout:
     """Each sequence has its own key, so the noise does not depend on how a batch is split."""

@@ -23,10 +23,6 @@ def parameters_of(decoder: Decoder) -> Parameters:
     }
 
 
-def initial_parameters(config: ModelConfig, seed: int) -> Parameters:
-    return parameters_of(Decoder(config, FLOAT32, nnx.Rngs(seed)))
-
-
 @cache
 def _outline(config: ModelConfig, dtype: jnp.dtype) -> Decoder:
     """A decoder with shapes in place of arrays. Tracing is slow, so one block stands for all."""

@@ -37,6 +37,8 @@ class Architecture:
         return names
 
 
+_ALL_HAVE = {"similarity": "scaled_dot", "norm_position": "pre", "scale_embeddings": False}
+
 GPT2 = Architecture(
     model_type="gpt2",
     class_name="GPT2LMHeadModel",
@@ -50,7 +52,8 @@ GPT2 = Architecture(
         "norm_eps": ("layer_norm_epsilon", 1e-5),
         "tied_head": ("tie_word_embeddings", True),
     },
-    layout={"positions": "learned", "norm": "layer", "activation": "gelu", "qk_norm": False},
+    layout=_ALL_HAVE
+    | {"positions": "learned", "norm": "layer", "activation": "gelu", "qk_norm": False},
     only={
         "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
         "scale_attn_weights": (True,),
@@ -89,7 +92,8 @@ LLAMA = Architecture(
         "bias": ("attention_bias", False),
         "tied_head": ("tie_word_embeddings", False),
     },
-    layout={"positions": "rotary", "norm": "rms", "activation": "swiglu", "qk_norm": False},
+    layout=_ALL_HAVE
+    | {"positions": "rotary", "norm": "rms", "activation": "swiglu", "qk_norm": False},
     only={"hidden_act": ("silu", "swish")},
     prefix="model.",
     outer={"embed_tokens": "tokens", "norm": "final_norm", "lm_head": "head"},
@@ -128,4 +132,6 @@ ARCHITECTURES = {architecture.model_type: architecture for architecture in (GPT2
 
 def architecture_of(config: ModelConfig) -> Architecture:
     """The nearest one, which may still be unable to express `config`."""
-    return GPT2 if config.positions == "learned" else QWEN3 if config.qk_norm else LLAMA
+    if config.positions == "learned" or (config.positions != "rotary" and config.norm == "layer"):
+        return GPT2
+    return QWEN3 if config.qk_norm else LLAMA

@@ -29,12 +29,15 @@ def exportable_as(config: ModelConfig) -> Architecture:
         needs["head_size"] = (config.head_width, config.width / config.heads)
     elif architecture is LLAMA and config.width % config.heads:
         needs["heads"] = (config.heads, "a divisor of model.width")
-    for key, (ours, theirs) in needs.items():
-        if ours != theirs:
-            raise UserError(
-                f"No stock architecture has this model's model.{key}={ours}. The nearest, "
-                f"{architecture.class_name}, needs {theirs}."
-            )
+    if unmet := {key: pair for key, pair in needs.items() if pair[0] != pair[1]}:
+        ours = ", ".join(f"model.{key}={pair[0]}" for key, pair in unmet.items())
+        theirs = ", ".join(str(pair[1]) for pair in unmet.values())
+        if {"positions", "norm_position", "activation"} <= unmet.keys():
+            ours += " (the transformer-2017 layout)" * (config.activation == "relu")
+        raise UserError(
+            f"No stock architecture has this model's {ours}. The nearest, "
+            f"{architecture.class_name}, needs {theirs}."
+        )
     return architecture
 
 

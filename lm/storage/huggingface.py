@@ -87,7 +87,7 @@ def read_weights(folder: Path, config: ModelConfig) -> Weights:
                 raise UserError(f"In {folder}, {name} is {tensor.dtype}; lm reads plain floats.")
             flip = architecture.transposed and ours[0].endswith(".kernel")
             parts = np.array_split(tensor.T if flip else tensor, len(ours), axis=-1)
-            weights.update(zip(ours, (np.ascontiguousarray(p, "f4") for p in parts), strict=True))
+            weights.update(zip(ours, (np.asarray(p, "f4") for p in parts), strict=True))
     head = weights.pop("head.embedding", None) if config.tied_head else None
     if head is not None and not np.array_equal(weights.setdefault("tokens.embedding", head), head):
         raise UserError(f"{folder} sets tie_word_embeddings, yet its lm_head is its own.")

@@ -60,13 +60,15 @@ class RunFolder:
         start: Mapping[str, Any] | None = None,
     ) -> None:
         """`start` says where and how training goes on from a step, and joins the earlier ones."""
-        path = self.path / "config.json"
-        starts = read_versioned(path, FORMAT_VERSION).get("starts", []) if self.steps() else []
+        starts = self.starts() if self.steps() else []
         if start:
-            starts = [*(old for old in starts if old["step"] < start["step"]), start]
+            starts = [*(old for old in starts if old["step"] < start["step"]), dict(start)]
         tokenizer.save(self.path)
         record = {"format_version": FORMAT_VERSION, **config.model_dump(), "corpus": corpus}
-        write_json(path, record | {"starts": starts})
+        write_json(self.path / "config.json", record | {"starts": starts})
+
+    def starts(self) -> list[dict[str, Any]]:
+        return list(read_versioned(self.path / "config.json", FORMAT_VERSION).get("starts", []))
 
     def read(self) -> tuple[Config, dict[str, Any]]:
         """The settings, and what identifies the corpus."""

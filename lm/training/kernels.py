@@ -88,4 +88,5 @@ def _obstacle(name: str, config: Config, device: Device, dtype: jnp.dtype) -> st
             "train.deterministic to be off": not config.train.deterministic,
         }
     needs["model.dropout to be 0"] = config.model.dropout == 0
+    needs["model.similarity to be scaled_dot"] = config.model.similarity == "scaled_dot"
     return next((f"needs {need}" for need, met in needs.items() if not met), None)

@@ -100,6 +100,8 @@ def memory_needed(config: Config, layout: Layout) -> int:
     inner = size * ((3 + model.qk_norm) * heads + 5 * model.hidden_width)
     if layout.attention == "plain":
         inner += model.heads * length * (4 + size) * (2 if model.dropout else 1)
+    if model.similarity == "additive":  # a vector for each pair of tokens, and its gradient
+        inner += 2 * 4 * model.heads * length * model.head_width
     block = (16 + 2 * size) * model.width + inner / layout.tensor
     kept = 4 * model.width if layout.remat else block
     logits = 3 * 4 * layout.padded_ids / layout.tensor / layout.loss_chunks

@@ -14,7 +14,7 @@ from lm.config import Config
 from lm.data.batches import Batch
 from lm.model.attention import Attend
 from lm.model.layers import NO_DROPOUT
-from lm.model.parameters import Parameters
+from lm.model.similarity import scaled_dot
 from lm.training.layout import Layout
 from lm.training.optimizer import map_state
 from lm.training.parallel import Parallel, Wishes, parameter_of
@@ -47,9 +47,9 @@ class OnMesh(Sharing):
     def on_each_device(self, kernel: Attend) -> Attend:
         spec = P(ROWS, "tensor")
 
-        def attend(queries: Array, keys: Array, values: Array, mask: Array, _: object) -> Array:
+        def attend(queries: Array, keys: Array, values: Array, mask: Array, *_: object) -> Array:
             local: Callable[..., Array] = jax.shard_map(
-                lambda q, k, v: kernel(q, k, v, mask, NO_DROPOUT),
+                lambda q, k, v: kernel(q, k, v, mask, NO_DROPOUT, scaled_dot),
                 mesh=self._mesh,
                 in_specs=spec,
                 out_specs=spec,
@@ -106,19 +106,14 @@ class Meshed(Parallel):
 
     def _sharding(self, name: str) -> NamedSharding:
         if name.endswith(".embedding"):  # A vocabulary seldom divides, so tables are cut by width.
-            divides = self.config.model.width % (self.layout.fsdp * self.layout.tensor) == 0
-            return self._on(P(None, ("fsdp", "tensor") if divides else "fsdp"))
+            width, fsdp = self.outline.parameters[parameter_of(name)].shape[1], self.layout.fsdp
+            if width % (fsdp * self.layout.tensor) == 0:
+                return self._on(P(None, ("fsdp", "tensor")))
+            return self._on(P(None, "fsdp" if width % fsdp == 0 else None))
         return self._on(SPECS.get(".".join(parameter_of(name).split(".")[-2:]), P()))
-
-    def _initial_parameters(self) -> Parameters:
-        """Made in place, so that no device ever holds them all."""
-        make = jax.jit(super()._initial_parameters, out_shardings=self._shardings.parameters)
-        return make()  # type: ignore[no-any-return]
 
     def _place(self, state: TrainState) -> TrainState:
         def place(whole: Any, sharding: NamedSharding) -> Array:
-            if isinstance(whole, jax.Array):
-                return whole
             return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
 
         return jax.tree.map(place, state, self._shardings)  # type: ignore[no-any-return]

@@ -39,7 +39,9 @@ def build_optimizer(
     matrices = adam(config.learning_rate, config.weight_decay)
     if config.name == "muon":
         # In two steps, unlike Optax's: momentum can be kept in parts, but the rest needs a whole.
-        orthogonalise_whole = partial(sharing.on_whole, orthogonalise)
+        orthogonalise_whole = partial(
+            sharing.on_whole, partial(orthogonalise, steps=config.muon_steps)
+        )
         matrices = optax.chain(
             optax.trace(config.muon_momentum, nesterov=True),
             optax.stateless(lambda updates, _: by_name(orthogonalise_whole, updates)),
@@ -49,19 +51,27 @@ def build_optimizer(
     by_group = {
         "matrices": matrices,
         "embeddings": adam(config.learning_rate * config.embedding_multiplier),
-        "others": adam(config.learning_rate),
+        "head": adam(config.learning_rate),
+        "vectors": adam(config.learning_rate * config.vector_multiplier),
     }
     return optax.partition(by_group, _groups)
 
 
-def orthogonalise(update: Float[Array, "inputs outputs"]) -> Float[Array, "inputs outputs"]:
+def orthogonalise(
+    update: Float[Array, "inputs outputs"], steps: int
+) -> Float[Array, "inputs outputs"]:
     """Muon (Jordan et al. 2024): Newton-Schulz steps bring every singular value near 1."""
     inputs, outputs = update.shape
     x: Array = update.T if inputs > outputs else update  # so that x x' is the smaller square
     x = x / (jnp.linalg.norm(x) + 1e-8)
-    for _ in range(5):
+    identity = jnp.eye(len(x))
+    for step in range(steps):
         square = x @ x.T
-        x = 3.4445 * x + (2.0315 * square @ square - 4.775 * square) @ x
+        if step == 0 and steps < 5:  # A tighter bound on the largest value is worth about a step.
+            bound = jnp.linalg.norm(square) + 1e-8
+            x, square = x / jnp.sqrt(bound), square / bound
+        # One product with x, and no sum after it, is a quarter faster on a CPU.
+        x = (3.4445 * identity - 4.775 * square + 2.0315 * (square @ square)) @ x
     # An update that widens its input needs more length to move each output as far.
     return x.T if inputs > outputs else x * math.sqrt(outputs / inputs)
 
@@ -70,7 +80,9 @@ def _groups(parameters: Parameters) -> dict[str, str]:
     def group(name: str) -> str:
         if name.endswith(".kernel"):
             return "matrices"
-        return "embeddings" if name.startswith(("tokens.", "positions.")) else "others"
+        if name.startswith(("tokens.", "positions.")):
+            return "embeddings"
+        return "head" if name.startswith("head.") else "vectors"
 
     return {name: group(name) for name in parameters}
 

@@ -10,7 +10,8 @@ from jaxtyping import Array, Int
 
 from lm.config import Config
 from lm.data.batches import Batch
-from lm.model.parameters import Parameters, initial_parameters, parameter_shapes
+from lm.model.initialisation import initial_parameters
+from lm.model.parameters import Parameters, parameter_shapes
 from lm.storage.checkpoints import Arrays
 from lm.training.layout import Layout
 from lm.training.optimizer import build_optimizer, map_state, named_state
@@ -53,16 +54,15 @@ class Parallel(ABC):
     def _gather(self, name: str, leaf: Array) -> Array:
         """An array that this host can read whole."""
 
-    def _initial_parameters(self) -> Parameters:
-        return initial_parameters(self.config.model, self.config.train.seed)
-
     def start(self, parameters: Arrays | None = None, saved: Arrays | None = None) -> TrainState:
         """By default, parameters come from the seed, and the optimizer is fresh."""
 
         def restore(name: str, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
             return saved[name] if saved else np.zeros(leaf.shape, leaf.dtype)
 
-        start: Any = dict(parameters) if parameters else self._initial_parameters()
+        start: Any = dict(
+            parameters or initial_parameters(self.config.model, self.config.train.seed)
+        )
         return self._place(TrainState(start, map_state(restore, self.outline.optimizer)))
 
     def fetch(self, state: TrainState, *, optimizer: bool = True) -> dict[str, Arrays]:

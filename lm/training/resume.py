@@ -48,15 +48,18 @@ def start_record(step: int, layout: Layout) -> dict[str, Any]:
     }
 
 
-def check_settings(folder: Path, before: Config, now: Config, saved_step: int) -> None:
+def forbidden_changes(before: Config, now: Config) -> list[str]:
     old, new = before.flat(), now.flat()
     new["model.vocab_size"] = new["model.vocab_size"] or old["model.vocab_size"]  # not known yet
-    changes = [
+    return [
         f"{key} was {old[key]} and is now {new[key]}"
         for key in old
         if key.startswith(_FIXED) and old[key] != new[key]
     ]
-    if changes:
+
+
+def check_settings(folder: Path, before: Config, now: Config, saved_step: int) -> None:
+    if changes := forbidden_changes(before, now):
         raise refusal(folder, "; ".join(changes))
     if now.train.steps < saved_step:
         raise refusal(folder, f"it is at step {saved_step}, beyond train.steps={now.train.steps}")

@@ -1,5 +1,6 @@
 """One training step, as a pure function of the state and a share of the batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -103,8 +104,8 @@ class Step:
         self, parameters: Parameters, batch: Batch, dropout: Dropout
     ) -> Float[Array, ""]:
         decoder = assemble(self.config.model, parameters, self.layout.dtype)
-        x = decoder.transform(jnp.asarray(batch.inputs), dropout, self._run_block)
-        x = decoder.final_norm(self.sharing.by_rows(x)).astype(self.layout.dtype)
+        x = decoder.transform(jnp.asarray(batch.inputs), dropout, self._block_runner())
+        x = decoder.read_out(self.sharing.by_rows(x))
         return summed_cross_entropy(
             x.reshape(*batch.inputs.shape, -1),
             decoder.output_table,
@@ -116,15 +117,16 @@ class Step:
             sharing=self.sharing,
         )
 
-    def _run_block(
-        self, block: Block, x: Array, positions: Array, mask: Array, dropout: Dropout
-    ) -> tuple[Array, KVCache]:
+    def _block_runner(self) -> Callable[..., tuple[Array, KVCache]]:
         attend = KERNELS[self.layout.attention]
         if self.layout.attention != "plain":
             attend = self.sharing.on_each_device(attend)
 
-        def run(block: Block, x: Array) -> tuple[Array, KVCache]:
+        def run(
+            block: Block, x: Array, positions: Array, mask: Array, dropout: Dropout
+        ) -> tuple[Array, KVCache]:
             return block(self.sharing.by_rows(x), positions, mask, None, dropout, attend)
 
-        # Rematerialised, a block keeps only its input, and is run again for its gradients.
-        return jax.checkpoint(run)(block, x) if self.layout.remat else run(block, x)
+        # Rematerialised, a block keeps only its input, and is run again for its gradients. Under
+        # its own `jit`, it is traced and differentiated once, and not once for each layer.
+        return jax.jit(jax.checkpoint(run) if self.layout.remat else run)

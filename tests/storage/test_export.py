@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import lm
+from lm.presets import load_config
 from lm.storage import export
 from lm.tokenizer.core import byte_tokenizer
 from tests.helpers import GPT2, MODERN, random_run, write, write_rows
@@ -38,6 +39,11 @@ def test_names_in_the_card_stay_text():
         (GPT2, {"head_size": 12}, "head_size=12"),
         (MODERN, {"activation": "gelu"}, "activation=gelu"),
         (MODERN, {"bias": True}, "bias=True"),
+        (MODERN, {"similarity": "dot"}, "similarity=dot"),
+        (MODERN, {"positions": "none"}, "positions=none"),
+        (GPT2, {"norm_position": "post"}, "norm_position=post"),
+        (GPT2, {"scale_embeddings": True}, "scale_embeddings=True"),
+        (load_config("transformer-2017").model, {}, ".*transformer-2017"),
         (MODERN, {"qk_norm": False, "heads": 6}, "heads=6"),
     ],
 )

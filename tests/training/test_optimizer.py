@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from lm.config import OptimizerConfig
-from lm.training.optimizer import build_optimizer, build_schedule
+from lm.training.optimizer import build_optimizer, build_schedule, orthogonalise
 from tests.helpers import MODERN, random_parameters
 
 MODEL = MODERN.model_copy(update={"layers": 1})
@@ -34,10 +34,11 @@ def first_update(gradient, **settings):
 
 def test_adamw_decays_only_the_blocks_matrices():
     gradient = {name: np.sign(value) for name, value in random_parameters(MODEL, seed=1).items()}
-    updates, _ = first_update(gradient, learning_rate=0.1, embedding_multiplier=3, weight_decay=0.5)
+    multipliers = {"embedding_multiplier": 3, "vector_multiplier": 2}
+    updates, _ = first_update(gradient, learning_rate=0.1, weight_decay=0.5, **multipliers)
     for name, update in updates.items():
         decay = 0.5 * PARAMETERS[name] * name.endswith("kernel")
-        rate = 0.3 if name == "tokens.embedding" else 0.1
+        rate = 0.3 if name == "tokens.embedding" else 0.2 if update.ndim == 1 else 0.1
         np.testing.assert_allclose(update, -rate * (gradient[name] + decay), atol=1e-5)
 
 
@@ -52,3 +53,12 @@ def test_muon_takes_the_matrices_as_optax_does_and_leaves_the_embeddings():
     for name in matrices:
         np.testing.assert_allclose(updates[name], expected[name], atol=1e-6)
     np.testing.assert_allclose(np.abs(updates["head.embedding"]), 6e-4, rtol=0.01)
+
+
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
+def test_three_newton_schulz_steps_keep_the_directions_and_even_out_their_lengths(shape):
+    left, _, right = np.linalg.svd(np.random.default_rng(0).normal(size=shape), full_matrices=False)
+    update = (left * np.geomspace(100, 4, 8) @ right).astype("f4")
+    found = left.T @ orthogonalise(update, steps=3) @ right.T / max(1, shape[1] / shape[0]) ** 0.5
+    np.testing.assert_allclose(found, np.diag(np.diag(found)), atol=1e-4)
+    assert np.diag(found).min() > 0.65 and np.diag(found).max() < 1.25

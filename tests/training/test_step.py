@@ -116,7 +116,7 @@ def test_bfloat16_stays_near_float32():
 def test_a_mesh_starts_sharded_from_the_same_weights():
     meshed = make_parallel(Config(model=MODEL).changed(MESH), devices=4)
     plain = make_parallel(Config(model=MODEL))
-    made = meshed._initial_parameters()
+    made = meshed.start().parameters
     assert made["tokens.embedding"].addressable_shards[0].data.shape == (257, 8)
     for name, expected in plain.fetch(plain.start())["parameters"].items():
         np.testing.assert_allclose(made[name], expected, atol=1e-6)
