@@ -7,8 +7,6 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-import jax
-
 from lm.config import Precision
 from lm.devices import Device, compute_dtype, local_devices
 from lm.errors import UserError, log
@@ -80,7 +78,7 @@ class Model:
 
     @property
     def parameter_count(self) -> int:
-        return count_parameters(self._engine.decoder.config)
+        return count_parameters(self._engine.config)
 
     def generate(self, prompt: str = "", **options: Unpack[Options]) -> str:
         """What follows `prompt`. Temperature 0 is greedy; with no seed, each call differs."""
@@ -196,5 +194,5 @@ def load(model: str | Path, *, precision: Precision = "auto") -> Model:
 
 def start_engine(stored: StoredModel, precision: Precision, devices: Sequence[Device]) -> Engine:
     dtype = compute_dtype(precision, devices[0])
-    parameters = jax.device_put(dict(stored.read_parameters()), devices[0])
-    return Engine(assemble(stored.config, parameters, dtype), stored.tokenizer, devices)
+    decoder = assemble(stored.config, stored.read_parameters(), dtype)
+    return Engine(decoder, stored.tokenizer, devices)

@@ -8,6 +8,7 @@ from functools import cached_property
 from queue import SimpleQueue
 from typing import TypeVar
 
+import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
@@ -15,12 +16,11 @@ from lm.config import ModelConfig
 from lm.devices import Device
 from lm.errors import UserError
 from lm.files import digest
-from lm.inference import decoding, scoring
+from lm.inference import decoding, products, scoring
 from lm.inference.packing import Row
 from lm.inference.replica import Replica
 from lm.inference.requests import Generation, GenerationRequest, Score, ScoreRequest
 from lm.model.decoder import Decoder
-from lm.model.parameters import parameters_of
 from lm.tokenizer.core import Tokenizer
 
 Batch = TypeVar("Batch")
@@ -48,14 +48,18 @@ def fingerprints(
 
 class Engine:
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer, devices: Sequence[Device]):
-        self.decoder, self.tokenizer = decoder, tokenizer
-        self.context = decoder.config.context
+        if products.gains(decoder.dtype, devices[0].platform):
+            decoder = products.with_weights_first(decoder)
+        self.decoder: Decoder = jax.device_put(decoder, devices[0])
+        self.tokenizer = tokenizer
+        self.config, self.context = decoder.config, decoder.config.context
         self.devices = devices
         self._replicas: dict[Device, Replica] = {}
 
     @cached_property
     def fingerprint(self) -> str:
-        hashes = fingerprints(self.decoder.config, parameters_of(self.decoder), self.tokenizer)
+        parameters = products.stored_parameters(self.decoder)
+        hashes = fingerprints(self.config, parameters, self.tokenizer)
         return hashes[str(self.decoder.dtype)]
 
     def generate(
@@ -68,7 +72,7 @@ class Engine:
             return (draft for draft in decoding.decode(replica, rows) if draft.finish_reason)
 
         while waiting:  # Those that fill the context go round again, with its last half.
-            batches = decoding.plan(waiting, batch_size, GENERATION_TOKENS)
+            batches = decoding.plan(waiting, batch_size, self._fitting(GENERATION_TOKENS))
             for draft in self._spread(finish, batches):
                 yield draft.index, draft.result()
             waiting = [draft for draft in waiting if not draft.finish_reason]
@@ -95,11 +99,16 @@ class Engine:
         expected = Counter(window.index for window in windows)
         arrived = defaultdict(list)
         most_tokens = SCORING_TOKENS.get(self.devices[0].platform, GENERATION_TOKENS)
-        batches = scoring.plan(windows, batch_size, most_tokens)
+        batches = scoring.plan(windows, batch_size, self._fitting(most_tokens))
         for window, part in self._spread(scoring.score, batches):
             arrived[window.index].append((window, part))
             if len(arrived[window.index]) == expected[window.index]:
                 yield window.index, scoring.combine(arrived.pop(window.index))
+
+    def _fitting(self, tokens: int) -> int:
+        """Additive attention holds a vector for each pair of tokens, so its batches are smaller."""
+        config = self.config
+        return tokens // config.head_width if config.similarity == "additive" else tokens
 
     def _draft(self, index: int, request: GenerationRequest) -> decoding.Draft:
         self._check(request.prompt)

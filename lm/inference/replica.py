@@ -10,9 +10,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from lm.devices import Device, true_precision
+from lm.inference import products
 from lm.inference.packing import bucket
 from lm.model.cache import KVCache
 from lm.model.decoder import Block, Decoder
@@ -40,10 +42,15 @@ def _select(x: Float[Array, "tokens width"], rows: Int[Array, " n"]) -> Float[Ar
     return x[rows]
 
 
-@partial(jax.jit, static_argnames="vocab_size")
-def _predict(decoder: Decoder, x: Float[Array, "count width"], vocab_size: int) -> Prediction:
-    # The model may have more rows than the tokenizer has ids; those get no probability.
-    logits = decoder.unembed(x)[:, :vocab_size]
+@partial(jax.jit, static_argnames=("vocab_size", "platform"))
+def _predict(
+    decoder: Decoder, x: Float[Array, "count width"], vocab_size: int, platform: str
+) -> Prediction:
+    if products.gains(decoder.dtype, platform):
+        logits = products.project(decoder.read_out(x), decoder.output_table)
+    else:
+        logits = decoder.unembed(x)
+    logits = logits[:, :vocab_size]  # Rows beyond the tokenizer's ids get no probability.
     logprobs = jax.nn.log_softmax(logits)
     return Prediction(logprobs, logprobs.argmax(axis=1), logprobs.max(axis=1), logits.max(axis=1))
 
@@ -67,6 +74,9 @@ def _gather(
 class Replica:
     def __init__(self, decoder: Decoder, vocab_size: int, device: Device):
         self._decoder: Decoder = jax.device_put(decoder, device)
+        # JAX walks every argument on each call, so the tables travel without the blocks.
+        self._ends: Decoder = jax.tree.map(lambda leaf: leaf, self._decoder)
+        self._ends.blocks = nnx.List()
         self._vocab_size = vocab_size
         self._device = device
 
@@ -101,8 +111,9 @@ class Replica:
     def predict(self, x: Float[Array, "tokens width"], rows: list[int]) -> Prediction:
         """What follows the chosen tokens, padded to a bucket. The others get no logits."""
         chosen = _select(x, _padded(rows, bucket(len(rows), per_doubling=1)))
-        with true_precision(self._decoder.dtype, self._device.platform):
-            prediction: Prediction = _predict(self._decoder, chosen, self._vocab_size)
+        platform = self._device.platform
+        with true_precision(self._decoder.dtype, platform):
+            prediction: Prediction = _predict(self._ends, chosen, self._vocab_size, platform)
         return prediction
 
     def logprobs_of(self, prediction: Prediction, ids: list[int]) -> Float[np.ndarray, " count"]:
@@ -118,7 +129,7 @@ class Replica:
     ) -> tuple[Float[Array, "batch*time width"], list[KVCache]]:
         placed, updated = self._put(positions), []
         with true_precision(self._decoder.dtype, self._device.platform):
-            x = _embed(self._decoder, tokens, placed)
+            x = _embed(self._ends, tokens, placed)
             for layer, block in enumerate(self._decoder.blocks):
                 x, cache = _block(block, x, placed, mask, caches[layer] if caches else None)
                 updated.append(cache)

@@ -1,0 +1,61 @@
+"""Matrix products for decoding on a CPU, where a few tokens meet many weights.
+
+XLA repacks a product's right operand on every call, and reads its left one in place. With the
+weights on the left, 4 to 16 tokens go through them about twice as fast.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from lm.model.decoder import Decoder
+from lm.model.parameters import parameters_of
+
+FEW_TOKENS = 64
+
+
+def project(
+    x: Float[Array, "tokens inputs"], weights: Float[Array, "outputs inputs"]
+) -> Float[Array, "tokens outputs"]:
+    if len(x) > FEW_TOKENS:
+        return x @ weights.T
+    keep: Callable[[Array], Array] = jax.lax.optimization_barrier  # or XLA swaps them back
+    return keep(weights @ keep(x.T)).T
+
+
+class WeightsFirst(nnx.Module):
+    """Stands in for an `nnx.Linear`, with its kernel transposed."""
+
+    def __init__(self, linear: nnx.Linear):
+        self.transposed = nnx.Param(np.asarray(linear.kernel.get_value()).T)
+        self.bias = linear.bias
+
+    def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
+        y = project(x, self.transposed[...])
+        return y if self.bias is None else y + self.bias[...]
+
+
+def gains(dtype: jnp.dtype, platform: str) -> bool:
+    return platform == "cpu" and dtype == jnp.float32
+
+
+def with_weights_first(decoder: Decoder) -> Decoder:
+    def is_linear(part: object) -> bool:
+        return isinstance(part, nnx.Linear)
+
+    changed: Decoder = jax.tree.map(
+        lambda part: WeightsFirst(part) if is_linear(part) else part, decoder, is_leaf=is_linear
+    )
+    return changed
+
+
+def stored_parameters(decoder: Decoder) -> dict[str, Float[np.ndarray, "..."]]:
+    """Views of any decoder's parameters, with the names and shapes that a checkpoint has."""
+    arrays = {name: np.asarray(array) for name, array in parameters_of(decoder).items()}
+    for name in [name for name in arrays if name.endswith(".transposed")]:
+        arrays[name.removesuffix("transposed") + "kernel"] = arrays.pop(name).T
+    return arrays
