@@ -7,33 +7,45 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from lm.api.attention import attention
     from lm.api.evaluation import evaluate
     from lm.api.export import export
     from lm.api.model import Model, Sample, load
+    from lm.api.report import report
     from lm.api.training import Run, plan, train
     from lm.errors import UserError
+    from lm.inference.maps import AttentionMaps
     from lm.inference.requests import Score
+    from lm.tuning import tune_process
 
 __all__ = [
+    "AttentionMaps",
     "Model",
     "Run",
     "Sample",
     "Score",
     "UserError",
+    "attention",
     "evaluate",
     "export",
     "load",
     "plan",
+    "report",
     "train",
+    "tune_process",
 ]
 
 _HOMES = {
+    "lm.api.attention": ["attention"],
     "lm.api.evaluation": ["evaluate"],
     "lm.api.export": ["export"],
     "lm.api.model": ["Model", "Sample", "load"],
+    "lm.api.report": ["report"],
     "lm.api.training": ["Run", "plan", "train"],
     "lm.errors": ["UserError"],
+    "lm.inference.maps": ["AttentionMaps"],
     "lm.inference.requests": ["Score"],
+    "lm.tuning": ["tune_process"],
 }
 
 

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -76,9 +76,25 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
+def output_kind(path: Path, kinds: Sequence[str]) -> str:
+    """Which of these suffixes a file to be written has. One that cannot be written is refused."""
+    kind = "html" if path.suffix.lower() == ".htm" else path.suffix.lower().removeprefix(".")
+    if path.is_dir() or kind not in kinds:
+        endings = " or ".join(f".{kind}" for kind in kinds)
+        raise UserError(f"--out must name a file that ends in {endings}, not {path}.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UserError(f"Cannot write {path}: {folder} is no folder that you may write in.")
+    return kind
+
+
+def write_bytes(path: Path, data: bytes) -> None:
     with replacing(path) as temporary:
-        temporary.write_bytes(text.encode(encoding, "backslashreplace"))
+        temporary.write_bytes(data)
+
+
+def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
+    write_bytes(path, text.encode(encoding, "backslashreplace"))
 
 
 def write_json(path: Path, value: object) -> None:

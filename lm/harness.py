@@ -90,7 +90,8 @@ class HarnessModel(LM):  # type: ignore[misc]
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
-    from lm.cli.process import prepare_to_compute, run
+    from lm.cli.process import run
+    from lm.tuning import tune_process
 
-    prepare_to_compute()
+    tune_process()
     run(cli_evaluate)

@@ -4,7 +4,8 @@ import numpy as np
 from scipy.special import expit, log_softmax, softmax
 
 
-def logits(config, parameters, ids):
+def logits(config, parameters, ids, maps=None):
+    """Each head's attention weights are appended to `maps`."""
     p = {name: np.asarray(value, np.float64) for name, value in parameters.items()}
     time, size = len(ids), config.head_size or config.width // config.heads
 
@@ -21,6 +22,22 @@ def logits(config, parameters, ids):
         z = (x[:, : size // 2] + 1j * x[:, size // 2 :]) * np.exp(1j * turns)
         return np.hstack([z.real, z.imag])
 
+    def sinusoids(count):
+        angles = np.outer(range(time), 10_000.0 ** (-np.arange(0, count, 2) / count))
+        return np.dstack([np.sin(angles), np.cos(angles)]).reshape(time, -1)[:, :count]
+
+    def scores(q, k, name, group):
+        own = {key.rsplit(".")[-1]: p[key][group] for key in p if key.startswith(name)}
+        if config.similarity == "scaled_dot":
+            return q @ k.T / np.sqrt(size)
+        formula = {
+            "dot": lambda q, k: q @ k,
+            "general": lambda q, k: q @ own["bilinear"] @ k,
+            "additive": lambda q, k: own["v"] @ np.tanh(own["w"] @ q + own["u"] @ k),
+            "gaussian": lambda q, k: -np.sum((q - k) ** 2) / (2 * np.sqrt(size)),
+        }[config.similarity]
+        return np.array([[formula(query, key) for key in k] for query in q])
+
     def attention(x, name):
         outputs = []
         for head in range(config.heads):
@@ -34,7 +51,10 @@ def logits(config, parameters, ids):
             if config.positions == "rotary":
                 q, k = rotary(q), rotary(k)
             future = np.triu(np.full((time, time), -np.inf), 1)
-            outputs.append(softmax(q @ k.T / np.sqrt(size) + future, axis=1) @ v)
+            weights = softmax(scores(q, k, f"{name}.similarity.", group) + future, axis=1)
+            outputs.append(weights @ v)
+            if maps is not None:
+                maps.append(weights)
         return linear(np.hstack(outputs), f"{name}.output")
 
     def feed_forward(x, name):
@@ -42,16 +62,30 @@ def logits(config, parameters, ids):
         if config.activation == "swiglu":
             gate = linear(x, f"{name}.gate")
             return linear(gate * expit(gate) * up, f"{name}.down")
+        if config.activation == "relu":
+            return linear(np.maximum(up, 0), f"{name}.down")
         gelu = up / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (up + 0.044715 * up**3)))
         return linear(gelu, f"{name}.down")
 
     x = p["tokens.embedding"][list(ids)]
+    if config.scale_embeddings:
+        x = x * np.sqrt(x.shape[1])
     if config.positions == "learned":
         x = x + p["positions.embedding"][:time]
+    if config.positions == "sinusoidal":
+        x = x + sinusoids(config.width)
+    if config.positions == "sinusoidal_concat":
+        x = np.hstack([x, sinusoids(config.width // 4)])
     for block in (f"blocks.{n}" for n in range(config.layers)):
-        x = x + attention(norm(x, f"{block}.attention_norm"), f"{block}.attention")
-        x = x + feed_forward(norm(x, f"{block}.feed_forward_norm"), f"{block}.feed_forward")
-    return norm(x, "final_norm") @ p["tokens.embedding" if config.tied_head else "head.embedding"].T
+        for layer in (attention, feed_forward):
+            name = f"{block}.{layer.__name__}"
+            if config.norm_position == "pre":
+                x = x + layer(norm(x, f"{name}_norm"), name)
+            else:
+                x = norm(x + layer(x, name), f"{name}_norm")
+    x = norm(x, "final_norm") if config.norm_position == "pre" else x
+    table = p["tokens.embedding" if config.tied_head else "head.embedding"]
+    return x[:, : table.shape[1]] @ table.T
 
 
 def logprobs(config, parameters, ids):

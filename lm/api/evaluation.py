@@ -169,7 +169,7 @@ def _entrants(models: Sequence[AnyModel], start: Callable[[StoredModel], Engine]
     def enter(model: AnyModel) -> _Entrant:
         if isinstance(model, Model):
             engine = model._engine
-            config, tokenizer = engine.decoder.config, engine.tokenizer
+            config, tokenizer = engine.config, engine.tokenizer
             return _Entrant(unique(model.name), model.name, config, tokenizer, lambda: engine)
         stored = find_model(source := os.fspath(model))
         config, tokenizer = stored.config, stored.tokenizer

@@ -1,16 +1,16 @@
 """Samples and zero-shot scores during training, through the same engine as afterwards."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-import jax
 
 from lm import hosts
 from lm.api.evaluation import evaluate
 from lm.api.model import Model
 from lm.config import Config
 from lm.errors import UserError, log
+from lm.files import locked
 from lm.inference.engine import Engine
 from lm.model.parameters import assemble
 from lm.storage.checkpoints import Arrays
@@ -46,6 +46,17 @@ def sample_text(model: Model, prompt: str) -> str:
     return model.generate(prompt, max_tokens=min(120, model.context * 3 // 4), top_k=40, seed=0)
 
 
+def keep_last_sample(
+    run: RunFolder, step: int, best_step: int | None, prompt: str, text: str
+) -> None:
+    """For `lm report`. It is left out if another command has meanwhile taken the run further."""
+    with suppress(UserError, OSError), locked(run.path):
+        samples = MetricsLog(run.samples, max(step, *run.steps()))
+        if run.steps()[-1] == step != samples.last.get("step"):
+            best = {"best_step": best_step} if best_step else {}
+            samples.record({"step": step, "prompt": prompt, "text": text} | best)
+
+
 def inspections(
     config: Config, layout: Layout, tokenizer: Tokenizer, run: RunFolder, last_saved: int
 ) -> list[Inspection]:
@@ -54,9 +65,8 @@ def inspections(
     samples = MetricsLog(run.samples if has_samples else None, last_saved)
 
     def model_of(parameters: Arrays) -> Model:
-        device = layout.devices[0]
-        decoder = assemble(config.model, jax.device_put(dict(parameters), device), layout.dtype)
-        return Model(run.path.name, Engine(decoder, tokenizer, [device]))
+        decoder = assemble(config.model, parameters, layout.dtype)
+        return Model(run.path.name, Engine(decoder, tokenizer, layout.devices[:1]))
 
     def sample(step: int, parameters: Arrays) -> Mapping[str, Any]:
         text = sample_text(model_of(parameters), prompt)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from lm.cli import export, prepare, sample, train, zeroshot
+from lm.cli import attention, export, prepare, report, sample, train, zeroshot
 from lm.cli.process import run
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -13,6 +13,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "zeroshot": zeroshot.zeroshot,
     "prepare": prepare.prepare,
     "export": export.export,
+    "attention": attention.attention,
+    "report": report.report,
 }
 
 

@@ -5,13 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from lm.cli import reading
 from lm.cli.process import show
 
 
 def export(
-    model: Annotated[
-        str, Argument(metavar="MODEL", help="A run folder, a Hugging Face folder, or a hub name.")
-    ],
+    model: reading.ModelName,
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
     results: Annotated[
         Path | None,

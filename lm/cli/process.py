@@ -1,23 +1,18 @@
-"""What a command may do to its process and a library may not: streams, exits, the allocator."""
+"""What a command may do to its process and a library may not: streams and exits."""
 
-import ctypes
 import io
 import os
-import platform
 import re
 import shlex
 import shutil
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from lm.errors import UserError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-COMPILED_BYTES = 1 << 30  # Beyond this, JAX removes those unused for longest.
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def run(command: Callable[[], object]) -> None:
@@ -82,7 +77,7 @@ def command_line(name: str, *arguments: str) -> str:
     started = Path(sys.argv[0])
     if started.stem == "lm":
         words = [_shortest(str(started)), name]
-    elif started.name == "__main__.py":
+    elif started.name == "__main__.py" or not started.with_name(f"{name}.py").exists():
         words = [_shortest(sys.executable), "-m", "lm", name]
     else:
         words = [_shortest(sys.executable), str(started.with_name(f"{name}.py"))]
@@ -94,31 +89,3 @@ def _shortest(program: str) -> str:
     if shutil.which(path.name) == str(path):
         return path.name
     return os.path.relpath(path) if path.parent.is_relative_to(Path.cwd()) else str(path)
-
-
-def prepare_to_compute(*, cache: bool = True) -> None:
-    """Settings for the whole process, to be made before JAX is imported."""
-    _keep_freed_memory()
-    if cache and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        _keep_compiled_programs()
-
-
-def _keep_compiled_programs() -> None:
-    from lm.files import cache_folder
-
-    folder = cache_folder("compiled")
-    with suppress(OSError):  # Without it, starts are only slower.
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-            os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(COMPILED_BYTES))
-            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.02")
-
-
-def _keep_freed_memory() -> None:
-    """XLA frees its buffers each step, and glibc would fault them in again, page by page."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(_M_ARENA_MAX, 1)

@@ -5,10 +5,13 @@ import stat
 import sys
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 from lm.cli.process import typed_text
 
+ModelName = Annotated[
+    str, Argument(metavar="MODEL", help="A run folder, a Hugging Face folder, or a hub name.")
+]
 TokenizerName = Annotated[
     str | None,
     Option(metavar="NAME", help="gpt2, bytes, char, bpe:SIZE, or a MODEL to take it from."),

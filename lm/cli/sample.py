@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from lm.cli import reading
-from lm.cli.process import harmless, prepare_to_compute, show, typed_text
+from lm.cli.process import harmless, show, typed_text
 from lm.errors import UserError, log
+from lm.tuning import tune_process
 
 if TYPE_CHECKING:
     from lm.api.model import Model, Options
@@ -21,9 +22,7 @@ SAMPLES_AT_ONCE = 256  # so that a long file's results appear as it is worked th
 
 
 def sample(
-    model: Annotated[
-        str, Argument(metavar="MODEL", help="A run folder, a Hugging Face folder, or a hub name.")
-    ],
+    model: reading.ModelName,
     prompt: Annotated[
         str | None,
         Argument(metavar="[PROMPT]", help="Text to continue; by default, what is piped in."),
@@ -84,7 +83,7 @@ def sample(
         raise UserError("Give only one of PROMPT, --prompts and --interactive.")
     if passage is not None and passage_file is not None:
         raise UserError("Give --passage or --passage-file, not both.")
-    prepare_to_compute()
+    tune_process()
     from lm.api.model import check_options, load
     from lm.data.prompts import read_prompts, read_whole
 

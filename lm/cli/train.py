@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from lm.cli import reading
-from lm.cli.process import command_line, prepare_to_compute, show, typed_text
+from lm.cli.process import command_line, show, typed_text
 from lm.errors import UserError, log
+from lm.tuning import tune_process
 
 if TYPE_CHECKING:
     from lm.api.training import Run
 
 _PRESETS = (
-    "tiny by default; small, shakespeare, finetune, fast-124m, gpt2-124m, gpt2-355m, gpt2-774m, "
-    "gpt2-1558m"
+    "tiny by default; small, shakespeare, shakespeare-long, finetune, transformer-2017, fast-124m, "
+    "gpt2-124m, gpt2-355m, gpt2-774m, gpt2-1558m"
 )
 
 
@@ -93,7 +94,7 @@ def train(
         skip_broken=skip_broken,
     )
     overrides |= {"log.profile": "true"} if profile else {}
-    prepare_to_compute(cache=not dry_run)
+    tune_process(cache=not dry_run)
     from lm.api import training
     from lm.hosts import is_first, wait_for_all
 
@@ -122,7 +123,7 @@ def train(
 
 
 def _conclude(run: "Run") -> None:
-    from lm.api.inspections import sample_text
+    from lm.api.inspections import keep_last_sample, sample_text
     from lm.storage.run import RunFolder
 
     if run.best_step:
@@ -135,7 +136,9 @@ def _conclude(run: "Run") -> None:
         log.warning("There is no sample: %s", error)
     else:
         show(f"\nA sample:\n\n{prompt}{text}")
+        keep_last_sample(RunFolder(run.path), run.step, run.best_step, prompt, text)
     folder = f"./{run.path}" if str(run.path).startswith("-") else str(run.path)
     show(f"\nThe run is in {run.path}. Try next:")
     show(f"  {command_line('sample', folder, *([prompt] if prompt else []))}")
     show(f"  {command_line('zeroshot', folder, '--demo')}")
+    show(f"  {command_line('report', folder)}")

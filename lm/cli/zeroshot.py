@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from lm.cli import reading
-from lm.cli.process import prepare_to_compute, show
+from lm.cli.process import show
 from lm.errors import UserError, log
+from lm.tuning import tune_process
 
 _TASKS_HELP = (
     "Any of coqa, wmt14_fr_en, cnn_dailymail, nq_open (the default four), lambada, wmt14_en_fr, "
@@ -55,7 +56,7 @@ def zeroshot(
     ] = None,
 ) -> None:
     """Measure models on the GPT-2 paper's tasks. The same command again resumes."""
-    prepare_to_compute()
+    tune_process()
     from lm.api.evaluation import evaluate
     from lm.reports.table import format_table
     from lm.zeroshot.tasks import BUILT_IN

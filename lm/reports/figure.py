@@ -1,45 +1,32 @@
 """The GPT-2 paper's first figure: four tasks' scores against parameter count."""
 
-import io
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from lm.reports.paper import PANELS, PARAMETERS, Panel
+from lm.reports.rendering import COLOURS, figure_files, short
 from lm.reports.table import DEMO_NOTICE, is_demo
 from lm.zeroshot.results import Result
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart; shapes differ as well.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _SHAPES = "oD^vPX"
 _PAPER: dict[str, Any] = {"color": "#777777", "marker": "s", "markersize": 6}
 _BASELINE: dict[str, Any] = {"color": "#8C6D31", "linestyle": ":", "linewidth": 1.4}
-_SETTINGS: Any = {"text.parse_math": False, "svg.hashsalt": "lm", "font.size": 10}
 
 
 def render_figure(results: Sequence[Result]) -> dict[str, bytes]:
     """The figure as "png" and as "svg"."""
-    files = {}
-    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # in a model's name; the table has it
-        figure = draw_figure(results)
-        for kind, metadata in (("png", {}), ("svg", {"Date": None})):
-            file = io.BytesIO()
-            figure.savefig(file, format=kind, dpi=120, metadata=metadata)
-            files[kind] = file.getvalue()
-    return files
+    return figure_files(lambda: draw_figure(results), "png", "svg")
 
 
 def draw_figure(results: Sequence[Result]) -> Figure:
     names = dict.fromkeys(result["model"] for result in results)
     styles: dict[str, dict[str, Any]] = {
-        name: {"color": _COLOURS[n % len(_COLOURS)], "marker": _SHAPES[n % len(_SHAPES)]}
+        name: {"color": COLOURS[n % len(COLOURS)], "marker": _SHAPES[n % len(_SHAPES)]}
         for n, name in enumerate(names)
     }
     figure = Figure(figsize=(13, 4.3), layout="constrained")
@@ -85,7 +72,7 @@ def _draw_frame(
         xscale="log", xlim=(smallest / 1.6, largest * 1.6), xlabel="parameters", ylabel=panel.axis
     )
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if largest < 200 * smallest else (1,)))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: _short(count)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: short(count)))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -119,10 +106,3 @@ def _draw_baselines(
                 fontsize=8,
                 color=_BASELINE["color"],
             )
-
-
-def _short(count: float) -> str:
-    scale, letter = next(
-        pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (0, "")) if count >= pair[0]
-    )
-    return f"{count / (scale or 1):g}{letter}"

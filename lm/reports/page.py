@@ -1,14 +1,11 @@
 """One HTML file with the scores, the figure, and every example's prompt, output and reference."""
 
-import base64
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-
-import jinja2
 
 from lm.reports import table
+from lm.reports.rendering import page
 from lm.zeroshot.results import Result
 from lm.zeroshot.task import Prediction
 
@@ -27,14 +24,11 @@ class _Turn:
 def render_page(
     results: Sequence[Result], predictions_of: Callable[[Result], list[Prediction]], svg: bytes
 ) -> str:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(
-        loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    return environment.get_template("page.html").render(
+    return page(
+        "zeroshot.html",
         models=list(dict.fromkeys(result["model"] for result in results)),
         notice=table.DEMO_NOTICE if table.is_demo(results) else None,
-        figure=base64.b64encode(svg).decode(),
+        figure=svg,
         tasks=table.by_task(results),
         table=table,
         examples=lambda result: _examples(predictions_of(result)),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lm import cli
+from lm import cli, tuning
 from lm.cli import process
 from tests.helpers import QUICK, as_arguments, finish, prose, start, write
 
@@ -18,7 +18,7 @@ UNICODE = "café 日本語 🙂"
 @pytest.fixture
 def lm(monkeypatch, capsys):
     """Runs a command in this process, and returns its status and output."""
-    monkeypatch.setattr(process.platform, "libc_ver", lambda: ("", ""))  # Spare pytest's allocator.
+    monkeypatch.setattr(tuning.platform, "libc_ver", lambda: ("", ""))  # Spare pytest's allocator.
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["lm", *map(str, arguments)])
@@ -47,7 +47,9 @@ def test_train_then_the_commands_that_it_suggests():
     assert "Devices: 2 x cpu" in err and "| datasets\n" not in err
     assert Path("runs/tiny-my-notes/checkpoints/6").is_dir()
 
-    sample, zeroshot = (shlex.split(line)[1:] for line in out.splitlines()[-2:])
+    sample, zeroshot, report = (shlex.split(line)[1:] for line in out.splitlines()[-3:])
+    assert "report.html" in finish(start("lm", *report[2:]))[0]
+    assert "<b>def</b>" in Path("report.html").read_text("utf-8")
     assert finish(start(*sample))[0].startswith("def")
     table, _ = finish(start(*zeroshot))
     assert "model-written" in table and "not a benchmark" in table
@@ -154,6 +156,10 @@ def test_a_task_prints_only_its_answer(lm, trained_run):
         ("sample runs/none hi --max-tokens 0", "max-tokens"),
         ("sample runs/none hi --seed -1", "seed"),
         ("export runs/none .", "not empty"),
+        ("attention runs/none hi --out maps.pdf", ".html or .png"),
+        ("attention runs/none hi --out a.txt/maps.html", "no folder"),
+        ("report runs/none", "does not exist"),
+        ("report .", "holds none"),
         ("sample runs/none", "does not exist"),
         ("sample runs/none --temperature nan", "temperature"),
         ("zeroshot runs/none --demo --tasks piqa", "no examples for piqa"),

@@ -18,6 +18,7 @@ from tests.helpers import GPT2, MODERN, random_run, train_quickly, write
 MARKS = "ab '’st19\n\t .é日🙂\u00a0"
 NOISE = ["".join(random.Random(n).choices(MARKS, k=40)) for n in range(200)]
 TEXT = topics["types"][:20_000]
+EXPORTABLE = [name for name in presets() if name != "transformer-2017"]
 TOKENIZERS = {
     "bytes": byte_tokenizer,
     "char": lambda: character_tokenizer([TEXT, MARKS]),
@@ -52,7 +53,7 @@ def shrunk(preset):
             "bpe",
             "llama",
         ),
-        *((model, "bytes", None) for model in dict.fromkeys(map(shrunk, presets()))),
+        *((model, "bytes", None) for model in dict.fromkeys(map(shrunk, EXPORTABLE))),
     ],
 )
 def test_a_random_model_with_a_padded_vocabulary(model, kind, stock):

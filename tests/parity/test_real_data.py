@@ -27,9 +27,9 @@ def test_gpt2_gives_the_reference_outputs(gpt2, real_data, task):
         assert sum(p["choice"] == p["gold"] for p in found) == 163
 
 
-def test_shakespeare_reaches_nanogpts_loss_in_300_steps(real_data):
+def test_shakespeare_reaches_nanogpts_loss_in_200_steps(real_data):
     run = lm.train("shakespeare", data=real_data / "corpora/tinyshakespeare.txt", devices=1)
-    assert run.step <= 300 and run.val_loss <= 1.898
+    assert run.step <= 200 and run.val_loss <= 1.898
     assert read_rows(run.path / "metrics.jsonl")[-1]["val_tokens"] == 111_539
     assert run.load().parameter_count <= 810_000
 

@@ -13,9 +13,10 @@ import transformers
 
 import lm
 from lm.hub import MODEL_ALIASES
+from lm.inference.products import stored_parameters
 from lm.inference.requests import Sampling
 from lm.inference.sampling import distribution, penalised
-from lm.model.parameters import assemble, parameters_of
+from lm.model.parameters import assemble
 from lm.storage.huggingface import read_config, read_weights
 from lm.tokenizer.build import hub_tokenizer, named_tokenizer
 
@@ -56,9 +57,24 @@ def test_logits_and_greedy_text_on_real_text(name):
     forward = jax.jit(lambda decoder, ids: decoder(ids))
     assert np.quantile(np.abs(forward(decoder, ids) - single).max(axis=-1), 0.9) < 1e-3
     with jax.enable_x64():
-        parameters = {n: np.asarray(p, np.float64) for n, p in parameters_of(decoder).items()}
+        parameters = {n: np.asarray(p, np.float64) for n, p in stored_parameters(decoder).items()}
         found = forward(assemble(decoder.config, parameters, np.dtype("float64")), ids.copy())
         assert np.abs(found - double).max() < 1e-3
+
+
+def test_attention_maps_have_transformers_weights_and_predictions(gpt2):
+    maps = lm.attention(gpt2, "When Mary and John went to the store, John gave a 🍎 to")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        MODEL_ALIASES["gpt2"], attn_implementation="eager"
+    )
+    with torch.no_grad():
+        output = theirs.eval()(torch.tensor([maps.ids]), output_attentions=True)
+    np.testing.assert_allclose(maps.weights, torch.cat(output.attentions), atol=2e-5)
+    probabilities = output.logits[0].softmax(-1)
+    bits = -probabilities[range(len(maps.ids) - 1), maps.ids[1:]].log2()
+    np.testing.assert_allclose(maps.surprise[1:], bits, atol=1e-3)
+    found = [[probability for _, probability in row] for row in maps.predictions]
+    np.testing.assert_allclose(found, probabilities.topk(5).values, atol=1e-4)
 
 
 def test_gpt2_ids(gpt2):

@@ -1,0 +1,36 @@
+"""`lm attention`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lm.cli import reading
+from lm.cli.process import show, typed_text
+from lm.errors import log, some
+from lm.tuning import tune_process
+
+
+def attention(
+    model: reading.ModelName,
+    text: Annotated[str, Argument(metavar="TEXT", help="Up to 256 tokens; - reads stdin.")],
+    out: Annotated[
+        Path, Option(metavar="FILE", help="A page (.html), or a static figure (.png or .svg).")
+    ],
+    layer: Annotated[int, Option(metavar="N", help="Of the head shown large, from 0.")] = 0,
+    head: Annotated[int, Option(metavar="N", help="That head, from 0.")] = 0,
+    encoding: reading.Encoding = None,
+    precision: reading.Precision = "float32",
+) -> None:
+    """Draw what each head attends to, with each token's surprise and top predictions."""
+    tune_process()
+    from lm.api import attention as looking
+    from lm.data.prompts import read_whole
+
+    if os.path.isfile(text):
+        log.info("Note: %s is taken as text. For the file, write - < %s", text, text)
+    text = read_whole(Path("-"), encoding) if text == "-" else typed_text(text)
+    maps = looking.attention(model, text, out=out, layer=layer, head=head, precision=precision)
+    layers, heads, count, _ = maps.weights.shape
+    show(f"{out} shows {some(layers, 'layer')} of {some(heads, 'head')} on {some(count, 'token')}.")

@@ -1,0 +1,87 @@
+"""Training curves: a line for each group of runs, with the range of its seeds as a band."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter
+
+from lm.reports.histories import Group
+from lm.reports.rendering import COLOURS, short
+
+Axis = Literal["steps", "tokens", "time"]
+AXES: dict[Axis, str] = {"steps": "steps", "tokens": "tokens", "time": "seconds in training steps"}
+MOST_POINTS = 200
+PANELS = {
+    "loss": "Training loss, nats a token",
+    "val_loss": "Validation loss, nats a token",
+    "gradient_norm": "Gradient norm, before clipping",
+    "learning_rate": "Learning rate of Adam",
+    "bits_per_byte": "Training bits a byte",
+    "val_bits_per_byte": "Validation bits a byte",
+    "tokens_per_second": "Tokens a second",
+    "muon_learning_rate": "Learning rate of Muon",
+}
+
+
+class Curve(NamedTuple):
+    x: Float[np.ndarray, " points"]
+    mean: Float[np.ndarray, " points"]
+    lowest: Float[np.ndarray, " points"]
+    highest: Float[np.ndarray, " points"]
+
+
+def curve(group: Group, column: str, axis: Axis) -> Curve | None:
+    """Neighbouring steps are averaged first. A point counts the seeds that have reached it."""
+    runs = [(run, known) for run in group.runs if (known := np.isfinite(run.columns[column])).any()]
+    if not runs:
+        return None
+    steps = np.unique(np.concatenate([run.columns["step"][known] for run, known in runs]))
+    starts = steps[:: -(-len(steps) // MOST_POINTS)]
+    xs, ys = np.full((2, len(runs), len(starts)), np.nan)
+    for n, (run, known) in enumerate(runs):
+        step = run.columns["step"]
+        x = {"steps": step, "tokens": step * run.config.tokens_a_step, "time": run.seconds}[axis]
+        points = np.searchsorted(starts, step[known], side="right") - 1
+        counts = np.bincount(points)
+        filled = np.flatnonzero(counts)
+        for means, values in ((xs, x), (ys, run.columns[column])):
+            means[n, filled] = np.bincount(points, values[known])[filled] / counts[filled]
+    return Curve(np.nanmean(xs, 0), np.nanmean(ys, 0), np.nanmin(ys, 0), np.nanmax(ys, 0))
+
+
+def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
+    figure = Figure(figsize=(14, 6.8 + 0.25 * (len(groups) // 3)), layout="constrained")
+    styles: list[dict[str, Any]] = [
+        {"color": COLOURS[n % len(COLOURS)], "linestyle": ("-", "--", ":")[n // len(COLOURS)]}
+        for n in range(len(groups))
+    ]
+    grid = figure.subplots(2, len(PANELS) // 2, sharex=True)
+    for axes, (column, title) in zip(grid.flat, PANELS.items(), strict=True):
+        for group, style in zip(groups, styles, strict=True):
+            if (line := curve(group, column, axis)) is None:
+                continue
+            is_sparse = len(line.x) < 25
+            axes.plot(line.x, line.mean, linewidth=1.3, marker="." * is_sparse, **style)
+            if len(group.runs) > 1:
+                band = axes.vlines if len(line.x) == 1 else axes.fill_between
+                band(line.x, line.lowest, line.highest, color=style["color"], alpha=0.25)
+        axes.set_title(title, fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
+        if not axes.lines:
+            axes.text(0.5, 0.5, "none logged", ha="center", color="#666", transform=axes.transAxes)
+            axes.set_yticks([])
+        elif column.endswith(("rate", "second", "norm")):
+            axes.set_ylim(bottom=0)
+    grid[0, 0].set_xlim(left=0)
+    for axes in grid[-1]:
+        axes.set_xlabel(AXES[axis])
+    keys = [Line2D([], [], **style) for style in styles]
+    # Matplotlib would hide a name that starts with an underscore.
+    names = [f" {group.name}" for group in groups]
+    figure.legend(keys, names, loc="outside lower center", ncols=min(3, len(keys)), frameon=False)
+    return figure

@@ -1,0 +1,139 @@
+"""What runs have logged so far, and which of them differ only by seed."""
+
+import os
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from lm.config import Config
+from lm.errors import UserError, some
+from lm.model.parameters import count_parameters
+from lm.storage.metrics import read_metrics
+from lm.storage.run import RunFolder
+
+MOST_GROUPS = 21  # Seven colours and three kinds of line tell no more apart.
+COLUMNS = (
+    *("step", "loss", "bits_per_byte", "val_loss", "val_bits_per_byte"),
+    *("learning_rate", "muon_learning_rate", "gradient_norm", "tokens_per_second"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    name: str
+    config: Config
+    settings: dict[str, Any]  # with the corpus and the devices, and without the seed
+    columns: dict[str, Float[np.ndarray, " rows"]]  # NaN where a step has no value
+    samples: list[dict[str, Any]]
+    stopped_early: bool
+
+    @property
+    def step(self) -> int:
+        return int(self.columns["step"].max(initial=0))
+
+    @property
+    def seconds(self) -> Float[np.ndarray, " rows"]:
+        """In steps, up to the end of each. Validation and time between commands do not count."""
+        speeds = self.columns["tokens_per_second"]
+        return np.nancumsum(self.config.tokens_a_step / np.where(speeds > 0, speeds, np.nan))
+
+    def values(self, column: str) -> dict[int, float]:
+        known = np.isfinite(self.columns[column])
+        steps, values = self.columns["step"][known], self.columns[column][known]
+        return dict(zip(steps.astype(int).tolist(), values.tolist(), strict=True))
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that differ only by seed."""
+
+    runs: list[History]
+
+    @property
+    def name(self) -> str:
+        first, others = self.runs[0].name, len(self.runs) - 1
+        return f"{first} and {some(others, 'more seed')}" if others else first
+
+    @property
+    def parameters(self) -> int | None:
+        model = self.runs[0].config.model
+        return count_parameters(model) if model.vocab_size else None
+
+    def last(self, column: str) -> tuple[int, float, float | None] | None:
+        """The last step at which all have a value, with its mean and standard deviation."""
+        each = [run.values(column) for run in self.runs]
+        if (step := max(set.intersection(*map(set, each)), default=None)) is None:
+            return None
+        values = [values[step] for values in each]
+        return step, statistics.mean(values), statistics.stdev(values) if each[1:] else None
+
+
+def read_histories(folders: Sequence[Path]) -> list[History]:
+    """A folder that is no run stands for the runs in it. Nothing is locked or written."""
+    paths: dict[Path, Path] = {}
+    for folder in folders:
+        inside = [folder] if RunFolder(folder).exists() else sorted(folder.glob("*"))
+        if not (runs := [path for path in inside if RunFolder(path).exists()]):
+            state = "is no run, and holds none" if folder.exists() else "does not exist"
+            raise UserError(f"{folder} {state}. A run is a folder that `lm train` wrote.")
+        paths |= {path.resolve(): Path(os.path.abspath(path)) for path in runs}
+    if not paths:
+        raise UserError("Name at least one run.")
+    named = list(paths.values())
+    names = [path.name for path in named]
+    if len(set(names)) < len(names):
+        names = [os.path.relpath(path, os.path.commonpath(named)) for path in named]
+    return [_read(name, RunFolder(path)) for name, path in zip(names, named, strict=True)]
+
+
+def _read(name: str, run: RunFolder) -> History:
+    config, corpus = run.read()
+    settings = config.flat()
+    del settings["train.seed"]
+    settings["corpus"] = str(corpus.get("fingerprint", ""))[:8]
+    devices = [device for start in run.starts()[-1:] for device in start["devices"]]
+    settings["devices"] = f"{len(devices)} x {devices[0]}" if devices else None
+
+    def number(value: object) -> float:
+        return value if isinstance(value, int | float) else np.nan
+
+    rows = (tuple(number(row.get(key)) for key in COLUMNS) for row in read_metrics(run.metrics))
+    table = np.fromiter(rows, np.dtype((float, len(COLUMNS))))
+    table = table[np.isfinite(table[:, 0])]
+    table = table[np.unique(table[:, 0], return_index=True)[1]]  # in order, each step once
+    samples = [row for row in read_metrics(run.samples) if "text" in row]
+    best = run.best()
+    stopped = best is not None and best.stopped_at == table[:, 0].max(initial=0)
+    columns = dict(zip(COLUMNS, table.T, strict=True))
+    return History(name, config, settings, columns, samples, stopped)
+
+
+def by_seed(runs: Sequence[History]) -> list[Group]:
+    def belongs(run: History, group: Group) -> bool:
+        seeds = {other.config.train.seed for other in group.runs}
+        return run.config.train.seed not in seeds and not differences([run, *group.runs])
+
+    groups: list[Group] = []
+    for run in runs:
+        if home := next((group for group in groups if belongs(run, group)), None):
+            home.runs.append(run)
+        else:
+            groups.append(Group([run]))
+    if len(groups) > MOST_GROUPS:
+        raise UserError(
+            f"These runs have {len(groups)} different settings, and a report takes {MOST_GROUPS} "
+            "at most. Name fewer."
+        )
+    return groups
+
+
+def differences(runs: Sequence[History]) -> list[str]:
+    """The settings in which any differ. One corpus may go by several paths."""
+    first = runs[0].settings
+    keys = [key for key in first if any(run.settings[key] != first[key] for run in runs)]
+    return [key for key in keys if key != "data.sources" or "corpus" in keys]

@@ -1,0 +1,31 @@
+"""One HTML file about runs: their curves, the settings that differ, and their samples."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+
+from lm.progress import duration
+from lm.reports.curves import AXES, MOST_POINTS, Axis, draw_curves
+from lm.reports.histories import Group, differences
+from lm.reports.rendering import figure_files, page
+
+MARK = "lm report"  # by which such a page is known, and may be replaced
+
+
+def runs_page(groups: Sequence[Group], against: Axis) -> str:
+    firsts = [group.runs[0] for group in groups]
+    differing = differences(firsts)
+    return page(
+        "runs.html",
+        mark=MARK,
+        groups=groups,
+        differing=differing,
+        shared={key: value for key, value in firsts[0].settings.items() if key not in differing},
+        figures={
+            axis: figure_files(partial(draw_curves, groups, axis), "svg")["svg"] for axis in AXES
+        },
+        against=against,
+        most_points=MOST_POINTS,
+        duration=duration,
+        setting=lambda v: v if isinstance(v, str) and v else json.dumps(v, ensure_ascii=False),
+    )

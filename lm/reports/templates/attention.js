@@ -1,0 +1,135 @@
+"use strict";
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const count = data.tokens.length;
+const heads = [...byId("heads").querySelectorAll("button")];
+const tokens = [...byId("tokens").children];
+const chosen = { head: data.head, token: count - 1 };
+const ATTENDED = 5;
+const MOST_SURPRISE = 16; // bits, at which an underline is solid
+
+// Each head's lower triangle, row by row, in little-endian 65535ths.
+const bytes = atob(byId("weights").textContent);
+function weight(head, from, to) {
+  if (to > from) return 0;
+  const at = head * count * (count + 1) + from * (from + 1) + 2 * to;
+  return (bytes.charCodeAt(at) + 256 * bytes.charCodeAt(at + 1)) / 65535;
+}
+
+// From white to a dark blue.
+function colour(share) {
+  const depth = Math.sqrt(share);
+  return [255 - 247 * depth, 255 - 191 * depth, 255 - 115 * depth];
+}
+
+// Where there are more tokens than pixels, a pixel shows its largest weight: thin lines survive.
+function draw(canvas, head, size) {
+  canvas.width = canvas.height = size;
+  const largest = new Float32Array(size * size).fill(-1);
+  const pixel = (token) => Math.floor((token * size) / count);
+  for (let from = 0; from < count; from++) {
+    for (let to = 0; to <= from; to++) {
+      const at = pixel(from) * size + pixel(to);
+      largest[at] = Math.max(largest[at], weight(head, from, to));
+    }
+  }
+  const image = new ImageData(size, size);
+  largest.forEach((share, at) => {
+    image.data.set(share < 0 ? [240, 240, 240, 255] : [...colour(share), 255], 4 * at);
+  });
+  canvas.getContext("2d").putImageData(image, 0, 0);
+}
+
+function isolated(text) {
+  return Object.assign(document.createElement("bdi"), { textContent: text });
+}
+
+function fill(table, rows) {
+  table.replaceChildren();
+  for (const [text, share, place] of rows) {
+    const row = table.insertRow();
+    row.insertCell().append(isolated(text));
+    if (place !== undefined) row.insertCell().append(`token ${place}`);
+    row.insertCell().append(`${(100 * share).toFixed(1)}%`);
+  }
+}
+
+function mark(buttons, index) {
+  buttons.forEach((button, n) => {
+    button.setAttribute("aria-checked", n === index);
+    button.tabIndex = n === index ? 0 : -1;
+  });
+}
+
+function bits(token) {
+  return `${data.surprise[token].toFixed(2)} bits of surprise`;
+}
+
+function chooseToken(token) {
+  chosen.token = token;
+  mark(tokens, token);
+  const shares = tokens.map((_, to) => weight(chosen.head, token, to));
+  tokens.forEach(({ style }, to) => {
+    style.background = to > token ? "#f0f0f0" : `rgb(${colour(shares[to])})`;
+    style.color = to > token ? "#666" : shares[to] > 0.5 ? "#fff" : "#000";
+  });
+  byId("place").textContent = token;
+  byId("token").textContent = data.tokens[token];
+  byId("surprise").textContent = token ? bits(token) : "the first, which nothing predicts";
+  const seen = shares.slice(0, token + 1).map((share, to) => [data.tokens[to], share, to]);
+  fill(byId("attended"), seen.sort((a, b) => b[1] - a[1]).slice(0, ATTENDED));
+  fill(byId("predicted"), data.predictions[token]);
+  const next = token + 1;
+  byId("followed").replaceChildren(
+    ...(next < count
+      ? ["What follows is ", isolated(data.tokens[next]), `, with ${bits(next)}.`]
+      : ["The text ends here."]),
+  );
+  Object.assign(byId("row").style, { top: `${(100 * token) / count}%`, height: `${100 / count}%` });
+}
+
+function chooseHead(head) {
+  chosen.head = head;
+  mark(heads, head);
+  byId("head-name").textContent = heads[head].title;
+  draw(byId("large"), head, count);
+  chooseToken(chosen.token);
+}
+
+// Each group is one stop for Tab, and keys move within it.
+function listen(buttons, choose, across, down) {
+  const moves = { ArrowLeft: -across, ArrowRight: across, ArrowUp: -down, ArrowDown: down };
+  buttons.forEach((button, n) => {
+    button.addEventListener("click", () => choose(n));
+    button.addEventListener("keydown", (event) => {
+      const target = { Home: 0, End: buttons.length - 1 }[event.key] ?? n + moves[event.key];
+      if (Number.isNaN(target) || event.altKey || event.ctrlKey || event.metaKey) return;
+      event.preventDefault();
+      if (!buttons[target]) return;
+      choose(target);
+      buttons[target].focus();
+    });
+  });
+}
+
+// Only a pointer that moves chooses, so one at rest does not undo the keys when the page scrolls.
+function point(token) {
+  if (token === chosen.token || !tokens[token]) return;
+  chooseToken(token);
+  if (tokens.includes(document.activeElement)) tokens[token].focus({ preventScroll: true });
+}
+
+listen(heads, chooseHead, 1, data.heads);
+listen(tokens, chooseToken, byId("tokens").dir === "rtl" ? -1 : 1, 1);
+tokens.forEach((button, n) => {
+  button.addEventListener("pointermove", () => point(n));
+  const strength = Math.min(1, (data.surprise[n] ?? 0) / MOST_SURPRISE);
+  button.style.borderBottomColor = `rgb(230 120 0 / ${strength})`;
+});
+byId("large").addEventListener("pointermove", (event) => {
+  point(Math.floor((count * event.offsetY) / event.target.clientHeight));
+});
+heads.forEach((button, n) => {
+  draw(button.firstChild, n, Math.min(count, Math.max(16, button.clientWidth)));
+});
+chooseHead(chosen.head);

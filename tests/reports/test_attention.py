@@ -1,0 +1,76 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+import lm
+from lm.config import ModelConfig
+from lm.inference.maps import check_length
+from lm.tokenizer.core import byte_tokenizer
+from lm.tokenizer.labels import label, labels
+from tests import reference
+from tests.helpers import MODERN, make_engine, random_parameters
+
+TEXT = "</script>$a$ 日"
+
+
+@pytest.mark.parametrize("similarity", ["scaled_dot", "additive"])
+def test_weights_surprise_and_predictions_follow_the_formulas(similarity):
+    config = MODERN.model_copy(update={"similarity": similarity})
+    maps, parameters, expected = lm.attention(model(config), TEXT), random_parameters(config), []
+    logits = reference.logits(config, parameters, list(TEXT.encode()), expected)
+    np.testing.assert_allclose(maps.weights, np.reshape(expected, (2, 4, 16, 16)), atol=1e-5)
+    bits = -reference.logprobs(config, parameters, maps.ids) / np.log(2)
+    assert maps.surprise[0] is None and maps.surprise[1:] == pytest.approx(bits, abs=1e-3)
+    best = [label(byte_tokenizer().tokens[i]) for i in logits.argmax(axis=1)]
+    assert [row[0][0] for row in maps.predictions] == best
+
+
+def model(config=MODERN):
+    return lm.Model("<i>mine", make_engine(config))
+
+
+def test_a_page_stands_alone_and_a_figure_is_an_image():
+    lm.attention(model(), TEXT, out="new/maps.HTML")
+    page = Path("new/maps.HTML").read_text("utf-8")
+    assert not re.search(r"src=|href=|https?:|<i>", page) and "&lt;i&gt;mine" in page
+    lm.attention(model(), TEXT, out="maps.png", layer=1, head=3)
+    assert imread("maps.png").std() > 0.05
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a \n", ["a", "␣", "↵"]),
+        ("日", ["日 1/3", "日 2/3", "日 3/3"]),
+        ("\u0301", ["◌\u0301 1/2", "◌\u0301 2/2"]),
+        ("\x1b\u202e", ["⟨U+001B⟩", *(f"⟨U+202E⟩ {n}/3" for n in (1, 2, 3))]),
+    ],
+)
+def test_every_token_has_a_visible_label(text, expected):
+    assert labels(byte_tokenizer(), list(text.encode())) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("", {}, "not empty"),
+        ("a" * 65, {}, "65 tokens.*at most 64, its context"),
+        ("a", {"layer": 2}, "--layer must be from 0 to 1"),
+        ("a", {"head": -1}, "--head must be from 0 to 3"),
+    ],
+)
+def test_refusals_write_nothing(text, options, message):
+    with pytest.raises(lm.UserError, match=message):
+        lm.attention(model(), text, out="maps.html", **options)
+    assert not Path("maps.html").exists()
+
+
+@pytest.mark.parametrize(("layers", "heads", "most"), [(12, 12, 256), (48, 25, 182)])
+def test_the_stated_lengths(layers, heads, most):
+    config = ModelConfig(layers=layers, heads=heads, width=64 * heads)
+    check_length(most, config)
+    with pytest.raises(lm.UserError, match=f"at most {most}"):
+        check_length(most + 1, config)
