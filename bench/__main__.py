@@ -1,0 +1,109 @@
+"""`python -m bench`: our speed beside the peers'. docs/performance.md explains each part."""
+
+import os
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bench import decoding, gpu, growth, recipe, shakespeare, throughput, zeroshot
+from bench.contest import Contest, Disagreement
+from bench.limits import measure_limits
+from bench.workbench import Workbench
+from lm.cli.process import run
+from lm.errors import UserError, log, suggest
+
+CONTESTS: dict[str, Callable[[Workbench], Iterator[Contest]]] = {
+    "shakespeare": shakespeare.race,
+    "train-small": throughput.small,
+    "train-124m": throughput.large,
+    "decoding": decoding.decoding,
+    "first-token": decoding.first_token,
+    **{name: partial(zeroshot.contest, name) for name in zeroshot.JOBS},
+}
+STUDIES: dict[str, Callable[[Workbench, int], str]] = {
+    "shakespeare-long": shakespeare.long_run,
+    "growth": growth.growth,
+    "recipe": recipe.recipe,
+    "gpu": gpu.gpu,
+}
+PARTS = [*CONTESTS, *STUDIES]
+NEEDS_NANOGPT = {"shakespeare", "train-small", "train-124m"}
+NEEDS_DATA = {
+    **dict.fromkeys(["shakespeare", "shakespeare-long", "growth"], shakespeare.CORPUS),
+    **dict.fromkeys(zeroshot.JOBS, "benchmarks"),
+    "recipe": recipe.CORPUS,
+}
+
+
+def main(
+    parts: Annotated[
+        list[str] | None, typer.Argument(help=f"Of {', '.join(PARTS)}; by default all but gpu.")
+    ] = None,
+    nanogpt: Annotated[Path | None, typer.Option(help="A checkout of nanoGPT.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(envvar="LM_TEST_DATA", help="Has corpora/ and benchmarks/.")
+    ] = None,
+    rounds: Annotated[int | None, typer.Option(min=1, help="3, or for gpu, 1.")] = None,
+    peer_batch: Annotated[
+        int | None, typer.Option(min=1, help="The peer's zero-shot batch size, with no search.")
+    ] = None,
+    toy: Annotated[
+        bool, typer.Option("--toy", help="gpu and the tasks at a tiny size, as a check.")
+    ] = False,
+) -> None:
+    """Runs lm and its peers in interleaved rounds, and checks that their outputs agree."""
+    parts = parts or [part for part in PARTS if part != "gpu"]
+    log.setLevel("WARNING")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["LM_CACHE"] = f"{scratch}/cache"
+        bench = Workbench(Path(scratch), data, nanogpt, toy, peer_batch)
+        for part in parts:  # Now, and not an hour in.
+            _check_needs(part, bench)
+        print(_machine(), flush=True)
+        try:
+            for part in parts:
+                for title, report in _reports(part, bench, rounds or (1 if part == "gpu" else 3)):
+                    print(f"\n## {title}\n\n{report}", flush=True)
+        except Disagreement as error:
+            raise SystemExit(f"{part}: {error}") from None
+
+
+def _check_needs(part: str, bench: Workbench) -> None:
+    if part not in PARTS:
+        raise UserError(f"There is no part {part}. {suggest(part, PARTS)}")
+    if part in NEEDS_NANOGPT:
+        bench.checkout()
+    if part in NEEDS_DATA:
+        bench.input(NEEDS_DATA[part])
+    if part in CONTESTS and not all(map(find_spec, ("torch", "transformers", "lm_eval"))):
+        raise UserError(f"{part} needs the peers. Run `make install EXTRAS=parity`.")
+
+
+def _reports(part: str, bench: Workbench, rounds: int) -> Iterator[tuple[str, str]]:
+    if part in STUDIES:
+        yield part, STUDIES[part](bench, rounds)
+        return
+    for contest in CONTESTS[part](bench):
+        limits = measure_limits()
+        yield contest.title, f"{contest.report(contest.run(rounds), limits)}\n- Limits: {limits}"
+
+
+def _machine() -> str:
+    facts = [f"{os.cpu_count()} cores of {platform.machine()}"]
+    facts.append(f"Python {platform.python_version()}")
+    for package in ("jax", "torch", "transformers", "lm-eval"):
+        with suppress(PackageNotFoundError):
+            facts.append(f"{package} {version(package)}")
+    return ", ".join(facts)
+
+
+if __name__ == "__main__":
+    run(partial(typer.run, main))

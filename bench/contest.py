@@ -1,0 +1,108 @@
+"""The same work by us and by peers, in interleaved rounds, and the table of how it went."""
+
+import statistics
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bench.limits import Limits
+
+
+class Disagreement(Exception):
+    """The contestants did not do the same work, so their times say nothing."""
+
+
+@dataclass(frozen=True)
+class Lap:
+    seconds: float
+    peak_bytes: int
+    output: Any
+    tokens: float | None = None  # If given, the table has tokens a second in place of seconds.
+    flops: float = 0  # the least that the work needs, like `bytes_read`
+    bytes_read: float = 0
+
+    @property
+    def speed(self) -> float:
+        return (self.tokens or 1) / self.seconds
+
+
+@dataclass(frozen=True)
+class Contest:
+    title: str
+    contestants: Mapping[str, Callable[[int], Lap]]  # each takes the round; the first is ours
+    check: Callable[[list[Any], list[Any]], str]  # our outputs and another's, by round
+
+    def run(self, rounds: int) -> dict[str, list[Lap]]:
+        """Every other round runs backwards, so that a machine's drift favours nobody."""
+        laps: dict[str, list[Lap]] = {name: [] for name in self.contestants}
+        for number in range(rounds):
+            for name in reversed(laps) if number % 2 else laps:
+                laps[name].append(lap := self.contestants[name](number))
+                print(f"Round {number + 1}, {name}: {lap.seconds:.3g} s", file=sys.stderr)
+        return laps
+
+    def report(self, laps: Mapping[str, Sequence[Lap]], limits: Limits | None) -> str:
+        first, *others = laps
+        ours, rows = laps[first], []
+        for name, theirs in laps.items():
+            ratios = [a.speed / b.speed for a, b in zip(ours, theirs, strict=True)]
+            shares = [
+                limits.seconds(lap.flops, lap.bytes_read) / lap.seconds for lap in theirs if limits
+            ]
+            rows.append(
+                [
+                    name,
+                    spread(lap.speed if lap.tokens else lap.seconds for lap in theirs),
+                    f"{max(lap.peak_bytes for lap in theirs) / 2**30:.2f}",
+                    f"{statistics.median(shares):.0%}" if any(shares) else "",
+                    spread(ratios) if name != first else "",
+                ]
+            )
+        unit = "Tokens a second" if ours[0].tokens else "Seconds"
+        headings = ["", unit, "Peak GiB", "Share of the limit", f"Speed-up of {first}"]
+        outputs = {name: [lap.output for lap in theirs] for name, theirs in laps.items()}
+        checks = [f"- {name}: {self.check(outputs[first], outputs[name])}" for name in others]
+        return "\n".join([table(headings, rows), "", *checks])
+
+
+def spread(values: Iterable[float]) -> str:
+    """The median, and the range."""
+    ordered = sorted(values)
+
+    def short(value: float) -> str:
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+    ends = f" ({short(ordered[0])} to {short(ordered[-1])})" if len(ordered) > 1 else ""
+    return short(statistics.median(ordered)) + ends
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def within(tolerance: float, what: str) -> Callable[[list[Any], list[Any]], str]:
+    """A check that numbers agree."""
+
+    def check(ours: list[list[float]], theirs: list[list[float]]) -> str:
+        gaps = [abs(a - b) for a, b in _pairs(ours, theirs)]
+        if not all(gap <= tolerance for gap in gaps):
+            raise Disagreement(f"The {what} differ by up to {max(gaps):.2g}.")
+        return f"{len(ours[0]):,} {what} agree within {max(gaps):.1g}"
+
+    return check
+
+
+def same_texts(ours: list[list[str]], theirs: list[list[str]]) -> str:
+    """Rounding may tip a near tie, after which a greedy text goes its own way: so 1 in 50 may."""
+    same = [a == b for a, b in _pairs(ours, theirs)]
+    if same.count(False) > len(same) / 50:
+        raise Disagreement(f"{same.count(False)} of {len(same)} texts differ.")
+    return f"{sum(same):,} of {len(same):,} texts are the same"
+
+
+def _pairs(ours: list[list[Any]], theirs: list[list[Any]]) -> list[tuple[Any, Any]]:
+    if list(map(len, ours)) != list(map(len, theirs)) or not all(ours):
+        raise Disagreement("Some outputs are missing.")
+    return [pair for a, b in zip(ours, theirs, strict=True) for pair in zip(a, b, strict=True)]

@@ -1,0 +1,68 @@
+"""GPT-2 124M on one GPU in bfloat16: each attention and loss path, PyTorch, and decoding.
+
+It needs no network. At toy size it runs on a CPU, which has only plain attention.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+
+from bench.contest import Contest, Lap, table, within
+from bench.decoding import PROMPTS
+from bench.limits import Limits
+from bench.training import gpt2_job, our_steps, torch_steps, write_start
+from bench.workbench import Workbench
+from lm.errors import UserError
+
+FULL = {"train.batch_size": 32, "train.steps": 16}
+TOY = {
+    "model.layers": 1,
+    "model.width": 32,
+    "model.heads": 2,
+    "model.context": 32,
+    "train.batch_size": 2,
+    "train.steps": 5,
+}
+LOSS_PATHS = {"chunked": 8, "whole": 1}
+
+
+def gpu(bench: Workbench, rounds: int) -> str:
+    device = bench.worker("ours.device").answer
+    on_gpu = device["platform"] == "gpu"
+    if not (on_gpu or bench.toy):
+        raise UserError("JAX sees no GPU. Run `make install EXTRAS=cuda12`, or add --toy.")
+    sizes = (TOY if bench.toy else FULL) | {"train.precision": "bfloat16"}
+    settings, run = gpt2_job(bench, 300 if bench.toy else 50_257, sizes), bench.folder()
+
+    def ours(attention: str, chunks: int, _: int) -> Lap:
+        path = {"train.attention": attention, "train.loss_chunks": chunks}
+        is_first = not any(run.iterdir())  # That run is kept, to decode with.
+        return our_steps(bench, settings | path, out=run if is_first else None)
+
+    contestants: dict[str, Callable[[int], Lap]] = {
+        f"lm, {attention} attention, {loss} loss": partial(ours, attention, chunks)
+        for attention in (("cudnn", "plain") if on_gpu else ("plain",))
+        for loss, chunks in LOSS_PATHS.items()
+    }
+    notes = [f"On {device['kind']}."]
+    if find_spec("torch") and (not on_gpu or bench.worker("torch_training.has_cuda").answer):
+        start = write_start(bench, settings)
+        contestants["PyTorch, compiled"] = lambda _: torch_steps(
+            bench,
+            settings,
+            start,
+            tuned=True,
+            backend="inductor" if on_gpu else "aot_eager",
+            device="cuda" if on_gpu else "cpu",
+        )
+    else:
+        notes.append("PyTorch is not installed for this device, so it is left out.")
+    contest = Contest("", contestants, within(5e-2, "losses"))
+    limits = Limits(device["peak_flops"], math.inf) if device["peak_flops"] else None
+    training = contest.report(contest.run(rounds), limits)
+
+    groups, tokens = [PROMPTS[:1], PROMPTS], 4 if bench.toy else 128
+    laps = bench.worker("ours.decode", model=run, groups=groups, tokens=tokens).answer
+    speeds = [[len(lap["texts"]), f"{lap['tokens'] / lap['seconds']:,.0f}"] for lap in laps]
+    return "\n\n".join([" ".join(notes), training, table(["Decoding", "Tokens a second"], speeds)])

@@ -1,0 +1,104 @@
+"""Timing training steps: ours through `lm.train`, and PyTorch's on the same weights and batches."""
+
+import shutil
+import statistics
+from collections.abc import Mapping
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.contest import Lap
+from bench.workbench import TUNED_ALLOCATOR, Workbench
+from lm.api.corpus import prepare_corpus
+from lm.config import Config
+from lm.data.batches import TrainingBatches
+from lm.model.initialisation import initial_parameters
+from lm.presets import load_config
+from lm.storage.architectures import GPT2
+from lm.storage.metrics import read_metrics
+from lm.storage.run import RunFolder
+from lm.tokenizer.core import with_end_of_text
+from lm.tokenizer.huggingface import GPT2_PATTERN
+from lm.training.layout import flops_a_token
+
+WARM_UP_STEPS = 2
+COMPARED_STEPS = 5  # Later, rounding and nanoGPT's exact GELU have had time to grow.
+
+
+def gpt2_job(bench: Workbench, ids: int, changes: Mapping[str, object]) -> dict[str, Any]:
+    """Settings for `gpt2-124m` at a constant rate, on Python's own text, so with no network."""
+    folder = bench.folder()
+    spellings = (bytes(token) for size in (1, 2) for token in product(range(256), repeat=size))
+    with_end_of_text("bpe", GPT2_PATTERN, list(islice(spellings, ids - 1))).save(folder)
+    data = {"data.sources": "builtin:python", "data.tokenizer": str(folder)}
+    prepare_corpus(load_config("gpt2-124m", data).data, folder / "store")
+    return data | {
+        "data.sources": str(folder / "store"),
+        "data.max_tokens": None,
+        "model.vocab_size": ids,
+        "train.eval_every": 0,
+        "train.final_eval_tokens": 1,
+        "optimizer.learning_rate": 1e-4,
+        "optimizer.warmup_steps": 0,
+        "optimizer.final_fraction": 1,
+        **changes,
+    }
+
+
+def our_steps(
+    bench: Workbench,
+    settings: Mapping[str, Any],
+    preset: str = "gpt2-124m",
+    out: Path | None = None,
+) -> Lap:
+    """A median step, from the run's own log. Without `out`, the run is removed."""
+    run = RunFolder(out or bench.folder())
+    done = bench.worker("ours.train", preset=preset, overrides=settings, out=run.path)
+    config, rows = run.read()[0], list(read_metrics(run.metrics))
+    if out is None:
+        shutil.rmtree(run.path)
+    seconds = [config.tokens_a_step / row["tokens_per_second"] for row in rows]
+    return _lap(config, seconds, [row["loss"] for row in rows], done.answer or done.peak_bytes)
+
+
+def write_start(bench: Workbench, settings: Mapping[str, Any]) -> Path:
+    """The weights and batches that our run will have, with the tensor names of GPT-2."""
+    config, path = load_config("gpt2-124m", settings), bench.folder() / "start.npz"
+    train, ours = config.train, initial_parameters(config.model, config.train.seed)
+    store = prepare_corpus(config.data)
+    batches = TrainingBatches(store.train, config.sequence_length, train.batch_size, train.seed)
+    steps = [batches.at(step) for step in range(1, train.steps + 1)]
+    arrays: dict[str, Any] = {
+        "inputs": [batch.inputs for batch in steps],
+        "targets": [batch.targets for batch in steps],
+    }
+    for name, parts in GPT2.tensor_names(config.model).items():
+        if parts and parts[0] in ours:
+            joined = np.concatenate([ours[part] for part in parts], axis=-1)
+            arrays[GPT2.prefix + name] = joined.T if parts[0].endswith(".kernel") else joined
+    np.savez(path, **arrays)
+    return path
+
+
+def torch_steps(
+    bench: Workbench, settings: Mapping[str, Any], start: Path, *, tuned: bool, **options: object
+) -> Lap:
+    config = load_config("gpt2-124m", settings)
+    done = bench.worker(
+        "torch_training.train",
+        env=TUNED_ALLOCATOR if tuned else {},
+        settings=config.flat(),
+        start=start,
+        fused=tuned,
+        **options,
+    )
+    found = done.answer
+    return _lap(config, found["seconds"], found["losses"], found["peak_bytes"] or done.peak_bytes)
+
+
+def _lap(config: Config, seconds: list[float], losses: list[float], peak_bytes: int) -> Lap:
+    # The last step is left out too: we log it with no next one running, so its time is short.
+    step, tokens = statistics.median(seconds[WARM_UP_STEPS:-1]), config.tokens_a_step
+    return Lap(step, peak_bytes, losses[:COMPARED_STEPS], tokens, tokens * flops_a_token(config))

@@ -1,0 +1,91 @@
+"""Where contestants run: each in a new process, with the inputs that the user pointed to."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lm.errors import UserError
+
+ROOT = Path(__file__).parent.parent
+
+# What our commands do for themselves, and PyTorch's own switch for huge pages.
+TUNED_ALLOCATOR = {
+    "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=2147483647",
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
+
+
+@dataclass(frozen=True)
+class Finished:
+    text: str
+    seconds: float
+    seconds_to_last_output: float
+    peak_bytes: int
+
+    @property
+    def answer(self) -> Any:
+        """A worker's."""
+        return json.loads(self.text.splitlines()[-1])
+
+
+@dataclass(frozen=True)
+class Workbench:
+    scratch: Path
+    data: Path | None = None
+    nanogpt: Path | None = None
+    toy: bool = False  # tiny sizes, to see that it all runs
+    peer_batch: int | None = None
+
+    def folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def input(self, name: str) -> Path:
+        if self.data is None or not (self.data / name).exists():
+            raise UserError(f"This needs --data, a folder that has {name}.")
+        return self.data.absolute() / name
+
+    def checkout(self) -> Path:
+        if self.nanogpt is None or not (self.nanogpt / "configurator.py").exists():
+            raise UserError("This needs --nanogpt, a checkout of nanoGPT.")
+        return self.nanogpt.absolute()
+
+    def python(
+        self, *arguments: object, env: Mapping[str, str] = {}, cwd: Path | None = None
+    ) -> Finished:
+        command = [sys.executable, *map(str, arguments)]
+        ours = {"LM_CACHE": str(self.scratch / "cache"), "PYTHONPATH": str(ROOT)}
+        inherited = dict(os.environ)
+        if not self.toy:  # It would make a cold start warm.
+            inherited.pop("JAX_COMPILATION_CACHE_DIR", None)
+        done = subprocess.run(
+            [sys.executable, "-m", "bench.meter", *command],
+            env=inherited | ours | dict(env),
+            cwd=cwd or self.scratch,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+        if done.returncode:
+            errors = done.stderr.decode(errors="replace")[-2000:]
+            raise UserError(f"{' '.join(command)} failed:\n{errors}")
+        return Finished(**json.loads(done.stdout))
+
+    def lm(self, *arguments: object, cold: bool = False) -> Finished:
+        """One of our commands. A cold one has no compiled programs and no token store yet."""
+        env = {"LM_CACHE": str(self.folder())} if cold else {}
+        return self.python("-m", "lm", *arguments, env=env)
+
+    def worker(self, name: str, env: Mapping[str, str] = {}, **job: object) -> Finished:
+        """`name` is module.function, in `bench/workers/`."""
+        module, function = name.split(".")
+        (path := self.folder() / "job.json").write_text(json.dumps(job, default=str))
+        return self.python("-m", f"bench.workers.{module}", function, path, env=env)
+
+
+def as_arguments(settings: Mapping[str, object]) -> list[str]:
+    return [f"{key}={value}" for key, value in settings.items()]

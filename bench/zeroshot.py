@@ -1,0 +1,96 @@
+"""GPT-2's zero-shot tasks as whole processes, beside Transformers and lm-evaluation-harness."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from bench.contest import Contest, Lap, same_texts, within
+from bench.decoding import MODEL, PEER_ENVIRONMENT, fetch_model
+from bench.workbench import Workbench
+from lm.inference.packing import pack
+from lm.inference.requests import GenerationRequest
+from lm.model.parameters import count_matrix_parameters
+from lm.storage.models import find_model
+from lm.zeroshot.datasets import load_benchmarks
+from lm.zeroshot.prompts import Prompter
+from lm.zeroshot.task import Options
+from lm.zeroshot.tasks import find_task
+
+
+@dataclass(frozen=True)
+class Job:
+    tasks: tuple[str, ...]
+    rows: int  # of each task: about three minutes of the peer's time on two cores
+    batch_sizes: tuple[int, ...]  # for the peer to choose from
+
+
+JOBS = {
+    "coqa": Job(("coqa",), 8, (1, 4, 16)),
+    "nq": Job(("nq_open",), 400, (4, 16, 32)),
+    "translation": Job(("wmt14_fr_en",), 50, (1, 4, 8)),
+    "summaries": Job(("cnn_dailymail",), 48, (4, 8, 16)),
+    "scoring": Job(("lambada", "piqa", "arc_easy"), 280, (4, 16, 64)),
+}
+
+
+def contest(name: str, bench: Workbench) -> Iterator[Contest]:
+    job, data = JOBS[name], bench.input("benchmarks")
+    rows = 1 if bench.toy else job.rows
+    (folder, _), stored = fetch_model(), find_model(MODEL)
+    prompter = Prompter(stored.tokenizer, stored.config.context)
+    options = Options(greedy=True, baselines=False)
+    requests: list[Any] = [
+        query.request
+        for benchmark in load_benchmarks(list(map(find_task, job.tasks)), options, data, rows)
+        for case in benchmark.cases
+        for query in benchmark.task.ask(case, prompter)
+    ]
+    first, decode = requests[0], stored.tokenizer.decode
+    generates = isinstance(first, GenerationRequest)
+    sequences = [request.prompt if generates else request.tokens[:-1] for request in requests]
+    [tree] = pack([(None, sequence) for sequence in sequences], lambda *_: True)
+
+    def flops(outputs: list[Any]) -> int:
+        """Of the blocks' products, if no prefix were computed twice."""
+        made = sum(len(stored.tokenizer.encode(text)) for text in outputs) if generates else 0
+        return 2 * count_matrix_parameters(stored.config) * (len(tree) + made)
+
+    def ours(_: int) -> Lap:
+        out = bench.folder()
+        flags = ["--greedy", "--no-baselines", "--limit", rows, "--data-dir", data, "--out", out]
+        done = bench.lm("zeroshot", MODEL, "--tasks", ",".join(job.tasks), *flags, cold=True)
+        files = [out / "predictions" / MODEL / f"{task}.jsonl" for task in job.tasks]
+        lines = [line for file in files for line in file.read_bytes().splitlines()]
+        outputs = [output for line in lines for output in _outputs(json.loads(line))]
+        return Lap(done.seconds, done.peak_bytes, outputs, flops=flops(outputs))
+
+    work: dict[str, Any] = {"model": folder, "tokens": 0, "to_newline": False}
+    if generates:
+        work |= {"requests": sequences, "tokens": first.max_tokens, "to_newline": bool(first.stop)}
+    else:
+        cuts = [(r.tokens[: -r.scored], r.tokens[-r.scored :]) for r in requests]
+        work["requests"] = [list(map(decode, pair)) for pair in cuts]
+    batch_size = bench.peer_batch
+    if batch_size is None:
+        search = "torch_inference.best_batch_size"
+        batch_size = bench.worker(search, PEER_ENVIRONMENT, sizes=job.batch_sizes, **work).answer
+
+    def theirs(_: int) -> Lap:
+        done = bench.worker(
+            "torch_inference.answer", PEER_ENVIRONMENT, batch_size=batch_size, **work
+        )
+        return Lap(done.seconds, done.peak_bytes, done.answer, flops=flops(done.answer))
+
+    peer = "Transformers" if generates else "lm-evaluation-harness"
+    yield Contest(
+        f"{', '.join(job.tasks)}: {rows} rows, {len(requests):,} requests, compilation included",
+        {"lm": ours, f"{peer}, batch {batch_size}": theirs},
+        same_texts if generates else within(2e-2, "log-probabilities"),
+    )
+
+
+def _outputs(prediction: dict[str, Any]) -> list[Any]:
+    """One for each of the row's requests."""
+    key = next(k for k in ("generations", "generation", "logprobs", "logprob") if k in prediction)
+    return prediction[key] if key.endswith("s") else [prediction[key]]
