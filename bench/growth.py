@@ -15,8 +15,8 @@ def growth(bench: Workbench, rounds: int) -> str:
     base = {"data.sources": str(corpus), "train.steps": 30, "train.final_eval_tokens": 1}
     changes: dict[str, dict[str, object]] = {
         "`shakespeare`": {},
-        "10 x the context": {"model.context": 640, "train.steps": 6},
-        "10 x the batch": {"train.batch_size": 120, "train.steps": 6},
+        "10 x the context": {"model.context": 640, "train.steps": 7},
+        "10 x the batch": {"train.batch_size": 120, "train.steps": 7},
         "10 x the corpus": {"data.sources": str(tenfold)},
     }
     laps = [

@@ -15,7 +15,7 @@ def small(bench: Workbench) -> Iterator[Contest]:
 
 
 def large(bench: Workbench) -> Iterator[Contest]:
-    sizes = {"model.context": 256, "train.batch_size": 2, "train.steps": 6}
+    sizes = {"model.context": 256, "train.batch_size": 2, "train.steps": 7}
     yield _contest(bench, "Training 124M, 2 x 256 tokens a step", 50_257, sizes)
 
 

@@ -23,7 +23,7 @@ from lm.tokenizer.core import with_end_of_text
 from lm.tokenizer.huggingface import GPT2_PATTERN
 from lm.training.layout import flops_a_token
 
-WARM_UP_STEPS = 2
+WARM_UP_STEPS = 3
 COMPARED_STEPS = 5  # Later, rounding and nanoGPT's exact GELU have had time to grow.
 
 

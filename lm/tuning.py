@@ -1,14 +1,17 @@
 """Settings for a whole process. The commands make them; a program that imports lm must ask."""
 
 import ctypes
+import mmap
 import os
 import platform
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from lm.files import cache_folder
 
 COMPILED_BYTES = 1 << 30  # Beyond this, JAX removes those unused for longest.
+HUGE_HEAP_BYTES = 32 << 30
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
@@ -17,7 +20,9 @@ def tune_process(*, cache: bool = True) -> None:
 
     It keeps freed memory for reuse, and unless `cache` is false, compiled programs on disk.
     """
-    _keep_freed_memory()
+    if platform.libc_ver()[0] == "glibc":
+        _keep_freed_memory(libc := ctypes.CDLL(None))
+        _use_huge_pages(libc)
     if cache and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         _keep_compiled_programs()
 
@@ -40,10 +45,27 @@ def _suggest(option: str, value: object) -> None:
             sys.modules["jax"].config.update(option, value)
 
 
-def _keep_freed_memory() -> None:
+def _keep_freed_memory(libc: ctypes.CDLL) -> None:
     """XLA frees its buffers each step, and glibc would fault them in again, page by page."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(_M_ARENA_MAX, 1)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def _use_huge_pages(libc: ctypes.CDLL) -> None:
+    """glibc's own switch works only at a process's start, so we grow the heap and mark it.
+
+    That takes addresses, not memory, and is skipped where addresses are rationed too.
+    """
+    import resource
+
+    with suppress(OSError):
+        is_strict = Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2"
+        limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+        if is_strict or limits != {resource.RLIM_INFINITY}:
+            return
+        size = ctypes.c_size_t(min(HUGE_HEAP_BYTES, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2))
+        libc.valloc.restype = ctypes.c_void_p
+        if start := ctypes.c_void_p(libc.valloc(size)):
+            libc.madvise(start, size, mmap.MADV_HUGEPAGE)
+            libc.free(start)

@@ -134,6 +134,7 @@ def _orbax() -> Iterator[Any]:
     # Arrays are whole, so this host works alone, and must not wait for others.
     context, host = v1.Context(), jax.process_index()
     context.multiprocessing.primary_host, context.multiprocessing.active_processes = host, {host}
+    context.memory.deepcopy_host_arrays = False  # We wait for the save, so nothing can change them.
     try:
         with context:
             yield v1

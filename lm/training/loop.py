@@ -16,6 +16,7 @@ from lm.devices import true_precision
 from lm.errors import log
 from lm.storage.checkpoints import Arrays
 from lm.storage.run import Best, RunFolder
+from lm.training.heap import HeapWatch
 from lm.training.monitor import Monitor
 from lm.training.parallel import Parallel, Wishes
 from lm.training.saver import Saver, diverged
@@ -90,7 +91,8 @@ class Trainer:
         parallel, alone = self._parallel, self._parallel.layout.hosts == 1
         steps = range(self.step + 1, 0 if self.stopped_early else last_step + 1)
         prepared = read_ahead(lambda step: parallel.split(batches.at(step, parallel.rows)), steps)
-        self._last_save = time.monotonic()
+        ahead = int(parallel.layout.devices[0].platform != "cpu")
+        self._last_save, heap = time.monotonic(), HeapWatch()
         self._monitor.restart_clock()
         for self.step, batch in zip(steps, prepared, strict=True):
             wishes = NO_WISHES if alone else self._wishes(signals)
@@ -98,9 +100,10 @@ class Trainer:
             self._unlogged.append((self.step, metrics, agreed))
             self._saver.check()
 
-            # Reading a loss waits for its step, so the next is queued first. Only one is: a long
-            # queue deadlocks the CPU's collectives.
-            heard = self._log(leave=1)
+            # Reading a loss waits for its step, so the next is queued first. A CPU has no
+            # idle cores to gain from that, and would need a second workspace.
+            heard = self._log(leave=ahead)
+            heap.check()
             heard = self._wishes(signals) if alone else heard
             saving = self.step == last_step or self.step % self.config.checkpoint.every == 0
             saving = saving or self._monitor.is_due(self.step)  # before samples and tasks
@@ -108,7 +111,7 @@ class Trainer:
                 continue
             stop_signal, is_time = np.maximum(heard, self._log(leave=0)).tolist()
             if saving or stop_signal or is_time:
-                self._save()
+                self._save(is_last=self.step == last_step or stop_signal > 0)
             if not stop_signal:
                 self._look()
             if stop_signal or self.stopped_early:
@@ -137,11 +140,11 @@ class Trainer:
                 raise diverged(step, f"{self._skips} steps in a row had non-finite gradients")
         return heard
 
-    def _save(self) -> None:
+    def _save(self, *, is_last: bool = False) -> None:
         if self._saved_step != self.step:
             self._saver.check(wait=True)  # so that the host holds one copy of the state at most
             self._monitor.sync()
-            self._saver.save(self.step, self._parallel.fetch(self.state))
+            self._saver.save(self.step, self._parallel.fetch(self.state, copy=not is_last))
             self._saved_step, self._last_save = self.step, time.monotonic()
 
     def _validates(self) -> bool:

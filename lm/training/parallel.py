@@ -65,8 +65,13 @@ class Parallel(ABC):
         )
         return self._place(TrainState(start, map_state(restore, self.outline.optimizer)))
 
-    def fetch(self, state: TrainState, *, optimizer: bool = True) -> dict[str, Arrays]:
-        """Whole copies, for the first host. All hosts must call it; the others get nothing."""
+    def fetch(
+        self, state: TrainState, *, optimizer: bool = True, copy: bool = True
+    ) -> dict[str, Arrays]:
+        """Whole arrays, for the first host. All hosts must call it; the others get nothing.
+
+        Without `copy` they may be views, so no further step may take `state`.
+        """
         groups = {"parameters": state.parameters}
         groups |= {"optimizer": named_state(state.optimizer)} if optimizer else {}
         copies: dict[str, Any] = {group: {} for group in groups}
@@ -74,7 +79,7 @@ class Parallel(ABC):
             for name in sorted(arrays):  # One at a time, so that no device holds them all.
                 whole = self._gather(name, arrays[name]).block_until_ready()
                 if jax.process_index() == 0:
-                    copies[group][name] = np.array(whole)
+                    copies[group][name] = np.array(whole, copy=copy or None)
         return copies
 
     def split(self, batch: Batch) -> Batch:

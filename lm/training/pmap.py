@@ -20,7 +20,7 @@ from lm.model.parameters import Parameters
 from lm.training.layout import Layout
 from lm.training.optimizer import map_state
 from lm.training.parallel import Parallel, Wishes, parameter_of
-from lm.training.sharing import Sharing, Tree
+from lm.training.sharing import UNSHARED, Sharing, Tree
 from lm.training.step import Step, StepMetrics, TrainState
 
 AXIS = "devices"
@@ -74,7 +74,9 @@ class Pmap(Parallel):
             if axes and count > 1 and config.parallel.shard_optimizer:
                 splits[name] = axes[0]
         self._splits = splits
-        self.step = Step(config, layout, token_bytes, AcrossDevices(splits))
+        # Even a sum over one device would copy every gradient.
+        sharing = AcrossDevices(splits) if count > 1 else UNSHARED
+        self.step = Step(config, layout, token_bytes, sharing)
 
         def train(leaves: Leaves, batch: Batch, step: Array, wishes: Array) -> tuple[Any, ...]:
             state, metrics = self.step.train(self._state(leaves), batch, step)
@@ -90,7 +92,8 @@ class Pmap(Parallel):
             train, in_axes=(state, 0, None, 0), out_axes=(state, None, None), donate_argnums=0
         )
         self.evaluate = pmap(self.step.evaluate, in_axes=(None, 0), out_axes=None)
-        self._to_devices = pmap(lambda placed, _: placed, in_axes=(state, 0), out_axes=state)
+        self._to_devices = pmap(
+ lambda placed, _: placed, in_axes=(state, 0), out_axes=state, donate_argnums=0)
         self._joined = pmap(_join, static_broadcasted_argnums=1, out_axes=None)
 
     def train(
@@ -105,15 +108,16 @@ class Pmap(Parallel):
         return self._splits.get(parameter_of(name))
 
     def _place(self, state: TrainState) -> TrainState:
+        if self.layout.hosts == len(self.layout.devices) == 1:  # An array can be donated.
+            state = jax.tree.map(lambda x: jax.device_put(x, may_alias=False), state)
+
         def local_parts(name: str, whole: np.ndarray) -> np.ndarray:
             if (axis := self._axis(name)) is None:
                 return whole
             parts = np.split(whole, len(self.layout.devices), axis)
             return np.stack([parts[n] for n in self.local])
 
-        state = TrainState(
-            jax.device_get(state.parameters), map_state(local_parts, state.optimizer)
-        )
+        state = TrainState(state.parameters, map_state(local_parts, state.optimizer))
         placed: TrainState = self._state(
             self._to_devices(_leaves(state), np.zeros(len(self.local)))
         )
