@@ -61,6 +61,7 @@ class Workbench:
         command = [sys.executable, *map(str, arguments)]
         ours = {"LM_CACHE": str(self.scratch / "cache"), "PYTHONPATH": str(ROOT)}
         inherited = dict(os.environ)
+        inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # Installed peers have their bytecode.
         if not self.toy:  # It would make a cold start warm.
             inherited.pop("JAX_COMPILATION_CACHE_DIR", None)
         done = subprocess.run(

@@ -26,11 +26,11 @@ class Job:
 
 
 JOBS = {
-    "coqa": Job(("coqa",), 8, (1, 4, 16)),
-    "nq": Job(("nq_open",), 400, (4, 16, 32)),
-    "translation": Job(("wmt14_fr_en",), 50, (1, 4, 8)),
-    "summaries": Job(("cnn_dailymail",), 48, (4, 8, 16)),
-    "scoring": Job(("lambada", "piqa", "arc_easy"), 280, (4, 16, 64)),
+    "coqa": Job(("coqa",), 13, (1, 4, 16)),
+    "nq": Job(("nq_open",), 550, (4, 16, 32)),
+    "translation": Job(("wmt14_fr_en",), 85, (1, 4, 8)),
+    "summaries": Job(("cnn_dailymail",), 72, (4, 8, 16)),
+    "scoring": Job(("lambada", "piqa", "arc_easy"), 330, (4, 16, 64)),
 }
 
 

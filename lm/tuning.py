@@ -61,10 +61,14 @@ def _use_huge_pages(libc: ctypes.CDLL) -> None:
 
     with suppress(OSError):
         is_strict = Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2"
-        limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+        limits = {
+            resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+        }
         if is_strict or limits != {resource.RLIM_INFINITY}:
             return
-        size = ctypes.c_size_t(min(HUGE_HEAP_BYTES, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2))
+        size = ctypes.c_size_t(
+            min(HUGE_HEAP_BYTES, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2)
+        )
         libc.valloc.restype = ctypes.c_void_p
         if start := ctypes.c_void_p(libc.valloc(size)):
             libc.madvise(start, size, mmap.MADV_HUGEPAGE)

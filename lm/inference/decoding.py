@@ -19,6 +19,7 @@ from lm.tokenizer.core import Tokenizer
 MOST_LANES = 32
 LONGEST_SHARED_ROW = 1536  # Beyond this, attention costs more than sharing saves.
 STEPS_AHEAD = 32  # The cache grows as it fills, so a short text never pays for the whole context.
+MOST_ROOM = 256  # Every lane attends over the empty slots too, and most lanes end early.
 
 
 class Draft:
@@ -115,7 +116,7 @@ def decode(replica: Replica, rows: Sequence[Row[Draft]]) -> Iterator[Draft]:
         width = bucket(max(map(len, by_row.values())))
         if filled + width > capacity or bucket(len(by_row)) < batch:
             steps = min(STEPS_AHEAD, max(lane.draft.remaining for lane in lanes))
-            kept_rows, kept_slots, filled = _compact(by_row, room=width * steps)
+            kept_rows, kept_slots, filled = _compact(by_row, room=min(width * steps, MOST_ROOM))
             replica.rearrange(caches, kept_rows, kept_slots, filled)
             batch, capacity = kept_slots.shape
 

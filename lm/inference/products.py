@@ -1,30 +1,53 @@
-"""Matrix products for decoding on a CPU, where a few tokens meet many weights.
-
-XLA repacks a product's right operand on every call, and reads its left one in place. With the
-weights on the left, 4 to 16 tokens go through them about twice as fast.
-"""
+"""The model's products, arranged for inference. They give what the model's own give."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from lm.model.attention import attend
 from lm.model.decoder import Decoder
+from lm.model.layers import Dropout
 from lm.model.parameters import parameters_of
+from lm.model.similarity import Similarity
 
 FEW_TOKENS = 64
+LONG_PROMPT, PROMPT_PARTS = 512, 4
+
+
+def attend_in_parts(
+    queries: Float[Array, "batch heads time head_size"],
+    keys: Float[Array, "batch kv_heads slots head_size"],
+    values: Float[Array, "batch kv_heads slots head_size"],
+    mask: Bool[Array, "batch time slots"],
+    dropout: Dropout,
+    similarity: Similarity,
+) -> Float[Array, "batch heads time head_size"]:
+    """No token of a prompt sees a later slot, so each part needs only the keys up to its end."""
+    time = queries.shape[2]
+    if time <= LONG_PROMPT or time != keys.shape[2]:
+        return attend(queries, keys, values, mask, dropout, similarity)
+
+    def part(start: int, end: int) -> Float[Array, "batch heads _ head_size"]:
+        seen = keys[:, :, :end], values[:, :, :end], mask[:, start:end, :end]
+        return attend(queries[:, :, start:end], *seen, dropout, similarity)
+
+    edges = [time * n // PROMPT_PARTS for n in range(PROMPT_PARTS + 1)]
+    return jnp.concatenate([part(*pair) for pair in pairwise(edges)], axis=2)
 
 
 def project(
     x: Float[Array, "tokens inputs"], weights: Float[Array, "outputs inputs"]
 ) -> Float[Array, "tokens outputs"]:
+    """XLA's CPU kernels repack a right operand on every call, and read a left one in place."""
     if len(x) > FEW_TOKENS:
         return x @ weights.T
     keep: Callable[[Array], Array] = jax.lax.optimization_barrier  # or XLA swaps them back
-    return keep(weights @ keep(x.T)).T
+    return keep(jnp.einsum("oi,ti->ot", weights, x)).T
 
 
 class WeightsFirst(nnx.Module):

@@ -28,7 +28,7 @@ class Prediction(NamedTuple):
 
 
 _embed = jax.jit(Decoder.embed)
-_block = jax.jit(Block.__call__, donate_argnames="cache")
+_block = jax.jit(partial(Block.__call__, attend=products.attend_in_parts), donate_argnames="cache")
 
 
 @jax.jit

@@ -93,7 +93,8 @@ class Pmap(Parallel):
         )
         self.evaluate = pmap(self.step.evaluate, in_axes=(None, 0), out_axes=None)
         self._to_devices = pmap(
- lambda placed, _: placed, in_axes=(state, 0), out_axes=state, donate_argnums=0)
+            lambda placed, _: placed, in_axes=(state, 0), out_axes=state, donate_argnums=0
+        )
         self._joined = pmap(_join, static_broadcasted_argnums=1, out_axes=None)
 
     def train(

@@ -7,6 +7,7 @@ import pytest
 from lm.errors import UserError
 from lm.inference import replica
 from lm.inference.requests import GenerationRequest, Sampling, ScoreRequest, score_request
+from lm.model.cache import KVCache
 from tests import reference
 from tests.helpers import GPT2, LAYOUTS, MODERN, in_order, make_engine, random_parameters
 
@@ -94,6 +95,23 @@ def test_the_cache_is_donated(monkeypatch):
     assert given and all(cache.keys.is_deleted() and cache.values.is_deleted() for cache in given)
 
 
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_step_makes_no_copy_of_the_cache(lanes):
+    block, keys = make_engine(GPT2).decoder.blocks[0], np.zeros((1, 4, 4096, 8), "f4")
+    x, positions = np.zeros((lanes, 32), "f4"), np.zeros((1, lanes), "i4")
+    step = replica._block.lower(
+        block, x, positions, np.ones((1, lanes, 4096), bool), KVCache(keys, keys, 3)
+    )
+    assert "[1,4,4096,8]{3,2,1,0} copy(" not in (text := step.compile().as_text())
+    assert "[1,4,4096,8]{3,2,1,0}" in text
+
+
+def test_a_short_text_pays_nothing_for_a_long_context(shapes):
+    engine = make_engine(MODERN.model_copy(update={"context": 100_000}))
+    tokens_of(engine, [GenerationRequest(ids(5), 3)])
+    assert max(slots for _, _, slots in shapes) == 128
+
+
 def test_a_padding_id_is_never_drawn_and_changes_no_probability():
     config = GPT2.model_copy(update={"tied_head": False})
     plain = random_parameters(config)
@@ -172,6 +190,13 @@ def test_scores_match_the_formulas_at_any_batch_size(config, batch_size):
         expected = reference.logprobs(config, parameters, request.tokens)[-request.scored :]
         assert score.logprob == pytest.approx(expected.sum(), abs=1e-3)
     assert [score.greedy for score in scores] == [False] * 9 + [True]
+
+
+def test_a_prompt_that_is_attended_to_in_parts():
+    config, tokens = MODERN.model_copy(update={"context": 700}), ids(601)
+    [score] = in_order(make_engine(config).score([ScoreRequest(tokens, 600)]))
+    expected = reference.logprobs(config, random_parameters(config), tokens)
+    assert score.logprob == pytest.approx(expected.sum(), abs=1e-2)
 
 
 def test_a_long_text_is_scored_in_windows():

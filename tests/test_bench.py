@@ -1,0 +1,48 @@
+"""That the benchmark runs, and can tell unlike work apart. No speed is tested."""
+
+import subprocess
+import sys
+
+import pytest
+
+from bench.contest import Contest, Disagreement, Lap, same_texts, within
+from bench.limits import Limits
+from tests.helpers import ROOT
+
+
+def test_rounds_interleave_and_ratios_pair_them_up():
+    order, seconds = [], {"lm": [1, 2, 4], "peer": [3, 4, 20]}
+
+    def contestant(name):
+        return lambda n: order.append(name) or Lap(seconds[name][n], 2**30, [0.5], flops=1e9)
+
+    contest = Contest("", {name: contestant(name) for name in seconds}, within(0.1, "losses"))
+    report = contest.report(contest.run(3), Limits(2e9, 1e9))
+    assert order == ["lm", "peer", "peer", "lm", "lm", "peer"]
+    assert "| lm | 2 (1 to 4) | 1.00 | 25% |  |" in report
+    assert "| peer | 4 (3 to 20) | 1.00 | 12% | 3 (2 to 5) |" in report
+
+
+@pytest.mark.parametrize(
+    ("check", "ours", "theirs"),
+    [
+        (within(0.1, "losses"), [1, 2], [1, 2.2]),
+        (within(0.1, "losses"), [1, 2], [1, float("nan")]),
+        (same_texts, ["a", "b"], ["a", "c"]),
+        (same_texts, ["a", "b"], ["a"]),
+        (same_texts, [], []),
+    ],
+)
+def test_outputs_that_differ_are_refused(check, ours, theirs):
+    with pytest.raises(Disagreement):
+        check([ours], [theirs])
+
+
+def test_the_gpu_mode_at_toy_size(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    command = [sys.executable, "-m", "bench", "gpu", "--toy"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    assert "lm, plain attention, whole loss: 5 losses agree" in done.stdout
+    assert "PyTorch, compiled: 5 losses agree" in done.stdout or "left out" in done.stdout
+    assert "| 16 | " in done.stdout
