@@ -11,9 +11,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
+import jax
 import typer
 
-from bench import decoding, gpu, growth, recipe, shakespeare, throughput, zeroshot
+from bench import allocator, decoding, gpu, growth, recipe, shakespeare, throughput, zeroshot
 from bench.contest import Contest, Disagreement
 from bench.limits import measure_limits
 from bench.workbench import Workbench
@@ -27,6 +28,7 @@ CONTESTS: dict[str, Callable[[Workbench], Iterator[Contest]]] = {
     "decoding": decoding.decoding,
     "first-token": decoding.first_token,
     **{name: partial(zeroshot.contest, name) for name in zeroshot.JOBS},
+    "allocator": allocator.allocator,
 }
 STUDIES: dict[str, Callable[[Workbench, int], str]] = {
     "shakespeare-long": shakespeare.long_run,
@@ -64,6 +66,7 @@ def main(
     log.setLevel("WARNING")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["LM_CACHE"] = f"{scratch}/cache"
+        jax.config.update("jax_platforms", "cpu")  # An accelerator is for the workers alone.
         bench = Workbench(Path(scratch), data, nanogpt, toy, peer_batch)
         for part in parts:  # Now, and not an hour in.
             _check_needs(part, bench)

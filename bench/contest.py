@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bench.limits import Limits
+from lm.errors import UserError
 
 
 class Disagreement(Exception):
@@ -21,6 +22,7 @@ class Lap:
     tokens: float | None = None  # If given, the table has tokens a second in place of seconds.
     flops: float = 0  # the least that the work needs, like `bytes_read`
     bytes_read: float = 0
+    note: str = ""
 
     @property
     def speed(self) -> float:
@@ -33,13 +35,22 @@ class Contest:
     contestants: Mapping[str, Callable[[int], Lap]]  # each takes the round; the first is ours
     check: Callable[[list[Any], list[Any]], str]  # our outputs and another's, by round
 
-    def run(self, rounds: int) -> dict[str, list[Lap]]:
-        """Every other round runs backwards, so that a machine's drift favours nobody."""
+    def run(self, rounds: int, failures: list[str] | None = None) -> dict[str, list[Lap]]:
+        """Every other round runs backwards, so that a machine's drift favours nobody.
+
+        Given a list of `failures`, a contestant that fails is noted there, and the others go on.
+        """
         laps: dict[str, list[Lap]] = {name: [] for name in self.contestants}
         for number in range(rounds):
-            for name in reversed(laps) if number % 2 else laps:
-                laps[name].append(lap := self.contestants[name](number))
-                print(f"Round {number + 1}, {name}: {lap.seconds:.3g} s", file=sys.stderr)
+            for name in list(laps)[:: -1 if number % 2 else 1]:
+                try:
+                    laps[name].append(lap := self.contestants[name](number))
+                    print(f"Round {number + 1}, {name}: {lap.seconds:.3g} s", file=sys.stderr)
+                except UserError as error:
+                    if failures is None or len(laps) == 1:
+                        raise
+                    failures.append(f"{name} failed: {str(error).strip().splitlines()[-1]}")
+                    del laps[name]
         return laps
 
     def report(self, laps: Mapping[str, Sequence[Lap]], limits: Limits | None) -> str:
@@ -52,7 +63,7 @@ class Contest:
             ]
             rows.append(
                 [
-                    name,
+                    name + theirs[0].note,
                     spread(lap.speed if lap.tokens else lap.seconds for lap in theirs),
                     f"{max(lap.peak_bytes for lap in theirs) / 2**30:.2f}",
                     f"{statistics.median(shares):.0%}" if any(shares) else "",
@@ -62,7 +73,10 @@ class Contest:
         unit = "Tokens a second" if ours[0].tokens else "Seconds"
         headings = ["", unit, "Peak GiB", "Share of the limit", f"Speed-up of {first}"]
         outputs = {name: [lap.output for lap in theirs] for name, theirs in laps.items()}
-        checks = [f"- {name}: {self.check(outputs[first], outputs[name])}" for name in others]
+        try:
+            checks = [f"- {name}: {self.check(outputs[first], outputs[name])}" for name in others]
+        except Disagreement as error:
+            raise Disagreement(f"{error} So these do not count:\n{table(headings, rows)}") from None
         return "\n".join([table(headings, rows), "", *checks])
 
 

@@ -5,6 +5,7 @@ It needs no network. At toy size it runs on a CPU, which has only plain attentio
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -14,6 +15,7 @@ from bench.limits import Limits
 from bench.training import gpt2_job, our_steps, torch_steps, write_start
 from bench.workbench import Workbench
 from lm.errors import UserError
+from lm.storage.run import RunFolder
 
 FULL = {"train.batch_size": 32, "train.steps": 16}
 TOY = {
@@ -23,11 +25,13 @@ TOY = {
     "model.context": 32,
     "train.batch_size": 2,
     "train.steps": 5,
+    "optimizer.learning_rate": 1e-2,  # so that the loss moves far enough to tell runs apart
 }
 LOSS_PATHS = {"chunked": 8, "whole": 1}
 
 
 def gpu(bench: Workbench, rounds: int) -> str:
+    bench = replace(bench, environment={})
     device = bench.worker("ours.device").answer
     on_gpu = device["platform"] == "gpu"
     if not (on_gpu or bench.toy):
@@ -37,7 +41,7 @@ def gpu(bench: Workbench, rounds: int) -> str:
 
     def ours(attention: str, chunks: int, _: int) -> Lap:
         path = {"train.attention": attention, "train.loss_chunks": chunks}
-        is_first = not any(run.iterdir())  # That run is kept, to decode with.
+        is_first = not RunFolder(run).steps()  # That run is kept, to decode with.
         return our_steps(bench, settings | path, out=run if is_first else None)
 
     contestants: dict[str, Callable[[int], Lap]] = {
@@ -58,9 +62,9 @@ def gpu(bench: Workbench, rounds: int) -> str:
         )
     else:
         notes.append("PyTorch is not installed for this device, so it is left out.")
-    contest = Contest("", contestants, within(5e-2, "losses"))
+    contest = Contest("", contestants, within(5e-3 if bench.toy else 5e-2, "losses"))
     limits = Limits(device["peak_flops"], math.inf) if device["peak_flops"] else None
-    training = contest.report(contest.run(rounds), limits)
+    training = contest.report(contest.run(rounds, notes), limits)
 
     groups, tokens = [PROMPTS[:1], PROMPTS], 4 if bench.toy else 128
     laps = bench.worker("ours.decode", model=run, groups=groups, tokens=tokens).answer

@@ -1,18 +1,20 @@
-"""Whether the presets' recipe also wins on novels with a BPE, against AdamW at several rates."""
+"""Whether the `shakespeare` recipe also wins on novels with a BPE, against tuned AdamW."""
 
 import statistics
+from collections.abc import Mapping
+from functools import partial
 
 from bench.contest import table
+from bench.search import climb
 from bench.workbench import Workbench
 from lm.presets import load_config
 from lm.storage.metrics import read_metrics
 
 CORPUS = "corpora/novels"
-STEPS = 300
+PRESET, STEPS = "shakespeare", 300
 ADAMW = {
     "optimizer.name": "adamw",
     "optimizer.warmup_steps": 20,
-    "optimizer.beta1": 0.9,
     "optimizer.weight_decay": 0.1,
 }
 GPT2_LAYOUT = {
@@ -21,43 +23,44 @@ GPT2_LAYOUT = {
     "model.qk_norm": False,
     "model.activation": "gelu",
     "model.hidden": None,
+    "model.bias": True,
+    "model.tied_head": True,
     "model.zero_init": False,
     "optimizer.embedding_multiplier": 1,
+    "optimizer.vector_multiplier": 1,
 }
-# AdamW's steps are cheaper, so it also gets a run of more steps, at its best rate.
-MORE_STEPS = STEPS * 3 // 2
+RIVALS = {"Modern layout": ADAMW, "GPT-2 layout": ADAMW | GPT2_LAYOUT}
+MORE_STEPS = STEPS * 3 // 2  # AdamW's steps are cheaper, so it also gets a longer run.
 
 
 def recipe(bench: Workbench, rounds: int) -> str:
-    common: dict[str, object] = {"data.sources": str(bench.input(CORPUS)), "train.eval_every": 0}
-    common |= {"train.final_eval_tokens": 65_536}
-    rows = []
+    common = {
+        "data.sources": str(bench.input(CORPUS)),
+        "data.tokenizer": "bpe:2048",
+        "train.final_eval_tokens": 65_536,
+    }
+    tokens_a_step, rows = load_config(PRESET).tokens_a_step, []
 
-    def train(name: str, steps: int, settings: dict[str, object]) -> float:
+    def train(name: str, steps: int, seeds: int, changes: Mapping[str, object]) -> float:
         losses, seconds = [], []
-        for seed in range(rounds):
-            out, overrides = bench.folder(), {"train.steps": steps, "train.seed": seed}
-            bench.worker(
-                "ours.train", preset="tiny", overrides=common | settings | overrides, out=out
-            )
+        for seed in range(seeds):
+            out = bench.folder()
+            settings = {**common, **changes, "train.steps": steps, "train.seed": seed}
+            bench.worker("ours.train", preset=PRESET, overrides=settings, out=out)
             log = list(read_metrics(out / "metrics.jsonl"))
             losses.append(log[-1]["val_loss"])
             speed = statistics.median(row["tokens_per_second"] for row in log)
-            seconds.append(steps * load_config("tiny").tokens_a_step / speed)
+            seconds.append(steps * tokens_a_step / speed)
         each = ", ".join(f"{loss:.3f}" for loss in losses)
         rows.append([name, steps, each, f"{statistics.median(seconds):.0f}"])
         return float(statistics.mean(losses))
 
-    train("The recipe: modern layout, Muon", STEPS, {})
-    for layout, changes, rates in (
-        ("Modern layout", ADAMW, (1.5e-3, 3e-3, 6e-3)),
-        ("GPT-2 layout", ADAMW | GPT2_LAYOUT, (1e-3, 2e-3, 4e-3)),
-    ):
-        runs = {
-            f"{layout}, AdamW at {rate}": changes | {"optimizer.learning_rate": rate}
-            for rate in rates
-        }
-        losses = {name: train(name, STEPS, settings) for name, settings in runs.items()}
-        best = min(losses, key=losses.__getitem__)
-        train(best, MORE_STEPS, runs[best])
-    return table(["", "Steps", "Validation loss", "Seconds in steps"], rows)
+    def adamw(layout: str, steps: int, seeds: int, rate: float) -> float:
+        changes = {**RIVALS[layout], "optimizer.learning_rate": rate}
+        return train(f"{layout}, AdamW at {rate:g}", steps, seeds, changes)
+
+    train("The recipe: modern layout, Muon", STEPS, rounds, {})
+    for layout in RIVALS:
+        losses = climb(partial(adamw, layout, STEPS, 1), 2e-3)
+        adamw(layout, MORE_STEPS, rounds, min(losses, key=losses.__getitem__))
+    return table(["", "Steps", "Validation loss, by seed", "Seconds in steps"], rows)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bench.contest import Contest, Disagreement, Lap, table
-from bench.workbench import Workbench, as_arguments
+from bench.workbench import TUNED_ALLOCATOR, Workbench, as_arguments
 from lm.config import Config, ModelConfig, TrainConfig
 from lm.storage.metrics import read_metrics
 from lm.storage.run import RunFolder
@@ -18,7 +18,7 @@ CORPUS = "corpora/tinyshakespeare.txt"
 TARGET = 1.898  # what nanoGPT's recipe reaches
 LONG_STEPS = 2000
 
-# The flags that nanoGPT's README gives for a CPU. It is also spared all evaluations but the last.
+# The flags that nanoGPT's README gives for a CPU. It is spared all evaluations but the last.
 NANOGPT_FLAGS = {
     "device": "cpu",
     "compile": False,
@@ -84,7 +84,7 @@ def _nanogpt(bench: Workbench) -> Lap:
 
     flags = [f"--{flag}" for flag in as_arguments(NANOGPT_FLAGS | {"out_dir": "out"})]
     script, recipe = checkout / "train.py", checkout / "config/train_shakespeare_char.py"
-    done = bench.python("-B", script, recipe, *flags, cwd=folder)
+    done = bench.python("-B", script, recipe, *flags, env=TUNED_ALLOCATOR, cwd=folder)
     loss = bench.worker(
         "torch_training.whole_loss",
         nanogpt=checkout,

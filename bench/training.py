@@ -3,6 +3,7 @@
 import shutil
 import statistics
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -57,10 +58,12 @@ def our_steps(
     run = RunFolder(out or bench.folder())
     done = bench.worker("ours.train", preset=preset, overrides=settings, out=run.path)
     config, rows = run.read()[0], list(read_metrics(run.metrics))
+    pieces = run.starts()[-1]["microbatches"]
     if out is None:
         shutil.rmtree(run.path)
     seconds = [config.tokens_a_step / row["tokens_per_second"] for row in rows]
-    return _lap(config, seconds, [row["loss"] for row in rows], done.answer or done.peak_bytes)
+    lap = _lap(config, seconds, [row["loss"] for row in rows], done.answer or done.peak_bytes)
+    return replace(lap, note=f", in {pieces} micro-batches" * (pieces > 1))
 
 
 def write_start(bench: Workbench, settings: Mapping[str, Any]) -> Path:

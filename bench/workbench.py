@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ class Workbench:
     nanogpt: Path | None = None
     toy: bool = False  # tiny sizes, to see that it all runs
     peer_batch: int | None = None
+    # By default on the CPU, as the peers are, even where there is a GPU.
+    environment: Mapping[str, str] = field(default_factory=lambda: {"JAX_PLATFORMS": "cpu"})
 
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -66,7 +68,7 @@ class Workbench:
             inherited.pop("JAX_COMPILATION_CACHE_DIR", None)
         done = subprocess.run(
             [sys.executable, "-m", "bench.meter", *command],
-            env=inherited | ours | dict(env),
+            env={**inherited, **ours, **self.environment, **env},
             cwd=cwd or self.scratch,
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -1,6 +1,7 @@
 """GPT-2's zero-shot tasks as whole processes, beside Transformers and lm-evaluation-harness."""
 
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,15 +23,16 @@ from lm.zeroshot.tasks import find_task
 class Job:
     tasks: tuple[str, ...]
     rows: int  # of each task: about three minutes of the peer's time on two cores
-    batch_sizes: tuple[int, ...]  # for the peer to choose from
+    batch_size: int  # where the search for the peer's best starts
+    sample: int  # the requests that it times
 
 
 JOBS = {
-    "coqa": Job(("coqa",), 13, (1, 4, 16)),
-    "nq": Job(("nq_open",), 550, (4, 16, 32)),
-    "translation": Job(("wmt14_fr_en",), 85, (1, 4, 8)),
-    "summaries": Job(("cnn_dailymail",), 72, (4, 8, 16)),
-    "scoring": Job(("lambada", "piqa", "arc_easy"), 330, (4, 16, 64)),
+    "coqa": Job(("coqa",), 13, 1, 8),
+    "nq": Job(("nq_open",), 550, 16, 32),
+    "translation": Job(("wmt14_fr_en",), 85, 2, 12),
+    "summaries": Job(("cnn_dailymail",), 72, 8, 8),
+    "scoring": Job(("lambada", "piqa", "arc_easy"), 330, 8, 64),
 }
 
 
@@ -73,8 +75,10 @@ def contest(name: str, bench: Workbench) -> Iterator[Contest]:
         work["requests"] = [list(map(decode, pair)) for pair in cuts]
     batch_size = bench.peer_batch
     if batch_size is None:
-        search = "torch_inference.best_batch_size"
-        batch_size = bench.worker(search, PEER_ENVIRONMENT, sizes=job.batch_sizes, **work).answer
+        search = work | {"start": job.batch_size, "sample": job.sample}
+        times = bench.worker("torch_inference.batch_times", PEER_ENVIRONMENT, **search).answer
+        print(f"The peer's seconds a request, by batch size: {times}", file=sys.stderr)
+        batch_size = int(min(times, key=times.get))
 
     def theirs(_: int) -> Lap:
         done = bench.worker(

@@ -80,7 +80,7 @@ def output_kind(path: Path, kinds: Sequence[str]) -> str:
     """Which of these suffixes a file to be written has. One that cannot be written is refused."""
     kind = "html" if path.suffix.lower() == ".htm" else path.suffix.lower().removeprefix(".")
     if path.is_dir() or kind not in kinds:
-        endings = " or ".join(f".{kind}" for kind in kinds)
+        endings = "".join(f".{kind}, " for kind in kinds[:-1]) + f"or .{kinds[-1]}"
         raise UserError(f"--out must name a file that ends in {endings}, not {path}.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):

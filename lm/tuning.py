@@ -20,11 +20,15 @@ def tune_process(*, cache: bool = True) -> None:
 
     It keeps freed memory for reuse, and unless `cache` is false, compiled programs on disk.
     """
-    if platform.libc_ver()[0] == "glibc":
-        _keep_freed_memory(libc := ctypes.CDLL(None))
+    if libc := glibc():
+        _keep_freed_memory(libc)
         _use_huge_pages(libc)
     if cache and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         _keep_compiled_programs()
+
+
+def glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def _keep_compiled_programs() -> None:
@@ -72,4 +76,5 @@ def _use_huge_pages(libc: ctypes.CDLL) -> None:
         libc.valloc.restype = ctypes.c_void_p
         if start := ctypes.c_void_p(libc.valloc(size)):
             libc.madvise(start, size, mmap.MADV_HUGEPAGE)
+            libc.valloc(1 << 26)  # Never used or freed, so that no trim takes the heap's end off.
             libc.free(start)

@@ -7,6 +7,8 @@ import pytest
 
 from bench.contest import Contest, Disagreement, Lap, same_texts, within
 from bench.limits import Limits
+from bench.search import climb
+from lm import UserError
 from tests.helpers import ROOT
 
 
@@ -38,11 +40,28 @@ def test_outputs_that_differ_are_refused(check, ours, theirs):
         check([ours], [theirs])
 
 
+def test_a_failure_may_leave_the_others_their_result():
+    def broken(_):
+        raise UserError("it failed:\nno compiler")
+
+    contest, failures = Contest("", {"a": broken, "b": lambda _: Lap(1, 0, [])}, same_texts), []
+    assert list(contest.run(2, failures)) == ["b"] and failures == ["a failed: no compiler"]
+    with pytest.raises(UserError):
+        contest.run(1)
+
+
+@pytest.mark.parametrize(
+    ("best", "tried"), [(16, [4, 8, 16, 32]), (4, [4, 8, 2]), (0, [4, 8, 2, 1])]
+)
+def test_a_search_ends_with_both_neighbours_tried(best, tried):
+    assert list(climb(lambda value: abs(value - best), 4, least=1)) == tried
+
+
 def test_the_gpu_mode_at_toy_size(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     command = [sys.executable, "-m", "bench", "gpu", "--toy"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
     assert "lm, plain attention, whole loss: 5 losses agree" in done.stdout
-    assert "PyTorch, compiled: 5 losses agree" in done.stdout or "left out" in done.stdout
+    assert "PyTorch, compiled: 5 losses agree" in done.stdout or "is left out" in done.stdout
     assert "| 16 | " in done.stdout

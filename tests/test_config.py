@@ -1,3 +1,6 @@
+import pkgutil
+import re
+
 import pytest
 
 from lm.config import Config
@@ -48,6 +51,13 @@ def test_broken_files_and_unknown_presets():
         load_config(write("bad.toml", "[train]\nsteps = \n"))
     with pytest.raises(UserError, match="Did you mean tiny"):
         load_config("tinny")
+
+
+def test_the_functions_beside_the_formulas_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    names = re.findall(r"\| `(\w+)\.(?!py`)([\w.]+)` \|$", page, re.MULTILINE)
+    assert len(names) > 10
+    assert all(callable(pkgutil.resolve_name(f"lm.model.{file}:{name}")) for file, name in names)
 
 
 def test_every_setting_is_documented():

@@ -1,5 +1,6 @@
 """Our public API, in a process set up as our commands set theirs up."""
 
+import os
 import time
 from typing import Any
 
@@ -53,5 +54,6 @@ def device() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    lm.tune_process()
+    if "BENCH_UNTUNED" not in os.environ:
+        lm.tune_process()
     serve(train, decode, seconds_a_token, device)

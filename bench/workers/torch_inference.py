@@ -1,5 +1,6 @@
 """Transformers' `generate`, and lm-evaluation-harness's scoring, in float32 on the CPU."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from bench.search import climb
 from bench.workers import serve
 
 Prompts = list[list[int]]
@@ -40,7 +42,7 @@ def decode(model: str, groups: list[list[str]], tokens: int) -> list[dict[str, A
     generate, laps = Generator(model), []
     for prompts in groups:
         ids = generate.tokenizer(prompts)["input_ids"]
-        generate(ids, min(4, tokens))
+        generate(ids, tokens)
         started = time.perf_counter()
         texts = generate(ids, tokens)
         laps.append({"seconds": time.perf_counter() - started, "texts": texts})
@@ -84,22 +86,22 @@ def answer(requests: list[Any], batch_size: int, **kind: Any) -> list[Any]:
     return _answerer(**kind)(requests, batch_size)
 
 
-def best_batch_size(requests: list[Any], sizes: list[int], **kind: Any) -> int:
-    """Times each size on requests of about the median length, as many as the largest holds."""
+def batch_times(requests: list[Any], start: int, sample: int, **kind: Any) -> dict[int, float]:
+    """Seconds a request, on `sample` of the median length, or on one batch if that is more."""
     answer_all = _answerer(**kind)
     ordered = sorted(requests, key=lambda request: len(str(request)))
-    sample = ordered[max(0, len(ordered) - max(sizes)) // 2 :][: max(sizes)]
 
-    def seconds_each(size: int) -> float:
-        # A batch lasts as long as its longest answer, so small ones need several to be typical.
-        some = sample[: max(size, len(sample) // 2)]
-        started = time.perf_counter()
-        answer_all(some, size)
+    def seconds_each(size: float) -> float:
+        if size >= 2 * len(ordered) and size != start:
+            return math.inf
+        count = max(int(size), sample)
+        some, started = ordered[max(0, len(ordered) - count) // 2 :][:count], time.perf_counter()
+        answer_all(some, int(size))
         return (time.perf_counter() - started) / len(some)
 
-    answer_all(sample[:1], 1)
-    return min(sizes, key=seconds_each)
+    answer_all(ordered[:1], 1)
+    return {int(size): cost for size, cost in sorted(climb(seconds_each, start, least=1).items())}
 
 
 if __name__ == "__main__":
-    serve(decode, first_token, answer, best_batch_size)
+    serve(decode, first_token, answer, batch_times)

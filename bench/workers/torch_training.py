@@ -52,7 +52,8 @@ def train(
     )
     forward = torch.compile(model, backend=backend) if backend else model
     batches = [torch.from_numpy(arrays[name]).long().to(device) for name in ("inputs", "targets")]
-    seconds, losses = [], []
+    seconds: list[float] = []
+    losses: list[Any] = []
     for inputs, targets in zip(*batches, strict=True):
         started = time.perf_counter()
         with torch.autocast(device, torch.bfloat16, settings["train.precision"] == "bfloat16"):
@@ -61,11 +62,13 @@ def train(
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings["optimizer.clip_norm"])
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.item())
+        if losses:
+            losses[-1] = losses[-1].item()  # As in lm, a GPU has the next step queued meanwhile.
+        losses.append(loss.detach())
         seconds.append(time.perf_counter() - started)
     torch.save([model.state_dict(), optimizer.state_dict()], Path(start).with_name("end.pt"))
     peak = torch.cuda.max_memory_allocated() if device == "cuda" else None
-    return {"seconds": seconds, "losses": losses, "peak_bytes": peak}
+    return {"seconds": seconds, "losses": list(map(float, losses)), "peak_bytes": peak}
 
 
 def whole_loss(nanogpt: str, checkpoint: str, tokens: str) -> float:

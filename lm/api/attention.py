@@ -36,7 +36,7 @@ def attention(
     check_length(len(ids), config)
     for name, number, count in (("layer", layer, config.layers), ("head", head, config.heads)):
         if not 0 <= number < count:
-            raise UserError(f"--{name} must be from 0 to {count - 1} here, not {number}.")
+            raise UserError(f"There is no {name} {number}: the model has {count}, counted from 0.")
 
     # Only now are the weights read.
     engine = parts if isinstance(parts, Engine) else start_engine(parts, precision, local_devices())
@@ -46,7 +46,7 @@ def attention(
         from lm.reports.rendering import figure_files
 
         if kind == "html":
-            write_text(path, attention_page(maps, layer, head))
+            write_text(path, attention_page(maps, text, layer, head))
         else:
             write_bytes(path, figure_files(lambda: draw_attention(maps, layer, head), kind)[kind])
     return maps

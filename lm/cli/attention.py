@@ -14,7 +14,9 @@ from lm.tuning import tune_process
 
 def attention(
     model: reading.ModelName,
-    text: Annotated[str, Argument(metavar="TEXT", help="Up to 256 tokens; - reads stdin.")],
+    text: Annotated[
+        str, Argument(metavar="TEXT", help="Up to 256 tokens, or the context; - reads stdin.")
+    ],
     out: Annotated[
         Path, Option(metavar="FILE", help="A page (.html), or a static figure (.png or .svg).")
     ],

@@ -10,11 +10,11 @@ from lm.cli.process import show
 
 def report(
     runs: Annotated[
-        list[Path], Argument(metavar="RUN...", help="Run folders, or folders that hold runs.")
+        list[Path], Argument(metavar="RUN", help="Run folders, or folders that hold runs.")
     ],
     out: Annotated[
         Path | None,
-        Option(metavar="FILE", help="A page (report.html), or its figure (.png or .svg)."),
+        Option(metavar="FILE", help="A page, report.html by default; or .png or .svg."),
     ] = None,
     against: Annotated[
         Literal["steps", "tokens", "time"], Option(help="The x axis; a page has all three.")

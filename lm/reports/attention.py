@@ -9,7 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.patches import Rectangle
 
+from lm.errors import log
 from lm.inference.maps import AttentionMaps
 from lm.reports.rendering import COLOURS, TEMPLATES, page
 
@@ -18,7 +20,7 @@ LONGEST_LABEL = 22
 TILE_PIXELS = 1000  # across the grid of all heads
 
 
-def attention_page(maps: AttentionMaps, layer: int, head: int) -> str:
+def attention_page(maps: AttentionMaps, text: str, layer: int, head: int) -> str:
     layers, heads, count, _ = maps.weights.shape
     script = (TEMPLATES / "attention.js").read_text("utf-8")
     triangles = maps.weights[..., *np.tril_indices(count)]
@@ -26,6 +28,7 @@ def attention_page(maps: AttentionMaps, layer: int, head: int) -> str:
     return page(
         "attention.html",
         maps=maps,
+        text=text,
         layers=layers,
         heads=heads,
         direction="rtl" if kinds.count("R") + kinds.count("AL") > kinds.count("L") else "ltr",
@@ -62,13 +65,16 @@ def draw_attention(maps: AttentionMaps, layer: int, head: int) -> Figure:
     scale = PowerNorm(0.5, 0, 1)
     axes["all"].imshow(grid, colours, scale, extent=extent, interpolation="nearest")
     axes["all"].set(xticks=range(heads), yticks=range(layers), xlabel="head", ylabel="layer")
+    axes["all"].add_patch(Rectangle((head - 0.5, layer - 0.5), 1, 1, fill=False, clip_on=False))
     axes["all"].set_title(f"Attention in {_drawable(maps.model)}")
 
-    image = axes["one"].imshow(shown[layer, head], colours, scale, interpolation="nearest")
+    image = axes["one"].imshow(
+        shown[layer, head], colours, scale, aspect="auto", interpolation="nearest"
+    )
     axes["one"].set(title=f"Layer {layer}, head {head}", xlabel="attended to", ylabel="token")
     figure.colorbar(image, ax=axes["one"], label="weight", shrink=0.7)
     axes["surprise"].bar(range(count), [bits or 0 for bits in maps.surprise], color=COLOURS[1])
-    axes["surprise"].set(xlim=(-0.5, count - 0.5), ylabel="surprise, in bits")
+    axes["surprise"].set(xlim=(-0.5, count - 0.5), ylim=(0, None), ylabel="surprise, in bits")
     if count <= LABELLED_TOKENS:
         _label(axes["one"], axes["surprise"], maps.tokens)
     for each in axes.values():
@@ -77,7 +83,11 @@ def draw_attention(maps: AttentionMaps, layer: int, head: int) -> Figure:
 
 
 def _label(head: Axes, surprise: Axes, tokens: list[str]) -> None:
+    surprise.set_xlabel("· is a space, ↵ a newline, and 1/2 a part of a character")
     texts = [_drawable(token) for token in tokens]
+    if texts != tokens:
+        log.info("Note: the figure's font lacks some characters, so it has their codes. Try .html.")
+    texts = [text.replace("␣", "·") for text in texts]  # This font hangs ␣ into the next line.
     texts = [t if len(t) <= LONGEST_LABEL else t[: LONGEST_LABEL - 1] + "…" for t in texts]
     size = min(10, 380 / len(tokens))
     head.set_yticks(range(len(tokens)), texts, fontsize=size)

@@ -70,6 +70,8 @@ def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
                 band = axes.vlines if len(line.x) == 1 else axes.fill_between
                 band(line.x, line.lowest, line.highest, color=style["color"], alpha=0.25)
         axes.set_title(title, fontsize=10)
+        axes.set_xlabel(AXES[axis])
+        axes.tick_params(labelbottom=True)
         axes.spines[["top", "right"]].set_visible(False)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
         if not axes.lines:
@@ -78,10 +80,10 @@ def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
         elif column.endswith(("rate", "second", "norm")):
             axes.set_ylim(bottom=0)
     grid[0, 0].set_xlim(left=0)
-    for axes in grid[-1]:
-        axes.set_xlabel(AXES[axis])
     keys = [Line2D([], [], **style) for style in styles]
     # Matplotlib would hide a name that starts with an underscore.
     names = [f" {group.name}" for group in groups]
-    figure.legend(keys, names, loc="outside lower center", ncols=min(3, len(keys)), frameon=False)
+    figure.legend(keys, names, loc="outside upper center", ncols=min(3, len(keys)), frameon=False)
+    if any(group.runs[1:] for group in groups):
+        figure.supxlabel("Seeds are drawn as their mean, within their range.", fontsize=10)
     return figure

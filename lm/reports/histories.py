@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from lm.config import Config
-from lm.errors import UserError, some
+from lm.errors import UserError
 from lm.model.parameters import count_parameters
 from lm.storage.metrics import read_metrics
 from lm.storage.run import RunFolder
@@ -38,9 +38,11 @@ class History:
 
     @property
     def seconds(self) -> Float[np.ndarray, " rows"]:
-        """In steps, up to the end of each. Validation and time between commands do not count."""
+        """In steps, up to the end of each. One with no known speed counts as a typical one."""
         speeds = self.columns["tokens_per_second"]
-        return np.nancumsum(self.config.tokens_a_step / np.where(speeds > 0, speeds, np.nan))
+        known = speeds > 0
+        typical = np.median(speeds[known]) if known.any() else np.inf
+        return np.cumsum(self.config.tokens_a_step / np.where(known, speeds, typical))
 
     def values(self, column: str) -> dict[int, float]:
         known = np.isfinite(self.columns[column])
@@ -56,8 +58,8 @@ class Group:
 
     @property
     def name(self) -> str:
-        first, others = self.runs[0].name, len(self.runs) - 1
-        return f"{first} and {some(others, 'more seed')}" if others else first
+        names = [run.name for run in self.runs]
+        return ", ".join(names) if len(names) < 3 else f"{names[0]} ({len(names)} seeds)"
 
     @property
     def parameters(self) -> int | None:
@@ -110,6 +112,8 @@ def _read(name: str, run: RunFolder) -> History:
     best = run.best()
     stopped = best is not None and best.stopped_at == table[:, 0].max(initial=0)
     columns = dict(zip(COLUMNS, table.T, strict=True))
+    compiling = np.isin(columns["step"], [start["step"] + 1 for start in run.starts()])
+    columns["tokens_per_second"][compiling] = np.nan
     return History(name, config, settings, columns, samples, stopped)
 
 

@@ -1,6 +1,7 @@
 """One HTML file about runs: their curves, the settings that differ, and their samples."""
 
 import json
+import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -18,6 +19,7 @@ def runs_page(groups: Sequence[Group], against: Axis) -> str:
     return page(
         "runs.html",
         mark=MARK,
+        now=time.strftime("%Y-%m-%d %H:%M %Z"),
         groups=groups,
         differing=differing,
         shared={key: value for key, value in firsts[0].settings.items() if key not in differing},

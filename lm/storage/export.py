@@ -30,13 +30,14 @@ def exportable_as(config: ModelConfig) -> Architecture:
     elif architecture is LLAMA and config.width % config.heads:
         needs["heads"] = (config.heads, "a divisor of model.width")
     if unmet := {key: pair for key, pair in needs.items() if pair[0] != pair[1]}:
-        ours = ", ".join(f"model.{key}={pair[0]}" for key, pair in unmet.items())
-        theirs = ", ".join(str(pair[1]) for pair in unmet.values())
-        if {"positions", "norm_position", "activation"} <= unmet.keys():
-            ours += " (the transformer-2017 layout)" * (config.activation == "relu")
+        is_2017 = (config.positions, config.norm_position) == ("sinusoidal", "post")
         raise UserError(
-            f"No stock architecture has this model's {ours}. The nearest, "
-            f"{architecture.class_name}, needs {theirs}."
+            f"No stock architecture has {'the transformer-2017' if is_2017 else 'this'} layout, so "
+            f"it cannot be exported. The nearest, {architecture.class_name}, would need: "
+            + "; ".join(
+                f"{need}, not model.{key}={has}".lower() for key, (has, need) in unmet.items()
+            )
+            + ". The run still works in lm."
         )
     return architecture
 

@@ -1,9 +1,9 @@
 """glibc cannot always reuse a step's freed workspace, and would then keep several of them."""
 
-import ctypes
 import mmap
-import platform
 from pathlib import Path
+
+from lm.tuning import glibc
 
 SLACK_BYTES = 128 << 20
 _SIZES = Path("/proc/self/statm")
@@ -13,8 +13,7 @@ class HeapWatch:
     """Gives free pages back, but only when the process has grown: taking them again is slow."""
 
     def __init__(self) -> None:
-        is_glibc = platform.libc_ver()[0] == "glibc" and _SIZES.exists()
-        self._libc = ctypes.CDLL(None) if is_glibc else None
+        self._libc = glibc() if _SIZES.exists() else None
         self._settled: int | None = 0
         self.check()  # Placing the state has left holes,
         self._settled = 0  # and compiling the first step will too.
@@ -23,7 +22,8 @@ class HeapWatch:
         """To be called after each step."""
         if self._libc is None:
             return
-        resident = int(_SIZES.read_text().split()[1]) * mmap.PAGESIZE
+        _, pages, of_files, *_ = map(int, _SIZES.read_text().split())
+        resident = (pages - of_files) * mmap.PAGESIZE
         if self._settled is None:
             self._settled = resident
         elif resident > self._settled + SLACK_BYTES:

@@ -51,7 +51,7 @@ def build_optimizer(
     by_group = {
         "matrices": matrices,
         "embeddings": adam(config.learning_rate * config.embedding_multiplier),
-        "head": adam(config.learning_rate),
+        "others": adam(config.learning_rate),
         "vectors": adam(config.learning_rate * config.vector_multiplier),
     }
     return optax.partition(by_group, _groups)
@@ -82,7 +82,7 @@ def _groups(parameters: Parameters) -> dict[str, str]:
             return "matrices"
         if name.startswith(("tokens.", "positions.")):
             return "embeddings"
-        return "head" if name.startswith("head.") else "vectors"
+        return "vectors" if name.endswith((".scale", ".bias")) else "others"
 
     return {name: group(name) for name in parameters}
 

@@ -48,6 +48,11 @@ def describe_plan(config: Config, layout: Layout, corpus: CorpusSize, folder: Pa
     if train.patience:
         wait = train.patience * train.eval_every
         lines.insert(2, f"It stops early once {wait:,} steps bring no better validation loss.")
+    if (warmup := config.optimizer.warmup_steps) >= train.steps:
+        lines.append(
+            f"Warning: the rate will only rise, since optimizer.warmup_steps is {warmup:,}. Try "
+            f"{train.steps // 10}."
+        )
     if not fits(config, layout):
         lines.append(f"Warning: {_memory_advice(config, layout)}")
     if epochs and epochs > MEMORISING_EPOCHS and not train.patience and corpus.is_whole:

@@ -156,7 +156,7 @@ def test_a_task_prints_only_its_answer(lm, trained_run):
         ("sample runs/none hi --max-tokens 0", "max-tokens"),
         ("sample runs/none hi --seed -1", "seed"),
         ("export runs/none .", "not empty"),
-        ("attention runs/none hi --out maps.pdf", ".html or .png"),
+        ("attention runs/none hi --out maps.pdf", ".html, .png"),
         ("attention runs/none hi --out a.txt/maps.html", "no folder"),
         ("report runs/none", "does not exist"),
         ("report .", "holds none"),

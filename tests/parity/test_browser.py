@@ -48,7 +48,7 @@ def assert_shows(page, maps, layer, head, token):
     assert page.inner_text("#head-name") == f"Layer {layer}, head {head}"
     assert page.inner_text("#token") == maps.tokens[token]
     weights, attended = maps.weights[layer, head, token], rows(page, "attended")
-    largest = np.sort(weights)[::-1][: min(5, token + 1)]
+    largest = np.sort(weights[weights >= 0.0005])[::-1][:5]
     for (text, place, share), expected in zip(attended, largest, strict=True):
         assert text == maps.tokens[int(place.split()[1])]
         assert weights[int(place.split()[1])] == pytest.approx(expected, abs=1e-4)
@@ -69,7 +69,14 @@ def test_pointing_at_a_token_in_any_script(gpt2, visit):
         tokens.nth(token).hover()
         assert_shows(page, maps, 4, 11, token)
 
-    # That head looks at the token before, so its small map is dark just below the diagonal.
+    tokens.nth(5).click()
+    tokens.nth(9).hover()
+    assert_shows(page, maps, 4, 11, 9)
+    page.get_by_label("Layer 0, head 3").click()
+    assert_shows(page, maps, 0, 3, 5)
+    assert page.text_content("#text") == TEXT
+
+    # This head looks at the token before, so its small map is dark just below the diagonal.
     red = page.get_by_label("Layer 4, head 11").evaluate(
         "b => [...b.firstChild.getContext('2d').getImageData(0, 9, 10, 1).data]"
     )[::4]

@@ -58,8 +58,8 @@ def test_every_token_has_a_visible_label(text, expected):
     [
         ("", {}, "not empty"),
         ("a" * 65, {}, "65 tokens.*at most 64, its context"),
-        ("a", {"layer": 2}, "--layer must be from 0 to 1"),
-        ("a", {"head": -1}, "--head must be from 0 to 3"),
+        ("a", {"layer": 2}, "no layer 2: the model has 2"),
+        ("a", {"head": -1}, "no head -1"),
     ],
 )
 def test_refusals_write_nothing(text, options, message):

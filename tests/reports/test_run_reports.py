@@ -36,7 +36,7 @@ def test_seeds_are_one_line_with_a_band_on_each_axis():
     logged("runs/a1", [6, 3], train__seed=1)
     logged("runs/b", [5], train__seed=2, model__dropout=0.1)
     seeds, other = groups_in("runs", "runs/a0")
-    assert (seeds.name, other.name) == ("a0 and 1 more seed", "b")
+    assert (seeds.name, other.name) == ("a0, a1", "b")
     assert seeds.last("val_loss") == (2, 2.5, pytest.approx(0.5**0.5))
     for axis, unit in (("steps", 1), ("tokens", 128), ("time", 0.5)):
         expected = [np.array([1, 2, 3]) * unit, [5, 2.5, 1], [4, 2, 1], [6, 3, 1]]
@@ -65,7 +65,7 @@ def test_runs_that_are_still_going_with_their_differences_and_samples():
     assert going.metrics.read_bytes() == before
     assert "2 of 1000" in page and "2.0000" in page and "not yet" in page
     differing = page.split('id="differing"')[1].split("</table>")[0]
-    assert re.findall(r"<tr><th>([\w.]+)</th>", differing) == [
+    assert re.findall(r"<tr><th>(\w+\.\w+)</th>", differing) == [
         "model.layers",
         "train.sample_prompt",
     ]
@@ -75,8 +75,10 @@ def test_runs_that_are_still_going_with_their_differences_and_samples():
 def test_a_real_run_has_every_curve(trained_run):
     [group] = groups_in(trained_run)
     rows = read_rows(trained_run / "metrics.jsonl")
-    for column in ("loss", "bits_per_byte", "learning_rate", "gradient_norm", "tokens_per_second"):
+    for column in ("loss", "bits_per_byte", "learning_rate", "gradient_norm"):
         assert curve(group, column, "steps").mean.tolist() == [row[column] for row in rows]
+    speeds = [row["tokens_per_second"] for row in rows[1:]]  # The first step was compiled.
+    assert curve(group, "tokens_per_second", "steps").mean.tolist() == speeds
     assert lm.report(trained_run, out="a.png", against="time").read_bytes()[1:4] == b"PNG"
 
 

@@ -38,18 +38,24 @@ def test_names_in_the_card_stay_text():
         (GPT2, {"kv_heads": 2}, "kv_heads=2"),
         (GPT2, {"head_size": 12}, "head_size=12"),
         (MODERN, {"activation": "gelu"}, "activation=gelu"),
-        (MODERN, {"bias": True}, "bias=True"),
+        (MODERN, {"bias": True}, "bias=true"),
         (MODERN, {"similarity": "dot"}, "similarity=dot"),
         (MODERN, {"positions": "none"}, "positions=none"),
         (GPT2, {"norm_position": "post"}, "norm_position=post"),
-        (GPT2, {"scale_embeddings": True}, "scale_embeddings=True"),
-        (load_config("transformer-2017").model, {}, ".*transformer-2017"),
+        (GPT2, {"scale_embeddings": True}, "scale_embeddings=true"),
         (MODERN, {"qk_norm": False, "heads": 6}, "heads=6"),
     ],
 )
 def test_what_no_stock_architecture_has_is_refused_by_name(model, changes, key):
     with pytest.raises(lm.UserError, match=f"model.{key}"):
         export.exportable_as(model.model_copy(update=changes))
+
+
+def test_the_2017_preset_is_refused_by_name():
+    with pytest.raises(
+        lm.UserError, match=r"transformer-2017 layout.*pre, not model\.norm_position"
+    ):
+        export.exportable_as(load_config("transformer-2017").model)
 
 
 def test_an_export_that_reads_back_wrong_leaves_nothing(monkeypatch):

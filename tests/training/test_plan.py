@@ -128,3 +128,9 @@ def test_utilisation_is_shown_only_where_the_peak_is_known(monkeypatch, capsys):
     flops = float(re.findall(r"(\S+) FLOPs", capsys.readouterr().err)[-1]) / (6 * 4 * 16)
     expected = column("run", "tokens_per_second")[-1] * flops / 1e9
     assert column("run", "utilisation")[-1] == pytest.approx(expected, rel=0.01, abs=1e-4)
+
+
+def test_a_warm_up_as_long_as_the_run_is_pointed_out():
+    for steps, warns in ((400, True), (401, False)):
+        text = lm.plan("transformer-2017", data="builtin:python", overrides={"train.steps": steps})
+        assert ("warmup_steps is 400. Try 40." in text) == warns

@@ -3,8 +3,9 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const count = data.tokens.length;
 const heads = [...byId("heads").querySelectorAll("button")];
-const tokens = [...byId("tokens").children];
+const tokens = [...byId("tokens").querySelectorAll("button")];
 const chosen = { head: data.head, token: count - 1 };
+let kept = null; // the token last clicked or reached by a key
 const ATTENDED = 5;
 const MOST_SURPRISE = 16; // bits, at which an underline is solid
 
@@ -77,7 +78,8 @@ function chooseToken(token) {
   byId("token").textContent = data.tokens[token];
   byId("surprise").textContent = token ? bits(token) : "the first, which nothing predicts";
   const seen = shares.slice(0, token + 1).map((share, to) => [data.tokens[to], share, to]);
-  fill(byId("attended"), seen.sort((a, b) => b[1] - a[1]).slice(0, ATTENDED));
+  const shown = seen.filter(([, share]) => share >= 0.0005).sort((a, b) => b[1] - a[1]);
+  fill(byId("attended"), shown.slice(0, ATTENDED));
   fill(byId("predicted"), data.predictions[token]);
   const next = token + 1;
   byId("followed").replaceChildren(
@@ -120,7 +122,7 @@ function point(token) {
 }
 
 listen(heads, chooseHead, 1, data.heads);
-listen(tokens, chooseToken, byId("tokens").dir === "rtl" ? -1 : 1, 1);
+listen(tokens, (n) => chooseToken((kept = n)), byId("tokens").dir === "rtl" ? -1 : 1, 1);
 tokens.forEach((button, n) => {
   button.addEventListener("pointermove", () => point(n));
   const strength = Math.min(1, (data.surprise[n] ?? 0) / MOST_SURPRISE);
@@ -129,6 +131,7 @@ tokens.forEach((button, n) => {
 byId("large").addEventListener("pointermove", (event) => {
   point(Math.floor((count * event.offsetY) / event.target.clientHeight));
 });
+for (const id of ["tokens", "large"]) byId(id).addEventListener("pointerleave", () => point(kept));
 heads.forEach((button, n) => {
   draw(button.firstChild, n, Math.min(count, Math.max(16, button.clientWidth)));
 });
