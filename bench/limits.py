@@ -21,6 +21,7 @@ class Limits:
 def measure_limits() -> Limits:
     """The best of several float32 products in BLAS: a square one, and one too large for a cache."""
     square, tall = np.ones((1536, 1536), np.float32), np.ones((100_000, 1024), np.float32)
-    multiply = min(timeit.repeat(lambda: square @ square, number=1, repeat=10))
+    # For a second or so, the system may keep both of BLAS's threads on one core.
+    multiply = min(timeit.repeat(lambda: square @ square, number=1, repeat=60))
     read = min(timeit.repeat(lambda: tall @ tall[0], number=1, repeat=10))
     return Limits(2 * len(square) ** 3 / multiply, tall.nbytes / read)

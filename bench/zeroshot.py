@@ -22,7 +22,7 @@ from lm.zeroshot.tasks import find_task
 @dataclass(frozen=True)
 class Job:
     tasks: tuple[str, ...]
-    rows: int  # of each task: about three minutes of the peer's time on two cores
+    rows: int  # of each task: three to four minutes of the peer's time on two cores
     batch_size: int  # where the search for the peer's best starts
     sample: int  # the requests that it times
 
