@@ -33,9 +33,10 @@ def exportable_as(config: ModelConfig) -> Architecture:
         is_2017 = (config.positions, config.norm_position) == ("sinusoidal", "post")
         raise UserError(
             f"No stock architecture has {'the transformer-2017' if is_2017 else 'this'} layout, so "
-            f"it cannot be exported. The nearest, {architecture.class_name}, would need: "
+            f"it cannot be exported. The nearest, {architecture.class_name}, has: "
             + "; ".join(
-                f"{need}, not model.{key}={has}".lower() for key, (has, need) in unmet.items()
+                f"{need} in place of model.{key}={has}".lower()
+                for key, (has, need) in unmet.items()
             )
             + ". The run still works in lm."
         )

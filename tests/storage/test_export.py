@@ -53,7 +53,7 @@ def test_what_no_stock_architecture_has_is_refused_by_name(model, changes, key):
 
 def test_the_2017_preset_is_refused_by_name():
     with pytest.raises(
-        lm.UserError, match=r"transformer-2017 layout.*pre, not model\.norm_position"
+        lm.UserError, match=r"transformer-2017 layout.*pre in place of model\.norm_position"
     ):
         export.exportable_as(load_config("transformer-2017").model)
 
