@@ -50,7 +50,7 @@ class Engine:
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer, devices: Sequence[Device]):
         if products.gains(decoder.dtype, devices[0].platform):
             decoder = products.with_weights_first(decoder)
-        self.decoder: Decoder = jax.device_put(decoder, devices[0])
+        self.decoder: Decoder = jax.device_put(decoder, devices[0], may_alias=False)
         self.tokenizer = tokenizer
         self.config, self.context = decoder.config, decoder.config.context
         self.devices = devices

@@ -104,8 +104,20 @@ def _tensors(folder: Path) -> Iterator[tuple[str, Float[np.ndarray, "..."]]]:
         if not (path := folder / file_name).exists():
             raise UserError(f"{path} is missing. lm reads safetensors only, and never unpickles.")
         try:
-            with safe_open(path, framework="numpy") as file:
+            with safe_open(path, framework="numpy") as file:  # which checks the header
+                views = _float32_views(path)
                 for name in file.keys():  # noqa: SIM118 (it is no dict)
-                    yield name, file.get_tensor(name)
+                    yield name, views[name] if name in views else file.get_tensor(name)
         except (SafetensorError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged, or has an unknown type ({error}).") from None
+
+
+def _float32_views(path: Path) -> Weights:
+    """safetensors would copy each tensor, and the device then copies it again."""
+    raw = np.asarray(np.memmap(path, np.uint8, "r"))
+    start = 8 + int(raw[:8].view("<u8")[0])
+    return {
+        name: raw[start:][slice(*entry["data_offsets"])].view("<f4").reshape(entry["shape"])
+        for name, entry in json.loads(raw[8:start].tobytes()).items()
+        if name != "__metadata__" and entry["dtype"] == "F32"
+    }
