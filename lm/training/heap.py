@@ -14,9 +14,9 @@ class HeapWatch:
 
     def __init__(self) -> None:
         self._libc = glibc() if _SIZES.exists() else None
-        self._settled: int | None = 0
-        self.check()  # Placing the state has left holes,
-        self._settled = 0  # and compiling the first step will too.
+        self._settled: int | None = 0  # so that the first check trims what compiling left
+        if self._libc:
+            self._libc.malloc_trim(0)  # Placing the state has left holes.
 
     def check(self) -> None:
         """To be called after each step."""

@@ -100,8 +100,8 @@ class Trainer:
             self._unlogged.append((self.step, metrics, agreed))
             self._saver.check()
 
-            # Reading a loss waits for its step, so the next is queued first. A CPU has no
-            # idle cores to gain from that, and would need a second workspace.
+            # Reading a loss waits for its step, so the next is queued first. Not on a CPU: it would
+            # need a second workspace, and a long queue deadlocks its collectives.
             heard = self._log(leave=ahead)
             heap.check()
             heard = self._wishes(signals) if alone else heard
