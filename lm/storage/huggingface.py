@@ -16,17 +16,25 @@ from lm.config import ModelConfig, explain
 from lm.errors import UserError
 from lm.files import read_json
 from lm.model.parameters import parameter_shapes
-from lm.storage.architectures import ARCHITECTURES, LLAMA, QWEN3, Architecture, architecture_of
+from lm.storage.architectures import (
+    ARCHITECTURES,
+    GPT2,
+    LLAMA,
+    QWEN3,
+    Architecture,
+    architecture_of,
+)
 
 Weights = dict[str, Float[np.ndarray, "..."]]
 
-# Keys that cannot change a logit: records, and settings for training, generation or other heads.
-_HARMLESS = re.compile(
-    r"_.*|.*_version|.*_token_id|.*(dropout|pdrop)|summary_.*|output_.*|(id2label|label2id)"
-    r"|model_type|(torch_)?dtype|initializer_range|use_cache|pretraining_tp|n_ctx|return_dict"
-    r"|task_specific_params|gradient_checkpointing|is_llama_config|transformers\.js_config"
-    r"|tokenizer_class|do_sample|temperature|top_k|top_p|(min|max)_length|num_beams|unsloth_fixed"
+# Keys that change what a model computes, in Transformers or in the code that trained it. Any other
+# is a record, a generation default or a leftover, which Transformers' own classes never read.
+_CHANGES_LOGITS = re.compile(
+    r"architectures|auto_map|quantization_config|per_layer_config|pruned_heads|add_cross_attention"
+    r"|attention_bias|attention_chunk_size|layer_types|(use_)?sliding_window|kv_sharing_modes"
+    r"|rope_.*|partial_rotary_factor|.*logit_(cap|scale|softcapping)"
 )
+_CAUSAL = {"is_causal": (True,)}
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -41,10 +49,8 @@ def read_config(folder: Path) -> ModelConfig:
     if architecture is LLAMA and bool(theirs.pop("mlp_bias", False)) != bool(sizes["bias"]):
         raise UserError(f"{path} sets attention_bias and mlp_bias apart; lm has both or neither.")
     for key, value in theirs.items():
-        # A setting that we have never heard of is safe only if it is off.
-        if value not in architecture.only.get(
-            key, (None, False, {}, [])
-        ) and not _HARMLESS.fullmatch(key):
+        implemented = {**architecture.only, **_CAUSAL}.get(key)
+        if value not in implemented if implemented else value and _CHANGES_LOGITS.fullmatch(key):
             raise UserError(
                 f"{path} sets {key} to {json.dumps(value):.200}, which lm does not implement."
             )
@@ -57,6 +63,10 @@ def read_config(folder: Path) -> ModelConfig:
 def _simplified(theirs: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
     """Removes the roundabout ways to ask for what we do anyway."""
     theirs = dict(theirs)
+    if architecture is GPT2:  # Transformers takes Llama's names for these too, and prefers them.
+        for ours in ("width", "context", "heads", "layers"):
+            if (alias := LLAMA.sizes[ours][0]) in theirs:
+                theirs[GPT2.sizes[ours][0]] = theirs.pop(alias)
     for key in ("rope_scaling", "rope_parameters"):
         if isinstance(rope := theirs.get(key), dict):
             rest = {k: v for k, v in rope.items() if k != "rope_theta" and v != "default"}

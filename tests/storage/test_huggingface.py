@@ -63,6 +63,8 @@ def test_prefixes_shards_and_bfloat16_give_the_same_weights():
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"add_cross_attention": True}, "add_cross_attention"),
         ({"logit_cap": 30}, "logit_cap"),
+        ({"is_causal": False}, "is_causal"),
+        ({"num_hidden_layers": 2}, r"blocks\.1.*missing"),
         ({"auto_map": {"AutoModel": "code.Model"}}, "auto_map"),
         ({"architectures": ["GPT2ForSequenceClassification"]}, "architectures"),
         ({"n_layer": 2}, r"blocks\.1.*missing"),
@@ -96,6 +98,21 @@ def test_modern_settings_that_we_lack_are_refused_by_name(kind, key, value):
     write("config.json", json.dumps(plain | {key: value}))
     with pytest.raises(UserError, match=key):
         read_config(Path())
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"n_special": 0, "predict_special_tokens": True},  # as gpt2-medium has
+        {"repetition_penalty": 1.2, "no_repeat_ngram_size": 3, "bad_words_ids": [[1]]},
+        {"finetuning_task": "poems", "trained_by": {"tool": "ours"}, "is_causal": True},
+    ],
+)
+def test_keys_that_transformers_never_reads_change_nothing(extra):
+    write("config.json", json.dumps(CONFIG))
+    plain = read_config(Path())
+    write("config.json", json.dumps(CONFIG | extra))
+    assert read_config(Path()) == plain
 
 
 def test_tensors_that_the_config_does_not_explain_are_refused():
