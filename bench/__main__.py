@@ -14,7 +14,17 @@ from typing import Annotated
 import jax
 import typer
 
-from bench import allocator, decoding, gpu, growth, recipe, shakespeare, throughput, zeroshot
+from bench import (
+    allocator,
+    decoding,
+    gpu,
+    growth,
+    optimizers,
+    recipe,
+    shakespeare,
+    throughput,
+    zeroshot,
+)
 from bench.contest import Contest, Disagreement
 from bench.limits import measure_limits
 from bench.workbench import Workbench
@@ -34,6 +44,7 @@ STUDIES: dict[str, Callable[[Workbench, int], str]] = {
     "shakespeare-long": shakespeare.long_run,
     "growth": growth.growth,
     "recipe": recipe.recipe,
+    "optimizers": optimizers.optimizers,
     "gpu": gpu.gpu,
 }
 PARTS = [*CONTESTS, *STUDIES]
@@ -41,7 +52,7 @@ NEEDS_NANOGPT = {"shakespeare", "train-small", "train-124m"}
 NEEDS_DATA = {
     **dict.fromkeys(["shakespeare", "shakespeare-long", "growth"], shakespeare.CORPUS),
     **dict.fromkeys(zeroshot.JOBS, "benchmarks"),
-    "recipe": recipe.CORPUS,
+    **dict.fromkeys(["recipe", "optimizers"], recipe.CORPUS),
 }
 
 

@@ -11,8 +11,9 @@ if _TYPE_CHECKING:
     from lm.api.evaluation import evaluate
     from lm.api.export import export
     from lm.api.model import Model, Sample, load
+    from lm.api.planning import Plan, plan
     from lm.api.report import report
-    from lm.api.training import Run, plan, train
+    from lm.api.training import Run, train
     from lm.errors import UserError
     from lm.inference.maps import AttentionMaps
     from lm.inference.requests import Score
@@ -21,6 +22,7 @@ if _TYPE_CHECKING:
 __all__ = [
     "AttentionMaps",
     "Model",
+    "Plan",
     "Run",
     "Sample",
     "Score",
@@ -40,8 +42,9 @@ _HOMES = {
     "lm.api.evaluation": ["evaluate"],
     "lm.api.export": ["export"],
     "lm.api.model": ["Model", "Sample", "load"],
+    "lm.api.planning": ["Plan", "plan"],
     "lm.api.report": ["report"],
-    "lm.api.training": ["Run", "plan", "train"],
+    "lm.api.training": ["Run", "train"],
     "lm.errors": ["UserError"],
     "lm.inference.maps": ["AttentionMaps"],
     "lm.inference.requests": ["Score"],

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
 from types import NoneType
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -59,6 +59,7 @@ class ModelConfig(Section):
     bias: bool = True
     tied_head: bool = True
     scale_embeddings: bool = False
+    embedding_norm: bool = False
     zero_init: bool = False
     head_std: NonNegativeFloat | None = None
     dropout: BelowOne = 0.0
@@ -123,8 +124,10 @@ class TrainConfig(Section):
     microbatches: PositiveInt | None = None
     memory_gb: PositiveFloat | None = None
     remat: bool | None = None
+    scan: bool | None = None
     attention: Literal["auto", "plain", "cudnn", "splash"] = "auto"
     loss_chunks: PositiveInt | None = None
+    z_loss: NonNegativeFloat = 0.0
     patience: NonNegativeInt = 0
     eval_every: NonNegativeInt = 250
     eval_tokens: PositiveInt = 32_768
@@ -139,6 +142,7 @@ class OptimizerConfig(Section):
     vector_multiplier: PositiveFloat = 1.0
     beta1: BelowOne = 0.9
     beta2: BelowOne = 0.95
+    epsilon: PositiveFloat = 1e-8
     muon_learning_rate: PositiveFloat = 0.02
     muon_momentum: BelowOne = 0.9
     muon_steps: Annotated[int, Field(ge=1, le=5)] = 5
@@ -228,6 +232,13 @@ class Config(Section):
             return Config.model_validate(sections)
         except ValidationError as error:
             raise UserError(f"Bad setting in {origin}: {explain(error)}.") from None
+
+
+class Request(NamedTuple):
+    """Where a run's settings came from."""
+
+    preset: str | None  # that the command named, or that its file builds on
+    keys: tuple[str, ...]  # that the user set
 
 
 def _from_text(name: str, text: str) -> object:

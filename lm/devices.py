@@ -13,26 +13,11 @@ import jax.numpy as jnp
 
 from lm.config import Precision
 from lm.errors import UserError, log
+from lm.hardware import BY_KIND, Gpu, Hardware, Tpu
+from lm.machine import gpu_memory_share, nvidia_gpus
 
 Device = Any  # jax.Device, which type checkers see as a variable
 
-# Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets.
-PEAK_TFLOPS = {
-    "NVIDIA A100-SXM4-40GB": 312,
-    "NVIDIA A100-SXM4-80GB": 312,
-    "NVIDIA A100-PCIE-40GB": 312,
-    "NVIDIA A100 80GB PCIe": 312,
-    "NVIDIA H100 80GB HBM3": 989,
-    "NVIDIA H100 PCIe": 756,
-    "NVIDIA H200": 989,
-    "NVIDIA L4": 121,
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v5p": 459,
-    "TPU v6 lite": 918,
-}
-_NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 DETERMINISTIC_FLAGS = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
 
@@ -45,7 +30,7 @@ def local_devices(count: int | None = None) -> list[Device]:
         with suppress(RuntimeError):  # Too late once JAX has started; the check below reports that.
             jax.config.update("jax_num_cpu_devices", count)
     devices = jax.local_devices()
-    if devices[0].platform == "cpu" and _NVIDIA_GPUS.exists() and not _wants_cpu():
+    if devices[0].platform == "cpu" and nvidia_gpus():
         log.warning(
             "Warning: this machine has an NVIDIA GPU, and JAX runs on the CPU. To use it: "
             'make install EXTRAS=cuda12, or pip install "jax[cuda12]".'
@@ -59,14 +44,11 @@ def local_devices(count: int | None = None) -> list[Device]:
     return list(devices[:count])
 
 
-def _wants_cpu() -> bool:
-    return os.environ.get("JAX_PLATFORMS") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") == ""
-
-
 def memory_bytes(local: Sequence[Device]) -> int | None:
     """What one of this host's devices can hold in all, so it is the same at each start."""
     if local[0].platform != "cpu":
-        return (local[0].memory_stats() or {}).get("bytes_limit")
+        chip = BY_KIND.get(local[0].device_kind)  # Some allocators keep no count.
+        return (local[0].memory_stats() or {}).get("bytes_limit") or (chip and chip_memory(chip))
     limits = []
     with suppress(AttributeError, ValueError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
@@ -77,9 +59,13 @@ def memory_bytes(local: Sequence[Device]) -> int | None:
     return int(0.6 * min(limits)) // len(local) if limits else None
 
 
+def chip_memory(chip: Gpu | Tpu) -> int:
+    return int(1e9 * chip.gigabytes * (gpu_memory_share() if isinstance(chip, Gpu) else 1))
+
+
 def peak_flops(devices: Sequence[Device], dtype: jnp.dtype) -> float | None:
-    peak = PEAK_TFLOPS.get(devices[0].device_kind)
-    return peak * 1e12 * len(devices) if peak and dtype == jnp.bfloat16 else None
+    chip = BY_KIND.get(devices[0].device_kind)
+    return chip.tflops * 1e12 * len(devices) if chip and dtype == jnp.bfloat16 else None
 
 
 def nvidia_generation(device: Device) -> float:
@@ -93,6 +79,16 @@ def as_if_on(hosts: int, local: Sequence[Device]) -> list[Device]:
     facts = ("platform", "device_kind", "compute_capability")
     like = {name: getattr(local[0], name, "") for name in facts}
     return [SimpleNamespace(process_index=host, **like) for host in range(hosts) for _ in local]
+
+
+def stand_ins(hardware: Hardware) -> list[Device]:
+    """For the devices of hardware that is not attached."""
+    like = SimpleNamespace(
+        platform=hardware.platform,
+        device_kind=hardware.chip.kind,
+        compute_capability=getattr(hardware.chip, "capability", ""),
+    )
+    return as_if_on(hardware.hosts, [like] * hardware.devices_a_host)
 
 
 def make_deterministic() -> None:

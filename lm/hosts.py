@@ -6,8 +6,6 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from glob import glob
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +14,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
+from lm import slurm
 from lm.errors import UserError, log
 from lm.files import digest
+from lm.machine import may_be_in_tpu_pod
 
 
 def connect(
@@ -26,19 +26,23 @@ def connect(
     """Joins the hosts that are named, or else a Slurm job's or TPU pod's, before JAX computes."""
     if hosts == 1 and coordinator is None:
         return
-    options = _given(coordinator, hosts, host_id) or _slurm_options()
-    if jax.distributed.is_initialized() or (options is None and not _is_tpu_pod()):
+    options = _given(coordinator, hosts, host_id)
+    if jax.distributed.is_initialized():
+        return
+    if not options and slurm.has_peers():
+        options = {"local_device_ids": slurm.own_gpus()}
+    if not options and not may_be_in_tpu_pod():
         return
     log.info("Waiting for the other hosts.")
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     try:
         jax.distributed.initialize(
-            **(options or {}),
+            **options,
             heartbeat_timeout_seconds=heartbeat_seconds,
             shutdown_timeout_seconds=heartbeat_seconds,
         )
     except (RuntimeError, ValueError) as error:
-        if options is None and jax.process_count() == 1:  # a lone TPU host that has computed
+        if not options and jax.process_count() == 1:  # a lone TPU host that has computed
             return
         raise UserError(f"Could not join the other hosts: {error}") from None
 
@@ -68,25 +72,6 @@ def _is_address(host: str) -> bool:
         return bool(host == "localhost" or ipaddress.ip_address(host))
     except ValueError:
         return False
-
-
-def _slurm_options() -> dict[str, Any] | None:
-    """Only `srun` sets these. A batch script that runs one Python has no others to wait for."""
-    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
-    if tasks in ("", "1"):
-        return None
-    gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if gpus and tasks == os.environ.get("SLURM_STEP_NUM_NODES"):  # JAX would take one GPU a task.
-        return {"local_device_ids": list(range(len(gpus.split(","))))}
-    return {}
-
-
-def _is_tpu_pod() -> bool:
-    if os.environ.get("JAX_PLATFORMS") == "cpu" or not find_spec("libtpu"):
-        return False
-    if "TPU_WORKER_HOSTNAMES" in os.environ:
-        return "," in os.environ["TPU_WORKER_HOSTNAMES"]
-    return bool(glob("/dev/accel[0-9]*") or glob("/dev/vfio/[0-9]*"))
 
 
 def is_first() -> bool:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lm.files import cache_folder
+from lm.machine import has_accelerator
 
 COMPILED_BYTES = 1 << 30  # Beyond this, JAX removes those unused for longest.
 HUGE_HEAP_BYTES = 32 << 30
@@ -18,9 +19,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 def tune_process(*, cache: bool = True) -> None:
     """Makes this process as fast as the commands are. Call it first, before anything computes.
 
-    It keeps freed memory for reuse, and unless `cache` is false, compiled programs on disk.
+    On a CPU it keeps freed memory for reuse. Unless `cache` is false, it keeps compiled programs
+    on disk.
     """
-    if libc := glibc():
+    # An accelerator has its own memory, and its host's many threads would queue for one arena.
+    if not has_accelerator() and (libc := glibc()):
         _keep_freed_memory(libc)
         _use_huge_pages(libc)
     if cache and "JAX_COMPILATION_CACHE_DIR" not in os.environ:

@@ -68,6 +68,8 @@ def logits(config, parameters, ids, maps=None):
         return linear(gelu, f"{name}.down")
 
     x = p["tokens.embedding"][list(ids)]
+    if config.embedding_norm:
+        x = norm(x, "embedding_norm", "rms")
     if config.scale_embeddings:
         x = x * np.sqrt(x.shape[1])
     if config.positions == "learned":

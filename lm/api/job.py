@@ -2,18 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lm.api.corpus import prepare_corpus
-from lm.config import Config, dotted
+from lm.config import Config, Request, dotted
 from lm.data.sources import short_name
 from lm.data.store import Store
-from lm.errors import UserError, log
-from lm.presets import earlier_releases, keys_in_own_file, load_config, presets
+from lm.errors import UserError
+from lm.presets import load_config, presets, request_for
 from lm.storage.models import StoredModel, find_model
 from lm.storage.run import RunFolder
 from lm.tokenizer.core import Tokenizer, UnknownCharacters
@@ -26,6 +25,7 @@ Sources = str | Path | Sequence[str | Path]
 @dataclass(frozen=True)
 class Job:
     config: Config
+    request: Request
     run: RunFolder
     origin: StoredModel | None  # the model to start from, unless the run has started already
     tokenizer: Tokenizer | None  # if the run or that model has settled it
@@ -64,31 +64,22 @@ def settle(
     run = RunFolder(Path(out or default).expanduser())
     run.check_writable()
 
-    own_keys = {*asked, *keys_in_own_file(preset)}
+    request = request_for(preset, asked)
     if steps := run.steps():
         before = run.read()[0]
         if config.train.init != before.train.init:
             was, now = (c.train.init or "none" for c in (before, config))
             raise resume.refusal(run.path, f"train.init was {was} and is now {now}")
-        editions = [config, *_earlier_editions(preset, asked)]
         if config.train.init:
-            editions = [finetune.adopt_shape(each, before.model, own_keys) for each in editions]
-        config = min(editions, key=lambda each: len(resume.forbidden_changes(before, each)))
-        if config is not editions[0]:
-            log.info("Note: the preset has changed since this run began, which keeps the old one.")
+            config = finetune.adopt_shape(config, before.model, request.keys)
+        config = resume.settings_to_resume(before, run.request(), config, request)
         resume.check_settings(run.path, before, config, steps[-1])
-        return Job(config, run, None, Tokenizer.load(run.path))
+        return Job(config, request, run, None, Tokenizer.load(run.path))
     if config.train.init:
         origin = find_model(config.train.init)
-        config = finetune.adopt_shape(config, origin.config, own_keys)
-        return Job(config, run, origin, origin.tokenizer)
-    return Job(config, run, None, None)
-
-
-def _earlier_editions(preset: str | Path, asked: Mapping[str, Any]) -> Iterator[Config]:
-    for release in earlier_releases():
-        with suppress(UserError):  # These overrides may suit only today's.
-            yield load_config(preset, asked, release)
+        config = finetune.adopt_shape(config, origin.config, request.keys)
+        return Job(config, request, run, origin, origin.tokenizer)
+    return Job(config, request, run, None, None)
 
 
 def corpus_for(job: Job) -> Store:

@@ -1,4 +1,4 @@
-"""`lm.train` and `lm.plan`: from settings and text to a run folder."""
+"""`lm.train`: from settings and text to a run folder."""
 
 import logging
 import math
@@ -9,24 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from lm import hosts as cluster
-from lm import hub
 from lm.api.inspections import check_tasks, inspections
 from lm.api.job import Job, Sources, corpus_for, settle, with_vocabulary
 from lm.api.model import Model, load
 from lm.config import Config
 from lm.data.batches import TrainingBatches
-from lm.data.estimate import CorpusSize, estimate_corpus
+from lm.data.estimate import CorpusSize
 from lm.data.store import Store
-from lm.devices import as_if_on, local_devices, make_deterministic, memory_bytes
+from lm.devices import local_devices, make_deterministic, memory_bytes
 from lm.errors import UserError, log
 from lm.files import locked
+from lm.machine import claim_gpu_memory, use_own_tpus_only
+from lm.progress import ProgressBar
 from lm.training import finetune, resume
 from lm.training import plan as planning
-from lm.training.layout import Layout, choose_layout
+from lm.training.fitting import build_parallel, compile_step, counted_bytes, fit_to_compiler
+from lm.training.layout import Layout, choose_layout, fits
 from lm.training.loop import SHARED_DISK, Trainer
-from lm.training.mesh import Meshed
 from lm.training.monitor import Monitor
-from lm.training.pmap import Pmap
+from lm.training.parallel import Parallel, TokenBytes
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,9 @@ def train(
     config, run = job.config, job.run
     if config.train.deterministic:
         make_deterministic()
+    claim_gpu_memory()
+    if hosts == 1:
+        use_own_tpus_only()
     cluster.connect(coordinator, hosts, host_id, config.parallel.heartbeat_seconds)
     local = local_devices(devices)
     everywhere = cluster.all_devices(local)
@@ -99,37 +103,6 @@ def train(
         return _train(config, layout, store, job, batches, last_step)
 
 
-def plan(
-    preset: str | Path | None = None,
-    *,
-    data: Sources | None = None,
-    out: str | Path | None = None,
-    init: str | Path | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    devices: int | None = None,
-    hosts: int | None = None,
-) -> str:
-    """What `train` would do on this host, or on `hosts` like it.
-
-    No model is allocated, and nothing is downloaded or written.
-    """
-    if hosts is not None and hosts < 1:
-        raise UserError(f"--hosts must be at least 1, not {hosts}.")
-    with hub.no_downloads():
-        job = settle(preset, data, out, init, overrides)
-    corpus = estimate_corpus(job.config.data, job.tokenizer)
-    config, local = with_vocabulary(job.config, corpus.vocab_size), local_devices(devices)
-    layout = choose_layout(config, as_if_on(hosts or 1, local), memory_bytes(local))
-    lines = planning.describe_plan(config, layout, corpus, job.run.path)
-    if steps := job.run.steps():
-        lines.append(f"It would resume {job.run.path} at step {steps[-1]}.")
-    try:
-        planning.check_disk(config, job.run.path, len(steps))
-    except UserError as error:
-        lines.append(f"Warning: {error}")
-    return "\n".join(lines)
-
-
 def _train(
     config: Config,
     layout: Layout,
@@ -145,23 +118,25 @@ def _train(
             resume.check_settings(run.path, before, config, saved[-1])
             resume.check_corpus(run.path, old_corpus, store)
         else:
-            run.write(config, tokenizer, corpus)
+            run.write(config, tokenizer, corpus, request=job.request)
         if last_step > max(saved, default=0):
             planning.check_disk(config, run.path, len(saved))
     cluster.wait_for_all()
     is_here = cluster.sees(run.path / "config.json", config.parallel.heartbeat_seconds)
     cluster.agree("whether the run folder exists", is_here, SHARED_DISK)
 
-    parallel = (Meshed if config.parallel.mode == "mesh" else Pmap)(
-        config, layout, tokenizer.token_bytes
-    )
+    if cluster.gather([last_step > max(run.steps(), default=0)]).any():
+        parallel = _compiled_to_fit(config, layout, tokenizer.token_bytes)
+        layout = parallel.layout
+    else:
+        parallel = build_parallel(config, layout, tokenizer.token_bytes)
     initial = finetune.initial_weights(job.origin, config) if job.origin else None
     trainer = Trainer(store, run, parallel, initial)
     del initial  # The devices have their own copy.
     steps = range(trainer.step + 1, 0 if trainer.stopped_early else last_step + 1)
     if steps and cluster.is_first():
         resume.note_new_length(run.read()[0], config)
-        run.write(config, tokenizer, corpus, resume.start_record(trainer.step, layout))
+        run.write(config, tokenizer, corpus, resume.start_record(trainer.step, layout), job.request)
     start = math.inf
     if trainer.stopped_early:
         log.info("%s has stopped early. To go on, raise train.patience, or set it to 0.", run.path)
@@ -186,3 +161,23 @@ def _train(
     if trainer.best and trainer.best.val_loss > start:
         log.warning("Warning: no step beat the model that it started from. Try lower rates.")
     return result
+
+
+def _compiled_to_fit(config: Config, planned: Layout, token_bytes: TokenBytes) -> Parallel:
+    """The estimate chose the micro-batches, and the compiled step has the last word."""
+    tried: list[Parallel] = []
+
+    def count(layout: Layout) -> int | None:
+        tried[:] = [build_parallel(config, layout, token_bytes)]
+        with ProgressBar() as bar:
+            bar.update(0, "compiling")
+            compiled = compile_step(tried[0])
+        kilobytes = cluster.gather([counted_bytes(compiled) >> 10 if compiled else -1])
+        return int(kilobytes.max()) << 10 if kilobytes.min() >= 0 else None
+
+    layout = fit_to_compiler(config, planned, count)
+    if layout.platform != "cpu" or layout.pieces != planned.pieces:
+        log.info("%s", planning.describe_memory(config, layout))
+    if not fits(config, layout):
+        log.warning("Warning: %s", planning.memory_advice(config, layout))
+    return tried[0]

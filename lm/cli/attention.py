@@ -9,6 +9,7 @@ from typer import Argument, Option
 from lm.cli import reading
 from lm.cli.process import show, typed_text
 from lm.errors import log, some
+from lm.machine import use_own_tpus_only
 from lm.tuning import tune_process
 
 
@@ -26,6 +27,7 @@ def attention(
     precision: reading.Precision = "float32",
 ) -> None:
     """Draw what each head attends to, with each token's surprise and top predictions."""
+    use_own_tpus_only()
     tune_process()
     from lm.api import attention as looking
     from lm.data.prompts import read_whole

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from lm.cli import reading
 from lm.cli.process import show
+from lm.machine import use_own_tpus_only
 
 
 def export(
@@ -18,6 +19,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a model in Hugging Face's format, for Transformers, vLLM and the hub."""
+    use_own_tpus_only()
     from lm.api import export as exporting
 
     written = exporting.export(model, folder, results=results)

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from lm.cli import reading
 from lm.cli.process import harmless, show, typed_text
 from lm.errors import UserError, log
+from lm.machine import use_own_tpus_only
 from lm.tuning import tune_process
 
 if TYPE_CHECKING:
@@ -83,6 +84,7 @@ def sample(
         raise UserError("Give only one of PROMPT, --prompts and --interactive.")
     if passage is not None and passage_file is not None:
         raise UserError("Give --passage or --passage-file, not both.")
+    use_own_tpus_only()
     tune_process()
     from lm.api.model import check_options, load
     from lm.data.prompts import read_prompts, read_whole

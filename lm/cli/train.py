@@ -1,13 +1,15 @@
 """`lm train`."""
 
+import json
 import re
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from lm.cli import reading
 from lm.cli.process import command_line, show, typed_text
 from lm.errors import UserError, log
+from lm.machine import use_own_tpus_only
 from lm.tuning import tune_process
 
 if TYPE_CHECKING:
@@ -43,6 +45,24 @@ def train(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the plan; download, allocate and write nothing.")
     ] = False,
+    hardware: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Plan for hardware such as h100x8, rtx4090x2 or v5e-8."),
+    ] = None,
+    compile_step: Annotated[
+        bool, Option("--compile", help="In a plan, compile the step and give its memory.")
+    ] = False,
+    save_hlo: Annotated[
+        str | None, Option(metavar="FILE", help="--compile, and keep the optimized program.")
+    ] = None,
+    price: Annotated[
+        float | None, Option(metavar="USD", help="In a plan, what all the hardware costs an hour.")
+    ] = None,
+    mfu: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="In a plan, the share of peak speed to expect: 0.4."),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
     profile: Annotated[
         bool, Option("--profile", help="Record a profiler trace of a few steps.")
     ] = False,
@@ -94,18 +114,34 @@ def train(
         skip_broken=skip_broken,
     )
     overrides |= {"log.profile": "true"} if profile else {}
+    preset = presets[0] if presets else None
+    for_plan: dict[str, Any] = {
+        "hardware": hardware,
+        "compile": compile_step or None,
+        "save_hlo": save_hlo,
+        "price": price,
+        "mfu": mfu,
+    }
+    for_plan = {name: value for name, value in for_plan.items() if value is not None}
+    if (for_plan or as_json) and not dry_run:
+        flag = next(iter(for_plan), "json").replace("_", "-")
+        raise UserError(f"--{flag} is for a plan. Add --dry-run, or to train here, leave it out.")
     tune_process(cache=not dry_run)
+    if dry_run:
+        use_own_tpus_only()
+        from lm.api.planning import plan
+
+        planned = plan(
+            preset, out=out, init=init, overrides=overrides, devices=devices, hosts=hosts, **for_plan
+        )
+        for line in planned.splitlines() if as_json else ():
+            if line.startswith("Warning"):
+                log.warning("%s", line)
+        show(json.dumps(planned.figures) if as_json else planned)
+        return
     from lm.api import training
     from lm.hosts import is_first, wait_for_all
 
-    preset = presets[0] if presets else None
-    if dry_run:
-        show(
-            training.plan(
-                preset, out=out, init=init, overrides=overrides, devices=devices, hosts=hosts
-            )
-        )
-        return
     run = training.train(
         preset,
         out=out,

@@ -8,6 +8,7 @@ from typer import Argument, Option
 from lm.cli import reading
 from lm.cli.process import show
 from lm.errors import UserError, log
+from lm.machine import use_own_tpus_only
 from lm.tuning import tune_process
 
 _TASKS_HELP = (
@@ -56,6 +57,7 @@ def zeroshot(
     ] = None,
 ) -> None:
     """Measure models on the GPT-2 paper's tasks. The same command again resumes."""
+    use_own_tpus_only()
     tune_process()
     from lm.api.evaluation import evaluate
     from lm.reports.table import format_table

@@ -4,7 +4,7 @@ The batch at a step depends on the tokens, the seed and the step. There is no ta
 so a run resumes at once, on any number of devices or hosts.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
@@ -68,7 +68,7 @@ class TrainingBatches:
             seed,
         )
 
-    def at(self, step: int, rows: range | None = None) -> Batch:
+    def at(self, step: int, rows: Sequence[int] | None = None) -> Batch:
         """The batch of a step, counted from 1, or only the rows that one host needs."""
         chosen = np.array(range(self._batch_size) if rows is None else rows, np.int64)
         epochs, places = np.divmod((step - 1) * self._batch_size + chosen, self.windows)
@@ -77,7 +77,7 @@ class TrainingBatches:
 
 
 def validation_batches(
-    tokens: Tokens, context: int, batch_size: int, most_tokens: int, rows: range | None = None
+    tokens: Tokens, context: int, batch_size: int, most_tokens: int, rows: Sequence[int] | None = None
 ) -> Iterator[Batch]:
     """Scores each token but the first once, or beyond `most_tokens`, evenly spaced windows."""
     total = -(-(len(tokens) - 1) // context)

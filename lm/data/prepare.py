@@ -18,13 +18,18 @@ from lm.data.tokens import Span, Tokens
 from lm.data.walk import exclusion
 from lm.errors import UserError, log
 from lm.files import LOCK_FILE, cache_folder, digest, locked
+from lm.tokenizer.build import is_gpt2, named_tokenizer, names_gpt2
 from lm.tokenizer.core import Tokenizer
 
 RECIPE_VERSION = 1  # Part of each key: raise it if the same input would give other tokens.
 
 
 def prepare(config: DataConfig, tokenizer: Tokenizer | None, out: Path | None = None) -> Store:
-    """With no `tokenizer`, a store's own is used, or else `config.tokenizer` is learned."""
+    """`tokenizer`, if given, stands in for the one that `config` names."""
+    if tokenizer is None and not (
+        vocabulary.is_learned(config.tokenizer) or names_gpt2(config.tokenizer)
+    ):
+        tokenizer = named_tokenizer(config.tokenizer)  # A bad name is refused before any reading.
     check_encoding(config.encoding)
     if vocabulary.is_learned(config.tokenizer) and config.tokenizer != "char":
         vocabulary.bpe_size(config.tokenizer)
@@ -44,8 +49,8 @@ def prepare(config: DataConfig, tokenizer: Tokenizer | None, out: Path | None = 
     tokenizer = _settle_tokenizer(tokenizer, training, held_out, config, content)
 
     only_a_store = len(training.content) == len(training.stores) == 1 and not held_out.content
-    if only_a_store and out is None and config.max_tokens is None:
-        return training.stores[0]
+    if only_a_store and out is None and (training.stores[0].validation or not config.max_tokens):
+        return training.stores[0].up_to(config.max_tokens)
     key = digest([content, tokenizer.fingerprint])
     folder = (out or cache_folder("stores") / key[:32]).absolute()
     if any(
@@ -74,10 +79,14 @@ def _settle_tokenizer(
     config: DataConfig,
     content: str,
 ) -> Tokenizer:
-    for store in training.stores + held_out.stores:
-        if tokenizer is None:
-            log.info("A store brings its own tokenizer, so no other is trained.")
-            tokenizer = store.tokenizer
+    stores, wants_gpt2 = training.stores + held_out.stores, names_gpt2(config.tokenizer)
+    if tokenizer is None and wants_gpt2:  # A store's copy serves, since clusters are often offline.
+        held = (store.tokenizer for store in stores if is_gpt2(store.tokenizer))
+        tokenizer = next(held, None) if stores else named_tokenizer(config.tokenizer)
+    elif tokenizer is None and stores:
+        log.info("A store brings its own tokenizer, so no other is trained.")
+        tokenizer = stores[0].tokenizer
+    for store in stores:
         if store.tokenizer != tokenizer:
             raise UserError(
                 f"The store {store.folder} was made with another tokenizer. Use its own "

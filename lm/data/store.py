@@ -1,7 +1,7 @@
 """A token store: shards of ids, their tokenizer, and a manifest that is written last."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,8 @@ from typing import Any
 from lm.data.checksums import remembered, sha256
 from lm.data.summary import Summary
 from lm.data.tokens import Span, Tokens, fingerprint
-from lm.errors import UserError, some
-from lm.files import NewerFormat, read_versioned, write_json
+from lm.errors import UserError, log, some
+from lm.files import NewerFormat, digest, read_versioned, write_json
 from lm.tokenizer.core import Tokenizer
 
 FORMAT_VERSION = 1
@@ -33,6 +33,26 @@ class Store:
     fingerprint: str
     summary: Summary
     sources: Sequence[str] = ()  # as they were named when it was made
+    is_cut: bool = False
+
+    def up_to(self, count: int | None) -> "Store":
+        """With no more training tokens than that. None is read, so their fingerprint is derived."""
+        if count is None or count >= len(self.train):
+            return self
+        return replace(
+            self,
+            train=Tokens(self.train.between(0, count), self.train.vocab_size),
+            fingerprint=digest([self.fingerprint, count]),
+            summary=self.summary.model_copy(update={"reached_max_tokens": True}),
+            is_cut=True,
+        )
+
+    def is_known_as(self, recorded: str | None) -> bool:
+        """Runs of releases 0.1 and 0.2 know a cut store by the hash of its ids."""
+        if recorded == self.fingerprint or not self.is_cut:
+            return recorded == self.fingerprint
+        log.info("Reading the store once, to compare it with the run's corpus.")
+        return recorded == fingerprint(self.train, self.validation)
 
     def describe(self) -> list[str]:
         summary = self.summary

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from lm.config import ModelConfig
 from lm.model.cache import KVCache
-from lm.model.layers import NO_DROPOUT, Dropout, linear
+from lm.model.layers import NO_DROPOUT, Dropout, Norm, linear
 from lm.model.positions import rotate
 from lm.model.similarity import Similarity, scaled_dot, similarity
 
@@ -65,10 +65,7 @@ class Attention(nnx.Module):
         self.output = linear(config.heads * size, width, config, dtype, rngs)
         self.similarity = similarity(config)
         self.query_norm, self.key_norm = (
-            nnx.RMSNorm(size, epsilon=config.norm_eps, dtype=dtype, rngs=rngs)
-            if config.qk_norm
-            else None
-            for _ in range(2)
+            Norm(size, config.norm_eps) if config.qk_norm else None for _ in range(2)
         )
 
     def __call__(
@@ -85,14 +82,15 @@ class Attention(nnx.Module):
         def split_heads(y: Float[Array, "batch*time _"]) -> Float[Array, "batch _ time head_size"]:
             return y.reshape(len(x) // time, time, -1, self.head_size).swapaxes(1, 2)
 
-        queries = split_heads(self.query(x))
-        keys = split_heads(self.key(x))
-        values = split_heads(self.value(x))
-        if self.query_norm is not None and self.key_norm is not None:
-            queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if self.rope_theta is not None:
-            queries = rotate(queries, positions, self.rope_theta)
-            keys = rotate(keys, positions, self.rope_theta)
+        @jax.checkpoint  # The backward pass does this again, which is quicker than storing it.
+        def norm_and_rotate(norm: Norm | None, y: Float[Array, "batch _ time head_size"]) -> Array:
+            y = y if norm is None else norm(y)
+            return y if self.rope_theta is None else rotate(y, positions, self.rope_theta)
+
+        # As one unit, these two add their gradients for x inside the matmul, with no pass to sum.
+        keys, values = jax.jit(lambda *layers: [layer(x) for layer in layers])(self.key, self.value)
+        queries = norm_and_rotate(self.query_norm, split_heads(self.query(x)))
+        keys, values = norm_and_rotate(self.key_norm, split_heads(keys)), split_heads(values)
 
         cache = KVCache(keys, values, time) if cache is None else cache.append(keys, values)
         mixed = attend(queries, cache.keys, cache.values, mask, dropout, self.similarity)

@@ -1,11 +1,13 @@
 """The one decoder stack. The 2017 transformer, GPT-2 and the modern layout are settings of it.
 
-Between blocks, activations are a float32 matrix with a row for each token of the batch: XLA
-multiplies matrices faster than it does stacks of them, and only attention cares about sequences.
+Between blocks, activations are a matrix with a row for each token of the batch: XLA multiplies
+matrices faster than it does stacks of them, and only attention cares about sequences. A block keeps
+that residual stream in the type that it comes in: float32 for inference, `dtype` for training.
 """
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
@@ -13,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from lm.config import ModelConfig
 from lm.model.attention import Attend, Attention, attend, causal_mask
 from lm.model.cache import KVCache
-from lm.model.layers import NO_DROPOUT, Dropout, FeedForward, norm, table
+from lm.model.layers import NO_DROPOUT, Dropout, FeedForward, Norm, norm, normalise, table
 from lm.model.positions import sinusoids
 
 
@@ -22,9 +24,9 @@ class Block(nnx.Module):
 
     def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
         self.norm_first = config.norm_position == "pre"
-        self.attention_norm = norm(config, rngs)
+        self.attention_norm = norm(config)
         self.attention = Attention(config, dtype, rngs)
-        self.feed_forward_norm = norm(config, rngs)
+        self.feed_forward_norm = norm(config)
         self.feed_forward = FeedForward(config, dtype, rngs)
 
     def __call__(
@@ -37,14 +39,14 @@ class Block(nnx.Module):
         attend: Attend = attend,
     ) -> tuple[Float[Array, "batch*time width"], KVCache]:
         if self.norm_first:
-            normed = self.attention_norm(x)
+            normed = normalise(self.attention_norm, x)
             mixed, cache = self.attention(normed, positions, mask, cache, dropout.at(0), attend)
             x = x + dropout.at(1)(mixed)
-            x = x + dropout.at(2)(self.feed_forward(self.feed_forward_norm(x)))
+            x = x + dropout.at(2)(self.feed_forward(normalise(self.feed_forward_norm, x)))
         else:  # "Add & Norm"
             mixed, cache = self.attention(x, positions, mask, cache, dropout.at(0), attend)
-            x = self.attention_norm(x + dropout.at(1)(mixed))
-            x = self.feed_forward_norm(x + dropout.at(2)(self.feed_forward(x)))
+            x = normalise(self.attention_norm, x + dropout.at(1)(mixed))
+            x = normalise(self.feed_forward_norm, x + dropout.at(2)(self.feed_forward(x)))
         return x, cache
 
 
@@ -58,15 +60,20 @@ class Decoder(nnx.Module):
 
         learned = config.positions == "learned"
         self.tokens = table(config.vocab_size, config.token_width, rngs)
+        self.embedding_norm = (
+            Norm(config.token_width, config.norm_eps) if config.embedding_norm else None
+        )
         self.positions = table(config.context, config.width, rngs) if learned else None
         self.blocks = nnx.List([Block(config, dtype, rngs) for _ in range(config.layers)])
-        self.final_norm = norm(config, rngs) if config.norm_position == "pre" else None
+        self.final_norm = norm(config) if config.norm_position == "pre" else None
         self.head = None if config.tied_head else table(config.vocab_size, config.width, rngs)
 
     def embed(
         self, ids: Int[Array, "batch time"], positions: Int[Array, "#batch time"]
     ) -> Float[Array, "batch*time width"]:
         config, x = self.config, self.tokens(ids)
+        if self.embedding_norm is not None:
+            x = self.embedding_norm(x)
         if config.scale_embeddings:
             x = x * config.token_width**0.5
         if self.positions is not None:
@@ -83,27 +90,39 @@ class Decoder(nnx.Module):
         ids: Int[Array, "batch time"],
         dropout: Dropout = NO_DROPOUT,
         run_block: Callable[..., tuple[Array, KVCache]] = Block.__call__,
+        scan: bool = False,
     ) -> Float[Array, "batch*time width"]:
-        """Embeds, then runs every block. Training wraps `run_block` to save time and memory."""
+        """Embeds, then runs every block. Training wraps `run_block` to save time and memory.
+
+        With `scan`, the blocks run as a loop over their stacked weights, so one is compiled for all.
+        """
         time = ids.shape[1]
         positions, mask = jnp.arange(time)[None], causal_mask(time)
-        x = dropout.at(0)(self.embed(ids, positions))
-        for depth, block in enumerate(self.blocks, start=1):
-            x, _ = run_block(block, x, positions, mask, dropout=dropout.at(depth))
+        x = dropout.at(0)(self.embed(ids, positions)).astype(self.dtype)
+
+        def layer(x: Array, numbered: tuple[int | Array, Block]) -> tuple[Array, None]:
+            depth, block = numbered
+            return run_block(block, x, positions, mask, dropout=dropout.at(depth))[0], None
+
+        if scan:
+            stacked = jax.tree.map(lambda *weights: jnp.stack(weights), *self.blocks)
+            return jax.lax.scan(layer, x, (jnp.arange(len(self.blocks)) + 1, stacked))[0]
+        for numbered in enumerate(self.blocks, start=1):
+            x, _ = layer(x, numbered)
         return x
 
     @property
     def output_table(self) -> Float[Array, "vocab table_width"]:
-        return (self.tokens if self.head is None else self.head).embedding[...].astype(self.dtype)
+        return (self.tokens if self.head is None else self.head).embedding[...]
 
     def read_out(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens table_width"]:
         """What meets the output table. A tied one has no columns for concatenated positions."""
-        x = x if self.final_norm is None else self.final_norm(x)
+        x = x if self.final_norm is None else normalise(self.final_norm, x)
         return x[:, : self.output_table.shape[1]].astype(self.dtype)
 
     def unembed(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens vocab"]:
-        x = self.read_out(x)
-        return jnp.einsum("tw,vw->tv", x, self.output_table, preferred_element_type=jnp.float32)
+        x, table = self.read_out(x), self.output_table.astype(self.dtype)
+        return jnp.einsum("tw,vw->tv", x, table, preferred_element_type=jnp.float32)
 
     def __call__(
         self, ids: Int[Array, "batch time"], dropout: Dropout = NO_DROPOUT

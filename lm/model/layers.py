@@ -32,17 +32,34 @@ def table(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
     return nnx.Embed(rows, width, embedding_init=EMPTY, rngs=rngs)
 
 
-def norm(config: ModelConfig, rngs: nnx.Rngs) -> nnx.LayerNorm | nnx.RMSNorm:
-    if config.norm == "rms":
-        return nnx.RMSNorm(config.width, epsilon=config.norm_eps, rngs=rngs)
-    # The fast variance, E[x^2] - E[x]^2, loses digits on GPT-2's few very large activations.
-    return nnx.LayerNorm(
-        config.width,
-        epsilon=config.norm_eps,
-        use_bias=config.bias,
-        use_fast_variance=False,
-        rngs=rngs,
-    )
+class Norm(nnx.Module):
+    """RMSNorm, x / sqrt(mean(x^2)) times a gain; or LayerNorm, which first subtracts the mean.
+
+    The statistics are float32, whatever the type of x and of the result.
+    """
+
+    def __init__(self, width: int, epsilon: float, *, centre: bool = False, bias: bool = False):
+        self.epsilon, self.centre = epsilon, centre
+        self.scale = nnx.Param(jnp.ones(width))
+        self.bias = nnx.Param(jnp.zeros(width)) if bias else None
+
+    def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
+        y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        if self.centre:  # E[x^2] - E[x]^2 would lose digits on GPT-2's few very large activations.
+            y = y - y.mean(axis=-1, keepdims=True)
+        y = y * jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.epsilon)
+        y = y * self.scale[...]
+        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+
+
+def normalise(norm: Norm, x: Float[Array, "tokens width"]) -> Float[Array, "tokens width"]:
+    """Keeps only x for the backward pass, which is quicker than keeping the float32 steps."""
+    return jax.checkpoint(Norm.__call__)(norm, x)  # type: ignore[no-any-return]
+
+
+def norm(config: ModelConfig) -> Norm:
+    is_layer = config.norm == "layer"
+    return Norm(config.width, config.norm_eps, centre=is_layer, bias=is_layer and config.bias)
 
 
 class FeedForward(nnx.Module):
@@ -57,9 +74,13 @@ class FeedForward(nnx.Module):
         self.down = linear(hidden, width, config, dtype, rngs)
 
     def __call__(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens width"]:
-        if self.gate is None:
-            return self.down(self.activation(self.up(x)))
-        return self.down(self.activation(self.gate(x)) * self.up(x))
+        # Only the activation's inputs are kept for the backward pass, which computes it again. On
+        # a GPU that is quicker than storing its parts, and lets GELU run inside the matmul.
+        inputs = [self.up(x)] if self.gate is None else [self.gate(x), self.up(x)]
+        return self.down(jax.checkpoint(self._activate)(*inputs))
+
+    def _activate(self, x: Float[Array, "tokens hidden"], gated: Array | float = 1.0) -> Array:
+        return self.activation(x) * gated
 
 
 @partial(jax.tree_util.register_dataclass, data_fields=["keys"], meta_fields=["rate"])

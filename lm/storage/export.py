@@ -56,7 +56,7 @@ def write_export(
     unfinished = folder.with_name(f".{folder.name}.unfinished-{uuid.uuid4().hex[:6]}")
     unfinished.mkdir(parents=True)
     try:
-        _write(config, parameters, tokenizer, unfinished)
+        _write(*_fold_embedding_norm(config, parameters), tokenizer, unfinished)
         write_text(unfinished / "README.md", card)
         _check(config, parameters, tokenizer, unfinished)
         if folder.exists():  # It may be someone's working folder, or a mount, so it stays.
@@ -66,6 +66,20 @@ def write_export(
             unfinished.rename(folder)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _fold_embedding_norm(config: ModelConfig, parameters: Arrays) -> tuple[ModelConfig, Arrays]:
+    """No stock model has that norm, but it acts on each row alone, so the table can hold it."""
+    if not config.embedding_norm:
+        return config, parameters
+    table = parameters["tokens.embedding"]
+    lengths = np.sqrt(np.square(table).mean(axis=1, keepdims=True) + config.norm_eps)
+    folded = {
+        "head.embedding": table,  # where the head was tied
+        **parameters,
+        "tokens.embedding": table / lengths * parameters["embedding_norm.scale"],
+    }
+    return config.model_copy(update={"embedding_norm": False, "tied_head": False}), folded
 
 
 def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lm.config import Config, dotted
+from lm.config import Config, Request, dotted
 from lm.errors import UserError, log
 from lm.files import read_versioned, write_json
 from lm.storage.checkpoints import Arrays, DamagedCheckpoint, load_checkpoint, save_checkpoint
@@ -58,6 +58,7 @@ class RunFolder:
         tokenizer: Tokenizer,
         corpus: Mapping[str, Any],
         start: Mapping[str, Any] | None = None,
+        request: Request | None = None,
     ) -> None:
         """`start` says where and how training goes on from a step, and joins the earlier ones."""
         starts = self.starts() if self.steps() else []
@@ -65,7 +66,13 @@ class RunFolder:
             starts = [*(old for old in starts if old["step"] < start["step"]), dict(start)]
         tokenizer.save(self.path)
         record = {"format_version": FORMAT_VERSION, **config.model_dump(), "corpus": corpus}
-        write_json(self.path / "config.json", record | {"starts": starts})
+        record |= {"starts": starts, "request": request and request._asdict()}
+        write_json(self.path / "config.json", record)
+
+    def request(self) -> Request | None:
+        """Runs of releases 0.1 and 0.2 have none."""
+        found = read_versioned(self.path / "config.json", FORMAT_VERSION).get("request")
+        return Request(found.get("preset"), tuple(found.get("keys", ()))) if found else None
 
     def starts(self) -> list[dict[str, Any]]:
         return list(read_versioned(self.path / "config.json", FORMAT_VERSION).get("starts", []))

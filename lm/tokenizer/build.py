@@ -36,6 +36,15 @@ def named_tokenizer(name: str) -> Tokenizer:
     return hub_tokenizer(name)
 
 
+def names_gpt2(name: str) -> bool:
+    return name in GPT2_FAMILY and not Path(name).exists()
+
+
+def is_gpt2(tokenizer: Tokenizer) -> bool:
+    """A BPE of that size that was trained on other text would number its tokens otherwise."""
+    return tokenizer.vocab_size == GPT2_VOCAB_SIZE and tokenizer.tokens[15_496] == b"Hello"
+
+
 def hub_tokenizer(name: str) -> Tokenizer:
     two_files = ["vocab.json", "merges.txt"]
     if name in GPT2_FAMILY:  # Their files are known, so nothing more is fetched or checked.

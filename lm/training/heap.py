@@ -12,8 +12,8 @@ _SIZES = Path("/proc/self/statm")
 class HeapWatch:
     """Gives free pages back, but only when the process has grown: taking them again is slow."""
 
-    def __init__(self) -> None:
-        self._libc = glibc() if _SIZES.exists() else None
+    def __init__(self, platform: str = "cpu") -> None:
+        self._libc = glibc() if platform == "cpu" and _SIZES.exists() else None
         self._settled: int | None = 0  # so that the first check trims what compiling left
         if self._libc:
             self._libc.malloc_trim(0)  # Placing the state has left holes.

@@ -72,7 +72,8 @@ def _obstacle(name: str, config: Config, device: Device, dtype: jnp.dtype) -> st
     head_size, length = config.model.head_width, config.sequence_length
     if name == "splash":
         needs = {
-            "a TPU": device.platform == "tpu",
+            "a TPU, v4 or later": device.platform == "tpu"
+            and not device.device_kind.startswith(("TPU v2", "TPU v3")),
             f"sequences of a multiple of {SPLASH_BLOCK} tokens": length % SPLASH_BLOCK == 0,
             "a head size that is a multiple of 64": head_size % 64 == 0,
         }

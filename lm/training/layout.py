@@ -1,5 +1,6 @@
 """How a step is laid out: on which devices, in how many pieces, and with which fast paths."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,13 +9,16 @@ import jax.numpy as jnp
 from lm.config import Config
 from lm.devices import Device, compute_dtype
 from lm.errors import UserError
-from lm.model.parameters import count_matrix_parameters, count_parameters
+from lm.model.parameters import count_matrix_parameters
 from lm.training.kernels import choose_attention
+from lm.training.memory import memory_needed
 
 VOCABULARY_TILE = 128  # Accelerators multiply fastest in whole tiles.
 MOST_LOGITS = {"cpu": 1 << 25}
 MOST_LOGITS_ELSEWHERE = 1 << 28
 USABLE_MEMORY = 0.9
+MOST_UNROLLED_LAYERS = 24
+TOKENS_IN_UNKNOWN_MEMORY = 4096  # a micro-batch that even a small card holds
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,20 @@ class Layout:
     attention_reason: str
     padded_ids: int
     capacity: int | None  # bytes of memory a device
+    scan: bool = False
     remat: bool = False
     microbatches: int = 1
     rows: int = 1  # sequences in one device's micro-batch
     loss_chunks: int = 1
+    compiled_bytes: int | None = None  # a device's memory by the compiler's count, once it is known
+
+    @property
+    def platform(self) -> str:
+        return str(self.devices[0].platform)
+
+    @property
+    def pieces(self) -> str:
+        return f"{self.microbatches} x {self.rows} sequences" + ", rematerialised" * self.remat
 
     @property
     def hosts(self) -> int:
@@ -46,7 +60,7 @@ def choose_layout(config: Config, devices: Sequence[Device], capacity: int | Non
     """The fewest micro-batches that fit in memory; rematerialised only if one sequence does not."""
     train, device = config.train, devices[0]
     dtype = compute_dtype(train.precision, device)
-    tile = config.parallel.tensor if device.platform == "cpu" else VOCABULARY_TILE
+    tile = 1 if device.platform == "cpu" else VOCABULARY_TILE
     base = Layout(
         devices,
         dtype,
@@ -54,58 +68,58 @@ def choose_layout(config: Config, devices: Sequence[Device], capacity: int | Non
         *choose_attention(config, device, dtype),
         padded_ids=_divide_up(config.model.vocab_size or 0, tile) * tile,
         capacity=int(train.memory_gb * 1e9) if train.memory_gb else capacity,
+        scan=train.scan if train.scan is not None else _scan_pays(config, device),
     )
-    share = _divide_up(train.batch_size, base.shares)
+    layouts = _largest_first(config, base)
+    if base.capacity or base.platform == "cpu":
+        fitting = [layout for layout in layouts if fits(config, layout)]
+    else:
+        most_rows = max(1, TOKENS_IN_UNKNOWN_MEMORY // config.sequence_length)
+        fitting = [layout for layout in layouts if layout.rows <= most_rows] or layouts
+    return _least_padded(fitting) if fitting else layouts[-1]
 
-    def in_pieces(microbatches: int, remat: bool) -> Layout:
-        rows = _divide_up(share, microbatches)
-        chunks = _loss_chunks(config, base, rows)
-        count = _divide_up(share, rows)
-        return replace(base, remat=remat, microbatches=count, rows=rows, loss_chunks=chunks)
 
+def smaller_layout(config: Config, too_large: Layout) -> Layout | None:
+    """The next to try, if the estimate is as far out for it. None if there is no smaller one."""
+    counted = too_large.compiled_bytes or 1.25 * (too_large.capacity or 0)
+    error = max(1, counted / memory_needed(config, too_large))
+    smaller = [
+        layout
+        for layout in _largest_first(config, too_large)
+        if (layout.remat, -layout.rows) > (too_large.remat, -too_large.rows)
+    ]
+    fitting = [layout for layout in smaller if fits(config, layout, error)]
+    return _least_padded(fitting or smaller[-1:]) if smaller else None
+
+
+def fits(config: Config, layout: Layout, error: float = 1) -> bool:
+    needed = layout.compiled_bytes or error * memory_needed(config, layout)
+    return not layout.capacity or needed <= USABLE_MEMORY * layout.capacity
+
+
+def _largest_first(config: Config, base: Layout) -> list[Layout]:
+    """Each way to cut a device's share of the batch that the settings leave open."""
+    train, share = config.train, _divide_up(config.train.batch_size, base.shares)
     counts = [train.microbatches] if train.microbatches else range(1, share + 1)
-    for remat in (False, True) if train.remat is None else (train.remat,):
-        layouts = [in_pieces(count, remat) for count in counts]
-        if fitting := [layout for layout in layouts if fits(config, layout)]:
-            # Slightly smaller pieces are worth it where they need no padding rows.
-            near = [layout for layout in fitting if 2 * layout.rows > fitting[0].rows]
-            return min(near, key=lambda layout: layout.microbatches * layout.rows)
-    return layouts[-1]
+    return [
+        replace(
+            base,
+            remat=remat,
+            microbatches=_divide_up(share, rows),
+            rows=rows,
+            loss_chunks=_loss_chunks(config, base, rows),
+            compiled_bytes=None,
+        )
+        for remat in ((False, True) if train.remat is None else (train.remat,))
+        for rows in dict.fromkeys(_divide_up(share, count) for count in counts)
+    ]
 
 
-def fits(config: Config, layout: Layout) -> bool:
-    return not layout.capacity or memory_needed(config, layout) <= USABLE_MEMORY * layout.capacity
-
-
-def state_bytes(config: Config) -> tuple[int, int]:
-    """Of the parameters, and of the optimizer's averages: two for Adam, one for Muon."""
-    count = count_parameters(config.model)
-    by_muon = count_matrix_parameters(config.model) if config.optimizer.name == "muon" else 0
-    return 4 * count, 4 * (2 * count - by_muon)
-
-
-def memory_needed(config: Config, layout: Layout) -> int:
-    """An estimate of one device's peak, in bytes."""
-    model, length, size = config.model, config.sequence_length, layout.dtype.itemsize
-    parameters, optimizer = state_bytes(config)
-    pieces = layout.fsdp * layout.tensor
-    spread = config.parallel.mode == "pmap" and config.parallel.shard_optimizer
-    # Parameters, their copy in the compute type, and gradients, with their sum over micro-batches.
-    copies = 2 + (size < 4) / 2 + (layout.microbatches > 1)
-    fixed = copies * parameters / pieces + optimizer / (len(layout.devices) if spread else pieces)
-    fixed += 2 * 4 * layout.padded_ids * model.width  # the output table's padded copy and gradient
-
-    # What one block keeps of one token for the backward pass.
-    heads = (model.heads + model.key_heads) * model.head_width
-    inner = size * ((3 + model.qk_norm) * heads + 5 * model.hidden_width)
-    if layout.attention == "plain":
-        inner += model.heads * length * (4 + size) * (2 if model.dropout else 1)
-    if model.similarity == "additive":  # a vector for each pair of tokens, and its gradient
-        inner += 2 * 4 * model.heads * length * model.head_width
-    block = (16 + 2 * size) * model.width + inner / layout.tensor
-    kept = 4 * model.width if layout.remat else block
-    logits = 3 * 4 * layout.padded_ids / layout.tensor / layout.loss_chunks
-    return int(fixed + layout.rows * length * (model.layers * kept + 3 * block + logits))
+def _least_padded(fitting: Sequence[Layout]) -> Layout:
+    """Slightly smaller pieces than the first are worth it where they need no padding rows."""
+    first = fitting[0]
+    near = [each for each in fitting if each.remat == first.remat and 2 * each.rows > first.rows]
+    return min(near, key=lambda layout: layout.microbatches * layout.rows)
 
 
 def flops_a_token(config: Config) -> int:
@@ -119,7 +133,9 @@ def _mesh_sizes(config: Config, devices: int) -> tuple[int, int]:
     parallel, model = config.parallel, config.model
     if parallel.mode == "pmap":
         return 1, 1
-    fsdp, tensor = parallel.fsdp or max(1, devices // parallel.tensor), parallel.tensor
+    # By default, as many devices as can divide the width do. The rest are replicas.
+    tensor = parallel.tensor
+    fsdp = parallel.fsdp or math.gcd(max(1, devices // tensor), model.width)
     if devices % (fsdp * tensor):
         raise UserError(
             f"parallel.fsdp ({fsdp}) times parallel.tensor ({tensor}) must divide the number of "
@@ -134,12 +150,22 @@ def _mesh_sizes(config: Config, devices: int) -> tuple[int, int]:
     return fsdp, tensor
 
 
+def _scan_pays(config: Config, device: Device) -> bool:
+    return bool(device.platform != "cpu" and config.model.layers > MOST_UNROLLED_LAYERS)
+
+
 def _loss_chunks(config: Config, layout: Layout, rows: int) -> int:
-    """The next divisor of the sequence length, so that all chunks have one shape."""
-    length = config.sequence_length
-    most = MOST_LOGITS.get(layout.devices[0].platform, MOST_LOGITS_ELSEWHERE) * layout.tensor
+    """The next divisor of what a device scores of a sequence, so that all chunks have one shape."""
+    length = scored_length(config)
+    most = MOST_LOGITS.get(layout.platform, MOST_LOGITS_ELSEWHERE)
     wanted = config.train.loss_chunks or _divide_up(rows * length * layout.padded_ids, most)
     return next((count for count in range(wanted, length) if length % count == 0), length)
+
+
+def scored_length(config: Config) -> int:
+    """Devices that split a layer divide each sequence's tokens for the loss, if they can."""
+    length, tensor = config.sequence_length, config.parallel.tensor
+    return length if length % tensor else length // tensor
 
 
 def _divide_up(total: int, parts: int) -> int:

@@ -18,14 +18,13 @@ from lm.storage.checkpoints import Arrays
 from lm.storage.run import Best, RunFolder
 from lm.training.heap import HeapWatch
 from lm.training.monitor import Monitor
-from lm.training.parallel import Parallel, Wishes
+from lm.training.parallel import NO_WISHES, Parallel, Wishes
 from lm.training.saver import Saver, diverged
 from lm.training.signals import deferred_signals
 from lm.training.step import StepMetrics
 
 MOST_SKIPS_IN_A_ROW = 10
 SHARED_DISK = "The run folder must be on a disk that all hosts share."
-NO_WISHES = np.zeros(2, np.int32)
 
 
 class Trainer:
@@ -50,7 +49,7 @@ class Trainer:
         """Runs to `last_step`, or stops early, and leaves the step reached saved and validated."""
         layout, settings = self._parallel.layout, self.config.train
         self._monitor = monitor
-        with true_precision(layout.dtype, layout.devices[0].platform):
+        with true_precision(layout.dtype, layout.platform):
             with deferred_signals() as signals:
                 with Saver(self._run, self.config.checkpoint.keep) as self._saver:
                     # A kill may have come just after the save.
@@ -91,8 +90,8 @@ class Trainer:
         parallel, alone = self._parallel, self._parallel.layout.hosts == 1
         steps = range(self.step + 1, 0 if self.stopped_early else last_step + 1)
         prepared = read_ahead(lambda step: parallel.split(batches.at(step, parallel.rows)), steps)
-        ahead = int(parallel.layout.devices[0].platform != "cpu")
-        self._last_save, heap = time.monotonic(), HeapWatch()
+        ahead = int(parallel.layout.platform != "cpu")
+        self._last_save, heap = time.monotonic(), HeapWatch(parallel.layout.platform)
         self._monitor.restart_clock()
         for self.step, batch in zip(steps, prepared, strict=True):
             wishes = NO_WISHES if alone else self._wishes(signals)

@@ -2,24 +2,31 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from lm.config import Config
 from lm.data.batches import Batch
+from lm.errors import log
 from lm.model.attention import Attend
 from lm.model.layers import NO_DROPOUT
+from lm.model.parameters import Parameters
 from lm.model.similarity import scaled_dot
 from lm.training.layout import Layout
+from lm.training.loss import Loss
 from lm.training.optimizer import map_state
-from lm.training.parallel import Parallel, Wishes, parameter_of
-from lm.training.sharing import Sharing
+from lm.training.parallel import NO_WISHES, Parallel, TokenBytes, Wishes, abstract_batch, parameter_of
+from lm.training.sharing import MatrixFunction, Sharing, Stack, SummedLoss, deal_out, in_stacks
 from lm.training.step import Step, StepMetrics, TrainState
+
+Result = TypeVar("Result")
 
 AXES = ("replica", "fsdp", "tensor")
 ROWS = ("replica", "fsdp")
@@ -34,30 +41,73 @@ SPECS = {
 }
 
 
+def spec_of(name: str) -> P:
+    """Of a block's parameter, or of its entry in the optimizer's state."""
+    return SPECS.get(".".join(name.split(".")[-2:]), P())
+
+
+def arrange(layout: Layout) -> Mesh:
+    """Gives the axes that talk most the shortest links, which on a TPU's torus is no reshape."""
+    shape = (layout.shares // layout.fsdp, layout.fsdp, layout.tensor)
+    try:
+        devices = mesh_utils.create_device_mesh(
+            shape, list(layout.devices), allow_split_physical_axes=True
+        )
+    except (AssertionError, RuntimeError, ValueError):  # part of a slice, or several slices
+        log.info("Note: these devices form no one torus, so the mesh takes them host by host.")
+        devices = np.reshape(layout.devices, shape)
+    return Mesh(devices, AXES)
+
+
 class OnMesh(Sharing):
     def __init__(self, mesh: Mesh):
         self._mesh = mesh
 
-    def on_whole(self, function: Callable[[Array], Array], name: str, part: Array) -> Array:
-        return self._hold(function(self._hold(part, P())), P())
+    def map_matrices(self, function: MatrixFunction, parts: Parameters) -> Parameters:
+        def deal(stack: Stack, spec: P) -> Stack:
+            cuts = {"replica": None} | {axis: cut for cut, axis in enumerate(spec)}
+            stacked = P(None, *spec)
+            return self._locally(partial(deal_out, function, cuts=cuts), stacked, stacked)(stack)
 
-    def by_rows(self, x: Float[Array, "tokens _"], *, split_columns: bool = False) -> Array:
-        return self._hold(x, P(ROWS, "tensor" if split_columns else None))
+        return in_stacks(deal, parts, spec_of)
+
+    def by_rows(self, x: Float[Array, "tokens _"]) -> Array:
+        return self._hold(x, P(ROWS))
+
+    def table(self, table: Float[Array, "rows width"]) -> Array:
+        return self._hold(table, P())
+
+    def over_tokens(self, loss: SummedLoss) -> SummedLoss:
+        def everywhere(x: Array, table: Array, targets: Array, scored: Array) -> Loss:
+            divides = x.shape[1] % self._mesh.shape["tensor"] == 0
+            axes, spec = (AXES, P(ROWS, "tensor")) if divides else (ROWS, P(ROWS))
+            each = self._locally(
+                lambda *local: jax.tree.map(jnp.atleast_1d, loss(*local)),
+                (spec, P(), spec, spec),
+                P(axes),
+            )
+            return Loss(*map(jnp.sum, each(x, table, targets, scored)))
+
+        return everywhere
 
     def on_each_device(self, kernel: Attend) -> Attend:
         spec = P(ROWS, "tensor")
 
         def attend(queries: Array, keys: Array, values: Array, mask: Array, *_: object) -> Array:
-            local: Callable[..., Array] = jax.shard_map(
-                lambda q, k, v: kernel(q, k, v, mask, NO_DROPOUT, scaled_dot),
-                mesh=self._mesh,
-                in_specs=spec,
-                out_specs=spec,
-                check_vma=False,
+            local = self._locally(
+                lambda q, k, v: kernel(q, k, v, mask, NO_DROPOUT, scaled_dot), spec, spec
             )
             return local(queries, keys, values)
 
         return attend
+
+    def _locally(
+        self, function: Callable[..., Result], inputs: Any, outputs: P
+    ) -> Callable[..., Result]:
+        """`function` as each device runs it on its own parts."""
+        return jax.shard_map(
+            function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )
 
     def _hold(self, x: Array, spec: P) -> Array:
         held: Array = jax.lax.with_sharding_constraint(x, NamedSharding(self._mesh, spec))
@@ -65,9 +115,9 @@ class OnMesh(Sharing):
 
 
 class Meshed(Parallel):
-    def __init__(self, config: Config, layout: Layout, token_bytes: Int[np.ndarray, " ids"]):
-        super().__init__(config, layout)
-        mesh = Mesh(np.reshape(layout.devices, (-1, layout.fsdp, layout.tensor)), AXES)
+    def __init__(self, config: Config, layout: Layout, token_bytes: TokenBytes):
+        mesh = arrange(layout)
+        super().__init__(config, layout, list(mesh.devices.flat))
         self._on = partial(NamedSharding, mesh)
         self.step = Step(config, layout, token_bytes, OnMesh(mesh))
         parameters: Any = {name: self._sharding(name) for name in self.outline.parameters}
@@ -93,6 +143,14 @@ class Meshed(Parallel):
         everyones = jax.make_array_from_process_local_data(self._on(P(AXES)), each)
         return self.compiled(state, batch, np.int32(step), everyones)  # type: ignore[no-any-return]
 
+    def lower(self) -> jax.stages.Lowered:
+        layout = self.layout
+        rows = (layout.microbatches, layout.shares * layout.rows)
+        batch = abstract_batch(rows, self.config.sequence_length)
+        wishes = np.tile(NO_WISHES, (len(layout.devices), 1))
+        everyones = jax.ShapeDtypeStruct(wishes.shape, wishes.dtype)
+        return self.compiled.lower(self.outline, batch, np.int32(1), everyones)
+
     def split(self, batch: Batch) -> Batch:
         def join_shares(local: np.ndarray) -> Any:
             _, microbatches, rows, *time = local.shape
@@ -110,7 +168,7 @@ class Meshed(Parallel):
             if width % (fsdp * self.layout.tensor) == 0:
                 return self._on(P(None, ("fsdp", "tensor")))
             return self._on(P(None, "fsdp" if width % fsdp == 0 else None))
-        return self._on(SPECS.get(".".join(parameter_of(name).split(".")[-2:]), P()))
+        return self._on(spec_of(name))
 
     def _place(self, state: TrainState) -> TrainState:
         def place(whole: Any, sharding: NamedSharding) -> Array:

@@ -11,8 +11,8 @@ import optax
 from jaxtyping import Array, Float
 
 from lm.config import OptimizerConfig
-from lm.model.parameters import Parameters
-from lm.training.sharing import UNSHARED, Sharing, by_name
+from lm.model.parameters import FLOAT32, Parameters
+from lm.training.sharing import UNSHARED, Sharing
 
 
 def build_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -29,22 +29,28 @@ def build_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
 
 
 def build_optimizer(
-    config: OptimizerConfig, sharing: Sharing = UNSHARED
+    config: OptimizerConfig, sharing: Sharing = UNSHARED, dtype: jnp.dtype = FLOAT32
 ) -> optax.GradientTransformation:
-    """Updates at the peak rates. The step scales them, so the schedule has no state to restore."""
+    """Updates at the peak rates. The step scales them, so the schedule has no state to restore.
+
+    The state is float32. `dtype` is for Muon's matmuls.
+    """
 
     def adam(rate: float, decay: float = 0.0) -> optax.GradientTransformation:
-        return optax.adamw(rate, config.beta1, config.beta2, weight_decay=decay)
+        return optax.adamw(rate, config.beta1, config.beta2, config.epsilon, weight_decay=decay)
+
+    def orthogonalise_all(updates: Parameters, _: object) -> Parameters:
+        ours = {name: u for name, u in updates.items() if not isinstance(u, optax.MaskedNode)}
+        function = jax.vmap(partial(orthogonalise, steps=config.muon_steps))
+        done = sharing.map_matrices(function, optax.tree.cast(ours, dtype))
+        return updates | optax.tree.cast(done, FLOAT32)  # type: ignore[no-any-return]
 
     matrices = adam(config.learning_rate, config.weight_decay)
     if config.name == "muon":
         # In two steps, unlike Optax's: momentum can be kept in parts, but the rest needs a whole.
-        orthogonalise_whole = partial(
-            sharing.on_whole, partial(orthogonalise, steps=config.muon_steps)
-        )
         matrices = optax.chain(
             optax.trace(config.muon_momentum, nesterov=True),
-            optax.stateless(lambda updates, _: by_name(orthogonalise_whole, updates)),
+            optax.stateless(orthogonalise_all),
             optax.add_decayed_weights(config.weight_decay),
             optax.scale_by_learning_rate(config.muon_learning_rate),
         )
@@ -60,18 +66,22 @@ def build_optimizer(
 def orthogonalise(
     update: Float[Array, "inputs outputs"], steps: int
 ) -> Float[Array, "inputs outputs"]:
-    """Muon (Jordan et al. 2024): Newton-Schulz steps bring every singular value near 1."""
-    inputs, outputs = update.shape
+    """Muon (Jordan et al. 2024): Newton-Schulz steps bring every singular value near 1.
+
+    Near is all that it aims for, so bfloat16 matmuls will do. Norms and sums are float32.
+    """
+    (inputs, outputs), dtype = update.shape, update.dtype
     x: Array = update.T if inputs > outputs else update  # so that x x' is the smaller square
-    x = x / (jnp.linalg.norm(x) + 1e-8)
-    identity = jnp.eye(len(x))
+    x = (x / (jnp.linalg.norm(x.astype(FLOAT32)) + 1e-8)).astype(dtype)
+    identity = jnp.eye(len(x), dtype=FLOAT32)
     for step in range(steps):
         square = x @ x.T
         if step == 0 and steps < 5:  # A tighter bound on the largest value is worth about a step.
-            bound = jnp.linalg.norm(square) + 1e-8
-            x, square = x / jnp.sqrt(bound), square / bound
+            bound = jnp.linalg.norm(square.astype(FLOAT32)) + 1e-8
+            x, square = (x / jnp.sqrt(bound)).astype(dtype), (square / bound).astype(dtype)
+        second, fourth = square.astype(FLOAT32), (square @ square).astype(FLOAT32)
         # One product with x, and no sum after it, is a quarter faster on a CPU.
-        x = (3.4445 * identity - 4.775 * square + 2.0315 * (square @ square)) @ x
+        x = (3.4445 * identity - 4.775 * second + 2.0315 * fourth).astype(dtype) @ x
     # An update that widens its input needs more length to move each output as far.
     return x.T if inputs > outputs else x * math.sqrt(outputs / inputs)
 

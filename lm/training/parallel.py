@@ -1,7 +1,7 @@
 """What the loop asks of the devices. `pmap.py` and `mesh.py` are the two ways to do it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jaxtyping import Array, Int
 
 from lm.config import Config
 from lm.data.batches import Batch
+from lm.devices import Device
 from lm.model.initialisation import initial_parameters
 from lm.model.parameters import Parameters, parameter_shapes
 from lm.storage.checkpoints import Arrays
@@ -20,21 +21,21 @@ from lm.training.step import StepMetrics, TrainState
 # What a host asks of all hosts: a signal's number to stop, and 1 to save. The step returns each
 # one's maximum, so hosts agree with no round trip of their own.
 Wishes = Int[np.ndarray, " 2"]
+NO_WISHES = np.zeros(2, np.int32)
+TokenBytes = Int[np.ndarray, " ids"]  # the length of each id's text
 
 
 class Parallel(ABC):
     evaluate: Callable[[Parameters, Batch], tuple[Array, Array, Array]]
 
-    def __init__(self, config: Config, layout: Layout):
+    def __init__(self, config: Config, layout: Layout, devices: Sequence[Device]):
+        """`devices` are the layout's, in the order in which they take the batch's shares."""
         self.config, self.layout = config, layout
-        here = [n for n, d in enumerate(layout.devices) if d.process_index == jax.process_index()]
-        self.local = range(here[0], here[-1] + 1)  # this host's places among the devices
-        self._shares = range(here[0] // layout.tensor, here[-1] // layout.tensor + 1)
-        each = layout.microbatches * layout.rows
-        # The rows of each batch that this host reads.
-        self.rows = range(config.train.batch_size)[self._shares.start * each :][
-            : len(self._shares) * each
-        ]
+        # This host's places among the devices, its shares, and the rows of each batch that it reads.
+        self.local = [n for n, d in enumerate(devices) if d.process_index == jax.process_index()]
+        self._shares = sorted({place // layout.tensor for place in self.local})
+        each, batch = layout.microbatches * layout.rows, range(config.train.batch_size)
+        self.rows = [row for share in self._shares for row in batch[share * each :][:each]]
         shapes = parameter_shapes(config.model).items()
         parameters: Any = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes}
         optimizer = jax.eval_shape(build_optimizer(config.optimizer).init, parameters)
@@ -45,6 +46,10 @@ class Parallel(ABC):
         self, state: TrainState, batch: Batch, step: int, wishes: Wishes
     ) -> tuple[TrainState, StepMetrics, Array]:
         """Donates `state`, and returns before the devices have finished."""
+
+    @abstractmethod
+    def lower(self) -> jax.stages.Lowered:
+        """The step that `train` runs, from shapes alone, so the devices need not be attached."""
 
     @abstractmethod
     def _place(self, state: TrainState) -> TrainState:
@@ -92,6 +97,11 @@ class Parallel(ABC):
             return padded.reshape(*shape, *array.shape[1:])
 
         return Batch(*map(arrange, batch))
+
+
+def abstract_batch(rows: tuple[int, ...], length: int) -> Batch:
+    ids: Any = jax.ShapeDtypeStruct((*rows, length), np.int32)
+    return Batch(ids, ids, ids.update(dtype=bool), ids.update(shape=rows))
 
 
 def parameter_of(name: str) -> str:

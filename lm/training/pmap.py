@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from lm.config import Config
 from lm.data.batches import Batch
 from lm.model.parameters import Parameters
 from lm.training.layout import Layout
 from lm.training.optimizer import map_state
-from lm.training.parallel import Parallel, Wishes, parameter_of
-from lm.training.sharing import UNSHARED, Sharing, Tree
+from lm.training.parallel import NO_WISHES, Parallel, TokenBytes, Wishes, abstract_batch, parameter_of
+from lm.training.sharing import UNSHARED, MatrixFunction, Sharing, Tree, deal_out, in_stacks
 from lm.training.step import Step, StepMetrics, TrainState
 
 AXIS = "devices"
@@ -55,6 +55,11 @@ class AcrossDevices(Sharing):
         squares = partial(optax.tree.norm, squared=True)
         return jnp.sqrt(self.total(squares(cut)) + squares(uncut))
 
+    def map_matrices(self, function: MatrixFunction, parts: Parameters) -> Parameters:
+        return in_stacks(
+            lambda stack, cut: deal_out(function, stack, {AXIS: cut}), parts, self.splits.get
+        )
+
 
 def _leaves(state: TrainState) -> Leaves:
     """Across hosts, pmap hashes its axes, so they and the state must be tuples."""
@@ -66,8 +71,8 @@ def _join(part: Array, axis: int) -> Array:
 
 
 class Pmap(Parallel):
-    def __init__(self, config: Config, layout: Layout, token_bytes: Int[np.ndarray, " ids"]):
-        super().__init__(config, layout)
+    def __init__(self, config: Config, layout: Layout, token_bytes: TokenBytes):
+        super().__init__(config, layout, layout.devices)
         count, splits = len(layout.devices), {}
         for name, leaf in self.outline.parameters.items():
             axes = [axis for axis, size in enumerate(leaf.shape) if size % count == 0]
@@ -103,6 +108,25 @@ class Pmap(Parallel):
         each = np.tile(wishes, (len(self.local), 1))
         leaves, metrics, agreed = self.compiled(_leaves(state), batch, np.int32(step), each)
         return self._state(leaves), metrics, agreed
+
+    def lower(self) -> jax.stages.Lowered:
+        layout, is_one_process = self.layout, jax.process_count() == 1
+        count = len(layout.devices if is_one_process else self.local)
+
+        def parts(name: str, whole: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            if (axis := self._axis(name)) is None:
+                return whole
+            shape = list(whole.shape)
+            shape[axis] //= len(layout.devices)
+            return jax.ShapeDtypeStruct((count, *shape), whole.dtype)
+
+        state = TrainState(self.outline.parameters, map_state(parts, self.outline.optimizer))
+        rows = (count, layout.microbatches, layout.rows)
+        arguments = (_leaves(state), abstract_batch(rows, self.config.sequence_length))
+        if not is_one_process:  # Across hosts, pmap takes only real arrays.
+            arguments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), arguments)
+        wishes = np.tile(NO_WISHES, (count, 1))
+        return self.compiled.lower(*arguments, np.int32(1), wishes)  # type: ignore
 
     def _axis(self, name: str) -> int | None:
         """Along which an entry of the optimizer's state is cut."""

@@ -9,15 +9,21 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from lm.config import Config
+from lm.config import Config, Request
 from lm.data.store import Store, open_store
 from lm.errors import UserError, log
 from lm.training.layout import Layout
 
 _FIXED = (
     *("model.", "optimizer.", "data.tokenizer"),
-    *("train.seed", "train.batch_size", "train.sequence_length"),
+    *("train.seed", "train.batch_size", "train.sequence_length", "train.z_loss"),
 )
+# These belong to the machine or to whoever is watching, so each command decides them anew.
+_OF_THE_COMMAND = (
+    *("parallel.", "log.", "train.microbatches", "train.memory_gb", "train.remat", "train.scan"),
+    *("train.attention", "train.loss_chunks"),
+)
+_SIZES = ("model.layers", "model.width", "model.heads", "model.context")
 
 
 def corpus_record(store: Store) -> dict[str, Any]:
@@ -48,19 +54,35 @@ def start_record(step: int, layout: Layout) -> dict[str, Any]:
     }
 
 
-def forbidden_changes(before: Config, now: Config) -> list[str]:
+def settings_to_resume(
+    stored: Config, began: Request | None, asked: Config, request: Request
+) -> Config:
+    """The run's own, with what the command itself sets. A preset's later changes do not reach it."""
+    old, new, changed = stored.flat(), asked.flat(), _changed_keys(stored, asked)
+    is_same_run = not any(key.startswith(_FIXED) for key in changed)
+    keys = {*request.keys, *(key for key in new if key.startswith(_OF_THE_COMMAND))}
+    if began is None:  # Only the model's size can show that the preset is another.
+        if is_same_run or set(changed) & set(_SIZES):
+            return asked
+    elif began.preset != request.preset:
+        return asked
+    elif is_same_run:  # An override that is left out, such as train.steps, is taken back.
+        keys |= set(began.keys)
+    if kept := [f"{key}={old[key]}" for key in changed if key not in keys]:
+        log.info("Note: the run keeps the settings that it began with: %s.", ", ".join(kept))
+    return stored.changed({key: new[key] for key in keys & new.keys()})
+
+
+def _changed_keys(before: Config, now: Config) -> list[str]:
     old, new = before.flat(), now.flat()
     new["model.vocab_size"] = new["model.vocab_size"] or old["model.vocab_size"]  # not known yet
-    return [
-        f"{key} was {old[key]} and is now {new[key]}"
-        for key in old
-        if key.startswith(_FIXED) and old[key] != new[key]
-    ]
+    return [key for key in old if old[key] != new[key]]
 
 
 def check_settings(folder: Path, before: Config, now: Config, saved_step: int) -> None:
-    if changes := forbidden_changes(before, now):
-        raise refusal(folder, "; ".join(changes))
+    old, new = before.flat(), now.flat()
+    if fixed := [key for key in _changed_keys(before, now) if key.startswith(_FIXED)]:
+        raise refusal(folder, "; ".join(f"{k} was {old[k]} and is now {new[k]}" for k in fixed))
     if now.train.steps < saved_step:
         raise refusal(folder, f"it is at step {saved_step}, beyond train.steps={now.train.steps}")
 
@@ -75,8 +97,10 @@ def note_new_length(before: Config, now: Config) -> None:
 
 
 def check_corpus(folder: Path, before: Mapping[str, Any], store: Store) -> None:
-    now = corpus_record(store)
-    if any(before.get(key) != now[key] for key in now.keys() - {"store", "sources"}):
+    sizes = [before.get(f"{split}_tokens") for split in ("train", "validation")]
+    if sizes != [len(store.train), len(store.validation)] or not store.is_known_as(
+        before.get("fingerprint")
+    ):
         raise corpus_refusal(
             folder,
             before,
@@ -90,7 +114,8 @@ def corpus_refusal(folder: Path, before: Mapping[str, Any], difference: str) -> 
     """One edited note must not strand a run, whose tokens are most likely still in the cache."""
     error, old = refusal(folder, difference), Path(before.get("store", folder))
     with suppress(UserError):
-        if open_store(old).fingerprint == before.get("fingerprint"):
+        store = open_store(old).up_to(before.get("train_tokens"))
+        if store.fingerprint == before.get("fingerprint"):
             return UserError(
                 f"{error} To go on with the old text, give --data {shlex.quote(str(old))}."
             )

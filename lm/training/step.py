@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -18,8 +19,9 @@ from lm.model.layers import NO_DROPOUT, Dropout
 from lm.model.parameters import Parameters, assemble
 from lm.training.kernels import KERNELS
 from lm.training.layout import Layout
-from lm.training.loss import summed_cross_entropy
+from lm.training.loss import Loss, LossSettings, summed_loss
 from lm.training.optimizer import build_optimizer, build_schedule
+from lm.training.precision import working_weights
 from lm.training.sharing import UNSHARED, Sharing, by_name
 
 Share = tuple[Float[Array, ""], Parameters]  # a loss and its gradients
@@ -57,7 +59,7 @@ class Step:
             gradients = optax.tree.scale(jnp.minimum(1, settings.clip_norm / norm), gradients)
 
         old = TrainState(by_name(sharing.part, state.parameters), state.optimizer)
-        updates, optimizer = build_optimizer(settings, sharing).update(
+        updates, optimizer = build_optimizer(settings, sharing, self.layout.dtype).update(
             gradients, old.optimizer, old.parameters
         )
         scale = jnp.asarray(build_schedule(settings, self.config.train.steps)(step - 1))
@@ -74,11 +76,14 @@ class Step:
         tokens = self.sharing.total(batch.scored.sum())
         step_key = jax.random.fold_in(jax.random.key(self.config.train.seed), step)
 
-        @jax.value_and_grad
-        def share_of_loss(parameters: Parameters, micro: Batch) -> Float[Array, ""]:
+        def objective(parameters: Parameters, micro: Batch) -> Loss:
             keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, micro.rows)
-            dropout = Dropout(self.config.model.dropout, keys)
-            return jnp.divide(self._summed_loss(parameters, micro, dropout), tokens)
+            loss = self._summed_loss(parameters, micro, Dropout(self.config.model.dropout, keys))
+            return Loss(loss.objective / tokens, loss.cross_entropy / tokens)
+
+        def share_of_loss(parameters: Parameters, micro: Batch) -> Share:
+            gradients, loss = jax.grad(objective, has_aux=True)(parameters, micro)
+            return loss, gradients
 
         def accumulate(total: Share, micro: Batch) -> tuple[Share, None]:
             return optax.tree.add(total, share_of_loss(parameters, micro)), None
@@ -93,28 +98,28 @@ class Step:
     def evaluate(self, parameters: Parameters, batch: Batch) -> tuple[Array, Array, Array]:
         """The summed loss of the scored tokens, their number, and the bytes that they spell."""
         losses = jax.lax.map(lambda micro: self._summed_loss(parameters, micro, NO_DROPOUT), batch)
-        loss, tokens = self.sharing.total((jnp.sum(losses), jnp.sum(batch.scored)))
+        loss, tokens = self.sharing.total((jnp.sum(losses.cross_entropy), jnp.sum(batch.scored)))
         return loss, tokens, self._text_bytes(batch)
 
     def _text_bytes(self, batch: Batch) -> Int[Array, ""]:
         lengths = jnp.asarray(self.token_bytes)[batch.targets]
         return self.sharing.total(jnp.where(batch.scored, lengths, 0).sum())
 
-    def _summed_loss(
-        self, parameters: Parameters, batch: Batch, dropout: Dropout
-    ) -> Float[Array, ""]:
-        decoder = assemble(self.config.model, parameters, self.layout.dtype)
-        x = decoder.transform(jnp.asarray(batch.inputs), dropout, self._block_runner())
-        x = decoder.read_out(self.sharing.by_rows(x))
-        return summed_cross_entropy(
+    def _summed_loss(self, parameters: Parameters, batch: Batch, dropout: Dropout) -> Loss:
+        layout, sharing = self.layout, self.sharing
+        weights = working_weights(self.config.model, parameters, layout.dtype)
+        tables = {name: sharing.table(w) for name, w in weights.items() if ".embedding" in name}
+        decoder = assemble(self.config.model, weights | tables, layout.dtype)
+        x = decoder.transform(jnp.asarray(batch.inputs), dropout, self._block_runner(), layout.scan)
+        x = decoder.read_out(sharing.by_rows(x))
+        settings = LossSettings(
+            len(self.token_bytes), layout.padded_ids, layout.loss_chunks, self.config.train.z_loss
+        )
+        return sharing.over_tokens(partial(summed_loss, settings))(
             x.reshape(*batch.inputs.shape, -1),
             decoder.output_table,
             jnp.asarray(batch.targets),
             jnp.asarray(batch.scored),
-            real_ids=len(self.token_bytes),
-            padded_ids=self.layout.padded_ids,
-            chunks=self.layout.loss_chunks,
-            sharing=self.sharing,
         )
 
     def _block_runner(self) -> Callable[..., tuple[Array, KVCache]]:

@@ -1,0 +1,46 @@
+"""Muon against AdamW on novels, in a run long enough to tell them apart. Each has its rate tuned."""
+
+import statistics
+import sys
+from functools import partial
+
+from bench.contest import table
+from bench.recipe import ADAMW, CORPUS
+from bench.search import climb
+from bench.workbench import Workbench
+from lm.presets import load_config
+from lm.storage.metrics import read_metrics
+
+PRESET, STEPS = "shakespeare-long", 1500
+# Each one's settings, the rate to tune, and where the search starts.
+OPTIMIZERS = {
+    "Muon": ({"optimizer.name": "muon"}, "optimizer.muon_learning_rate", 0.012),
+    "AdamW": (ADAMW, "optimizer.learning_rate", 0.004),
+}
+
+
+def optimizers(bench: Workbench, rounds: int) -> str:
+    """The rates are chosen on seed 0, so the other seeds are the fair comparison."""
+    common = {
+        "data.sources": str(bench.input(CORPUS)),
+        "data.tokenizer": "bpe:2048",
+        "train.steps": STEPS,
+        "train.final_eval_tokens": 131_072,
+    }
+    tokens, rows = STEPS * load_config(PRESET).tokens_a_step, []
+
+    def train(name: str, seed: int, rate: float) -> float:
+        settings, key, _ = OPTIMIZERS[name]
+        out, changes = bench.folder(), {**common, **settings, key: rate, "train.seed": seed}
+        bench.worker("ours.train", preset=PRESET, overrides=changes, out=out)
+        log = list(read_metrics(out / "metrics.jsonl"))
+        seconds = tokens / statistics.median(row["tokens_per_second"] for row in log)
+        rows.append([name, f"{rate:g}", seed, f"{log[-1]['val_loss']:.3f}", f"{seconds:.0f}"])
+        print(*rows[-1], file=sys.stderr)
+        return float(log[-1]["val_loss"])
+
+    for name, (_, _, start) in OPTIMIZERS.items():
+        losses = climb(partial(train, name, 0), start)
+        for seed in range(1, rounds):
+            train(name, seed, min(losses, key=losses.__getitem__))
+    return table(["", "Rate", "Seed", "Validation loss", "Seconds in steps"], rows)

@@ -1,0 +1,128 @@
+"""`lm.plan`: what a run would do and cost, here or on hardware that is not attached."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from lm import hub
+from lm.api.job import Sources, settle, with_vocabulary
+from lm.config import Config
+from lm.data.estimate import estimate_corpus
+from lm.devices import (
+    as_if_on,
+    chip_memory,
+    local_devices,
+    make_deterministic,
+    memory_bytes,
+    stand_ins,
+)
+from lm.errors import UserError, log
+from lm.files import write_text
+from lm.hardware import Hardware, find_hardware
+from lm.machine import claim_gpu_memory
+from lm.training import plan as planning
+from lm.training.compilers import compile_for
+from lm.training.fitting import build_parallel, compile_step, counted_bytes, fit_to_compiler
+from lm.training.layout import Layout, choose_layout
+
+
+class Plan(str):
+    """The text of a plan."""
+
+    figures: dict[str, Any]
+    """The same as numbers, as `--json` prints them."""
+
+    def __new__(cls, text: str, figures: Mapping[str, Any] | None = None) -> Self:
+        plan = super().__new__(cls, text)
+        plan.figures = dict(figures or {})
+        return plan
+
+
+def plan(
+    preset: str | Path | None = None,
+    *,
+    data: Sources | None = None,
+    out: str | Path | None = None,
+    init: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    devices: int | None = None,
+    hosts: int | None = None,
+    hardware: str | None = None,
+    compile: bool = False,
+    save_hlo: str | Path | None = None,
+    price: float | None = None,
+    mfu: float = planning.USUAL_MFU,
+) -> Plan:
+    """What `train` would do on this host, on `hosts` like it, or on `hardware` such as `h100x8`.
+
+    With `compile`, the memory is the compiler's count, and `save_hlo` keeps the compiled program.
+    `price` is in dollars an hour, for all of the hardware. No model is allocated, and nothing else
+    is downloaded or written.
+    """
+    compile, hlo_file = compile or save_hlo is not None, Path(save_hlo or "").expanduser()
+    _check_numbers(hosts, price, mfu)
+    if hardware is not None and devices is not None:
+        raise UserError("--hardware has its own number of devices. Leave out --devices.")
+    if compile and hardware is None and (hosts or 1) > 1:
+        raise UserError("To compile for several hosts, name them, as in --hardware h100x16.")
+    if save_hlo is not None and (hlo_file.is_dir() or not hlo_file.parent.is_dir()):
+        raise UserError(f"--save-hlo needs a file in a folder that exists, not {save_hlo}.")
+    rented = None if hardware is None else find_hardware(hardware, hosts)
+
+    with hub.no_downloads():
+        job = settle(preset, data, out, init, overrides)
+    corpus = estimate_corpus(job.config.data, job.tokenizer)
+    config = with_vocabulary(job.config, corpus.vocab_size)
+    if rented:
+        layout = choose_layout(config, stand_ins(rented), chip_memory(rented.chip))
+    else:
+        claim_gpu_memory()
+        if config.train.deterministic:
+            make_deterministic()
+        local = local_devices(devices)
+        everywhere = local if compile else as_if_on(hosts or 1, local)
+        layout = choose_layout(config, everywhere, memory_bytes(local))
+    if compile:
+        layout, hlo = _compile(config, layout, rented, corpus.vocab_size, save_hlo is not None)
+        if save_hlo is not None:
+            write_text(hlo_file, hlo)
+
+    lines = planning.describe_plan(config, layout, corpus, job.run.path, mfu, price)
+    if steps := job.run.steps():
+        lines.append(f"It would resume {job.run.path} at step {steps[-1]}.")
+    try:
+        if not rented:  # That has its own disk.
+            planning.check_disk(config, job.run.path, len(steps))
+    except UserError as error:
+        lines.append(f"Warning: {error}")
+    return Plan("\n".join(lines), planning.figures(config, layout, mfu, price))
+
+
+def _check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:
+    if hosts is not None and hosts < 1:
+        raise UserError(f"--hosts must be at least 1, not {hosts}.")
+    if price is not None and not 0 <= price < math.inf:
+        raise UserError(f"--price is in dollars an hour, from 0 up, not {price:g}.")
+    if not 0.001 <= mfu <= 1:
+        raise UserError(f"--mfu is a share of the peak, from 0.001 to 1, such as 0.4, not {mfu:g}.")
+
+
+def _compile(
+    config: Config, layout: Layout, hardware: Hardware | None, ids: int, keep_hlo: bool
+) -> tuple[Layout, str]:
+    hlo = ""
+
+    def count(layout: Layout) -> int | None:
+        nonlocal hlo
+        log.info("Compiling the step for %s.", hardware.name if hardware else "this machine")
+        if hardware:
+            counted, hlo = compile_for(hardware, config, layout, ids, keep_hlo=keep_hlo)
+            return counted
+        compiled = compile_step(build_parallel(config, layout, np.ones(ids, np.int32)))
+        hlo = (compiled and keep_hlo and compiled.as_text()) or ""
+        return compiled and counted_bytes(compiled)
+
+    return fit_to_compiler(config, layout, count), hlo

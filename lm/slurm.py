@@ -1,0 +1,48 @@
+"""What Slurm's variables say of this task: whether it has peers, and which GPUs are its own."""
+
+import os
+import re
+
+from lm.errors import UserError, log, some
+from lm.machine import nvidia_gpus
+
+
+def has_peers() -> bool:
+    """Only `srun` starts any. A batch script that runs one Python has no others to wait for."""
+    if _number("SLURM_STEP_NUM_TASKS", 1) == 1:
+        return False
+    # `srun -n8 --pty bash` counts 8 tasks, but what is typed into that shell runs once.
+    if "SLURM_PTY_PORT" in os.environ and _number("SLURM_TASK_PID", 0) != os.getpid():
+        log.info("Note: this shell is one task of a Slurm step, so the run stays on this host.")
+        return False
+    return True
+
+
+def own_gpus() -> list[int] | None:
+    """Numbered among those that it sees. JAX would take one, by its rank (jax-ml/jax#23452)."""
+    seen, tasks = nvidia_gpus(), _tasks_on_this_node()
+    if not seen:
+        return None
+    if seen in (1, _number("SLURM_GPUS_PER_TASK", 0)) or seen < _number("SLURM_GPUS_ON_NODE", 0):
+        return list(range(seen))  # Slurm has hidden the other tasks' from it.
+    if seen % tasks:
+        raise UserError(
+            f"{tasks} Slurm tasks on this node cannot share its {some(seen, 'GPU')} equally. "
+            "Start one task a node, or one a GPU."
+        )
+    first = _number("SLURM_LOCALID", 0) * seen // tasks
+    return list(range(first, first + seen // tasks))
+
+
+def _tasks_on_this_node() -> int:
+    """Slurm lists them node by node: `2(x3),1` stands for 2, 2, 2, 1."""
+    listed = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    if counts := [int(count) for count, times in listed for _ in range(int(times or 1))]:
+        return counts[min(_number("SLURM_NODEID", 0), len(counts) - 1)]
+    return max(1, _number("SLURM_STEP_NUM_TASKS", 1) // _number("SLURM_STEP_NUM_NODES", 1))
+
+
+def _number(name: str, default: int) -> int:
+    """A count of GPUs may follow their type, as in `h100:4`."""
+    found = re.search(r"\d+$", os.environ.get(name, ""))
+    return int(found[0]) if found else default
