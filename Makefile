@@ -1,12 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?=
+COMPILERS ?= .venv-compilers
+CONDA ?= micromamba
 
 BIN := $(VENV)/bin
 DEMO_RUN := runs/tiny-python
 PIP_INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test test-gpu parity lint format
+.PHONY: demo install compilers test test-gpu test-compile parity lint format
 
 # A stamp for each set of extras, so that pip, which needs the network, runs only after a change.
 demo: $(VENV)/.base
@@ -19,10 +21,17 @@ install: $(VENV)/.pip
 	@touch $(VENV)/.base
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --ignore tests/parity --numprocesses 2 --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --ignore tests/parity --ignore tests/compile --numprocesses 2 --dist worksteal $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/.dev
 	LM_TEST_PLATFORM=cuda $(BIN)/python -m pytest tests/training -m gpu --fail-on-skip $(PYTEST_ARGS)
+
+compilers: $(COMPILERS)/.installed
+
+# With no network. Only a missing libtpu may skip a test, and pytest then says so.
+test-compile: $(VENV)/.dev $(COMPILERS)/.installed
+	LM_COMPILERS=$(abspath $(COMPILERS)) unshare -rn $(BIN)/python -m pytest tests/compile \
+		--numprocesses 2 --dist worksteal $(PYTEST_ARGS)
 
 parity: $(VENV)/.parity
 	$(BIN)/python -m pytest tests/parity $(PYTEST_ARGS)
@@ -51,3 +60,15 @@ $(VENV)/.dev $(VENV)/.parity: $(VENV)/.%: pyproject.toml constraints.txt | $(VEN
 	@echo "Installing the $* extra into $(VENV). This takes a minute or two."
 	$(PIP_INSTALL) ".[$*]"
 	@touch $(VENV)/.base $(VENV)/.dev $@
+
+# With no card, cuDNN's attention compiles only with cuDNN 9.19 and cuda-compat's libcuda.
+$(COMPILERS)/.installed: pyproject.toml constraints.txt
+	@command -v $(CONDA) >/dev/null || { echo "This needs micromamba, or another, as in: make compilers CONDA=conda"; exit 1; }
+	@echo "Installing NVIDIA's and Google's compilers into $(COMPILERS): 4 GB, in a few minutes."
+	test -x $(COMPILERS)/bin/python || $(CONDA) create --yes --quiet --prefix $(abspath $(COMPILERS)) \
+		--override-channels --channel conda-forge python=3.12 pip cuda-compat
+	$(COMPILERS)/bin/python -m pip install --quiet --constraint constraints.txt \
+		--editable ".[cuda13]" "nvidia-cudnn-cu13==9.19.*"
+	$(COMPILERS)/bin/python -m pip install --quiet --constraint constraints.txt "jax[tpu]" \
+		|| echo "pip could not install libtpu, so only GPUs can be compiled for. To try again: make -B compilers"
+	@touch $@

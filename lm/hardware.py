@@ -110,7 +110,9 @@ def _cards(card: str, count: int, hosts: int | None) -> Hardware:
 
 def _slice(generation: str, count: int) -> Hardware:
     chip = TPUS[generation]
-    sizes = [1, *(4 << n for n in range(7))] if chip.dimensions == 2 else [8 << n for n in range(11)]
+    sizes = (
+        [1, *(4 << n for n in range(7))] if chip.dimensions == 2 else [8 << n for n in range(11)]
+    )
     if count not in sizes:
         names = ", ".join(f"{generation}-{size}" for size in sizes)
         raise UserError(f"lm knows no slice {generation}-{count}. Choose from: {names}.")

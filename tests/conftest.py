@@ -26,12 +26,15 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--fail-on-skip", action="store_true", help="A skipped test is a failure.")
+    parser.addoption("--fail-on-skip", action="store_true", help="Only libtpu may be missing.")
 
 
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if session.config.getoption("--fail-on-skip") and reporter.stats.get("skipped"):
+    skipped = [report.longrepr[2] for report in reporter.stats.get("skipped", [])]
+    if session.config.getoption("--fail-on-skip") and set(skipped) - {
+        f"Skipped: {helpers.NO_LIBTPU}"
+    }:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 

@@ -18,6 +18,7 @@ from lm.model.parameters import assemble, parameter_shapes
 from lm.tokenizer.core import byte_tokenizer
 
 ROOT = Path(__file__).parent.parent
+NO_LIBTPU = "pip found no libtpu for the compilers' environment"
 _SIZE = {"layers": 2, "width": 32, "heads": 4, "context": 64, "vocab_size": 257}
 GPT2 = ModelConfig(**_SIZE)
 MODERN = ModelConfig(
@@ -64,12 +65,11 @@ def make_engine(config=MODERN, parameters=None, tokenizer=None, devices=1):
 
 def make_parallel(config, devices=1, ids=257, **layout_changes):
     """The pmap or mesh for a config, on the first few devices."""
+    from lm.training.fitting import build_parallel
     from lm.training.layout import choose_layout
-    from lm.training.mesh import Meshed
-    from lm.training.pmap import Pmap
 
     layout = replace(choose_layout(config, jax.devices()[:devices], None), **layout_changes)
-    return (Meshed if config.parallel.mode == "mesh" else Pmap)(config, layout, np.ones(ids, int))
+    return build_parallel(config, layout, np.ones(ids, int))
 
 
 def random_run(path, model, tokenizer):

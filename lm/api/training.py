@@ -28,6 +28,7 @@ from lm.training.layout import Layout, choose_layout, fits
 from lm.training.loop import SHARED_DISK, Trainer
 from lm.training.monitor import Monitor
 from lm.training.parallel import Parallel, TokenBytes
+from lm.training.step import TrainState
 
 
 @dataclass(frozen=True)
@@ -125,15 +126,14 @@ def _train(
     is_here = cluster.sees(run.path / "config.json", config.parallel.heartbeat_seconds)
     cluster.agree("whether the run folder exists", is_here, SHARED_DISK)
 
-    if cluster.gather([last_step > max(run.steps(), default=0)]).any():
-        parallel = _compiled_to_fit(config, layout, tokenizer.token_bytes)
-        layout = parallel.layout
-    else:
-        parallel = build_parallel(config, layout, tokenizer.token_bytes)
+    parallel = build_parallel(config, layout, tokenizer.token_bytes)
     initial = finetune.initial_weights(job.origin, config) if job.origin else None
     trainer = Trainer(store, run, parallel, initial)
     del initial  # The devices have their own copy.
     steps = range(trainer.step + 1, 0 if trainer.stopped_early else last_step + 1)
+    if steps:
+        trainer.parallel = _compiled_to_fit(parallel, trainer.state, tokenizer.token_bytes)
+        layout = trainer.parallel.layout
     if steps and cluster.is_first():
         resume.note_new_length(run.read()[0], config)
         run.write(config, tokenizer, corpus, resume.start_record(trainer.step, layout), job.request)
@@ -163,15 +163,17 @@ def _train(
     return result
 
 
-def _compiled_to_fit(config: Config, planned: Layout, token_bytes: TokenBytes) -> Parallel:
+def _compiled_to_fit(first: Parallel, state: TrainState, token_bytes: TokenBytes) -> Parallel:
     """The estimate chose the micro-batches, and the compiled step has the last word."""
-    tried: list[Parallel] = []
+    config, planned, parallel = first.config, first.layout, first
 
     def count(layout: Layout) -> int | None:
-        tried[:] = [build_parallel(config, layout, token_bytes)]
+        nonlocal parallel
+        if layout != planned:
+            parallel = build_parallel(config, layout, token_bytes)
         with ProgressBar() as bar:
             bar.update(0, "compiling")
-            compiled = compile_step(tried[0])
+            compiled = compile_step(parallel, state)
         kilobytes = cluster.gather([counted_bytes(compiled) >> 10 if compiled else -1])
         return int(kilobytes.max()) << 10 if kilobytes.min() >= 0 else None
 
@@ -180,4 +182,4 @@ def _compiled_to_fit(config: Config, planned: Layout, token_bytes: TokenBytes) -
         log.info("%s", planning.describe_memory(config, layout))
     if not fits(config, layout):
         log.warning("Warning: %s", planning.memory_advice(config, layout))
-    return tried[0]
+    return parallel

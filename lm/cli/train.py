@@ -132,7 +132,13 @@ def train(
         from lm.api.planning import plan
 
         planned = plan(
-            preset, out=out, init=init, overrides=overrides, devices=devices, hosts=hosts, **for_plan
+            preset,
+            out=out,
+            init=init,
+            overrides=overrides,
+            devices=devices,
+            hosts=hosts,
+            **for_plan,
         )
         for line in planned.splitlines() if as_json else ():
             if line.startswith("Warning"):

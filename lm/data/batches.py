@@ -77,7 +77,11 @@ class TrainingBatches:
 
 
 def validation_batches(
-    tokens: Tokens, context: int, batch_size: int, most_tokens: int, rows: Sequence[int] | None = None
+    tokens: Tokens,
+    context: int,
+    batch_size: int,
+    most_tokens: int,
+    rows: Sequence[int] | None = None,
 ) -> Iterator[Batch]:
     """Scores each token but the first once, or beyond `most_tokens`, evenly spaced windows."""
     total = -(-(len(tokens) - 1) // context)

@@ -94,7 +94,7 @@ class Decoder(nnx.Module):
     ) -> Float[Array, "batch*time width"]:
         """Embeds, then runs every block. Training wraps `run_block` to save time and memory.
 
-        With `scan`, the blocks run as a loop over their stacked weights, so one is compiled for all.
+        With `scan`, one block holds all layers' weights (`stacking.py`), and runs in a loop.
         """
         time = ids.shape[1]
         positions, mask = jnp.arange(time)[None], causal_mask(time)
@@ -105,8 +105,9 @@ class Decoder(nnx.Module):
             return run_block(block, x, positions, mask, dropout=dropout.at(depth))[0], None
 
         if scan:
-            stacked = jax.tree.map(lambda *weights: jnp.stack(weights), *self.blocks)
-            return jax.lax.scan(layer, x, (jnp.arange(len(self.blocks)) + 1, stacked))[0]
+            (stacked,) = self.blocks
+            depths = 1 + jnp.arange(len(stacked.attention_norm.scale))
+            return jax.lax.scan(layer, x, (depths, stacked))[0]
         for numbered in enumerate(self.blocks, start=1):
             x, _ = layer(x, numbered)
         return x

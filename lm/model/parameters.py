@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike
 
 from lm.config import ModelConfig
 from lm.model.decoder import Decoder
+from lm.model.stacking import is_stacked, stacked_name
 
 Parameters = dict[str, Array]  # by dotted name, such as "blocks.0.attention.query.kernel"
 FLOAT32 = jnp.dtype("float32")
@@ -53,7 +54,8 @@ def assemble(
     config: ModelConfig, parameters: Mapping[str, ArrayLike], dtype: jnp.dtype = FLOAT32
 ) -> Decoder:
     """The decoder that has these parameters. Nothing is copied, so it is free under `jit`."""
-    outline = _outline(config, dtype)
-    leaves = [parameters[name] for name in parameters_of(outline)]
+    stacked = any(map(is_stacked, parameters))  # One block then holds all layers' weights.
+    outline = _outline(config.model_copy(update={"layers": 1}) if stacked else config, dtype)
+    leaves = [parameters[stacked_name(n) if stacked else n] for n in parameters_of(outline)]
     decoder: Decoder = jax.tree.unflatten(jax.tree.structure(outline), leaves)
     return decoder

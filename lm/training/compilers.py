@@ -95,7 +95,9 @@ def _isolation() -> tuple[str, ...]:
     probe = [*NO_NETWORK, "true"]
     if shutil.which(probe[0]) and not subprocess.run(probe, capture_output=True).returncode:
         return NO_NETWORK
-    log.info("Note: `unshare -rn` does not work here, so the compiler is not cut off from the network.")
+    log.info(
+        "Note: `unshare -rn` does not work here, so the compiler is not cut off from the network."
+    )
     return ()
 
 

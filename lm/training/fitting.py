@@ -12,17 +12,18 @@ from lm.training.layout import Layout, fits, smaller_layout
 from lm.training.mesh import Meshed
 from lm.training.parallel import Parallel, TokenBytes
 from lm.training.pmap import Pmap
+from lm.training.step import TrainState
 
 
 def build_parallel(config: Config, layout: Layout, token_bytes: TokenBytes) -> Parallel:
     return (Meshed if config.parallel.mode == "mesh" else Pmap)(config, layout, token_bytes)
 
 
-def compile_step(parallel: Parallel) -> jax.stages.Compiled | None:
+def compile_step(parallel: Parallel, state: TrainState | None = None) -> jax.stages.Compiled | None:
     """None if the compiler finds that it cannot fit, as a TPU's does."""
     try:
         with true_precision(parallel.layout.dtype, parallel.layout.platform):
-            return parallel.lower().compile()
+            return parallel.lower(state).compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -36,7 +37,9 @@ def counted_bytes(compiled: jax.stages.Compiled) -> int:
     return sum(getattr(counts, f"{part}_size_in_bytes", 0) for part in parts)
 
 
-def fit_to_compiler(config: Config, layout: Layout, count: Callable[[Layout], int | None]) -> Layout:
+def fit_to_compiler(
+    config: Config, layout: Layout, count: Callable[[Layout], int | None]
+) -> Layout:
     """Steps down until the step fits. `count` compiles one, and gives its bytes if it can."""
     while True:
         layout = replace(layout, compiled_bytes=(counted := count(layout)))
@@ -50,5 +53,7 @@ def fit_to_compiler(config: Config, layout: Layout, count: Callable[[Layout], in
                 f"The compiler finds that a step does not fit in a device's memory. {advice}, or "
                 "choose a smaller model."
             )
-        log.info("The compiled step does not fit as %s, so it tries %s.", layout.pieces, smaller.pieces)
+        log.info(
+            "The compiled step does not fit as %s, so it tries %s.", layout.pieces, smaller.pieces
+        )
         layout = smaller

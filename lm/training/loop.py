@@ -31,7 +31,7 @@ class Trainer:
     """Starts from the run's newest intact checkpoint; with none, from `initial` or the seed."""
 
     def __init__(self, store: Store, run: RunFolder, parallel: Parallel, initial: Arrays | None):
-        self.config, self._store, self._run, self._parallel = parallel.config, store, run, parallel
+        self.config, self._store, self._run, self.parallel = parallel.config, store, run, parallel
         groups = ["parameters", "optimizer"]
         self.step, saved = run.load_newest(groups) if run.steps() else (0, {})
         best = run.best()
@@ -47,7 +47,7 @@ class Trainer:
 
     def train(self, batches: TrainingBatches, last_step: int, monitor: Monitor) -> None:
         """Runs to `last_step`, or stops early, and leaves the step reached saved and validated."""
-        layout, settings = self._parallel.layout, self.config.train
+        layout, settings = self.parallel.layout, self.config.train
         self._monitor = monitor
         with true_precision(layout.dtype, layout.platform):
             with deferred_signals() as signals:
@@ -66,7 +66,7 @@ class Trainer:
                 monitor.record({"step": self.step} | self.validate(settings.final_eval_tokens))
 
     def validate(self, most_tokens: int) -> dict[str, float]:
-        config, parallel, totals = self.config, self._parallel, np.zeros(3)
+        config, parallel, totals = self.config, self.parallel, np.zeros(3)
         for batch in validation_batches(
             self._store.validation,
             config.sequence_length,
@@ -87,7 +87,7 @@ class Trainer:
         self, batches: TrainingBatches, last_step: int, signals: list[signal.Signals]
     ) -> int:
         """Returns the number of the signal that stopped it, or 0."""
-        parallel, alone = self._parallel, self._parallel.layout.hosts == 1
+        parallel, alone = self.parallel, self.parallel.layout.hosts == 1
         steps = range(self.step + 1, 0 if self.stopped_early else last_step + 1)
         prepared = read_ahead(lambda step: parallel.split(batches.at(step, parallel.rows)), steps)
         ahead = int(parallel.layout.platform != "cpu")
@@ -143,7 +143,7 @@ class Trainer:
         if self._saved_step != self.step:
             self._saver.check(wait=True)  # so that the host holds one copy of the state at most
             self._monitor.sync()
-            self._saver.save(self.step, self._parallel.fetch(self.state, copy=not is_last))
+            self._saver.save(self.step, self.parallel.fetch(self.state, copy=not is_last))
             self._saved_step, self._last_save = self.step, time.monotonic()
 
     def _validates(self) -> bool:
@@ -158,10 +158,10 @@ class Trainer:
                 self._monitor.record({"step": self.step} | scores)
                 self._track_best(scores["val_loss"])
             if self._monitor.is_due(self.step):
-                weights = self._parallel.fetch(self.state, optimizer=False)["parameters"]
+                weights = self.parallel.fetch(self.state, optimizer=False)["parameters"]
                 self._monitor.inspect(self.step, weights)
         except Exception:
-            if self._parallel.layout.hosts == 1:  # Other hosts would not join in a save.
+            if self.parallel.layout.hosts == 1:  # Other hosts would not join in a save.
                 self._save()
             raise
 

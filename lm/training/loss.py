@@ -70,11 +70,15 @@ def _forward(
     centred = jnp.pad((table - mean).astype(dtype), padding)
     ids = jnp.arange(settings.padded_ids)
 
-    def chunk(for_table: Array, one: tuple[Array, Array, Array]) -> tuple[Array, tuple[Loss, Array]]:
+    def chunk(
+        for_table: Array, one: tuple[Array, Array, Array]
+    ) -> tuple[Array, tuple[Loss, Array]]:
         x, target, is_scored = one
         rounded = jnp.einsum("tw,vw->tv", x, centred)
         logits = jnp.where(ids < len(table), rounded.astype(exact), MASKED)
-        log_sum = _log_sum_exp(logits)
+        log_sum = jax.lax.platform_dependent(  # Only a GPU is known to gain by the online form.
+            logits, cuda=online_log_sum_exp, default=partial(jax.nn.logsumexp, axis=1)
+        )
         losses = log_sum - jnp.take_along_axis(rounded, target[:, None], axis=1)[:, 0]
         log_z = log_sum + (x * mean).sum(axis=1)
         loss = Loss(
@@ -98,21 +102,17 @@ def _forward(
     return jax.tree.map(jnp.sum, losses), (for_xs, for_table[: len(table)])
 
 
-def _log_sum_exp(logits: Float[Array, "tokens ids"]) -> Float[Array, " tokens"]:
-    """On a GPU, the maximum and the sum in one pass (Milakov and Gimelshein 2018), not two."""
+def online_log_sum_exp(logits: Float[Array, "tokens ids"]) -> Float[Array, " tokens"]:
+    """The maximum and the sum in one pass, not two (Milakov and Gimelshein 2018)."""
 
     def join(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         shrink = jnp.exp(-jnp.abs(a[0] - b[0]))
         total = jnp.where(a[0] > b[0], a[1] + shrink * b[1], shrink * a[1] + b[1])
         return jnp.maximum(a[0], b[0]), total
 
-    def online(logits: Array) -> Array:
-        start = (jnp.array(MASKED, logits.dtype), jnp.zeros((), logits.dtype))
-        most, total = jax.lax.reduce((logits, jnp.ones_like(logits)), start, join, (1,))
-        return most + jnp.log(total)
-
-    plain = partial(jax.nn.logsumexp, axis=1)
-    return jax.lax.platform_dependent(logits, cuda=online, default=plain)
+    start = (jnp.array(MASKED, logits.dtype), jnp.zeros((), logits.dtype))
+    most, total = jax.lax.reduce((logits, jnp.ones_like(logits)), start, join, (1,))
+    return most + jnp.log(total)
 
 
 def _backward(

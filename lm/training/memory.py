@@ -1,9 +1,14 @@
 """x"""
+
 from typing import TYPE_CHECKING
+
 from lm.config import Config
 from lm.model.parameters import count_matrix_parameters, count_parameters
+
 if TYPE_CHECKING:
     from lm.training.layout import Layout
+
+
 def state_bytes(config: Config) -> tuple[int, int]:
     """Of the parameters, and of the optimizer's averages: two for Adam, one for Muon."""
     count = count_parameters(config.model)
@@ -33,5 +38,3 @@ def memory_needed(config: Config, layout: "Layout") -> int:
     kept = 4 * model.width if layout.remat else block
     logits = 3 * 4 * layout.padded_ids / layout.tensor / layout.loss_chunks
     return int(fixed + layout.rows * length * (model.layers * kept + 3 * block + logits))
-
-

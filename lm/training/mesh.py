@@ -19,10 +19,18 @@ from lm.model.attention import Attend
 from lm.model.layers import NO_DROPOUT
 from lm.model.parameters import Parameters
 from lm.model.similarity import scaled_dot
+from lm.model.stacking import is_stacked
 from lm.training.layout import Layout
 from lm.training.loss import Loss
 from lm.training.optimizer import map_state
-from lm.training.parallel import NO_WISHES, Parallel, TokenBytes, Wishes, abstract_batch, parameter_of
+from lm.training.parallel import (
+    NO_WISHES,
+    Parallel,
+    TokenBytes,
+    Wishes,
+    abstract_batch,
+    parameter_of,
+)
 from lm.training.sharing import MatrixFunction, Sharing, Stack, SummedLoss, deal_out, in_stacks
 from lm.training.step import Step, StepMetrics, TrainState
 
@@ -139,17 +147,22 @@ class Meshed(Parallel):
     def train(
         self, state: TrainState, batch: Batch, step: int, wishes: Wishes
     ) -> tuple[TrainState, StepMetrics, Array]:
+        return self.compiled(*self._arguments(state, batch, step, wishes))  # type: ignore[no-any-return]
+
+    def _arguments(
+        self, state: TrainState, batch: Batch, step: int, wishes: Wishes
+    ) -> tuple[Any, ...]:
         each = np.tile(wishes, (len(self.local), 1))
         everyones = jax.make_array_from_process_local_data(self._on(P(AXES)), each)
-        return self.compiled(state, batch, np.int32(step), everyones)  # type: ignore[no-any-return]
+        return state, batch, np.int32(step), everyones
 
-    def lower(self) -> jax.stages.Lowered:
+    def _abstract_arguments(self) -> tuple[Any, ...]:
         layout = self.layout
         rows = (layout.microbatches, layout.shares * layout.rows)
         batch = abstract_batch(rows, self.config.sequence_length)
         wishes = np.tile(NO_WISHES, (len(layout.devices), 1))
         everyones = jax.ShapeDtypeStruct(wishes.shape, wishes.dtype)
-        return self.compiled.lower(self.outline, batch, np.int32(1), everyones)
+        return self.outline, batch, np.int32(1), everyones
 
     def split(self, batch: Batch) -> Batch:
         def join_shares(local: np.ndarray) -> Any:
@@ -168,7 +181,7 @@ class Meshed(Parallel):
             if width % (fsdp * self.layout.tensor) == 0:
                 return self._on(P(None, ("fsdp", "tensor")))
             return self._on(P(None, "fsdp" if width % fsdp == 0 else None))
-        return self._on(spec_of(name))
+        return self._on(P(None, *spec_of(name)) if is_stacked(name) else spec_of(name))
 
     def _place(self, state: TrainState) -> TrainState:
         def place(whole: Any, sharding: NamedSharding) -> Array:

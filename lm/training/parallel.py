@@ -13,6 +13,7 @@ from lm.data.batches import Batch
 from lm.devices import Device
 from lm.model.initialisation import initial_parameters
 from lm.model.parameters import Parameters, parameter_shapes
+from lm.model.stacking import stack_layers, unstack_layers
 from lm.storage.checkpoints import Arrays
 from lm.training.layout import Layout
 from lm.training.optimizer import build_optimizer, map_state, named_state
@@ -26,6 +27,7 @@ TokenBytes = Int[np.ndarray, " ids"]  # the length of each id's text
 
 
 class Parallel(ABC):
+    compiled: Any  # the step, under pmap or jit
     evaluate: Callable[[Parameters, Batch], tuple[Array, Array, Array]]
 
     def __init__(self, config: Config, layout: Layout, devices: Sequence[Device]):
@@ -38,6 +40,10 @@ class Parallel(ABC):
         self.rows = [row for share in self._shares for row in batch[share * each :][:each]]
         shapes = parameter_shapes(config.model).items()
         parameters: Any = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes}
+        if layout.scan:
+            parameters = stack_layers(
+                parameters, lambda of: of[0].update(shape=(len(of), *of[0].shape))
+            )
         optimizer = jax.eval_shape(build_optimizer(config.optimizer).init, parameters)
         self.outline = TrainState(parameters, optimizer)
 
@@ -48,8 +54,14 @@ class Parallel(ABC):
         """Donates `state`, and returns before the devices have finished."""
 
     @abstractmethod
-    def lower(self) -> jax.stages.Lowered:
-        """The step that `train` runs, from shapes alone, so the devices need not be attached."""
+    def _arguments(
+        self, state: TrainState, batch: Batch, step: int, wishes: Wishes
+    ) -> tuple[Any, ...]:
+        """Of `compiled`."""
+
+    @abstractmethod
+    def _abstract_arguments(self) -> tuple[Any, ...]:
+        """Their shapes and types, for all hosts together."""
 
     @abstractmethod
     def _place(self, state: TrainState) -> TrainState:
@@ -58,6 +70,19 @@ class Parallel(ABC):
     @abstractmethod
     def _gather(self, name: str, leaf: Array) -> Array:
         """An array that this host can read whole."""
+
+    def lower(self, state: TrainState | None = None) -> jax.stages.Lowered:
+        """The step that `train` runs. With no `state`, the devices need not be attached.
+
+        With one, `train` will find what is compiled from this, and need not compile again.
+        """
+        if state is None:
+            arguments = self._abstract_arguments()
+        else:
+            ids = np.zeros((len(self.rows), self.config.sequence_length), np.int32)
+            batch = self.split(Batch(ids, ids, ids == 0, ids[:, 0]))
+            arguments = self._arguments(state, batch, 1, NO_WISHES)
+        return self.compiled.lower(*arguments)  # type: ignore[no-any-return]
 
     def start(self, parameters: Arrays | None = None, saved: Arrays | None = None) -> TrainState:
         """By default, parameters come from the seed, and the optimizer is fresh."""
@@ -68,6 +93,8 @@ class Parallel(ABC):
         start: Any = dict(
             parameters or initial_parameters(self.config.model, self.config.train.seed)
         )
+        if self.layout.scan:
+            start, saved = stack_layers(start), stack_layers(saved or {})
         return self._place(TrainState(start, map_state(restore, self.outline.optimizer)))
 
     def fetch(
@@ -84,7 +111,7 @@ class Parallel(ABC):
             for name in sorted(arrays):  # One at a time, so that no device holds them all.
                 whole = self._gather(name, arrays[name]).block_until_ready()
                 if jax.process_index() == 0:
-                    copies[group][name] = np.array(whole, copy=copy or None)
+                    copies[group] |= unstack_layers(name, np.array(whole, copy=copy or None))
         return copies
 
     def split(self, batch: Batch) -> Batch:

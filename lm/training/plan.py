@@ -103,16 +103,22 @@ def describe_plan(
 def describe_memory(config: Config, layout: Layout) -> str:
     capacity = f" of {_size(layout.capacity)}" if layout.capacity else ""
     if layout.compiled_bytes:
-        return f"Memory: {_size(layout.compiled_bytes)}{capacity} a device, by the compiler's count."
+        return (
+            f"Memory: {_size(layout.compiled_bytes)}{capacity} a device, by the compiler's count."
+        )
     return f"Memory: about {_size(memory_needed(config, layout))}{capacity} a device."
 
 
 def _time_and_cost(numbers: dict[str, Any], price: float | None) -> list[str]:
     if (hours := numbers["hours"]) is None:
-        unknown = "Cost: unknown. lm has peak speeds only in bfloat16, for what --hardware can name."
+        unknown = (
+            "Cost: unknown. lm has peak speeds only in bfloat16, for what --hardware can name."
+        )
         return [] if price is None else [unknown]
     line = f"Time: {hours:,.2f} hours, if it reaches {100 * numbers['mfu']:.3g}% of the peak (MFU)"
-    return [line + ("." if price is None else f"; ${numbers['cost']:,.2f} at ${price:,.2f} an hour.")]
+    return [
+        line + ("." if price is None else f"; ${numbers['cost']:,.2f} at ${price:,.2f} an hour.")
+    ]
 
 
 def _arrangement(config: Config, layout: Layout) -> str:

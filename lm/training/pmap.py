@@ -17,10 +17,18 @@ from jaxtyping import Array, Float
 from lm.config import Config
 from lm.data.batches import Batch
 from lm.model.parameters import Parameters
+from lm.model.stacking import is_stacked
 from lm.training.layout import Layout
 from lm.training.optimizer import map_state
-from lm.training.parallel import NO_WISHES, Parallel, TokenBytes, Wishes, abstract_batch, parameter_of
-from lm.training.sharing import UNSHARED, MatrixFunction, Sharing, Tree, deal_out, in_stacks
+from lm.training.parallel import (
+    NO_WISHES,
+    Parallel,
+    TokenBytes,
+    Wishes,
+    abstract_batch,
+    parameter_of,
+)
+from lm.training.sharing import UNSHARED, MatrixFunction, Sharing, Stack, Tree, deal_out, in_stacks
 from lm.training.step import Step, StepMetrics, TrainState
 
 AXIS = "devices"
@@ -56,9 +64,15 @@ class AcrossDevices(Sharing):
         return jnp.sqrt(self.total(squares(cut)) + squares(uncut))
 
     def map_matrices(self, function: MatrixFunction, parts: Parameters) -> Parameters:
-        return in_stacks(
-            lambda stack, cut: deal_out(function, stack, {AXIS: cut}), parts, self.splits.get
-        )
+        def cut_of(name: str) -> int | None:
+            axis = self.splits.get(name)
+            return None if axis is None else axis - is_stacked(name)
+
+        def deal(stack: Stack, cut: int | None) -> Stack:
+            # Cut between layers, a device already has whole matrices of its own.
+            return function(stack) if cut == -1 else deal_out(function, stack, {AXIS: cut})
+
+        return in_stacks(deal, parts, cut_of)
 
 
 def _leaves(state: TrainState) -> Leaves:
@@ -105,28 +119,26 @@ class Pmap(Parallel):
     def train(
         self, state: TrainState, batch: Batch, step: int, wishes: Wishes
     ) -> tuple[TrainState, StepMetrics, Array]:
-        each = np.tile(wishes, (len(self.local), 1))
-        leaves, metrics, agreed = self.compiled(_leaves(state), batch, np.int32(step), each)
+        leaves, metrics, agreed = self.compiled(*self._arguments(state, batch, step, wishes))
         return self._state(leaves), metrics, agreed
 
-    def lower(self) -> jax.stages.Lowered:
-        layout, is_one_process = self.layout, jax.process_count() == 1
-        count = len(layout.devices if is_one_process else self.local)
+    def _arguments(self, state: TrainState, batch: Batch, step: int, wishes: Wishes) -> Leaves:
+        return _leaves(state), batch, np.int32(step), np.tile(wishes, (len(self.local), 1))
+
+    def _abstract_arguments(self) -> Leaves:
+        layout, count = self.layout, len(self.layout.devices)
 
         def parts(name: str, whole: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             if (axis := self._axis(name)) is None:
                 return whole
             shape = list(whole.shape)
-            shape[axis] //= len(layout.devices)
+            shape[axis] //= count
             return jax.ShapeDtypeStruct((count, *shape), whole.dtype)
 
         state = TrainState(self.outline.parameters, map_state(parts, self.outline.optimizer))
         rows = (count, layout.microbatches, layout.rows)
-        arguments = (_leaves(state), abstract_batch(rows, self.config.sequence_length))
-        if not is_one_process:  # Across hosts, pmap takes only real arrays.
-            arguments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), arguments)
-        wishes = np.tile(NO_WISHES, (count, 1))
-        return self.compiled.lower(*arguments, np.int32(1), wishes)  # type: ignore
+        batch = abstract_batch(rows, self.config.sequence_length)
+        return _leaves(state), batch, np.int32(1), np.tile(NO_WISHES, (count, 1))
 
     def _axis(self, name: str) -> int | None:
         """Along which an entry of the optimizer's state is cut."""

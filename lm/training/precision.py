@@ -1,5 +1,7 @@
 """Mixed precision: the weights that a step computes with, from the float32 ones that it updates."""
 
+import re
+
 import jax.numpy as jnp
 
 from lm.config import ModelConfig
@@ -15,25 +17,27 @@ def working_weights(config: ModelConfig, master: Parameters, dtype: jnp.dtype) -
     """The same model, with its matrices in `dtype`. Gradients flow back to `master`."""
     if dtype == FLOAT32:
         return master
-    weights = fold_norms(config, master) if config.norm_position == "pre" else master
+    weights = fold_norms(master) if config.norm_position == "pre" else master
     return {name: w.astype(dtype) if name.endswith(".kernel") else w for name, w in weights.items()}
 
 
-def fold_norms(config: ModelConfig, parameters: Parameters) -> Parameters:
+def fold_norms(parameters: Parameters) -> Parameters:
     """Moves each norm's gain g and bias b into the layers after it: (x g + b) W = x (g W) + b W.
 
     Their gradients then come from W's, which spares several passes over all the activations.
     """
     folded = dict(parameters)
-    for block in (f"blocks.{n}" for n in range(config.layers)):
-        for norm, readers in _READERS.items():
-            gain, bias = (parameters.get(f"{block}.{norm}.{part}") for part in ("scale", "bias"))
-            for layer in (f"{block}.{reader}" for reader in readers):
+    for name, gain in parameters.items():
+        if found := re.fullmatch(rf"(.+)\.({'|'.join(_READERS)})\.scale", name):
+            block, norm = found.groups()
+            bias = parameters.get(f"{block}.{norm}.bias")
+            for layer in (f"{block}.{reader}" for reader in _READERS[norm]):
                 if (kernel := parameters.get(f"{layer}.kernel")) is not None:
-                    folded[f"{layer}.kernel"] = gain[:, None] * kernel
+                    folded[f"{layer}.kernel"] = gain[..., None] * kernel
                     if bias is not None:
-                        folded[f"{layer}.bias"] += (bias[:, None] * kernel).sum(axis=0)
-            folded[f"{block}.{norm}.scale"] = jnp.ones(config.width)
+                        through = (bias[..., None] * kernel).sum(axis=-2)
+                        folded[f"{layer}.bias"] = parameters[f"{layer}.bias"] + through
+            folded[name] = jnp.ones_like(gain)
             if bias is not None:
-                folded[f"{block}.{norm}.bias"] = jnp.zeros(config.width)
+                folded[f"{block}.{norm}.bias"] = jnp.zeros_like(bias)
     return folded

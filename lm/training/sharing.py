@@ -34,9 +34,10 @@ def in_stacks(
     for name, matrix in matrices.items():
         groups[matrix.shape, kind(name)].append(name)
     results: Parameters = {}
-    for (_, of_kind), names in groups.items():
-        stack = function(jnp.stack([matrices[name] for name in names]), of_kind)
-        results.update(zip(names, jnp.unstack(stack), strict=True))
+    for (shape, of_kind), names in groups.items():
+        stack = jnp.stack([matrices[name] for name in names])  # Each may be a stack of layers.
+        done = function(stack.reshape(-1, *shape[-2:]), of_kind).reshape(stack.shape)
+        results.update(zip(names, jnp.unstack(done), strict=True))
     return results
 
 

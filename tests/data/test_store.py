@@ -217,3 +217,32 @@ def test_a_bpe_is_learned_from_all_of_a_large_corpus(monkeypatch):
 def test_a_bpe_needs_a_size(name):
     with pytest.raises(UserError, match="bpe:4096"):
         prepare("anything", tokenizer=name)
+
+
+def test_a_budget_on_a_store_reads_no_token_and_old_runs_know_the_result(monkeypatch):
+    whole = prepare(write("a.txt", prose(500)), out="store")
+    hashed = prepare("store", out="copy", max_tokens=100)  # as earlier releases made it
+    monkeypatch.setattr(stores, "ALWAYS_VERIFIED_BYTES", 0)
+    with monkeypatch.context() as unread:
+        unread.setattr(stores, "sha256", None)
+        unread.setattr(stores.Tokens, "blocks", None)
+        assert prepare("store", max_tokens=10**10).fingerprint == whole.fingerprint
+        cut, shorter = (prepare("store", max_tokens=count) for count in (100, 99))
+    assert len({whole.fingerprint, cut.fingerprint, shorter.fingerprint}) == 3
+    assert ids_of(cut.train) == ids_of(whole.train)[:100] and len(cut.validation) > 100
+    assert cut.is_known_as(hashed.fingerprint) and not shorter.is_known_as(hashed.fingerprint)
+
+
+def test_a_store_in_gpt2s_tokens_needs_no_hub():
+    pairs = [bytes(divmod(n, 256)) for n in range(50_000)]
+    tokens = [*(bytes([n]) for n in range(256)), *pairs]
+    for name in ("other", "like gpt2"):
+        Path(name).mkdir()
+        core.with_end_of_text("bpe", r"\S+|\s+", tokens).save(Path(name))
+        made = prepare(write("a.txt", prose(50)), out=f"{name} store", tokenizer=name)
+        tokens[15_496] = b"Hello"
+    assert prepare("like gpt2 store", tokenizer="gpt2").tokenizer == made.tokenizer
+    with pytest.raises(UserError, match="made with another tokenizer"):
+        prepare("other store", tokenizer="gpt2")
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE"):
+        prepare("a.txt", tokenizer="gpt2")

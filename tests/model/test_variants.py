@@ -21,7 +21,10 @@ VARIANTS = {
     "2017": (load_config("transformer-2017").model, SIZE),
     "dot": (GPT2, {"similarity": "dot", "positions": "none"}),
     "general": (MODERN, {"similarity": "general", "norm_position": "post"}),
-    "additive": (MODERN, {"similarity": "additive", "positions": "learned"}),
+    "additive": (
+        MODERN,
+        {"similarity": "additive", "positions": "learned", "embedding_norm": True},
+    ),
     "gaussian": (GPT2, {"similarity": "gaussian", "positions": "sinusoidal_concat"}),
 }
 MODELS = {name: base.model_copy(update=changes) for name, (base, changes) in VARIANTS.items()}

@@ -53,6 +53,7 @@ def shrunk(preset):
             "bpe",
             "llama",
         ),
+        (MODERN.model_copy(update={"embedding_norm": True, "tied_head": True}), "bpe", "qwen3"),
         *((model, "bytes", None) for model in dict.fromkeys(map(shrunk, EXPORTABLE))),
     ],
 )

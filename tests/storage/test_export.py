@@ -1,12 +1,15 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import lm
 from lm.presets import load_config
 from lm.storage import export
+from lm.storage.models import find_model
 from lm.tokenizer.core import byte_tokenizer
+from tests import reference
 from tests.helpers import GPT2, MODERN, random_run, write, write_rows
 
 
@@ -24,6 +27,15 @@ def test_an_export_gives_the_same_text_and_its_card_has_only_its_own_scores(trai
     lm.evaluate(trained_run, "lambada", demo=True, out="demo")
     with pytest.raises(lm.UserError, match="no scores of these weights"):
         lm.export(trained_run, "other", results="demo")
+
+
+@pytest.mark.parametrize("model", [GPT2, MODERN], ids=["tied", "untied"])
+def test_an_embedding_norm_is_folded_into_the_table(model):
+    model = model.model_copy(update={"embedding_norm": True})
+    parameters = random_run("run", model, byte_tokenizer())
+    copy = find_model(lm.export("run", "out"))
+    found = reference.logits(copy.config, copy.read_parameters(), range(9))
+    np.testing.assert_allclose(found, reference.logits(model, parameters, range(9)), atol=1e-4)
 
 
 def test_names_in_the_card_stay_text():

@@ -1,6 +1,7 @@
 """The GPU and TPU paths: lowered or interpreted on a CPU, and run for real if there is a GPU."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -12,19 +13,20 @@ import numpy as np
 import optax
 import pytest
 
-from lm import devices
+from lm import devices, machine
 from lm.config import Config
 from lm.data.batches import Batch
 from lm.errors import UserError
 from lm.model.attention import attend, causal_mask
 from lm.presets import load_config
 from lm.training import kernels
-from lm.training.loop import NO_WISHES
+from lm.training.parallel import NO_WISHES
 from tests.helpers import MODERN, make_parallel, random_parameters
 
 H100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 PCIe", compute_capability="9.0")
 T4 = SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5")
 TPU = SimpleNamespace(platform="tpu", device_kind="TPU v4")
+OLD_TPU = SimpleNamespace(platform="tpu", device_kind="TPU v3")
 
 
 @pytest.fixture
@@ -46,6 +48,7 @@ def gpu():
         (T4, {}, "plain", "A100"),
         (TPU, {}, "splash", "allow"),
         (TPU, {"model.context": 64}, "plain", "128"),
+        (OLD_TPU, {}, "plain", "v4 or later"),
     ],
 )
 def test_the_choice_of_attention(device, settings, expected, reason):
@@ -55,7 +58,8 @@ def test_the_choice_of_attention(device, settings, expected, reason):
     assert name == expected and reason in why
     assert (dtype == jnp.float32) == (device is T4 or "train.precision" in settings)
     if name == "plain":
-        forced = config.changed({"train.attention": "splash" if device is TPU else "cudnn"})
+        kernel = "splash" if device.platform == "tpu" else "cudnn"
+        forced = config.changed({"train.attention": kernel})
         with pytest.raises(UserError, match=reason):
             kernels.choose_attention(forced, device, dtype)
 
@@ -67,7 +71,8 @@ def test_the_choice_of_attention(device, settings, expected, reason):
 @pytest.mark.parametrize(
     ("preset", "settings"),
     [
-        ("gpt2-124m", {"parallel.shard_optimizer": True}),
+        ("gpt2-124m", {"train.scan": True}),
+        ("fast-124m", {"model.layers": 2}),
         ("fast-124m", {"parallel.mode": "mesh", "parallel.tensor": 2, "train.remat": True}),
     ],
 )
@@ -79,19 +84,13 @@ def test_the_whole_124m_step_lowers(monkeypatch, platform, attention, calls, pre
     settings = settings | {"train.precision": "bfloat16", "train.microbatches": 4}
     config = load_config(preset, settings | {"model.vocab_size": 50257})
     parallel = make_parallel(config, 4, 50257, attention=attention, padded_ids=50304)
-    ids = np.zeros((512, 1024), np.int32)
-    batch = parallel.split(Batch(ids, ids, ids == 0, np.arange(512, dtype=np.int32)))
-    state = parallel.outline
-    if config.parallel.mode == "pmap":  # Its optimizer's state is in parts.
-        parallel._to_devices = partial(jax.eval_shape, parallel._to_devices)
-        state = parallel.start({n: np.zeros(s.shape, "f4") for n, s in state.parameters.items()})
-        state = tuple(jax.tree.leaves(state))
-    traced = jax.jit(parallel.compiled).trace(state, batch, np.int32(1), np.zeros((4, 2), np.int32))
+    traced = jax.jit(parallel.compiled).trace(*parallel._abstract_arguments())
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert calls in text
-    rows = parallel.layout.rows * (1 if config.parallel.mode == "pmap" else parallel.layout.shares)
-    chunk = rows * 1024 // parallel.layout.loss_chunks
-    assert f"<{chunk}x50304xf32>" in text and f"<{rows * 1024}x50304x" not in text
+    tokens = parallel.layout.rows * 1024 // config.parallel.tensor
+    chunk = tokens // parallel.layout.loss_chunks
+    assert f"<{chunk}x50304xbf16>" in text and f"<{tokens}x50304x" not in text
+    assert not re.search(r"dot_general.*: \(tensor<[\dx]*xf32>", text)
 
 
 def compare_with_plain(kernel, dtype, tolerance):
@@ -137,6 +136,7 @@ def test_cudnn_equals_plain_attention(gpu):
         {"train.attention": "cudnn"},
         {"train.loss_chunks": 4},
         {"train.remat": True},
+        {"train.attention": "cudnn", "train.scan": True, "parallel.shard_optimizer": True},
         {"train.attention": "cudnn", "parallel.mode": "mesh", "train.remat": True},
     ],
     ids=",".join,
@@ -174,7 +174,8 @@ def test_xla_knows_the_deterministic_flags(monkeypatch):
 def test_an_unused_gpu_gets_a_warning(monkeypatch, tmp_path, capsys):
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (tmp_path / "0000:01:00.0").mkdir()
     for gpus, warns in ((tmp_path / "none", False), (tmp_path, True)):
-        monkeypatch.setattr(devices, "_NVIDIA_GPUS", gpus)
+        monkeypatch.setattr(machine, "_NVIDIA_GPUS", gpus)
         devices.local_devices()
         assert ("EXTRAS=cuda12" in capsys.readouterr().err) == warns

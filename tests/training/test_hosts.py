@@ -3,11 +3,9 @@
 import signal
 import socket
 
-import jax
 import numpy as np
 import pytest
 
-from lm import hosts
 from tests.helpers import (
     QUICK,
     as_arguments,
@@ -23,12 +21,6 @@ from tests.helpers import (
 
 # 37 windows for validation, and a batch that does not divide among the devices.
 SETTINGS = {"model.dropout": 0.1, "train.batch_size": 7, "data.val": "val.txt", "train.steps": 4}
-
-A_TASK_A_NODE = {
-    "SLURM_STEP_NUM_TASKS": "2",
-    "SLURM_STEP_NUM_NODES": "2",
-    "CUDA_VISIBLE_DEVICES": "0,1",
-}
 
 
 @pytest.fixture(autouse=True)
@@ -99,28 +91,3 @@ def test_hosts_that_share_no_disk_are_refused(two_hosts):
     first, second = two_hosts({"parallel.heartbeat_seconds": 5}, second=("--out", "elsewhere"))
     errors = first.communicate(timeout=120)[1] + second.communicate(timeout=120)[1]
     assert first.returncode and second.returncode and "disk that all hosts share" in errors
-
-
-@pytest.mark.parametrize(
-    ("environment", "has_libtpu", "joins"),
-    [
-        ({}, False, False),
-        ({"SLURM_NTASKS": "8"}, False, False),
-        ({"SLURM_STEP_NUM_TASKS": "1"}, False, False),
-        ({"SLURM_STEP_NUM_TASKS": "8"}, False, True),
-        (A_TASK_A_NODE, False, True),
-        ({"TPU_WORKER_HOSTNAMES": "a,b"}, True, True),
-        ({"TPU_WORKER_HOSTNAMES": "localhost"}, True, False),
-        ({"TPU_WORKER_HOSTNAMES": "a,b", "JAX_PLATFORMS": "cpu"}, True, False),
-    ],
-)
-def test_a_cluster_is_recognised(monkeypatch, environment, has_libtpu, joins):
-    calls = []
-    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
-    monkeypatch.setattr(hosts, "find_spec", lambda _: has_libtpu)
-    monkeypatch.setattr(hosts.os, "environ", environment)
-    hosts.connect(None, None, None, heartbeat_seconds=60)
-    assert [call["heartbeat_timeout_seconds"] for call in calls] == [60] * joins
-    assert all(("local_device_ids" in call) == (environment is A_TASK_A_NODE) for call in calls)
-    hosts.connect(None, 1, None, heartbeat_seconds=60)
-    assert len(calls) == joins

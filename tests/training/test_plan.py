@@ -3,14 +3,13 @@ import re
 from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 
 import lm
 from lm.config import Config
-from lm.data.batches import Batch
 from lm.presets import load_config
 from lm.training import layout
+from lm.training.fitting import compile_step, counted_bytes
 from tests.helpers import GPT2, QUICK, make_parallel, prepare, prose, train_quickly, write
 
 
@@ -105,23 +104,16 @@ def test_the_memory_estimate_is_near_the_compilers_own_count(preset, settings):
     sizes = {"model.layers": 2, "model.vocab_size": 50257, "train.batch_size": 8}
     config = load_config(preset, sizes | settings)
     parallel = make_parallel(config, ids=50257)
-    ids = np.zeros((8, 1024), np.int32)
-    batch = jax.tree.map(lambda x: x[0], parallel.split(Batch(ids, ids, ids == 0, ids[:, 0])))
-    step = type(parallel.step)(config, parallel.layout, parallel.step.token_bytes)
-    compiled = jax.jit(step.train, donate_argnums=0).lower(parallel.outline, batch, 1).compile()
-    counted = compiled.memory_analysis()
-    ratio = layout.memory_needed(config, parallel.layout) / (
-        counted.argument_size_in_bytes + counted.temp_size_in_bytes
-    )
+    ratio = layout.memory_needed(config, parallel.layout) / counted_bytes(compile_step(parallel))
     assert 1 <= ratio < 3  # With remat, JAX 0.10 needs over twice what 0.12 does.
 
 
 def test_utilisation_is_shown_only_where_the_peak_is_known(monkeypatch, capsys):
-    from lm import devices
+    from lm import hardware
     from tests.helpers import column
 
     write("corpus.txt", prose(150))
-    monkeypatch.setitem(devices.PEAK_TFLOPS, "cpu", 1e-3)
+    monkeypatch.setitem(hardware.BY_KIND, "cpu", hardware.GPUS["l4"]._replace(tflops=1e-3))
     train_quickly("float32")
     assert column("float32", "utilisation") == [None] * 6
     train_quickly(train__precision="bfloat16")

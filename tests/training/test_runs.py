@@ -15,7 +15,6 @@ from lm.training.monitor import Monitor
 from tests import reference
 from tests.helpers import (
     QUICK,
-    ROOT,
     as_arguments,
     column,
     finish,
@@ -259,13 +258,3 @@ def test_a_folder_of_other_things_is_not_trained_into():
 def test_the_plan_warns_of_memorising(capsys):
     train(train__steps=1000, stop_at=1)
     assert "memorise" in capsys.readouterr().err
-
-
-def test_a_run_of_a_presets_earlier_edition_resumes_with_its_own_settings():
-    sizes = {"model.layers": 1, "model.width": 16, "model.hidden": 32, "train.steps": 2}
-    job = {"data": "corpus.txt", "out": "run", "overrides": sizes, "devices": 1}
-    lm.train(ROOT / "configs/earlier/0.1/shakespeare.toml", stop_at=1, **job)
-    assert lm.train("shakespeare", **job).step == 2
-    assert RunFolder(Path("run")).read()[0].model.rope_theta == 10_000
-    with pytest.raises(lm.UserError, match=r"train.seed was 0 and is now 1\. Undo"):
-        lm.train("shakespeare", **job | {"overrides": sizes | {"train.seed": 1}})

@@ -1,5 +1,6 @@
 """Every way to run a step gives the gradients and the update of one plain device."""
 
+import re
 from functools import cache
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 
 from lm.config import Config
 from lm.data.batches import Batch
-from lm.training.loop import NO_WISHES
+from lm.training.parallel import NO_WISHES
 from tests import reference
 from tests.helpers import GPT2, MODERN, make_parallel, random_parameters
 
@@ -80,6 +81,7 @@ def test_the_gradient_is_the_slope_of_the_mean_loss():
         ("muon", 4, MESH | {"train.microbatches": 2, "train.loss_chunks": 4}, (4, 4)),
         ("muon", 4, MESH | {"parallel.tensor": 2, "train.remat": True}, (4, 4)),
         ("adamw", 4, MESH | {"parallel.tensor": 2, "parallel.fsdp": 1}, (2, 2)),
+        ("muon", 4, MESH | {"parallel.fsdp": 2}, (2, 2)),
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else None,
 )
@@ -97,6 +99,44 @@ def test_a_step_does_not_depend_on_how_it_is_divided(optimizer, devices, setting
     np.testing.assert_allclose(held_alone / held, shrinks, rtol=0.05)
 
 
+@pytest.mark.parametrize(
+    ("devices", "settings"),
+    [
+        (1, {"train.microbatches": 2}),
+        (2, {"parallel.shard_optimizer": True}),
+        (3, {"parallel.shard_optimizer": True}),  # cut between layers
+        (4, MESH | {"train.remat": True, "parallel.tensor": 2}),
+    ],
+)
+def test_a_scan_over_layers_changes_nothing_with_dropout_on(devices, settings):
+    deep = {"model.layers": 3}
+    metrics, state, _ = one_step("muon", devices, **deep, **settings, **{"train.scan": True})
+    expected_metrics, expected, _ = alone("muon", **deep)
+    assert metrics.loss == pytest.approx(expected_metrics.loss, abs=1e-5)
+    assert jax.tree.structure(state) == jax.tree.structure(expected)
+    for name, gradient in gradients_of(expected).items():
+        np.testing.assert_allclose(gradients_of(state)[name], gradient, atol=2e-5, err_msg=name)
+        if name.endswith("kernel"):
+            ours, theirs = state["parameters"][name], expected["parameters"][name]
+            np.testing.assert_allclose(ours, theirs, atol=2e-5, err_msg=name)
+
+
+def test_a_z_loss_moves_the_gradient_and_stays_out_of_the_logged_loss():
+    metrics = one_step("muon", **{"train.z_loss": 0.1})[0]
+    assert metrics.loss == pytest.approx(alone("muon")[0].loss, abs=1e-6)
+    assert metrics.gradient_norm > 1.1 * alone("muon")[0].gradient_norm
+
+
+@pytest.mark.parametrize("settings", [{}, {"parallel.shard_optimizer": True}, MESH], ids=str)
+def test_muon_gives_each_device_its_own_matrices_in_the_steps_type(settings):
+    sizes = {"model.layers": 4, "model.hidden": 40, "train.batch_size": 4}
+    muon = {"optimizer.name": "muon", "optimizer.muon_steps": 1, "train.precision": "bfloat16"}
+    parallel = make_parallel(Config(model=MODEL).changed(sizes | muon | settings), devices=4)
+    products = re.findall(r"dot_general.* -> tensor<(\w+)>", parallel.lower().as_text())
+    # Of 8 matrices of 32 x 40 and 4 of 40 x 32, a device finishes 2 and 1.
+    assert sorted(p for p in products if "x32x40x" in p) == ["1x32x40xbf16", "2x32x40xbf16"]
+
+
 def test_padding_ids_change_no_loss_and_clipping_bounds_the_gradient():
     expected = alone("muon")[0]
     metrics, state, _ = one_step("muon", layout={"padded_ids": 384}, **{"optimizer.clip_norm": 0.5})
@@ -107,9 +147,12 @@ def test_padding_ids_change_no_loss_and_clipping_bounds_the_gradient():
     assert optax.tree.norm(gradients_of(state)) == pytest.approx(0.5, rel=1e-4)
 
 
-def test_bfloat16_stays_near_float32():
-    metrics, state, _ = one_step("muon", **{"train.precision": "bfloat16", "train.loss_chunks": 2})
-    expected, found = gradients_of(alone("muon")[1]), gradients_of(state)
+@pytest.mark.parametrize("optimizer", MODELS)
+def test_bfloat16_stays_near_float32_and_the_state_is_float32(optimizer):
+    settings = {"train.precision": "bfloat16", "train.loss_chunks": 2}
+    metrics, state, _ = one_step(optimizer, **settings)
+    expected, found = gradients_of(alone(optimizer)[1]), gradients_of(state)
+    assert {str(x.dtype) for x in jax.tree.leaves(state)} == {"float32", "int32"}
     assert 0 < optax.tree.norm(optax.tree.sub(found, expected)) < 0.05 * metrics.gradient_norm
 
 

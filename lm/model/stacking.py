@@ -1,0 +1,42 @@
+"""For a scan over layers, all blocks' copies of a parameter are one array, with layers first.
+
+The step then has as few arrays as a model of one layer, so depth adds nothing to compiling it.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+ALL_BLOCKS = "blocks.*."
+_BLOCK = re.compile(r"blocks\.(\d+)\.")
+
+
+def is_stacked(name: str) -> bool:
+    return ALL_BLOCKS in name
+
+
+def stacked_name(name: str) -> str:
+    return _BLOCK.sub(ALL_BLOCKS, name)
+
+
+def stack_layers(
+    arrays: Mapping[str, Any], stack: Callable[[list[Any]], Any] = np.stack
+) -> dict[str, Any]:
+    """Of parameters, or of the optimizer's averages."""
+    stacked, layers = {}, defaultdict[str, dict[int, Any]](dict)
+    for name, array in arrays.items():
+        if block := _BLOCK.search(name):
+            layers[stacked_name(name)][int(block[1])] = array
+        else:
+            stacked[name] = array
+    return stacked | {name: stack([of[n] for n in sorted(of)]) for name, of in layers.items()}
+
+
+def unstack_layers(name: str, array: np.ndarray) -> dict[str, np.ndarray]:
+    """As checkpoints hold them."""
+    if not is_stacked(name):
+        return {name: array}
+    return {name.replace("*", str(n)): layer for n, layer in enumerate(array)}

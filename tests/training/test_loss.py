@@ -1,0 +1,75 @@
+"""The hand-written loss and the folded norms, against the plain formulas in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy.special import logsumexp
+
+from lm.model.attention import MASKED
+from lm.training.loss import LossSettings, online_log_sum_exp, summed_loss
+from lm.training.precision import fold_norms
+from tests import reference
+from tests.helpers import LAYOUTS, random_parameters
+
+RANDOM = np.random.default_rng(0)
+X, TABLE = RANDOM.normal(size=(3, 8, 16)), RANDOM.normal(size=(40, 16))
+REAL_IDS = 37
+TARGETS, SCORED = RANDOM.integers(REAL_IDS, size=(3, 8)), RANDOM.random((3, 8)) < 0.7
+
+
+def plain(x, table, z_loss):
+    logits = x @ table[:REAL_IDS].T
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, TARGETS)
+    penalty = z_loss * jax.nn.logsumexp(logits, axis=-1) ** 2
+    return 0.3 * jnp.sum((losses + penalty) * SCORED), jnp.sum(losses * SCORED)
+
+
+def ours(x, table, settings):
+    loss = summed_loss(settings, x, table, TARGETS, SCORED)
+    return 0.3 * loss.objective, loss.cross_entropy
+
+
+def with_gradients(function, *arguments):
+    return jax.tree.leaves(jax.value_and_grad(function, (0, 1), has_aux=True)(*arguments))
+
+
+@pytest.mark.parametrize("z_loss", [0, 0.05])
+@pytest.mark.parametrize(("padded_ids", "chunks"), [(40, 1), (128, 4)])
+def test_the_value_and_gradients_are_autodiffs_in_float64(padded_ids, chunks, z_loss):
+    with jax.enable_x64():
+        x, table = jnp.asarray(X), jnp.asarray(TABLE)
+        found = with_gradients(ours, x, table, LossSettings(REAL_IDS, padded_ids, chunks, z_loss))
+        for value, expected in zip(found, with_gradients(plain, x, table, z_loss), strict=True):
+            assert value.dtype == jnp.float64
+            np.testing.assert_allclose(value, expected, rtol=1e-11, atol=1e-12)
+
+
+@pytest.mark.parametrize("z_loss", [0, 1e-4])
+def test_bfloat16_keeps_its_digits_when_all_logits_are_near_minus_100_as_gpt2s_are(z_loss):
+    x, table = jnp.asarray(0.3 * X, "bfloat16").at[..., 0].set(10), TABLE.astype("f4")
+    table[:, 0] = -10
+    found = with_gradients(ours, x, table, LossSettings(REAL_IDS, 128, 2, z_loss))
+    with jax.enable_x64():
+        exact = with_gradients(plain, np.asarray(x, float), table.astype(float), z_loss)
+    for value, expected in zip(found, map(np.asarray, exact), strict=True):
+        assert np.linalg.norm(np.asarray(value, float) - expected) < 0.01 * np.linalg.norm(expected)
+
+
+def test_the_gpus_one_pass_log_sum_exp_is_scipys():
+    logits = (np.random.default_rng(1).normal(size=(4, 300)) * [[0], [1], [30], [1e4]]).astype("f4")
+    logits[:, 257:] = MASKED
+    np.testing.assert_allclose(online_log_sum_exp(logits), logsumexp(logits, axis=1), rtol=1e-6)
+    logits[0, 3] = np.nan  # It must show, so that the step is skipped.
+    assert np.isnan(online_log_sum_exp(logits)[0])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_folding_the_norms_into_the_matrices_changes_no_logit(layout):
+    model = LAYOUTS[layout]
+    parameters = random_parameters(model)
+    folded = fold_norms(parameters)
+    assert (folded["blocks.1.attention_norm.scale"] == 1).all()
+    before, after = (reference.logits(model, p, range(9)) for p in (parameters, folded))
+    np.testing.assert_allclose(after, before, atol=1e-5)
