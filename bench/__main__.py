@@ -16,10 +16,12 @@ import typer
 
 from bench import (
     allocator,
+    compiled,
     decoding,
     gpu,
     growth,
     optimizers,
+    precision,
     recipe,
     shakespeare,
     throughput,
@@ -45,12 +47,15 @@ STUDIES: dict[str, Callable[[Workbench, int], str]] = {
     "growth": growth.growth,
     "recipe": recipe.recipe,
     "optimizers": optimizers.optimizers,
+    "precision": precision.precision,
+    "compiled": compiled.compiled,
     "gpu": gpu.gpu,
 }
 PARTS = [*CONTESTS, *STUDIES]
+ON_REQUEST = ("compiled", "gpu")  # They need a GPU or its compiler.
 NEEDS_NANOGPT = {"shakespeare", "train-small", "train-124m"}
 NEEDS_DATA = {
-    **dict.fromkeys(["shakespeare", "shakespeare-long", "growth"], shakespeare.CORPUS),
+    **dict.fromkeys(["shakespeare", "shakespeare-long", "growth", "precision"], shakespeare.CORPUS),
     **dict.fromkeys(zeroshot.JOBS, "benchmarks"),
     **dict.fromkeys(["recipe", "optimizers"], recipe.CORPUS),
 }
@@ -58,7 +63,7 @@ NEEDS_DATA = {
 
 def main(
     parts: Annotated[
-        list[str] | None, typer.Argument(help=f"Of {', '.join(PARTS)}; by default all but gpu.")
+        list[str] | None, typer.Argument(help=f"Of {', '.join(PARTS)}; by default all but the last two.")
     ] = None,
     nanogpt: Annotated[Path | None, typer.Option(help="A checkout of nanoGPT.")] = None,
     data: Annotated[
@@ -73,7 +78,7 @@ def main(
     ] = False,
 ) -> None:
     """Runs lm and its peers in interleaved rounds, and checks that their outputs agree."""
-    parts = parts or [part for part in PARTS if part != "gpu"]
+    parts = parts or [part for part in PARTS if part not in ON_REQUEST]
     log.setLevel("WARNING")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["LM_CACHE"] = f"{scratch}/cache"

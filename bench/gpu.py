@@ -1,4 +1,4 @@
-"""GPT-2 124M on one GPU in bfloat16: each attention and loss path, PyTorch, and decoding.
+"""GPT-2 124M on one GPU in bfloat16: each path of the step, PyTorch, and decoding.
 
 It needs no network. At toy size it runs on a CPU, which has only plain attention.
 """
@@ -17,7 +17,7 @@ from bench.workbench import Workbench
 from lm.errors import UserError
 from lm.storage.run import RunFolder
 
-FULL = {"train.batch_size": 32, "train.steps": 16}
+FULL = {"train.batch_size": 64, "train.steps": 16}
 TOY = {
     "model.layers": 1,
     "model.width": 32,
@@ -27,7 +27,14 @@ TOY = {
     "train.steps": 5,
     "optimizer.learning_rate": 1e-2,  # so that the loss moves far enough to tell runs apart
 }
-LOSS_PATHS = {"chunked": 8, "whole": 1}
+# Each differs from the default step in one way, and must give the same losses.
+PATHS: dict[str, dict[str, object]] = {
+    "as planned": {},
+    "plain attention": {"train.attention": "plain"},
+    "the loss in 2 chunks": {"train.loss_chunks": 2},
+    "layers in a scan": {"train.scan": True},
+    "rematerialised": {"train.remat": True},
+}
 
 
 def gpu(bench: Workbench, rounds: int) -> str:
@@ -39,15 +46,14 @@ def gpu(bench: Workbench, rounds: int) -> str:
     sizes = (TOY if bench.toy else FULL) | {"train.precision": "bfloat16"}
     settings, run = gpt2_job(bench, 300 if bench.toy else 50_257, sizes), bench.folder()
 
-    def ours(attention: str, chunks: int, _: int) -> Lap:
-        path = {"train.attention": attention, "train.loss_chunks": chunks}
+    def ours(path: dict[str, object], _: int) -> Lap:
         is_first = not RunFolder(run).steps()  # That run is kept, to decode with.
         return our_steps(bench, settings | path, out=run if is_first else None)
 
     contestants: dict[str, Callable[[int], Lap]] = {
-        f"lm, {attention} attention, {loss} loss": partial(ours, attention, chunks)
-        for attention in (("cudnn", "plain") if on_gpu else ("plain",))
-        for loss, chunks in LOSS_PATHS.items()
+        f"lm, {name}": partial(ours, path)
+        for name, path in PATHS.items()
+        if on_gpu or "train.attention" not in path
     }
     notes = [f"On {device['kind']}."]
     if find_spec("torch") and (not on_gpu or bench.worker("torch_training.has_cuda").answer):
@@ -66,7 +72,11 @@ def gpu(bench: Workbench, rounds: int) -> str:
     limits = Limits(device["peak_flops"], math.inf) if device["peak_flops"] else None
     training = contest.report(contest.run(rounds, notes), limits)
 
+    # Another model, so its losses have nothing to agree with.
+    lap = our_steps(bench, settings, "fast-124m")
+    muon = f"fast-124m, with Muon and a z-loss: {lap.speed:,.0f} tokens a second."
+
     groups, tokens = [PROMPTS[:1], PROMPTS], 4 if bench.toy else 128
     laps = bench.worker("ours.decode", model=run, groups=groups, tokens=tokens).answer
     speeds = [[len(lap["texts"]), f"{lap['tokens'] / lap['seconds']:,.0f}"] for lap in laps]
-    return "\n\n".join([" ".join(notes), training, table(["Decoding", "Tokens a second"], speeds)])
+    return "\n\n".join([" ".join(notes), training, muon, table(["Decoding", "Tokens a second"], speeds)])

@@ -1,4 +1,4 @@
-"""Muon against AdamW on novels, in a run long enough to tell them apart. Each has its rate tuned."""
+"""Muon against AdamW on novels, each at its best rate, in a run long enough to tell them apart."""
 
 import statistics
 import sys

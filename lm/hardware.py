@@ -1,4 +1,4 @@
-"""The accelerators that lm knows, from their makers' data sheets, and the names for renting them."""
+"""The accelerators that lm knows, from their makers' data sheets, and their `--hardware` names."""
 
 import math
 import re
@@ -81,8 +81,8 @@ class Hardware:
 def find_hardware(name: str, hosts: int | None = None) -> Hardware:
     """A card and a count, such as `h100x8`, or a TPU slice, such as `v5e-8`."""
     spelled = name.strip().lower().replace("v5litepod", "v5e")
-    card = re.fullmatch(r"(.+?)(?:x(\d{1,9}))?", spelled)
-    if card and card[1] in GPUS:
+    card = re.fullmatch(rf"({'|'.join(GPUS)})(?:x(\d{{1,9}}))?", spelled)
+    if card:
         return _cards(card[1], int(card[2] or 1), hosts)
     tpu = re.fullmatch(r"(\w+)-(\d{1,9})", spelled)
     if tpu and tpu[1] in TPUS:

@@ -21,17 +21,20 @@ def has_peers() -> bool:
 def own_gpus() -> list[int] | None:
     """Numbered among those that it sees. JAX would take one, by its rank (jax-ml/jax#23452)."""
     seen, tasks = nvidia_gpus(), _tasks_on_this_node()
-    if not seen:
+    if not seen or "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return None
     if seen in (1, _number("SLURM_GPUS_PER_TASK", 0)) or seen < _number("SLURM_GPUS_ON_NODE", 0):
         return list(range(seen))  # Slurm has hidden the other tasks' from it.
-    if seen % tasks:
+    if seen < tasks:
         raise UserError(
-            f"{tasks} Slurm tasks on this node cannot share its {some(seen, 'GPU')} equally. "
-            "Start one task a node, or one a GPU."
+            f"{tasks} Slurm tasks on this node cannot share its {seen} GPUs. Start one task a "
+            "node, or one a GPU."
         )
-    first = _number("SLURM_LOCALID", 0) * seen // tasks
-    return list(range(first, first + seen // tasks))
+    each, idle = divmod(seen, tasks)
+    if idle:
+        log.warning("Warning: %d tasks on this node leave %s idle.", tasks, some(idle, "GPU"))
+    first = _number("SLURM_LOCALID", 0) * each
+    return list(range(first, first + each))
 
 
 def _tasks_on_this_node() -> int:

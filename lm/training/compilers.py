@@ -34,7 +34,7 @@ _INSTALLS = {"gpu": "'jax[cuda13]'", "tpu": "'jax[tpu]'"}
 def compile_for(
     hardware: Hardware, config: Config, layout: Layout, ids: int, *, keep_hlo: bool
 ) -> tuple[int | None, str]:
-    """The step's bytes on a device, or None if the compiler finds that it cannot fit; and its HLO."""
+    """The step's bytes on a device, or None if the compiler finds it too large; and its HLO."""
     chosen = ("remat", "microbatches", "rows", "loss_chunks")
     request = {
         "hardware": asdict(hardware) | {"chip": hardware.chip.kind},

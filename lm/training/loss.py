@@ -86,7 +86,7 @@ def _forward(
             jnp.where(is_scored, losses, 0).sum(),
         )
 
-        # The cross-entropy's gradient is the softmax, minus 1 at the target. log(Z)'s is the softmax.
+        # log(Z)'s gradient is the softmax. The cross-entropy's is that, minus 1 at the target.
         for_log_z = jnp.where(is_scored, 2 * settings.z_loss * log_z, 0)[:, None]
         softmax = jnp.exp(logits - log_sum[:, None])
         for_logits = softmax * (1 + for_log_z) - (ids == target[:, None])

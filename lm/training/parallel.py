@@ -33,7 +33,7 @@ class Parallel(ABC):
     def __init__(self, config: Config, layout: Layout, devices: Sequence[Device]):
         """`devices` are the layout's, in the order in which they take the batch's shares."""
         self.config, self.layout = config, layout
-        # This host's places among the devices, its shares, and the rows of each batch that it reads.
+        # This host's places among the devices, its shares, and the rows of a batch that it reads.
         self.local = [n for n, d in enumerate(devices) if d.process_index == jax.process_index()]
         self._shares = sorted({place // layout.tensor for place in self.local})
         each, batch = layout.microbatches * layout.rows, range(config.train.batch_size)

@@ -57,7 +57,7 @@ def start_record(step: int, layout: Layout) -> dict[str, Any]:
 def settings_to_resume(
     stored: Config, began: Request | None, asked: Config, request: Request
 ) -> Config:
-    """The run's own, with what the command itself sets. A preset's later changes do not reach it."""
+    """The run's own, with what the command itself sets. A preset's later changes stay out."""
     old, new, changed = stored.flat(), asked.flat(), _changed_keys(stored, asked)
     is_same_run = not any(key.startswith(_FIXED) for key in changed)
     keys = {*request.keys, *(key for key in new if key.startswith(_OF_THE_COMMAND))}

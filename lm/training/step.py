@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -132,6 +132,11 @@ class Step:
         ) -> tuple[Array, KVCache]:
             return block(self.sharing.by_rows(x), positions, mask, None, dropout, attend)
 
-        # Rematerialised, a block keeps only its input, and is run again for its gradients. Under
-        # its own `jit`, it is traced and differentiated once, and not once for each layer.
-        return jax.jit(jax.checkpoint(run) if self.layout.remat else run)
+        def rematerialised(block: Block, x: Array, *others: Any, **named: Any) -> Any:
+            """Keeps only the block's input, and runs it again for its gradients."""
+            # Without the barrier, XLA puts off the weights' gradients, and so holds the
+            # activations of most layers after all.
+            return jax.checkpoint(run)(*jax.lax.optimization_barrier((block, x)), *others, **named)
+
+        # Under its own `jit`, a block is traced and differentiated once, not once for each layer.
+        return jax.jit(rematerialised if self.layout.remat else run)

@@ -54,10 +54,10 @@ def describe_gpu(gpu: Gpu) -> str:
     shared_kb, threads, units, cache_mb, gigahertz = _ARCHITECTURES[gpu.capability]
     major, minor = map(int, gpu.capability.split("."))
     cuda, cudnn = _cuda_versions() or (0, "0.0.0")
-    features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
+    features = "feature_extension: " + ("ACCELERATED_FEATURES" if major >= 9 else "NONE")
     device = {
         "name": json.dumps(gpu.kind),
-        "cuda_compute_capability": f"{{major: {major} minor: {minor} feature_extension: {features}}}",
+        "cuda_compute_capability": f"{{major: {major} minor: {minor} {features}}}",
         "dnn_version": json.dumps(cudnn),
         **dict.fromkeys(("driver_version", "runtime_version"), json.dumps(_runtime_version(cuda))),
         "core_count": gpu.multiprocessors,

@@ -60,6 +60,8 @@ EIGHT = "0,1,2,3,4,5,6,7"
         (step(2, rank=1, sees="4,5,6,7", GPUS_ON_NODE=8), 8, [0, 1, 2, 3]),
         (step(10, 3, rank=1, STEP_TASKS_PER_NODE="4(x2),2", NODEID=2), 4, [2, 3]),
         (step(8, rank=3, sees="0", PTY_PORT=1, TASK_PID="this"), 8, [0]),
+        (step(3, rank=2, sees=EIGHT), 8, [4, 5]),
+        (step(2) | {"JAX_LOCAL_DEVICE_IDS": "3"}, 8, None),
         (step(8, rank=3), 0, None),
     ],
 )
@@ -70,8 +72,8 @@ def test_a_slurm_task_takes_its_share_of_the_gpus(host, variables, gpus, expecte
 
 
 def test_tasks_that_cannot_share_the_gpus_are_refused(host):
-    host(step(3, sees=EIGHT))
-    with pytest.raises(lm.UserError, match=r"3 Slurm tasks.*8 GPUs"):
+    host(step(9, sees=EIGHT))
+    with pytest.raises(lm.UserError, match=r"9 Slurm tasks.*8 GPUs"):
         hosts.connect(None, None, None, heartbeat_seconds=60)
 
 
@@ -101,9 +103,9 @@ def test_a_cluster_is_recognised(host, variables, tpus, joins):
     ("command", "arguments"),
     [
         ("sample", {"model": "missing", "prompt": "a"}),
-        ("zeroshot", {"models": ["missing"]}),
+        ("zeroshot", {"models": ["missing"], "demo": True}),
         ("export", {"model": "missing", "folder": Path("out")}),
-        ("attention", {"model": "missing", "text": "a"}),
+        ("attention", {"model": "missing", "text": "a", "out": Path("maps.html")}),
         ("train", {"arguments": ["missing"], "dry_run": True}),
     ],
 )

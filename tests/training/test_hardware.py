@@ -106,12 +106,13 @@ sys.exit({status})
 
 
 @pytest.mark.parametrize(("name", "extra"), [("h100x8", "cuda13"), ("v5e-8", "tpu")])
-def test_a_missing_compiler_is_named_with_the_command_that_installs_it(compiler, name, extra):
+def test_a_missing_compiler_is_named_with_its_command(compiler, monkeypatch, name, extra):
+    monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "0")
     asked = compiler({"installed": False})
     with pytest.raises(lm.UserError, match=rf"make compilers.*pip install 'jax\[{extra}\]'"):
         lm.plan("gpt2-124m", hardware=name, compile=True)
     assert asked()[0]["TPU_SKIP_MDS_QUERY"] == "1" and asked()[0]["JAX_PLATFORMS"] == "cpu"
-    assert "TPU_SKIP_MDS_QUERY" not in os.environ
+    assert os.environ["TPU_SKIP_MDS_QUERY"] == "0"
 
 
 def test_a_compilers_failure_and_its_warning_reach_the_user(compiler, monkeypatch, capsys):
@@ -164,7 +165,8 @@ def test_that_check_costs_no_second_compilation(monkeypatch, settings):
     compiled, check = [], training.compile_step
 
     def note(event, _, **details):
-        compiled.extend([details["fun_name"]] * event.endswith("backend_compile_duration"))
+        if event.endswith("backend_compile_duration"):
+            compiled.append(details)
 
     def check_and_listen(*arguments):
         result = check(*arguments)

@@ -9,6 +9,7 @@ import pytest
 
 import lm
 from lm import presets
+from lm.model.stacking import stack_layers
 from lm.storage.run import RunFolder
 from tests.helpers import QUICK, ROOT, column, prose, saved, write
 
@@ -89,8 +90,10 @@ def test_another_preset_or_an_edited_file_of_ones_own_is_still_refused():
         train("small", without=["model.layers"])
 
 
-def test_a_run_goes_in_and_out_of_a_scan_over_more_than_ten_layers():
-    deep = {"model.layers": 11, "optimizer.name": "adamw"}
+def test_a_run_goes_in_and_out_of_a_scan():
+    eleven = stack_layers({f"mu.blocks.{n}.x": n for n in sorted(range(11), key=str)})
+    assert eleven["mu.blocks.*.x"].tolist() == list(range(11))
+    deep = {"model.layers": 2, "optimizer.name": "adamw"}
     train(out="scanned", **deep, **{"train.scan": True})
     for stop_at, scan in ((2, True), (4, False), (6, True)):
         train(stop_at=stop_at, **deep, **{"train.scan": scan})

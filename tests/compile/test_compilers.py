@@ -1,0 +1,83 @@
+"""Shallow models through NVIDIA's and Google's real compilers. `make test-compile` runs these."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+import lm
+from tests.helpers import NO_LIBTPU
+
+ATTENTION = {
+    "h100x8": ["__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"],
+    "v5e-8": ["splash_mha_fwd", "splash_mha_dkv"],
+}
+MESH = {"parallel.mode": "mesh"}
+# The preset, changes to it, and the collectives that must and must not carry more than scalars.
+LAYOUTS = {
+    "pmap": (
+        "gpt2-124m",
+        {"parallel.shard_optimizer": False},
+        {"all-reduce"},
+        {"all-gather", "reduce-scatter", "all-to-all"},
+    ),
+    "sharded optimizer": ("fast-124m", {}, {"reduce-scatter", "all-gather", "all-to-all"}, set()),
+    "full sharding": ("gpt2-124m", MESH, {"reduce-scatter", "all-gather"}, set()),
+    "tensor": ("fast-124m", MESH | {"parallel.tensor": 2}, {"all-reduce", "all-gather"}, set()),
+    "scan": (
+        "gpt2-774m",
+        MESH | {"model.layers": 26, "train.remat": True, "train.microbatches": 4},
+        {"reduce-scatter", "all-gather"},
+        set(),
+    ),
+}
+
+
+def compile_plan(hardware, preset, settings):
+    has_libtpu = any(Path(os.environ["LM_COMPILERS"]).glob("lib/*/site-packages/libtpu"))
+    if hardware.startswith("v") and not has_libtpu:
+        pytest.skip(NO_LIBTPU)
+    options = {"hardware": hardware, "overrides": {"model.layers": 2} | settings}
+    compiled = lm.plan(preset, save_hlo="step.hlo", **options).figures
+    assert compiled["memory_source"] == "compiler"
+    ratio = lm.plan(preset, **options).figures["memory_bytes"] / compiled["memory_bytes"]
+    return ratio, Path("step.hlo").read_text()
+
+
+def matmul_inputs(hlo):
+    """Their types: cuBLAS's calls on a GPU, and on a TPU, what its compiler calls convolutions."""
+    types = dict(re.findall(r"%([\w.-]+) = (\w+)\[", hlo))
+    calls = re.findall(r' custom-call\((.*?)\), custom_call_target="__cublas', hlo)
+    calls += re.findall(r" (?:dot|convolution)\((.*?)\)", hlo)
+    return {types[name] for call in calls for name in re.findall(r"%([\w.-]+)", call)[:2]}
+
+
+def collectives(hlo):
+    kinds = "all-reduce|all-gather|reduce-scatter|all-to-all"
+    found = set(re.findall(rf" = .*\[[\d,]*\d{{3}}.* ({kinds})(?:-start)?\(", hlo))
+    return found | ({"reduce-scatter"} if "all-reduce-scatter" in hlo else set())  # a TPU's fusion
+
+
+@pytest.mark.parametrize("hardware", ATTENTION)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_step_compiles_as_it_should(hardware, layout, capsys):
+    preset, settings, wanted, unwanted = LAYOUTS[layout]
+    ratio, hlo = compile_plan(hardware, preset, settings)
+    assert all(kernel in hlo for kernel in ATTENTION[hardware])
+    assert wanted <= collectives(hlo) and not unwanted & collectives(hlo)
+    assert matmul_inputs(hlo) == {"bf16"}
+    assert "reshard" not in capsys.readouterr().err
+    assert 1 <= ratio <= 1.3
+
+
+def test_float32_shows_as_float32_on_another_card():
+    settings = {"train.precision": "float32", "train.batch_size": 8, "model.layers": 1}
+    ratio, hlo = compile_plan("rtx4090x1", "gpt2-124m", settings)
+    assert matmul_inputs(hlo) == {"f32"} and "fmha" not in hlo and not collectives(hlo)
+    assert 1 <= ratio <= 1.3
+
+
+def test_two_hosts_of_a100s_compile_too():
+    ratio, hlo = compile_plan("a100-80x16", "gpt2-124m", {"model.layers": 1})
+    assert "num_partitions=16" in hlo and "fmha" in hlo and 1 <= ratio <= 1.3
