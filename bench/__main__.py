@@ -63,7 +63,8 @@ NEEDS_DATA = {
 
 def main(
     parts: Annotated[
-        list[str] | None, typer.Argument(help=f"Of {', '.join(PARTS)}; by default all but the last two.")
+        list[str] | None,
+        typer.Argument(help=f"Of {', '.join(PARTS)}; by default all but the last two."),
     ] = None,
     nanogpt: Annotated[Path | None, typer.Option(help="A checkout of nanoGPT.")] = None,
     data: Annotated[

@@ -79,4 +79,6 @@ def gpu(bench: Workbench, rounds: int) -> str:
     groups, tokens = [PROMPTS[:1], PROMPTS], 4 if bench.toy else 128
     laps = bench.worker("ours.decode", model=run, groups=groups, tokens=tokens).answer
     speeds = [[len(lap["texts"]), f"{lap['tokens'] / lap['seconds']:,.0f}"] for lap in laps]
-    return "\n\n".join([" ".join(notes), training, muon, table(["Decoding", "Tokens a second"], speeds)])
+    return "\n\n".join(
+        [" ".join(notes), training, muon, table(["Decoding", "Tokens a second"], speeds)]
+    )

@@ -1,9 +1,11 @@
 """An estimate of a device's memory, for choosing micro-batches before anything is compiled.
 
-Buffers are reused within a step, so the peak is the state plus the largest of a few moments. The
-terms are the buffers that are live at those moments in programs that XLA compiled for an H100.
+Buffers are reused within a step, so the peak is the state plus the largest of three moments: the
+loss, the start of the backward pass, and the update. The terms are the buffers that are live then
+in programs compiled for an H100. Fractions stand for those that XLA only sometimes overlaps.
 """
 
+import math
 from typing import TYPE_CHECKING
 
 from lm.config import Config
@@ -12,8 +14,9 @@ from lm.model.parameters import count_matrix_parameters, count_parameters
 if TYPE_CHECKING:
     from lm.training.layout import Layout
 
-C = dict(margin=1.1, ends=3, wh=2, ww=4, rk=2, rh=2, rw=5, sk=0.5, sw=1, g=1, gt=1.5, gm=1.0, gmu=0.5, gmt=1.5, gs=1.0, mw=1.0, gw=0.0,
-  ag=0.5, at=1.0, gz=0.0, mg=1.0, pl=1.0, gmu1=0.0, rk1=1.0, zs=0.0, sg=1.0)
+MARGIN = {"cpu": 2.0, "gpu": 1.14, "tpu": 1.14}  # A CPU's compiler fuses and reuses far less.
+TPU_LANES = 128  # A TPU pads the last axis of an array to a multiple of this.
+TPU_CODE_BYTES = 20_000_000  # of its program, for each layer that is compiled
 
 
 def state_bytes(config: Config) -> tuple[int, int]:
@@ -23,46 +26,81 @@ def state_bytes(config: Config) -> tuple[int, int]:
     return 4 * count, 4 * (2 * count - by_muon)
 
 
-def memory_needed(config, layout):
-    return int(max(phases(config, layout)))
-
-
-def phases(config, layout):
-    model, length, size = config.model, config.sequence_length, layout.dtype.itemsize
+def memory_needed(config: Config, layout: "Layout") -> int:
+    """One device's peak, in bytes."""
+    model, size = config.model, _itemsize(layout)
     parameters, optimizer = state_bytes(config)
-    n = len(layout.devices)
-    pieces, tensor = layout.fsdp * layout.tensor, layout.tensor
-    mesh = config.parallel.mode == "mesh" and n > 1
-    zero = config.parallel.mode == "pmap" and config.parallel.shard_optimizer and n > 1
-    tokens = layout.rows * length
-    held = parameters / pieces + optimizer / (n if zero else pieces) + 9 * tokens * layout.microbatches
-    B = 4 * count_matrix_parameters(model); tables = parameters - B
-    VW = 4 * layout.padded_ids * model.width
-    W, H = size * model.width, size * model.hidden_width / tensor
-    A = size * (model.heads + model.key_heads) * model.head_width / tensor
-    gated = model.activation == "swiglu"
-    pairs = model.heads * length / tensor * (layout.attention == "plain")
-    scores = pairs * (4 + size * (size < 4 or model.dropout > 0) + (model.dropout > 0))
-    block = 4 * W + (2 + model.qk_norm) * A + (2 + gated) * H + scores + 2 * model.width * (model.dropout > 0)
-    kept = tokens * (model.layers * W if layout.remat else model.layers * block)
-    working = tokens * (max((C["wh"] + gated) * H, C["pl"] * pairs * (4 + size)) + C["ww"] * W + (C["rk1"] * block if layout.remat else C["sk"] * block * layout.scan))
-    accum = (layout.microbatches > 1) * parameters / pieces
-    half = B * size / 4
-    weights = half / pieces * (size < 4) + (C["mw"] * half / tensor if mesh and not layout.scan and not layout.remat else 0)
-    weights += C["sw"] * mesh * half / tensor / model.layers
-    logits = 2 * size * tokens / tensor / layout.loss_chunks * layout.padded_ids
-    loss = accum + weights + kept + C["ends"] * tokens * W + logits + VW * (1 + size / 4)
-    back = accum + weights + kept + working + VW + layout.scan * C["sg"] * half / pieces
-    muon = config.optimizer.name == "muon"
-    if mesh:
-        end = C["gm"] * B / pieces + (0 if layout.scan else C["mg"] * half / tensor) + C["gmt"] * tables + C["zs"] * VW
-    elif zero:
-        end = (C["gs"] if layout.scan else C["gz"] + 1) * B + C["gt"] * tables
-    elif n > 1:
-        end = C["g"] * B + C["at"] * tables
-    else:
-        end = C["g1"] * B + C["t1"] * tables
-    end += muon * (C["gmu"] if n > 1 else C["gmu1"]) * B / pieces + accum * C["ac"] + C["gw"] * working
-    end += (muon and n > 1) * C["pad"] * n * size * model.width * model.hidden_width / (n if zero else pieces)
-    return [held + C["margin"] * x for x in (loss, back, end)] 
-C.update(g1=1.0,t1=1.5,ac=0.7,pad=1.0)
+    pieces, tokens = layout.fsdp * layout.tensor, layout.rows * config.sequence_length
+    on_mesh, accumulates = pieces > 1, layout.microbatches > 1
+    held = parameters / pieces + optimizer / _optimizer_shards(config, layout)
+    held += 9 * tokens * layout.microbatches  # the batch
+    if layout.platform == "tpu":
+        held += TPU_CODE_BYTES * (1 + (1 if layout.scan else model.layers))
+
+    # Throughout: the sum of the micro-batches' gradients, and the matrices in the compute type.
+    gradient_sum = accumulates * parameters / pieces
+    matrices = size * count_matrix_parameters(model)
+    weights = (size < 4) * matrices / pieces
+    if on_mesh:  # Unrolled, what the forward pass gathers is kept for the backward pass.
+        is_kept = not (layout.scan or layout.remat)
+        weights += matrices / layout.tensor * (0.75 * is_kept + 0.25 / model.layers)
+    kept, working = (tokens * count for count in _activations_a_token(config, layout))
+    common, table = gradient_sum + weights + kept, 4 * layout.padded_ids * model.width
+
+    # The logits and their gradient; the table in the compute type, its gradient, and a mesh's copy.
+    loss = 2 * size * tokens / layout.tensor / layout.loss_chunks * layout.padded_ids
+    loss += table * (size / 4 + (1 + 1.25 * on_mesh) * (1 if layout.loss_chunks > 1 else 0.35))
+    loss += 3 * tokens * size * model.width
+    backward = working + table * (1 + on_mesh)
+    if layout.scan:  # It fills all layers' gradients while it holds all their activations.
+        copies = 1.5 + accumulates * (0.45 + 0.3 * (len(layout.devices) > 1))
+        backward += copies * matrices / pieces
+    update = 0.7 * gradient_sum + _update(config, layout)
+    return int(held + MARGIN[layout.platform] * max(common + loss, common + backward, update))
+
+
+def _activations_a_token(config: Config, layout: "Layout") -> tuple[float, float]:
+    """The bytes that all layers keep for the backward pass, and those that one needs in it."""
+    model, size = config.model, _itemsize(layout)
+    lanes = TPU_LANES if layout.platform == "tpu" else 1
+    head = lanes * math.ceil(model.head_width / lanes)
+    stream, hidden = size * model.width, size * model.hidden_width / layout.tensor
+    heads = size * (model.heads + model.key_heads) * head / layout.tensor
+    gated, drops = model.activation == "swiglu", model.dropout > 0
+
+    # Each norm's input and output; queries, keys, values and their mix; the feed-forward layer.
+    block = 4 * stream + (2 + model.qk_norm) * heads + (2 + gated) * hidden
+    block += 2 * model.width * drops
+    widest = (2.5 + gated) * hidden
+    if layout.attention == "plain":  # It holds a score and a weight for each pair of tokens.
+        pairs = model.heads * config.sequence_length / layout.tensor
+        if model.similarity == "additive":  # and here a vector
+            pairs *= 1 + model.head_width
+        block += pairs * (4 + size * (size < 4 or drops) + drops)
+        widest = max(widest, (0.5 + 0.35 / model.layers) * pairs * (4 + size))
+    working = widest + 3.25 * stream + block * (1 if layout.remat else 0.75 * layout.scan)
+    return model.layers * (stream if layout.remat else block), working
+
+
+def _update(config: Config, layout: "Layout") -> float:
+    """The gradients, and the copies that summing them over devices and Muon make."""
+    model, size, devices = config.model, _itemsize(layout), len(layout.devices)
+    matrices, pieces = 4 * count_matrix_parameters(model), layout.fsdp * layout.tensor
+    needed = matrices / pieces + 1.5 * (4 * count_parameters(model) - matrices)
+    if pieces > 1 and not layout.scan:  # Whole gradients wait to be scattered together.
+        needed += matrices * size / 4 / layout.tensor
+    if config.optimizer.name == "muon" and devices > 1:  # Stacks are padded to a matrix a device.
+        padding = devices * size * model.width * model.hidden_width
+        needed += 0.5 * matrices / pieces + padding / _optimizer_shards(config, layout)
+    return needed
+
+
+def _optimizer_shards(config: Config, layout: "Layout") -> int:
+    if config.parallel.mode == "pmap" and config.parallel.shard_optimizer:
+        return len(layout.devices)
+    return layout.fsdp * layout.tensor
+
+
+def _itemsize(layout: "Layout") -> int:
+    """A CPU widens bfloat16 to compute with it."""
+    return 4 if layout.platform == "cpu" else int(layout.dtype.itemsize)

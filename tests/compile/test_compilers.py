@@ -46,10 +46,12 @@ def compile_plan(hardware, preset, settings):
 
 
 def matmul_inputs(hlo):
-    """Their types: cuBLAS's calls on a GPU, and on a TPU, what its compiler calls convolutions."""
+    """Their types. A TPU rounds a convolution's inputs to bfloat16, unless told not to."""
+    if " convolution(" in hlo:
+        return {"f32" if "operand_precision={highest" in hlo else "bf16"}
     types = dict(re.findall(r"%([\w.-]+) = (\w+)\[", hlo))
     calls = re.findall(r' custom-call\((.*?)\), custom_call_target="__cublas', hlo)
-    calls += re.findall(r" (?:dot|convolution)\((.*?)\)", hlo)
+    calls += re.findall(r" dot\((.*?)\)", hlo)
     return {types[name] for call in calls for name in re.findall(r"%([\w.-]+)", call)[:2]}
 
 
