@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+from collections.abc import Mapping
 from functools import partial
 
 from bench.contest import table
@@ -13,7 +14,7 @@ from lm.storage.metrics import read_metrics
 
 PRESET, STEPS = "shakespeare-long", 1500
 # Each one's settings, the rate to tune, and where the search starts.
-OPTIMIZERS = {
+OPTIMIZERS: dict[str, tuple[Mapping[str, object], str, float]] = {
     "Muon": ({"optimizer.name": "muon"}, "optimizer.muon_learning_rate", 0.012),
     "AdamW": (ADAMW, "optimizer.learning_rate", 0.004),
 }

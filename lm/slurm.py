@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 
 from lm.errors import UserError, log, some
 from lm.machine import nvidia_gpus
@@ -11,10 +12,19 @@ def has_peers() -> bool:
     """Only `srun` starts any. A batch script that runs one Python has no others to wait for."""
     if _number("SLURM_STEP_NUM_TASKS", 1) == 1:
         return False
-    # `srun -n8 --pty bash` counts 8 tasks, but what is typed into that shell runs once.
-    if "SLURM_PTY_PORT" in os.environ and _number("SLURM_TASK_PID", 0) != os.getpid():
+    if _is_typed_into_a_shell():
         log.info("Note: this shell is one task of a Slurm step, so the run stays on this host.")
         return False
+    return True
+
+
+def _is_typed_into_a_shell() -> bool:
+    """`srun -n8 --pty bash` counts 8 tasks, but what is typed into that shell runs once."""
+    task = _number("SLURM_TASK_PID", 0)
+    if "SLURM_PTY_PORT" not in os.environ or task == os.getpid():
+        return False
+    with suppress(OSError):  # A step started from it inherits that variable, but no terminal.
+        return os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
     return True
 
 

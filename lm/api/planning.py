@@ -123,6 +123,6 @@ def _compile(
             return counted
         compiled = compile_step(build_parallel(config, layout, np.ones(ids, np.int32)))
         hlo = (compiled and keep_hlo and compiled.as_text()) or ""
-        return compiled and counted_bytes(compiled)
+        return counted_bytes(compiled) if compiled else None
 
     return fit_to_compiler(config, layout, count), hlo

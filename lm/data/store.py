@@ -154,7 +154,12 @@ def _verify(folder: Path, files: dict[str, dict[str, Any]]) -> None:
             raise UserError(f"{path} has {stat.st_size:,} bytes, not {file['bytes']:,}.")
         if is_small or stat.st_mtime_ns != file["modified"]:
             found = (
-                sha256(path) if is_small else remembered([path], "sha256", partial(sha256, path))
+                sha256(path) if is_small else remembered([path], "sha256", partial(_rehash, path))
             )
             if found != file["sha256"]:
                 raise UserError(f"{path} does not match its checksum.")
+
+
+def _rehash(path: Path) -> str:
+    log.info("Checking %s, which has been copied or touched since the store was made.", path)
+    return sha256(path)

@@ -7,7 +7,7 @@ ten times, and do both backward matmuls in float32.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -70,9 +70,7 @@ def _forward(
     centred = jnp.pad((table - mean).astype(dtype), padding)
     ids = jnp.arange(settings.padded_ids)
 
-    def chunk(
-        for_table: Array, one: tuple[Array, Array, Array]
-    ) -> tuple[Array, tuple[Loss, Array]]:
+    def chunk(for_table: Array, one: tuple[Array, Array, Array]) -> tuple[Array, Any]:
         x, target, is_scored = one
         rounded = jnp.einsum("tw,vw->tv", x, centred)
         logits = jnp.where(ids < len(table), rounded.astype(exact), MASKED)
@@ -112,7 +110,7 @@ def online_log_sum_exp(logits: Float[Array, "tokens ids"]) -> Float[Array, " tok
 
     start = (jnp.array(MASKED, logits.dtype), jnp.zeros((), logits.dtype))
     most, total = jax.lax.reduce((logits, jnp.ones_like(logits)), start, join, (1,))
-    return most + jnp.log(total)
+    return jnp.add(most, jnp.log(total))
 
 
 def _backward(

@@ -12,6 +12,7 @@ from typing import Any
 from lm.config import Config, Request
 from lm.data.store import Store, open_store
 from lm.errors import UserError, log
+from lm.presets import load_config, presets
 from lm.training.layout import Layout
 
 _FIXED = (
@@ -61,8 +62,8 @@ def settings_to_resume(
     old, new, changed = stored.flat(), asked.flat(), _changed_keys(stored, asked)
     is_same_run = not any(key.startswith(_FIXED) for key in changed)
     keys = {*request.keys, *(key for key in new if key.startswith(_OF_THE_COMMAND))}
-    if began is None:  # Only the model's size can show that the preset is another.
-        if is_same_run or set(changed) & set(_SIZES):
+    if began is None:  # An older run: only its settings can show that its preset was another.
+        if is_same_run or set(changed) & set(_SIZES) or _is_another_presets(stored, request):
             return asked
     elif began.preset != request.preset:
         return asked
@@ -71,6 +72,15 @@ def settings_to_resume(
     if kept := [f"{key}={old[key]}" for key in changed if key not in keys]:
         log.info("Note: the run keeps the settings that it began with: %s.", ", ".join(kept))
     return stored.changed({key: new[key] for key in keys & new.keys()})
+
+
+def _is_another_presets(stored: Config, request: Request) -> bool:
+    return any(
+        all(key in request.keys for key in changed if key.startswith(_FIXED))
+        for changed in (
+            _changed_keys(stored, load_config(name)) for name in presets() if name != request.preset
+        )
+    )
 
 
 def _changed_keys(before: Config, now: Config) -> list[str]:
@@ -116,8 +126,9 @@ def corpus_refusal(folder: Path, before: Mapping[str, Any], difference: str) -> 
     with suppress(UserError):
         store = open_store(old).up_to(before.get("train_tokens"))
         if store.fingerprint == before.get("fingerprint"):
+            budget = f" --max-tokens {len(store.train)}" * store.is_cut
             return UserError(
-                f"{error} To go on with the old text, give --data {shlex.quote(str(old))}."
+                f"{error} To go on with the old text, give --data {shlex.quote(str(old))}{budget}."
             )
     return error
 

@@ -12,7 +12,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jax.experimental import topologies
 
@@ -76,12 +75,14 @@ def describe_gpu(gpu: Gpu) -> str:
         **{f"thread_dim_limit_{axis}": 64 if axis == "z" else 1024 for axis in "xyz"},
         **{f"block_dim_limit_{axis}": 2 ** (31 if axis == "x" else 16) - 1 for axis in "xyz"},
     }
-    return (
-        f'platform_name: "CUDA" device_description_str: {device["name"]} '
-        f"runtime_version {{major: {cuda}}} "
-        "dnn_version_info {{major: {} minor: {}}} ".format(*cudnn.split("."))
-        + f"gpu_device_info {{{' '.join(f'{key}: {value}' for key, value in device.items())}}}"
-    )
+    dnn_major, dnn_minor, _ = cudnn.split(".")
+    return f"""
+        platform_name: "CUDA"
+        device_description_str: {device["name"]}
+        runtime_version {{major: {cuda}}}
+        dnn_version_info {{major: {dnn_major} minor: {dnn_minor}}}
+        gpu_device_info {{{" ".join(f"{key}: {value}" for key, value in device.items())}}}
+    """
 
 
 def _cuda_versions() -> tuple[int, str] | None:
@@ -113,6 +114,6 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    if os.environ.get("TPU_SKIP_MDS_QUERY") != "1" or jax.config.jax_platforms != "cpu":
+    if os.environ.get("TPU_SKIP_MDS_QUERY") != "1" or os.environ.get("JAX_PLATFORMS") != "cpu":
         sys.exit("Only `lm train --dry-run --compile` sets what this program needs.")
     Path("answer.json").write_text(json.dumps(answer(json.load(sys.stdin))), encoding="utf-8")

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -69,6 +70,19 @@ def test_a_slurm_task_takes_its_share_of_the_gpus(host, variables, gpus, expecte
     calls = host({k: v.replace("this", str(os.getpid())) for k, v in variables.items()}, gpus)
     hosts.connect(None, None, None, heartbeat_seconds=60)
     assert [call["local_device_ids"] for call in calls] == [expected]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")
+def test_a_script_that_srun_starts_from_a_shell_has_peers_and_the_shell_has_none(host):
+    terminal = os.openpty()
+    for stdin, joins in ((terminal[1], False), (subprocess.PIPE, True)):
+        with subprocess.Popen(["/bin/sleep", "60"], stdin=stdin) as task:
+            calls = host(step(8, PTY_PORT=40_000, TASK_PID=task.pid))
+            hosts.connect(None, None, None, heartbeat_seconds=60)
+            task.kill()
+        assert len(calls) == joins
+    for end in terminal:
+        os.close(end)
 
 
 def test_tasks_that_cannot_share_the_gpus_are_refused(host):

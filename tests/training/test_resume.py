@@ -11,7 +11,7 @@ import lm
 from lm import presets
 from lm.model.stacking import stack_layers
 from lm.storage.run import RunFolder
-from tests.helpers import QUICK, ROOT, column, prose, saved, write
+from tests.helpers import QUICK, ROOT, column, prepare, prose, saved, write
 
 NEW_KEYS = {"model": ["embedding_norm"], "train": ["scan", "z_loss"], "optimizer": ["epsilon"]}
 
@@ -88,6 +88,21 @@ def test_another_preset_or_an_edited_file_of_ones_own_is_still_refused():
     as_released()
     with pytest.raises(lm.UserError, match=r"model\.layers was 1 and is now 4"):
         train("small", without=["model.layers"])
+
+
+def test_an_old_run_is_not_taken_for_another_presets_of_the_same_size():
+    train("shakespeare", stop_at=1)
+    as_released()
+    with pytest.raises(lm.UserError, match=r"muon_steps was 3 and is now 5"):
+        train("shakespeare-long")
+
+
+def test_a_changed_budget_on_a_store_is_refused_with_the_old_one():
+    prepare("corpus.txt", out="store")
+    job = {"data": "store", "out": "run", "devices": 1, "stop_at": 1}
+    lm.train(overrides=QUICK | {"data.max_tokens": 200}, **job)
+    with pytest.raises(lm.UserError, match=r"--data \S+store --max-tokens 200\."):
+        lm.train(overrides=QUICK, **job)
 
 
 def test_a_run_goes_in_and_out_of_a_scan():
