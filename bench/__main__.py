@@ -49,10 +49,11 @@ STUDIES: dict[str, Callable[[Workbench, int], str]] = {
     "optimizers": optimizers.optimizers,
     "precision": precision.precision,
     "compiled": compiled.compiled,
+    "estimate": compiled.estimate,
     "gpu": gpu.gpu,
 }
 PARTS = [*CONTESTS, *STUDIES]
-ON_REQUEST = ("compiled", "gpu")  # They need a GPU or its compiler.
+ON_REQUEST = ("compiled", "estimate", "gpu")  # They need a GPU or its compiler.
 NEEDS_NANOGPT = {"shakespeare", "train-small", "train-124m"}
 NEEDS_DATA = {
     **dict.fromkeys(["shakespeare", "shakespeare-long", "growth", "precision"], shakespeare.CORPUS),
@@ -64,7 +65,7 @@ NEEDS_DATA = {
 def main(
     parts: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Of {', '.join(PARTS)}; by default all but the last two."),
+        typer.Argument(help=f"Of {', '.join(PARTS)}; by default all but the last three."),
     ] = None,
     nanogpt: Annotated[Path | None, typer.Option(help="A checkout of nanoGPT.")] = None,
     data: Annotated[
