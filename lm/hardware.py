@@ -99,10 +99,11 @@ def _cards(card: str, count: int, hosts: int | None) -> Hardware:
     total = count * (hosts or 1)
     if not 1 <= total <= MOST_DEVICES:
         raise UserError(f"--hardware takes from 1 to {MOST_DEVICES:,} cards, not {total:,}.")
-    if hosts is None and count > GPUS_A_HOST and count % GPUS_A_HOST:
+    if count > GPUS_A_HOST and (hosts or count % GPUS_A_HOST):
+        each = next(size for size in range(GPUS_A_HOST, 0, -1) if count % size == 0)
         raise UserError(
-            f"{count} cards do not fill hosts of {GPUS_A_HOST}. Name one host's cards, and add "
-            f"--hosts, as in --hardware {card}x4 --hosts 3."
+            f"lm plans for up to {GPUS_A_HOST} cards a host. For {count} in all, name one host's "
+            f"cards and the number of hosts: --hardware {card}x{each} --hosts {count // each}."
         )
     hosts = hosts or math.ceil(count / GPUS_A_HOST)
     return Hardware(f"{card}x{total}", GPUS[card], hosts, total // hosts)

@@ -76,7 +76,7 @@ def train(
         str | None, Option(metavar="ADDRESS:PORT", help="Host 0's, outside Slurm and TPU pods.")
     ] = None,
     hosts: Annotated[
-        int | None, Option(metavar="N", help="How many hosts: with it, or with --dry-run.")
+        int | None, Option(metavar="N", help="How many hosts, to train on or plan for.")
     ] = None,
     host_id: Annotated[int | None, Option(metavar="I", help="This host's number, from 0.")] = None,
     tokenizer: reading.TokenizerName = None,

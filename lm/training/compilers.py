@@ -63,7 +63,7 @@ def _run(hardware: Hardware, config: Config, request: dict[str, Any], folder: Pa
         errors="replace",
     )
     install = (
-        f"Run `make compilers` in lm's checkout: it does `pip install "
+        f"Run `make compilers` in lm's checkout, with -B to try again: it does `pip install "
         f"{_INSTALLS[hardware.platform]}` in an environment of its own. LM_COMPILERS can name one "
         "that is elsewhere. Without --compile, the plan uses an estimate."
     )
@@ -75,7 +75,8 @@ def _run(hardware: Hardware, config: Config, request: dict[str, Any], folder: Pa
         )
     answer = json.loads((folder / "answer.json").read_text(encoding="utf-8"))
     if not answer["installed"]:
-        raise UserError(f"The compiler for {hardware.name} is not installed. {install}")
+        prefix = python.parent.parent
+        raise UserError(f"The compiler for {hardware.name} is not installed in {prefix}. {install}")
     if re.search("involuntary full rematerialization", done.stderr, re.IGNORECASE):
         log.warning("Warning: to reshard a tensor, the compiler copies it whole to every device.")
     return answer

@@ -15,6 +15,7 @@ from lm.training.memory import memory_needed, state_bytes
 
 # Repeated text is worth nearly as much as new text for about four epochs (Muennighoff et al. 2023).
 MEMORISING_EPOCHS = 4
+MOST_PADDING = 0.1  # of the rows that a step computes, before it is worth a warning
 USUAL_MFU = 0.4  # the share of the peak that a well-tuned run reaches, for want of a measurement
 
 
@@ -84,6 +85,12 @@ def describe_plan(
             f"Warning: the rate will only rise, since optimizer.warmup_steps is {warmup:,}. Try "
             f"{train.steps // 10}."
         )
+    rows = layout.shares * layout.microbatches * layout.rows
+    if rows - train.batch_size > MOST_PADDING * rows:
+        lines.append(
+            f"Warning: a step computes {rows:,} sequences for a batch of {train.batch_size:,}, and "
+            f"the rest are padding. train.batch_size={rows} would cost no more a step."
+        )
     if not fits(config, layout):
         lines.append(f"Warning: {memory_advice(config, layout)}")
     if not layout.capacity and layout.platform != "cpu":
@@ -116,6 +123,7 @@ def _time_and_cost(numbers: dict[str, Any], price: float | None) -> list[str]:
         )
         return [] if price is None else [unknown]
     line = f"Time: {hours:,.2f} hours, if it reaches {100 * numbers['mfu']:.3g}% of the peak (MFU)"
+    line += ", which rematerialisation makes harder" * numbers["remat"]
     return [
         line + ("." if price is None else f"; ${numbers['cost']:,.2f} at ${price:,.2f} an hour.")
     ]

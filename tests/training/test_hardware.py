@@ -55,6 +55,15 @@ def test_slices_have_googles_shapes():
     assert all(find_hardware(name).chip.tflops > 100 for name in named)
 
 
+def test_the_plan_says_what_will_lower_the_utilisation():
+    assert "computes 1,024 sequences for a batch of 512" in lm.plan(
+        "gpt2-124m", hardware="h100x1024"
+    )
+    assert "Warning" not in lm.plan("gpt2-124m", hardware="h100x24")
+    plan = lm.plan("gpt2-124m", hardware="h100x8", overrides={"train.remat": True})
+    assert "rematerialisation makes harder" in plan
+
+
 def test_gpt2_774m_fits_a_24_gb_card():
     assert lm.plan("gpt2-774m", hardware="rtx4090x1").figures["fits"]
 
@@ -65,7 +74,8 @@ def test_gpt2_774m_fits_a_24_gb_card():
         ({"hardware": "h900x8"}, ".*".join([*GPUS, *TPUS])),
         ({"hardware": "v5e-6"}, "v5e-4, v5e-8"),
         ({"hardware": "h100x0"}, "from 1 to"),
-        ({"hardware": "h100x12"}, "--hosts"),
+        ({"hardware": "h100x20"}, "h100x5 --hosts 4"),
+        ({"hardware": "h100x16", "hosts": 2}, "h100x8 --hosts 2"),
         ({"hardware": "h100x8", "devices": 2}, "Leave out --devices"),
         ({"price": float("nan")}, "dollars an hour"),
         ({"mfu": 40}, "such as 0.4"),
