@@ -1,6 +1,7 @@
 import http.server
 import logging
 import os
+import signal
 import socket
 import threading
 
@@ -13,6 +14,9 @@ from tests import helpers
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_platforms", os.environ.get("LM_TEST_PLATFORM", "cpu"))
 jax.devices()  # Started now, so that a first test with devices=1 cannot leave the rest only one.
+
+# A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick",

@@ -47,6 +47,11 @@ class Layout:
         return f"{self.microbatches} x {self.rows} sequences" + ", rematerialised" * self.remat
 
     @property
+    def saves_by_remat(self) -> bool:
+        """Outside a loop, a CPU's compiler may merge the two passes, and so keep it all."""
+        return self.remat and (self.scan or self.platform != "cpu")
+
+    @property
     def hosts(self) -> int:
         return len({device.process_index for device in self.devices})
 
@@ -87,6 +92,7 @@ def smaller_layout(config: Config, too_large: Layout) -> Layout | None:
         layout
         for layout in _largest_first(config, too_large)
         if (layout.remat, -layout.rows) > (too_large.remat, -too_large.rows)
+        and layout.scan == too_large.scan  # The state is already on the devices in that shape.
     ]
     fitting = [layout for layout in smaller if fits(config, layout, error)]
     return _least_padded(fitting or smaller[-1:]) if smaller else None
@@ -101,10 +107,12 @@ def _largest_first(config: Config, base: Layout) -> list[Layout]:
     """Each way to cut a device's share of the batch that the settings leave open."""
     train, share = config.train, _divide_up(config.train.batch_size, base.shares)
     counts = [train.microbatches] if train.microbatches else range(1, share + 1)
+    remat_scans = base.platform == "cpu" and train.scan is None  # See `saves_by_remat`.
     return [
         replace(
             base,
             remat=remat,
+            scan=base.scan or (remat and remat_scans),
             microbatches=_divide_up(share, rows),
             rows=rows,
             loss_chunks=_loss_chunks(config, base, rows),

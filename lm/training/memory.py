@@ -78,8 +78,9 @@ def _activations_a_token(config: Config, layout: "Layout") -> tuple[float, float
             pairs *= 1 + model.head_width
         block += pairs * (4 + size * (size < 4 or drops) + drops)
         widest = max(widest, (0.5 + 0.35 / model.layers) * pairs * (4 + size))
-    working = widest + 3.25 * stream + block * (1 if layout.remat else 0.75 * layout.scan)
-    return model.layers * (stream if layout.remat else block), working
+    remat = layout.saves_by_remat
+    working = widest + 3.25 * stream + block * (1 if remat else 0.75 * layout.scan)
+    return model.layers * (stream if remat else block), working
 
 
 def _update(config: Config, layout: "Layout") -> float:

@@ -90,7 +90,11 @@ def test_the_whole_124m_step_lowers(monkeypatch, platform, attention, calls, pre
     tokens = parallel.layout.rows * 1024 // config.parallel.tensor
     chunk = tokens // parallel.layout.loss_chunks
     assert f"<{chunk}x50304xbf16>" in text and f"<{tokens}x50304x" not in text
-    assert not re.search(r"dot_general.*: \(tensor<[\dx]*xf32>", text)
+    # Splash's backward pass takes a dot product of each row with one other, which is no matmul.
+    rowwise = "batching_dims = [0, 1, 2] x [0, 1, 2], contracting_dims = [3] x [3]"
+    for product in re.findall(r"dot_general.*: \(tensor<[\dx]*xf32>", text):
+        assert attention == "splash" and rowwise in product
+        assert re.search(r"tensor<(\d+x){4}f32>$", product)
 
 
 def compare_with_plain(kernel, dtype, tolerance):

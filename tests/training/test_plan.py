@@ -98,14 +98,26 @@ def test_remat_comes_only_when_one_sequence_does_not_fit_and_then_a_refusal():
 
 @pytest.mark.parametrize(
     ("preset", "settings"),
-    [("gpt2-124m", {"train.remat": True}), ("fast-124m", {"train.microbatches": 2})],
+    [
+        ("gpt2-124m", {"train.remat": True}),
+        ("gpt2-124m", {"train.remat": True, "train.scan": False}),
+        ("fast-124m", {"train.microbatches": 2}),
+    ],
 )
 def test_the_memory_estimate_is_near_the_compilers_own_count(preset, settings):
     sizes = {"model.layers": 2, "model.vocab_size": 50257, "train.batch_size": 8}
     config = load_config(preset, sizes | settings)
     parallel = make_parallel(config, ids=50257)
     ratio = layout.memory_needed(config, parallel.layout) / counted_bytes(compile_step(parallel))
-    assert 1 <= ratio < 3  # With remat, JAX 0.10 needs over twice what 0.12 does.
+    assert 1 <= ratio < 3
+
+
+def test_remat_saves_memory_on_a_cpu():
+    def counted(remat):
+        settings = {"model.layers": 8, "train.batch_size": 64, "train.remat": remat}
+        return counted_bytes(compile_step(make_parallel(Config(model=GPT2).changed(settings))))
+
+    assert counted(remat=True) < counted(remat=False) / 2
 
 
 def test_utilisation_is_shown_only_where_the_peak_is_known(monkeypatch, capsys):

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import lm
+from lm.data.batches import TrainingBatches
 from lm.storage import checkpoints
 from lm.storage.run import RunFolder
-from lm.training import loop, parallel
+from lm.training import loop
 from lm.training.monitor import Monitor
 from tests import reference
 from tests.helpers import (
@@ -209,14 +210,13 @@ def test_an_evaluation_that_fails_loses_no_step(monkeypatch, steps):
 
 @pytest.mark.parametrize("bad_steps", [{5}, set(range(5, 20))], ids=["once", "repeatedly"])
 def test_non_finite_steps(monkeypatch, bad_steps):
-    split, calls = parallel.Parallel.split, []
+    at = TrainingBatches.at
 
-    def poisoned(self, batch):
-        calls.append(batch)
-        batch = batch._replace(inputs=batch.inputs + 999) if len(calls) in bad_steps else batch
-        return split(self, batch)
+    def poisoned(self, step, rows):
+        batch = at(self, step, rows)
+        return batch._replace(inputs=batch.inputs + 999) if step in bad_steps else batch
 
-    monkeypatch.setattr(parallel.Parallel, "split", poisoned)
+    monkeypatch.setattr(TrainingBatches, "at", poisoned)
     if len(bad_steps) > 1:
         with pytest.raises(lm.UserError, match=r"diverged.*lower learning"):
             train(train__steps=20, checkpoint__every=6)
