@@ -5,10 +5,14 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import sys
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 
 from lm.errors import UserError
 
@@ -21,8 +25,10 @@ def run(command: Callable[[], object]) -> None:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
+    interrupted = threading.Event()
     try:
-        _explaining_errors(command)
+        with _noting_ctrl_c(interrupted):
+            _explaining_errors(command)
     except BaseException as error:
         status = error.code if isinstance(error, SystemExit) else 1
         if status and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
@@ -30,9 +36,35 @@ def run(command: Callable[[], object]) -> None:
             if not isinstance(error, SystemExit):
                 traceback.print_exc()
                 print("If another host died, the same command resumes on all.", file=sys.stderr)
-            sys.stderr.flush()
-            os._exit(status if isinstance(status, int) else 1)
+            _exit_now(status)
+        if interrupted.is_set() and isinstance(error, SystemExit):
+            # XLA goes on with an interrupted compilation, and crashes if Python frees its devices.
+            _exit_now(status)
         raise
+
+
+@contextmanager
+def _noting_ctrl_c(interrupted: threading.Event) -> Iterator[None]:
+    def note(number: int, frame: FrameType | None) -> None:
+        interrupted.set()
+        signal.default_int_handler(number, frame)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _exit_now(status: object) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):  # Ctrl-C also ends whatever reads a pipe.
+            stream.flush()
+    os._exit(status if isinstance(status, int) else 1)
 
 
 def _explaining_errors(command: Callable[[], object]) -> None:

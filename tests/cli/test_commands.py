@@ -2,6 +2,7 @@ import io
 import json
 import shlex
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 
 from lm import cli, tuning
 from lm.cli import process
-from tests.helpers import QUICK, as_arguments, finish, prose, start, write
+from tests.helpers import QUICK, ROOT, as_arguments, finish, prose, start, write
 
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 UNICODE = "café 日本語 🙂"
@@ -118,6 +119,26 @@ def test_ctrl_c_ends_a_sample_but_not_an_interactive_session(trained_run):
         assert running.stdout.read(10).startswith("the")
         running.send_signal(signal.SIGINT)
         assert "Traceback" not in finish(running, status)[1]
+
+
+@pytest.mark.parametrize("status", [0, 130])
+def test_after_ctrl_c_a_command_leaves_without_freeing_what_xla_may_still_use(status):
+    program = f"""
+import atexit, contextlib, signal, sys
+from lm.cli.process import run
+
+def command():
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+        print("not interrupted")
+    print("kept", end="")
+    sys.exit({status})
+
+atexit.register(print, "freed")
+run(command)
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (status, "kept")
 
 
 def test_a_task_prints_only_its_answer(lm, trained_run):
