@@ -2,13 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?=
 COMPILERS ?= .venv-compilers
+LLAMA_CPP := .venv-llama-cpp
 CONDA ?= micromamba
 
 BIN := $(VENV)/bin
 DEMO_RUN := runs/tiny-python
 PIP_INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install compilers test test-gpu test-compile parity lint format
+# The tests' models are tiny, so optimising their machine code would take longer than running it.
+SUITE = XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true" \
+	$(BIN)/python -m pytest --ignore tests/parity --ignore tests/compile --numprocesses 2 --dist worksteal
+
+.PHONY: demo install compilers llama-cpp test test-slow test-gpu test-compile parity lint format
 
 # A stamp for each set of extras, so that pip, which needs the network, runs only after a change.
 demo: $(VENV)/.base
@@ -21,10 +26,13 @@ install: $(VENV)/.pip
 	@touch $(VENV)/.base
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --ignore tests/parity --ignore tests/compile --numprocesses 2 --dist worksteal $(PYTEST_ARGS)
+	$(SUITE) -m "not slow" $(PYTEST_ARGS)
+
+test-slow: $(VENV)/.dev
+	$(SUITE) -m slow $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/.dev
-	LM_TEST_PLATFORM=cuda $(BIN)/python -m pytest tests/training -m gpu --fail-on-skip $(PYTEST_ARGS)
+	LM_TEST_PLATFORM=cuda $(BIN)/python -m pytest tests/model tests/training -m gpu --fail-on-skip $(PYTEST_ARGS)
 
 compilers: $(COMPILERS)/.installed
 
@@ -33,7 +41,10 @@ test-compile: $(VENV)/.dev $(COMPILERS)/.installed
 	LM_COMPILERS=$(abspath $(COMPILERS)) unshare -rn $(BIN)/python -m pytest tests/compile \
 		--numprocesses 2 --dist worksteal $(PYTEST_ARGS)
 
-parity: $(VENV)/.parity
+llama-cpp: $(LLAMA_CPP)/.installed
+
+# LM_LLAMA_CPP may name a folder with the programs of another build.
+parity: $(VENV)/.parity $(if $(LM_LLAMA_CPP),,llama-cpp)
 	$(BIN)/python -m pytest tests/parity $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
@@ -71,4 +82,11 @@ $(COMPILERS)/.installed: pyproject.toml constraints.txt
 		--editable ".[cuda13]" "nvidia-cudnn-cu13==9.19.*"
 	$(COMPILERS)/bin/python -m pip install --quiet --constraint constraints.txt "jax[tpu]" \
 		|| echo "pip could not install libtpu, so only GPUs can be compiled for. To try again: make -B compilers"
+	@touch $@
+
+$(LLAMA_CPP)/.installed:
+	@command -v $(CONDA) >/dev/null || { echo "This needs micromamba, or another, as in: make llama-cpp CONDA=conda"; exit 1; }
+	@echo "Installing llama.cpp into $(LLAMA_CPP): 1 GB, in about a minute."
+	$(CONDA) create --yes --quiet --prefix $(abspath $(LLAMA_CPP)) \
+		--override-channels --channel conda-forge "llama.cpp=9222=cpu*"
 	@touch $@

@@ -1,4 +1,4 @@
-"""The same as `lm train`."""
+"""The same as `lm train`. Its code is in lm/cli/train.py, which runs lm/training/loop.py."""
 
 try:
     from lm.cli import main

@@ -16,12 +16,15 @@ import typer
 
 from bench import (
     allocator,
+    checkpoints,
     compiled,
     decoding,
     gpu,
     growth,
+    long_prompt,
     optimizers,
     precision,
+    quantization,
     recipe,
     shakespeare,
     throughput,
@@ -29,6 +32,7 @@ from bench import (
 )
 from bench.contest import Contest, Disagreement
 from bench.limits import measure_limits
+from bench.llama_cpp import llama_cpp_program
 from bench.workbench import Workbench
 from lm.cli.process import run
 from lm.errors import UserError, log, suggest
@@ -45,9 +49,12 @@ CONTESTS: dict[str, Callable[[Workbench], Iterator[Contest]]] = {
 STUDIES: dict[str, Callable[[Workbench, int], str]] = {
     "shakespeare-long": shakespeare.long_run,
     "growth": growth.growth,
+    "long-prompt": long_prompt.long_prompt,
+    "checkpoints": checkpoints.checkpoints,
     "recipe": recipe.recipe,
     "optimizers": optimizers.optimizers,
     "precision": precision.precision,
+    "quantization": quantization.quantization,
     "compiled": compiled.compiled,
     "estimate": compiled.estimate,
     "gpu": gpu.gpu,
@@ -55,10 +62,12 @@ STUDIES: dict[str, Callable[[Workbench, int], str]] = {
 PARTS = [*CONTESTS, *STUDIES]
 ON_REQUEST = ("compiled", "estimate", "gpu")  # They need a GPU or its compiler.
 NEEDS_NANOGPT = {"shakespeare", "train-small", "train-124m"}
+NEEDS_LLAMA_CPP = {"decoding": "llama-bench", "quantization": "llama-perplexity"}
 NEEDS_DATA = {
     **dict.fromkeys(["shakespeare", "shakespeare-long", "growth", "precision"], shakespeare.CORPUS),
     **dict.fromkeys(zeroshot.JOBS, "benchmarks"),
     **dict.fromkeys(["recipe", "optimizers"], recipe.CORPUS),
+    **dict.fromkeys(["quantization", "long-prompt"], quantization.CORPUS),
 }
 
 
@@ -76,7 +85,8 @@ def main(
         int | None, typer.Option(min=1, help="The peer's zero-shot batch size, with no search.")
     ] = None,
     toy: Annotated[
-        bool, typer.Option("--toy", help="gpu and the tasks at a tiny size, as a check.")
+        bool,
+        typer.Option("--toy", help="gpu, checkpoints and the tasks at a tiny size, as a check."),
     ] = False,
 ) -> None:
     """Runs lm and its peers in interleaved rounds, and checks that their outputs agree."""
@@ -104,6 +114,8 @@ def _check_needs(part: str, bench: Workbench) -> None:
         bench.checkout()
     if part in NEEDS_DATA:
         bench.input(NEEDS_DATA[part])
+    if part in NEEDS_LLAMA_CPP:
+        llama_cpp_program(NEEDS_LLAMA_CPP[part])
     if part in CONTESTS and not all(map(find_spec, ("torch", "transformers", "lm_eval"))):
         raise UserError(f"{part} needs the peers. Run `make install EXTRAS=parity`.")
 

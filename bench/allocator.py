@@ -1,4 +1,4 @@
-"""What each part of `lm.tune_process` gains."""
+"""What `lm.tune_process` gains by keeping freed memory."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,11 +8,9 @@ from bench.contest import Contest, Lap, same_texts, within
 from bench.decoding import NEW_TOKENS, PROMPTS, fetch_model
 from bench.throughput import SMALL
 from bench.training import gpt2_job, our_steps
-from bench.workbench import TUNED_ALLOCATOR, Workbench
+from bench.workbench import Workbench
 
-UNTUNED = {"BENCH_UNTUNED": "1"}
-KEPT = {"GLIBC_TUNABLES": TUNED_ALLOCATOR["GLIBC_TUNABLES"] + ":glibc.malloc.arena_max=1"}
-SETTINGS = {"lm": {}, "without huge pages": UNTUNED | KEPT, "with glibc's defaults": UNTUNED}
+SETTINGS = {"lm": {}, "with glibc's defaults": {"BENCH_UNTUNED": "1"}}
 
 
 def allocator(bench: Workbench) -> Iterator[Contest]:

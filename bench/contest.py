@@ -18,7 +18,7 @@ class Disagreement(Exception):
 class Lap:
     seconds: float
     peak_bytes: int
-    output: Any
+    output: Any  # None from a peer's own benchmark, which has none to compare
     tokens: float | None = None  # If given, the table has tokens a second in place of seconds.
     flops: float = 0  # the least that the work needs, like `bytes_read`
     bytes_read: float = 0
@@ -71,10 +71,14 @@ class Contest:
                 ]
             )
         unit = "Tokens a second" if ours[0].tokens else "Seconds"
-        headings = ["", unit, "Peak GiB", "Share of the limit", f"Speed-up of {first}"]
+        headings = ["", unit, "Peak GiB", "Share of the roofline", f"Speed-up of {first}"]
         outputs = {name: [lap.output for lap in theirs] for name, theirs in laps.items()}
         try:
-            checks = [f"- {name}: {self.check(outputs[first], outputs[name])}" for name in others]
+            checks = [
+                f"- {name}: {self.check(outputs[first], outputs[name])}"
+                for name in others
+                if outputs[name][0] is not None
+            ]
         except Disagreement as error:
             raise Disagreement(f"{error} So these do not count:\n{table(headings, rows)}") from None
         return "\n".join([table(headings, rows), "", *checks])

@@ -1,12 +1,14 @@
-"""GPT-2's greedy decoding, and the wait for its first token, beside Transformers."""
+"""GPT-2's greedy decoding, and the wait for its first token, beside Transformers and llama.cpp."""
 
 from collections.abc import Iterator
 from functools import partial
 
+import lm
+from bench import llama_cpp
 from bench.contest import Contest, Lap, same_texts
 from bench.workbench import TUNED_ALLOCATOR, Workbench
-from lm import hub
 from lm.model.parameters import count_parameters
+from lm.storage.huggingface import download_weights
 from lm.storage.models import find_model
 
 MODEL = "gpt2"
@@ -18,7 +20,7 @@ NEW_TOKENS = 64
 
 def fetch_model() -> tuple[str, int]:
     """Its folder, for the peer, and its parameters. Nobody is timed while it downloads."""
-    return str(hub.model_weights(MODEL)), count_parameters(find_model(MODEL).config)
+    return str(download_weights(MODEL)), count_parameters(find_model(MODEL).config)
 
 
 def decoding(bench: Workbench) -> Iterator[Contest]:
@@ -32,15 +34,21 @@ def decoding(bench: Workbench) -> Iterator[Contest]:
         work = (2 * parameters * tokens, 4 * parameters * NEW_TOKENS)
         return Lap(found["seconds"], done.peak_bytes, found["texts"], tokens, *work)
 
-    for prompts in (PROMPTS[:1], PROMPTS):
-        yield Contest(
-            f"Decoding {len(prompts)} x {NEW_TOKENS} tokens",
-            {
-                "lm": partial(lap, "ours", prompts),
-                "Transformers": partial(lap, "torch_inference", prompts),
-            },
-            same_texts,
+    files = {
+        f"llama.cpp, {kind or 'float32'}": lm.export(
+            MODEL, bench.folder() / "a.gguf", quantize=kind
         )
+        for kind in (None, "q8_0")
+    }
+    for prompts in (PROMPTS[:1], PROMPTS):
+        contestants = {
+            "lm": partial(lap, "ours", prompts),
+            "Transformers": partial(lap, "torch_inference", prompts),
+        }
+        if len(prompts) == 1:
+            for name, file in files.items():
+                contestants[name] = partial(llama_cpp.decode, bench, file, NEW_TOKENS)
+        yield Contest(f"Decoding {len(prompts)} x {NEW_TOKENS} tokens", contestants, same_texts)
 
 
 def first_token(bench: Workbench) -> Iterator[Contest]:

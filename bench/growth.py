@@ -37,7 +37,7 @@ def growth(bench: Workbench, rounds: int) -> str:
     times: dict[int, list[float]] = {10: [], 96: [], 960: []}
     for filled in list(times) * rounds:
         job = {"model": MODEL, "prompt": " on" * filled, "tokens": 24}
-        times[filled].append(1000 * bench.worker("ours.seconds_a_token", {}, **job).answer)
+        times[filled].append(1000 * bench.worker("ours.seconds_per_token", {}, **job).answer)
     return "\n\n".join(
         [
             table(["", "Milliseconds a step", "Ratio", "Peak GiB"], steps),

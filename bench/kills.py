@@ -1,6 +1,7 @@
 """Kills a run at random moments, and compares its end with that of a run left alone.
 
 python -m bench.kills
+python -m bench.kills --hosts 2 --kills 20
 """
 
 import random
@@ -8,11 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import typer
 
+from bench.workbench import loopback_address
 from lm.storage.metrics import read_metrics
 from lm.storage.run import RunFolder
 
@@ -21,53 +24,74 @@ SETTINGS = (
     "model.layers=1 model.width=32 model.hidden=64 model.context=32 model.dropout=0.1 "
     "data.tokenizer=bytes data.max_tokens=20000 train.eval_every=25 checkpoint.every=4"
 )
-STEPS_A_KILL = 12
+SHARDED = "parallel.mode=mesh parallel.heartbeat_seconds=10"
+STEPS_A_KILL = 16
 
 
-def start(run: Path, steps: int) -> subprocess.Popen[bytes]:
-    command = ["train", *SETTINGS.split(), f"train.steps={steps}", "--out", str(run)]
-    return subprocess.Popen(
-        [sys.executable, "-m", "lm", *command], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-    )
+@dataclass(frozen=True)
+class Job:
+    run: RunFolder
+    steps: int
+    hosts: int
+
+    def start(self) -> list[subprocess.Popen[bytes]]:
+        command = [sys.executable, "-m", "lm", "train", *SETTINGS.split()]
+        command += [f"train.steps={self.steps}", "--out", str(self.run.path)]
+        command += ["--hosts", str(self.hosts)]
+        own: list[list[str]] = [[]]
+        if self.hosts > 1:
+            command += [*SHARDED.split(), "--coordinator", loopback_address()]
+            own = [["--host-id", str(host)] for host in range(self.hosts)]
+        return [
+            subprocess.Popen(command + more, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+            for more in own
+        ]
+
+    def finish(self) -> object:
+        for process in self.start():
+            expect(process, 0)
+        run = self.run
+        rows = [row | {"tokens_per_second": None} for row in read_metrics(run.metrics)]
+        left = sorted(path.name for path in (run.path / "checkpoints").iterdir())
+        return run.load_newest(), rows, run.best(), left
+
+    def kill_once(self, chance: random.Random, victim: int) -> None:
+        """One kill in five comes while it starts; the rest, after it has saved once more."""
+        before, processes = self.run.checkpoints().listed()[-1:], self.start()
+        if is_early := chance.random() < 0.2:
+            time.sleep(chance.uniform(0, 8 * self.hosts))
+        else:
+            while self.run.checkpoints().listed()[-1:] == before and processes[0].poll() is None:
+                time.sleep(0.005)
+            time.sleep(chance.uniform(0, 0.4))
+        processes[victim].kill()
+        expect(processes.pop(victim), -9)
+        for other in processes:
+            if is_early:  # It may still be waiting for the victim to join.
+                other.kill()
+            other.communicate(timeout=120)
 
 
-def finish(process: subprocess.Popen[bytes], status: int = 0) -> None:
-    errors = process.communicate()[1]
-    if process.returncode != status:
-        raise SystemExit(f"{errors.decode()}\nIt ended with {process.returncode}, not {status}.")
+def expect(process: subprocess.Popen[bytes], status: int) -> None:
+    errors = process.communicate()[1].decode()
+    if process.returncode != status or "Passing over" in errors:
+        raise SystemExit(f"{errors}\nIt ended with {process.returncode}, and should with {status}.")
 
 
-def kill_once(run: RunFolder, steps: int, chance: random.Random) -> None:
-    """One kill in five comes while it starts; the rest, after it has saved at least once more."""
-    before, process = run.steps()[-1:], start(run.path, steps)
-    if chance.random() < 0.2:
-        time.sleep(chance.uniform(0, 4))
-    else:
-        while run.steps()[-1:] == before and process.poll() is None:
-            time.sleep(0.005)
-        time.sleep(chance.uniform(0, 0.15))
-    process.kill()
-    finish(process, status=-9)
-
-
-def outcome(run: RunFolder) -> object:
-    rows = [row | {"tokens_per_second": None} for row in read_metrics(run.metrics)]
-    return run.load_newest(["parameters", "optimizer"]), rows, run.best(), run.steps()
-
-
-def main(kills: int = 50, seed: int = 0) -> None:
+def main(kills: int = 50, hosts: int = 1, seed: int = 0) -> None:
+    """With several hosts, each is killed in turn."""
     steps, chance, during_saves = STEPS_A_KILL * (kills + 10), random.Random(seed), 0
     with tempfile.TemporaryDirectory() as scratch:
-        alone, killed = (RunFolder(Path(scratch, name)) for name in ("alone", "killed"))
-        finish(start(alone.path, steps))
-        for _ in range(kills):
+        alone, killed = (
+            Job(RunFolder(Path(scratch, n)), steps, hosts) for n in ("alone", "killed")
+        )
+        for kill in range(kills):
             began = time.time()
-            kill_once(killed, steps, chance)
-            leftovers = killed.path.glob("checkpoints/.*unfinished*")
+            killed.kill_once(chance, victim=kill % hosts)
+            leftovers = killed.run.path.glob("checkpoints/.*unfinished*")
             during_saves += any(path.stat().st_ctime > began for path in leftovers)
-        reached = killed.steps()[-1:]
-        finish(start(killed.path, steps))
-        np.testing.assert_equal(outcome(killed), outcome(alone))
+        reached = killed.run.steps()[-1:]
+        np.testing.assert_equal(killed.finish(), alone.finish())
     print(
         f"{kills} kills, {during_saves} of them during a save, up to step {reached} of {steps}: "
         "the same weights, optimizer state, metrics and best step."

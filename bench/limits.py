@@ -8,14 +8,14 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Limits:
-    flops_a_second: float
-    bytes_a_second: float
+    flops_per_second: float
+    bytes_per_second: float
 
     def seconds(self, flops: float, bytes_read: float) -> float:
-        return max(flops / self.flops_a_second, bytes_read / self.bytes_a_second)
+        return max(flops / self.flops_per_second, bytes_read / self.bytes_per_second)
 
     def __str__(self) -> str:
-        return f"{self.flops_a_second / 1e9:.0f} GFLOP/s, {self.bytes_a_second / 1e9:.1f} GB/s"
+        return f"{self.flops_per_second / 1e9:.0f} GFLOP/s, {self.bytes_per_second / 1e9:.1f} GB/s"
 
 
 def measure_limits() -> Limits:

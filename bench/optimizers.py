@@ -9,7 +9,7 @@ from bench.contest import table
 from bench.recipe import ADAMW, CORPUS
 from bench.search import climb
 from bench.workbench import Workbench
-from lm.presets import load_config
+from lm.config.presets import load_config
 from lm.storage.metrics import read_metrics
 
 PRESET, STEPS = "shakespeare-long", 1500
@@ -28,7 +28,7 @@ def optimizers(bench: Workbench, rounds: int) -> str:
         "train.steps": STEPS,
         "train.final_eval_tokens": 131_072,
     }
-    tokens, rows = STEPS * load_config(PRESET).tokens_a_step, []
+    tokens, rows = STEPS * load_config(PRESET).tokens_per_step, []
 
     def train(name: str, seed: int, rate: float) -> float:
         settings, key, _ = OPTIMIZERS[name]

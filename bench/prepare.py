@@ -19,6 +19,7 @@ from typing import Annotated
 
 import typer
 
+from lm.tokenizer.bpe import BpeTokenizer
 from lm.tokenizer.build import named_tokenizer
 
 DOCUMENT_BYTES = 5000  # so 500 MB is 100,000 files
@@ -40,7 +41,9 @@ def lay_out(texts: Iterator[str], folder: Path, many: bool) -> Path:
 
 def time_tiktoken(texts: Iterator[str], tokenizer: str, joined: int) -> tuple[float, int]:
     """Encoding alone, of text already in memory, in items of `joined` documents."""
-    encoding, seconds, tokens = named_tokenizer(tokenizer)._encoding, 0.0, 0
+    ours = named_tokenizer(tokenizer)
+    assert isinstance(ours, BpeTokenizer)
+    encoding, seconds, tokens = ours._encoding, 0.0, 0
     while batch := list(islice(texts, 4000)):
         items = ["".join(batch[n : n + joined]) for n in range(0, len(batch), joined)]
         started = time.perf_counter()

@@ -7,7 +7,7 @@ from functools import partial
 from bench.contest import table
 from bench.search import climb
 from bench.workbench import Workbench
-from lm.presets import load_config
+from lm.config.presets import load_config
 from lm.storage.metrics import read_metrics
 
 CORPUS = "corpora/novels"
@@ -39,7 +39,7 @@ def recipe(bench: Workbench, rounds: int) -> str:
         "data.tokenizer": "bpe:2048",
         "train.final_eval_tokens": 65_536,
     }
-    tokens_a_step, rows = load_config(PRESET).tokens_a_step, []
+    tokens_per_step, rows = load_config(PRESET).tokens_per_step, []
 
     def train(name: str, steps: int, seeds: int, changes: Mapping[str, object]) -> float:
         losses, seconds = [], []
@@ -50,7 +50,7 @@ def recipe(bench: Workbench, rounds: int) -> str:
             log = list(read_metrics(out / "metrics.jsonl"))
             losses.append(log[-1]["val_loss"])
             speed = statistics.median(row["tokens_per_second"] for row in log)
-            seconds.append(steps * tokens_a_step / speed)
+            seconds.append(steps * tokens_per_step / speed)
         each = ", ".join(f"{loss:.3f}" for loss in losses)
         rows.append([name, steps, each, f"{statistics.median(seconds):.0f}"])
         return float(statistics.mean(losses))

@@ -9,10 +9,10 @@ import numpy as np
 
 from bench.contest import Contest, Disagreement, Lap, table
 from bench.workbench import TUNED_ALLOCATOR, Workbench, as_arguments
-from lm.config import Config, ModelConfig, TrainConfig
+from lm.config.schema import Config, ModelConfig, TrainConfig
 from lm.storage.metrics import read_metrics
 from lm.storage.run import RunFolder
-from lm.training.layout import flops_a_token
+from lm.training.parallel.layout import flops_per_token
 
 CORPUS = "corpora/tinyshakespeare.txt"
 TARGET = 1.898  # what nanoGPT's recipe reaches
@@ -60,7 +60,7 @@ def _check(ours: list[float], theirs: list[float]) -> str:
 
 
 def _flops(config: Config) -> int:
-    return config.train.steps * config.tokens_a_step * flops_a_token(config)
+    return config.train.steps * config.tokens_per_step * flops_per_token(config)
 
 
 def _ours(bench: Workbench, preset: str, seed: int) -> Lap:
@@ -69,7 +69,7 @@ def _ours(bench: Workbench, preset: str, seed: int) -> Lap:
         "train", preset, f"train.seed={seed}", "--data", corpus, "--out", run.path, cold=True
     )
     *_, last = read_metrics(run.metrics)
-    return Lap(done.seconds, done.peak_bytes, last["val_loss"], flops=_flops(run.read()[0]))
+    return Lap(done.seconds, done.peak_bytes, last["val_loss"], flops=_flops(run.config()))
 
 
 def _nanogpt(bench: Workbench) -> Lap:

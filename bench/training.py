@@ -4,6 +4,7 @@ import shutil
 import statistics
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,19 @@ import numpy as np
 
 from bench.contest import Lap
 from bench.workbench import TUNED_ALLOCATOR, Workbench
-from lm.api.corpus import prepare_corpus
-from lm.config import Config
-from lm.data.batches import TrainingBatches
+from lm.config.presets import load_config
+from lm.config.schema import Config
+from lm.data.batches import Batches
+from lm.data.datasets import windows_of
+from lm.data.prepare import prepare_corpus
 from lm.model.initialisation import initial_parameters
-from lm.presets import load_config
+from lm.objectives.causal import Causal
 from lm.storage.architectures import GPT2
 from lm.storage.metrics import read_metrics
 from lm.storage.run import RunFolder
-from lm.tokenizer.core import with_end_of_text
+from lm.tokenizer.bpe import with_end_of_text
 from lm.tokenizer.huggingface import GPT2_PATTERN
-from lm.training.layout import flops_a_token
+from lm.training.parallel.layout import flops_per_token
 
 WARM_UP_STEPS = 3
 COMPARED_STEPS = 5  # Later, rounding and nanoGPT's exact GELU have had time to grow.
@@ -57,11 +60,11 @@ def our_steps(
     """A median step, from the run's own log. Without `out`, the run is removed."""
     run = RunFolder(out or bench.folder())
     done = bench.worker("ours.train", preset=preset, overrides=settings, out=run.path)
-    config, rows = run.read()[0], list(read_metrics(run.metrics))
-    pieces = run.starts()[-1]["microbatches"]
+    config, rows = run.config(), list(read_metrics(run.metrics))
+    pieces = run.record().starts[-1]["microbatches"]
     if out is None:
         shutil.rmtree(run.path)
-    seconds = [config.tokens_a_step / row["tokens_per_second"] for row in rows]
+    seconds = [config.tokens_per_step / row["tokens_per_second"] for row in rows]
     lap = _lap(config, seconds, [row["loss"] for row in rows], done.answer or done.peak_bytes)
     return replace(lap, note=f", in {pieces} micro-batches" * (pieces > 1))
 
@@ -71,11 +74,13 @@ def write_start(bench: Workbench, settings: Mapping[str, Any]) -> Path:
     config, path = load_config("gpt2-124m", settings), bench.folder() / "start.npz"
     train, ours = config.train, initial_parameters(config.model, config.train.seed)
     store = prepare_corpus(config.data)
-    batches = TrainingBatches(store.train, config.sequence_length, train.batch_size, train.seed)
+    make_batch = partial(Causal(config).make_batch, tokenizer=store.tokenizer)
+    windows, _ = windows_of(store, config.sequence_length)
+    batches = Batches(windows, make_batch, train.batch_size, train.seed)
     steps = [batches.at(step) for step in range(1, train.steps + 1)]
     arrays: dict[str, Any] = {
-        "inputs": [batch.inputs for batch in steps],
-        "targets": [batch.targets for batch in steps],
+        "inputs": [batch["inputs"] for batch in steps],
+        "targets": [batch["targets"] for batch in steps],
     }
     for name, parts in GPT2.tensor_names(config.model).items():
         if parts and parts[0] in ours:
@@ -103,5 +108,5 @@ def torch_steps(
 
 def _lap(config: Config, seconds: list[float], losses: list[float], peak_bytes: int) -> Lap:
     # The last step is left out too: we log it with no next one running, so its time is short.
-    step, tokens = statistics.median(seconds[WARM_UP_STEPS:-1]), config.tokens_a_step
-    return Lap(step, peak_bytes, losses[:COMPARED_STEPS], tokens, tokens * flops_a_token(config))
+    step, tokens = statistics.median(seconds[WARM_UP_STEPS:-1]), config.tokens_per_step
+    return Lap(step, peak_bytes, losses[:COMPARED_STEPS], tokens, tokens * flops_per_token(config))

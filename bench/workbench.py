@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,12 @@ class Finished:
     seconds: float
     seconds_to_last_output: float
     peak_bytes: int
+    errors: str = ""
+
+    @property
+    def programs(self) -> int:
+        """How many a cold command of ours compiled."""
+        return self.errors.count("Finished XLA compilation")
 
     @property
     def answer(self) -> Any:
@@ -60,7 +67,12 @@ class Workbench:
     def python(
         self, *arguments: object, env: Mapping[str, str] = {}, cwd: Path | None = None
     ) -> Finished:
-        command = [sys.executable, *map(str, arguments)]
+        return self.run(sys.executable, *arguments, env=env, cwd=cwd)
+
+    def run(
+        self, *arguments: object, env: Mapping[str, str] = {}, cwd: Path | None = None
+    ) -> Finished:
+        command = list(map(str, arguments))
         ours = {"LM_CACHE": str(self.scratch / "cache"), "PYTHONPATH": str(ROOT)}
         inherited = dict(os.environ)
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # Installed peers have their bytecode.
@@ -73,14 +85,14 @@ class Workbench:
             stdin=subprocess.DEVNULL,
             capture_output=True,
         )
+        errors = done.stderr.decode(errors="replace")
         if done.returncode:
-            errors = done.stderr.decode(errors="replace")[-2000:]
-            raise UserError(f"{' '.join(command)} failed:\n{errors}")
-        return Finished(**json.loads(done.stdout))
+            raise UserError(f"{' '.join(command)} failed:\n{errors[-2000:]}")
+        return Finished(**json.loads(done.stdout), errors=errors)
 
     def lm(self, *arguments: object, cold: bool = False) -> Finished:
         """One of our commands. A cold one has no compiled programs and no token store yet."""
-        env = {"LM_CACHE": str(self.folder())} if cold else {}
+        env = {"LM_CACHE": str(self.folder()), "JAX_LOG_COMPILES": "1"} if cold else {}
         return self.python("-m", "lm", *arguments, env=env)
 
     def worker(self, name: str, env: Mapping[str, str] = {}, **job: object) -> Finished:
@@ -88,6 +100,13 @@ class Workbench:
         module, function = name.split(".")
         (path := self.folder() / "job.json").write_text(json.dumps(job, default=str))
         return self.python("-m", f"bench.workers.{module}", function, path, env=env)
+
+
+def loopback_address() -> str:
+    """For a coordinator."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def as_arguments(settings: Mapping[str, object]) -> list[str]:

@@ -9,13 +9,13 @@ from typing import Any
 from bench.contest import Contest, Lap, same_texts, within
 from bench.decoding import MODEL, PEER_ENVIRONMENT, fetch_model
 from bench.workbench import Workbench
-from lm.inference.packing import pack
+from lm.inference.planning import distinct_tokens
 from lm.inference.requests import GenerationRequest
-from lm.model.parameters import count_matrix_parameters
+from lm.model.parameters import count_parameters
 from lm.storage.models import find_model
 from lm.zeroshot.datasets import load_benchmarks
 from lm.zeroshot.prompts import Prompter
-from lm.zeroshot.task import Options
+from lm.zeroshot.task import TaskOptions
 from lm.zeroshot.tasks import find_task
 
 
@@ -41,7 +41,7 @@ def contest(name: str, bench: Workbench) -> Iterator[Contest]:
     rows = 1 if bench.toy else job.rows
     (folder, _), stored = fetch_model(), find_model(MODEL)
     prompter = Prompter(stored.tokenizer, stored.config.context)
-    options = Options(greedy=True, baselines=False)
+    options = TaskOptions(greedy=True, baselines=False)
     requests: list[Any] = [
         query.request
         for benchmark in load_benchmarks(list(map(find_task, job.tasks)), options, data, rows)
@@ -51,12 +51,12 @@ def contest(name: str, bench: Workbench) -> Iterator[Contest]:
     first, decode = requests[0], stored.tokenizer.decode
     generates = isinstance(first, GenerationRequest)
     sequences = [request.prompt if generates else request.tokens[:-1] for request in requests]
-    [tree] = pack([(None, sequence) for sequence in sequences], lambda *_: True)
+    prefilled = distinct_tokens(sequences)
 
     def flops(outputs: list[Any]) -> int:
         """Of the blocks' products, if no prefix were computed twice."""
         made = sum(len(stored.tokenizer.encode(text)) for text in outputs) if generates else 0
-        return 2 * count_matrix_parameters(stored.config) * (len(tree) + made)
+        return 2 * count_parameters(stored.config, ".kernel") * (prefilled + made)
 
     def ours(_: int) -> Lap:
         out = bench.folder()
@@ -65,7 +65,8 @@ def contest(name: str, bench: Workbench) -> Iterator[Contest]:
         files = [out / "predictions" / MODEL / f"{task}.jsonl" for task in job.tasks]
         lines = [line for file in files for line in file.read_bytes().splitlines()]
         outputs = [output for line in lines for output in _outputs(json.loads(line))]
-        return Lap(done.seconds, done.peak_bytes, outputs, flops=flops(outputs))
+        note = f" ({done.programs} programs)"
+        return Lap(done.seconds, done.peak_bytes, outputs, flops=flops(outputs), note=note)
 
     work: dict[str, Any] = {"model": folder, "tokens": 0, "to_newline": False}
     if generates:

@@ -7,35 +7,21 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from lm.api.attention import attention
-    from lm.api.evaluation import evaluate
-    from lm.api.export import export
-    from lm.api.model import Model, Sample, load
-    from lm.api.planning import Plan, plan
-    from lm.api.report import report
-    from lm.api.training import Run, train
-    from lm.errors import UserError
-    from lm.inference.maps import AttentionMaps
-    from lm.inference.requests import Score
-    from lm.tuning import tune_process
-
-__all__ = [
-    "AttentionMaps",
-    "Model",
-    "Plan",
-    "Run",
-    "Sample",
-    "Score",
-    "UserError",
-    "attention",
-    "evaluate",
-    "export",
-    "load",
-    "plan",
-    "report",
-    "train",
-    "tune_process",
-]
+    from lm.api.attention import attention as attention
+    from lm.api.evaluation import evaluate as evaluate
+    from lm.api.export import export as export
+    from lm.api.model import Model as Model
+    from lm.api.model import Sample as Sample
+    from lm.api.model import load as load
+    from lm.api.planning import Plan as Plan
+    from lm.api.planning import plan as plan
+    from lm.api.report import report as report
+    from lm.api.training import Run as Run
+    from lm.api.training import train as train
+    from lm.errors import UserError as UserError
+    from lm.inference.maps import AttentionMaps as AttentionMaps
+    from lm.inference.requests import Score as Score
+    from lm.runtime.tuning import tune_process as tune_process
 
 _HOMES = {
     "lm.api.attention": ["attention"],
@@ -48,8 +34,9 @@ _HOMES = {
     "lm.errors": ["UserError"],
     "lm.inference.maps": ["AttentionMaps"],
     "lm.inference.requests": ["Score"],
-    "lm.tuning": ["tune_process"],
+    "lm.runtime.tuning": ["tune_process"],
 }
+__all__ = sorted(name for names in _HOMES.values() for name in names)
 
 
 def __getattr__(name: str) -> object:

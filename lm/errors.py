@@ -2,16 +2,24 @@
 
 import difflib
 import logging
+import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_TRIED_TYPE = re.compile(r"str|float|bool|constrained-\w+|[\w-]+\[.*\]")
 
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because a progress bar swaps it to keep notes above itself.
         with suppress(OSError):  # A closed terminal must not stop a save.
-            print(self.format(record), file=sys.stderr, flush=True)
+            print(escape(self.format(record)), file=sys.stderr, flush=True)
 
 
 log = logging.getLogger("lm")
@@ -34,3 +42,24 @@ def suggest(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def escape(text: str) -> str:
+    """Spells out the control characters that a terminal would obey, and that break an SVG."""
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
+
+
+def explain(error: "ValidationError") -> str:
+    """Pydantic's first complaint as a clause that names the key and the value."""
+    problem = error.errors()[0]
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    # Between the keys, Pydantic lists the types that it tried.
+    parts = (str(part) for part in problem["loc"] if not _TRIED_TYPE.fullmatch(str(part)))
+    key = ".".join(parts) or "its content"
+    if problem["type"] == "missing":
+        return f"{key} is missing"
+    complaint = problem["msg"][0].lower() + problem["msg"][1:].split(" or instance of")[0]
+    return (
+        f"{key} is {problem['input']!r:.60}, but {complaint.replace('input should', 'it should')}"
+    )

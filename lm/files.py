@@ -10,15 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from lm.errors import UserError, log
-
-LOCK_FILE = ".lm-lock"
-
-
-class NewerFormat(UserError):
-    """A file from a later release. It is not damaged, so it must not be replaced or passed over."""
+from lm.errors import UserError
 
 
 def cache_folder(kind: str) -> Path:
@@ -27,26 +19,6 @@ def cache_folder(kind: str) -> Path:
     if not root:
         root = os.path.join(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lm")
     return Path(root).expanduser() / kind
-
-
-@contextmanager
-def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
-    """One writer at a time. The system lets go of the lock if its process dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK_FILE)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        if not wait:
-            raise UserError(
-                f"Another command is writing to {folder}. Wait for it, or choose another --out."
-            ) from None
-        log.info("Waiting for another command that is writing to %s.", folder)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 @contextmanager
@@ -61,6 +33,12 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_temporaries(folder: Path) -> None:
+    """Those that `replacing` had when its process was killed. Only for a folder's sole writer."""
+    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
+        path.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> None:
@@ -106,21 +84,8 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except FileNotFoundError:
         raise UserError(f"{path} is missing.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
-
-
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """Reads a JSON file that `lm` wrote, and refuses a format from a later release."""
-    record = read_json(path)
-    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
-        raise UserError(f"{path} has no format_version, so lm did not write it.")
-    if record["format_version"] > newest:
-        raise NewerFormat(
-            f"{path} has format {record['format_version']}, and this release of lm reads up to "
-            f"{newest}. Upgrade lm to open it."
-        )
-    return record
 
 
 def digest(value: object) -> str:

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from lm.api.model import Model, load
-from lm.config import Precision
+from lm.config.schema import Precision
 from lm.errors import UserError
-from lm.inference.engine import BATCH_SIZE
-from lm.inference.requests import GenerationRequest, Sampling, Score, prompt_tokens, score_request
+from lm.inference.requests import GenerationRequest, Sampling, Score, score_request
 
 try:
     from lm_eval.api.instance import Instance
@@ -24,7 +23,8 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}. Install it with `make install EXTRAS=harness`.") from None
 
 _SAMPLING = ("top_k", "top_p", "min_p", "repetition_penalty")
-_KNOWN_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", *_SAMPLING}
+_SEARCH = ("num_beams", "length_penalty")
+_KNOWN_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", *_SAMPLING, *_SEARCH}
 
 
 @register_model("jaxlm")
@@ -39,15 +39,16 @@ class HarnessModel(LM):  # type: ignore[misc]
         batch_size: int | str | None = None,
         max_batch_size: int | None = None,
         device: str | None = None,  # The harness always passes one, for torch; JAX finds its own.
+        trust_remote_code: bool = False,  # Its flag of that name adds this. No model's code is run.
     ):
         super().__init__()
         model = (
             pretrained if isinstance(pretrained, Model) else load(pretrained, precision=precision)
         )
-        self._engine, self._seed = model._engine, seed
+        self._engine, self._seed = model._scorer, seed
         # The harness passes 1 when the user said nothing, and 1 would share no prefix.
         chosen = int(str(batch_size)) if str(batch_size).isdecimal() else 0
-        self._batch_size = chosen if chosen > 1 else max_batch_size or BATCH_SIZE
+        self._batch_size = chosen if chosen > 1 else max_batch_size
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         scores = self._score([request.args for request in requests])
@@ -70,16 +71,22 @@ class HarnessModel(LM):  # type: ignore[misc]
     def _generation(self, index: int, prompt: str, given: dict[str, Any]) -> GenerationRequest:
         settings = normalize_gen_kwargs(given)
         for name in settings.keys() - _KNOWN_SETTINGS:
-            if (name, settings[name]) != ("num_beams", 1):
-                raise UserError(f"The task sets {name}, which lm's generation does not implement.")
+            raise UserError(f"The task sets {name}, which lm's generation does not implement.")
+        beams, length_penalty = (settings.get(name, 1) for name in _SEARCH)
+        if beams > 1 and settings["do_sample"]:
+            raise UserError(
+                "The task sets num_beams with do_sample, and lm's search draws nothing."
+            )
         temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0.0
         sampling = Sampling(temperature, **{k: settings[k] for k in _SAMPLING if k in settings})
         # As the harness does, a long prompt loses its start; but it always keeps some room.
         context, wanted = self._engine.context, settings["max_gen_toks"]
         budget = wanted if wanted < context else context // 2
-        tokens = prompt_tokens(self._engine.tokenizer, prompt)[budget - context :]
+        tokens = self._engine.tokenizer.encode_prompt(prompt)[budget - context :]
         stop = tuple(filter(None, settings["until"]))
-        return GenerationRequest(tokens, budget, sampling, stop, (self._seed, index))
+        return GenerationRequest(
+            tokens, budget, sampling, stop, (self._seed, index), beams, length_penalty
+        )
 
     def _cached(self, kind: str, requests: list[Instance], answers: list[Any]) -> list[Any]:
         for request, answer in zip(requests, answers, strict=True):
@@ -91,7 +98,7 @@ if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
     from lm.cli.process import run
-    from lm.tuning import tune_process
+    from lm.runtime.tuning import tune_process
 
     tune_process()
     run(cli_evaluate)

@@ -7,6 +7,7 @@ import threading
 
 import jax
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from tests import helpers
@@ -42,14 +43,19 @@ def pytest_sessionfinish(session):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """One for all of pytest's workers."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(scope="session", autouse=True)
-def session_cache(tmp_path_factory):
+def session_cache(tmp_path_factory, shared_folder):
     os.environ["LM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
     # Many tests, and the processes that they start, compile the same few programs.
-    folder = os.environ.setdefault(
-        "JAX_COMPILATION_CACHE_DIR", os.environ["LM_CACHE"] + "/compiled"
-    )
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(shared_folder / "compiled"))
     jax.config.update("jax_compilation_cache_dir", folder)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
@@ -77,14 +83,23 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def trained_run(tmp_path_factory, session_cache):
+def trained_run(shared_folder, session_cache):
     """A byte-level run that has learned a little. Tests must not change it."""
     import lm
 
-    folder = tmp_path_factory.mktemp("trained")
-    corpus = helpers.write(folder / "corpus.txt", helpers.prose(3000))
+    run = shared_folder / "trained" / "mine"
     overrides = helpers.QUICK | {"train.steps": 40, "model.context": 64, "checkpoint.every": 20}
-    return lm.train(data=corpus, out=folder / "mine", overrides=overrides, devices=1).path
+    with FileLock(shared_folder / "trained.lock"):
+        if not run.exists():
+            corpus = helpers.write(run.with_name("corpus.txt"), helpers.prose(3000))
+            lm.train(data=corpus, out=run, overrides=overrides, devices=1)
+    return run
+
+
+@pytest.fixture
+def gpu():
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU: make test-gpu")
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from lm.config import Config, DataConfig, ModelConfig
+from lm.config.schema import Config, DataConfig, ModelConfig
 from lm.inference.engine import Engine
 from lm.model.parameters import assemble, parameter_shapes
-from lm.tokenizer.core import byte_tokenizer
+from lm.tokenizer.bpe import byte_tokenizer
 
 ROOT = Path(__file__).parent.parent
 NO_LIBTPU = "pip found no libtpu for the compilers' environment"
@@ -65,11 +65,25 @@ def make_engine(config=MODERN, parameters=None, tokenizer=None, devices=1):
 
 def make_parallel(config, devices=1, ids=257, **layout_changes):
     """The pmap or mesh for a config, on the first few devices."""
-    from lm.training.fitting import build_parallel
-    from lm.training.layout import choose_layout
+    from lm.training.compilation.lowering import build_parallel
+    from lm.training.parallel.layout import choose_layout
 
-    layout = replace(choose_layout(config, jax.devices()[:devices], None), **layout_changes)
-    return build_parallel(config, layout, np.ones(ids, int))
+    layout = choose_layout(config, jax.devices()[:devices], real_ids=ids)
+    return build_parallel(config, replace(layout, **layout_changes))
+
+
+def parallel_step(parallel):
+    from lm.training.parallel.base import ParallelStep
+    from lm.training.step import train_step
+
+    return ParallelStep(train_step, parallel)
+
+
+def causal_batch(ids, loss_mask):
+    """Each token is a byte."""
+    rows, text_bytes = np.arange(len(ids), dtype="i4"), loss_mask.sum(axis=1, dtype="i4")
+    arrays = {"inputs": ids[:, :-1], "targets": ids[:, 1:], "loss_mask": loss_mask}
+    return arrays | {"text_bytes": text_bytes, "example_index": rows}
 
 
 def random_run(path, model, tokenizer):
@@ -77,9 +91,17 @@ def random_run(path, model, tokenizer):
     from lm.storage.run import RunFolder
 
     run, parameters = RunFolder(Path(path)), random_parameters(model)
-    run.write(Config(model=model), tokenizer, {})
-    run.save(1, {"parameters": parameters}, keep=1)
+    run.create(Config(model=model), tokenizer, {})
+    save_arrays(run, 1, {"parameters": parameters})
     return parameters
+
+
+def save_arrays(run, step, groups, keep=2):
+    from lm.config.schema import CheckpointConfig
+    from lm.training.control.saver import Saver
+
+    with Saver(run, CheckpointConfig(keep=keep), None, lambda: None) as saver:
+        saver.save(step, jax.tree.map(jax.numpy.asarray, groups))
 
 
 def train_quickly(out="run", stop_at=None, devices=1, **changes):
@@ -96,6 +118,20 @@ def saved(run):
     from lm.storage.run import RunFolder
 
     return RunFolder(Path(run)).load_newest(["parameters", "optimizer"])
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def edit_json(path, key, value):
+    """`key` is dotted, as in `starts.0.devices`."""
+    record = inner = json.loads(Path(path).read_bytes())
+    *outer, last = (int(part) if part.isdecimal() else part for part in key.split("."))
+    for part in outer:
+        inner = inner[part]
+    inner[last] = value
+    write(path, json.dumps(record))
 
 
 def column(run, name):
@@ -145,7 +181,7 @@ def read_rows(path):
 
 
 def prepare(*sources, out=None, **options):
-    from lm.api.corpus import prepare_corpus
+    from lm.data.prepare import prepare_corpus
 
     config = DataConfig(sources=[str(s) for s in sources], **{"tokenizer": "bytes"} | options)
     return prepare_corpus(config, out and Path(out))

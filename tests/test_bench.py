@@ -57,6 +57,7 @@ def test_a_search_ends_with_both_neighbours_tried(best, tried):
     assert list(climb(lambda value: abs(value - best), 4, least=1)) == tried
 
 
+@pytest.mark.slow
 def test_the_gpu_mode_at_toy_size(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     command = [sys.executable, "-m", "bench", "gpu", "--toy"]

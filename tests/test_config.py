@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from lm.config import Config
+from lm.config.presets import load_config, presets
+from lm.config.schema import Config
 from lm.errors import UserError
-from lm.presets import load_config, presets
 from tests.helpers import ROOT, write
 
 

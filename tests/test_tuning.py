@@ -4,7 +4,6 @@ import os
 import platform
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -17,6 +16,7 @@ def printed(program):
     return subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
 
 
+@pytest.mark.slow
 def test_the_cache_is_bounded_and_only_on_request():
     shown = "print(jax.config.jax_compilation_cache_dir, jax.config.jax_compilation_cache_max_size)"
     tuned = f"{os.environ['LM_CACHE']}/compiled {2**30}\n"
@@ -25,27 +25,19 @@ def test_the_cache_is_bounded_and_only_on_request():
     assert printed(late) == "None -1\n" + tuned
 
 
-@pytest.mark.skipif(
-    platform.libc_ver()[0] != "glibc" or not Path("/sys/kernel/mm/transparent_hugepage").exists(),
-    reason="it needs glibc and huge pages",
-)
-def test_freed_memory_is_kept_until_the_process_grows_and_stays_in_huge_pages():
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it needs glibc")
+def test_freed_memory_is_kept_until_the_process_grows():
     program = """
 import lm
-from lm.training.heap import HeapWatch
+from lm.runtime.allocator import HeapTrimmer
 lm.tune_process()
 def megabytes(): return int(open("/proc/self/statm").read().split()[1]) // 256
-watch, start = HeapWatch(), megabytes()
+watch, start = HeapTrimmer(), megabytes()
 watch.check(), watch.check()
 workspace = b"x" * 200_000_000
 del workspace
 kept = megabytes() - start
 watch.check()
-left, workspace = megabytes() - start, b"x" * 200_000_000
-for line in open("/proc/self/smaps"):
-    if "-" in (first := line.split()[0]):
-        low, high = (int(edge, 16) for edge in first.split("-"))
-    elif first == "VmFlags:" and low <= id(workspace) + 10**8 < high:
-        print(kept > 150, left < 50, " hg" in line)
+print(kept > 150, megabytes() - start < 50)
 """
-    assert printed(program).split() == ["True"] * 3
+    assert printed(program).split() == ["True"] * 2

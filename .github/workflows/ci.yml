@@ -20,7 +20,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test
+      - run: make test test-slow
       - run: make demo
 
   lint-and-parity:
@@ -32,4 +32,4 @@ jobs:
           python-version: "3.11"
       - run: make lint
       # The tests that need the benchmark sets skip here, since those may not be redistributed.
-      - run: make parity
+      - run: make parity CONDA=conda

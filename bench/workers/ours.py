@@ -33,7 +33,7 @@ def decode(model: str, groups: list[list[str]], tokens: int) -> list[dict[str, A
     return laps
 
 
-def seconds_a_token(model: str, prompt: str, tokens: int) -> float:
+def seconds_per_token(model: str, prompt: str, tokens: int) -> float:
     """Between streamed pieces, so with no prefill."""
     loaded = lm.load(model)
     for _ in range(2):
@@ -46,7 +46,7 @@ def device() -> dict[str, Any]:
     import jax
     import jax.numpy as jnp
 
-    from lm.devices import peak_flops
+    from lm.runtime.devices import peak_flops
 
     first = jax.local_devices()[0]
     peak = peak_flops([first], jnp.dtype("bfloat16"))
@@ -56,4 +56,4 @@ def device() -> dict[str, Any]:
 if __name__ == "__main__":
     if "BENCH_UNTUNED" not in os.environ:
         lm.tune_process()
-    serve(train, decode, seconds_a_token, device)
+    serve(train, decode, seconds_per_token, device)

@@ -2,15 +2,13 @@
 
 from pathlib import Path
 
-from lm.api.model import Model, start_engine
-from lm.config import Precision
-from lm.devices import local_devices
+from lm.api.entrants import checkpoint_name, holding_run
+from lm.api.model import Model, find, start_engine
+from lm.config.schema import Precision
 from lm.errors import UserError
 from lm.files import output_kind, write_bytes, write_text
-from lm.inference.engine import Engine
 from lm.inference.maps import AttentionMaps, attention_maps, check_length
-from lm.inference.requests import prompt_tokens
-from lm.storage.models import find_model
+from lm.runtime.devices import local_devices
 
 
 def attention(
@@ -30,17 +28,16 @@ def attention(
     kind = path and output_kind(path, ("html", "png", "svg"))
     if not isinstance(text, str) or not text:
         raise UserError("Attention maps need a text, and one that is not empty.")
-    found = model if isinstance(model, Model) else find_model(model)
-    parts = found._engine if isinstance(found, Model) else found
-    config, ids = parts.config, list(prompt_tokens(parts.tokenizer, text))
+    name, found = find(model)
+    if (run := holding_run(model)) and name.isdecimal():
+        name = checkpoint_name(run.path.name, name)
+    config, ids = found.config, list(found.tokenizer.encode_prompt(text))
     check_length(len(ids), config)
-    for name, number, count in (("layer", layer, config.layers), ("head", head, config.heads)):
+    for what, number, count in (("layer", layer, config.layers), ("head", head, config.heads)):
         if not 0 <= number < count:
-            raise UserError(f"There is no {name} {number}: the model has {count}, counted from 0.")
+            raise UserError(f"There is no {what} {number}: the model has {count}, counted from 0.")
 
-    # Only now are the weights read.
-    engine = parts if isinstance(parts, Engine) else start_engine(parts, precision, local_devices())
-    maps = attention_maps(found.name, engine, ids)
+    maps = attention_maps(name, start_engine(found, precision, local_devices()), ids)
     if path and kind:
         from lm.reports.attention import attention_page, draw_attention
         from lm.reports.rendering import figure_files

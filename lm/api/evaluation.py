@@ -2,45 +2,34 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from lm.api.entrants import AnyModel, Entrant, find_entrants
 from lm.api.model import Model, start_engine
-from lm.config import DataConfig, ModelConfig, Precision
+from lm.config.schema import DataConfig, Precision
 from lm.data.search import CorpusText
-from lm.devices import local_devices
 from lm.errors import UserError, log
-from lm.files import locked
-from lm.inference.engine import BATCH_SIZE, Engine
+from lm.inference.engine import Engine
+from lm.locks import locked
 from lm.model.parameters import count_parameters
-from lm.progress import ProgressBar
 from lm.reports.evaluation import write_reports
-from lm.storage.models import StoredModel, find_model
-from lm.tokenizer.core import Tokenizer, UnknownCharacters
+from lm.runtime.devices import local_devices
+from lm.runtime.progress import ProgressBar
+from lm.storage.checkpoints.manifest import UnusableCheckpoint
+from lm.storage.models import StoredModel
+from lm.tokenizer.base import UnknownCharacters
 from lm.zeroshot import runner
+from lm.zeroshot.cache import ResponseCache
 from lm.zeroshot.datasets import DEMO_FOLDER, Benchmark, load_benchmarks
+from lm.zeroshot.eta import EtaEstimator
 from lm.zeroshot.folder import ResultsFolder
-from lm.zeroshot.journal import Journal
 from lm.zeroshot.overlap import Overlap, find_overlap
-from lm.zeroshot.pace import Pace
 from lm.zeroshot.prompts import Prompter
-from lm.zeroshot.results import Outcome, Result, Subject, not_run, summarise
-from lm.zeroshot.task import Options
+from lm.zeroshot.results import Outcome, Result, describe_model, not_run, summarise
+from lm.zeroshot.scoreboard import Scoreboard
+from lm.zeroshot.task import TaskOptions
 from lm.zeroshot.tasks import DEMO_TASKS, PAPER_TASKS, find_task
-
-AnyModel = Model | str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class _Entrant:
-    """A model that is known to exist. Only one at a time has its weights loaded."""
-
-    name: str
-    source: str
-    config: ModelConfig
-    tokenizer: Tokenizer
-    start: Callable[[], Engine]
 
 
 def evaluate(
@@ -57,15 +46,16 @@ def evaluate(
     seed: int = 0,
     overlap: str | Path | Sequence[str | Path] = (),
     encoding: str | None = None,
-    batch_size: int = BATCH_SIZE,
+    batch_size: int | None = None,
     precision: Precision = "auto",
     devices: int | None = None,
     out: str | Path | None = None,
 ) -> list[Result]:
-    """Runs each task on each model, and returns the entries of `results.json`.
+    """Runs each task on each model, and returns their entries of `results.json`, in that order.
 
     A task is a built-in one's name or a TOML file. With `out`, all files and reports are written
-    there, and answers that it already holds are not computed again.
+    there, and answers that it already holds are not computed again. The files also have the
+    checkpoints of the same runs that were scored there before.
     """
     floors = {"limit": (limit, 1), "shots": (shots, 0), "stride": (stride, 1), "seed": (seed, 0)}
     for name, (value, least) in (floors | {"batch-size": (batch_size, 1)}).items():
@@ -83,24 +73,25 @@ def evaluate(
         raise UserError("Name at least one task, and give each a name of its own.")
 
     folder = ResultsFolder(Path(out).expanduser()) if out is not None else None
+    if folder:
+        folder.check_writable()
     corpus = DataConfig(sources=tuple(_listed(overlap)), encoding=encoding)
     documents = CorpusText(corpus)
     local = DEMO_FOLDER if demo else None if data_dir is None else Path(data_dir).expanduser()
-    options = Options(shots, greedy, baselines, stride, seed)
+    options = TaskOptions(shots, greedy, baselines, stride, seed)
     benchmarks = load_benchmarks(chosen, options, local, limit, encoding)
     start = partial(start_engine, precision=precision, devices=local_devices(devices))
-    entrants = _entrants(
-        [models] if isinstance(models, Model | str | os.PathLike) else models, start
-    )
+    named = [models] if isinstance(models, Model | str | os.PathLike) else list(models)
+    found = find_entrants(named, folder.read_curves() if folder else [])
     if corpus.sources:
         log.info("Searching %s for the tasks' 8-grams.", ", ".join(corpus.sources))
     overlaps = find_overlap(benchmarks, corpus.sources, documents) if corpus.sources else {}
 
     if folder is None:
-        return _run(entrants, benchmarks, overlaps, batch_size, None)
+        return _run(found, start, benchmarks, overlaps, batch_size, None)
     with locked(folder.path):
         try:
-            results = _run(entrants, benchmarks, overlaps, batch_size, folder)
+            results = _run(found, start, benchmarks, overlaps, batch_size, folder)
         except KeyboardInterrupt:
             log.warning("Stopped. The answers so far are saved, and the same command resumes.")
             raise
@@ -109,94 +100,80 @@ def evaluate(
 
 
 def _run(
-    entrants: Sequence[_Entrant],
+    entrants: Sequence[Entrant],
+    start: Callable[[StoredModel | Engine], Engine],
     benchmarks: Sequence[Benchmark],
     overlaps: Mapping[str, Overlap],
-    batch_size: int,
+    batch_size: int | None,
     folder: ResultsFolder | None,
 ) -> list[Result]:
-    costs = [[_cost_per_row(entrant, b) for b in benchmarks] for entrant in entrants]
+    costs = [[_cost_per_row(entrant.model, b) for b in benchmarks] for entrant in entrants]
     total = sum(
         cost * len(b.cases) for row in costs for cost, b in zip(row, benchmarks, strict=True)
     )
-    results: list[Result] = []
-    outcomes: dict[str, list[Outcome]] = {benchmark.task.name: [] for benchmark in benchmarks}
+    board = Scoreboard([entrant.run or entrant.name for entrant in entrants])
+    runs, unusable = [entrant.run for entrant in entrants], []
+    if folder:
+        _restore_curves(board, folder, entrants, benchmarks)
     with ProgressBar() as bar:
-        pace = Pace(bar, total, max(len(benchmark.cases) for benchmark in benchmarks))
+        eta = EtaEstimator(bar, total, max(len(benchmark.cases) for benchmark in benchmarks))
         for entrant, row_costs in zip(entrants, costs, strict=True):
-            engine = entrant.start()
-            subject = _subject(entrant, engine)
-            journal = folder.journal(subject.fingerprint) if folder else Journal(None)
+            name = entrant.name
+            try:
+                engine = start(entrant.model)
+            except UnusableCheckpoint as error:  # A run in progress may have pruned it by now.
+                unusable.append(entrant.run)
+                if not entrant.run or unusable.count(entrant.run) == runs.count(entrant.run):
+                    raise
+                log.warning("%s Passing over it.", error)
+                continue
+            model_info = describe_model(name, entrant.source, engine, entrant.checkpoint)
+            responses = folder.responses(engine.fingerprint) if folder else ResponseCache(None)
             for benchmark, cost in zip(benchmarks, row_costs, strict=True):
                 task = benchmark.task.name
-                pace.begin(f"{entrant.name} on {task}", cost)
+                eta.begin(f"{name} on {task}", cost)
                 try:
                     predictions = runner.predict(
-                        benchmark, engine, journal, batch_size, pace.advance
+                        benchmark, engine, responses, batch_size, eta.advance
                     )
                 except UnknownCharacters as error:
-                    results.append(not_run(subject, benchmark, str(error)))
-                    predictions = []
+                    result, predictions = not_run(model_info, benchmark, str(error)), []
+                    board.add(result)
                 else:
-                    measures = benchmark.task.measure(predictions)
-                    outcome = Outcome(subject, benchmark, measures)
-                    results.append(
-                        summarise(outcome, predictions, outcomes[task], overlaps.get(task))
-                    )
-                    outcomes[task].append(outcome)
+                    measures, overlap = benchmark.task.measure(predictions), overlaps.get(task)
+                    result = summarise(model_info, benchmark, measures, predictions, overlap)
+                    tokenizer = engine.tokenizer.fingerprint
+                    board.add(result, Outcome(tokenizer, len(predictions), measures))
+                board.compare(task)
                 if folder:
-                    folder.write(results, predictions)
+                    folder.write(board.results(), result, predictions)
             del engine
-    if pace.reused:
-        log.info("Reused %s answers from an earlier evaluation.", f"{pace.reused:,}")
-    return results
+    if eta.reused:
+        log.info("Reused %s answers from an earlier evaluation.", f"{eta.reused:,}")
+    return board.results_of([entrant.name for entrant in entrants])
+
+
+def _restore_curves(
+    board: Scoreboard,
+    folder: ResultsFolder,
+    entrants: Sequence[Entrant],
+    benchmarks: Sequence[Benchmark],
+) -> None:
+    names = {entrant.name for entrant in entrants}
+    points = [point for point in folder.read_curves() if point["model"] not in names]
+    for run, model in {entrant.run: entrant.model for entrant in entrants if entrant.run}.items():
+        earlier = [point for point in points if point["checkpoint"]["run"] == run]
+        for benchmark in benchmarks:
+            board.restore(folder, earlier, benchmark, model.tokenizer.fingerprint)
 
 
 def _listed(names: str | Path | Sequence[str | Path]) -> list[str]:
     return [str(name) for name in ([names] if isinstance(names, str | Path) else names)]
 
 
-def _entrants(models: Sequence[AnyModel], start: Callable[[StoredModel], Engine]) -> list[_Entrant]:
-    if not models:
-        raise UserError("Name at least one model.")
-    entrants: list[_Entrant] = []
-
-    def unique(name: str) -> str:
-        taken = {entrant.name.lower() for entrant in entrants}  # as folder names, on any system
-        candidates = [name, *(f"{name}-{n}" for n in range(2, len(models) + 2))]
-        return next(candidate for candidate in candidates if candidate.lower() not in taken)
-
-    def enter(model: AnyModel) -> _Entrant:
-        if isinstance(model, Model):
-            engine = model._engine
-            config, tokenizer = engine.config, engine.tokenizer
-            return _Entrant(unique(model.name), model.name, config, tokenizer, lambda: engine)
-        stored = find_model(source := os.fspath(model))
-        config, tokenizer = stored.config, stored.tokenizer
-        return _Entrant(unique(stored.name), source, config, tokenizer, lambda: start(stored))
-
-    for model in models:
-        entrants.append(enter(model))
-    return entrants
-
-
-def _cost_per_row(entrant: _Entrant, benchmark: Benchmark) -> float:
+def _cost_per_row(model: StoredModel | Engine, benchmark: Benchmark) -> float:
     try:
-        tokens = runner.tokens_per_row(
-            benchmark, Prompter(entrant.tokenizer, entrant.config.context)
-        )
+        tokens = runner.tokens_per_row(benchmark, Prompter(model.tokenizer, model.config.context))
     except UnknownCharacters:
         return 0
-    return tokens * count_parameters(entrant.config)
-
-
-def _subject(entrant: _Entrant, engine: Engine) -> Subject:
-    return Subject(
-        name=entrant.name,
-        source=entrant.source,
-        parameters=count_parameters(entrant.config),
-        context=engine.context,
-        precision=str(engine.decoder.dtype),
-        fingerprint=engine.fingerprint,
-        tokenizer=engine.tokenizer.fingerprint,
-    )
+    return tokens * count_parameters(model.config)

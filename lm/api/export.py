@@ -6,18 +6,45 @@ from lm.errors import UserError, log
 from lm.inference.engine import fingerprints
 from lm.reports.card import model_card
 from lm.storage.export import check_destination, exportable_as, write_export
+from lm.storage.gguf.export import check_request, write_gguf
 from lm.storage.models import find_model
 from lm.zeroshot.folder import ResultsFolder
 from lm.zeroshot.results import Result
 
 
-def export(model: str | Path, folder: str | Path, *, results: str | Path | None = None) -> Path:
+def export(
+    model: str | Path,
+    folder: str | Path,
+    *,
+    results: str | Path | None = None,
+    quantize: str | None = None,
+) -> Path:
     """Writes any MODEL as a folder that stock Transformers opens, and checks it by reading it back.
 
     The model card gives the scores of these very weights from `results`, a folder that
     `lm.evaluate` wrote: by default `results`, if there is one.
+
+    If `folder` ends in `.gguf`, it is one file for llama.cpp instead, with no card. That is in
+    float32, or with `quantize="q8_0"`, in about a quarter of the size.
     """
     destination = Path(folder).expanduser()
+    if destination.name.lower().endswith(".gguf"):
+        if results is not None:
+            raise UserError("--results is for the model card, which a GGUF file does not have.")
+        _export_gguf(model, destination, None if quantize is None else str(quantize).lower())
+    elif quantize is not None:
+        raise UserError(f"--quantize needs a file name that ends in .gguf, not {destination}.")
+    else:
+        _export_folder(model, destination, results)
+    return destination
+
+
+def _export_gguf(model: str | Path, path: Path, quantize: str | None) -> None:
+    check_request(path, quantize)
+    write_gguf(find_model(model), path, quantize)
+
+
+def _export_folder(model: str | Path, destination: Path, results: str | Path | None) -> None:
     check_destination(destination)
     stored = find_model(model)
     architecture = exportable_as(stored.config)
@@ -28,7 +55,7 @@ def export(model: str | Path, folder: str | Path, *, results: str | Path | None 
             raise
         entries = []
 
-    step, parameters = stored.read()
+    step, parameters = stored.read(None)
     hashes = fingerprints(stored.config, parameters, stored.tokenizer) if entries else {}
     ours = [fingerprint[:16] for fingerprint in hashes.values()]
     scores: list[Result] = [
@@ -41,4 +68,3 @@ def export(model: str | Path, folder: str | Path, *, results: str | Path | None 
     card = model_card(stored, step, scores)
     write_export(stored.config, parameters, stored.tokenizer, card, destination)
     log.info("Exported as %s, and read back with the same logits.", architecture.class_name)
-    return destination

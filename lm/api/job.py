@@ -2,22 +2,24 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lm.api.corpus import prepare_corpus
-from lm.config import Config, Request, dotted
-from lm.data.sources import short_name
-from lm.data.store import Store
+from lm.config.presets import load_config, presets, request_for
+from lm.config.schema import Config, Request, dotted
+from lm.data.prepare import prepare_corpus
+from lm.data.sources.names import short_name
+from lm.data.store.manifest import Store
 from lm.errors import UserError
-from lm.presets import load_config, presets, request_for
 from lm.storage.models import StoredModel, find_model
 from lm.storage.run import RunFolder
-from lm.tokenizer.core import Tokenizer, UnknownCharacters
-from lm.training import finetune, resume
-from lm.training.trackers import check_trackers
+from lm.tokenizer.base import Tokenizer, UnknownCharacters
+from lm.training.logs.trackers import check_trackers
+from lm.training.setup import branch as branches
+from lm.training.setup import finetune, resume
 
 Sources = str | Path | Sequence[str | Path]
 
@@ -28,15 +30,31 @@ class Job:
     request: Request
     run: RunFolder
     origin: StoredModel | None  # the model to start from, unless the run has started already
-    tokenizer: Tokenizer | None  # if the run or that model has settled it
+    tokenizer: Tokenizer | None  # if the run or that model has one already
+    fork: branches.Fork | None = None  # the checkpoint to branch from, unless that is done
+    first_step: int = 0  # at which a branch leaves its parent
+
+    @contextmanager
+    def explaining_sources(self) -> Iterator[None]:
+        """A branch may fail on a file that its command never named."""
+        try:
+            yield
+        except UserError as error:
+            if self.fork and "data.sources" not in self.request.keys and type(error) is UserError:
+                raise branches.other_text(self.fork, error) from None
+            raise
+
+    def notes(self) -> list[str]:
+        return branches.describe(self.fork, self.config) if self.fork else []
 
 
-def settle(
+def resolve_job(
     preset: str | Path | None,
     data: Sources | None,
     out: str | Path | None,
     init: str | Path | None,
     overrides: Mapping[str, Any] | None,
+    branch: str | Path | None = None,
 ) -> Job:
     """Everything that can be decided or refused before a device or the corpus is touched."""
     asked = dotted(overrides or {})
@@ -44,58 +62,95 @@ def settle(
         asked["data.sources"] = [str(s) for s in ([data] if isinstance(data, str | Path) else data)]
     if init is not None:
         asked["train.init"] = os.path.normpath(init) if init else ""
-    preset = preset or ("finetune" if asked.get("train.init") else "tiny")
-    if RunFolder(Path(preset)).exists() and str(preset) not in presets():
+    if preset and RunFolder(Path(preset)).exists() and str(preset) not in presets():
         raise UserError(
-            f"{preset} is a run. To resume it, repeat its command; to start from it, use --init."
+            f"{preset} is a run. To resume it, repeat its command; to start from it, use --init or "
+            "--branch."
         )
+    if re.match(r"\w+://", str(out)):
+        raise UserError(
+            f"--out must be a folder, not {out}. Mount the bucket on every host, as "
+            "docs/clusters.md shows, and give that path."
+        )
+    out = out or (None if branch is None else branches.default_folder(branch))
+    run = RunFolder(Path(out).expanduser()) if out else None
+    if run and (branch is not None or (run.has_begun() and run.record().parent)):
+        job = _branch(run, branch, preset, asked)
+    else:
+        job = _from_preset(
+            run, preset or ("finetune" if asked.get("train.init") else "tiny"), asked
+        )
+    check_trackers(job.config)
+    return job
+
+
+def _from_preset(run: RunFolder | None, preset: str | Path, asked: Mapping[str, Any]) -> Job:
     config = load_config(preset, asked)
     if config.train.init == "":
         raise UserError(f"{preset} needs a model to start from, such as --init gpt2.")
     if not config.data.sources:
         raise UserError(f"{preset} needs text to train on. Name a file or a folder with --data.")
-    if re.match(r"\w+://", str(out)):
-        raise UserError(
-            f"--out must be a folder, not {out}. Mount a disk that all hosts share, and give that "
-            "path; copy the run to a bucket afterwards."
-        )
-    check_trackers(config)
-    default = Path("runs", f"{Path(preset).stem}-{short_name(config.data.sources)}")
-    run = RunFolder(Path(out or default).expanduser())
+    run = run or RunFolder(Path("runs", f"{Path(preset).stem}-{short_name(config.data.sources)}"))
     run.check_writable()
 
     request = request_for(preset, asked)
-    if steps := run.steps():
-        before = run.read()[0]
-        if config.train.init != before.train.init:
-            was, now = (c.train.init or "none" for c in (before, config))
-            raise resume.refusal(run.path, f"train.init was {was} and is now {now}")
-        if config.train.init:
-            config = finetune.adopt_shape(config, before.model, request.keys)
-        config = resume.settings_to_resume(before, run.request(), config, request)
-        resume.check_settings(run.path, before, config, steps[-1])
-        return Job(config, request, run, None, Tokenizer.load(run.path))
+    if not run.has_begun():
+        named = config.data.tokenizer if "data.tokenizer" in request.keys else None
+        origin = find_model(config.train.init, named) if config.train.init else None
+        if origin:
+            borrowed = named if origin.borrows_tokenizer else None
+            config = finetune.adopt_shape(config, origin.config, request.keys, borrowed)
+        return Job(config, request, run, origin, origin.tokenizer if origin else None)
+    before, step, context = run.config(), resume.saved_step(run), config.model.context
+    if config.train.init != before.train.init:
+        was, now = (c.train.init or "none" for c in (before, config))
+        raise resume.refusal(run.path, f"train.init was {was} and is now {now}")
+    borrowed = before.data.tokenizer if before.data.tokenizer != before.train.init else None
     if config.train.init:
-        origin = find_model(config.train.init)
-        config = finetune.adopt_shape(config, origin.config, request.keys)
-        return Job(config, request, run, origin, origin.tokenizer)
-    return Job(config, request, run, None, None)
+        config = finetune.adopt_shape(config, before.model, request.keys, borrowed)
+        if not run.record().id or run.record().id_since:
+            config = finetune.keep_length(config, before, context)
+    config = resume.settings_to_resume(before, run.record().request, config, request)
+    resume.check_settings(run.path, before, config, step)
+    origin = find_model(config.train.init, borrowed) if config.train.init and not step else None
+    return Job(config, request, run, origin, run.tokenizer())
 
 
-def corpus_for(job: Job) -> Store:
+def _branch(
+    run: RunFolder,
+    checkpoint: str | Path | None,
+    preset: str | Path | None,
+    asked: Mapping[str, Any],
+) -> Job:
+    run.check_writable()
+    if checkpoint is not None and not run.has_begun():
+        fork = branches.find_fork(checkpoint, run.path)
+        config, request = branches.settings(fork.run, preset, asked)
+        branches.check_settings(fork, config)
+        return Job(config, request, run, None, fork.run.tokenizer(), fork, fork.step)
+    if checkpoint is not None:
+        branches.check_same_parent(run, checkpoint)
+    config, request = branches.settings(run, preset, asked)
+    resume.check_settings(run.path, run.config(), config, resume.saved_step(run))
+    parent = run.record().parent
+    return Job(config, request, run, None, run.tokenizer(), None, parent.step if parent else 0)
+
+
+def corpus_for(job: Job, once_listed: Callable[[], None]) -> Store:
     try:
-        return prepare_corpus(job.config.data, tokenizer=job.tokenizer)
+        with job.explaining_sources():
+            return prepare_corpus(job.config.data, tokenizer=job.tokenizer, once_listed=once_listed)
     except UnknownCharacters as error:
-        if not job.run.steps():
+        if not job.run.has_begun():
             raise
         raise resume.corpus_refusal(
-            job.run.path, job.run.read()[1], f"the corpus has changed ({error})"
+            job.run.path, job.run.record().corpus, f"the corpus has changed ({error})"
         ) from None
 
 
 def with_vocabulary(config: Config, ids: int) -> Config:
     size = config.model.vocab_size or ids
-    if size < ids:
+    if size < ids and not config.train.init:  # `finetune.check_ids` sees to such a model.
         raise UserError(
             f"model.vocab_size is {size}, but the tokenizer has {ids} ids. Leave it unset, or "
             "choose a smaller tokenizer."

@@ -1,47 +1,33 @@
 """A loaded model: text in, text or scores out."""
 
+import itertools
+import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
-from lm.config import Precision
-from lm.devices import Device, compute_dtype, local_devices
+from lm.api.options import GenerationOptions, check_options, with_options
+from lm.config.schema import Precision
 from lm.errors import UserError, log
 from lm.inference.engine import Engine
-from lm.inference.requests import (
-    FinishReason,
-    GenerationRequest,
-    Sampling,
-    Score,
-    prompt_tokens,
-    score_request,
-)
+from lm.inference.pool import KeptCache
+from lm.inference.requests import FinishReason, GenerationRequest, Sampling, Score, score_request
 from lm.model.parameters import assemble, count_parameters
+from lm.runtime.devices import Device, compute_dtype, local_devices
 from lm.storage.models import StoredModel, find_model
+from lm.tokenizer.chat import cut_points, encode_chat
 from lm.zeroshot.prompts import Prompter
-from lm.zeroshot.wrapping import TaskName, Wrapper
+from lm.zeroshot.wrapping import TaskPrompt
 
 MAX_TOKENS = 200
 SAMPLING = Sampling(temperature=0.8)
 
-
-class Options(TypedDict, total=False):
-    """How to generate. What is missing or None has its default, or with a task, the benchmark's."""
-
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    task: TaskName | None
-    passage: str | None
-    languages: Sequence[str] | None
+Messages = Sequence[Mapping[str, str]]  # each with a role and its content
+Prompt = str | Messages
 
 
 @dataclass(frozen=True)
@@ -49,10 +35,11 @@ class Sample:
     """One continuation of a prompt."""
 
     prompt: str
+    """Of a conversation, its last message."""
     text: str
     """The continuation alone, without any stop string; with a task, the answer."""
     tokens: list[int]
-    """The ids that were drawn, with those of a stop string and without end-of-text."""
+    """The ids that were drawn, with those of a stop string and without an end token."""
     finish_reason: FinishReason
     tokens_per_second: float
     """Of the whole call, compilation included."""
@@ -63,9 +50,10 @@ class Sample:
 class Model:
     """A language model, from `lm.load`."""
 
-    def __init__(self, name: str, engine: Engine):
+    def __init__(self, name: str, engine: Engine, scores_in_float32: bool = True):
         self.name = name
-        self._engine = engine
+        self._engine, self._scores_in_float32 = engine, scores_in_float32
+        self._conversation = KeptCache()
         self._noted: set[str] = set()
 
     def __repr__(self) -> str:
@@ -80,79 +68,136 @@ class Model:
     def parameter_count(self) -> int:
         return count_parameters(self._engine.config)
 
-    def generate(self, prompt: str = "", **options: Unpack[Options]) -> str:
-        """What follows `prompt`. Temperature 0 is greedy; with no seed, each call differs."""
-        return "".join(self.stream(prompt, **options))
+    def generate(self, prompt: Prompt = "", **options: Unpack[GenerationOptions]) -> str:
+        """What follows a text, or the reply to a list of messages.
 
-    def stream(self, prompt: str = "", **options: Unpack[Options]) -> Iterator[str]:
+        Temperature 0 is greedy; with no seed, each call differs.
+        """
+        return self.sample([prompt], **options)[0].text
+
+    def stream(self, prompt: Prompt = "", **options: Unpack[GenerationOptions]) -> Iterator[str]:
         """The same text as `generate`, in pieces as it is made. A task's answer is one piece."""
-        wrapper = check_options(options)
-        [request] = self._requests(prompt, options, wrapper, 1)
-        pieces = self._engine.stream(request)
-        return iter([wrapper.answer("".join(pieces))]) if wrapper else pieces
+        task_prompt = check_options(options)
+        request = next(self._requests(prompt, options, task_prompt))
+        pieces = self._engine.stream(request, self._kept_for(prompt))
+        return iter([task_prompt.answer("".join(pieces))]) if task_prompt else pieces
 
     def sample(
-        self, prompts: str | Iterable[str], *, num_samples: int = 1, **options: Unpack[Options]
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        num_samples: int = 1,
+        **options: Unpack[GenerationOptions],
     ) -> list[Sample]:
         """`num_samples` continuations of each prompt, in order, computed in batches."""
-        if num_samples < 1:
-            raise UserError(f"num-samples must be at least 1, not {num_samples}.")
-        wrapper = check_options(options)
-        texts = [prompts] if isinstance(prompts, str) else list(prompts)
-        requests = [
-            r for text in texts for r in self._requests(text, options, wrapper, num_samples)
-        ]
-        started = time.perf_counter()
-        answers = dict(self._engine.generate(requests))
-        speed = sum(len(a.tokens) for a in answers.values()) / (time.perf_counter() - started)
-        return [
-            Sample(
-                texts[n // num_samples],
-                wrapper.answer(answer.text) if wrapper else answer.text,
-                answer.tokens,
-                answer.finish_reason,
-                speed,
-                list(answer.logprobs),
-            )
-            for n, answer in sorted(answers.items())
-        ]
+        listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+        if listed and all(isinstance(item, Mapping) for item in listed):  # one conversation
+            listed = [listed]
+        return list(self._samples(listed, num_samples, options, in_groups=False))
 
     def score(self, pairs: Iterable[tuple[str, str]]) -> list[Score]:
         """How likely each (context, continuation) pair's continuation is."""
         requests = []
         for pair in pairs:
-            if isinstance(pair, str):
-                raise UserError('score takes a list of pairs, such as [("The sky is", " blue")].')
+            if isinstance(pair, str) or not all(isinstance(text, str) for text in pair):
+                raise UserError(
+                    'score takes a list of pairs of strings, such as [("It is", " blue")].'
+                )
             requests.append(score_request(self._engine.tokenizer, *pair))
-        scores = dict(self._engine.score(requests))
+        scores = dict(self._scorer.score(requests))
         return [scores[n] for n in range(len(requests))]
 
+    @cached_property
+    def _scorer(self) -> Engine:
+        return self._engine.in_float32() if self._scores_in_float32 else self._engine
+
+    def _samples(
+        self, prompts: Iterable[Prompt], count: int, options: GenerationOptions, in_groups: bool
+    ) -> Iterator[Sample]:
+        """In order. In groups, they appear as they are made, and any number fits in memory."""
+        at_once = self._engine.busy_requests if in_groups else None
+        task_prompt = check_options(options, count)
+        waiting = (
+            (prompt, request)
+            for prompt in prompts
+            for _, request in zip(range(count), self._requests(prompt, options, task_prompt))  # noqa: B905
+        )
+        while group := list(itertools.islice(waiting, at_once)):
+            started, requests = time.perf_counter(), [request for _, request in group]
+            answers = dict(self._engine.generate(requests, kept=self._kept_for(group[0][0])))
+            speed = sum(len(a.tokens) for a in answers.values()) / (time.perf_counter() - started)
+            for (prompt, _), (_, answer) in zip(group, sorted(answers.items()), strict=True):
+                yield Sample(
+                    prompt if isinstance(prompt, str) else prompt[-1]["content"],
+                    task_prompt.answer(answer.text) if task_prompt else answer.text,
+                    answer.tokens,
+                    answer.finish_reason,
+                    speed,
+                    list(answer.logprobs),
+                )
+
+    def _kept_for(self, prompt: Prompt) -> KeptCache | None:
+        return None if isinstance(prompt, str) else self._conversation
+
     def _requests(
-        self, prompt: str, options: Options, wrapper: Wrapper | None, count: int
-    ) -> list[GenerationRequest]:
-        if not isinstance(prompt, str):
-            raise UserError("A prompt must be a string. For several at once, use Model.sample.")
+        self, prompt: Prompt, options: GenerationOptions, task_prompt: TaskPrompt | None
+    ) -> Iterator[GenerationRequest]:
+        """For the first sample of a prompt, the second, and so on."""
         tokenizer, max_tokens = self._engine.tokenizer, options.get("max_tokens")
-        if wrapper:
-            query = wrapper.ask(prompt, Prompter(tokenizer, self.context), max_tokens)
-            assert isinstance(request := query.request, GenerationRequest)
+        if not isinstance(prompt, str):
+            is_chat = isinstance(prompt, Sequence) and all(isinstance(m, Mapping) for m in prompt)
+            if not is_chat:
+                raise UserError(
+                    "A prompt must be a string, or a list of messages. For several at once, give "
+                    "Model.sample a list of them."
+                )
+            if task_prompt:
+                raise UserError("A task takes a text, and not a conversation.")
+            tokens = self._chat_tokens(prompt, max_tokens or MAX_TOKENS)
+            request = GenerationRequest(tokens, max_tokens or MAX_TOKENS, SAMPLING)
+            room = self.context + 1 - len(tokens)  # A sliding window would lose the turns' marks.
+            request = replace(request, max_tokens=min(request.max_tokens, room))
+        elif task_prompt:
+            query = task_prompt.ask(prompt, Prompter(tokenizer, self.context), max_tokens)
+            assert isinstance(query.request, GenerationRequest)
+            request = query.request
             if "cut_text" in query.shortened:
                 self._note(f"the text's end is cut, to fit the context of {self.context} tokens.")
             elif "dropped_examples" in query.shortened:
                 self._note(f"not all solved examples fit the context of {self.context} tokens.")
         else:
-            tokens = prompt_tokens(tokenizer, prompt)
+            tokens = tokenizer.encode_prompt(prompt)
             request = GenerationRequest(tokens, max_tokens or MAX_TOKENS, SAMPLING)
             if tokenizer.kind == "bpe" and prompt.endswith(" "):
                 self._note("a last space changes tokenization, and often spoils what follows.")
-            if len(tokens) + request.max_tokens > self.context + 1:
+        request = with_options(request, options)
+        if len(request.prompt) + request.max_tokens > self.context + 1:
+            if request.beams > 1:
+                self._note(f"a search ends when it fills the context of {self.context} tokens.")
+            if request.beams == 1 or len(request.prompt) > self.context:
                 self._note(
                     f"whenever the text outgrows the context of {self.context} tokens, its last "
                     f"{self.context // 2} are kept."
                 )
-        request = _with_options(request, options)
         seed = secrets.randbits(63) if options.get("seed") is None else request.seed[0]
-        return [replace(request, seed=(seed, n)) for n in range(count)]
+        return (replace(request, seed=(seed, n)) for n in itertools.count())
+
+    def _chat_tokens(self, messages: Messages, max_tokens: int) -> tuple[int, ...]:
+        """The oldest turns make room for the reply. A system message stays."""
+        tokenizer, room = self._engine.tokenizer, self.context - min(max_tokens, self.context // 2)
+        tokens = encode_chat(tokenizer, messages)
+        system = [message for message in messages[:1] if message["role"] == "system"]
+        for start in cut_points(tokenizer, messages, self.context // 4):
+            if len(tokens) <= room:
+                break
+            self._note(f"the oldest turns are left out, to fit the context of {self.context}.")
+            tokens = encode_chat(tokenizer, [*system, *messages[start:]])
+        if len(tokens) > self.context:
+            raise UserError(
+                f"The message takes {len(tokens):,} tokens with its template, and the context "
+                f"holds {self.context:,}. Shorten it."
+            )
+        return tuple(tokens)
 
     def _note(self, text: str) -> None:
         if text not in self._noted:
@@ -160,39 +205,33 @@ class Model:
             log.info("Note: %s", text)
 
 
-def check_options(options: Options) -> Wrapper | None:
-    """Refuses bad options, with no model needed, and returns their task if they have one."""
-    for name in options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"There is no option {name}.")
-    max_tokens = options.get("max_tokens")
-    _with_options(GenerationRequest((0,), 1 if max_tokens is None else max_tokens), options)
-    passage, languages = options.get("passage"), options.get("languages")
-    if task := options.get("task"):
-        return Wrapper(task, passage, languages)
-    if passage is not None or languages is not None:
-        raise UserError("A passage needs --task answer, and languages need --task translate.")
-    return None
-
-
-def _with_options(request: GenerationRequest, options: Options) -> GenerationRequest:
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    rules = {field.name: given[field.name] for field in fields(Sampling) if field.name in given}
-    stop = given.get("stop", ())
-    return replace(
-        request,
-        sampling=replace(request.sampling, **rules),
-        stop=(*request.stop, *([stop] if isinstance(stop, str) else stop)),
-        seed=(given.get("seed", 0),),
-    )
-
-
 def load(model: str | Path, *, precision: Precision = "auto") -> Model:
     """Opens a run folder, a checkpoint in one, a Hugging Face folder, or a hub model by name."""
-    stored = find_model(model)
-    return Model(stored.name, start_engine(stored, precision, local_devices()))
+    return open_model(find_model(model), precision)
 
 
-def start_engine(stored: StoredModel, precision: Precision, devices: Sequence[Device]) -> Engine:
+def open_model(stored: StoredModel, precision: Precision) -> Model:
+    engine = _read(stored, precision, local_devices())
+    return Model(stored.name, engine, scores_in_float32=precision == "auto")
+
+
+def start_engine(
+    model: StoredModel | Engine, precision: Precision, devices: Sequence[Device]
+) -> Engine:
+    """For measuring a model. `auto` is float32 here, since bfloat16 can flip a verdict."""
+    if isinstance(model, Engine):
+        return model
+    return _read(model, "float32" if precision == "auto" else precision, devices)
+
+
+def _read(model: StoredModel, precision: Precision, devices: Sequence[Device]) -> Engine:
     dtype = compute_dtype(precision, devices[0])
-    decoder = assemble(stored.config, stored.read_parameters(), dtype)
-    return Engine(decoder, stored.tokenizer, devices)
+    return Engine(assemble(model.config, model.read_parameters(), dtype), model.tokenizer, devices)
+
+
+def find(model: Model | str | os.PathLike[str]) -> tuple[str, StoredModel | Engine]:
+    """Its name, and either way, its `config` and `tokenizer`. No weights are read."""
+    if isinstance(model, Model):
+        return model.name, model._scorer
+    stored = find_model(os.fspath(model))
+    return stored.name, stored

@@ -5,28 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
-from lm import hub
-from lm.api.job import Sources, settle, with_vocabulary
-from lm.config import Config
+from lm.api.job import Sources, resolve_job, with_vocabulary
+from lm.config.schema import Config
 from lm.data.estimate import estimate_corpus
-from lm.devices import (
-    as_if_on,
-    chip_memory,
-    local_devices,
-    make_deterministic,
-    memory_bytes,
-    stand_ins,
-)
 from lm.errors import UserError, log
 from lm.files import write_text
-from lm.hardware import Hardware, find_hardware
-from lm.machine import claim_gpu_memory
-from lm.training import plan as planning
-from lm.training.compilers import compile_for
-from lm.training.fitting import build_parallel, compile_step, counted_bytes, fit_to_compiler
-from lm.training.layout import Layout, choose_layout
+from lm.network.downloads import no_downloads
+from lm.runtime import devices as runtime
+from lm.runtime.hardware import MAX_DEVICES, Hardware, find_hardware
+from lm.training.compilation.compilers import compile_for
+from lm.training.compilation.lowering import compile_step, fit_to_compiler, lower_step
+from lm.training.parallel.layout import Layout, choose_layout
+from lm.training.setup import plan as planning
 
 
 class Plan(str):
@@ -47,6 +37,7 @@ def plan(
     data: Sources | None = None,
     out: str | Path | None = None,
     init: str | Path | None = None,
+    branch: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
     devices: int | None = None,
     hosts: int | None = None,
@@ -72,38 +63,46 @@ def plan(
         raise UserError(f"--save-hlo needs a file in a folder that exists, not {save_hlo}.")
     rented = None if hardware is None else find_hardware(hardware, hosts)
 
-    with hub.no_downloads():
-        job = settle(preset, data, out, init, overrides)
-    corpus = estimate_corpus(job.config.data, job.tokenizer)
+    with no_downloads():
+        job = resolve_job(preset, data, out, init, overrides, branch)
+    with job.explaining_sources():
+        corpus = estimate_corpus(job.config.data, job.tokenizer)
     config = with_vocabulary(job.config, corpus.vocab_size)
     if rented:
-        layout = choose_layout(config, stand_ins(rented), chip_memory(rented.chip))
+        everywhere = runtime.stand_in_devices(rented.hosts, rented.devices_per_host, rented)
+        capacity: int | None = runtime.chip_memory(rented.chip)
     else:
-        claim_gpu_memory()
-        if config.train.deterministic:
-            make_deterministic()
-        local = local_devices(devices)
-        everywhere = local if compile else as_if_on(hosts or 1, local)
-        layout = choose_layout(config, everywhere, memory_bytes(local))
+        runtime.configure_xla(config.train.deterministic)
+        local = runtime.local_devices(devices)
+        everywhere = (
+            local if compile else runtime.stand_in_devices(hosts or 1, len(local), local[0])
+        )
+        capacity = runtime.memory_bytes(local)
+    layout = choose_layout(config, everywhere, capacity, corpus.vocab_size)
     if compile:
-        layout, hlo = _compile(config, layout, rented, corpus.vocab_size, save_hlo is not None)
+        layout, hlo = _compile(config, layout, rented, save_hlo is not None)
         if save_hlo is not None:
             write_text(hlo_file, hlo)
 
-    lines = planning.describe_plan(config, layout, corpus, job.run.path, mfu, price)
+    lines = planning.describe_plan(config, layout, corpus, job.run.path, job.first_step, mfu, price)
+    lines += job.notes()
     if steps := job.run.steps():
         lines.append(f"It would resume {job.run.path} at step {steps[-1]}.")
     try:
         if not rented:  # That has its own disk.
-            planning.check_disk(config, job.run.path, len(steps))
+            planning.check_disk(
+                config, job.run.path, max(steps, default=job.first_step), len(steps)
+            )
     except UserError as error:
         lines.append(f"Warning: {error}")
-    return Plan("\n".join(lines), planning.figures(config, layout, mfu, price))
+    return Plan("\n".join(lines), planning.figures(config, layout, mfu, price, job.first_step))
 
 
 def _check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:
     if hosts is not None and hosts < 1:
         raise UserError(f"--hosts must be at least 1, not {hosts}.")
+    if hosts is not None and hosts > MAX_DEVICES:
+        raise UserError(f"--hosts can be {MAX_DEVICES:,} at most, not {hosts:,}.")
     if price is not None and not 0 <= price < math.inf:
         raise UserError(f"--price is in dollars an hour, from 0 up, not {price:g}.")
     if not 0.001 <= mfu <= 1:
@@ -111,7 +110,7 @@ def _check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:
 
 
 def _compile(
-    config: Config, layout: Layout, hardware: Hardware | None, ids: int, keep_hlo: bool
+    config: Config, layout: Layout, hardware: Hardware | None, keep_hlo: bool
 ) -> tuple[Layout, str]:
     hlo = ""
 
@@ -119,10 +118,9 @@ def _compile(
         nonlocal hlo
         log.info("Compiling the step for %s.", hardware.name if hardware else "this machine")
         if hardware:
-            counted, hlo = compile_for(hardware, config, layout, ids, keep_hlo=keep_hlo)
-            return counted
-        compiled = compile_step(build_parallel(config, layout, np.ones(ids, np.int32)))
-        hlo = (compiled and keep_hlo and compiled.as_text()) or ""
-        return counted_bytes(compiled) if compiled else None
+            counted, hlo = compile_for(hardware, config, layout, keep_hlo=keep_hlo)
+        else:
+            counted, hlo = compile_step(lower_step(config, layout), keep_hlo)
+        return counted
 
     return fit_to_compiler(config, layout, count), hlo

@@ -2,33 +2,40 @@
 
 import logging
 import math
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lm import hosts as cluster
-from lm.api.inspections import check_tasks, inspections
-from lm.api.job import Job, Sources, corpus_for, settle, with_vocabulary
+import jax
+
+from lm.api.callbacks import callbacks, check_tasks
+from lm.api.job import Job, Sources, corpus_for, resolve_job, with_vocabulary
 from lm.api.model import Model, load
-from lm.config import Config
-from lm.data.batches import TrainingBatches
+from lm.config.schema import Config
+from lm.data.batches import Batches
+from lm.data.datasets import windows_of
 from lm.data.estimate import CorpusSize
-from lm.data.store import Store
-from lm.devices import local_devices, make_deterministic, memory_bytes
+from lm.data.store.manifest import Store
 from lm.errors import UserError, log
-from lm.files import locked
-from lm.machine import claim_gpu_memory, use_own_tpus_only
-from lm.progress import ProgressBar
-from lm.training import finetune, resume
-from lm.training import plan as planning
-from lm.training.fitting import build_parallel, compile_step, counted_bytes, fit_to_compiler
-from lm.training.layout import Layout, choose_layout, fits
-from lm.training.loop import SHARED_DISK, Trainer
-from lm.training.monitor import Monitor
-from lm.training.parallel import Parallel, TokenBytes
-from lm.training.step import TrainState
+from lm.locks import locked
+from lm.runtime import hosts as cluster
+from lm.runtime.devices import Device, configure_xla, local_devices, memory_bytes
+from lm.runtime.machine import use_own_tpus_only
+from lm.storage.run import RunFolder
+from lm.storage.run_records import RunRecord
+from lm.training.compilation.lowering import build_parallel
+from lm.training.control.trainer import Trainer
+from lm.training.logs.trackers import check_login
+from lm.training.loop import train_loop
+from lm.training.parallel.layout import Layout, choose_layout
+from lm.training.setup import branch as branches
+from lm.training.setup import finetune, plan, resume
+from lm.training.setup.start import starting_point
+
+SECONDS_TO_TELL = 15
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ def train(
     data: Sources | None = None,
     out: str | Path | None = None,
     init: str | Path | None = None,
+    branch: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
     stop_at: int | None = None,
     devices: int | None = None,
@@ -62,124 +70,155 @@ def train(
     """Trains a preset or a TOML file's settings, or resumes the run that `out` holds.
 
     The preset is `tiny` by default, or with `init`, `finetune`. `overrides` changes settings by
-    their dotted names, as in `{"train.steps": 100}`.
+    their dotted names, as in `{"train.steps": 100}`. With `branch`, another run's checkpoint, a
+    new run goes on from there, and the settings that are changed are that run's.
     """
+    job = partial(resolve_job, preset, data, out, init, overrides, branch)
+    with set_up(job, stop_at, devices, coordinator, hosts, host_id) as trainer:
+        train_loop(trainer)
+    return outcome(trainer)
+
+
+@contextmanager
+def set_up(
+    resolve: Callable[[], Job],
+    stop_at: int | None,
+    devices: int | None,
+    coordinator: str | None,
+    hosts: int | None,
+    host_id: int | None,
+) -> Iterator[Trainer]:
+    """Joins the hosts, prepares the corpus, prints the plan, and holds the run's lock."""
     if stop_at is not None and stop_at < 1:
         raise UserError(f"--stop-at must be at least 1, not {stop_at}.")
-    job = settle(preset, data, out, init, overrides)
-    config, run = job.config, job.run
-    if config.train.deterministic:
-        make_deterministic()
-    claim_gpu_memory()
+    job, local = _join(resolve, devices, coordinator, hosts, host_id)
+    run = job.run
+    with cluster.together():
+        config, layout, store = _prepare(job, local)
+        training, validation = windows_of(store, config.sequence_length)
+        parallel, settings = build_parallel(config, layout), config.train
+        cluster.agree("their settings or corpus", [config.flat(), training.fingerprint, stop_at])
+    make_batch = partial(parallel.context.objective.make_batch, tokenizer=store.tokenizer)
+    last_step = min(stop_at or settings.steps, settings.steps)
+    if job.fork and last_step <= job.fork.step:
+        raise UserError(f"--stop-at must be beyond step {job.fork.step}, where the branch begins.")
+
+    def record_start(step: int, layout: Layout) -> None:
+        with cluster.together():
+            if cluster.is_first():
+                resume.note_new_length(run.config(), config, step)
+                start = resume.start_record(step, layout)
+                run.go_on(config, resume.corpus_record(store), job.request, start)
+
+    with ExitStack() as stack:
+        with cluster.together():
+            if cluster.is_first():
+                stack.enter_context(locked(run.path))
+                _open_run(job, config, store, last_step)
+        record = _shared_record(run, config)
+        offset = record.examples_by(0, settings.batch_size)
+        trainer = Trainer(
+            run,
+            parallel,
+            starting_point(run, parallel, job.origin, job.fork),
+            Batches(training, make_batch, settings.batch_size, settings.seed, offset),
+            Batches(validation, make_batch, settings.batch_size),
+            held_out=len(store.validation) - 1,
+            last_step=last_step,
+            record_start=record_start,
+        )
+        with cluster.together():
+            trainer.callbacks = callbacks(config, layout, store.tokenizer, run, trainer.step)
+        yield trainer
+
+
+def _join(
+    resolve: Callable[[], Job],
+    devices: int | None,
+    coordinator: str | None,
+    hosts: int | None,
+    host_id: int | None,
+) -> tuple[Job, list[Device]]:
+    """A host whose command is refused still joins, if the others come soon, to tell them why."""
     if hosts == 1:
         use_own_tpus_only()
-    cluster.connect(coordinator, hosts, host_id, config.parallel.heartbeat_seconds)
-    local = local_devices(devices)
-    everywhere = cluster.all_devices(local)
-    if not cluster.is_first():
-        log.setLevel(logging.ERROR)
-    elif config.log.tasks:
-        check_tasks(config)
-    megabytes = int(cluster.gather([(memory_bytes(local) or 0) >> 20]).min())
+    connect = partial(cluster.connect, coordinator, hosts, host_id)
+    try:
+        job = resolve()
+    except (UserError, OSError) as refusal:
+        with suppress(UserError):
+            connect(Config().parallel.heartbeat_seconds, SECONDS_TO_TELL)
+            if jax.distributed.is_initialized():
+                local_devices(devices)
+                with cluster.together():
+                    raise refusal
+        raise
+    configure_xla(job.config.train.deterministic)
+    connect(job.config.parallel.heartbeat_seconds)
+    with cluster.together():
+        local = local_devices(devices)
+    return job, local
 
-    def lay_out(vocab_size: int) -> tuple[Config, Layout]:
-        sized = with_vocabulary(config, vocab_size)
-        return sized, choose_layout(sized, everywhere, megabytes << 20)
+
+def _prepare(job: Job, local: list[Device]) -> tuple[Config, Layout, Store]:
+    everywhere = cluster.all_devices(local)
+    if cluster.is_first():
+        check_login(job.config)
+        if job.config.log.tasks:
+            check_tasks(job.config)
+    else:
+        log.setLevel(logging.ERROR)
+    megabytes = int(cluster.gather((memory_bytes(local) or 0) >> 20).min())
+
+    def lay_out(ids: int) -> tuple[Config, Layout]:
+        sized = with_vocabulary(job.config, ids)
+        return sized, choose_layout(sized, everywhere, megabytes << 20, ids)
 
     # What cannot work with any vocabulary is refused before a corpus takes hours to prepare.
-    planning.check_memory(*lay_out(1))
-    store = corpus_for(job)
+    plan.check_memory(*lay_out(1))
+    store = corpus_for(job, once_listed=cluster.wait_for_all)
     config, layout = lay_out(store.tokenizer.vocab_size)
-    settings = config.train
-    batches = TrainingBatches(
-        store.train, config.sequence_length, settings.batch_size, settings.seed
-    )
-    planning.check_validation(store)
-    for line in planning.describe_plan(config, layout, CorpusSize.of(store), run.path):
+    finetune.check_ids(config, store)
+    windows_of(store, config.sequence_length)  # which refuses too little text
+    lines = plan.describe_plan(config, layout, CorpusSize.of(store), job.run.path, job.first_step)
+    for line in [*lines, *job.notes()]:
         log.info("%s", line)
-    planning.check_memory(config, layout)
-    cluster.agree("their settings or corpus", [config.flat(), store.fingerprint, stop_at])
-    with locked(run.path) if cluster.is_first() else nullcontext():
-        last_step = min(stop_at or settings.steps, settings.steps)
-        return _train(config, layout, store, job, batches, last_step)
+    plan.check_memory(config, layout)
+    return config, layout, store
 
 
-def _train(
-    config: Config,
-    layout: Layout,
-    store: Store,
-    job: Job,
-    batches: TrainingBatches,
-    last_step: int,
-) -> Run:
-    run, tokenizer, corpus = job.run, store.tokenizer, resume.corpus_record(store)
-    if cluster.is_first():
-        if saved := run.steps():  # Again under the lock: another command may have got here first.
-            before, old_corpus = run.read()
-            resume.check_settings(run.path, before, config, saved[-1])
-            resume.check_corpus(run.path, old_corpus, store)
-        else:
-            run.write(config, tokenizer, corpus, request=job.request)
-        if last_step > max(saved, default=0):
-            planning.check_disk(config, run.path, len(saved))
-    cluster.wait_for_all()
-    is_here = cluster.sees(run.path / "config.json", config.parallel.heartbeat_seconds)
-    cluster.agree("whether the run folder exists", is_here, SHARED_DISK)
-
-    parallel = build_parallel(config, layout, tokenizer.token_bytes)
-    initial = finetune.initial_weights(job.origin, config) if job.origin else None
-    trainer = Trainer(store, run, parallel, initial)
-    del initial  # The devices have their own copy.
-    steps = range(trainer.step + 1, 0 if trainer.stopped_early else last_step + 1)
-    if steps:
-        trainer.parallel = _compiled_to_fit(parallel, trainer.state, tokenizer.token_bytes)
-        layout = trainer.parallel.layout
-    if steps and cluster.is_first():
-        resume.note_new_length(run.read()[0], config)
-        run.write(config, tokenizer, corpus, resume.start_record(trainer.step, layout), job.request)
-    start = math.inf
-    if trainer.stopped_early:
-        log.info("%s has stopped early. To go on, raise train.patience, or set it to 0.", run.path)
-    elif trainer.step:
-        verb = "Resuming" if steps else "Nothing is left to train in"
-        log.info("%s %s, at step %d.", verb, run.path, trainer.step)
-    elif job.origin:
-        start = trainer.validate(config.train.eval_tokens)["val_loss"]
-        log.info("Before fine-tuning, the validation loss is %.4f.", start)
-    looks = inspections(config, layout, tokenizer, run, trainer.step)
-    with Monitor(config, layout, run, steps, looks) as monitor:
-        trainer.train(batches, last_step, monitor)
-
-    if trainer.stopped_early and trainer.best:
-        result = Run(run.path, trainer.step, trainer.best.val_loss, trainer.best.step)
+def _open_run(job: Job, config: Config, store: Store, last_step: int) -> None:
+    run, step = job.run, job.first_step
+    if run.has_begun():  # Again under the lock: another command may have got here first.
+        if job.fork:
+            raise resume.refusal(run.path, "another command has just begun it")
+        resume.check_settings(run.path, run.config(), config, step := resume.saved_step(run))
+        resume.check_corpus(run.path, run.record().corpus, store)
     else:
-        loss, scored = monitor.last["val_loss"], monitor.last["val_tokens"]
-        log.info(
-            "Validation scored %s of %s tokens.", f"{scored:,}", f"{len(store.validation) - 1:,}"
-        )
-        result = Run(run.path, trainer.step, math.nan if loss is None else loss)
-    if trainer.best and trainer.best.val_loss > start:
+        parent = job.fork and branches.parent_record(job.fork, config, job.request, store)
+        run.create(config, store.tokenizer, resume.corpus_record(store), job.request, parent)
+    if last_step > step:
+        plan.check_disk(config, run.path, step, len(run.steps()))
+
+
+def _shared_record(run: RunFolder, config: Config) -> RunRecord:
+    with cluster.together():
+        is_here = cluster.sees(run.settings, config.parallel.heartbeat_seconds)
+        cluster.agree("whether the run folder exists", is_here, cluster.SHARED_DISK)
+        record = run.record()
+        cluster.agree("the run that they see", record.id, cluster.SHARED_DISK)
+    return record
+
+
+def outcome(trainer: Trainer) -> Run:
+    best, path = trainer.early_stopping.best, trainer.run.path
+    if best and trainer.early_stopping.stopped:
+        run = Run(path, trainer.step, best.val_loss, best.step)
+    else:
+        row = trainer.monitor.metrics.last
+        loss, scored = row["val_loss"], row["val_tokens"]
+        log.info("Validation scored %s of %s tokens.", f"{scored:,}", f"{trainer.held_out:,}")
+        run = Run(path, trainer.step, math.nan if loss is None else loss)
+    if best and best.val_loss > trainer.initial_loss:
         log.warning("Warning: no step beat the model that it started from. Try lower rates.")
-    return result
-
-
-def _compiled_to_fit(first: Parallel, state: TrainState, token_bytes: TokenBytes) -> Parallel:
-    """The estimate chose the micro-batches, and the compiled step has the last word."""
-    config, planned, parallel = first.config, first.layout, first
-
-    def count(layout: Layout) -> int | None:
-        nonlocal parallel
-        if layout != planned:
-            parallel = build_parallel(config, layout, token_bytes)
-        with ProgressBar() as bar:
-            bar.update(0, "compiling")
-            compiled = compile_step(parallel, state)
-        kilobytes = cluster.gather([counted_bytes(compiled) >> 10 if compiled else -1])
-        return int(kilobytes.max()) << 10 if kilobytes.min() >= 0 else None
-
-    layout = fit_to_compiler(config, planned, count)
-    if layout.platform != "cpu" or layout.pieces != planned.pieces:
-        log.info("%s", planning.describe_memory(config, layout))
-    if not fits(config, layout):
-        log.warning("Warning: %s", planning.memory_advice(config, layout))
-    return parallel
+    return run

@@ -6,11 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import lm
 from lm.cli import reading
 from lm.cli.process import show, typed_text
 from lm.errors import log, some
-from lm.machine import use_own_tpus_only
-from lm.tuning import tune_process
+from lm.runtime.machine import use_own_tpus_only
+from lm.runtime.tuning import tune_process
 
 
 def attention(
@@ -24,17 +25,16 @@ def attention(
     layer: Annotated[int, Option(metavar="N", help="Of the head shown large, from 0.")] = 0,
     head: Annotated[int, Option(metavar="N", help="That head, from 0.")] = 0,
     encoding: reading.Encoding = None,
-    precision: reading.Precision = "float32",
+    precision: reading.PrecisionName = "float32",
 ) -> None:
     """Draw what each head attends to, with each token's surprise and top predictions."""
     use_own_tpus_only()
     tune_process()
-    from lm.api import attention as looking
-    from lm.data.prompts import read_whole
+    from lm.data.readers.prompts import read_whole
 
     if os.path.isfile(text):
         log.info("Note: %s is taken as text. For the file, write - < %s", text, text)
     text = read_whole(Path("-"), encoding) if text == "-" else typed_text(text)
-    maps = looking.attention(model, text, out=out, layer=layer, head=head, precision=precision)
+    maps = lm.attention(model, text, out=out, layer=layer, head=head, precision=precision)
     layers, heads, count, _ = maps.weights.shape
     show(f"{out} shows {some(layers, 'layer')} of {some(heads, 'head')} on {some(count, 'token')}.")

@@ -1,26 +1,37 @@
 """`lm export`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+import lm
 from lm.cli import reading
 from lm.cli.process import show
-from lm.machine import use_own_tpus_only
+from lm.runtime.machine import use_own_tpus_only
 
 
 def export(
     model: reading.ModelName,
-    folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
+    destination: Annotated[
+        Path,
+        Argument(metavar="DIR|FILE.gguf", help="A new or empty folder, or a new GGUF file."),
+    ],
     results: Annotated[
         Path | None,
         Option(metavar="DIR", help="Where zeroshot put its scores, for the card: results."),
     ] = None,
+    quantize: Annotated[
+        str | None,
+        Option(metavar="q8_0", help="Store a GGUF file's matrices in 8 bits, and not float32."),
+    ] = None,
 ) -> None:
-    """Write a model in Hugging Face's format, for Transformers, vLLM and the hub."""
+    """Write a model for Transformers, vLLM and the hub, or as a GGUF file for llama.cpp."""
     use_own_tpus_only()
-    from lm.api import export as exporting
-
-    written = exporting.export(model, folder, results=results)
-    show(f"{written} is ready. Its model card is README.md; read that before you publish it.")
+    written = lm.export(model, destination, results=results, quantize=quantize)
+    if written.is_dir():
+        show(f"{written} is ready. Its model card is README.md; read that before you publish it.")
+    else:
+        trial = shlex.join(["llama-completion", "--model", str(written), "--prompt", "It was"])
+        show(f"{written} is ready. To try it in llama.cpp: {trial} -n 40")

@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from lm.cli import reading
 from lm.cli.process import command_line, show
 
 
 def prepare(
+    context: Context,
     sources: Annotated[
         list[str],
         Argument(
@@ -29,20 +30,10 @@ def prepare(
     as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Turn text into a token store, by default with a BPE of 4,096 tokens trained on it."""
-    from lm.api.corpus import prepare_corpus
-    from lm.config import Config
+    from lm.config.schema import Config
+    from lm.data.prepare import prepare_corpus
 
-    settings = reading.data_settings(
-        sources=sources,
-        tokenizer=tokenizer,
-        val=val,
-        max_tokens=max_tokens,
-        column=column,
-        encoding=encoding,
-        split_on=split_on,
-        exclude=exclude,
-        skip_broken=skip_broken,
-    )
+    settings = reading.data_settings(sources, context)
     store = prepare_corpus(Config().changed(settings, "the options").data, out.expanduser())
     train, validation = len(store.train), len(store.validation)
     if as_json:

@@ -8,15 +8,17 @@ import shutil
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
-from lm.errors import UserError
+from lm.errors import UserError, escape
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# What a collective raises when the host at its other end has gone.
+_LOST_PEER = re.compile(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|[Cc]oordination service")
 
 
 def run(command: Callable[[], object]) -> None:
@@ -31,16 +33,22 @@ def run(command: Callable[[], object]) -> None:
             _explaining_errors(command)
     except BaseException as error:
         status = error.code if isinstance(error, SystemExit) else 1
-        if status and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        if status and _has_peers():
             # A normal exit would wait for the other hosts, which are waiting for this one.
             if not isinstance(error, SystemExit):
                 traceback.print_exc()
                 print("If another host died, the same command resumes on all.", file=sys.stderr)
+            if not interrupted.is_set():
+                time.sleep(1)  # JAX aborts them once host 0 is gone, so let them speak first.
             _exit_now(status)
         if interrupted.is_set() and isinstance(error, SystemExit):
             # XLA goes on with an interrupted compilation, and crashes if Python frees its devices.
             _exit_now(status)
         raise
+
+
+def _has_peers() -> bool:
+    return "jax" in sys.modules and bool(sys.modules["jax"].distributed.is_initialized())
 
 
 @contextmanager
@@ -70,33 +78,29 @@ def _exit_now(status: object) -> None:
 def _explaining_errors(command: Callable[[], object]) -> None:
     try:
         command()
+        return
     except UserError as error:
-        _fail(str(error))
+        message = str(error)
     except OSError as error:
-        where = f": {error.filename}" if error.filename else ""
-        _fail(f"{error.strerror or error}{where}")
+        message = f"{error.strerror or error}" + f": {error.filename}" * bool(error.filename)
     except Exception as error:
+        if _has_peers() and _LOST_PEER.search(str(error)):
+            lost = "Lost contact with another host. See its output; the same command resumes."
+            print(f"Error: {lost}", file=sys.stderr)
+            sys.exit(1)
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        _fail(
+        message = (
             "Out of memory. In training, raise train.microbatches; in zeroshot, lower "
             "--batch-size; or choose a smaller model."
         )
-
-
-def _fail(message: str) -> None:
-    print(f"Error: {harmless(message)}", file=sys.stderr)
+    print(f"Error: {escape(message)}", file=sys.stderr)
     sys.exit(2)
 
 
-def harmless(text: str) -> str:
-    """Shows control characters, which a terminal would obey, as escapes."""
-    return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
-
-
-def show(text: str, end: str = "\n") -> None:
-    """Prints a result. A pipe gets it exactly."""
-    print(harmless(text) if sys.stdout.isatty() else text, end=end, flush=True)
+def show(text: str, end: str = "\n", *, exact: bool = False) -> None:
+    """Prints a result. With `exact`, for a model's text, a pipe gets control characters too."""
+    print(text if exact and not sys.stdout.isatty() else escape(text), end=end, flush=True)
 
 
 def typed_text(argument: str) -> str:
@@ -113,7 +117,21 @@ def command_line(name: str, *arguments: str) -> str:
         words = [_shortest(sys.executable), "-m", "lm", name]
     else:
         words = [_shortest(sys.executable), str(started.with_name(f"{name}.py"))]
-    return shlex.join([*words, *arguments])
+    return " ".join(map(_quoted, [*words, *arguments]))
+
+
+def _quoted(word: str) -> str:
+    """A control character is spelled out, in a way that bash and zsh read back."""
+    if escape(word) == word:
+        return shlex.quote(word)
+    return (
+        "$'"
+        + "".join(
+            f"\\x{byte:02x}" if byte in b"'\\" or not 32 <= byte < 127 else chr(byte)
+            for byte in os.fsencode(word)
+        )
+        + "'"
+    )
 
 
 def _shortest(program: str) -> str:

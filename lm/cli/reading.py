@@ -5,7 +5,7 @@ import stat
 import sys
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from lm.cli.process import typed_text
 
@@ -30,8 +30,9 @@ Exclude = Annotated[
     Option(metavar="GLOB", help="Leave out matching files or folders. Repeatable."),
 ]
 SkipBroken = Annotated[bool, Option("--skip-broken", help="List broken rows, and go on.")]
-Precision = Annotated[
-    Literal["auto", "float32", "bfloat16"], Option(help="auto is bfloat16 on accelerators.")
+PrecisionName = Annotated[
+    Literal["auto", "float32", "bfloat16"],
+    Option(help="auto measures in float32, and samples in bfloat16 on accelerators."),
 ]
 
 
@@ -44,9 +45,12 @@ def is_piped() -> bool:
     return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
-def data_settings(**options: Any) -> dict[str, Any]:
-    """The options that were given, as `data.*` settings."""
-    given = {name: value for name, value in options.items() if value not in (None, False, [])}
+def data_settings(sources: list[str] | None, context: Context) -> dict[str, Any]:
+    """The reading options that a command was given, as the `data.*` settings of their names."""
+    from lm.config.schema import DataConfig
+
+    options: dict[str, Any] = context.params | {"sources": sources}
+    given = {n: options[n] for n in DataConfig.model_fields if options[n] or options[n] == ""}
     for name in given.keys() & {"column", "split_on"}:
         given[name] = typed_text(given[name])
     return {f"data.{name}": value for name, value in given.items()}

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+import lm
 from lm.cli.process import show
 
 
@@ -21,6 +22,4 @@ def report(
     ] = "steps",
 ) -> None:
     """Draw runs' curves, with the settings that differ and the samples. They may still be going."""
-    from lm.api import report as reporting
-
-    show(f"The report is in {reporting.report(runs, out=out, against=against)}")
+    show(f"The report is in {lm.report(runs, out=out, against=against)}")

@@ -3,26 +3,25 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+import lm
 from lm.cli import reading
-from lm.cli.process import harmless, show, typed_text
+from lm.cli.process import show, typed_text
 from lm.errors import UserError, log
-from lm.machine import use_own_tpus_only
-from lm.tuning import tune_process
-
-if TYPE_CHECKING:
-    from lm.api.model import Model, Options
-
-SAMPLES_AT_ONCE = 256  # so that a long file's results appear as it is worked through
+from lm.runtime.machine import use_own_tpus_only
+from lm.runtime.tuning import tune_process
 
 
 def sample(
+    context: Context,
     model: reading.ModelName,
     prompt: Annotated[
         str | None,
@@ -42,6 +41,12 @@ def sample(
     repetition_penalty: Annotated[
         float | None, Option(metavar="R", help="Above 1, such as 1.2, discourages repeats.")
     ] = None,
+    beams: Annotated[
+        int | None, Option(metavar="K", help="Search for the likeliest text, K at a time.")
+    ] = None,
+    length_penalty: Annotated[
+        float | None, Option(metavar="L", help="For --beams: higher favours longer texts (1).")
+    ] = None,
     seed: Annotated[int | None, Option(metavar="S", help="Makes it repeatable.")] = None,
     stop: Annotated[
         list[str] | None, Option(metavar="TEXT", help="End before this text. Repeatable.")
@@ -56,6 +61,12 @@ def sample(
     interactive: Annotated[
         bool, Option("--interactive", "-i", help="Load once, and ask for prompt after prompt.")
     ] = False,
+    chat: Annotated[
+        bool, Option("--chat", help="Converse, through the model's own chat template.")
+    ] = False,
+    system: Annotated[
+        str | None, Option(metavar="TEXT", help="For --chat: the system message.")
+    ] = None,
     task: Annotated[
         Literal["summarize", "answer", "translate"] | None,
         Option(help="Put the text in a benchmark's prompt, and print only the answer."),
@@ -77,36 +88,37 @@ def sample(
     logprobs: Annotated[
         bool, Option("--logprobs", help="--json, with each token's log-probability.")
     ] = False,
-    precision: reading.Precision = "auto",
+    precision: reading.PrecisionName = "auto",
 ) -> None:
-    """Continue a text, or summarize, answer or translate it."""
+    """Continue a text, hold a conversation, or summarize, answer or translate."""
     if (prompt is not None) + (prompts is not None) + interactive > 1:
         raise UserError("Give only one of PROMPT, --prompts and --interactive.")
     if passage is not None and passage_file is not None:
         raise UserError("Give --passage or --passage-file, not both.")
+    if system is not None and not chat:
+        raise UserError("A system message needs --chat.")
+    if chat and task:
+        raise UserError("Give --chat or --task, not both.")
+    if chat and prompt is None and prompts is None:
+        interactive = True
+        if num_samples > 1:
+            raise UserError("A conversation has one reply a turn. For several, give a PROMPT.")
     use_own_tpus_only()
     tune_process()
-    from lm.api.model import check_options, load
-    from lm.data.prompts import read_prompts, read_whole
+    from lm.api.model import open_model
+    from lm.api.options import GenerationOptions, check_options
+    from lm.data.readers.prompts import read_prompts, read_whole
+    from lm.storage.models import find_model
+    from lm.tokenizer.chat import encode_chat
 
     if passage_file:
         passage = read_whole(passage_file, encoding)
-    options: Options = {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "repetition_penalty": repetition_penalty,
-        "seed": seed,
-        "stop": [typed_text(text) for text in stop or []],
-        "task": task,
-        "passage": passage and typed_text(passage),
-        "languages": [typed_text(name or "") for name in (source, target)]
-        if source or target
-        else None,
-    }
-    check_options(options)  # A bad value is refused before a long load.
+    languages = [typed_text(name or "") for name in (source, target)]
+    options: Any = {name: context.params.get(name) for name in GenerationOptions.__annotations__}
+    options["stop"] = [typed_text(text) for text in stop or []]
+    options["passage"] = passage and typed_text(passage)
+    options["languages"] = languages if source or target else None
+    check_options(options, num_samples)  # A bad value is refused before a long load.
     if any("\\n" in text for text in stop or []):
         log.info("Note: --stop takes \\n as it is. For a newline, write $'\\n' in most shells.")
     if prompts:
@@ -119,55 +131,66 @@ def sample(
         if task and text and os.path.isfile(text):
             log.info("Note: %s is taken as text. For the file, write %s %s", text, how, text)
 
-    printer = _Printer(load(model, precision=precision), options, num_samples, as_json, logprobs)
+    stored = find_model(model)
+    messages = [] if system is None else [_message("system", typed_text(system))]
+    if chat:  # A model with no template is refused before its weights are read.
+        encode_chat(stored.tokenizer, [*messages, _message("user", "Hello")])
+    loaded = open_model(stored, precision)
+    printer = partial(_print_samples, loaded, options, num_samples, as_json, logprobs)
+
+    def reply(text: str) -> None:
+        """A turn that fails, or that Ctrl-C stops, is left out of the conversation."""
+        asked = _message("user", text)
+        answer = printer([[*messages, asked]])
+        messages.extend([asked, _message("assistant", answer)])
+
     if interactive:
-        _converse(printer)
+        _converse(reply if chat else lambda text: printer([text]), chat)
     else:
-        printer.print(texts)
+        printer([[*messages, _message("user", text)] if chat else text for text in texts])
 
 
-@dataclass
-class _Printer:
-    model: "Model"
-    options: "Options"
-    num_samples: int
-    as_json: bool
-    logprobs: bool
-
-    def print(self, texts: list[str]) -> None:
-        is_task, as_json = bool(self.options.get("task")), self.as_json or self.logprobs
-        if len(texts) == self.num_samples == 1 and not as_json:
-            pieces = self.model.stream(texts[0], **self.options)
-            try:
-                show("" if is_task else texts[0], end="")
-                for piece in pieces:
-                    show(piece, end="")
-            finally:
-                show("")
-            return
-        size = max(1, SAMPLES_AT_ONCE // self.num_samples)
-        groups = (texts[start : start + size] for start in range(0, len(texts), size))
-        results = (
-            result
-            for group in groups
-            for result in self.model.sample(group, num_samples=self.num_samples, **self.options)
-        )
-        for n, result in enumerate(results):
-            if as_json:
-                fields = asdict(result).items()
-                show(json.dumps({k: v for k, v in fields if self.logprobs or k != "logprobs"}))
-            elif is_task:
-                show(result.text)
-            else:
-                show(("-" * 40 + "\n" if n else "") + result.prompt + result.text)
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
 
 
-def _converse(printer: _Printer) -> None:
+def _print_samples(
+    model: "lm.Model", options: Any, count: int, as_json: bool, logprobs: bool, prompts: list[Any]
+) -> str:
+    """Returns the last sample's text."""
+    is_task, as_json, text = bool(options.get("task")), as_json or logprobs, ""
+    echoes = not is_task and all(isinstance(prompt, str) for prompt in prompts)
+    if len(prompts) == count == 1 and not as_json:
+        pieces = model.stream(prompts[0], **options)
+        try:
+            show(prompts[0] if echoes else "", end="", exact=True)
+            for piece in pieces:
+                show(piece, end="", exact=True)
+                text += piece
+        finally:
+            show("")
+        return text
+    for n, result in enumerate(model._samples(prompts, count, options, in_groups=True)):
+        text = result.text
+        if as_json:
+            fields = asdict(result).items()
+            show(json.dumps({k: v for k, v in fields if logprobs or k != "logprobs"}))
+        else:
+            rule = "-" * 40 + "\n" if n and not is_task else ""
+            show(rule + (result.prompt if echoes else "") + text, exact=True)
+    return text
+
+
+def _converse(answer: Callable[[str], object], is_chat: bool) -> None:
     at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     if at_terminal:
         with suppress(ImportError):
             import readline  # noqa: F401 (it gives `input` editing and a history)
-    log.info("Type a prompt. Ctrl-C stops a sample, and Ctrl-D leaves.")
+    nouns = ("message", "reply") if is_chat else ("prompt", "sample")
+    if reading.is_piped():
+        log.info("Note: each line is a %s. To send it all as one, give - as the PROMPT.", nouns[0])
+    else:
+        log.info("Type a %s. Ctrl-C stops a %s, and Ctrl-D leaves.", *nouns)
     while True:
         try:
             text = typed_text(input("> " if at_terminal else "")).removesuffix("\r")
@@ -179,6 +202,7 @@ def _converse(printer: _Printer) -> None:
             continue
         try:
             with suppress(KeyboardInterrupt):
-                printer.print([text])
+                if text.strip() or not is_chat:
+                    answer(text)
         except UserError as error:
-            log.error("Error: %s", harmless(str(error)))
+            log.error("Error: %s", error)

@@ -2,18 +2,17 @@
 
 import json
 import re
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+import lm
 from lm.cli import reading
 from lm.cli.process import command_line, show, typed_text
 from lm.errors import UserError, log
-from lm.machine import use_own_tpus_only
-from lm.tuning import tune_process
-
-if TYPE_CHECKING:
-    from lm.api.training import Run
+from lm.runtime.machine import use_own_tpus_only
+from lm.runtime.tuning import tune_process
 
 _PRESETS = (
     "tiny by default; small, shakespeare, shakespeare-long, finetune, transformer-2017, fast-124m, "
@@ -22,6 +21,7 @@ _PRESETS = (
 
 
 def train(
+    context: Context,
     arguments: Annotated[
         list[str] | None,
         Argument(
@@ -41,6 +41,12 @@ def train(
     ] = None,
     init: Annotated[
         str | None, Option(metavar="MODEL", help="Fine-tune this model, with its tokenizer.")
+    ] = None,
+    branch: Annotated[
+        str | None,
+        Option(
+            metavar="RUN/checkpoints/STEP", help="Go on from there in a new run, with its settings."
+        ),
     ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the plan; download, allocate and write nothing.")
@@ -102,82 +108,54 @@ def train(
             f"{presets[1]} is no section.key=value. Give each source its own --data, and put "
             "quotation marks around a glob."
         )
-    overrides |= reading.data_settings(
-        sources=data,
-        tokenizer=tokenizer,
-        val=val,
-        max_tokens=max_tokens,
-        column=column,
-        encoding=encoding,
-        split_on=split_on,
-        exclude=exclude,
-        skip_broken=skip_broken,
-    )
+    overrides |= reading.data_settings(data, context)
     overrides |= {"log.profile": "true"} if profile else {}
     preset = presets[0] if presets else None
-    for_plan: dict[str, Any] = {
-        "hardware": hardware,
-        "compile": compile_step or None,
-        "save_hlo": save_hlo,
-        "price": price,
-        "mfu": mfu,
-    }
-    for_plan = {name: value for name, value in for_plan.items() if value is not None}
+    given: Any = context.params | {"compile": compile_step or None}
+    names = ("hardware", "compile", "save_hlo", "price", "mfu")
+    for_plan = {name: given[name] for name in names if given[name] is not None}
     if (for_plan or as_json) and not dry_run:
         flag = next(iter(for_plan), "json").replace("_", "-")
         raise UserError(f"--{flag} is for a plan. Add --dry-run, or to train here, leave it out.")
     tune_process(cache=not dry_run)
     if dry_run:
         use_own_tpus_only()
-        from lm.api.planning import plan
-
-        planned = plan(
-            preset,
-            out=out,
-            init=init,
-            overrides=overrides,
-            devices=devices,
-            hosts=hosts,
-            **for_plan,
-        )
+        on: Any = {"devices": devices, "hosts": hosts} | for_plan
+        planned = lm.plan(preset, out=out, init=init, branch=branch, overrides=overrides, **on)
         for line in planned.splitlines() if as_json else ():
             if line.startswith("Warning"):
                 log.warning("%s", line)
         show(json.dumps(planned.figures) if as_json else planned)
         return
-    from lm.api import training
-    from lm.hosts import is_first, wait_for_all
+    from lm.api.job import resolve_job
+    from lm.api.training import outcome, set_up
+    from lm.runtime.hosts import is_first, wait_for_all
+    from lm.training.loop import train_loop
 
-    run = training.train(
-        preset,
-        out=out,
-        init=init,
-        overrides=overrides,
-        stop_at=stop_at,
-        devices=devices,
-        coordinator=coordinator,
-        hosts=hosts,
-        host_id=host_id,
-    )
+    job = partial(resolve_job, preset, None, out, init, overrides, branch)
+    with set_up(job, stop_at, devices, coordinator, hosts, host_id) as trainer:
+        train_loop(trainer)
+    run = outcome(trainer)
+    del trainer  # Its state makes room for the sample's model.
     if is_first():
         _conclude(run)
     wait_for_all()  # A host that left during the sample would look dead.
 
 
-def _conclude(run: "Run") -> None:
-    from lm.api.inspections import keep_last_sample, sample_text
+def _conclude(run: "lm.Run") -> None:
+    from lm.api.callbacks import keep_last_sample, sample_text
     from lm.storage.run import RunFolder
 
     if run.best_step:
         show(f"Stopped early at step {run.step}. The run stands for its best step.")
     show(f"Validation loss at step {run.best_step or run.step}: {run.val_loss:.4f} nats a token.")
-    prompt = RunFolder(run.path).read()[0].train.sample_prompt
+    prompt = RunFolder(run.path).config().train.sample_prompt
     try:
         text = sample_text(run.load(), prompt)
     except Exception as error:  # The run is saved, and a model may be too large for one device.
         log.warning("There is no sample: %s", error)
     else:
-        show(f"\nA sample:\n\n{prompt}{text}")
+        show(f"\nA sample:\n\n{prompt}{text}", exact=True)
         keep_last_sample(RunFolder(run.path), run.step, run.best_step, prompt, text)
     folder = f"./{run.path}" if str(run.path).startswith("-") else str(run.path)
     show(f"\nThe run is in {run.path}. Try next:")

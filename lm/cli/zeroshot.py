@@ -1,15 +1,16 @@
 """`lm zeroshot`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+import lm
 from lm.cli import reading
 from lm.cli.process import show
 from lm.errors import UserError, log
-from lm.machine import use_own_tpus_only
-from lm.tuning import tune_process
+from lm.runtime.machine import use_own_tpus_only
+from lm.runtime.tuning import tune_process
 
 _TASKS_HELP = (
     "Any of coqa, wmt14_fr_en, cnn_dailymail, nq_open (the default four), lambada, wmt14_en_fr, "
@@ -18,9 +19,13 @@ _TASKS_HELP = (
 
 
 def zeroshot(
+    context: Context,
     models: Annotated[
         list[str],
-        Argument(metavar="MODEL...", help="Run folders, Hugging Face folders or hub names."),
+        Argument(
+            metavar="MODEL...",
+            help="Run folders, Hugging Face folders or hub names. RUN/checkpoints/* gives a curve.",
+        ),
     ],
     tasks: Annotated[list[str] | None, Option(metavar="A,B", help=_TASKS_HELP)] = None,
     data_dir: Annotated[
@@ -47,8 +52,10 @@ def zeroshot(
         Option(metavar="SOURCE", help="A training corpus to check for the tasks' text."),
     ] = None,
     encoding: reading.Encoding = None,
-    batch_size: Annotated[int, Option(metavar="N", help="The most sequences at once.")] = 64,
-    precision: reading.Precision = "auto",
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="The most sequences at once; by default, what fits.")
+    ] = None,
+    precision: reading.PrecisionName = "auto",
     devices: Annotated[
         int | None, Option(metavar="N", help="Use N devices, not all; a CPU simulates them.")
     ] = None,
@@ -59,8 +66,8 @@ def zeroshot(
     """Measure models on the GPT-2 paper's tasks. The same command again resumes."""
     use_own_tpus_only()
     tune_process()
-    from lm.api.evaluation import evaluate
     from lm.reports.table import format_table
+    from lm.zeroshot.folder import ResultsFolder
     from lm.zeroshot.tasks import BUILT_IN
 
     for model in models:
@@ -68,23 +75,7 @@ def zeroshot(
             raise UserError(f"{model} is a task, not a model. Join tasks with commas: --tasks A,B.")
     names = [name.strip() for group in tasks or [] for name in group.split(",") if name.strip()]
     out = out or Path("results/demo" if demo else "results")
-    results = evaluate(
-        models,
-        names if tasks else None,
-        limit=limit,
-        data_dir=data_dir,
-        demo=demo,
-        shots=shots,
-        greedy=greedy,
-        baselines=baselines,
-        stride=stride,
-        seed=seed,
-        overlap=overlap or (),
-        encoding=encoding,
-        batch_size=batch_size,
-        precision=precision,
-        devices=devices,
-        out=out,
-    )
-    show(format_table(results))
+    ours: Any = {"tasks": names if tasks else None, "overlap": overlap or (), "out": out}
+    lm.evaluate(**context.params | ours)  # It takes these very options.
+    show(format_table(ResultsFolder(out.expanduser()).read()))  # with earlier checkpoints too
     log.info("The scores, the figure and every example are in %s", out / "report.html")

@@ -1,1 +1,1 @@
-"""From files to batches: sources -> documents -> token store -> windows."""
+"""From files to batches: sources -> documents -> token store -> dataset -> batches."""

@@ -1,27 +1,23 @@
-"""Cutting tokens into windows, and ordering them by arithmetic alone.
+"""Which examples make each batch, by arithmetic alone.
 
-The batch at a step depends on the tokens, the seed and the step. There is no table and no cursor,
+The batch at a step depends on the dataset, the seed and the step. There is no table and no cursor,
 so a run resumes at once, on any number of devices or hosts.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Any, TypeVar, cast
 
 import numpy as np
-from jaxtyping import Bool, Int, UInt64
+from jaxtyping import Int, UInt64
 
-from lm.data.tokens import Tokens
-from lm.errors import UserError, some
+from lm.data.datasets import Dataset, Example
 
-Item = TypeVar("Item")
-
-
-class Batch(NamedTuple):
-    inputs: Int[np.ndarray, "*rows time"]
-    targets: Int[np.ndarray, "*rows time"]
-    scored: Bool[np.ndarray, "*rows time"]
-    rows: Int[np.ndarray, "*rows"]  # each row's place in the global batch, which seeds its dropout
+T = TypeVar("T")
+Batch = dict[str, Any]  # An objective's arrays, and `example_index`: each row's place in the batch.
+Seeds = UInt64[np.ndarray, " rows"]
 
 
 def shuffled(
@@ -53,64 +49,41 @@ def _mix(x: UInt64[np.ndarray, " rows"]) -> UInt64[np.ndarray, " rows"]:
     return np.asarray(x ^ (x >> np.uint64(31)))
 
 
-class TrainingBatches:
-    def __init__(self, tokens: Tokens, context: int, batch_size: int, seed: int):
-        if len(tokens) <= context:
-            raise UserError(
-                f"The training split has {some(len(tokens), 'token')}, and sequences of {context} "
-                f"need at least {context + 1:,}. Add text, or shorten model.context."
-            )
-        self.windows = (len(tokens) - 1) // context
-        self._tokens, self._context, self._batch_size, self._seed = (
-            tokens,
-            context,
-            batch_size,
-            seed,
-        )
+@dataclass(frozen=True)
+class Batches:
+    """`rows` are those of each batch that one host needs: by default, all."""
+
+    dataset: Dataset
+    make_batch: Callable[[Sequence[Example], Seeds], Batch]
+    batch_size: int
+    seed: int = 0
+    offset: int = 0  # added to the count of examples drawn, for a branch with other batches
 
     def at(self, step: int, rows: Sequence[int] | None = None) -> Batch:
-        """The batch of a step, counted from 1, or only the rows that one host needs."""
-        chosen = np.array(range(self._batch_size) if rows is None else rows, np.int64)
-        epochs, places = np.divmod((step - 1) * self._batch_size + chosen, self.windows)
-        windows = shuffled(places, self.windows, self._seed, epochs)
-        return _read(self._tokens, self._context, windows, chosen)
+        """The batch of a step, counted from 1. Each example comes once an epoch."""
+        chosen = np.array(range(self.batch_size) if rows is None else rows, np.int64)
+        draws = self.offset + (step - 1) * self.batch_size + chosen
+        epochs, places = np.divmod(draws, len(self.dataset))
+        return self._read(shuffled(places, len(self.dataset), self.seed, epochs), draws, chosen)
+
+    def in_order(self, limit: int, rows: Sequence[int] | None = None) -> Iterator[Batch]:
+        """Each example once, or if there are more than `limit`, evenly spaced ones."""
+        count = min(len(self.dataset), limit)
+        for start in range(0, count, self.batch_size):
+            chosen = np.array(range(self.batch_size) if rows is None else rows, np.int64)
+            chosen = chosen[start + chosen < count]
+            indices = (start + chosen) * len(self.dataset) // count
+            yield self._read(indices, indices, chosen)
+
+    def _read(self, indices: np.ndarray, draws: np.ndarray, rows: np.ndarray) -> Batch:
+        seeds = _mix(_mix(draws.astype(np.uint64)) + np.uint64(self.seed))
+        batch = self.make_batch([self.dataset[index] for index in indices.tolist()], seeds)
+        return batch | {"example_index": rows.astype(np.int32)}
 
 
-def validation_batches(
-    tokens: Tokens,
-    context: int,
-    batch_size: int,
-    most_tokens: int,
-    rows: Sequence[int] | None = None,
-) -> Iterator[Batch]:
-    """Scores each token but the first once, or beyond `most_tokens`, evenly spaced windows."""
-    total = -(-(len(tokens) - 1) // context)
-    count = min(total, -(-most_tokens // context))
-    for start in range(0, count, batch_size):
-        chosen = np.array(range(batch_size) if rows is None else rows, np.int64)
-        chosen = chosen[start + chosen < count]
-        yield _read(tokens, context, (start + chosen) * total // count, chosen)
-
-
-def read_ahead(read: Callable[[int], Item], steps: Iterable[int]) -> Iterator[Item]:
+def prefetch(read: Callable[[int], T], steps: Iterable[int]) -> Iterator[T]:
     """Reads each step's item in a thread, while the caller works on the one before."""
     with ThreadPoolExecutor(1) as pool:
-        current: Future[Item] | None = None
-        for step in steps:
-            current, previous = pool.submit(read, step), current
-            if previous:
-                yield previous.result()
-        if current:
-            yield current.result()
-
-
-def _read(
-    tokens: Tokens, context: int, windows: Int[np.ndarray, " rows"], rows: Int[np.ndarray, " rows"]
-) -> Batch:
-    ids = np.zeros((len(windows), context + 1), np.int32)
-    scored = np.zeros((len(windows), context), bool)
-    for row, window in enumerate(windows.tolist()):
-        found = tokens.read(window * context, (window + 1) * context + 1)
-        ids[row, : len(found)] = found
-        scored[row, : len(found) - 1] = True
-    return Batch(ids[:, :-1], ids[:, 1:], scored, rows.astype(np.int32))
+        futures = (pool.submit(read, step) for step in steps)
+        for current, _ in pairwise(chain(futures, [None])):  # which starts the next one first
+            yield cast(Future[T], current).result()

@@ -9,10 +9,9 @@ import sqlite3
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -21,22 +20,22 @@ import numpy as np
 from jaxtyping import UInt32
 from pydantic import BaseModel
 
-from lm.config import DataConfig
-from lm.data import splits
-from lm.data.documents import units
-from lm.data.shards import ShardWriter
-from lm.data.sources import TextSource
-from lm.data.store import WORK_FILE
-from lm.data.summary import Summary, Tally
-from lm.data.tokens import Span
+from lm.config.schema import DataConfig
+from lm.data.sources.base import parts
+from lm.data.sources.inputs import Inputs
+from lm.data.store import splits
+from lm.data.store.manifest import WORK_FILE
+from lm.data.store.shards import ShardWriter
+from lm.data.store.summary import Summary, Tally
+from lm.data.store.tokens import Span
 from lm.errors import UserError, log
-from lm.progress import ProgressBar
-from lm.tokenizer.core import END_OF_TEXT, Tokenizer, UnknownCharacters, chunks
+from lm.runtime.progress import ProgressBar
+from lm.tokenizer.base import END_OF_TEXT, Tokenizer, UnknownCharacters, chunks
 
 JOB_CHARACTERS = 1 << 18
 SECONDS_BETWEEN_COMMITS = 5.0
 THREADS = min(32, os.cpu_count() or 1)
-MOST_COPIES = 4  # of the tokenizer, which takes memory
+MAX_COPIES = 4  # of the tokenizer, which takes memory
 
 
 class _Chunk(NamedTuple):
@@ -48,7 +47,7 @@ class _Chunk(NamedTuple):
 
 class _State(BaseModel):
     key: str
-    position: tuple[int, int, int] = (0, 0, 0)  # the unit and document being read; its chunks done
+    position: tuple[int, int, int] = (0, 0, 0)  # the part and document being read; its chunks done
     counts: tuple[int, int] = (0, 0)  # tokens written for training, and held out
     # Every document's place, until it is clear that the split by hash will stand.
     placed: list[splits.Placed] | None = []
@@ -56,38 +55,33 @@ class _State(BaseModel):
 
 
 class Builder:
-    """With `by_hash` off, only the `held_out` sources go to validation."""
-
-    def __init__(
-        self, folder: Path, key: str, tokenizer: Tokenizer, config: DataConfig, by_hash: bool
-    ):
+    def __init__(self, folder: Path, key: str, tokenizer: Tokenizer, config: DataConfig):
         self._folder, self._key, self._tokenizer = folder, key, tokenizer
-        self._config, self._by_hash = config, by_hash
+        self._config, self._by_hash = config, not config.val
         self._jobs: deque[tuple[list[_Chunk], Future[list[UInt32[np.ndarray, " _"]]]]] = deque()
-        self._copies = cycle([replace(tokenizer) for _ in range(min(THREADS, MOST_COPIES))])
+        self._copies = cycle([tokenizer.for_thread() for _ in range(min(THREADS, MAX_COPIES))])
         self._thread = threading.local()
         self._waiting: list[_Chunk] = []
         self._waiting_characters = 0
         self._most_unwritten = 0  # the most tokens that the queued chunks could come to
 
-    def build(
-        self, training: Sequence[TextSource], held_out: Sequence[TextSource], total_bytes: int
-    ) -> tuple[list[Span], list[Span], Summary]:
-        """`total_bytes` is the sources' size on disk, if known, for the progress bar."""
+    def build(self, training: Inputs, held_out: Inputs) -> tuple[list[Span], list[Span], Summary]:
+        """Validation gets the `held_out` text, or if none is named, documents chosen by hash."""
+        size = training.text_bytes + held_out.text_bytes  # for the progress bar
         try:
             self._open()
             pool = ThreadPoolExecutor(THREADS, initializer=self._choose_tokenizer)
             with closing(self._index), pool as self._pool:
-                self._consume(self._chunks(training, held_out), total_bytes)
+                self._consume(self._chunks(training, held_out), size)
         except sqlite3.Error as error:
             raise UserError(f"Cannot write {self._folder / WORK_FILE}: {error}.") from None
         train, held = (writer.tokens() for writer in self._writers)
         if self._by_hash and self._state.placed is not None:
-            return *splits.settle(train, held, self._state.placed), self._state.summary
+            return *splits.redivide(train, held, self._state.placed), self._state.summary
         return train.spans, held.spans, self._state.summary
 
     def _open(self) -> None:
-        self._index = sqlite3.connect(self._folder / WORK_FILE)
+        self._index = self._connect()
         try:
             [[saved]] = self._index.execute("SELECT json FROM state")
             self._state = _State.model_validate_json(saved)
@@ -99,11 +93,15 @@ class Builder:
             return
         self._index.close()
         os.truncate(self._folder / WORK_FILE, 0)
-        self._index = sqlite3.connect(self._folder / WORK_FILE)
+        self._index = self._connect()
         self._index.execute("CREATE TABLE seen (digest BLOB PRIMARY KEY) WITHOUT ROWID")
         self._index.execute("CREATE TABLE state (json TEXT)")
         self._state = _State(key=self._key, placed=[] if self._by_hash else None)
         self._writers = self._make_writers()
+
+    def _connect(self) -> sqlite3.Connection:
+        """The store's own lock is held, and SQLite's would fail on a disk that has none."""
+        return sqlite3.connect(f"{(self._folder / WORK_FILE).as_uri()}?nolock=1", uri=True)
 
     def _make_writers(self) -> list[ShardWriter]:
         return [
@@ -111,30 +109,28 @@ class Builder:
             for side, count in zip("ab", self._state.counts, strict=True)
         ]
 
-    def _chunks(
-        self, training: Sequence[TextSource], held_out: Sequence[TextSource]
-    ) -> Iterator[_Chunk]:
+    def _chunks(self, training: Inputs, held_out: Inputs) -> Iterator[_Chunk]:
         """What is left to do. Validation comes first, so its duplicates leave the training set."""
-        tally = Tally(self._state.summary, self._config.skip_broken)
-        first_unit, first_document, chunks_done = self._state.position
-        every_unit = (
-            (unit, forced)
-            for sources, forced in ((held_out, True), (training, False))
-            for unit in units(sources, self._config, tally)
+        tally = Tally(self._config.skip_broken, self._state.summary)
+        first_part, first_document, chunks_done = self._state.position
+        every_part = (
+            (part, forced)
+            for inputs, forced in ((held_out, True), (training, False))
+            for part in parts(inputs.text, self._config, tally)
         )
-        for u, (unit, forced) in islice(enumerate(every_unit), first_unit, None):
-            was_begun = u == first_unit and chunks_done > 0
+        for p, (part, forced) in islice(enumerate(every_part), first_part, None):
+            was_begun = p == first_part and chunks_done > 0
             tally.muted = was_begun  # What it skips on the way to where it stopped was counted.
-            for d, document in islice(enumerate(unit()), first_document if was_begun else 0, None):
+            for d, document in islice(enumerate(part()), first_document if was_begun else 0, None):
                 tally.muted = False
                 done = chunks_done if was_begun and d == first_document else 0
                 digest = document.digest()
                 if digest is None:
                     tally.skipped("empty documents", document.place)
                 elif done or self._is_new(digest):
-                    held = forced or (self._by_hash and splits.is_held_out(digest))
+                    held = forced or (self._by_hash and splits.draw(digest) < splits.HELD_OUT)
                     for c, text in islice(enumerate(chunks(document.pieces())), done, None):
-                        self._state.position = (u, d, c + 1)
+                        self._state.position = (p, d, c + 1)
                         yield _Chunk(text, held, None if c else digest, document.place)
 
     def _is_new(self, digest: bytes) -> bool:
@@ -194,7 +190,6 @@ class Builder:
                 self._most_unwritten -= _most_tokens(chunk)
 
     def _choose_tokenizer(self) -> None:
-        """Threads that share one of tiktoken's encoders slow each other down."""
         self._thread.tokenizer = next(self._copies)
 
     def _encode(self, job: list[_Chunk]) -> list[UInt32[np.ndarray, " _"]]:

@@ -4,15 +4,16 @@ import hashlib
 import heapq
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
-from lm.config import DataConfig
-from lm.data.documents import documents
-from lm.data.sources import HubDataset, TextSource
-from lm.data.summary import Summary, Tally
+from lm.config.schema import DataConfig
+from lm.data.sources.base import TextSource, documents
+from lm.data.store.summary import Tally
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest
+from lm.tokenizer.base import Tokenizer, chunks
+from lm.tokenizer.bpe import character_tokenizer, load_tokenizer
 from lm.tokenizer.build import LARGEST_BPE, SMALLEST_BPE, train_bpe
-from lm.tokenizer.core import FILE_NAME, Tokenizer, character_tokenizer, chunks
 
 SAMPLE_CHARACTERS = 16_000_000  # what a BPE is trained on
 READ_FROM_FILES = 1_000_000_000  # characters of each source that the sample is drawn from
@@ -39,21 +40,18 @@ def learn_tokenizer(
 ) -> Tokenizer:
     """`content` identifies the corpus, so that an interrupted build gets the same tokenizer."""
     folder = cache_folder("tokenizers") / digest([content, config.tokenizer])[:32]
-    if (folder / FILE_NAME).exists():
-        return Tokenizer.load(folder)
+    with suppress(UserError, OSError):  # A bad entry is made again.
+        return load_tokenizer(folder)
     if config.tokenizer == "char":
-        tokenizer = character_tokenizer(_stored_text(sources, held_out, config))
+        tokenizer: Tokenizer = character_tokenizer(_stored_text(sources, held_out, config))
     else:
         size = bpe_size(config.tokenizer)
         sample = _sample(sources, config)
         log.info("Training a BPE of %s tokens.", f"{size:,}")
         tokenizer = train_bpe(_short_words(sample), size)
-    tokenizer.save(folder)
+    with suppress(OSError):
+        tokenizer.save(folder)
     return tokenizer
-
-
-def _quiet(config: DataConfig) -> Tally:
-    return Tally(Summary(), config.skip_broken)
 
 
 def _stored_text(
@@ -62,7 +60,7 @@ def _stored_text(
     """All the text that the store will hold, since each of its characters needs an id."""
     seen, left = set(), config.max_tokens
     for group in (held_out, sources):
-        for document in documents(group, config, _quiet(config)):
+        for document in documents(group, config, Tally(config.skip_broken)):
             if left is not None:
                 if (identity := document.digest()) in seen or identity is None:
                     continue
@@ -79,9 +77,9 @@ def _sample(sources: Sequence[TextSource], config: DataConfig) -> list[str]:
     kept: dict[int, str] = {}
     size = 0
     for source in sources:
-        left = READ_FROM_HUB if isinstance(source, HubDataset) else READ_FROM_FILES
+        left = READ_FROM_HUB if source.is_remote else READ_FROM_FILES
         left = min(left, 4 * (config.max_tokens or left))
-        found = documents([source], config, _quiet(config))
+        found = documents([source], config, Tally(config.skip_broken))
         for text in (text for document in found for text in chunks(document.pieces())):
             rank = -int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
             if rank not in kept and not text.isspace():

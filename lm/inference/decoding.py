@@ -1,169 +1,138 @@
-"""Generating: one prefill, then a token a step for every sequence that has not finished.
+"""Generating with continuous batching (Yu et al. 2022): a waiting request takes each free row.
 
-Sequences that share a prefix are lanes of one row of the KV cache. Each lane has its own list of
-visible slots, which is its attention mask, so the prefix is stored and read once for them all.
+Prefill runs all of a prompt but its last token. From there on, every row is alike: a step takes
+its newest token and draws the next, on the device, where the next step finds it.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
+import jax
 import numpy as np
 
-from lm.inference.packing import Row, as_arrays, batches, bucket, pack
-from lm.inference.replica import Prediction, Replica
-from lm.inference.requests import FinishReason, Generation, GenerationRequest
-from lm.inference.sampling import draw, penalised
-from lm.inference.text import TextStream
-from lm.tokenizer.core import Tokenizer
+from lm.inference import programs
+from lm.inference.planning import Demand
+from lm.inference.pool import Pool
+from lm.inference.requests import Generation, GenerationRequest, Sampling
+from lm.inference.sampling import random_key, stack_rules
+from lm.inference.sequences import SequenceState, seen_tokens
+from lm.inference.tables import Slots
+from lm.tokenizer.base import Tokenizer
 
-MOST_LANES = 32
-LONGEST_SHARED_ROW = 1536  # Beyond this, attention costs more than sharing saves.
-STEPS_AHEAD = 32  # The cache grows as it fills, so a short text never pays for the whole context.
-MOST_ROOM = 256  # Every lane attends over the empty slots too, and most lanes end early.
+# Between two visits to the host. A row that ends wastes the rest, and stop strings end rows often.
+STEPS_AT_ONCE, STEPS_WITH_STOP_STRINGS = 8, 2
 
 
-class Draft:
-    """One request's progress, on the host."""
+class Job(Protocol):
+    """One request: a sample, or a beam search."""
+
+    index: int
+
+    def demand(self) -> Demand: ...
+    def start(self, slots: Slots) -> None: ...
+    def is_running(self) -> bool: ...
+
+    def result(self) -> Generation | None:
+        """None if it has only filled its slots, and is to be started again."""
+
+
+J = TypeVar("J", bound=Job)
+
+
+def run(
+    pool: Pool, jobs: Sequence[J], step: Callable[[Pool, list[J]], None]
+) -> Iterator[list[tuple[int, Generation]]]:
+    """After each `step`, yields the answers that it finished, with their indices."""
+    waiting, free_rows = deque(jobs), pool.plan.rows
+    running: dict[J, tuple[Slots, int]] = {}
+    while waiting or running:
+        # A prefill reads all the weights however little it has to do, so it waits for a few rows.
+        if 4 * free_rows >= pool.plan.rows:
+            while waiting and (demand := waiting[0].demand()).rows <= free_rows:
+                if (slots := pool.place(demand.prompt[:-1], demand.slots)) is None:
+                    break
+                job, free_rows = waiting.popleft(), free_rows - demand.rows
+                job.start(slots)
+                running[job] = slots, demand.rows
+            for _ in pool.prefill(programs.prefill):
+                pass  # Only the cache is wanted.
+
+        step(pool, list(running))
+        finished = []
+        for job in [job for job in running if not job.is_running()]:
+            slots, rows = running.pop(job)
+            pool.release(slots)
+            free_rows += rows
+            if answer := job.result():
+                finished.append((job.index, answer))
+            else:
+                waiting.appendleft(job)
+        yield finished
+
+
+class Draw:
+    """A request whose tokens are drawn one by one, or greedily chosen."""
 
     def __init__(self, index: int, request: GenerationRequest, tokenizer: Tokenizer, context: int):
-        self.index, self.request = index, request
-        self.window = list(request.prompt)  # what the model gets to see
-        self.tokens: list[int] = []
-        self.pieces: list[str] = []
-        self.logprobs: list[float] = []  # of end-of-text too, if it was drawn
-        self.finish_reason: FinishReason | None = None
-        self.random = np.random.default_rng(request.seed)
-        self._tokenizer, self._context = tokenizer, context
-        self._text = TextStream(request.stop)
+        self.index, self.key = index, random_key(request)
+        self.state = SequenceState(request, tokenizer, context)
 
-    @property
-    def remaining(self) -> int:
-        return self.request.max_tokens - len(self.tokens)
+    def demand(self) -> Demand:
+        self.state.slide()
+        return self.state.demand()
 
-    @property
-    def can_go_on(self) -> bool:
-        return self.finish_reason is None and len(self.window) <= self._context
+    def start(self, slots: Slots) -> None:
+        self.state.slots = slots
 
-    def slide(self) -> None:
-        """Keeping half of a full context, not all, means one prefill for each half a context."""
-        if len(self.window) > self._context:
-            self.window = self.window[-(self._context // 2) :]
+    def is_running(self) -> bool:
+        return self.state.steps_left > 0
 
-    def accept(self, token: int, logprob: float) -> None:
-        self.logprobs.append(logprob)
-        if token == self._tokenizer.end_of_text:
-            self.finish_reason, data = "end_of_text", b""
-        else:
-            self.tokens.append(token)
-            self.window.append(token)
-            self.finish_reason = None if self.remaining else "length"
-            data = self._tokenizer.tokens[token]
-        self.pieces.append(self._text.push(data, final=self.finish_reason is not None))
-        if self._text.stopped:
-            self.finish_reason = "stop"
-
-    def result(self) -> Generation:
-        assert self.finish_reason is not None
-        text, each = "".join(self.pieces), self.logprobs[: len(self.tokens)]
-        return Generation(text, self.tokens, sum(self.logprobs), self.finish_reason, each)
+    def result(self) -> Generation | None:
+        return self.state.result() if self.state.finish_reason else None
 
 
-@dataclass
-class _Lane:
-    draft: Draft
-    row: int
-    slots: list[int]
+class DrawingStep:
+    """Takes a few steps, and then fetches their ids. One program serves all of `requests`."""
 
+    def __init__(self, requests: Sequence[GenerationRequest], streams: bool = False):
+        self._is_random = any(request.sampling.temperature for request in requests)
+        self._penalises = any(request.sampling.repetition_penalty != 1 for request in requests)
+        has_stops = any(request.stop for request in requests)
+        self._steps = 1 if streams else STEPS_WITH_STOP_STRINGS if has_stops else STEPS_AT_ONCE
 
-def plan(drafts: Sequence[Draft], most_sequences: int, most_tokens: int) -> list[list[Row[Draft]]]:
-    """Groups drafts into the batches that `decode` takes."""
+    def __call__(self, pool: Pool, jobs: list[Draw]) -> None:
+        replica, states = pool.replica, [job.state for job in jobs]
+        steps = min(self._steps, max(state.steps_left for state in states))
+        spans = [state.span(steps) for state in states]
+        inputs = replica.put(pool.step_inputs(spans))
+        rows = len(inputs.tokens)
+        padding = rows - len(jobs)
+        rules = stack_rules([state.request.sampling for state in states] + [Sampling()] * padding)
+        seen: Any = None
+        if self._penalises:
+            seen = replica.put(seen_tokens(states, rows, replica.vocab_size))
+        keys: Any = np.pad([job.key for job in jobs], [(0, padding), (0, 0)])
+        counts: Any = np.pad([len(state.tokens) for state in states], (0, padding)).astype(np.int32)
 
-    def joins(row: Row[Draft], draft: Draft, shared: int, new: int) -> bool:
-        # Each lane attends over its whole row, so only a prefix that outweighs the rest is shared.
-        worthwhile = shared >= new + min(draft.remaining, 256)
-        has_room = len(row.items) < min(MOST_LANES, most_sequences)
-        return worthwhile and has_room and len(row) + new <= max(LONGEST_SHARED_ROW, 2 * shared)
+        # A row that runs out of slots before the last step goes on as padding.
+        positions = np.zeros((steps, rows), np.int32)
+        slots = np.full((steps, rows), pool.plan.slots, np.int32)
+        for row, (_, start, path) in enumerate(spans):
+            positions[:, row] = np.minimum(start + np.arange(steps), len(path) - 1)
+            slots[: len(path) - start, row] = path[start:]
 
-    for draft in drafts:
-        draft.slide()
-    rows = pack([(draft, tuple(draft.window)) for draft in drafts], joins)
-    return list(batches(rows, most_sequences, most_tokens))
+        drawn = []
+        for n in range(steps):
+            randomness = programs.Randomness(keys, counts + n) if self._is_random else None
+            arguments = inputs, rules, seen, randomness
+            tokens, logprobs, seen = replica.run(programs.decode, pool.layers, *arguments)
+            drawn.append((tokens, logprobs))
+            if n + 1 < steps:
+                following = replica.put((positions[n + 1], slots[n + 1]))
+                inputs = programs.Inputs(tokens, *following, inputs.table)
 
-
-def decode(replica: Replica, rows: Sequence[Row[Draft]]) -> Iterator[Draft]:
-    """Yields a draft each time it gains a token, until all have finished or filled the context."""
-    arrays = as_arrays(rows)
-    x, caches = replica.prefill(arrays)
-    lanes = [
-        _Lane(draft, n, list(path))
-        for n, row in enumerate(rows)
-        for draft, path in zip(row.items, row.paths, strict=True)
-    ]
-    _, batch, capacity = arrays.shape
-    filled = capacity
-    newest = [lane.row * capacity + lane.slots[-1] for lane in lanes]
-
-    while True:
-        yield from _advance(lanes, replica.predict(x, newest))
-        lanes = [lane for lane in lanes if lane.draft.can_go_on]
-        if not lanes:
-            return
-
-        # Finished lanes cost nothing from here on: the step narrows, and the cache sheds rows.
-        by_row: dict[int, list[_Lane]] = {}
-        for lane in lanes:
-            by_row.setdefault(lane.row, []).append(lane)
-        width = bucket(max(map(len, by_row.values())))
-        if filled + width > capacity or bucket(len(by_row)) < batch:
-            steps = min(STEPS_AHEAD, max(lane.draft.remaining for lane in lanes))
-            kept_rows, kept_slots, filled = _compact(by_row, room=min(width * steps, MOST_ROOM))
-            replica.rearrange(caches, kept_rows, kept_slots, filled)
-            batch, capacity = kept_slots.shape
-
-        tokens, positions = np.zeros((2, batch, width), np.int32)
-        mask = np.zeros((batch, width, capacity), bool)
-        lanes, newest = [], []
-        for neighbours in by_row.values():
-            for column, lane in enumerate(neighbours):
-                lane.slots.append(filled + column)
-                tokens[lane.row, column] = lane.draft.window[-1]
-                positions[lane.row, column] = len(lane.slots) - 1
-                mask[lane.row, column, lane.slots] = True
-                lanes.append(lane)
-                newest.append(lane.row * width + column)
-        x, caches = replica.decode(tokens, positions, mask, caches)
-        filled += width
-
-
-def _advance(lanes: Sequence[_Lane], prediction: Prediction) -> Iterator[Draft]:
-    best, best_logprob = np.asarray(prediction.best), np.asarray(prediction.best_logprob)
-    for n, lane in enumerate(lanes):
-        draft, sampling = lane.draft, lane.draft.request.sampling
-        if sampling.temperature == 0 and sampling.repetition_penalty == 1:
-            draft.accept(int(best[n]), float(best_logprob[n]))
-        else:
-            logprobs = np.asarray(prediction.logprobs)[n]  # JAX copies it to the host only once
-            logits = logprobs
-            if sampling.repetition_penalty != 1:  # It depends on the logits' own signs.
-                logits = logprobs + (np.asarray(prediction.best_logit)[n] - best_logprob[n])
-                logits = penalised(logits, draft.window, sampling.repetition_penalty)
-            token = draw(logits, sampling, draft.random)
-            draft.accept(token, float(logprobs[token]))
-        yield draft
-
-
-def _compact(by_row: dict[int, list[_Lane]], room: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """Plans a cache of only what these lanes see, plus `room`, and renumbers the lanes to match.
-
-    Returns the old row of each new row, the old slot of each new slot, and the slots in use.
-    """
-    seen = [np.unique(np.concatenate([lane.slots for lane in row])) for row in by_row.values()]
-    filled = max(map(len, seen))
-    rows = np.zeros(bucket(len(seen), per_doubling=2), np.int32)
-    slots = np.zeros((len(rows), bucket(filled + room, smallest=128, per_doubling=2)), np.int32)
-    for new_row, (old_row, lanes) in enumerate(by_row.items()):
-        rows[new_row] = old_row
-        slots[new_row, : len(seen[new_row])] = seen[new_row]
-        for lane in lanes:
-            lane.row, lane.slots = new_row, np.searchsorted(seen[new_row], lane.slots).tolist()
-    return rows, slots, filled
+        for tokens, logprobs in jax.device_get(drawn):
+            for state, token, logprob in zip(states, tokens, logprobs, strict=False):
+                if state.steps_left:
+                    state.accept(int(token), float(logprob))

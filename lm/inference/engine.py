@@ -1,35 +1,35 @@
 """The engine: takes requests, batches them, and spreads the batches over the local devices."""
 
+import copy
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cached_property
-from queue import SimpleQueue
 from typing import TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
-from lm.config import ModelConfig
-from lm.devices import Device
+from lm.config.schema import ModelConfig
 from lm.errors import UserError
 from lm.files import digest
-from lm.inference import decoding, products, scoring
-from lm.inference.packing import Row
-from lm.inference.replica import Replica
+from lm.inference import beams, decoding, matmuls, planning, scoring, threads
+from lm.inference.planning import Plan
+from lm.inference.pool import KeptCache, Pool
+from lm.inference.replica import PAGE_SIZE, Replica
 from lm.inference.requests import Generation, GenerationRequest, Score, ScoreRequest
 from lm.model.decoder import Decoder
-from lm.tokenizer.core import Tokenizer
+from lm.model.parameters import FLOAT32, assemble, parameters_of
+from lm.runtime.allocator import reserve_huge_pages
+from lm.runtime.devices import Device, free_memory_bytes
+from lm.tokenizer.base import Tokenizer
 
-Batch = TypeVar("Batch")
-Answer = TypeVar("Answer")
+Item = TypeVar("Item")
+T = TypeVar("T")
 
-BATCH_SIZE = 64
-# Generation batches are larger, since each step reads all the weights for few tokens.
-GENERATION_TOKENS = 8192
-SCORING_TOKENS = {"cpu": 1024}
+BATCHES_A_SHARE = 4  # With several devices, each takes this many batches' requests at a time.
+RESERVED_STEPS = 1024  # A lone sequence's cache grows by this much, since it may end early.
 
 
 def fingerprints(
@@ -40,6 +40,8 @@ def fingerprints(
     for _, array in sorted(parameters.items()):
         weights.update(np.ascontiguousarray(array).data)
     layout = config.model_dump(exclude_defaults=True)
+    if len(tokenizer.end_ids) > 1:
+        layout["end_ids"] = sorted(tokenizer.end_ids)
     return {
         precision: digest([weights.hexdigest(), layout, precision, tokenizer.fingerprint])
         for precision in ("float32", "bfloat16")
@@ -48,105 +50,158 @@ def fingerprints(
 
 class Engine:
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer, devices: Sequence[Device]):
-        if products.gains(decoder.dtype, devices[0].platform):
-            decoder = products.with_weights_first(decoder)
+        if matmuls.is_faster(decoder.dtype, devices[0].platform):
+            decoder = matmuls.with_weights_first(decoder)
+        self._weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(decoder))
+        if devices[0].platform == "cpu":
+            reserve_huge_pages(self._weight_bytes)
         self.decoder: Decoder = jax.device_put(decoder, devices[0], may_alias=False)
         self.tokenizer = tokenizer
         self.config, self.context = decoder.config, decoder.config.context
+        # A tokenizer may have gained ids, such as one for padding, that have no embedding.
+        self.vocab_size = min(tokenizer.vocab_size, len(decoder.output_embedding))
         self.devices = devices
+        self._shapes = planning.shapes_for(devices[0].platform, self.config)
+        self.busy_requests = BATCHES_A_SHARE * self._shapes.rows * len(devices)
         self._replicas: dict[Device, Replica] = {}
+        self._last_size = 0  # of the cache. If it will do again, so will the compiled programs.
 
     @cached_property
     def fingerprint(self) -> str:
-        parameters = products.stored_parameters(self.decoder)
+        parameters = matmuls.stored_parameters(self.decoder)
         hashes = fingerprints(self.config, parameters, self.tokenizer)
         return hashes[str(self.decoder.dtype)]
 
+    def in_float32(self) -> "Engine":
+        """An engine on the same arrays, since parameters are float32 in any precision."""
+        if self.decoder.dtype == FLOAT32:
+            return self
+        other = copy.copy(self)
+        vars(other).pop("fingerprint", None)
+        other.decoder, other._replicas = assemble(self.config, parameters_of(self.decoder)), {}
+        return other
+
     def generate(
-        self, requests: Sequence[GenerationRequest], batch_size: int = BATCH_SIZE
+        self,
+        requests: Sequence[GenerationRequest],
+        batch_size: int | None = None,
+        kept: KeptCache | None = None,
     ) -> Iterator[tuple[int, Generation]]:
-        """Yields each request's index and answer, in the order in which they finish."""
-        waiting = [self._draft(index, request) for index, request in enumerate(requests)]
+        """Yields each request's index and answer, in the order in which they finish.
 
-        def finish(replica: Replica, rows: list[Row[decoding.Draft]]) -> Iterator[decoding.Draft]:
-            return (draft for draft in decoding.decode(replica, rows) if draft.finish_reason)
+        A lone request can start from a `kept` cache, and leaves its own there.
+        """
+        draws, searches = list[decoding.Draw](), list[beams.BeamSearch]()
+        for index, request in enumerate(requests):
+            self.check_ids(request.prompt)
+            if request.beams == 1:
+                draws.append(decoding.Draw(index, request, self.tokenizer, self.context))
+            else:
+                searches.append(beams.BeamSearch(index, request, self.tokenizer, self.context))
+        step = decoding.DrawingStep([job.state.request for job in draws])
+        if len(draws) == 1:
+            for finished in self._draw_alone(draws[0], step, kept):
+                yield from finished
+        elif draws:
+            yield from self._generate(draws, step, batch_size)
+        if searches:
+            yield from self._generate(searches, beams.step, batch_size)
 
-        while waiting:  # Those that fill the context go round again, with its last half.
-            batches = decoding.plan(waiting, batch_size, self._fitting(GENERATION_TOKENS))
-            for draft in self._spread(finish, batches):
-                yield draft.index, draft.result()
-            waiting = [draft for draft in waiting if not draft.finish_reason]
-
-    def stream(self, request: GenerationRequest) -> Iterator[str]:
-        """Yields the text of one answer as it becomes certain."""
-        draft = self._draft(0, request)
-        while not draft.finish_reason:
-            [rows] = decoding.plan([draft], 1, GENERATION_TOKENS)
-            for _ in decoding.decode(self._replica(self.devices[0]), rows):
-                if draft.pieces[-1]:
-                    yield draft.pieces[-1]
+    def stream(self, request: GenerationRequest, kept: KeptCache | None = None) -> Iterator[str]:
+        """Yields the text of one answer as it becomes certain. A search's is so only at its end."""
+        if request.beams > 1:
+            yield from (answer.text for _, answer in self.generate([request]) if answer.text)
+            return
+        self.check_ids(request.prompt)
+        job = decoding.Draw(0, request, self.tokenizer, self.context)
+        for _ in self._draw_alone(job, decoding.DrawingStep([request], streams=True), kept):
+            if job.state.pieces[-1]:
+                yield job.state.pieces[-1]
 
     def score(
-        self, requests: Sequence[ScoreRequest], batch_size: int = BATCH_SIZE
+        self, requests: Sequence[ScoreRequest], batch_size: int | None = None
     ) -> Iterator[tuple[int, Score]]:
         """Yields each request's index and score, in the order in which they finish."""
         windows: list[scoring.Window] = []
         for index, request in enumerate(requests):
-            self._check(request.tokens)
+            self.check_ids(request.tokens)
             windows += scoring.windows(index, request, self.context)
             if not request.scored:
                 yield index, scoring.combine([])
-        expected = Counter(window.index for window in windows)
-        arrived = defaultdict(list)
-        most_tokens = SCORING_TOKENS.get(self.devices[0].platform, GENERATION_TOKENS)
-        batches = scoring.plan(windows, batch_size, self._fitting(most_tokens))
-        for window, part in self._spread(scoring.score, batches):
+        if not windows:
+            return
+        windows.sort(key=lambda window: window.inputs)
+        lengths = [len(window.inputs) for window in windows]
+        plan = planning.plan_scoring(lengths, batch_size, self._shapes, *self._limits())
+        expected, arrived = Counter(window.index for window in windows), defaultdict(list)
+        for window, part in self._spread(scoring.score, windows, plan):
             arrived[window.index].append((window, part))
             if len(arrived[window.index]) == expected[window.index]:
                 yield window.index, scoring.combine(arrived.pop(window.index))
 
-    def _fitting(self, tokens: int) -> int:
-        """Additive attention holds a vector for each pair of tokens, so its batches are smaller."""
+    def _generate(
+        self,
+        jobs: list[decoding.J],
+        step: Callable[[Pool, list[decoding.J]], None],
+        batch_size: int | None,
+    ) -> Iterator[tuple[int, Generation]]:
+        def work(pool: Pool, some: Sequence[decoding.J]) -> Iterator[tuple[int, Generation]]:
+            return (answer for finished in decoding.run(pool, some, step) for answer in finished)
+
+        jobs.sort(key=lambda job: list(job.demand().prompt))
+        demands = [job.demand() for job in jobs]
+        plan = planning.plan_generation(demands, batch_size, self._shapes, *self._limits())
+        return self._spread(work, jobs, plan)
+
+    def _draw_alone(
+        self, job: decoding.Draw, step: decoding.DrawingStep, kept: KeptCache | None
+    ) -> Iterator[list[tuple[int, Generation]]]:
+        state, cache = job.state, kept.take() if kept else KeptCache()
+        while not state.finish_reason:
+            state.pauses_at = len(state.tokens) + RESERVED_STEPS
+            room, _ = self._limits()
+            held = len(cache.layers[0].keys) * PAGE_SIZE if cache.layers else 0
+            size = max(held, planning.cache_size(0, job.demand().slots, room + held, 0))
+            pool = Pool(self._replica(self.devices[0]), Plan(size, 1, shares=False), cache)
+            for finished in decoding.run(pool, [job], step):
+                yield finished
+                if not job.is_running():
+                    break
+            cache = KeptCache(state.window[:-1], pool.layers)  # The last token has no keys yet.
+        if kept:
+            kept.tokens, kept.layers = cache.tokens, cache.layers
+
+    def _limits(self) -> tuple[int, int]:
+        """How many tokens' keys and values the free memory holds, and the last cache's size."""
         config = self.config
-        return tokens // config.head_width if config.similarity == "additive" else tokens
+        numbers = 2 * config.layers * config.key_heads * config.head_width
+        free = free_memory_bytes(self.devices, self._weight_bytes)
+        return free // (numbers * self.decoder.dtype.itemsize), self._last_size
 
-    def _draft(self, index: int, request: GenerationRequest) -> decoding.Draft:
-        self._check(request.prompt)
-        return decoding.Draft(index, request, self.tokenizer, self.context)
-
-    def _check(self, ids: Sequence[int]) -> None:
+    def check_ids(self, ids: Sequence[int]) -> None:
         if not ids or min(ids) < 0 or max(ids) >= self.tokenizer.vocab_size:
-            raise UserError(f"A prompt needs token ids from 0 to {self.tokenizer.vocab_size - 1}.")
+            raise UserError(f"A prompt needs token ids from 0 to {self.vocab_size - 1}.")
+        if max(ids) >= self.vocab_size:
+            raise UserError(
+                f"The text has {self.tokenizer.decode([max(ids)])!r}, which was added to the "
+                f"tokenizer as id {max(ids)}, and has no embedding in the model."
+            )
 
     def _replica(self, device: Device) -> Replica:
         if device not in self._replicas:
-            self._replicas[device] = Replica(self.decoder, self.tokenizer.vocab_size, device)
+            self._replicas[device] = Replica(self.decoder, self.vocab_size, device)
         return self._replicas[device]
 
     def _spread(
-        self, work: Callable[[Replica, Batch], Iterable[Answer]], batches: Sequence[Batch]
-    ) -> Iterator[Answer]:
-        """Each device takes the next batch when it is free. Batches differ in shape, so no pmap."""
-        devices = self.devices[: len(batches)]
-        if len(devices) <= 1:
-            for batch in batches:
-                yield from work(self._replica(devices[0]), batch)
-            return
-
-        idle: SimpleQueue[Replica] = SimpleQueue()
-        for device in devices:
-            idle.put(self._replica(device))
-
-        def run(batch: Batch) -> list[Answer]:
-            replica = idle.get()
-            try:
-                return list(work(replica, batch))
-            finally:
-                idle.put(replica)
-
-        pool = ThreadPoolExecutor(len(devices))
-        try:
-            for future in as_completed([pool.submit(run, batch) for batch in batches]):
-                yield from future.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        self, work: Callable[[Pool, Sequence[Item]], Iterable[T]], items: list[Item], plan: Plan
+    ) -> Iterator[T]:
+        """Each device takes the next share when it is free. Their steps differ, so no pmap."""
+        self._last_size = plan.slots
+        even = -(-len(items) // len(self.devices))
+        size = min(BATCHES_A_SHARE * plan.rows, max(even, min(plan.rows, planning.GROUP_ROWS)))
+        shares = [items[start : start + size] for start in range(0, len(items), size)]
+        replicas = [self._replica(device) for device in self.devices[: len(shares)]]
+        if len(replicas) == 1:
+            yield from work(Pool(replicas[0], plan), items)
+        else:
+            yield from threads.spread(lambda r, share: work(Pool(r, plan), share), replicas, shares)

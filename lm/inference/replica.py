@@ -1,144 +1,91 @@
-"""The decoder on one device, as the few compiled functions that inference needs.
+"""The decoder on one device: its weights, its caches, and how its programs run."""
 
-A block is compiled once and called for each layer. A new shape then costs a fraction of what
-compiling the whole stack would, however deep the model is.
-"""
-
-from functools import partial
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Bool, Float, Int
 
-from lm.devices import Device, true_precision
-from lm.inference import products
-from lm.inference.packing import bucket
+from lm.inference import programs
+from lm.inference.programs import Embeddings, Flat, Hidden, Weights
 from lm.model.cache import KVCache
-from lm.model.decoder import Block, Decoder
+from lm.model.decoder import Decoder
+from lm.runtime.allocator import reserve_huge_pages
+from lm.runtime.devices import Device, true_precision
+
+T = TypeVar("T")
+PAGE_SIZE = 128
 
 
-class Prediction(NamedTuple):
-    logprobs: Float[Array, "count vocab"]
-    best: Int[Array, " count"]
-    best_logprob: Float[Array, " count"]
-    best_logit: Float[Array, " count"]
+def split_weights(decoder: Decoder, vocab_size: int, platform: str) -> Weights:
+    outer: Decoder = jax.tree.map(lambda leaf: leaf, decoder)
+    outer.blocks = nnx.List()
+    return Weights(
+        Embeddings(Flat.of(outer), vocab_size, platform), list(map(Flat.of, decoder.blocks))
+    )
 
 
-_embed = jax.jit(Decoder.embed)
-_block = jax.jit(partial(Block.__call__, attend=products.attend_in_parts), donate_argnames="cache")
-
-
-@jax.jit
-def _tree_mask(ends: Int[Array, "batch time"]) -> Bool[Array, "batch time time"]:
-    slots = jnp.arange(ends.shape[1])
-    return (slots <= slots[:, None]) & (slots[:, None] < ends[:, None, :])
-
-
-@jax.jit
-def _select(x: Float[Array, "tokens width"], rows: Int[Array, " n"]) -> Float[Array, "n width"]:
-    return x[rows]
-
-
-@partial(jax.jit, static_argnames=("vocab_size", "platform"))
-def _predict(
-    decoder: Decoder, x: Float[Array, "count width"], vocab_size: int, platform: str
-) -> Prediction:
-    if products.gains(decoder.dtype, platform):
-        logits = products.project(decoder.read_out(x), decoder.output_table)
-    else:
-        logits = decoder.unembed(x)
-    logits = logits[:, :vocab_size]  # Rows beyond the tokenizer's ids get no probability.
-    logprobs = jax.nn.log_softmax(logits)
-    return Prediction(logprobs, logprobs.argmax(axis=1), logprobs.max(axis=1), logits.max(axis=1))
-
-
-@jax.jit
-def _look_up(
-    logprobs: Float[Array, "count vocab"], ids: Int[Array, " count"]
-) -> Float[Array, " count"]:
-    return jnp.take_along_axis(logprobs, ids[:, None], axis=1)[:, 0]
-
-
-@jax.jit
-def _gather(
-    cache: KVCache, rows: Int[Array, " batch"], slots: Int[Array, "batch slots"], filled: int
-) -> KVCache:
-    heads = jnp.arange(cache.keys.shape[1])
-    index = rows[:, None, None], heads[None, :, None], slots[:, None, :]
-    return KVCache(cache.keys[index], cache.values[index], jnp.asarray(filled))
+@cache
+def fused(program: Callable[..., T]) -> Any:
+    """All of a program's parts as one, which takes longer to compile and less time to launch."""
+    static = ["count"] if program is programs.search else []
+    return jax.jit(program, donate_argnames="caches", static_argnames=static)
 
 
 class Replica:
     def __init__(self, decoder: Decoder, vocab_size: int, device: Device):
-        self._decoder: Decoder = jax.device_put(decoder, device)
-        # JAX walks every argument on each call, so the tables travel without the blocks.
-        self._ends: Decoder = jax.tree.map(lambda leaf: leaf, self._decoder)
-        self._ends.blocks = nnx.List()
-        self._vocab_size = vocab_size
-        self._device = device
+        self.config, self.vocab_size, self.device = decoder.config, vocab_size, device
+        self.weights = split_weights(jax.device_put(decoder, device), vocab_size, device.platform)
+        self._dtype = decoder.dtype
+        # An accelerator would finish each block before Python had launched the next.
+        self.fuses = device.platform != "cpu"
 
-    def prefill(
-        self, arrays: Int[np.ndarray, "3 batch time"]
-    ) -> tuple[Float[Array, "batch*time width"], list[KVCache]]:
-        """Runs packed rows, and returns each token's last activations and each layer's cache."""
-        tokens, positions, ends = arrays
-        return self._forward(tokens, positions, _tree_mask(self._put(ends)), None)
+    def put(self, arrays: T) -> T:
+        return jax.device_put(arrays, self.device)  # type: ignore[no-any-return]
 
-    def decode(
+    def new_caches(self, slots: int, kept: list[KVCache]) -> list[KVCache]:
+        """A cache for each layer. It starts with the pages of `kept`, which is emptied."""
+        config = self.config
+        shape = (slots // PAGE_SIZE, config.key_heads, PAGE_SIZE, config.head_width)
+        if kept and len(kept[0].keys) == shape[0]:
+            return kept
+        if kept:  # Going layer by layer spares a second cache.
+            return [_grown(kept.pop(0), shape[0]) for _ in range(config.layers)]
+        if self.device.platform == "cpu":
+            reserve_huge_pages(2 * config.layers * math.prod(shape) * self._dtype.itemsize)
+        zero = self.put(np.zeros((), self._dtype))
+        return [_filled(zero, shape) for _ in range(config.layers)]
+
+    def run(
         self,
-        tokens: Int[np.ndarray, "batch lanes"],
-        positions: Int[np.ndarray, "batch lanes"],
-        mask: Bool[np.ndarray, "batch lanes slots"],
+        program: Callable[..., tuple[list[KVCache], T]],
         caches: list[KVCache],
-    ) -> tuple[Float[Array, "batch*lanes width"], list[KVCache]]:
-        """One more token for each lane. `caches` is donated, and must not be used again."""
-        return self._forward(tokens, positions, self._put(mask), caches)
+        *arguments: Any,
+    ) -> T:
+        """Starts one of `programs`, and does not wait for it. It updates `caches` in place."""
+        launch = fused(program) if self.fuses else program
+        with true_precision(self._dtype, self.device.platform):
+            caches[:], result = launch(self.weights, caches, *arguments)
+        return result
 
-    def rearrange(
-        self,
-        caches: list[KVCache],
-        rows: Int[np.ndarray, " batch"],
-        slots: Int[np.ndarray, "batch slots"],
-        filled: int,
-    ) -> None:
-        """Keeps the given slots of the given rows. Going layer by layer spares a second cache."""
-        for layer, cache in enumerate(caches):
-            caches[layer] = _gather(cache, rows, slots, filled)
-
-    def predict(self, x: Float[Array, "tokens width"], rows: list[int]) -> Prediction:
-        """What follows the chosen tokens, padded to a bucket. The others get no logits."""
-        chosen = _select(x, _padded(rows, bucket(len(rows), per_doubling=1)))
-        platform = self._device.platform
-        with true_precision(self._decoder.dtype, platform):
-            prediction: Prediction = _predict(self._ends, chosen, self._vocab_size, platform)
-        return prediction
-
-    def logprobs_of(self, prediction: Prediction, ids: list[int]) -> Float[np.ndarray, " count"]:
-        found = _look_up(prediction.logprobs, _padded(ids, len(prediction.best)))
-        return np.asarray(found)[: len(ids)]
-
-    def _forward(
-        self,
-        tokens: Int[np.ndarray, "batch time"],
-        positions: Int[np.ndarray, "batch time"],
-        mask: Bool[Array, "batch time slots"],
-        caches: list[KVCache] | None,
-    ) -> tuple[Float[Array, "batch*time width"], list[KVCache]]:
-        placed, updated = self._put(positions), []
-        with true_precision(self._decoder.dtype, self._device.platform):
-            x = _embed(self._ends, tokens, placed)
-            for layer, block in enumerate(self._decoder.blocks):
-                x, cache = _block(block, x, placed, mask, caches[layer] if caches else None)
-                updated.append(cache)
-        return x, updated
-
-    def _put(self, array: np.ndarray) -> Array:
-        placed: Array = jax.device_put(array, self._device)
-        return placed
+    def score(
+        self, x: Hidden, rows: Int[np.ndarray, " count"], targets: Int[np.ndarray, " count"]
+    ) -> tuple[Float[jax.Array, " count"], Bool[jax.Array, " count"]]:
+        with true_precision(self._dtype, self.device.platform):
+            return programs.score(self.weights.embeddings, x, rows, targets)  # type: ignore[no-any-return]
 
 
-def _padded(values: list[int], length: int) -> Int[np.ndarray, " length"]:
-    return np.array(values + [0] * (length - len(values)), np.int32)
+@partial(jax.jit, static_argnames="shape")
+def _filled(value: Float[jax.Array, ""], shape: tuple[int, ...]) -> KVCache:
+    return KVCache(jnp.full(shape, value), jnp.full(shape, value))
+
+
+@partial(jax.jit, static_argnames="pages")
+def _grown(cache: KVCache, pages: int) -> KVCache:
+    more = [(0, pages - len(cache.keys)), (0, 0), (0, 0), (0, 0)]
+    return KVCache(jnp.pad(cache.keys, more), jnp.pad(cache.values, more))

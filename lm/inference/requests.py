@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lm.errors import UserError
-from lm.tokenizer.core import Tokenizer
+from lm.tokenizer.base import Tokenizer
 
 FinishReason = Literal["length", "stop", "end_of_text"]
+MAX_BEAMS, MAX_LENGTH_PENALTY = 128, 10
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class GenerationRequest:
     sampling: Sampling = Sampling()
     stop: tuple[str, ...] = ()
     seed: tuple[int, ...] = (0,)
+    beams: int = 1
+    length_penalty: float = 1.0  # A finished beam's score is divided by its length to this power.
 
     def __post_init__(self) -> None:
         if self.max_tokens < 1:
@@ -50,12 +53,18 @@ class GenerationRequest:
             raise UserError("A stop string cannot be empty.")
         if min(self.seed) < 0:
             raise UserError(f"The seed must be 0 or more, not {min(self.seed)}.")
+        if not 1 <= self.beams <= MAX_BEAMS:
+            raise UserError(f"beams must be from 1 to {MAX_BEAMS}, not {self.beams}.")
+        if not abs(self.length_penalty) <= (most := MAX_LENGTH_PENALTY):
+            raise UserError(
+                f"The length penalty must be from -{most} to {most}, not {self.length_penalty}."
+            )
 
 
 @dataclass(frozen=True)
 class Generation:
     text: str
-    tokens: list[int]  # without end-of-text; with those that spelled a stop string
+    tokens: list[int]  # without an end token; with those that spelled a stop string
     logprob: float  # of all that was drawn, before any filter or temperature
     finish_reason: FinishReason
     logprobs: Sequence[float] = ()  # of each of `tokens`
@@ -81,15 +90,10 @@ class Score:
     """Whether its last token was."""
 
 
-def prompt_tokens(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:
-    """Text gets no start token, unless its tokenizer adds one. No text starts a document."""
-    return (*tokenizer.prefix, *tokenizer.encode(text)) or (tokenizer.end_of_text,)
-
-
 def score_request(
     tokenizer: Tokenizer, context: str, continuation: str, stride: int | None = None
 ) -> ScoreRequest:
     # Tokens carry the space before a word, so a context's last spaces belong to what follows.
     trimmed = context.rstrip() if continuation else context
     scored = tokenizer.encode(context[len(trimmed) :] + continuation)
-    return ScoreRequest((*prompt_tokens(tokenizer, trimmed), *scored), len(scored), stride)
+    return ScoreRequest((*tokenizer.encode_prompt(trimmed), *scored), len(scored), stride)

@@ -1,46 +1,106 @@
-"""Drawing the next token. It runs on the host, so a new temperature compiles nothing."""
+"""Drawing the next token, on the device. The rules are arrays, so new values compile nothing."""
 
+import hashlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from lm.inference.requests import Sampling
+from lm.inference.requests import GenerationRequest, Sampling
+
+Logits = Float[Array, "rows vocab"]
+PerRow = Float[Array, "rows 1"]
+SMALL_TOP_K = 64
 
 
-def penalised(
-    logits: Float[np.ndarray, " vocab"], seen: Sequence[int], penalty: float
-) -> Float[np.ndarray, " vocab"]:
+class Rules(NamedTuple):
+    """`Sampling`, with a value for each row."""
+
+    temperature: PerRow
+    top_k: PerRow
+    top_p: PerRow
+    min_p: PerRow
+    repetition_penalty: PerRow
+
+
+def stack_rules(samplings: Sequence[Sampling]) -> Rules:
+    values = [[min(getattr(s, name), 1e30) for s in samplings] for name in Rules._fields]
+    table = np.array(values, np.float64)[..., None]
+    return Rules(*np.where(table > 0, np.maximum(table, 1e-30), 0).astype(np.float32))
+
+
+def random_key(request: GenerationRequest) -> UInt32[np.ndarray, " 2"]:
+    """From the seed and the prompt alone, so a row's neighbours cannot change its draws."""
+    named = repr([list(map(int, numbers)) for numbers in (request.seed, request.prompt)])
+    return np.frombuffer(hashlib.blake2b(named.encode(), digest_size=8).digest(), "<u4")
+
+
+def penalised(logits: Logits, seen: Bool[Array, "rows vocab"] | None, penalty: PerRow) -> Logits:
     """As in Transformers: a seen token's logit shrinks, or if negative, grows more so."""
-    logits, ids = logits.astype(np.float64), np.unique(seen)
-    logits[ids] *= np.where(logits[ids] > 0, 1 / penalty, penalty)
-    return logits
+    if seen is None:
+        return logits
+    return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
 
 
-def distribution(
-    logits: Float[np.ndarray, " vocab"], sampling: Sampling
-) -> Float[np.ndarray, " vocab"]:
-    """The probabilities left after temperature, then top-k, then top-p, then min-p."""
-    with np.errstate(over="ignore"):
-        weights = np.exp((logits.astype(np.float64) - logits.max()) / sampling.temperature)
-    kept = np.arange(len(weights))
-    if 0 < sampling.top_k < len(kept):
-        kept = np.argpartition(-logits, sampling.top_k - 1)[: sampling.top_k]
-    if sampling.top_p < 1:
-        kept = kept[np.argsort(-logits[kept], kind="stable")]
-        total = np.cumsum(weights[kept])
-        kept = kept[: np.searchsorted(total, sampling.top_p * total[-1]) + 1]
-    if sampling.min_p > 0:
-        kept = kept[weights[kept] >= sampling.min_p]  # The likeliest has weight 1.
-    probabilities = np.zeros(len(weights))
-    probabilities[kept] = weights[kept] / weights[kept].sum()
-    return probabilities
+def filtered(logits: Logits, rules: Rules) -> Logits:
+    """The logits after temperature, then top-k, then top-p, then min-p.
+
+    Each filter keeps the tokens within some gap of the likeliest, so equals stay together.
+    """
+    gaps = jnp.abs(logits.max(axis=1, keepdims=True) - logits)
+    scaled = -gaps / jnp.where(rules.temperature > 0, rules.temperature, 1)
+    unlimited, vocab = jnp.full((len(gaps), 1), jnp.inf), gaps.shape[1]
+
+    def among_the_first() -> PerRow:
+        best, _ = jax.lax.top_k(-gaps, min(SMALL_TOP_K, vocab))
+        return -jnp.take_along_axis(best, rules.top_k.astype(int) - 1, axis=1, mode="clip")
+
+    by_cost = [lambda: unlimited, among_the_first, lambda: _gap_holding(gaps, 1.0, rules.top_k)]
+    has_top_k = (rules.top_k > 0) & (rules.top_k < vocab)
+    largest = jnp.where(has_top_k, rules.top_k, 0).max()
+    gap = jax.lax.switch(jnp.astype(largest > 0, int) + (largest > SMALL_TOP_K), by_cost)
+    kept = ~has_top_k | (gaps <= gap)
+
+    def nucleus() -> PerRow:
+        weights = jnp.where(kept, jnp.exp(scaled), 0)
+        return _gap_holding(gaps, weights, rules.top_p * weights.sum(axis=1, keepdims=True))
+
+    gap = jax.lax.cond((rules.top_p < 1).any(), nucleus, lambda: unlimited)
+    kept &= (rules.top_p == 1) | (gaps <= gap)
+    return jnp.where(kept & (scaled >= jnp.log(rules.min_p)), scaled, -jnp.inf)
+
+
+def _gap_holding(gaps: Logits, weights: Logits | float, wanted: PerRow) -> PerRow:
+    """The least gap within which the weights add up to `wanted`.
+
+    Sorting a vocabulary is slow on every device. Positive floats are in the order of their bits, so
+    a binary search finds the answer a bit at a time.
+    """
+    bits = gaps.view(jnp.int32)
+
+    def settle(n: Array, answer: Int[Array, "rows 1"]) -> Int[Array, "rows 1"]:
+        lower = answer - (1 << (30 - n))
+        held = jnp.where(bits <= lower, weights, 0).sum(axis=1, keepdims=True)
+        return jnp.where(held >= wanted, lower, answer)
+
+    found = jax.lax.fori_loop(0, 31, settle, jnp.full(wanted.shape, 2**31 - 1, jnp.int32))
+    return jnp.minimum(found, jnp.float32(jnp.inf).view(jnp.int32)).view(jnp.float32)
 
 
 def draw(
-    logits: Float[np.ndarray, " vocab"], sampling: Sampling, random: np.random.Generator
-) -> int:
-    if sampling.temperature == 0:
-        return int(logits.argmax())
-    total = np.cumsum(distribution(logits, sampling))
-    return int(np.searchsorted(total, random.random() * total[-1], side="right"))
+    logits: Logits, rules: Rules, keys: UInt32[Array, "rows 2"], counts: Int[Array, " rows"]
+) -> Int[Array, " rows"]:
+    """The largest logit after Gumbel noise is a draw from their softmax.
+
+    `counts` is how many tokens each row has drawn, which makes each draw's noise new.
+    """
+
+    def noise(data: UInt32[Array, " 2"], count: Int[Array, ""]) -> Float[Array, " vocab"]:
+        key = jax.random.wrap_key_data(data, impl="threefry2x32")
+        return jax.random.gumbel(jax.random.fold_in(key, count), logits.shape[1:])
+
+    noisy = filtered(logits, rules) + jax.vmap(noise)(keys, counts)
+    return jnp.where(rules.temperature > 0, noisy, logits).argmax(axis=1)

@@ -1,16 +1,19 @@
 """Scoring: the log-probability of given tokens, with logits taken only where they count."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import jax
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
-from lm.inference.packing import Row, as_arrays, batches, pack
-from lm.inference.replica import Replica
+from lm.inference import programs
+from lm.inference.pool import Pool
 from lm.inference.requests import Score, ScoreRequest
+from lm.inference.tables import Slots
 
-ROW_TOKENS = 384  # Longer rows waste attention on sequences that cannot see each other.
-LOGITS_AT_ONCE = 256
+LOGITS_AT_ONCE = (16, 64, 256)
 
 
 @dataclass(frozen=True)
@@ -34,38 +37,46 @@ def windows(index: int, request: ScoreRequest, context: int) -> Iterator[Window]
         done = end
 
 
-def plan(parts: Sequence[Window], most_sequences: int, most_tokens: int) -> list[list[Row[Window]]]:
-    def joins(row: Row[Window], _: Window, shared: int, new: int) -> bool:
-        limit = max(ROW_TOKENS, 2 * shared if shared > new else 0)
-        return len(row.items) < most_sequences and len(row) + new <= limit
+def score(pool: Pool, parts: Sequence[Window]) -> Iterator[tuple[Window, Score]]:
+    """`parts` are sorted by their inputs. They are run a cacheful at a time."""
+    waiting = deque(parts)
+    while waiting:
+        batch: list[Window] = []
+        places: list[Slots] = []
+        pool.clear()  # A shared prefix's activations last for one batch only.
+        while waiting and len(batch) < pool.plan.rows:
+            if (slots := pool.place(waiting[0].inputs, len(waiting[0].inputs))) is None:
+                break
+            batch.append(waiting.popleft())
+            places.append(slots[-len(batch[-1].targets) :])
+        targets = np.concatenate([window.targets for window in batch])
+        logprobs, hits = _look_up(pool, np.concatenate(places), targets)
+        ends = np.cumsum([len(window.targets) for window in batch])
+        for window, end in zip(batch, ends, strict=True):
+            own = slice(end - len(window.targets), end)
+            total, greedy = float(logprobs[own].sum()), bool(hits[own].all())
+            yield window, Score(total, len(window.targets), greedy, bool(hits[end - 1]))
 
-    rows = pack([(window, window.inputs) for window in parts], joins)
-    return list(batches(rows, most_sequences, most_tokens))
 
-
-def score(replica: Replica, rows: Sequence[Row[Window]]) -> Iterator[tuple[Window, Score]]:
-    arrays = as_arrays(rows)
-    x, _ = replica.prefill(arrays)
-    places: list[int] = []
-    targets: list[int] = []
-    for n, row in enumerate(rows):
-        for window, path in zip(row.items, row.paths, strict=True):
-            places += [n * arrays.shape[2] + slot for slot in path[-len(window.targets) :]]
-            targets += window.targets
-
-    logprobs, best = np.zeros(len(targets)), np.zeros(len(targets), np.int32)
-    for start in range(0, len(targets), LOGITS_AT_ONCE):
-        part = slice(start, start + LOGITS_AT_ONCE)
-        prediction = replica.predict(x, places[part])
-        logprobs[part] = replica.logprobs_of(prediction, targets[part])
-        best[part] = np.asarray(prediction.best)[: len(targets[part])]
-
-    hits, start = np.equal(best, targets), 0
-    for window in (window for row in rows for window in row.items):
-        end = start + len(window.targets)
-        logprob, greedy = float(logprobs[start:end].sum()), bool(hits[start:end].all())
-        yield window, Score(logprob, end - start, greedy, bool(hits[end - 1]))
-        start = end
+def _look_up(
+    pool: Pool, places: Slots, targets: Int[np.ndarray, " count"]
+) -> tuple[Float[np.ndarray, " count"], Bool[np.ndarray, " count"]]:
+    """Of each target, after the token in its place: the log-probability, and whether it is best."""
+    chosen, results = [], []
+    for slots, x in pool.prefill(programs.forward):
+        rows = np.full(pool.plan.slots + 1, -1)
+        rows[slots] = np.arange(len(slots))
+        here = np.flatnonzero(rows[places] >= 0)
+        for start in range(0, len(here), LOGITS_AT_ONCE[-1]):
+            some = here[start : start + LOGITS_AT_ONCE[-1]]
+            size = next(size for size in LOGITS_AT_ONCE if size >= len(some))
+            padded = np.resize(some, size)
+            chosen.append(padded)
+            results.append(pool.replica.score(x, rows[places[padded]], targets[padded]))
+    logprobs, hits = np.zeros(len(targets)), np.zeros(len(targets), bool)
+    for some, result in zip(chosen, jax.device_get(results), strict=True):
+        logprobs[some], hits[some] = result
+    return logprobs, hits
 
 
 def combine(parts: Sequence[tuple[Window, Score]]) -> Score:

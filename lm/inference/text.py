@@ -8,12 +8,14 @@ class TextStream:
     def __init__(self, stop: Sequence[str]):
         self.stopped = False
         self._stop = stop
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._bytes = b""  # of an unfinished character
         self._held = ""
 
     def push(self, data: bytes, final: bool = False) -> str:
         """Takes a token's bytes, and returns the text that is now certain to be in the output."""
-        text = self._held + self._decoder.decode(data, final)
+        data = self._bytes + data
+        whole, used = codecs.utf_8_decode(data, "replace", final)
+        text, self._bytes = self._held + whole, data[used:]
         found = [text.find(stop) for stop in self._stop if stop in text]
         if found:
             self.stopped = True

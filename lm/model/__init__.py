@@ -1,1 +1,1 @@
-"""The decoder: arrays in, arrays out. Start reading at `decoder.py`."""
+"""The Transformer: arrays in, arrays out. Start reading at `decoder.py`, then `attention.py`."""

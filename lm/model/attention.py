@@ -1,68 +1,72 @@
-"""Attention: each token asks a query, and gets back a mix of the values whose keys match it."""
+"""Attention (Vaswani et al. 2017), the only place where tokens learn of each other.
+
+Each token makes a query (what it looks for), a key (what it can be found by) and a value (what it
+passes on). It gets back the mean of the values, weighted by how well their keys match its query.
+"""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from lm.config import ModelConfig
+from lm.config.schema import ModelConfig
 from lm.model.cache import KVCache
 from lm.model.layers import NO_DROPOUT, Dropout, Norm, linear
+from lm.model.masks import Mask
 from lm.model.positions import rotate
 from lm.model.similarity import Similarity, scaled_dot, similarity
 
-MASKED = -1e30  # Minus infinity would make a row with no visible slot NaN.
+MASKED = -1e30  # Its softmax is 0. Minus infinity would make a row that sees nothing NaN.
 
-
-def causal_mask(time: int) -> Bool[Array, "1 time time"]:
-    """Each token sees itself and those before it."""
-    return jnp.tri(time, dtype=bool)[None]
+Heads = Float[Array, "batch heads time head_size"]
+KVHeads = Float[Array, "batch kv_heads slots head_size"]  # a slot for each token that can be seen
+Positions = Int[Array, "#batch time"]
 
 
 def attention_weights(
-    queries: Float[Array, "batch heads time head_size"],
-    keys: Float[Array, "batch kv_heads slots head_size"],
-    mask: Bool[Array, "#batch time slots"],
-    similarity: Similarity = scaled_dot,
+    q: Heads, k: KVHeads, mask: Mask, similarity: Similarity = scaled_dot
 ) -> Float[Array, "batch heads time slots"]:
-    """softmax(similarity(Q, K)), over the slots where `mask` is true."""
-    # Heads that share a key head are stacked along time, so the keys need no copies.
-    grouped = queries.reshape(*keys.shape[:2], -1, queries.shape[-1])
-    scores = similarity(grouped, keys).reshape(*queries.shape[:3], -1)
-    return jax.nn.softmax(jnp.where(mask[:, None], scores, MASKED), axis=-1)
+    """softmax(similarity(Q, K)). Each row sums to 1, over the keys that the mask lets it see."""
+    # Grouped-query attention: heads that share a key head are stacked, so the keys need no copies.
+    grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
+    scores = similarity(grouped, k).reshape(*q.shape[:3], -1)
+    visible = mask.matrix(*scores.shape[2:])[:, None]
+    return jax.nn.softmax(jnp.where(visible, scores, MASKED), axis=-1)
 
 
 def attend(
-    queries: Float[Array, "batch heads time head_size"],
-    keys: Float[Array, "batch kv_heads slots head_size"],
-    values: Float[Array, "batch kv_heads slots head_size"],
-    mask: Bool[Array, "#batch time slots"],
+    q: Heads,
+    k: KVHeads,
+    v: KVHeads,
+    mask: Mask,
     dropout: Dropout = NO_DROPOUT,
     similarity: Similarity = scaled_dot,
-) -> Float[Array, "batch heads time head_size"]:
+) -> Heads:
     """The weights times V. By default, that is softmax(Q K' / sqrt(head_size)) V."""
-    weights = dropout(attention_weights(queries, keys, mask, similarity)).astype(values.dtype)
-    batch, kv_heads, slots, _ = values.shape
-    return (weights.reshape(batch, kv_heads, -1, slots) @ values).reshape(queries.shape)
+    weights = dropout(attention_weights(q, k, mask, similarity)).astype(v.dtype)
+    batch, kv_heads, slots, _ = v.shape
+    return (weights.reshape(batch, kv_heads, -1, slots) @ v).reshape(q.shape)
 
 
-# `attend`, or an accelerator's kernel that computes the same.
-Attend = Callable[[Array, Array, Array, Array, Dropout, Similarity], Array]
+# `attend`, or one of `kernels/` that computes the same.
+Attend = Callable[[Heads, KVHeads, KVHeads, Mask, Dropout, Similarity], Heads]
 
 
 class Attention(nnx.Module):
-    """Multi-head self-attention, with optional grouped queries, QK-norm and rotary positions."""
+    """Multi-head attention: several small attentions side by side, each free to seek its own thing.
+
+    QK-norm (Henry et al. 2020) bounds the scores, so that high learning rates are safe.
+    """
 
     def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
         width, size = config.width, config.head_width
-        self.head_size = size
-        self.rope_theta = config.rope_theta if config.positions == "rotary" else None
-        self.query = linear(width, config.heads * size, config, dtype, rngs)
-        self.key = linear(width, config.key_heads * size, config, dtype, rngs)
-        self.value = linear(width, config.key_heads * size, config, dtype, rngs)
-        self.output = linear(config.heads * size, width, config, dtype, rngs)
+        self.config, self.head_size = config, size
+        self.query = linear(width, config.heads * size, config.has_qkv_bias, dtype, rngs)
+        self.key = linear(width, config.key_heads * size, config.has_qkv_bias, dtype, rngs)
+        self.value = linear(width, config.key_heads * size, config.has_qkv_bias, dtype, rngs)
+        self.output = linear(config.heads * size, width, config.bias, dtype, rngs)
         self.similarity = similarity(config)
         self.query_norm, self.key_norm = (
             Norm(size, config.norm_eps) if config.qk_norm else None for _ in range(2)
@@ -71,27 +75,31 @@ class Attention(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "batch*time width"],
-        positions: Int[Array, "#batch time"],
-        mask: Bool[Array, "#batch time slots"],
+        positions: Positions,
+        mask: Mask,
         cache: KVCache | None = None,
         dropout: Dropout = NO_DROPOUT,
         attend: Attend = attend,
+        kv: tuple[Float[Array, "batch*slots width"], Positions] | None = None,
     ) -> tuple[Float[Array, "batch*time width"], KVCache]:
-        time = positions.shape[1]
+        """Self-attention, or with `kv`, cross-attention to those tokens at those positions."""
+        source, source_positions = kv or (x, positions)
+        batch = len(x) // positions.shape[1]
 
-        def split_heads(y: Float[Array, "batch*time _"]) -> Float[Array, "batch _ time head_size"]:
-            return y.reshape(len(x) // time, time, -1, self.head_size).swapaxes(1, 2)
+        def split_heads(y: Float[Array, "batch*time _"]) -> Heads:
+            return y.reshape(batch, len(y) // batch, -1, self.head_size).swapaxes(1, 2)
 
         @jax.checkpoint  # The backward pass does this again, which is quicker than storing it.
-        def norm_and_rotate(norm: Norm | None, y: Float[Array, "batch _ time head_size"]) -> Array:
+        def norm_and_rotate(norm: Norm | None, y: Heads, at: Positions) -> Heads:
             y = y if norm is None else norm(y)
-            return y if self.rope_theta is None else rotate(y, positions, self.rope_theta)
+            return rotate(y, at, self.config) if self.config.positions == "rotary" else y
 
-        # As one unit, these two add their gradients for x inside the matmul, with no pass to sum.
-        keys, values = jax.jit(lambda *layers: [layer(x) for layer in layers])(self.key, self.value)
-        queries = norm_and_rotate(self.query_norm, split_heads(self.query(x)))
-        keys, values = norm_and_rotate(self.key_norm, split_heads(keys)), split_heads(values)
+        # K = x Wk and V = x Wv. Under one jit, their gradients are summed inside the matmul.
+        k, v = jax.jit(lambda key, value: (key(source), value(source)))(self.key, self.value)
+        q = norm_and_rotate(self.query_norm, split_heads(self.query(x)), positions)
+        k, v = norm_and_rotate(self.key_norm, split_heads(k), source_positions), split_heads(v)
 
-        cache = KVCache(keys, values, time) if cache is None else cache.append(keys, values)
-        mixed = attend(queries, cache.keys, cache.values, mask, dropout, self.similarity)
-        return self.output(mixed.swapaxes(1, 2).reshape(len(x), -1)), cache
+        cache = KVCache(k, v) if cache is None else cache.append(k, v)
+        heads = attend(q, cache.keys, cache.values, mask, dropout, self.similarity)
+        # Concatenate the heads, and project them back into the residual stream.
+        return self.output(heads.swapaxes(1, 2).reshape(len(x), -1)), cache

@@ -1,34 +1,44 @@
-"""The keys and values that one layer remembers of earlier tokens."""
+"""The KV cache. Under a causal mask, later tokens never change an earlier one's keys and values.
 
-from functools import partial
+So they are kept, and generating a token costs a pass over that one token, not over the whole text.
+The cache is paged (Kwon et al. 2023): a token can lie in any slot of any page. Sequences of all
+lengths then share one array, and a prefix that several have is stored once.
+"""
+
 from typing import NamedTuple
 
-import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
+
+Pages = Float[Array, "pages kv_heads page_size head_size"]
 
 
 class KVCache(NamedTuple):
-    keys: Float[Array, "batch kv_heads slots head_size"]
-    values: Float[Array, "batch kv_heads slots head_size"]
-    filled: Int[Array, ""] | int
+    keys: Pages
+    values: Pages
+    slots: Int[Array, "batch time"] | None = None  # where the next tokens go
 
     def append(
         self,
         keys: Float[Array, "batch kv_heads time head_size"],
         values: Float[Array, "batch kv_heads time head_size"],
     ) -> "KVCache":
-        """Writes into the next free slots. The caller must leave room: XLA does not check."""
+        """A slot beyond the last page is padding, and nothing is written for it."""
+        assert self.slots is not None
+        index = rows_of(self.keys, self.slots)
 
-        def write() -> KVCache:
-            return KVCache(
-                jax.lax.dynamic_update_slice_in_dim(self.keys, keys, self.filled, axis=2),
-                jax.lax.dynamic_update_slice_in_dim(self.values, values, self.filled, axis=2),
-                self.filled + keys.shape[2],
-            )
+        def write(pages: Pages, new: Array) -> Pages:
+            return as_rows(pages).at[index].set(new, mode="drop").reshape(pages.shape)
 
-        if len(keys) > 1 or keys.shape[2] > 1:
-            return write()
-        # For one token, XLA's CPU compiler would copy the whole cache, unless a branch hides it.
-        hidden = partial(jax.lax.cond, self.filled >= 0, write, lambda: self)
-        written: KVCache = jax.lax.platform_dependent(cpu=hidden, default=write)
-        return written
+        return KVCache(write(self.keys, keys), write(self.values, values))
+
+
+def as_rows(pages: Pages) -> Float[Array, "rows head_size"]:
+    """XLA reads and writes a matrix's rows in place. For other indices, it transposes the cache."""
+    return pages.reshape(-1, pages.shape[-1])
+
+
+def rows_of(pages: Pages, slots: Int[Array, "batch time"]) -> Int[Array, "batch kv_heads time"]:
+    _, heads, size, _ = pages.shape
+    page, offset = jnp.divmod(slots[:, None], size)
+    return (page * heads + jnp.arange(heads)[:, None]) * size + offset

@@ -1,8 +1,8 @@
-"""The one decoder stack. The 2017 transformer, GPT-2 and the modern layout are settings of it.
+"""The decoder: embed the tokens, pass them through a stack of blocks, and read off the logits.
 
-Between blocks, activations are a matrix with a row for each token of the batch: XLA multiplies
-matrices faster than it does stacks of them, and only attention cares about sequences. A block keeps
-that residual stream in the type that it comes in: float32 for inference, `dtype` for training.
+The 2017 Transformer's decoder, GPT-2 and Llama are settings of this one stack. Between blocks, the
+residual stream is a matrix with a row for each token of the batch: XLA multiplies matrices faster
+than stacks of them, and only attention cares which sequence a token is in.
 """
 
 from collections.abc import Callable
@@ -10,17 +10,22 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from lm.config import ModelConfig
-from lm.model.attention import Attend, Attention, attend, causal_mask
+from lm.config.schema import ModelConfig
+from lm.model.attention import Attend, Attention, Positions, attend
 from lm.model.cache import KVCache
-from lm.model.layers import NO_DROPOUT, Dropout, FeedForward, Norm, norm, normalise, table
+from lm.model.layers import NO_DROPOUT, Dropout, FeedForward, Norm, embedding, norm, normalise
+from lm.model.masks import CAUSAL, Mask
 from lm.model.positions import sinusoids
 
 
 class Block(nnx.Module):
-    """Tokens exchange information (attention), then each is transformed alone (feed-forward)."""
+    """Tokens exchange information (attention), then each is transformed alone (feed-forward).
+
+    Both layers add their result to x, the residual stream. A block then has only a correction to
+    learn, and gradients have a straight path down through any depth (He et al. 2015).
+    """
 
     def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
         self.norm_first = config.norm_position == "pre"
@@ -32,18 +37,18 @@ class Block(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "batch*time width"],
-        positions: Int[Array, "#batch time"],
-        mask: Bool[Array, "#batch time slots"],
+        positions: Positions,
+        mask: Mask,
         cache: KVCache | None = None,
         dropout: Dropout = NO_DROPOUT,
         attend: Attend = attend,
     ) -> tuple[Float[Array, "batch*time width"], KVCache]:
-        if self.norm_first:
+        if self.norm_first:  # Pre-norm, from GPT-2 on: the stream itself is never normalised.
             normed = normalise(self.attention_norm, x)
             mixed, cache = self.attention(normed, positions, mask, cache, dropout.at(0), attend)
             x = x + dropout.at(1)(mixed)
             x = x + dropout.at(2)(self.feed_forward(normalise(self.feed_forward_norm, x)))
-        else:  # "Add & Norm"
+        else:  # Post-norm, the 2017 paper's "Add & Norm", which needs a warm-up to train.
             mixed, cache = self.attention(x, positions, mask, cache, dropout.at(0), attend)
             x = normalise(self.attention_norm, x + dropout.at(1)(mixed))
             x = normalise(self.feed_forward_norm, x + dropout.at(2)(self.feed_forward(x)))
@@ -51,7 +56,7 @@ class Block(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """Token ids in, next-token logits out. Parameters are float32; products use `dtype`."""
+    """Token ids in, next-token logits out. Parameters are float32; matmuls use `dtype`."""
 
     def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
         if config.vocab_size is None:
@@ -59,18 +64,20 @@ class Decoder(nnx.Module):
         self.config, self.dtype = config, dtype
 
         learned = config.positions == "learned"
-        self.tokens = table(config.vocab_size, config.token_width, rngs)
+        self.tokens = embedding(config.vocab_size, config.token_width, rngs)
         self.embedding_norm = (
             Norm(config.token_width, config.norm_eps) if config.embedding_norm else None
         )
-        self.positions = table(config.context, config.width, rngs) if learned else None
+        self.positions = embedding(config.context, config.width, rngs) if learned else None
         self.blocks = nnx.List([Block(config, dtype, rngs) for _ in range(config.layers)])
         self.final_norm = norm(config) if config.norm_position == "pre" else None
-        self.head = None if config.tied_head else table(config.vocab_size, config.width, rngs)
+        # Weight tying: the matrix that turns ids into vectors can also turn vectors into logits.
+        self.head = None if config.tied_head else embedding(config.vocab_size, config.width, rngs)
 
     def embed(
-        self, ids: Int[Array, "batch time"], positions: Int[Array, "#batch time"]
+        self, ids: Int[Array, "batch time"], positions: Positions
     ) -> Float[Array, "batch*time width"]:
+        """Attention is blind to order, so a token's vector is also told its position."""
         config, x = self.config, self.tokens(ids)
         if self.embedding_norm is not None:
             x = self.embedding_norm(x)
@@ -88,16 +95,17 @@ class Decoder(nnx.Module):
     def transform(
         self,
         ids: Int[Array, "batch time"],
+        mask: Mask = CAUSAL,
         dropout: Dropout = NO_DROPOUT,
         run_block: Callable[..., tuple[Array, KVCache]] = Block.__call__,
         scan: bool = False,
+        positions: Positions | None = None,
     ) -> Float[Array, "batch*time width"]:
         """Embeds, then runs every block. Training wraps `run_block` to save time and memory.
 
         With `scan`, one block holds all layers' weights (`stacking.py`), and runs in a loop.
         """
-        time = ids.shape[1]
-        positions, mask = jnp.arange(time)[None], causal_mask(time)
+        positions = jnp.arange(ids.shape[1])[None] if positions is None else positions
         x = dropout.at(0)(self.embed(ids, positions)).astype(self.dtype)
 
         def layer(x: Array, numbered: tuple[int | Array, Block]) -> tuple[Array, None]:
@@ -113,19 +121,22 @@ class Decoder(nnx.Module):
         return x
 
     @property
-    def output_table(self) -> Float[Array, "vocab table_width"]:
+    def output_embedding(self) -> Float[Array, "vocab embedding_width"]:
         return (self.tokens if self.head is None else self.head).embedding[...]
 
-    def read_out(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens table_width"]:
-        """What meets the output table. A tied one has no columns for concatenated positions."""
+    def final_hidden(
+        self, x: Float[Array, "tokens width"]
+    ) -> Float[Array, "tokens embedding_width"]:
+        """What meets the output embedding, which if tied, has no columns for concatenated waves."""
         x = x if self.final_norm is None else normalise(self.final_norm, x)
-        return x[:, : self.output_table.shape[1]].astype(self.dtype)
+        return x[:, : self.output_embedding.shape[1]].astype(self.dtype)
 
     def unembed(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens vocab"]:
-        x, table = self.read_out(x), self.output_table.astype(self.dtype)
+        """A token's logit is its embedding's dot product with x; a softmax gives probabilities."""
+        x, table = self.final_hidden(x), self.output_embedding.astype(self.dtype)
         return jnp.einsum("tw,vw->tv", x, table, preferred_element_type=jnp.float32)
 
     def __call__(
-        self, ids: Int[Array, "batch time"], dropout: Dropout = NO_DROPOUT
+        self, ids: Int[Array, "batch time"], mask: Mask = CAUSAL, dropout: Dropout = NO_DROPOUT
     ) -> Float[Array, "batch time vocab"]:
-        return self.unembed(self.transform(ids, dropout)).reshape(*ids.shape, -1)
+        return self.unembed(self.transform(ids, mask, dropout)).reshape(*ids.shape, -1)

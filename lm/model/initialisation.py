@@ -1,17 +1,25 @@
 """The values that parameters start from. NumPy draws them, so nothing has to be compiled."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Float
 
-from lm.config import ModelConfig
+from lm.config.schema import ModelConfig
 from lm.model.parameters import parameter_shapes
 
 GPT2_STD = 0.02
 
 
 def initial_parameters(config: ModelConfig, seed: int) -> dict[str, Float[np.ndarray, "..."]]:
+    return dict(draw_parameters(config, seed))
+
+
+def draw_parameters(
+    config: ModelConfig, seed: int
+) -> Iterator[tuple[str, Float[np.ndarray, "..."]]]:
+    """One at a time, so that a host can keep just its own shard of each."""
     random = np.random.default_rng(seed)
 
     def start(name: str, shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
@@ -25,7 +33,7 @@ def initial_parameters(config: ModelConfig, seed: int) -> dict[str, Float[np.nda
             return std * random.standard_normal(shape, np.float32)
         return np.zeros(shape, np.float32)
 
-    return {name: start(name, shape) for name, shape in sorted(parameter_shapes(config).items())}
+    return ((name, start(name, shape)) for name, shape in sorted(parameter_shapes(config).items()))
 
 
 def _deviation(config: ModelConfig, name: str, shape: tuple[int, ...]) -> float:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
-from lm.config import ModelConfig
+from lm.config.schema import ModelConfig
 
 # Layers are built empty. Their values come from `initialisation.py`, or from a checkpoint.
 EMPTY = nnx.initializers.zeros
@@ -20,22 +20,19 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def linear(
-    inputs: int, outputs: int, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs
-) -> nnx.Linear:
-    return nnx.Linear(
-        inputs, outputs, use_bias=config.bias, kernel_init=EMPTY, dtype=dtype, rngs=rngs
-    )
+def linear(inputs: int, outputs: int, bias: bool, dtype: jnp.dtype, rngs: nnx.Rngs) -> nnx.Linear:
+    return nnx.Linear(inputs, outputs, use_bias=bias, kernel_init=EMPTY, dtype=dtype, rngs=rngs)
 
 
-def table(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
+def embedding(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
     return nnx.Embed(rows, width, embedding_init=EMPTY, rngs=rngs)
 
 
 class Norm(nnx.Module):
     """RMSNorm, x / sqrt(mean(x^2)) times a gain; or LayerNorm, which first subtracts the mean.
 
-    The statistics are float32, whatever the type of x and of the result.
+    Either keeps a layer's input at one scale, however the residual stream has grown. The
+    statistics are float32, whatever the type of x and of the result.
     """
 
     def __init__(self, width: int, epsilon: float, *, centre: bool = False, bias: bool = False):
@@ -63,15 +60,18 @@ def norm(config: ModelConfig) -> Norm:
 
 
 class FeedForward(nnx.Module):
-    """down(gelu(up(x))), the same with ReLU, or with SwiGLU, down(silu(gate(x)) * up(x))."""
+    """The MLP, which holds most of the parameters: widen, apply a nonlinearity, and narrow again.
+
+    That is down(gelu(up(x))), or with SwiGLU (Shazeer 2020), down(silu(gate(x)) * up(x)).
+    """
 
     def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
-        width, hidden = config.width, config.hidden_width
+        width, hidden, bias = config.width, config.hidden_width, config.has_mlp_bias
         gated = config.activation == "swiglu"
         self.activation = ACTIVATIONS[config.activation]
-        self.gate = linear(width, hidden, config, dtype, rngs) if gated else None
-        self.up = linear(width, hidden, config, dtype, rngs)
-        self.down = linear(hidden, width, config, dtype, rngs)
+        self.gate = linear(width, hidden, bias, dtype, rngs) if gated else None
+        self.up = linear(width, hidden, bias, dtype, rngs)
+        self.down = linear(hidden, width, bias, dtype, rngs)
 
     def __call__(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens width"]:
         # Only the activation's inputs are kept for the backward pass, which computes it again. On
@@ -86,7 +86,10 @@ class FeedForward(nnx.Module):
 @partial(jax.tree_util.register_dataclass, data_fields=["keys"], meta_fields=["rate"])
 @dataclass(frozen=True)
 class Dropout:
-    """Each sequence has its own key, so the noise does not depend on how a batch is split."""
+    """Zeroes a random share of x, so that no unit is relied on, and scales up the rest to match.
+
+    Each sequence has its own key, so the noise does not depend on how a batch is split.
+    """
 
     rate: float = 0.0
     keys: Key[Array, " batch"] | None = None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike
 
-from lm.config import ModelConfig
+from lm.config.schema import ModelConfig
 from lm.model.decoder import Decoder
 from lm.model.stacking import is_stacked, stacked_name
 
@@ -25,29 +25,30 @@ def parameters_of(decoder: Decoder) -> Parameters:
 
 
 @cache
-def _outline(config: ModelConfig, dtype: jnp.dtype) -> Decoder:
+def _abstract_decoder(config: ModelConfig, dtype: jnp.dtype) -> Decoder:
     """A decoder with shapes in place of arrays. Tracing is slow, so one block stands for all."""
     shallow = config.model_copy(update={"layers": 1})
-    outline: Decoder = jax.eval_shape(lambda: Decoder(shallow, dtype, nnx.Rngs(0)))
-    outline.config = config
-    outline.blocks = nnx.List([outline.blocks[0]] * config.layers)
-    return outline
+    abstract: Decoder = jax.eval_shape(lambda: Decoder(shallow, dtype, nnx.Rngs(0)))
+    abstract.config = config
+    abstract.blocks = nnx.List([abstract.blocks[0]] * config.layers)
+    return abstract
 
 
 def parameter_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    return {name: leaf.shape for name, leaf in parameters_of(_outline(config, FLOAT32)).items()}
+    return {
+        name: leaf.shape for name, leaf in parameters_of(_abstract_decoder(config, FLOAT32)).items()
+    }
 
 
 @cache
-def count_parameters(config: ModelConfig) -> int:
-    return sum(math.prod(shape) for shape in parameter_shapes(config).values())
-
-
-@cache
-def count_matrix_parameters(config: ModelConfig) -> int:
-    """Those in the blocks' projections."""
-    shapes = parameter_shapes(config).items()
-    return sum(math.prod(shape) for name, shape in shapes if name.endswith(".kernel"))
+def count_parameters(config: ModelConfig, suffix: str = "") -> int:
+    """With the suffix ".kernel", only those in the blocks' matrices."""
+    shapes = parameter_shapes(config.model_copy(update={"layers": 1}))
+    return sum(
+        math.prod(shape) * (config.layers if name.startswith("blocks.") else 1)
+        for name, shape in shapes.items()
+        if name.endswith(suffix)
+    )
 
 
 def assemble(
@@ -55,7 +56,9 @@ def assemble(
 ) -> Decoder:
     """The decoder that has these parameters. Nothing is copied, so it is free under `jit`."""
     stacked = any(map(is_stacked, parameters))  # One block then holds all layers' weights.
-    outline = _outline(config.model_copy(update={"layers": 1}) if stacked else config, dtype)
-    leaves = [parameters[stacked_name(n) if stacked else n] for n in parameters_of(outline)]
-    decoder: Decoder = jax.tree.unflatten(jax.tree.structure(outline), leaves)
+    abstract = _abstract_decoder(
+        config.model_copy(update={"layers": 1}) if stacked else config, dtype
+    )
+    leaves = [parameters[stacked_name(n) if stacked else n] for n in parameters_of(abstract)]
+    decoder: Decoder = jax.tree.unflatten(jax.tree.structure(abstract), leaves)
     return decoder

@@ -35,8 +35,7 @@ def stack_layers(
     return stacked | {name: stack([of[n] for n in sorted(of)]) for name, of in layers.items()}
 
 
-def unstack_layers(name: str, array: np.ndarray) -> dict[str, np.ndarray]:
-    """As checkpoints hold them."""
+def unstack_layers(name: str, array: Any) -> dict[str, Any]:
     if not is_stacked(name):
         return {name: array}
     return {name.replace("*", str(n)): layer for n, layer in enumerate(array)}

@@ -1,6 +1,7 @@
 """Attention maps as a page to explore, or as a static figure."""
 
 import hashlib
+import re
 import unicodedata
 
 import numpy as np
@@ -11,11 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.patches import Rectangle
 
-from lm.errors import log
+from lm.errors import log, some
 from lm.inference.maps import AttentionMaps
-from lm.reports.rendering import COLOURS, TEMPLATES, page
+from lm.reports.rendering import COLOURS, TEMPLATES, clipped, page
 
-LABELLED_TOKENS = 64  # Beyond this, a figure's axes have numbers.
+LABELLED_TOKENS = 64  # Beyond this, a figure labels only some.
 LONGEST_LABEL = 22
 TILE_PIXELS = 1000  # across the grid of all heads
 
@@ -31,6 +32,8 @@ def attention_page(maps: AttentionMaps, text: str, layer: int, head: int) -> str
         text=text,
         layers=layers,
         heads=heads,
+        some=some,
+        has_parts=any(re.search(r" \d+/\d+$|\\x", token) for token in maps.tokens),
         direction="rtl" if kinds.count("R") + kinds.count("AL") > kinds.count("L") else "ltr",
         data={
             "tokens": maps.tokens,
@@ -66,17 +69,20 @@ def draw_attention(maps: AttentionMaps, layer: int, head: int) -> Figure:
     axes["all"].imshow(grid, colours, scale, extent=extent, interpolation="nearest")
     axes["all"].set(xticks=range(heads), yticks=range(layers), xlabel="head", ylabel="layer")
     axes["all"].add_patch(Rectangle((head - 0.5, layer - 0.5), 1, 1, fill=False, clip_on=False))
-    axes["all"].set_title(f"Attention in {_drawable(maps.model)}")
+    axes["all"].set_title(
+        f"Attention in {_drawable(clipped(maps.model, 50))}: a map for every head"
+    )
 
     image = axes["one"].imshow(
         shown[layer, head], colours, scale, aspect="auto", interpolation="nearest"
     )
-    axes["one"].set(title=f"Layer {layer}, head {head}", xlabel="attended to", ylabel="token")
-    figure.colorbar(image, ax=axes["one"], label="weight", shrink=0.7)
+    axes["one"].set_title(f"Layer {layer}, head {head}: each row shows where a token looks")
+    axes["one"].set(xlabel="the token that it looks at", ylabel="token")
+    figure.colorbar(image, ax=axes["one"], label="share of its attention", shrink=0.7)
     axes["surprise"].bar(range(count), [bits or 0 for bits in maps.surprise], color=COLOURS[1])
     axes["surprise"].set(xlim=(-0.5, count - 0.5), ylim=(0, None), ylabel="surprise, in bits")
-    if count <= LABELLED_TOKENS:
-        _label(axes["one"], axes["surprise"], maps.tokens)
+    axes["surprise"].set_title("How unlikely the model found each token: n bits is 1 in 2ⁿ")
+    _label(axes["one"], axes["surprise"], maps.tokens)
     for each in axes.values():
         each.spines[["top", "right"]].set_visible(False)
     return figure
@@ -84,15 +90,19 @@ def draw_attention(maps: AttentionMaps, layer: int, head: int) -> Figure:
 
 def _label(head: Axes, surprise: Axes, tokens: list[str]) -> None:
     surprise.set_xlabel("· is a space, ↵ a newline, and 1/2 a part of a character")
+    every = -(-len(tokens) // LABELLED_TOKENS)
+    places, tokens = range(0, len(tokens), every), tokens[::every]
+    if every > 1:
+        head.set_ylabel(f"token (1 in {every} is labelled)")
     texts = [_drawable(token) for token in tokens]
     if texts != tokens:
         log.info("Note: the figure's font lacks some characters, so it has their codes. Try .html.")
     texts = [text.replace("␣", "·") for text in texts]  # This font hangs ␣ into the next line.
     texts = [t if len(t) <= LONGEST_LABEL else t[: LONGEST_LABEL - 1] + "…" for t in texts]
     size = min(10, 380 / len(tokens))
-    head.set_yticks(range(len(tokens)), texts, fontsize=size)
+    head.set_yticks(places, texts, fontsize=size)
     for axes in (head, surprise):
-        axes.set_xticks(range(len(tokens)), texts, fontsize=size, rotation=90)
+        axes.set_xticks(places, texts, fontsize=size, rotation=90)
 
 
 def _drawable(text: str) -> str:

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from lm import hub
-from lm.config import Config
+from lm.config.schema import Config
+from lm.errors import escape
 from lm.model.parameters import count_parameters
+from lm.network import hub
 from lm.reports.table import format_table
 from lm.storage.metrics import read_metrics
 from lm.storage.models import StoredModel
+from lm.storage.run_records import RunRecord
 from lm.zeroshot.results import Result
 
 _HEAD = """\
@@ -38,7 +40,7 @@ _PRIVATE = ("log.", "checkpoint.", "data.", "train.init", "train.sample_prompt")
 
 def model_card(model: StoredModel, step: int | None, results: Sequence[Result]) -> str:
     shape = model.config.model_copy(update={"vocab_size": model.tokenizer.vocab_size})
-    name = re.sub(r"([^\w .-]|_)", r"\\\1", " ".join(model.name.split()))
+    name = re.sub(r"([^\w .-]|_)", r"\\\1", escape(" ".join(model.name.split())))
     parts = [_HEAD.format(name=name, parameters=count_parameters(shape), context=shape.context)]
     row: Mapping[str, Any] = {}
     if model.run is None or step is None:
@@ -47,9 +49,9 @@ def model_card(model: StoredModel, step: int | None, results: Sequence[Result]) 
             "Converted by lm. See the original's card, and its licence.",
         ]
     else:
-        config, corpus = model.run.read()
+        config, record = model.run.config(), model.run.record()
         best = model.run.best()
-        parts += _training(config, corpus, step, best.stopped_at if best else None)
+        parts += _training(config, record, step, best.stopped_at if best else None)
         row = next((r for r in read_metrics(model.run.metrics) if r["step"] == step), {})
     scores = []
     if row.get("val_loss") is not None:
@@ -66,9 +68,7 @@ def model_card(model: StoredModel, step: int | None, results: Sequence[Result]) 
     return "\n\n".join([*parts, "## Scores", *scores]) + "\n"
 
 
-def _training(
-    config: Config, corpus: Mapping[str, Any], step: int, stopped_at: int | None
-) -> list[str]:
+def _training(config: Config, record: RunRecord, step: int, stopped_at: int | None) -> list[str]:
     settings = [
         f"{key} = {json.dumps(value)}"
         for key, value in config.flat().items()
@@ -77,11 +77,14 @@ def _training(
     origin = "train.init" if config.train.init else "data.tokenizer"
     settings.append(f"{origin} = {json.dumps(_public(config.flat()[origin]))}")
     verb = "Fine-tuned from the model that `train.init` names," if config.train.init else "Trained"
+    corpus, parent = record.corpus, record.parent
+    branched = f" Up to step {parent.step:,}, that was in another run." if parent else ""
     early = f" The run stopped early, at step {stopped_at:,}." if stopped_at else ""
     return [
         "## Recipe",
         f"{verb} with lm for {step:,} of {config.train.steps:,} steps, "
-        f"{step * config.tokens_a_step:,} tokens.{early} Its settings:",
+        f"{record.tokens_by(step, config.tokens_per_step):,} tokens.{branched}{early} "
+        "Its settings:",
         _verbatim("\n".join(settings), "toml"),
         "## Data",
         f"{corpus.get('train_tokens', 0):,} training tokens, with the fingerprint "
@@ -95,7 +98,7 @@ def _public(source: str) -> str:
     if re.match(r"https?://", source):
         address = urlsplit(source)
         return f"{address.scheme}://{address.hostname}{address.path}"
-    is_hub_name = re.fullmatch(r"hf:\w[\w.-]*/[\w.:-]+", source) or hub.is_cached(source)
+    is_hub_name = re.fullmatch(r"hf:\w[\w.-]*/[\w.:-]+", source) or hub.cached(source)
     return source if is_hub_name else Path(source).name or source
 
 

@@ -14,7 +14,7 @@ from lm.reports.rendering import COLOURS, short
 
 Axis = Literal["steps", "tokens", "time"]
 AXES: dict[Axis, str] = {"steps": "steps", "tokens": "tokens", "time": "seconds in training steps"}
-MOST_POINTS = 200
+MAX_POINTS = 200
 PANELS = {
     "loss": "Training loss, nats a token",
     "val_loss": "Validation loss, nats a token",
@@ -40,17 +40,31 @@ def curve(group: Group, column: str, axis: Axis) -> Curve | None:
     if not runs:
         return None
     steps = np.unique(np.concatenate([run.columns["step"][known] for run, known in runs]))
-    starts = steps[:: -(-len(steps) // MOST_POINTS)]
+    starts = steps[:: -(-len(steps) // MAX_POINTS)]
     xs, ys = np.full((2, len(runs), len(starts)), np.nan)
     for n, (run, known) in enumerate(runs):
         step = run.columns["step"]
-        x = {"steps": step, "tokens": step * run.config.tokens_a_step, "time": run.seconds}[axis]
+        size = run.config.tokens_per_step
+        tokens = run.record.tokens_by(0, size) + step * size
+        x = {"steps": step, "tokens": tokens, "time": run.seconds}[axis]
         points = np.searchsorted(starts, step[known], side="right") - 1
         counts = np.bincount(points)
         filled = np.flatnonzero(counts)
         for means, values in ((xs, x), (ys, run.columns[column])):
             means[n, filled] = np.bincount(points, values[known])[filled] / counts[filled]
     return Curve(np.nanmean(xs, 0), np.nanmean(ys, 0), np.nanmin(ys, 0), np.nanmax(ys, 0))
+
+
+def fork(
+    group: Group, groups: Sequence[Group], column: str, axis: Axis
+) -> tuple[float, float] | None:
+    """The point on its parent's line at which a branch left it, if that line is drawn."""
+    parent = (branch := group.runs[0]).record.parent
+    home = next((g for g in groups if any(run.is_parent_of(branch) for run in g.runs)), None)
+    if parent is None or home is None or (line := curve(home, column, axis)) is None:
+        return None
+    x = {"steps": parent.step, "tokens": parent.tokens, "time": parent.seconds}[axis]
+    return (x, float(np.interp(x, line.x, line.mean))) if x >= line.x[0] else None
 
 
 def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
@@ -66,6 +80,9 @@ def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
                 continue
             is_sparse = len(line.x) < 25
             axes.plot(line.x, line.mean, linewidth=1.3, marker="." * is_sparse, **style)
+            if start := fork(group, groups, column, axis):
+                xs, ys = [start[0], line.x[0]], [start[1], line.mean[0]]
+                axes.plot(xs, ys, linewidth=1.3, marker="o", markevery=[0], markersize=4, **style)
             if len(group.runs) > 1:
                 band = axes.vlines if len(line.x) == 1 else axes.fill_between
                 band(line.x, line.lowest, line.highest, color=style["color"], alpha=0.25)
@@ -84,6 +101,9 @@ def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
     # Matplotlib would hide a name that starts with an underscore.
     names = [f" {group.name}" for group in groups]
     figure.legend(keys, names, loc="outside upper center", ncols=min(3, len(keys)), frameon=False)
-    if any(group.runs[1:] for group in groups):
-        figure.supxlabel("Seeds are drawn as their mean, within their range.", fontsize=10)
+    notes = ["Seeds are drawn as their mean, within their range."] * any(g.runs[1:] for g in groups)
+    if len({group.runs[0].settings["corpus"] for group in groups}) > 1:
+        notes.append("These runs' tokens differ, so their losses may not compare.")
+    if notes:
+        figure.supxlabel(" ".join(notes), fontsize=10)
     return figure

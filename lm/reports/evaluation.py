@@ -6,14 +6,16 @@ from lm.zeroshot.folder import ResultsFolder
 
 
 def write_reports(folder: ResultsFolder) -> None:
-    from lm.reports.figure import render_figure
+    from lm.reports.figure import draw_figure
     from lm.reports.page import render_page
+    from lm.reports.rendering import figure_files
 
     results = folder.read()
     # Excel needs the byte-order mark.
     write_text(folder.path / "results.csv", format_csv(results), "utf-8-sig")
-    figure = render_figure(results)
+    figure = figure_files(lambda: draw_figure(results), "png", "svg")
     for kind, data in figure.items():
         write_bytes(folder.path / f"figure.{kind}", data)
-    page = render_page(results, folder.read_predictions, figure["svg"])
+    narrow = figure_files(lambda: draw_figure(results, narrow=True), "svg")
+    page = render_page(results, folder.read_predictions, figure["svg"], narrow["svg"])
     write_text(folder.path / "report.html", page)

@@ -1,108 +1,111 @@
-"""The GPT-2 paper's first figure: four tasks' scores against parameter count."""
+"""A panel for each task that ran, as in the GPT-2 paper's first figure."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from lm.reports.paper import PANELS, PARAMETERS, Panel
-from lm.reports.rendering import COLOURS, figure_files, short
-from lm.reports.table import DEMO_NOTICE, is_demo
+from lm.reports import glossary
+from lm.reports.labels import label_levels
+from lm.reports.panel import BASELINE, NO_HINT, OWN_BASELINE, PAPER, Panel, Style, series_name
+from lm.reports.paper import PARAMETERS, paper_scores
+from lm.reports.rendering import COLOURS, clipped
+from lm.reports.table import DEMO_NOTICE, by_task, is_demo
 from lm.zeroshot.results import Result
+from lm.zeroshot.series import in_order, place_of, series_of
 
+PANEL_WIDTH, PANEL_HEIGHT, LEGEND_ROW = 3.3, 3.6, 0.22  # in inches
+MOST_COLUMNS = 4
 _SHAPES = "oD^vPX"
-_PAPER: dict[str, Any] = {"color": "#777777", "marker": "s", "markersize": 6}
-_BASELINE: dict[str, Any] = {"color": "#8C6D31", "linestyle": ":", "linewidth": 1.4}
+Legend = list[tuple[str, Style]]
 
 
-def render_figure(results: Sequence[Result]) -> dict[str, bytes]:
-    """The figure as "png" and as "svg"."""
-    return figure_files(lambda: draw_figure(results), "png", "svg")
+def is_by_step(results: Sequence[Result]) -> bool:
+    """Whether some run has scores at more than one step."""
+    return any(len(set(map(place_of, series))) > 1 for series in series_of(results))
 
 
-def draw_figure(results: Sequence[Result]) -> Figure:
-    names = dict.fromkeys(result["model"] for result in results)
-    styles: dict[str, dict[str, Any]] = {
+def draw_figure(results: Sequence[Result], *, narrow: bool = False) -> Figure:
+    """`narrow` is for the page on a phone: one column, under the legend."""
+    measured = in_order([result for result in results if result["metrics"]])
+    if not measured:
+        figure = Figure(figsize=(PANEL_WIDTH, 0.6))
+        figure.text(0.5, 0.5, "No task could be run.", ha="center", va="center")
+        return figure
+    by_step, tasks = is_by_step(measured), by_task(measured)
+    styles: dict[str, Style] = {
         name: {"color": COLOURS[n % len(COLOURS)], "marker": _SHAPES[n % len(_SHAPES)]}
-        for n, name in enumerate(names)
+        for n, name in enumerate(dict.fromkeys(series_name(r, by_step) for r in measured))
     }
-    figure = Figure(figsize=(13, 4.3), layout="constrained")
-    sizes = [*PARAMETERS, *(result["parameters"] for result in results)]
-    for axes, panel in zip(figure.subplots(1, len(PANELS)), PANELS, strict=True):
-        measured = [r for r in results if r["task"] == panel.task and "not_run" not in r]
-        _draw_frame(axes, panel, measured, min(sizes), max(sizes))
-        _draw_paper(axes, panel)
-        _draw_baselines(axes, panel, measured, styles)
-        for result in measured:
-            value = result["metrics"][panel.metric]
-            style = styles[result["model"]]
-            axes.plot(
-                [result["parameters"]], [value], markersize=7, zorder=4, clip_on=False, **style
-            )
-            if interval := result["intervals"][panel.metric]:
-                axes.vlines(result["parameters"], *interval, color=style["color"], zorder=3)
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+    rows = len(tasks) if narrow else math.ceil(len(tasks) / MOST_COLUMNS)
+    columns = math.ceil(len(tasks) / rows)
+    width = PANEL_WIDTH * (1 if narrow else max(columns, 2.4))  # The legend needs room too.
+    layout = ConstrainedLayoutEngine(hspace=0.06, wspace=0.04)
+    figure = Figure(figsize=(width, rows * PANEL_HEIGHT), layout=layout)
 
-    key = {
-        f"{name}, measured": Line2D([], [], linestyle="", **style) for name, style in styles.items()
-    }
-    key["paper, stated"] = Line2D([], [], linestyle="--", **_PAPER)
-    key["paper, approximate"] = Line2D([], [], linestyle="--", markerfacecolor="white", **_PAPER)
-    key["baseline on the same rows"] = Line2D([], [], **_BASELINE)
-    figure.legend(
-        key.values(), key, loc="outside lower center", ncols=min(6, len(key)), frameon=False
-    )
-    if is_demo(results):
-        figure.suptitle(DEMO_NOTICE, color="#B00020")
+    panels = []
+    for n, (task, group) in enumerate(tasks.items(), 1):
+        panels.append(panel := Panel(figure.add_subplot(rows, columns, n), group, styles))
+        if by_step:
+            panel.draw_by_step()
+        else:
+            sizes = [*(r["parameters"] for r in measured), *PARAMETERS * bool(paper_scores(task))]
+            panel.draw_by_size(min(sizes), max(sizes))
+    legend = [*_models(measured, styles, by_step), *_references(panels, by_step)]
+    _add_legend(figure, legend, above=narrow)
+    if is_demo(results) and not narrow:  # The page has the notice too.
+        figure.suptitle(DEMO_NOTICE, color="#B00020", fontsize=10)
+        figure.set_figheight(figure.get_figheight() + 0.3)
+
+    layout.execute(figure)
+    figure.set_layout_engine("none")
+    for panel in panels:
+        label_levels(panel.axes, panel.levels, color=BASELINE["color"], fontsize=9)
     return figure
 
 
-def _draw_frame(
-    axes: Axes, panel: Panel, measured: Sequence[Result], smallest: int, largest: int
-) -> None:
-    about = "not run"
-    if measured:
-        shots = measured[0]["protocol"]["shots"]
-        about = f"{shots or 'zero'}-shot, {measured[0]['examples']:,} rows, 95% intervals"
-    axes.set_title(f"{panel.title}\n{about}", fontsize=10)
-    axes.set(
-        xscale="log", xlim=(smallest / 1.6, largest * 1.6), xlabel="parameters", ylabel=panel.axis
-    )
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if largest < 200 * smallest else (1,)))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: short(count)))
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.spines[["top", "right"]].set_visible(False)
+def _models(results: Sequence[Result], styles: Mapping[str, Style], by_step: bool) -> Legend:
+    legend = []
+    for name, result in {series_name(r, by_step): r for r in results}.items():
+        line: Style = {"linestyle": ""}
+        if by_step:
+            line = {} if place_of(result) else {"linestyle": "--", "marker": ""}
+        legend.append((clipped(name, 36), styles[name] | line))
+    grey: Style = {"color": "#777777"}
+    band = grey | {"linewidth": 8, "alpha": 0.2, "solid_capstyle": "butt"}
+    bar = grey | {"linestyle": "", "marker": "|", "markersize": 11, "markeredgewidth": 1.5}
+    return [*legend, ("95% interval", band if by_step else bar)]
 
 
-def _draw_paper(axes: Axes, panel: Panel) -> None:
-    points = [(x, y) for x, y in zip(PARAMETERS, panel.paper, strict=True) if y is not None]
-    axes.plot(*zip(*points, strict=True), "--", linewidth=1, markerfacecolor="white", **_PAPER)
-    axes.plot(*points[-1], **_PAPER)
+def _references(panels: Sequence[Panel], by_step: bool) -> Legend:
+    legend, paper = [], PAPER | {"linestyle": ""}
+    stated = {s.is_stated for panel in panels for s in paper_scores(panel.task) if not by_step}
+    if True in stated:
+        legend.append(("GPT-2 paper, stated", paper))
+    if False in stated:
+        legend.append(("GPT-2 paper, approximate", paper | {"markerfacecolor": "white"}))
+    names = [n for panel in panels for r in panel.results for n in r.get("baselines", {})]
+    for name in dict.fromkeys(names):
+        style = NO_HINT | {"color": "#777777"} if name == OWN_BASELINE else BASELINE
+        meaning, _ = glossary.BASELINES.get(name, ("a baseline", ""))
+        legend.append((clipped(f"{name}: {meaning}", 40), style))
+    return legend
 
 
-def _draw_baselines(
-    axes: Axes, panel: Panel, measured: Sequence[Result], styles: dict[str, dict[str, Any]]
-) -> None:
-    for name in measured[0]["baselines"] if measured else ():
-        values = [result["baselines"][name]["metrics"][panel.metric] for result in measured]
-        if name == "no hint":  # It belongs to a model, so it is a short line at that model's size.
-            for result, value in zip(measured, values, strict=True):
-                size, colour = result["parameters"], styles[result["model"]]["color"]
-                axes.hlines(value, size / 1.25, size * 1.25, **_BASELINE | {"color": colour})
-            size, value = max(zip((r["parameters"] for r in measured), values, strict=True))
-            axes.text(size * 1.3, value, name, va="center", fontsize=8, color=_BASELINE["color"])
-        else:
-            axes.axhline(values[0], **_BASELINE)
-            across = axes.get_yaxis_transform()
-            axes.text(
-                0.45,
-                values[0],
-                name,
-                transform=across,
-                va="bottom",
-                fontsize=8,
-                color=_BASELINE["color"],
-            )
+def _add_legend(figure: Figure, entries: Legend, *, above: bool) -> None:
+    """In as few rows as fit."""
+    place: Any = f"outside {'upper' if above else 'lower'} center"
+    labels = [label for label, _ in entries]
+    handles = [Line2D([], [], **style) for _, style in entries]
+    for rows in range(math.ceil(len(entries) / 6), len(entries) + 1):
+        columns = math.ceil(len(entries) / rows)
+        if columns > 1 and columns > figure.get_figwidth() / 1.7:
+            continue
+        legend = figure.legend(handles, labels, loc=place, ncols=columns, frameon=False, fontsize=9)
+        if columns == 1 or legend.get_window_extent().width < 0.98 * figure.bbox.width:
+            break
+        legend.remove()
+    figure.set_figheight(figure.get_figheight() + LEGEND_ROW * rows + 0.1)

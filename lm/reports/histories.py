@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from lm.config import Config
+from lm.config.schema import Config
 from lm.errors import UserError
 from lm.model.parameters import count_parameters
-from lm.storage.metrics import read_metrics
+from lm.storage.metrics import read_metrics, seconds_by_step
 from lm.storage.run import RunFolder
+from lm.storage.run_records import RunRecord
 
-MOST_GROUPS = 21  # Seven colours and three kinds of line tell no more apart.
+MAX_GROUPS = 21  # Seven colours and three kinds of line tell no more apart.
 COLUMNS = (
     *("step", "loss", "bits_per_byte", "val_loss", "val_bits_per_byte"),
     *("learning_rate", "muon_learning_rate", "gradient_norm", "tokens_per_second"),
@@ -31,18 +32,28 @@ class History:
     columns: dict[str, Float[np.ndarray, " rows"]]  # NaN where a step has no value
     samples: list[dict[str, Any]]
     stopped_early: bool
+    path: Path
+    record: RunRecord
 
     @property
     def step(self) -> int:
-        return int(self.columns["step"].max(initial=0))
+        return int(
+            self.columns["step"].max(initial=self.record.parent.step if self.record.parent else 0)
+        )
 
     @property
     def seconds(self) -> Float[np.ndarray, " rows"]:
-        """In steps, up to the end of each. One with no known speed counts as a typical one."""
-        speeds = self.columns["tokens_per_second"]
-        known = speeds > 0
-        typical = np.median(speeds[known]) if known.any() else np.inf
-        return np.cumsum(self.config.tokens_a_step / np.where(known, speeds, typical))
+        """In steps, up to the end of each. A branch's clock goes on from its parent's."""
+        each = seconds_by_step(self.columns["tokens_per_second"], self.config.tokens_per_step)
+        return np.asarray(
+            np.cumsum(each) + (self.record.parent.seconds if self.record.parent else 0)
+        )
+
+    def is_parent_of(self, other: "History") -> bool:
+        parent = other.record.parent
+        if parent is None or parent.id is None:
+            return parent is not None and Path(parent.path) == self.path
+        return parent.id == self.record.id
 
     def values(self, column: str) -> dict[int, float]:
         known = np.isfinite(self.columns[column])
@@ -94,27 +105,23 @@ def read_histories(folders: Sequence[Path]) -> list[History]:
 
 
 def _read(name: str, run: RunFolder) -> History:
-    config, corpus = run.read()
+    config, record = run.config(), run.record()
     settings = config.flat()
     del settings["train.seed"]
-    settings["corpus"] = str(corpus.get("fingerprint", ""))[:8]
-    devices = [device for start in run.starts()[-1:] for device in start["devices"]]
+    settings["corpus"] = record.corpus.get("fingerprint", "")[:8]
+    settings["branch"] = (p := record.parent) and f"{Path(p.path).name} at step {p.step}"
+    devices = [device for start in record.starts[-1:] for device in start["devices"]]
     settings["devices"] = f"{len(devices)} x {devices[0]}" if devices else None
-
-    def number(value: object) -> float:
-        return value if isinstance(value, int | float) else np.nan
-
-    rows = (tuple(number(row.get(key)) for key in COLUMNS) for row in read_metrics(run.metrics))
+    rows = (tuple(row.get(key) for key in COLUMNS) for row in read_metrics(run.metrics))
     table = np.fromiter(rows, np.dtype((float, len(COLUMNS))))
-    table = table[np.isfinite(table[:, 0])]
     table = table[np.unique(table[:, 0], return_index=True)[1]]  # in order, each step once
     samples = [row for row in read_metrics(run.samples) if "text" in row]
     best = run.best()
     stopped = best is not None and best.stopped_at == table[:, 0].max(initial=0)
     columns = dict(zip(COLUMNS, table.T, strict=True))
-    compiling = np.isin(columns["step"], [start["step"] + 1 for start in run.starts()])
+    compiling = np.isin(columns["step"], [start["step"] + 1 for start in record.starts])
     columns["tokens_per_second"][compiling] = np.nan
-    return History(name, config, settings, columns, samples, stopped)
+    return History(name, config, settings, columns, samples, stopped, run.path, record)
 
 
 def by_seed(runs: Sequence[History]) -> list[Group]:
@@ -128,9 +135,9 @@ def by_seed(runs: Sequence[History]) -> list[Group]:
             home.runs.append(run)
         else:
             groups.append(Group([run]))
-    if len(groups) > MOST_GROUPS:
+    if len(groups) > MAX_GROUPS:
         raise UserError(
-            f"These runs have {len(groups)} different settings, and a report takes {MOST_GROUPS} "
+            f"These runs have {len(groups)} different settings, and a report takes {MAX_GROUPS} "
             "at most. Name fewer."
         )
     return groups

@@ -3,14 +3,16 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+from lm.errors import escape
 
 TEMPLATES = Path(__file__).parent / "templates"
 
@@ -34,8 +36,11 @@ def page(template: str, **values: object) -> str:
 def figure_files(draw: Callable[[], Figure], *kinds: str) -> dict[str, bytes]:
     """A figure as "png", "svg" or both."""
     files = {}
-    with _plain_text():
+    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # in a name; the page's table has it
         figure = draw()
+        for label in figure.findobj(Text):
+            label.set_text(escape(label.get_text()))
         for kind in kinds:
             file, metadata = io.BytesIO(), {"Date": None} if kind == "svg" else {}
             figure.savefig(file, format=kind, dpi=120, metadata=metadata)
@@ -43,11 +48,10 @@ def figure_files(draw: Callable[[], Figure], *kinds: str) -> dict[str, bytes]:
     return files
 
 
-@contextmanager
-def _plain_text() -> Iterator[None]:
-    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # in a name; the page's table has it
-        yield
+def clipped(name: str, length: int) -> str:
+    """Cut in the middle, since long names tend to differ at their ends."""
+    name, half = escape(" ".join(name.split())), (length - 1) // 2
+    return name if len(name) <= length else f"{name[:half]}…{name[-half:]}"
 
 
 def short(count: float) -> str:

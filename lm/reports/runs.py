@@ -5,10 +5,10 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from lm.progress import duration
-from lm.reports.curves import AXES, MOST_POINTS, Axis, draw_curves
+from lm.reports.curves import AXES, MAX_POINTS, Axis, draw_curves
 from lm.reports.histories import Group, differences
 from lm.reports.rendering import figure_files, page
+from lm.runtime.progress import duration
 
 MARK = "lm report"  # by which such a page is known, and may be replaced
 
@@ -22,12 +22,16 @@ def runs_page(groups: Sequence[Group], against: Axis) -> str:
         now=time.strftime("%Y-%m-%d %H:%M %Z"),
         groups=groups,
         differing=differing,
-        shared={key: value for key, value in firsts[0].settings.items() if key not in differing},
+        shared={
+            key: value
+            for key, value in firsts[0].settings.items()
+            if key not in differing and (value or key != "branch")
+        },
         figures={
             axis: figure_files(partial(draw_curves, groups, axis), "svg")["svg"] for axis in AXES
         },
         against=against,
-        most_points=MOST_POINTS,
+        max_points=MAX_POINTS,
         duration=duration,
         setting=lambda v: v if isinstance(v, str) and v else json.dumps(v, ensure_ascii=False),
     )

@@ -7,13 +7,14 @@ from dataclasses import astuple, dataclass, fields, replace
 from typing import Any
 
 from lm.zeroshot.results import Result
+from lm.zeroshot.series import in_order, last_of_each, place_of, series_of
 
 DEMO_NOTICE = "This is a smoke test on a few model-written examples, not a benchmark."
 HEADINGS = ("task", "model", "n", "metric", "score", "95% interval")
 _SHORTENED = {
     "dropped_examples": "lost solved examples or earlier turns",
     "cut_text": "had their text cut",
-    "cut_generation": "had a shorter generation budget",
+    "cut_generation": "had less room to answer",
 }
 
 
@@ -56,7 +57,7 @@ def lines(result: Result) -> Iterator[Line]:
     groups: list[tuple[str, str, Mapping[str, Any]]] = [("score", "", result)]
     for kind, key in (("difference", "versus"), ("baseline", "baselines"), ("source", "by_source")):
         groups += [(kind, detail, scores) for detail, scores in result.get(key, {}).items()]
-    if "overlap" in result:
+    if result.get("overlap"):
         groups.append(("without_overlap", "", result["overlap"]["without"]))
     for kind, detail, scores in groups:
         for metric, value in scores["metrics"].items():
@@ -69,20 +70,23 @@ def by_task(results: Sequence[Result]) -> dict[str, list[Result]]:
     tasks: dict[str, list[Result]] = {}
     for result in results:
         tasks.setdefault(result["task"], []).append(result)
-    return tasks
+    return {task: in_order(group) for task, group in tasks.items()}
 
 
-def main_lines(results: Sequence[Result], *, sources: bool = False) -> list[Line]:
-    """For one task: all of each model's metrics, then the main metric of everything else."""
+def main_lines(results: Sequence[Result]) -> list[Line]:
+    """For one task: all of each model's metrics, then the main metric of everything else.
+
+    A run's earlier checkpoints get their main score alone, or a curve would fill many screens.
+    """
+    finals = {result["model"] for result in last_of_each([r for r in results if r["metrics"]])}
     everything = [line for result in results for line in lines(result)]
-    chosen = [line for line in everything if line.kind == "score"]
-    for kind in ("difference", "without_overlap", "baseline", *(["source"] if sources else [])):
-        main = [x for x in everything if x.kind == kind and x.metric == chosen[0].metric]
-        for line in main:
-            values = {x.value for x in main if x.detail == line.detail}
-            if (
-                kind == "baseline" and len(values) > 1
-            ):  # It depends on the model, as "no hint" does.
+    main = [line for line in everything if line.metric == everything[0].metric]
+    chosen = [x for x in everything if x.kind == "score" and (x.model in finals or x in main)]
+    for kind in ("difference", "without_overlap", "baseline"):
+        of_kind = [line for line in main if line.kind == kind and line.model in finals]
+        for line in of_kind:
+            values = {x.value for x in of_kind if x.detail == line.detail}
+            if kind == "baseline" and len(values) > 1:  # as "no hint", which depends on the model
                 line = replace(line, detail=f"{line.detail}, {line.model}")
             if all(line.cells() != other.cells() for other in chosen):
                 chosen.append(line)
@@ -94,16 +98,21 @@ def notes(results: Sequence[Result]) -> list[str]:
     found = []
     if shots := results[0]["protocol"]["shots"]:
         found.append(f"few-shot, with {shots} solved examples in the prompt.")
-    for result in results:
+    cramped: dict[str, list[str]] = {}  # Models that lost the same share one note.
+    for series in series_of(results):  # A run's checkpoints share a tokenizer and a context.
+        result, place = series[-1], place_of(series[-1])
+        name = place.run if place and len(series) > 1 else result["model"]
         if "not_run" in result:
-            found.append(f"not run on {result['model']}. {result['not_run']}")
+            found.append(f"not run on {name}. {result['not_run']}")
         if counts := result.get("shortened"):
-            changes = ", ".join(
-                f"{count:,} {_SHORTENED[change]}" for change, count in counts.items()
-            )
-            context = f"{result['model']}'s context of {result['protocol']['context']}"
-            found.append(f"{context} is too short for some rows: {changes}.")
-    overlap = next((result["overlap"] for result in results if "overlap" in result), None)
+            changes = ", ".join(f"{n:,} {_SHORTENED[kind]}" for kind, n in sorted(counts.items()))
+            context = result["protocol"].get("context")
+            cramped.setdefault(f"{context} tokens at once: {changes}", []).append(name)
+    for loss, sharing in cramped.items():
+        names = list(dict.fromkeys(sharing))
+        verb = "sees" if len(names) == 1 else "see"
+        found.append(f"some examples are too long for {', '.join(names)}, which {verb} {loss}.")
+    overlap = next((result["overlap"] for result in results if result.get("overlap")), None)
     if overlap and overlap["ngrams"]:
         found.append(
             f"{overlap['percent_found']:.2f}% of its {overlap['ngrams']:,} 8-grams are in the "
@@ -142,13 +151,15 @@ def format_table(results: Sequence[Result]) -> str:
 def format_csv(results: Sequence[Result]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([*(field.name for field in fields(Line)), "parameters", "setting", "data"])
+    others = ("parameters", "setting", "data", "run", "step")
+    writer.writerow([*(field.name for field in fields(Line)), *others])
     for result in results:
         about = (result["parameters"], result["protocol"]["setting"], result["protocol"]["data"])
+        place = place_of(result) or (None, None)
         rows = [astuple(line) for line in lines(result)]
         if "not_run" in result:
             rows = [(result["model"], result["task"], "not_run", result["not_run"], 0, *[None] * 4)]
-        writer.writerows(map(_inert, (*row, *about)) for row in rows)
+        writer.writerows(map(_inert, (*row, *about, *place)) for row in rows)
     return text.getvalue()
 
 

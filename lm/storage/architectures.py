@@ -1,10 +1,10 @@
-"""Transformers' GPT-2, Llama and Qwen3 as settings of our decoder: their config keys and names."""
+"""Transformers' GPT-2, Llama and Qwen as settings of our decoder: their config keys and names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lm.config import ModelConfig
+from lm.config.schema import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Architecture:
     class_name: str
     sizes: Mapping[str, tuple[str, Any]]  # our key: their key, and its default in Transformers
     layout: Mapping[str, Any]  # our settings that it always has
+    biases: Mapping[str, bool]  # our settings for those that its config has no key for
     only: Mapping[str, tuple[Any, ...]]  # their other settings, with the values that we implement
     prefix: str  # of the names of all tensors but the head
     outer: Mapping[str, str]  # their module's name: ours
@@ -54,6 +55,7 @@ GPT2 = Architecture(
     },
     layout=_ALL_HAVE
     | {"positions": "learned", "norm": "layer", "activation": "gelu", "qk_norm": False},
+    biases={"bias": True},
     only={
         "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
         "scale_attn_weights": (True,),
@@ -90,10 +92,12 @@ LLAMA = Architecture(
         "rope_theta": ("rope_theta", 10_000.0),
         "norm_eps": ("rms_norm_eps", 1e-6),
         "bias": ("attention_bias", False),
+        "mlp_bias": ("mlp_bias", False),
         "tied_head": ("tie_word_embeddings", False),
     },
     layout=_ALL_HAVE
     | {"positions": "rotary", "norm": "rms", "activation": "swiglu", "qk_norm": False},
+    biases={},
     only={"hidden_act": ("silu", "swish")},
     prefix="model.",
     outer={"embed_tokens": "tokens", "norm": "final_norm", "lm_head": "head"},
@@ -112,26 +116,51 @@ LLAMA = Architecture(
     transposed=True,
 )
 
-QWEN3 = replace(
+_UNBIASED = {key: theirs for key, theirs in LLAMA.sizes.items() if not key.endswith("bias")}
+
+QWEN2 = replace(
     LLAMA,
-    model_type="qwen3",
-    class_name="Qwen3ForCausalLM",
-    sizes={key: theirs for key, theirs in LLAMA.sizes.items() if key != "bias"}
+    model_type="qwen2",
+    class_name="Qwen2ForCausalLM",
+    sizes=_UNBIASED
     | {
         "kv_heads": ("num_key_value_heads", 32),
-        "head_size": ("head_dim", 128),
         "hidden": ("intermediate_size", 22016),
         "context": ("max_position_embeddings", 32768),
         "vocab_size": ("vocab_size", 151936),
     },
-    layout={**LLAMA.layout, "qk_norm": True, "bias": False},
+    biases={"bias": False, "qkv_bias": True},
 )
 
-ARCHITECTURES = {architecture.model_type: architecture for architecture in (GPT2, LLAMA, QWEN3)}
+QWEN3 = replace(
+    LLAMA,
+    model_type="qwen3",
+    class_name="Qwen3ForCausalLM",
+    sizes={**QWEN2.sizes, "head_size": ("head_dim", 128), "bias": LLAMA.sizes["bias"]},
+    layout={**LLAMA.layout, "qk_norm": True},
+    biases={"mlp_bias": False},
+)
+
+MISTRAL = replace(  # Without its sliding window it is a Llama, and is exported as one.
+    LLAMA,
+    model_type="mistral",
+    class_name="MistralForCausalLM",
+    sizes=_UNBIASED
+    | {
+        "kv_heads": ("num_key_value_heads", 8),
+        "hidden": ("intermediate_size", 14336),
+        "context": ("max_position_embeddings", 131072),
+    },
+    biases={"bias": False},
+)
+
+BY_TYPE = {kind.model_type: kind for kind in (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3)}
 
 
 def architecture_of(config: ModelConfig) -> Architecture:
     """The nearest one, which may still be unable to express `config`."""
     if config.positions == "learned" or (config.positions != "rotary" and config.norm == "layer"):
         return GPT2
-    return QWEN3 if config.qk_norm else LLAMA
+    if config.qk_norm:
+        return QWEN3
+    return QWEN2 if config.has_qkv_bias and not (config.bias or config.has_mlp_bias) else LLAMA

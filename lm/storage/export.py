@@ -1,5 +1,6 @@
 """Exporting a model as a folder that stock Transformers opens."""
 
+import glob
 import shutil
 import uuid
 from pathlib import Path
@@ -9,16 +10,18 @@ import jax
 import numpy as np
 from safetensors.numpy import save_file
 
-from lm.config import ModelConfig
+from lm.config.schema import ModelConfig
 from lm.errors import UserError
 from lm.files import write_json, write_text
 from lm.model.decoder import Decoder
 from lm.model.parameters import assemble, parameter_shapes
-from lm.storage.architectures import GPT2, LLAMA, Architecture, architecture_of
+from lm.storage.architectures import GPT2, LLAMA, QWEN3, Architecture, architecture_of
 from lm.storage.checkpoints import Arrays
+from lm.storage.huggingface_config import rope_scaling_record
 from lm.storage.models import find_model
-from lm.tokenizer.core import Tokenizer
-from lm.tokenizer.export import write_huggingface_tokenizer
+from lm.tokenizer.base import Tokenizer
+from lm.tokenizer.bpe import BpeTokenizer
+from lm.tokenizer.export import named_tokens, write_huggingface_tokenizer
 
 
 def exportable_as(config: ModelConfig) -> Architecture:
@@ -29,6 +32,8 @@ def exportable_as(config: ModelConfig) -> Architecture:
         needs["head_size"] = (config.head_width, config.width / config.heads)
     elif architecture is LLAMA and config.width % config.heads:
         needs["heads"] = (config.heads, "a divisor of model.width")
+    elif architecture is QWEN3:
+        needs["bias" if config.mlp_bias is None else "mlp_bias"] = (config.has_mlp_bias, False)
     if unmet := {key: pair for key, pair in needs.items() if pair[0] != pair[1]}:
         is_2017 = (config.positions, config.norm_position) == ("sinusoidal", "post")
         raise UserError(
@@ -44,6 +49,10 @@ def exportable_as(config: ModelConfig) -> Architecture:
 
 
 def check_destination(folder: Path) -> None:
+    """It also removes the hidden folder of an export to there that was killed."""
+    full = folder.resolve()
+    for leftover in full.parent.glob(f".{glob.escape(full.name)}.unfinished-{'[0-9a-f]' * 6}"):
+        shutil.rmtree(leftover, ignore_errors=True)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not empty. Choose a new folder, or remove it.")
 
@@ -56,19 +65,19 @@ def write_export(
     unfinished = folder.with_name(f".{folder.name}.unfinished-{uuid.uuid4().hex[:6]}")
     unfinished.mkdir(parents=True)
     try:
-        _write(*_fold_embedding_norm(config, parameters), tokenizer, unfinished)
+        _write(*fold_embedding_norm(config, parameters), tokenizer, unfinished)
         write_text(unfinished / "README.md", card)
         _check(config, parameters, tokenizer, unfinished)
         if folder.exists():  # It may be someone's working folder, or a mount, so it stays.
             for path in sorted(unfinished.iterdir(), key=lambda p: p.name == "config.json"):
                 shutil.move(path, folder)
         else:
-            unfinished.rename(folder)
+            shutil.move(unfinished, folder)  # which copies, where a folder cannot be renamed
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def _fold_embedding_norm(config: ModelConfig, parameters: Arrays) -> tuple[ModelConfig, Arrays]:
+def fold_embedding_norm(config: ModelConfig, parameters: Arrays) -> tuple[ModelConfig, Arrays]:
     """No stock model has that norm, but it acts on each row alone, so the table can hold it."""
     if not config.embedding_norm:
         return config, parameters
@@ -84,11 +93,16 @@ def _fold_embedding_norm(config: ModelConfig, parameters: Arrays) -> tuple[Model
 
 def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:
     architecture = exportable_as(config)
+    if not isinstance(tokenizer, BpeTokenizer):
+        raise UserError(f"lm cannot export a {tokenizer.kind} tokenizer.")
     # Transformers would sample padding ids, so they go. Its GPT-2 has biases, so none are zeros.
     stock = config.model_copy(
         update={
-            "vocab_size": tokenizer.vocab_size,
-            "bias": config.bias or architecture is GPT2,
+            "vocab_size": _rows(config, tokenizer),
+            "bias": config.bias or config.has_qkv_bias,
+            "qkv_bias": None,
+            "mlp_bias": None if architecture is GPT2 else config.has_mlp_bias,
+            **architecture.biases,
             "kv_heads": config.key_heads,
             "head_size": config.head_width,
             "hidden": config.hidden_width,
@@ -111,8 +125,13 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
     except Exception as error:  # It has its own type for a full disk.
         raise UserError(f"Could not write the weights in {folder.parent} ({error}).") from None
 
-    end = tokenizer.end_of_text
-    ids = {"bos_token_id": (*tokenizer.prefix, end)[0], "eos_token_id": end}
+    named, ends = named_tokens(tokenizer), tokenizer.metadata.ends
+    ids = {
+        "bos_token_id": named.get("bos_token", (*tokenizer.prefix, tokenizer.end_of_text)[0]),
+        "eos_token_id": list(ends) if len(ends) > 1 else tokenizer.eos,
+    }
+    # Generation feeds the pad id to the model, so it must have an embedding.
+    pad = named["pad_token"] if named["pad_token"] < _rows(config, tokenizer) else tokenizer.eos
     record: dict[str, Any] = {
         "model_type": architecture.model_type,
         "architectures": [architecture.class_name],
@@ -122,22 +141,29 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
     }
     if architecture is GPT2:
         record |= {f"{place}_pdrop": config.dropout for place in ("embd", "attn", "resid")}
-    if architecture is LLAMA:
-        record["mlp_bias"] = config.bias
+        record["n_ctx"] = config.context  # llama.cpp's converter reads this older name.
+    if config.rope_scaling != "none":
+        record["rope_scaling"] = rope_scaling_record(config)
     write_json(folder / "config.json", record | ids)
-    write_json(folder / "generation_config.json", ids | {"pad_token_id": end})
+    write_json(folder / "generation_config.json", ids | {"pad_token_id": pad})
     write_huggingface_tokenizer(tokenizer, folder, config.context)
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
 
+def _rows(config: ModelConfig, tokenizer: Tokenizer) -> int:
+    """The ids that have both a token and an embedding."""
+    return min(tokenizer.vocab_size, config.vocab_size or tokenizer.vocab_size)
+
+
 def _check(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:
-    copy = find_model(folder)
-    ids = np.random.default_rng(0).integers(tokenizer.vocab_size, size=(1, min(16, config.context)))
+    copy, rows = find_model(folder), _rows(config, tokenizer)
+    ids = np.random.default_rng(0).integers(rows, size=(1, min(16, config.context)))
     with jax.default_matmul_precision("highest"):
         before, after = (
-            np.asarray(jax.jit(Decoder.__call__)(assemble(c, p), ids))[..., : tokenizer.vocab_size]
+            np.asarray(jax.jit(Decoder.__call__)(assemble(c, p), ids))[..., :rows]
             for c, p in ((config, parameters), (copy.config, copy.read_parameters()))
         )
-    if copy.tokenizer != tokenizer or not np.allclose(before, after, rtol=1e-4, atol=1e-4):
-        part = "tokenizer" if copy.tokenizer != tokenizer else "logits"
+    is_same = copy.tokenizer == tokenizer and copy.tokenizer.end_ids == tokenizer.end_ids
+    if not (is_same and np.allclose(before, after, rtol=1e-4, atol=1e-4)):
+        part = "logits" if is_same else "tokenizer"
         raise UserError(f"The export did not give back the same {part}, so nothing was written.")

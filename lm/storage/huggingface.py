@@ -3,123 +3,146 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
-from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
-from lm import hub
-from lm.config import ModelConfig, explain
-from lm.errors import UserError
+from lm.config.schema import ModelConfig
+from lm.errors import UserError, log
 from lm.files import read_json
 from lm.model.parameters import parameter_shapes
-from lm.storage.architectures import (
-    ARCHITECTURES,
-    GPT2,
-    LLAMA,
-    QWEN3,
-    Architecture,
-    architecture_of,
+from lm.network import hub
+from lm.runtime import hosts
+from lm.storage.architectures import architecture_of
+from lm.storage.huggingface_config import read_config as read_config
+from lm.storage.placement import Placement
+
+WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+HEAD = "lm_head.weight"
+Weights = dict[str, Any]
+Tensors = Iterator[tuple[str, Float[np.ndarray, "..."]]]
+
+# The parts that Transformers' and TRL's other classes add, which no next-token logit reads.
+_OTHER_TASKS = re.compile(
+    r"(score|classifier|qa_outputs|multiple_choice_head|v_head|value_head)\..+"
+    r"|h\.\d+\.(crossattention|ln_cross_attn)\..+"
 )
 
-Weights = dict[str, Float[np.ndarray, "..."]]
 
-# Keys that change what a model computes, in Transformers or in the code that trained it. Any other
-# is a record, a generation default or a leftover, which Transformers' own classes never read.
-_CHANGES_LOGITS = re.compile(
-    r"architectures|auto_map|quantization_config|per_layer_config|pruned_heads|add_cross_attention"
-    r"|attention_bias|attention_chunk_size|layer_types|(use_)?sliding_window|kv_sharing_modes"
-    r"|rope_.*|partial_rotary_factor|.*logit_(cap|scale|softcapping)"
-)
-_CAUSAL = {"is_causal": (True,)}
-
-
-def read_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
-    theirs = read_json(path)
-    kind = theirs.get("model_type") if isinstance(theirs, dict) else None
-    if str(kind) not in ARCHITECTURES:
-        raise UserError(f"{path} has model_type {kind!r}; lm imports {', '.join(ARCHITECTURES)}.")
-    architecture = ARCHITECTURES[str(kind)]
-    theirs = _simplified(theirs, architecture)
-    sizes = {ours: theirs.pop(key, default) for ours, (key, default) in architecture.sizes.items()}
-    if architecture is LLAMA and bool(theirs.pop("mlp_bias", False)) != bool(sizes["bias"]):
-        raise UserError(f"{path} sets attention_bias and mlp_bias apart; lm has both or neither.")
-    for key, value in theirs.items():
-        implemented = {**architecture.only, **_CAUSAL}.get(key)
-        if value not in implemented if implemented else value and _CHANGES_LOGITS.fullmatch(key):
-            raise UserError(
-                f"{path} sets {key} to {json.dumps(value):.200}, which lm does not implement."
-            )
-    try:
-        return ModelConfig(**sizes, **architecture.layout)
-    except ValidationError as error:
-        raise UserError(f"{path} describes no model that lm can build: {explain(error)}.") from None
+def with_stored_head(folder: Path, config: ModelConfig) -> ModelConfig:
+    """As in Transformers, a stored head that differs from the embedding is not tied to it."""
+    if not config.tied_head:
+        return config
+    with suppress(UserError):  # What is wrong with the weights is said when they are read.
+        if (head := _tensor(folder, HEAD)) is not None:
+            architecture = architecture_of(config)
+            name = next(f"{k}.weight" for k, v in architecture.outer.items() if v == "tokens")
+            tables = (_tensor(folder, prefix + name) for prefix in (architecture.prefix, ""))
+            if any(table is not None and not np.array_equal(table, head) for table in tables):
+                return config.model_copy(update={"tied_head": False})
+    return config
 
 
-def _simplified(theirs: dict[str, Any], architecture: Architecture) -> dict[str, Any]:
-    """Removes the roundabout ways to ask for what we do anyway."""
-    theirs = dict(theirs)
-    if architecture is GPT2:  # Transformers takes Llama's names for these too, and prefers them.
-        for ours in ("width", "context", "heads", "layers"):
-            if (alias := LLAMA.sizes[ours][0]) in theirs:
-                theirs[GPT2.sizes[ours][0]] = theirs.pop(alias)
-    for key in ("rope_scaling", "rope_parameters"):
-        if isinstance(rope := theirs.get(key), dict):
-            rest = {k: v for k, v in rope.items() if k != "rope_theta" and v != "default"}
-            theirs |= {key: rest} | {k: v for k, v in rope.items() if k == "rope_theta"}
-    if architecture is QWEN3 and not theirs.get("use_sliding_window"):
-        theirs |= {"sliding_window": None, "max_window_layers": None}
-    if theirs.get("layer_types") == ["full_attention"] * len(theirs.get("layer_types") or ()):
-        theirs["layer_types"] = None
-    bare = re.sub("LMHeadModel|ForCausalLM", "Model", architecture.class_name)
-    if theirs.get("architectures") in ([architecture.class_name], [bare]):
-        theirs["architectures"] = None
-    if theirs.get("partial_rotary_factor") == 1:
-        theirs["partial_rotary_factor"] = None
-    return theirs
+def read_weights(folder: Path, config: ModelConfig, placement: Placement | None = None) -> Weights:
+    """Float32 parameters under our names, each checked against the shape that `config` implies.
+
+    With a placement, which all hosts must give, each is sharded before the next is read.
+    """
+    if placement is None:
+        return dict(_parameters(folder, config, _tensors(folder)))
+    with hosts.together():
+        parameters = _parameters(folder, config, _tensors(folder, one_by_one=True))
+        placed = {name: placement.place(name, array) for name, array in parameters}
+    return placement.fit(placed)
 
 
-def read_weights(folder: Path, config: ModelConfig) -> Weights:
-    """Float32 parameters under our names, each checked against the shape that `config` implies."""
+def _parameters(folder: Path, config: ModelConfig, tensors: Tensors) -> Tensors:
     architecture, shapes = architecture_of(config), parameter_shapes(config)
     names = architecture.tensor_names(config)
-    weights: Weights = {}
-    for name, tensor in _tensors(folder):
-        ours = names.get(name.removeprefix(architecture.prefix))
+    first: dict[str, str] = {}  # by parameter, the tensor that gave it
+    unused: set[str] = set()
+    for name, tensor in tensors:
+        if other := _OTHER_TASKS.fullmatch(bare := name.removeprefix(architecture.prefix)):
+            unused.add(other[1] or other[2])
+            continue
+        ours = [] if bare == "rotary_emb.inv_freq" else names.get(bare)
         if ours is None or not set(ours) <= {*shapes, "head.embedding"}:
             raise UserError(f"{folder} has the tensor {name}, which its config does not explain.")
-        if ours:
-            if tensor.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
-                raise UserError(f"In {folder}, {name} is {tensor.dtype}; lm reads plain floats.")
-            flip = architecture.transposed and ours[0].endswith(".kernel")
-            parts = np.array_split(tensor.T if flip else tensor, len(ours), axis=-1)
-            weights.update(zip(ours, (np.asarray(p, "f4") for p in parts), strict=True))
-    head = weights.pop("head.embedding", None) if config.tied_head else None
-    if head is not None and not np.array_equal(weights.setdefault("tokens.embedding", head), head):
-        raise UserError(f"{folder} sets tie_word_embeddings, yet its lm_head is its own.")
-    for name, shape in shapes.items():
-        found = weights[name].shape if name in weights else "missing"
-        if found != shape:
-            raise UserError(f"In {folder}, {name} is {found}; its config needs {shape}.")
-    return weights
+        if not ours:
+            continue
+        if tensor.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
+            raise UserError(f"In {folder}, {name} is {tensor.dtype}; lm reads plain floats.")
+        flip = architecture.transposed and ours[0].endswith(".kernel")
+        parts = np.array_split(tensor.T if flip else tensor, len(ours), axis=-1)
+        for part, array in zip(ours, parts, strict=True):
+            part = part if part in shapes else "tokens.embedding"  # A tied head is that table.
+            if array.shape != shapes[part]:
+                raise UserError(
+                    f"In {folder}, {part} is {array.shape}; its config needs {shapes[part]}."
+                )
+            if part not in first:
+                yield part, np.asarray(array, "f4")
+                first[part] = name
+            elif not np.array_equal(array, next(_tensors(folder, only=first[part]))[1]):
+                raise UserError(
+                    f"{folder} sets tie_word_embeddings, yet its lm_head is its own. Repeat the "
+                    "command: now that the weights are here, it is read as untied."
+                )
+    for name in shapes:
+        if name not in first:
+            raise UserError(f"In {folder}, {name} is missing; its config needs {shapes[name]}.")
+    if unused:
+        log.info("Left out of %s, as no logit needs it: %s.", folder, ", ".join(sorted(unused)))
 
 
-def _tensors(folder: Path) -> Iterator[tuple[str, Float[np.ndarray, "..."]]]:
-    whole = (folder / "model.safetensors").exists() or not (folder / hub.SHARD_INDEX).exists()
-    for file_name in ["model.safetensors"] if whole else hub.shard_names(folder):
+def download_weights(name: str) -> Path:
+    folder = hub.model_files(name, [WEIGHTS, SHARD_INDEX])
+    for file_name in _weight_files(folder):
+        folder = hub.model_files(name, [file_name])
+    return folder
+
+
+def weights_with_head(name: str) -> Path | None:
+    """A hub model's weights if they are at hand, or if only they can tell whether it is tied."""
+    if folder := hub.cached(name, WEIGHTS) or hub.cached(name, SHARD_INDEX):
+        return folder
+    return download_weights(name) if HEAD in hub.tensor_names(name) else None
+
+
+def _tensor(folder: Path, name: str) -> Float[np.ndarray, "..."] | None:
+    return next((tensor for _, tensor in _tensors(folder, only=name)), None)
+
+
+def _tensors(folder: Path, *, one_by_one: bool = False, only: str | None = None) -> Tensors:
+    """What is read from a mapped file stays in memory, so `one_by_one` maps it anew for each."""
+    for file_name in _weight_files(folder):
         if not (path := folder / file_name).exists():
             raise UserError(f"{path} is missing. lm reads safetensors only, and never unpickles.")
         try:
             with safe_open(path, framework="numpy") as file:  # which checks the header
-                views = _float32_views(path)
-                for name in file.keys():  # noqa: SIM118 (it is no dict)
-                    yield name, views[name] if name in views else file.get_tensor(name)
+                names = [name for name in file.keys() if only in (None, name)]  # noqa: SIM118
+            for together in [[name] for name in names] if one_by_one else [names]:
+                with safe_open(path, framework="numpy") as file:
+                    views = _float32_views(path)
+                    for name in together:
+                        yield name, views[name] if name in views else file.get_tensor(name)
         except (SafetensorError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged, or has an unknown type ({error}).") from None
+
+
+def _weight_files(folder: Path) -> list[str]:
+    if (folder / WEIGHTS).exists() or not (folder / SHARD_INDEX).exists():
+        return [WEIGHTS]
+    index = read_json(folder / SHARD_INDEX)
+    places = index.get("weight_map") if isinstance(index, dict) else None
+    names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+    if not names or any(Path(name).name != name for name in names):
+        raise UserError(f"{folder / SHARD_INDEX} should map tensors to files in its own folder.")
+    return names
 
 
 def _float32_views(path: Path) -> Weights:

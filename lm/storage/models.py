@@ -5,16 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from lm import hub
-from lm.config import ModelConfig
+from lm.config.schema import ModelConfig
+from lm.data.vocabulary import is_learned
 from lm.errors import UserError
+from lm.network import hub
 from lm.storage import huggingface
 from lm.storage.checkpoints import Arrays
+from lm.storage.placement import Placement
 from lm.storage.run import RunFolder
-from lm.tokenizer.build import hub_tokenizer
-from lm.tokenizer.core import Tokenizer
-from lm.tokenizer.huggingface import read_huggingface_tokenizer
+from lm.tokenizer.base import Tokenizer
+from lm.tokenizer.build import hub_tokenizer, named_tokenizer
+from lm.tokenizer.huggingface import NoTokenizer, read_huggingface_tokenizer
+from lm.tokenizer.metadata import declared_ends
 
 
 @dataclass(frozen=True)
@@ -24,51 +28,77 @@ class StoredModel:
     name: str
     config: ModelConfig
     tokenizer: Tokenizer
-    read: Callable[[], tuple[int | None, Arrays]]  # gives a run's step too
+    read: Callable[[Placement | None], tuple[int | None, dict[str, Any]]]  # with a run's step
     run: RunFolder | None = None
+    borrows_tokenizer: bool = False  # It has none of its own.
 
     def read_parameters(self) -> Arrays:
-        return self.read()[1]
+        return self.read(None)[1]
 
     def __post_init__(self) -> None:
-        if (self.config.vocab_size or 0) < self.tokenizer.vocab_size:
+        """Tokens are often added to a tokenizer alone. Only a text that has one is then refused."""
+        rows, tokenizer = self.config.vocab_size or 0, self.tokenizer
+        is_imported = self.run is None or self.run.config().train.init
+        added = set(tokenizer.added_tokens.values()) if is_imported else set()
+        if not added.issuperset(range(rows, tokenizer.vocab_size)):
             raise UserError(
-                f"{self.name} has {self.config.vocab_size} embeddings, too few for its tokenizer's "
-                f"{self.tokenizer.vocab_size} ids."
+                f"{self.name} has {rows} embeddings, too few for its tokenizer's "
+                f"{tokenizer.vocab_size} ids."
             )
 
 
-def find_model(model: str | Path) -> StoredModel:
+def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredModel:
+    """`spare_tokenizer` names the one to use if the model was saved with none."""
     path = Path(os.path.abspath(Path(model).expanduser()))
+    if found := find_run(model):
+        run, step = found
+        read = partial(run.load_parameters, step)
+        tokenizer = run.tokenizer()
+        tokenizer = tokenizer.ending_also_at([tokenizer.end_of_text])  # as its documents did
+        return StoredModel(path.name, run.config().model, tokenizer, read, run)
+
+    name = None if (path / "config.json").exists() else hub.model_name(model)
+    folder = hub.model_files(name, ["config.json"]) if name else path
+    config, is_borrowed = huggingface.read_config(folder), False
+    try:
+        tokenizer = hub_tokenizer(name) if name else read_huggingface_tokenizer(path)
+    except NoTokenizer as error:
+        tokenizer, is_borrowed = _borrow_tokenizer(folder, spare_tokenizer, error), True
+    if config.tied_head and (stored := huggingface.weights_with_head(name) if name else path):
+        config = huggingface.with_stored_head(stored, config)
+
+    def read_weights(placement: Placement | None) -> tuple[None, dict[str, Any]]:
+        weights = huggingface.download_weights(name) if name else path
+        return None, huggingface.read_weights(weights, config, placement)
+
+    short = name.split("/")[-1] if name else path.name
+    return StoredModel(short, config, tokenizer, read_weights, borrows_tokenizer=is_borrowed)
+
+
+def _borrow_tokenizer(folder: Path, name: str | None, error: NoTokenizer) -> Tokenizer:
+    """Transformers' Trainer saves a checkpoint with no tokenizer, unless it was handed one."""
+    if name is None or is_learned(name):
+        raise UserError(
+            f"{error} Put the files of the tokenizer that it was trained with there, as "
+            "AutoTokenizer's save_pretrained does. To fine-tune it, naming that one is enough, as "
+            "in --tokenizer gpt2."
+        ) from None
+    tokenizer = named_tokenizer(name)
+    return tokenizer.ending_also_at(declared_ends(folder, tokenizer.vocab_size))
+
+
+def find_run(name: str | Path) -> tuple[RunFolder, int | None] | None:
+    """The run that a path names, with the step if it names one of the run's checkpoints."""
+    path = Path(os.path.abspath(Path(name).expanduser()))
     run, parent = RunFolder(path), RunFolder(path.parent.parent)
     if run.exists():
-        if not run.steps():
-            raise UserError(f"{model} has no checkpoint yet.")
-        return _from_run(path.name, run, None)
-    if path.parent.name == "checkpoints" and parent.exists():
-        if not (path.is_dir() and path.name.isdecimal()):
-            kept = ", ".join(map(str, parent.steps())) or "none"
-            raise UserError(f"{parent.path} has no checkpoint {path.name}. It has: {kept}.")
-        return _from_run(path.name, parent, int(path.name))
-    if (path / "config.json").exists():
-        config = huggingface.read_config(path)
-        return StoredModel(
-            path.name,
-            config,
-            read_huggingface_tokenizer(path),
-            lambda: (None, huggingface.read_weights(path, config)),
-        )
-
-    name = hub.model_name(model)
-    config = huggingface.read_config(hub.model_files(name, ["config.json"]))
-    return StoredModel(
-        name.split("/")[-1],
-        config,
-        hub_tokenizer(name),
-        lambda: (None, huggingface.read_weights(hub.model_weights(name), config)),
-    )
-
-
-def _from_run(name: str, run: RunFolder, step: int | None) -> StoredModel:
-    read = partial(run.load_parameters, step)
-    return StoredModel(name, run.read()[0].model, Tokenizer.load(run.path), read, run)
+        if not run.checkpoints().listed():
+            raise UserError(f"{name} has no checkpoint yet.")
+        return run, None
+    if path.parent.name != "checkpoints" or not parent.exists():
+        return None
+    if path.name not in map(str, parent.checkpoints().listed()):
+        kept = ", ".join(map(str, parent.steps())) or "none"
+        raise UserError(f"{parent.path} has no checkpoint {path.name}. It has: {kept}.")
+    parent.checkpoints().manifest(int(path.name))  # A foreign one is refused before any work.
+    return parent, int(path.name)

@@ -1,35 +1,38 @@
 """A run folder: its settings, tokenizer, checkpoints and metrics."""
 
 import os
-import shutil
 import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from lm.config import Config, Request, dotted
+from lm.config.schema import Config, Request, dotted
 from lm.errors import UserError, log
-from lm.files import read_versioned, write_json
-from lm.storage.checkpoints import Arrays, DamagedCheckpoint, load_checkpoint, save_checkpoint
-from lm.tokenizer.core import FILE_NAME as TOKENIZER_FILE
-from lm.tokenizer.core import Tokenizer
+from lm.files import read_json, write_json
+from lm.records import read_record
+from lm.storage import identity
+from lm.storage.checkpoints.folder import AnotherModel, Checkpoints
+from lm.storage.checkpoints.load import Loaded
+from lm.storage.checkpoints.manifest import Identity, Manifest, UnusableCheckpoint
+from lm.storage.metrics import read_metrics
+from lm.storage.placement import Placement
+from lm.storage.run_records import FORMAT_VERSION, Best, Corpus, Parent, RunRecord, Start
+from lm.tokenizer.base import FILE_NAME as TOKENIZER_FILE
+from lm.tokenizer.base import Tokenizer
+from lm.tokenizer.bpe import load_tokenizer
 
-FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Best:
-    """The checkpoint with the lowest validation loss so far."""
-
-    step: int
-    val_loss: float
-    stopped_at: int | None = None  # where the run stopped early, having found none better
+WHOLE_STATE = ("parameters", "optimizer")
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @property
+    def settings(self) -> Path:
+        return self.path / "config.json"
 
     @property
     def metrics(self) -> Path:
@@ -40,117 +43,152 @@ class RunFolder:
         return self.path / "samples.jsonl"
 
     def exists(self) -> bool:
-        return (self.path / TOKENIZER_FILE).exists() and (self.path / "config.json").exists()
+        return (self.path / TOKENIZER_FILE).exists() and self.settings.exists()
+
+    def has_begun(self) -> bool:
+        """Whether it holds anything that a new run in its place would destroy."""
+        logs = (path.stat().st_size for path in (self.metrics, self.samples) if path.exists())
+        return self.exists() and bool(
+            any(logs) or self.checkpoints().listed() or self.record().has_saved
+        )
 
     def check_writable(self) -> None:
         """Refuses a folder that holds something else, before anything is put in it."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{self.path} is a file. Choose a folder for --out.")
+        if os.path.lexists(self.path) and not self.path.is_dir():
+            raise UserError(
+                f"{self.path} is a file, or a link to nothing. Choose a folder for --out."
+            )
         names = os.listdir(self.path) if self.path.exists() else []
         others = {name for name in names if not name.startswith(".")} - {TOKENIZER_FILE}
         # A log that the shell is writing there is no reason to refuse.
         if not self.exists() and any(not name.endswith((".log", ".out")) for name in others):
             raise UserError(f"{self.path} is not empty and is no run. Choose another --out.")
+        if "checkpoints" in names and not (folder := self.path / "checkpoints").is_dir():
+            raise UserError(f"{folder} is a file, or a link to nothing. Is its disk mounted?")
 
-    def write(
+    def create(
         self,
         config: Config,
         tokenizer: Tokenizer,
-        corpus: Mapping[str, Any],
-        start: Mapping[str, Any] | None = None,
+        corpus: Corpus,
         request: Request | None = None,
+        parent: Parent | None = None,
     ) -> None:
-        """`start` says where and how training goes on from a step, and joins the earlier ones."""
-        starts = self.starts() if self.steps() else []
-        if start:
-            starts = [*(old for old in starts if old["step"] < start["step"]), dict(start)]
+        has_tokenizer = (self.path / TOKENIZER_FILE).exists() and not self.exists()
+        if has_tokenizer and load_tokenizer(self.path) != tokenizer:
+            raise UserError(f"{self.path} holds another tokenizer. Choose another --out.")
+        record = RunRecord(
+            id=uuid.uuid4().hex,
+            tokenizer=tokenizer.fingerprint,
+            parent=parent,
+            corpus=corpus,
+            request=request,
+        )
         tokenizer.save(self.path)
-        record = {"format_version": FORMAT_VERSION, **config.model_dump(), "corpus": corpus}
-        record |= {"starts": starts, "request": request and request._asdict()}
-        write_json(self.path / "config.json", record)
+        self._write(config, record)
 
-    def request(self) -> Request | None:
-        """Runs of releases 0.1 and 0.2 have none."""
-        found = read_versioned(self.path / "config.json", FORMAT_VERSION).get("request")
-        return Request(found.get("preset"), tuple(found.get("keys", ()))) if found else None
+    def go_on(self, config: Config, corpus: Corpus, request: Request, start: Start) -> None:
+        """Records the command that trains it from a step on."""
+        record = self.record()
+        starts = [*(old for old in record.starts if old["step"] < start["step"]), start]
+        changes: dict[str, Any] = {"corpus": corpus, "starts": starts, "request": request}
+        if record.id is None:
+            changes |= {"id": uuid.uuid4().hex, "tokenizer": self.tokenizer().fingerprint}
+            changes |= {"id_since": start["step"], "has_saved": start["step"] > 0}
+        self._write(config, record.model_copy(update=changes))
 
-    def starts(self) -> list[dict[str, Any]]:
-        return list(read_versioned(self.path / "config.json", FORMAT_VERSION).get("starts", []))
+    def mark_saved(self) -> None:
+        if not (record := self.record()).has_saved:
+            self._write(self.config(), record.model_copy(update={"has_saved": True}))
 
-    def read(self) -> tuple[Config, dict[str, Any]]:
-        """The settings, and what identifies the corpus."""
-        path = self.path / "config.json"
-        record = read_versioned(path, FORMAT_VERSION)
-        sections = {name: record.get(name, {}) for name in Config.model_fields}
-        return Config().changed(dotted(sections), str(path)), record.get("corpus", {})
+    def _write(self, config: Config, record: RunRecord) -> None:
+        request = {"request": record.request and record.request._asdict()}
+        first = {"format_version": FORMAT_VERSION, "id": record.id}
+        write_json(self.settings, first | config.model_dump() | record.model_dump() | request)
+
+    def record(self) -> RunRecord:
+        return read_record(self.settings, RunRecord, FORMAT_VERSION)
+
+    def config(self, sections: Iterable[str] = Config.model_fields) -> Config:
+        self.record()  # which refuses a later format
+        stored = read_json(self.settings)
+        return Config().changed(
+            dotted({n: stored.get(n, {}) for n in sections}), str(self.settings)
+        )
+
+    def tokenizer(self) -> Tokenizer:
+        tokenizer, known = load_tokenizer(self.path), self.record().tokenizer
+        if known and tokenizer.fingerprint != known:
+            raise UserError(
+                f"{self.path / TOKENIZER_FILE} is not the tokenizer that {self.settings} names. "
+                "Put the run's own back; its token store has a copy."
+            )
+        return tokenizer
+
+    def identity_at(self, step: int) -> Identity:
+        record, model = self.record(), self.config().model
+        tokenizer = record.tokenizer or self.tokenizer().fingerprint
+        return Identity(run=record.id or "", step=step, model=model, tokenizer=tokenizer)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / str(step)
 
+    def checkpoints(self) -> Checkpoints:
+        record, config = (
+            cache(self.record),
+            cache(partial(self.config, ["model", "train", "checkpoint"])),
+        )
+
+        def check(step: int, manifest: Manifest) -> None:
+            identity.check_identity(self.checkpoint(step), manifest, record(), config())
+
+        return Checkpoints(self.path / "checkpoints", check)
+
     def steps(self) -> list[int]:
-        folder = self.path / "checkpoints"
-        names = os.listdir(folder) if folder.is_dir() else []
-        return sorted(int(name) for name in names if name.isdecimal())
+        """Of its own checkpoints."""
+        return self.checkpoints().own()
 
-    def load_newest(self, groups: Sequence[str]) -> tuple[int, dict[str, Arrays]]:
-        """The newest intact checkpoint. It takes no lock, so a run in progress may prune one."""
-        tried: set[int] = set()
-        while untried := set(self.steps()) - tried:
-            tried.add(step := max(untried))
-            try:
-                return step, load_checkpoint(self.checkpoint(step), groups)
-            except DamagedCheckpoint as error:
-                if self.checkpoint(step).exists():
-                    log.warning("%s Passing over it.", error)
-        if tried:
-            raise UserError(f"{self.path} has no intact checkpoint. Restore one from a backup.")
-        raise UserError(f"{self.path} has no checkpoint yet.")
+    def last_logged(self) -> int:
+        return max((row["step"] for row in read_metrics(self.metrics, quiet=True)), default=0)
 
-    def load_parameters(self, step: int | None = None) -> tuple[int, Arrays]:
+    def load_newest(
+        self, groups: Sequence[str] = WHOLE_STATE, placement: Placement | None = None
+    ) -> tuple[int, Loaded]:
+        return self.checkpoints().load_newest(groups, placement)
+
+    def load_parameters(
+        self, step: int | None = None, placement: Placement | None = None
+    ) -> tuple[int, dict[str, Any]]:
         """By default the newest checkpoint's, or after early stopping, the best one's."""
+        checkpoints = self.checkpoints()
         if step is not None:
-            return step, load_checkpoint(self.checkpoint(step), ["parameters"])["parameters"]
+            return step, checkpoints.load(step, ["parameters"], placement)["parameters"]
+        for newest in checkpoints.listed()[-1:]:
+            self._refuse_another_model(newest)
         best = self.best()
         if best and best.stopped_at == self.steps()[-1]:
             try:
-                return self.load_parameters(best.step)
-            except DamagedCheckpoint as error:
+                return self.load_parameters(best.step, placement)
+            except UnusableCheckpoint as error:
                 log.warning("%s Passing over it.", error)
-        newest, groups = self.load_newest(["parameters"])
+        newest, groups = checkpoints.load_newest(["parameters"], placement)
         return newest, groups["parameters"]
 
-    def best(self) -> Best | None:
-        path = self.path / "best.json"
-        if not path.exists():
-            return None
-        record = read_versioned(path, FORMAT_VERSION)
+    def _refuse_another_model(self, newest: int) -> None:
+        """It is then unclear which model the folder stands for."""
         try:
-            best = Best(record["step"], record["val_loss"], record["stopped_at"])
-        except KeyError as error:
-            raise UserError(f"{path} is damaged: it has no {error}. Delete it.") from None
+            self.checkpoints().manifest(newest)
+        except AnotherModel as error:
+            own = "".join(f", or name {self.checkpoint(step)}" for step in self.steps()[-1:])
+            raise UserError(f"{error} Move it away{own}.") from None
+        except UnusableCheckpoint:
+            return
+
+    def best(self) -> Best | None:
+        if not (path := self.path / "best.json").exists():
+            return None
+        best = read_record(path, Best, FORMAT_VERSION)
         return best if best.step in self.steps() else None
 
-    def mark_best(self, best: Best, keep: int) -> None:
-        write_json(self.path / "best.json", {"format_version": FORMAT_VERSION, **asdict(best)})
-        self.prune(keep)
-
-    def set_aside_after(self, step: int) -> None:
-        """Renames later, damaged checkpoints, so that their steps can be saved again."""
-        for later in self.steps():
-            if later > step:
-                folder = self.checkpoint(later)
-                folder.rename(folder.with_name(f"{later}.damaged-{uuid.uuid4().hex[:6]}"))
-
-    def save(self, step: int, groups: Mapping[str, Arrays], keep: int) -> None:
-        save_checkpoint(self.checkpoint(step), groups)
-        self.prune(keep)
-
-    def prune(self, keep: int) -> None:
-        """Keeps the newest few and the best."""
-        best = self.best()
-        for old in self.steps()[:-keep]:
-            if not best or old != best.step:  # Renamed first, so that no reader sees half of one.
-                hidden = f".{old}.unfinished-{uuid.uuid4().hex[:6]}"
-                self.checkpoint(old).rename(self.checkpoint(old).with_name(hidden))
-        for leftover in (self.path / "checkpoints").glob(".*.unfinished*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+    def mark_best(self, best: Best) -> None:
+        write_json(self.path / "best.json", {"format_version": FORMAT_VERSION, **best.model_dump()})

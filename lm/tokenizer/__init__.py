@@ -1,1 +1,1 @@
-"""Text to token ids and back. Every kind of tokenizer is a vocabulary that tiktoken runs."""
+"""Text to token ids and back. `base.py` says what a tokenizer does, and `bpe.py` is ours."""

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from lm import hub
 from lm.errors import UserError
-from lm.tokenizer.core import FILE_NAME, Tokenizer, byte_tokenizer, with_end_of_text
+from lm.network import hub
+from lm.tokenizer.base import FILE_NAME, Tokenizer
+from lm.tokenizer.bpe import byte_tokenizer, load_tokenizer, with_end_of_text
 from lm.tokenizer.huggingface import GPT2_PATTERN, read_huggingface_tokenizer, unspell
+from lm.tokenizer.metadata import SIDE_FILES
 
 SMALLEST_BPE = 257
 LARGEST_BPE = 1_000_000
@@ -19,12 +21,10 @@ def named_tokenizer(name: str) -> Tokenizer:
     if name == "bytes":
         return byte_tokenizer()
     folder = Path(name).expanduser()
-    for holder in (
-        folder,
-        *([folder.parent.parent] if folder.parent.name == "checkpoints" else []),
-    ):
+    run = folder.parent.parent if folder.parent.name == "checkpoints" else folder
+    for holder in (folder, run):
         if (holder / FILE_NAME).exists():
-            return Tokenizer.load(holder)
+            return load_tokenizer(holder)
     if any((folder / file).exists() for file in ("tokenizer.json", "vocab.json", "config.json")):
         return read_huggingface_tokenizer(folder)
     try:
@@ -42,19 +42,16 @@ def names_gpt2(name: str) -> bool:
 
 def is_gpt2(tokenizer: Tokenizer) -> bool:
     """A BPE of that size that was trained on other text would number its tokens otherwise."""
-    return tokenizer.vocab_size == GPT2_VOCAB_SIZE and tokenizer.tokens[15_496] == b"Hello"
+    return tokenizer.vocab_size == GPT2_VOCAB_SIZE and tokenizer.piece(15_496) == b"Hello"
 
 
 def hub_tokenizer(name: str) -> Tokenizer:
-    two_files = ["vocab.json", "merges.txt"]
     if name in GPT2_FAMILY:  # Their files are known, so nothing more is fetched or checked.
-        return read_huggingface_tokenizer(hub.model_files(name, two_files), check_merges=False)
-    folder = hub.model_files(name, ["config.json"])
-    hub.fetch_if_there(name, "tokenizer_config.json")
-    if not hub.fetch_if_there(name, "tokenizer.json"):
-        for other in (*two_files, "added_tokens.json", "tokenizer.model"):
-            hub.fetch_if_there(name, other)
-    return read_huggingface_tokenizer(folder)
+        folder = hub.model_files(name, ["merges.txt"], ["vocab.json"])
+        return read_huggingface_tokenizer(folder, check_merges=False)
+    vocabularies = ["tokenizer.json", "merges.txt", "tokenizer.model"]
+    others = ["vocab.json", *SIDE_FILES]
+    return read_huggingface_tokenizer(hub.model_files(name, vocabularies, others))
 
 
 def train_bpe(texts: Iterable[str], size: int) -> Tokenizer:

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from lm.files import write_json
-from lm.tokenizer.core import Tokenizer
+from lm.files import write_json, write_text
+from lm.tokenizer.bpe import BpeTokenizer
 from lm.tokenizer.huggingface import GPT2_PATTERN, STEPS, spell
+from lm.tokenizer.metadata import TEMPLATE_FILE
 
 
-def write_huggingface_tokenizer(tokenizer: Tokenizer, folder: Path, context: int) -> None:
+def write_huggingface_tokenizer(tokenizer: BpeTokenizer, folder: Path, context: int) -> None:
     is_char = tokenizer.kind == "char"
     spellings = [
         token.decode() if is_char or i in tokenizer.special else spell(token)
@@ -25,7 +26,8 @@ def write_huggingface_tokenizer(tokenizer: Tokenizer, folder: Path, context: int
     record = {
         "version": "1.0",
         "added_tokens": [
-            {"id": i, "content": spellings[i], "special": True} | unchanged
+            {"id": i, "content": spellings[i], "special": i not in tokenizer.metadata.not_special}
+            | unchanged
             for i in sorted({tokenizer.end_of_text, *tokenizer.added})
         ],
         "normalizer": tokenizer.normalizer and {"type": tokenizer.normalizer},
@@ -42,18 +44,24 @@ def write_huggingface_tokenizer(tokenizer: Tokenizer, folder: Path, context: int
         },
     }
     write_json(folder / "tokenizer.json", record)
-    end = spellings[tokenizer.end_of_text]
     settings = {
         # Without this class, AutoTokenizer would replace our splitting with the model type's own.
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": spellings[tokenizer.prefix[0]] if tokenizer.prefix else end,
-        "eos_token": end,
-        "pad_token": end,
+        **{name: spellings[i] for name, i in named_tokens(tokenizer).items()},
         "model_max_length": context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
     write_json(folder / "tokenizer_config.json", settings)
+    if tokenizer.chat_template:
+        write_text(folder / TEMPLATE_FILE, tokenizer.chat_template)
+
+
+def named_tokens(tokenizer: BpeTokenizer) -> dict[str, int]:
+    """An import keeps its own names, which its chat template may read."""
+    end = tokenizer.end_of_text
+    named = tokenizer.metadata.named or {"bos_token": (*tokenizer.prefix, end)[0]}
+    return {"eos_token": end, "pad_token": end, **named}
 
 
 def _template(prefix: tuple[int, ...], spellings: list[str]) -> dict[str, Any]:

@@ -2,23 +2,27 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 from lm.errors import UserError
 from lm.files import read_json
-from lm.tokenizer.core import (
-    END_OF_TEXT,
-    Normalizer,
-    Tokenizer,
-    byte_tokenizer,
-    character_tokenizer,
+from lm.tokenizer.base import END_OF_TEXT, SEPARATORS
+from lm.tokenizer.bpe import BpeTokenizer, Normalizer, byte_tokenizer, character_tokenizer
+from lm.tokenizer.metadata import (
+    declared_ends,
+    family,
+    read_metadata,
+    read_settings,
+    read_table,
+    spelling_of,
 )
 
 # How text is split into words before merging. tiktoken takes one expression, where Hugging Face
 # takes a list of steps, so each supported list is paired with the expression that equals it.
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
-_DIGITS_APART = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?=\p{N})|\s+(?!\S)|\s+"
+DIGITS_APART = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?=\p{N})|\s+(?!\S)|\s+"
 QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -28,19 +32,23 @@ _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True
 _SPLIT = {"type": "Split", "behavior": "Isolated", "invert": False}
 STEPS: dict[str, list[dict[str, Any]]] = {
     GPT2_PATTERN: [_BYTE_LEVEL],
-    _DIGITS_APART: [{"type": "Digits", "individual_digits": True}, _BYTE_LEVEL],
+    DIGITS_APART: [{"type": "Digits", "individual_digits": True}, _BYTE_LEVEL],
     **{
         pattern: [_SPLIT | {"pattern": {"Regex": pattern}}, _BYTE_LEVEL | {"use_regex": False}]
         for pattern in (QWEN_PATTERN, LLAMA_PATTERN)
     },
 }
-_SEPARATORS = (END_OF_TEXT, "<|end_of_text|>")
+_LARGEST_GAP = 65_536  # of ids with no token
 
 # Vocabulary files spell each byte as a visible character: itself if it is one, else U+0100 and up.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 _SPELLING = {b: b for b in _VISIBLE} | {b: 256 + n for n, b in enumerate(_HIDDEN)}
 _UNSPELLING = {spelled: byte for byte, spelled in _SPELLING.items()}
+
+
+class NoTokenizer(UserError):
+    """A folder that has no tokenizer's files at all."""
 
 
 def spell(token: bytes) -> str:
@@ -51,7 +59,7 @@ def unspell(spelling: str) -> bytes:
     return spelling.translate(_UNSPELLING).encode("latin-1")
 
 
-def read_huggingface_tokenizer(folder: Path, *, check_merges: bool = True) -> Tokenizer:
+def read_huggingface_tokenizer(folder: Path, *, check_merges: bool = True) -> BpeTokenizer:
     """From `tokenizer.json`, or else from GPT-2's `vocab.json` and `merges.txt`."""
     path = folder / "tokenizer.json"
     try:
@@ -59,7 +67,19 @@ def read_huggingface_tokenizer(folder: Path, *, check_merges: bool = True) -> To
         tokenizer = _from_record(record, path)
         if check_merges and not record["model"].get("ignore_merges"):
             _check_merges(record["model"], folder)
-        return tokenizer
+        added = record.get("added_tokens", [])
+        ids = record["model"]["vocab"] | {token["content"]: token["id"] for token in added}
+        not_special = {token["content"] for token in added if not token.get("special")}
+        metadata = read_metadata(folder, ids, not_special)
+        for token in added:  # Only a chat template can write end-of-text, so its flags may be idle.
+            is_used = token["id"] != tokenizer.end_of_text or metadata.chat_template
+            for key in ("lstrip", "rstrip", "single_word"):
+                if is_used and token.get(key):
+                    raise UserError(
+                        f"In {folder}, the added token {token['content']!r} sets {key}, which lm "
+                        "does not implement."
+                    )
+        return replace(tokenizer, metadata=metadata)
     except (AttributeError, LookupError, TypeError, UnicodeError) as error:
         raise UserError(f"The tokenizer in {folder} is damaged ({error!r:.80}).") from None
 
@@ -86,33 +106,51 @@ def _from_two_files(folder: Path) -> dict[str, Any]:
     if (folder / "tokenizer.model").exists():
         raise UserError(f"{folder} has a SentencePiece tokenizer. lm reads only byte-level BPEs.")
     if not (folder / "vocab.json").exists() or not (folder / "merges.txt").exists():
-        raise UserError(f"{folder} has no tokenizer.json, and no vocab.json with merges.txt.")
-    kind = _settings(folder).get("tokenizer_class") or "GPT2"
-    if not kind.startswith("GPT2"):  # These files do not say how text is split.
-        raise UserError(f"{folder} has a {kind}, which lm reads only from a tokenizer.json.")
+        raise NoTokenizer(f"{folder} has no tokenizer.json, and no vocab.json with merges.txt.")
+    kind = family(folder)  # These files do not say how text is split.
+    is_qwen = kind.startswith("qwen")
+    if (named := read_settings(folder).get("tokenizer_class")) and not (is_qwen or "gpt2" in kind):
+        raise UserError(f"{folder} has a {named}, which lm reads only from a tokenizer.json.")
     lines = (folder / "merges.txt").read_text("utf-8-sig").splitlines()
     merges = [line for line in lines if line and not line.startswith("#version")]
-    model = {"vocab": read_json(folder / "vocab.json"), "merges": merges}
-    extra = (
-        read_json(folder / "added_tokens.json") if (folder / "added_tokens.json").exists() else {}
-    )
-    added = [{"content": content, "id": i} for content, i in extra.items()]
-    return {"model": model, "pre_tokenizer": _BYTE_LEVEL, "added_tokens": added}
+    vocabulary = read_json(folder / "vocab.json")
+
+    described = read_settings(folder).get("added_tokens_decoder") or {}
+    added = {
+        s: {"content": s, "id": i} for s, i in read_table(folder / "added_tokens.json").items()
+    }
+    for i, token in described.items():
+        if (s := token["content"]) in added:  # Its flags for white space have never been applied.
+            added[s]["special"] = token.get("special")
+        elif is_qwen or (s not in vocabulary and END_OF_TEXT not in vocabulary | added):
+            added[s] = token | {"id": int(i)}
+    steps = STEPS[QWEN_PATTERN if is_qwen else GPT2_PATTERN]
+    return {
+        "model": {"vocab": vocabulary, "merges": merges},
+        "normalizer": {"type": "NFC"} if is_qwen else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "added_tokens": list(added.values()),
+    }
 
 
-def _settings(folder: Path) -> Mapping[str, Any]:
-    path = folder / "tokenizer_config.json"
-    return read_json(path) if path.exists() else {}  # type: ignore[no-any-return]
+def _fill_gaps(vocabulary: Mapping[str, int], folder: Path) -> dict[str, int]:
+    """A placeholder for each id that has no token. No text gives one."""
+    ids = set(vocabulary.values())
+    if len(ids) < len(vocabulary):
+        raise UserError(f"The tokenizer in {folder} gives one id to two tokens.")
+    if not ids or min(ids) < 0 or max(ids) > len(ids) + _LARGEST_GAP:
+        raise UserError(f"The ids in {folder} are missing, negative, or far apart.")
+    return {f"<|unused id {i}|>": i for i in range(max(ids)) if i not in ids}
 
 
-def _from_record(record: Mapping[str, Any], path: Path) -> Tokenizer:
+def _from_record(record: Mapping[str, Any], path: Path) -> BpeTokenizer:
     def refuse(what: str, value: object) -> UserError:
         return UserError(
             f"{path} has {what} = {json.dumps(value):.200}. lm reads only byte-level BPEs that "
             "split text as GPT-2's, SmolLM's, Llama 3's or Qwen's do."
         )
 
-    model, settings = record["model"], _settings(path.parent)
+    model, settings = record["model"], read_settings(path.parent)
     if model.get("byte_fallback"):
         raise refuse("a SentencePiece model, with byte_fallback", True)
     if model.get("type", "BPE") != "BPE":
@@ -120,14 +158,11 @@ def _from_record(record: Mapping[str, Any], path: Path) -> Tokenizer:
     for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(key):
             raise refuse(f"model.{key}", model[key])
-    for token in record.get("added_tokens", []):
-        if any(token.get(key) for key in ("lstrip", "rstrip", "single_word")):
-            raise refuse("an added token", token)
     added = {token["content"]: token["id"] for token in record.get("added_tokens", [])}
     vocabulary = model["vocab"] | added
+    unused = _fill_gaps(vocabulary, path.parent)
+    vocabulary |= unused
     spellings = sorted(vocabulary, key=vocabulary.__getitem__)
-    if [vocabulary[spelling] for spelling in spellings] != list(range(len(spellings))):
-        raise UserError(f"The ids in {path.parent} have gaps, which lm does not support.")
 
     normalizers = [step["type"] for step in _flat(record.get("normalizer"), "normalizers")]
     if len(normalizers) > 1 or not set(normalizers) <= set(get_args(Normalizer)):
@@ -136,9 +171,13 @@ def _from_record(record: Mapping[str, Any], path: Path) -> Tokenizer:
     prefix = _prefix(record.get("post_processor"))
     if prefix is None:
         raise refuse("post_processor", record["post_processor"])
-    for key in ("add_prefix_space", "add_eos_token", *([] if prefix else ["add_bos_token"])):
+    # Beside a tokenizer.json, Transformers passes over add_bos_token and add_eos_token.
+    for key in ("add_prefix_space", *([] if path.exists() else ["add_eos_token"])):
         if settings.get(key):
-            raise refuse(f"a tokenizer_config.json beside it with {key}", True)
+            beside = path.with_name("tokenizer_config.json")
+            raise UserError(f"{beside} sets {key}, which lm does not implement.")
+    if settings.get("add_bos_token") and not path.exists():
+        prefix = (vocabulary[spelling_of(settings.get("bos_token")) or END_OF_TEXT],)
     if not (steps or model["merges"] or normalizers or prefix):
         characters = character_tokenizer(spellings[:-1])
         if characters.tokens == tuple(spelling.encode() for spelling in spellings):
@@ -151,15 +190,15 @@ def _from_record(record: Mapping[str, Any], path: Path) -> Tokenizer:
     order = [vocabulary[spelling] for spelling in merged]
     if order != sorted(order):
         raise UserError(f"The ids in {path.parent} do not follow its merges, which tiktoken needs.")
-    end = _end_of_text(vocabulary, settings, path.parent)
+    end = _end_of_text(vocabulary, added, path.parent)
     whole_words = model.get("ignore_merges")
-    special = {end, *added} | {
+    special = {end, *added, *unused} | {
         s for s in vocabulary if len(s) > 1 and not (whole_words or s in merged)
     }
     tokens = tuple(s.encode() if s in special else unspell(s) for s in spellings)
     if tokens == byte_tokenizer().tokens and not (normalizers or prefix):
         return byte_tokenizer()
-    return Tokenizer(
+    return BpeTokenizer(
         "bpe",
         pattern,
         tokens,
@@ -194,10 +233,13 @@ def _prefix(post_processor: Mapping[str, Any] | None) -> tuple[int, ...] | None:
     return tuple(prefix)
 
 
-def _end_of_text(vocabulary: Mapping[str, int], settings: Mapping[str, Any], folder: Path) -> str:
+def _end_of_text(vocabulary: Mapping[str, int], added: Mapping[str, int], folder: Path) -> str:
     """What separates documents. A chat model's `eos_token` only ends a turn, so it comes last."""
-    named = settings.get("eos_token")
-    for spelling in (*_SEPARATORS, named["content"] if isinstance(named, dict) else named):
+    for spelling in (*SEPARATORS, spelling_of(read_settings(folder).get("eos_token"))):
         if spelling in vocabulary:
             return str(spelling)
+    spellings = {i: spelling for spelling, i in added.items()}
+    for end in declared_ends(folder, len(vocabulary)):
+        if end in spellings:
+            return spellings[end]
     raise UserError(f"The tokenizer in {folder} has no end-of-text token, and names no eos_token.")

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from itertools import accumulate
 
-from lm.tokenizer.core import Tokenizer
+from lm.tokenizer.base import Tokenizer
 
 _SIGNS = {" ": "␣", "\n": "↵", "\t": "⇥"}
 
@@ -16,7 +16,7 @@ def label(token: bytes) -> str:
 
 def labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     """Of a text's tokens. Each that holds a part of a character shows it whole, as in `日 1/2`."""
-    pieces = [tokenizer.tokens[i] for i in ids]
+    pieces = [tokenizer.piece(i) for i in ids]
     owners = [n for n, piece in enumerate(pieces) for _ in piece]  # of each byte
     text = b"".join(pieces).decode("utf-8", "surrogateescape")
     sizes = [len(character.encode("utf-8", "surrogateescape")) for character in text]

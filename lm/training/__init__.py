@@ -1,3 +1,1 @@
-"""Pretraining. `step.py` has the mathematics, `loop.py` what happens around it, and
-`layout.py` how it is fitted to the devices.
-"""
+"""Training. Read `loop.py`, `step.py` and `optimizer.py`; the folders serve those three."""

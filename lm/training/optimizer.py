@@ -1,35 +1,39 @@
-"""AdamW or Muon, and the learning-rate schedule."""
+"""From gradients to updates: AdamW or Muon, and the learning-rate schedule."""
 
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from lm.config import OptimizerConfig
+from lm.config.schema import OptimizerConfig
 from lm.model.parameters import FLOAT32, Parameters
-from lm.training.sharing import UNSHARED, Sharing
+from lm.training.parallel.collectives import ONE_DEVICE, Collectives
 
 
 def build_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """The share of the peak rates to use after a number of steps: warm-up, then cosine or WSD."""
+    """The share of the peak rates to use after a number of steps.
+
+    It rises while the optimizer's averages are young. At the end it falls, by a cosine or after a
+    plateau (warmup-stable-decay), so that the weights settle into the minimum that they circled.
+    """
     warmup = min(config.warmup_steps, steps - 1)
     rest = steps - warmup
     if config.schedule == "cosine":
         main = optax.cosine_decay_schedule(1.0, rest, config.final_fraction)
-    else:
-        decay = round(config.decay_fraction * rest)
+    elif decay := min(rest, config.decay_steps or round(config.decay_fraction * rest)):
         main = optax.linear_schedule(1.0, config.final_fraction, decay, rest - decay)
-    rising = optax.linear_schedule(1 / (warmup + 1), 1.0, warmup)
+    else:
+        main = optax.constant_schedule(1.0)
+    # Given no steps, Optax would log that, and so set up the logging of the program that called us.
+    rising = optax.linear_schedule(1 / (warmup + 1), 1.0, max(1, warmup))
     return optax.join_schedules([rising, main], [warmup])
 
 
 def build_optimizer(
-    config: OptimizerConfig, sharing: Sharing = UNSHARED, dtype: jnp.dtype = FLOAT32
+    config: OptimizerConfig, collectives: Collectives = ONE_DEVICE, dtype: jnp.dtype = FLOAT32
 ) -> optax.GradientTransformation:
     """Updates at the peak rates. The step scales them, so the schedule has no state to restore.
 
@@ -37,17 +41,18 @@ def build_optimizer(
     """
 
     def adam(rate: float, decay: float = 0.0) -> optax.GradientTransformation:
+        """Each weight moves by its mean gradient, divided by its root mean square gradient."""
         return optax.adamw(rate, config.beta1, config.beta2, config.epsilon, weight_decay=decay)
 
     def orthogonalise_all(updates: Parameters, _: object) -> Parameters:
         ours = {name: u for name, u in updates.items() if not isinstance(u, optax.MaskedNode)}
         function = jax.vmap(partial(orthogonalise, steps=config.muon_steps))
-        done = sharing.map_matrices(function, optax.tree.cast(ours, dtype))
+        done = collectives.map_matrices(function, optax.tree.cast(ours, dtype))
         return updates | optax.tree.cast(done, FLOAT32)  # type: ignore[no-any-return]
 
     matrices = adam(config.learning_rate, config.weight_decay)
     if config.name == "muon":
-        # In two steps, unlike Optax's: momentum can be kept in parts, but the rest needs a whole.
+        # In two steps, unlike Optax's: momentum can be sharded, but the rest needs whole matrices.
         matrices = optax.chain(
             optax.trace(config.muon_momentum, nesterov=True),
             optax.stateless(orthogonalise_all),
@@ -80,7 +85,7 @@ def orthogonalise(
             bound = jnp.linalg.norm(square.astype(FLOAT32)) + 1e-8
             x, square = (x / jnp.sqrt(bound)).astype(dtype), (square / bound).astype(dtype)
         second, fourth = square.astype(FLOAT32), (square @ square).astype(FLOAT32)
-        # One product with x, and no sum after it, is a quarter faster on a CPU.
+        # One matmul with x, and no sum after it, is a quarter faster on a CPU.
         x = (3.4445 * identity - 4.775 * second + 2.0315 * fourth).astype(dtype) @ x
     # An update that widens its input needs more length to move each output as far.
     return x.T if inputs > outputs else x * math.sqrt(outputs / inputs)
@@ -95,19 +100,3 @@ def _groups(parameters: Parameters) -> dict[str, str]:
         return "vectors" if name.endswith((".scale", ".bias")) else "others"
 
     return {name: group(name) for name in parameters}
-
-
-def named_state(state: optax.OptState) -> dict[str, Any]:
-    """The state as `mu.NAME`, `nu.NAME` and `count`, so checkpoints outlive Optax's own layout."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
-
-
-def map_state(function: Callable[[str, Any], Any], state: optax.OptState) -> optax.OptState:
-    """Applies `function(name, leaf)`, with the names of `named_state`."""
-    return jax.tree.map_with_path(lambda path, leaf: function(_name(path), leaf), state)
-
-
-def _name(path: tuple[Any, ...]) -> str:
-    """Every group's count is the same, so one name serves them all."""
-    *_, field, last = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-    return "count" if last == "count" else f"{'mu' if field == 'trace' else field}.{last}"

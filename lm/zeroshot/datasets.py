@@ -2,17 +2,18 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lm import hub
-from lm.data.tables import FORMATS, read_rows, table_format
+from lm.data.readers.tables import FORMATS, read_rows, table_format
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest, replacing
-from lm.zeroshot.task import Case, Options, Split, Task
+from lm.network import hub
+from lm.zeroshot.task import Case, Split, Task, TaskOptions
 
 DEMO_FOLDER = Path(__file__).parent / "demo"
 _OFFLINE_ADVICE = "Give local files with --data-dir DIR, or try the shipped examples with --demo."
@@ -24,13 +25,13 @@ class Benchmark:
 
     task: Task[Any, Any]
     cases: Sequence[Case[Any]]
-    options: Options
+    options: TaskOptions
     protocol: dict[str, Any]
 
 
 def load_benchmarks(
     tasks: Sequence[Task[Any, Any]],
-    options: Options,
+    options: TaskOptions,
     data_dir: Path | None,
     limit: int | None,
     encoding: str | None = None,
@@ -46,7 +47,7 @@ def choose_rows(total: int, limit: int | None, seed: int) -> list[int]:
     return sorted(np.random.default_rng(seed).permutation(total)[:limit].tolist())
 
 
-def _shot_count(task: Task[Any, Any], options: Options) -> int:
+def _shot_count(task: Task[Any, Any], options: TaskOptions) -> int:
     if task.shot_data is None:
         return 0
     return task.default_shots if options.shots is None else options.shots
@@ -54,7 +55,7 @@ def _shot_count(task: Task[Any, Any], options: Options) -> int:
 
 def _load(
     task: Task[Any, Any],
-    options: Options,
+    options: TaskOptions,
     data_dir: Path | None,
     limit: int | None,
     encoding: str | None,
@@ -100,7 +101,7 @@ def _local_files(split: Split, data_dir: Path) -> list[Path]:
     return sorted(p for p in paths if p.name.lower().startswith(f"{split.name}{table_format(p)}"))
 
 
-def _require_files(tasks: Sequence[Task[Any, Any]], options: Options, data_dir: Path) -> None:
+def _require_files(tasks: Sequence[Task[Any, Any]], options: TaskOptions, data_dir: Path) -> None:
     if not data_dir.is_dir():
         raise UserError(f"The data folder {data_dir} does not exist.")
     missing = [
@@ -135,12 +136,13 @@ def _fetch(split: Split) -> Path:
     """Streams one split into the cache, so that a data set's other splits are never downloaded."""
     key = digest([split.hub_id, split.hub_config])[:12]
     path = cache_folder("benchmarks") / f"{split.folder}-{key}" / f"{split.name}.jsonl"
-    if path.exists():
-        return path
+    with suppress(OSError, ValueError), path.open("rb") as lines:  # A bad entry is made again.
+        if sum(isinstance(json.loads(line), dict) for line in lines):
+            return path
     rows = hub.stream_dataset(split.hub_id, split.hub_config, split.name, _OFFLINE_ADVICE)
     log.info("Downloading the %s split of %s", split.name, split.hub_id)
     with (
-        hub.dataset_errors(split.hub_id, _OFFLINE_ADVICE),
+        hub.reading(f"the data set {split.hub_id}", _OFFLINE_ADVICE),
         replacing(path) as temporary,
         temporary.open("w", encoding="utf-8") as file,
     ):

@@ -2,53 +2,94 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from lm.errors import UserError
 from lm.files import read_json, replacing, write_json
-from lm.zeroshot.journal import Journal
+from lm.records import check_version, numbered_lines, read_line, validated
+from lm.zeroshot.cache import ResponseCache
 from lm.zeroshot.results import FORMAT_VERSION, Result
+from lm.zeroshot.stored import CurvePoint, StoredPrediction, StoredResult
 from lm.zeroshot.task import Prediction
 
-REPORTS = ("results.csv", "figure.png", "figure.svg", "report.html")
+# Each with something that ours has near its start.
+REPORTS = {
+    "results.csv": b"model,task,kind,",
+    "figure.png": b"Matplotlib",
+    "figure.svg": b"<svg xmlns:xlink=",
+    "report.html": b"<title>Zero-shot results",
+}
 
 
 class ResultsFolder:
     def __init__(self, path: Path):
         self.path = path
         self._results = path / "results.json"
+        self._curves = path / "curves.json"
         if path.is_file():
             raise UserError(f"{path} is a file. Choose a folder for --out.")
-        if self._results.exists():
-            self.read()  # Someone else's files must not be written over.
-        elif found := [name for name in REPORTS if (path / name).exists()]:
-            raise UserError(f"{path / found[0]} is not from lm. Choose another --out.")
 
-    def journal(self, fingerprint: str) -> Journal:
-        return Journal(self.path / "answers" / f"{fingerprint[:16]}.jsonl")
+    def check_writable(self) -> None:
+        path, is_ours = self.path, self._results.exists() and bool(self.read())
+        for name, mark in REPORTS.items():  # Someone else's files must not be written over.
+            if (path / name).exists() and not (is_ours and _starts_with(path / name, mark)):
+                raise UserError(
+                    f"{path / name} is not from lm zeroshot. Move it, or choose another --out."
+                )
+        # An evaluation that was stopped before its first result has left answers.
+        if (path / "predictions").exists() and not is_ours and not self._has_answers():
+            raise UserError(f"{path / 'predictions'} is not from lm. Choose another --out.")
 
-    def write(self, results: Sequence[Result], predictions: Sequence[Prediction]) -> None:
-        """Saves all results so far, and the predictions behind the last of them."""
+    def responses(self, fingerprint: str) -> ResponseCache:
+        return ResponseCache(self.path / "answers" / f"{fingerprint[:16]}.jsonl")
+
+    def write(
+        self, results: Sequence[Result], newest: Result, predictions: Sequence[Prediction]
+    ) -> None:
+        """Saves all results so far, and the predictions behind the newest of them."""
         with (
-            replacing(self._predictions(results[-1])) as temporary,
+            replacing(self._predictions(newest)) as temporary,
             temporary.open("w", encoding="utf-8") as file,
         ):
             file.writelines(json.dumps(prediction) + "\n" for prediction in predictions)
+        if "checkpoint" in newest:
+            points = {(r["model"], r["task"]): r for r in [*self.read_curves(), newest]}
+            write_json(self._curves, [point | {"versus": {}} for point in points.values()])
         for name in REPORTS:  # They describe earlier results.
             (self.path / name).unlink(missing_ok=True)
         write_json(self._results, results)
 
     def read(self) -> list[Result]:
-        results: list[Result] = read_json(self._results)
-        with suppress(KeyError, TypeError):
-            if results and all(result["format_version"] <= FORMAT_VERSION for result in results):
-                return results
-        raise UserError(f"{self._results} is not from this release of lm. Choose another --out.")
+        return _read_results(self._results, list[StoredResult])
+
+    def read_curves(self) -> list[Result]:
+        """Of every checkpoint scored here. A run prunes its own, so they cannot be scored again."""
+        return _read_results(self._curves, list[CurvePoint]) if self._curves.exists() else []
 
     def read_predictions(self, result: Result) -> list[Prediction]:
-        with self._predictions(result).open(encoding="utf-8") as file:
-            return [json.loads(line) for line in file]
+        path, predictions = self._predictions(result), []
+        for number, line in numbered_lines(path):
+            read_line(line, StoredPrediction, path, number)
+            predictions.append(json.loads(line))
+        return predictions
+
+    def _has_answers(self) -> bool:
+        return any(self.path.glob(f"answers/{'[0-9a-f]' * 16}.jsonl"))
 
     def _predictions(self, result: Result) -> Path:
         return self.path / "predictions" / str(result["model"]) / f"{result['task']}.jsonl"
+
+
+def _read_results(path: Path, kind: type[object]) -> list[Result]:
+    results: list[Result] = read_json(path)
+    if not (isinstance(results, list) and results):
+        raise UserError(f"{path} is not from lm. Choose another --out.")
+    for result in results:
+        check_version(result, FORMAT_VERSION, path)
+    validated(results, kind, path)
+    return results
+
+
+def _starts_with(path: Path, mark: bytes) -> bool:
+    with path.open("rb") as file:
+        return mark in file.read(1000)

@@ -12,7 +12,7 @@ from itertools import repeat
 import numpy as np
 from jaxtyping import UInt64
 
-from lm.tokenizer.core import chunks
+from lm.tokenizer.base import chunks
 from lm.zeroshot.datasets import Benchmark
 
 N = 8

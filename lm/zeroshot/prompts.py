@@ -3,14 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lm.inference.requests import (
-    GenerationRequest,
-    Sampling,
-    ScoreRequest,
-    prompt_tokens,
-    score_request,
-)
-from lm.tokenizer.core import Tokenizer
+from lm.inference.requests import GenerationRequest, Sampling, ScoreRequest, score_request
+from lm.tokenizer.base import Tokenizer
 
 GREEDY = Sampling(temperature=0)
 
@@ -73,7 +67,7 @@ class Prompter:
         lead = f"{passage}\n\n" if passage else ""
         for dropped in range(len(examples) + 1):
             text = lead + "".join(examples[dropped:]) + question + cue
-            tokens = prompt_tokens(self.tokenizer, text)
+            tokens = self.tokenizer.encode_prompt(text)
             if len(tokens) <= room:
                 return self.generation(tokens, max_tokens, stop=stop, dropped=dropped > 0)
         body, tail, _ = self.cut(passage, f"\n\n{question}{cue}", max_tokens)

@@ -3,9 +3,10 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
+from lm.inference.engine import Engine
+from lm.model.parameters import count_parameters
 from lm.zeroshot.datasets import Benchmark
 from lm.zeroshot.measures import Interval, paired_interval
 from lm.zeroshot.overlap import Overlap
@@ -17,39 +18,53 @@ Result = dict[str, Any]
 _PER_TOKEN = ("token_perplexity", "last_token_acc")  # not comparable between tokenizers
 
 
-@dataclass(frozen=True)
-class Subject:
+class Checkpoint(TypedDict):
+    run: str  # its name in the results
+    step: int
+    run_id: str | None
+
+
+class ModelInfo(NamedTuple):
     """The model that a result is about."""
 
     name: str
-    source: str
     parameters: int
-    context: int
-    precision: str
-    fingerprint: str
+    protocol: dict[str, Any]
+    checkpoint: Checkpoint | None
+
+
+def describe_model(
+    name: str, source: str, engine: Engine, checkpoint: Checkpoint | None
+) -> ModelInfo:
+    protocol = {
+        "model_source": source,
+        "model_fingerprint": engine.fingerprint[:16],
+        "context": engine.context,
+        "precision": str(engine.decoder.dtype),
+    }
+    return ModelInfo(name, count_parameters(engine.config), protocol, checkpoint)
+
+
+class Outcome(NamedTuple):
+    """What it takes to compare a model with another on the same rows."""
+
     tokenizer: str
-
-
-@dataclass(frozen=True)
-class Outcome:
-    subject: Subject
-    benchmark: Benchmark
+    examples: int
     measures: Measures
 
 
-def not_run(subject: Subject, benchmark: Benchmark, reason: str) -> Result:
-    return _entry(subject, benchmark, _scores({}, 0)) | {"not_run": reason}
+def not_run(model_info: ModelInfo, benchmark: Benchmark, reason: str) -> Result:
+    return _entry(model_info, benchmark, _scores({}, 0)) | {"not_run": reason}
 
 
 def summarise(
-    outcome: Outcome,
+    model_info: ModelInfo,
+    benchmark: Benchmark,
+    measures: Measures,
     predictions: Sequence[Prediction],
-    earlier: Sequence[Outcome],
     overlap: Overlap | None,
 ) -> Result:
-    """`earlier` holds other models' outcomes on the same rows, to compare with."""
-    benchmark, measures = outcome.benchmark, outcome.measures
-    result = _entry(outcome.subject, benchmark, _scores(measures, len(predictions)))
+    result = _entry(model_info, benchmark, _scores(measures, len(predictions)))
     result["shortened"] = dict(Counter(change for p in predictions for change in p["shortened"]))
 
     baselines = benchmark.task.baselines(predictions) if benchmark.options.baselines else {}
@@ -61,7 +76,7 @@ def summarise(
             by_source[prediction["source"]].append(n)
     result["by_source"] = {name: _subset(measures, by_source[name]) for name in sorted(by_source)}
 
-    result["versus"] = {other.subject.name: _difference(outcome, other) for other in earlier}
+    result["versus"] = {}
     if overlap is not None:
         clean = [n for n, p in enumerate(predictions) if p["row"] not in overlap.rows]
         result["overlap"] = {
@@ -74,33 +89,24 @@ def summarise(
     return result
 
 
-def _entry(subject: Subject, benchmark: Benchmark, scores: Mapping[str, Any]) -> Result:
-    about_model = {
-        "model_source": subject.source,
-        "model_fingerprint": subject.fingerprint[:16],
-        "context": subject.context,
-        "precision": subject.precision,
-    }
+def _entry(model_info: ModelInfo, benchmark: Benchmark, scores: Mapping[str, Any]) -> Result:
     return {
         "format_version": FORMAT_VERSION,
-        "model": subject.name,
-        "parameters": subject.parameters,
+        "model": model_info.name,
+        "parameters": model_info.parameters,
+        **({"checkpoint": model_info.checkpoint} if model_info.checkpoint else {}),
         "task": benchmark.task.name,
+        **({"description": benchmark.task.description} if benchmark.task.description else {}),
         **scores,
-        "protocol": benchmark.protocol | about_model,
+        "protocol": benchmark.protocol | model_info.protocol,
     }
 
 
 def _scores(measures: Measures, examples: int) -> dict[str, Any]:
-    return {
-        "examples": examples,
-        "metrics": {name: _number(measure.value) for name, measure in measures.items()},
-        "intervals": {
-            # Resampling one row would claim that the score is certain.
-            name: _pair(measure.interval()) if examples > 1 or measure.is_percentage else None
-            for name, measure in measures.items()
-        },
-    }
+    values = {name: measure.value for name, measure in measures.items()}
+    # Resampling one row would claim that the score is certain.
+    intervals = {n: m.interval() for n, m in measures.items() if examples > 1 or m.is_percentage}
+    return _storable(examples, values, intervals)
 
 
 def _subset(measures: Measures, rows: Collection[int]) -> dict[str, Any]:
@@ -108,28 +114,25 @@ def _subset(measures: Measures, rows: Collection[int]) -> dict[str, Any]:
     return _scores(chosen, len(rows))
 
 
-def _difference(ours: Outcome, theirs: Outcome) -> dict[str, Any]:
-    same_tokens = ours.subject.tokenizer == theirs.subject.tokenizer
-    examples = len(ours.benchmark.cases)
+def difference(ours: Outcome, theirs: Outcome) -> dict[str, Any]:
+    same_tokens, examples = ours.tokenizer == theirs.tokenizer, ours.examples
     pairs = {
         name: (measure, theirs.measures[name])
         for name, measure in ours.measures.items()
         if same_tokens or name not in _PER_TOKEN
     }
+    values = {name: a.value - b.value for name, (a, b) in pairs.items()}
+    intervals = {name: paired_interval(*pair) for name, pair in pairs.items() if examples > 1}
+    return _storable(examples, values, intervals)
+
+
+def _storable(
+    examples: int, values: Mapping[str, float], intervals: Mapping[str, Interval]
+) -> dict[str, Any]:
+    """JSON has no infinity, which a perplexity can reach."""
+    finite = {name: list(pair) for name, pair in intervals.items() if all(map(math.isfinite, pair))}
     return {
         "examples": examples,
-        "metrics": {name: _number(a.value - b.value) for name, (a, b) in pairs.items()},
-        "intervals": {
-            name: _pair(paired_interval(*pair)) if examples > 1 else None
-            for name, pair in pairs.items()
-        },
+        "metrics": {name: x if math.isfinite(x) else None for name, x in values.items()},
+        "intervals": {name: finite.get(name) for name in values},
     }
-
-
-def _number(value: float) -> float | None:
-    """JSON has no infinity, which a perplexity can reach."""
-    return value if math.isfinite(value) else None
-
-
-def _pair(interval: Interval) -> list[float] | None:
-    return list(interval) if all(map(math.isfinite, interval)) else None

@@ -1,12 +1,13 @@
 """Putting one benchmark's questions to one model."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from lm.inference.engine import Engine
-from lm.inference.packing import pack
+from lm.inference.planning import distinct_tokens
 from lm.inference.requests import GenerationRequest, ScoreRequest
+from lm.zeroshot.cache import AnyRequest, Response, ResponseCache
 from lm.zeroshot.datasets import Benchmark
-from lm.zeroshot.journal import Answer, Journal, Request
 from lm.zeroshot.prompts import Prompter
 from lm.zeroshot.task import Prediction
 
@@ -17,8 +18,8 @@ _GENERATED_TOKEN_COST = 6  # in prompt tokens
 def predict(
     benchmark: Benchmark,
     engine: Engine,
-    journal: Journal,
-    batch_size: int,
+    responses: ResponseCache,
+    batch_size: int | None,
     advance: Callable[[float, bool], None],
 ) -> list[Prediction]:
     """A prediction for each row. `advance(rows, reused)` hears of each answer."""
@@ -28,8 +29,8 @@ def predict(
         cases = benchmark.cases[start : start + ROWS_AT_ONCE]
         asked = [task.ask(case, prompter) for case in cases]
         requests = [query.request for queries in asked for query in queries]
-        answers: dict[int, Answer] = {}
-        for index, answer, reused in _answer(requests, engine, journal, batch_size):
+        answers: dict[int, Response] = {}
+        for index, answer, reused in _answer(requests, engine, responses, batch_size):
             answers[index] = answer
             advance(len(cases) / len(requests), reused)
 
@@ -42,23 +43,18 @@ def predict(
 
 
 def _answer(
-    requests: Sequence[Request], engine: Engine, journal: Journal, batch_size: int
-) -> Iterator[tuple[int, Answer, bool]]:
-    to_generate: dict[int, GenerationRequest] = {}
-    to_score: dict[int, ScoreRequest] = {}
+    requests: Sequence[AnyRequest], engine: Engine, responses: ResponseCache, batch_size: int | None
+) -> Iterator[tuple[int, Response, bool]]:
+    waiting: dict[type, dict[int, Any]] = {GenerationRequest: {}, ScoreRequest: {}}
     for index, request in enumerate(requests):
-        if known := journal.find(request):
+        if known := responses.find(request):
             yield index, known, True
-        elif isinstance(request, GenerationRequest):
-            to_generate[index] = request
         else:
-            to_score[index] = request
-    for indices, answers in (
-        (list(to_generate), engine.generate(list(to_generate.values()), batch_size)),
-        (list(to_score), engine.score(list(to_score.values()), batch_size)),
-    ):
-        for n, answer in answers:
-            journal.record(requests[indices[n]], answer)
+            waiting[type(request)][index] = request
+    for kind, run in ((GenerationRequest, engine.generate), (ScoreRequest, engine.score)):
+        indices = list(waiting[kind])
+        for n, answer in run(list(waiting[kind].values()), batch_size):
+            responses.record(requests[indices[n]], answer)
             yield indices[n], answer, False
 
 
@@ -69,10 +65,9 @@ def tokens_per_row(benchmark: Benchmark, prompter: Prompter) -> float:
     for query in (query for case in cases for query in benchmark.task.ask(case, prompter)):
         request = query.request
         if isinstance(request, GenerationRequest):
-            sequences.append((None, request.prompt))
+            sequences.append(request.prompt)
             generated += request.max_tokens / (4 if request.stop else 1)
         else:
             reads = prompter.context / min(request.stride or prompter.context, prompter.context)
-            sequences.append((None, request.tokens * round(reads)))
-    [tree] = pack(sequences, lambda *_: True)
-    return (len(tree) + _GENERATED_TOKEN_COST * generated) / len(cases)
+            sequences.append(request.tokens * round(reads))
+    return (distinct_tokens(sequences) + _GENERATED_TOKEN_COST * generated) / len(cases)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from lm.data.rows import Row
+from lm.data.readers.rows import Row
 from lm.zeroshot.measures import Measure
 from lm.zeroshot.prompts import Prompter, Query
 
@@ -27,7 +27,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Options:
+class TaskOptions:
     """The user's choices that bear on what is asked."""
 
     shots: int | None = None
@@ -44,7 +44,7 @@ class Case(Generic[Example]):
     row: int
     example: Example
     shots: Sequence[Example]
-    options: Options
+    options: TaskOptions
 
 
 class Task(ABC, Generic[Example, Answer]):
@@ -53,6 +53,11 @@ class Task(ABC, Generic[Example, Answer]):
     columns: tuple[str, ...]
     shot_data: Split | Path | None = None  # for a task whose prompt holds solved examples
     default_shots = 0
+    # For reports: the skill that it tests, its data set's name, and what the model has to do.
+    title = ""
+    dataset = ""
+    about = ""
+    description = ""  # A task file's own words. They are stored, since the file may be gone later.
 
     @abstractmethod
     def parse(self, row: Row) -> Example: ...
@@ -70,7 +75,7 @@ class Task(ABC, Generic[Example, Answer]):
         """The task's metrics, its main one first."""
 
     @abstractmethod
-    def protocol(self, options: Options) -> dict[str, Any]:
+    def protocol(self, options: TaskOptions) -> dict[str, Any]:
         """The prompt, decoding and scoring, in words that go into the results."""
 
     @abstractmethod

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, get_args
 
-from lm.data.tables import read_rows
+from lm.data.readers.tables import read_rows
 from lm.errors import UserError, suggest
 from lm.zeroshot.datasets import DEMO_FOLDER
 from lm.zeroshot.metrics import sentences
 from lm.zeroshot.prompts import Prompter, Query
-from lm.zeroshot.task import Case, Options, Split
+from lm.zeroshot.task import Case, Split, TaskOptions
 from lm.zeroshot.tasks.answering import Conversation, CoQA, NaturalQuestions, Question
 from lm.zeroshot.tasks.summarization import SENTENCES, Article, CnnDailyMail
 from lm.zeroshot.tasks.translation import LANGUAGES, Pair, Translation
@@ -19,7 +19,7 @@ TaskName = Literal["summarize", "answer", "translate"]
 
 
 @dataclass(frozen=True)
-class Wrapper:
+class TaskPrompt:
     name: TaskName
     passage: str | None = None
     languages: Sequence[str] | None = None
@@ -54,7 +54,7 @@ class Wrapper:
             example = Conversation(self.passage.strip(), "", [Question(line, [""])])
         else:
             example = Question(NaturalQuestions.as_question(line), [])
-        [query] = task.ask(Case(0, example, shots, Options(baselines=False)), prompter)
+        [query] = task.ask(Case(0, example, shots, TaskOptions(baselines=False)), prompter)
         return query
 
     def answer(self, generation: str) -> str:

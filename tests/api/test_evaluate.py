@@ -9,9 +9,9 @@ import pytest
 import lm
 from lm.inference.engine import Engine
 from lm.reports.table import format_table
-from lm.tokenizer.core import character_tokenizer
+from lm.tokenizer.bpe import character_tokenizer
+from lm.zeroshot.cache import ResponseCache
 from lm.zeroshot.datasets import DEMO_FOLDER
-from lm.zeroshot.journal import Journal
 from lm.zeroshot.task import Split
 from lm.zeroshot.tasks import BUILT_IN
 from tests.helpers import (
@@ -74,6 +74,7 @@ def test_the_papers_four_tasks_by_default_and_at_any_batch_size():
     assert generations(1) == generations(4) == generations(16)
 
 
+@pytest.mark.slow
 def test_a_limit_is_a_seeded_subset_that_changes_no_prediction():
     _, everything = lambada(out="all")
     result, some = lambada(limit=5)
@@ -87,7 +88,7 @@ def test_a_limit_is_a_seeded_subset_that_changes_no_prediction():
 
 
 def test_an_interrupted_evaluation_redoes_nothing(monkeypatch, scored):
-    record, recorded = Journal.record, []
+    record, recorded = ResponseCache.record, []
 
     def interrupted(self, *arguments):
         if len(recorded) == 12:
@@ -95,7 +96,7 @@ def test_an_interrupted_evaluation_redoes_nothing(monkeypatch, scored):
         recorded.append(record(self, *arguments))
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Journal, "record", interrupted)
+        patch.setattr(ResponseCache, "record", interrupted)
         lambada()
     [journal] = Path("out/answers").iterdir()
     write(journal, journal.read_bytes()[:-20])  # The last answer was being written.
@@ -197,11 +198,12 @@ def test_reports_are_never_stale_and_never_someone_elses():
     with pytest.raises(lm.UserError, match="not from lm"):
         lambada(out="theirs")
     lambada()
-    stale = write("out/report.html", "of the last command")
+    stale = write("out/report.html", "<title>Zero-shot results of the last command")
     lambada(limit=2)
     assert not stale.exists()
 
 
+@pytest.mark.slow
 def test_the_hub_route_reads_only_its_split_and_gives_the_same_scores(monkeypatch):
     Path("hub").mkdir()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(PASSAGES), "hub/test.parquet")

@@ -1,13 +1,16 @@
 import subprocess
 import sys
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
 
 import lm
+from lm.api.model import start_engine
 from lm.inference.requests import Sampling
+from lm.storage.models import find_model
 from tests import reference
 from tests.helpers import MODERN, ROOT, make_engine, saved
 from tests.tokenizer.test_tokenizers import BPE
@@ -88,9 +91,9 @@ def test_logprobs_are_the_models_own_whatever_the_filters(model, trained_run):
 def test_a_task_uses_the_benchmarks_prompt(monkeypatch, options, starts, ends, sampling):
     engine, asked = make_engine(MODERN.model_copy(update={"context": 2048})), []
     monkeypatch.setattr(
-        engine, "stream", lambda r: asked.append(r) or [" One. Two. Three", ". Four "]
+        engine, "stream", lambda r, _: asked.append(r) or [" One. Two. Three", ". Four "]
     )
-    answer = lm.Model("m", engine).generate("who is\nit", **options)
+    [answer] = lm.Model("m", engine).stream("who is\nit", **options)
     prompt = bytes(asked[0].prompt).decode()
     assert prompt.startswith(starts) and prompt.endswith(ends) and asked[0].sampling == sampling
     assert answer == "One. Two. Three." + " Four" * (options["task"] != "summarize")
@@ -108,6 +111,23 @@ def test_scores(model):
     assert split == joined and joined.token_count == 4 and joined.logprob < 0 == empty.logprob
     with pytest.raises(lm.UserError, match="list of pairs"):
         model.score(("ab", "cd"))
+
+
+def test_where_auto_means_bfloat16_scores_are_still_in_float32(model, trained_run, monkeypatch):
+    def as_on_a_gpu(precision, _):
+        return jnp.dtype("bfloat16" if precision == "auto" else precision)
+
+    monkeypatch.setattr("lm.api.model.compute_dtype", as_on_a_gpu)
+    auto, rough, pairs = (
+        lm.load(trained_run),
+        lm.load(trained_run, precision="bfloat16"),
+        [("a", " cat sat")],
+    )
+    exact = pytest.approx(model.score(pairs)[0].logprob, abs=1e-4)
+    assert auto._engine.decoder.dtype == "bfloat16"
+    assert auto.score(pairs)[0].logprob == exact != rough.score(pairs)[0].logprob
+    engine = start_engine(find_model(trained_run), "auto", auto._engine.devices)
+    assert engine.decoder.dtype == "float32"
 
 
 def test_notes_on_a_last_space_and_a_full_context(capsys):

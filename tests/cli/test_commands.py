@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from lm import cli, tuning
 from lm.cli import process
 from tests.helpers import QUICK, ROOT, as_arguments, finish, prose, start, write
 
@@ -16,20 +15,7 @@ ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 UNICODE = "café 日本語 🙂"
 
 
-@pytest.fixture
-def lm(monkeypatch, capsys):
-    """Runs a command in this process, and returns its status and output."""
-    monkeypatch.setattr(tuning.platform, "libc_ver", lambda: ("", ""))  # Spare pytest's allocator.
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["lm", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            cli.main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
-
-
+@pytest.mark.slow
 def test_train_then_the_commands_that_it_suggests():
     write("my notes/a.txt", prose(600) + UNICODE)
     arguments = as_arguments(QUICK | {"data.tokenizer": "bpe:280"})
@@ -58,6 +44,7 @@ def test_train_then_the_commands_that_it_suggests():
     assert tasks == ["coqa", "wmt14_fr_en", "cnn_dailymail", "nq_open", "lambada"]
 
 
+@pytest.mark.slow
 def test_an_ascii_locale_changes_nothing(lm, trained_run):
     sample = ("sample", trained_run, UNICODE, "--seed", 0, "--max-tokens", 9)
     prepare = ("prepare", write("é.txt", UNICODE), "--tokenizer", "char", "--json", "--out")
@@ -65,6 +52,7 @@ def test_an_ascii_locale_changes_nothing(lm, trained_run):
     assert finish(start("lm", *prepare, "a", **ASCII_LOCALE))[0] == lm(*prepare, "b")[1]
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_no_error(trained_run):
     running = start("sample.py", trained_run, "the", "--max-tokens", 10**6, "--temperature", 0)
     assert running.stdout.read(10).startswith("the")  # long before the sample could be whole
@@ -108,6 +96,7 @@ def test_a_prompt_from_a_pipe_or_an_interactive_session(lm, trained_run, monkeyp
     assert [len(json.loads(row)["logprobs"]) for row in rows] == [5, 5]
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_sample_but_not_an_interactive_session(trained_run):
     endless = ("--max-tokens", 10**6, "--temperature", 0)
     plain, session = (
@@ -176,6 +165,9 @@ def test_a_task_prints_only_its_answer(lm, trained_run):
         ("sample runs/none hi --min-p 2", "min-p"),
         ("sample runs/none hi --max-tokens 0", "max-tokens"),
         ("sample runs/none hi --seed -1", "seed"),
+        ("sample runs/none hi --system brief", "needs --chat"),
+        ("sample runs/none hi --chat --task answer", "not both"),
+        ("sample runs/none hi --beams 2 --top-p 0.5", "--top-p"),
         ("export runs/none .", "not empty"),
         ("attention runs/none hi --out maps.pdf", ".html, .png"),
         ("attention runs/none hi --out a.txt/maps.html", "no folder"),
@@ -196,4 +188,4 @@ def test_a_mistake_exits_with_two_and_a_message(lm, arguments, message):
 
 
 def test_a_terminal_is_not_sent_control_codes():
-    assert process.harmless("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"
+    assert process.escape("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"

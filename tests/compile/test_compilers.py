@@ -34,10 +34,14 @@ LAYOUTS = {
 }
 
 
-def compile_plan(hardware, preset, settings):
+def skip_without_libtpu(hardware):
     has_libtpu = any(Path(os.environ["LM_COMPILERS"]).glob("lib/*/site-packages/libtpu"))
     if hardware.startswith("v") and not has_libtpu:
         pytest.skip(NO_LIBTPU)
+
+
+def compile_plan(hardware, preset, settings):
+    skip_without_libtpu(hardware)
     options = {"hardware": hardware, "overrides": {"model.layers": 2} | settings}
     compiled = lm.plan(preset, save_hlo="step.hlo", **options).figures
     assert compiled["memory_source"] == "compiler"

@@ -1,15 +1,20 @@
 import threading
 import tracemalloc
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.data.batches import TrainingBatches, read_ahead, shuffled, validation_batches
-from lm.data.token_files import span_of
-from lm.data.tokens import Tokens
+from lm.config.schema import Config
+from lm.data.batches import Batches, prefetch, shuffled
+from lm.data.datasets import Windows, windows_of
+from lm.data.sources.token_files import span_of
+from lm.data.store.tokens import Tokens
 from lm.errors import UserError
+from lm.objectives.causal import Causal
 from tests.helpers import prepare, write, write_rows
 
 
@@ -17,16 +22,23 @@ def counting(length):
     return Tokens([span_of(write("t.bin", np.arange(length, dtype="<u2").tobytes()))], 65536)
 
 
+def batches_of(tokens, length, batch_size, seed=0, keep_remainder=False):
+    objective = Causal(Config().changed({"model.context": length}))
+    tokenizer = SimpleNamespace(byte_lengths=np.full(65536, 2))
+    make_batch = partial(objective.make_batch, tokenizer=tokenizer)
+    return Batches(Windows(tokens, length, "", keep_remainder), make_batch, batch_size, seed)
+
+
 @pytest.mark.parametrize("length", [0, 1, 64])
 def test_too_few_tokens_are_refused_with_both_counts(length):
     with pytest.raises(UserError, match=rf"has {length} tokens?,.*at least 65"):
-        TrainingBatches(counting(length), 64, 2, seed=0)
+        windows_of(SimpleNamespace(train=counting(length)), 64)
 
 
 def test_one_window_is_enough():
-    batch = TrainingBatches(counting(65), 64, 2, seed=0).at(3)
-    assert batch.inputs.tolist() == [list(range(64))] * 2
-    assert batch.targets.tolist() == [list(range(1, 65))] * 2
+    batch = batches_of(counting(65), 64, 2, seed=0).at(3)
+    assert batch["inputs"].tolist() == [list(range(64))] * 2
+    assert batch["targets"].tolist() == [list(range(1, 65))] * 2
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**31 - 1), st.integers(0, 99))
@@ -49,8 +61,8 @@ def test_the_order_never_changes_between_releases():
 
 def test_each_window_comes_once_an_epoch_in_a_new_order():
     def starts(seed):
-        batches = TrainingBatches(counting(37 * 4 + 1), 4, 5, seed)
-        return np.concatenate([batches.at(step).inputs[:, 0] for step in range(1, 16)]).tolist()
+        batches = batches_of(counting(37 * 4 + 1), 4, 5, seed)
+        return np.concatenate([batches.at(step)["inputs"][:, 0] for step in range(1, 16)]).tolist()
 
     first, second = starts(0)[:37], starts(0)[37:74]
     assert sorted(first) == sorted(second) == list(range(0, 148, 4))
@@ -58,17 +70,28 @@ def test_each_window_comes_once_an_epoch_in_a_new_order():
 
 
 def test_a_host_reads_only_its_rows_of_the_same_batch():
-    batches = TrainingBatches(counting(1000), 4, 6, seed=0)
-    for whole, *halves in zip(
-        batches.at(9), batches.at(9, range(3)), batches.at(9, range(3, 6)), strict=True
-    ):
-        assert np.array_equal(whole, np.concatenate(halves))
+    batches = batches_of(counting(1000), 4, 6, seed=0)
+    halves = batches.at(9, range(3)), batches.at(9, range(3, 6))
+    for name, whole in batches.at(9).items():
+        assert np.array_equal(whole, np.concatenate([half[name] for half in halves]))
+
+
+def test_any_dataset_will_do_and_each_row_has_its_own_seed_on_any_host():
+    def make_batch(examples, seeds):
+        return {"n": [example["n"] for example in examples], "seeds": seeds.tolist()}
+
+    batches = Batches([{"n": n} for n in range(4)], make_batch, batch_size=4, seed=7)
+    first, second = batches.at(1), batches.at(2)
+    assert sorted(first["n"]) == sorted(second["n"]) == [0, 1, 2, 3]
+    assert batches.at(2, [3, 1])["seeds"] == [second["seeds"][3], second["seeds"][1]]
+    other = Batches(batches.dataset, make_batch, batch_size=4, seed=8).at(1)
+    assert len({*first["seeds"], *second["seeds"], *other["seeds"]}) == 12
 
 
 def test_a_sorted_corpus_is_mixed_from_the_start():
     rows = [{"text": letter * 20 + str(n)} for letter in "ab" for n in range(500)]
     store = prepare(write_rows("a.jsonl", rows))
-    ids = TrainingBatches(store.train, 16, len(store.train) // 160, seed=0).at(1).inputs
+    ids = batches_of(store.train, 16, len(store.train) // 160, seed=0).at(1)["inputs"]
     assert 0.7 < (ids == ord("a")).sum() / (ids == ord("b")).sum() < 1.4
 
 
@@ -83,17 +106,18 @@ def test_the_order_of_300_billion_tokens_needs_no_table():
 
 @pytest.mark.parametrize("length", [10, 65, 66, 37 * 64 + 1])
 def test_validation_scores_each_token_once(length):
-    batches = validation_batches(counting(length), 64, 5, most_tokens=10**6)
-    assert [t for b in batches for t in b.targets[b.scored]] == list(range(1, length))
+    batches = list(batches_of(counting(length), 64, 5, keep_remainder=True).in_order(10**6))
+    assert sum(batch["text_bytes"].sum() for batch in batches) == 2 * (length - 1)
+    assert [t for b in batches for t in b["targets"][b["loss_mask"]]] == list(range(1, length))
 
 
 def test_a_capped_validation_spans_the_split():
-    [batch] = validation_batches(counting(1001), 10, 9, most_tokens=40)
-    assert batch.inputs[:, 0].tolist() == [0, 250, 500, 750]
+    [batch] = batches_of(counting(1001), 10, 9, keep_remainder=True).in_order(4)
+    assert batch["inputs"][:, 0].tolist() == [0, 250, 500, 750]
 
 
 def test_the_next_batch_is_read_before_it_is_asked_for():
     second_read = threading.Event()
-    items = read_ahead(lambda step: (step == 2 and second_read.set(), step)[1], [1, 2, 3])
+    items = prefetch(lambda step: (step == 2 and second_read.set(), step)[1], [1, 2, 3])
     assert next(items) == 1 and second_read.wait(30)
     assert list(items) == [2, 3]

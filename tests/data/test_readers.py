@@ -1,8 +1,10 @@
+import bz2
 import codecs
 import csv
 import gzip
 import io
 import json
+import lzma
 from pathlib import Path
 
 import pyarrow
@@ -10,11 +12,12 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from xopen import zstd
 
-from lm.data import compression, documents, json_rows, rows, text
-from lm.data.compression import zstd
-from lm.data.prompts import read_prompts
-from lm.data.tables import read_rows
+from lm.data.readers import compression, json_rows, rows, text
+from lm.data.readers.prompts import read_prompts
+from lm.data.readers.tables import read_rows
+from lm.data.sources import files
 from lm.errors import UserError
 from tests.helpers import prepare, texts_of, write, write_rows
 
@@ -29,7 +32,13 @@ SAVED_AS = {
     "old mac": lambda s: s.replace("\n", "\r").encode(),
     "gzip": lambda s: gzip.compress(s.encode("utf-16")),
     "zstd": lambda s: zstd.compress(s.encode()[:9]) + zstd.compress(s.encode()[9:]),
+    "xz": lambda s: lzma.compress(s.encode()),
+    "bzip2": lambda s: bz2.compress(s.encode()),
+    "pzstd": lambda s: b"\x50\x2a\x4d\x18\0\0\0\0" + zstd.compress(s.encode()),
+    "unpacked by a browser": lambda s: s.encode(),
 }
+SUFFIXES = {"gzip": ".gz", "zstd": ".zst", "pzstd": ".zst", "xz": ".xz", "bzip2": ".bz2"}
+SUFFIXES["unpacked by a browser"] = ".gz"
 
 
 def table(texts=TEXTS, header=("id", "text"), **dialect):
@@ -50,7 +59,7 @@ CONTENTS = {
 @pytest.mark.parametrize("how", SAVED_AS)
 @pytest.mark.parametrize("name", CONTENTS)
 def test_a_file_reads_the_same_however_it_was_saved(name, how):
-    path = write(name + {"gzip": ".gz", "zstd": ".zst"}.get(how, ""), SAVED_AS[how](CONTENTS[name]))
+    path = write(name + SUFFIXES.get(how, ""), SAVED_AS[how](CONTENTS[name]))
     assert texts_of(prepare(path)) == (["\n".join(TEXTS)] if name == "a.md" else TEXTS)
 
 
@@ -77,6 +86,12 @@ def test_a_single_column_keeps_its_commas():
         "yes, and no",
         "well, maybe",
     ]
+
+
+def test_a_row_of_a_single_column_is_no_header_and_a_title_is_none_either():
+    texts = ["Great, thanks", "The cat sat on the mat.", "Good, cheap"]
+    assert texts_of(prepare(write("a.csv", "\n".join(["review", *texts])))) == texts
+    assert texts_of(prepare(write("b.csv", "Export\nid,review\n1,So it is\n"))) == ["So it is"]
 
 
 def test_a_cell_that_says_text_is_no_header():
@@ -112,11 +127,14 @@ def test_parquet_and_nested_columns():
     assert texts_of(prepare("a.parquet", column="doc.fr")) == TEXTS
 
 
-def test_json_numbers_and_half_surrogates_are_text():
-    path = write("a.jsonl", '{"text": 1.10}\n{"text": "a\\ud83d"}\n{"text": null}\n')
+@pytest.mark.parametrize(
+    ("name", "form"), [("a.jsonl", "{}\n{}\n{}\n"), ("a.json", "[{},\n{},\n{}]")]
+)
+def test_json_numbers_and_half_surrogates_are_text(name, form):
+    path = write(name, form.format('{"text": 1.10}', '{"text": "a\\ud83d"}', '{"text": null}'))
     store = prepare(path)
     assert texts_of(store) == ["1.10", "a\ufffd"]
-    assert store.summary.skipped["empty documents"].places == ["a.jsonl, line 3"]
+    assert store.summary.skipped["empty documents"].places == [f"{name}, line 3"]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +143,6 @@ def test_json_numbers_and_half_surrogates_are_text():
         ("Привет, мир", "cp1251"),
         ("日本語の文章です", "shift_jis"),
         ("un café très froid", "mac_roman"),
-        ("un café très froid", "cp850"),
     ],
 )
 def test_an_ambiguous_encoding_names_the_option(content, encoding):
@@ -133,6 +150,35 @@ def test_an_ambiguous_encoding_names_the_option(content, encoding):
     with pytest.raises(UserError, match=r"a.txt, line 2.*--encoding"):
         prepare(path)
     assert texts_of(prepare(path, encoding=encoding)) == [f"first\n{content}"]
+
+
+@pytest.mark.parametrize(("end", "encoding"), [("Mlynář", "cp1250"), ("café très froid", "cp850")])
+def test_a_guessed_encoding_is_listed_and_a_named_one_is_not(capsys, end, encoding):
+    path = write("a.txt", ("plain\n" * 20_000 + f"un {end} ici").encode(encoding))
+    assert prepare(path).summary.guessed["cp1252"].places == ["a.txt"]
+    assert "Guessed the encoding cp1252; if wrong, use --encoding" in capsys.readouterr().err
+    store = prepare(path, encoding=encoding)
+    assert texts_of(store)[0].endswith(f"{end} ici") and not store.summary.guessed
+    assert read_prompts(write("b.txt", b"caf\xe9 au lait")) == ["café au lait"]
+    assert "b.txt is read as cp1252" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("between", [0, 100_000])
+def test_windows_text_followed_by_utf8_is_refused(between):
+    windows = "Yes.\nThe café on the corner was open.\n".encode("cp1252")
+    with pytest.raises(UserError, match="line 2: this is not UTF-8"):
+        prepare(write("a.txt", windows + b"a " * between + "Her résumé was long.".encode()))
+
+
+def test_a_few_russian_lines_among_english_ones_are_not_taken_for_western_text():
+    english = "The cat sat on the mat, and the dog ran home.\n" * 100
+    with pytest.raises(UserError, match="line 101: this is not UTF-8"):
+        prepare(write("a.txt", f"{english}Кошка сидела на ковре.\n{english}".encode("cp1251")))
+
+
+def test_text_that_starts_like_a_utf7_mark_is_utf8():
+    text = "+/v8 café, 1+1 " * 10_000
+    assert texts_of(prepare(write("a.txt", text))) == [text]
 
 
 def test_utf8_with_one_bad_byte_is_not_taken_for_windows_text():
@@ -166,19 +212,22 @@ def test_a_broken_row_stops_unless_skipped(name, content):
         ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2.*not closed"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "ends before"),
         ("a.json", b'[{"text": "a"},\n{"text" "b"}]', "line 2"),
+        ("a.json", b"[" * 100_000, "nested more than 200 deep"),
+        ("a.txt.xz", lzma.compress(b"some text " * 99)[:-9], "cut short"),
         ("a.txt.gz", gzip.compress(b"some text " * 99, mtime=0)[:-9], "cut short"),
         ("a.txt.zst", zstd.compress(b"some text " * 99)[:-4], "cut short"),
         ("a.parquet", b"PAR1 no", "Parquet"),
         ("a.txt", b"\x00\x01\x02\x00\x00", "binary"),
         ("a.txt", b" \n", "no text"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_damage_that_cannot_be_skipped(name, content, message):
     with pytest.raises(UserError, match=message):
         prepare(write(name, content), skip_broken=True)
 
 
-@pytest.mark.parametrize("pack", [gzip.compress, zstd.compress])
+@pytest.mark.parametrize("pack", [gzip.compress, zstd.compress, bz2.compress])
 def test_a_file_that_expands_too_far_is_refused(pack, monkeypatch):
     monkeypatch.setattr(compression, "ALWAYS_ALLOWED", 1 << 20)
     with pytest.raises(UserError, match="expands more than 200 times"):
@@ -186,6 +235,7 @@ def test_a_file_that_expands_too_far_is_refused(pack, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_row_beyond_the_limit_is_refused(name):
     start = {"a.jsonl": '{"text": "', "a.json": '[{"text": "', "a.csv": "text\n"}[name]
     with pytest.raises(UserError, match="longer than 16,000,000"):
@@ -201,10 +251,8 @@ cells = st.text(st.sampled_from([*'ab ,;\t"\n\\[]{}é🙂']), max_size=30).map("
 def test_a_json_array_in_pieces_equals_the_whole(texts, block, indent):
     values = [{"text": t, "more": [True, None, {"x": t}]} for t in texts]
     content = json.dumps(values, indent=indent)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "BLOCK", block)
-        found = json_rows.json_values(Path("a"), "", io.StringIO(content), rows.STRICT)
-        assert [row.values for row in found] == values
+    blocks = [content[n : n + block] for n in range(0, len(content), block)]
+    assert [row.values for row in json_rows.json_values(Path("a"), blocks, rows.STRICT)] == values
 
 
 @given(texts=st.lists(cells, min_size=1), delimiter=st.sampled_from(",;\t|"))
@@ -248,9 +296,8 @@ def test_a_text_file_in_pieces_equals_the_whole(content, block, encoding, marker
     whole = content.replace("\r\n", "\n").replace("\r", "\n")
     expected = dict.fromkeys(t for t in (whole.split(marker) if marker else [whole]) if t.strip())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "SHORT_FILE", 0)
-        patch.setattr(text, "BLOCK", block)
-        patch.setattr(documents, "BLOCK", block)
+        patch.setattr(text, "SHORT_FILE", block)
+        patch.setattr(files, "BLOCK", block)
         store = prepare(write("a.txt", content.encode(encoding)), split_on=marker)
     assert texts_of(store) == list(expected)
 

@@ -8,9 +8,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lm.data.sources import short_name
+from lm.data.sources.names import short_name
 from lm.errors import UserError
-from lm.tokenizer.core import with_end_of_text
+from lm.tokenizer.bpe import with_end_of_text
 from tests.helpers import ids_of, prepare, prose, texts_of, write, write_rows
 
 

@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lm.data import builder, checksums, inputs, shards, vocabulary
+from lm.data import builder, vocabulary
 from lm.data import prepare as preparing
-from lm.data import store as stores
+from lm.data.sources import files
+from lm.data.store import checksums, shards
+from lm.data.store import manifest as stores
 from lm.errors import UserError
-from lm.files import locked
-from lm.tokenizer import core
+from lm.locks import locked
+from lm.tokenizer import base, bpe
 from tests.helpers import finish, ids_of, prepare, prose, start, texts_of, write, write_rows
 
 
@@ -87,9 +89,9 @@ def test_a_store_is_made_once_for_each_content(monkeypatch):
     path = write("a.txt", "some text")
     first, times = prepare(path), path.stat()
     with monkeypatch.context() as patch:
-        patch.setattr(preparing, "_build", None)
+        patch.setattr(preparing._Corpus, "_build", None)
         assert prepare(write("elsewhere/b.txt", "some text")).folder == first.folder
-        patch.setattr(inputs, "sha256", None)
+        patch.setattr(files, "sha256", None)
         assert prepare(path).folder == first.folder
 
     while write(path, "same text").stat().st_ctime_ns == times.st_ctime_ns:
@@ -137,7 +139,7 @@ def test_opening_a_large_store_reads_no_tokens(monkeypatch):
 def test_an_interrupted_build_is_not_used_and_resumes_to_the_same_store(
     count, stop_at, monkeypatch, capsys
 ):
-    monkeypatch.setattr(core, "LONGEST_CHUNK", 50)
+    monkeypatch.setattr(base, "LONGEST_CHUNK", 50)
     monkeypatch.setattr(builder, "JOB_CHARACTERS", 200)
     monkeypatch.setattr(builder, "SECONDS_BETWEEN_COMMITS", -1)
     monkeypatch.setattr(shards, "SHARD_TOKENS", 500)
@@ -190,6 +192,7 @@ def test_a_store_whose_replacement_failed_is_not_used():
     assert texts_of(prepare("store")) == ["old text"]
 
 
+@pytest.mark.slow
 def test_one_long_line_takes_flat_memory(monkeypatch):
     monkeypatch.setattr(builder, "THREADS", 1)
     tokenizer = prepare(write("a.txt", prose(999)), out="vocabulary", tokenizer="bpe:300").tokenizer
@@ -238,7 +241,7 @@ def test_a_store_in_gpt2s_tokens_needs_no_hub():
     tokens = [*(bytes([n]) for n in range(256)), *pairs]
     for name in ("other", "like gpt2"):
         Path(name).mkdir()
-        core.with_end_of_text("bpe", r"\S+|\s+", tokens).save(Path(name))
+        bpe.with_end_of_text("bpe", r"\S+|\s+", tokens).save(Path(name))
         made = prepare(write("a.txt", prose(50)), out=f"{name} store", tokenizer=name)
         tokens[15_496] = b"Hello"
     assert prepare("like gpt2 store", tokenizer="gpt2").tokenizer == made.tokenizer

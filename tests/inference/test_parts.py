@@ -1,17 +1,26 @@
+from types import SimpleNamespace
+
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.errors import UserError
-from lm.inference.packing import batches, bucket, pack
+from lm.inference.planning import Plan, bucket, distinct_tokens
+from lm.inference.pool import Pool
 from lm.inference.requests import Sampling, ScoreRequest
-from lm.inference.sampling import distribution, draw
+from lm.inference.sampling import draw, filtered, stack_rules
 from lm.inference.scoring import windows
 from lm.inference.text import TextStream
 
 LOGPROBS = np.log([0.1, 0.4, 0.2, 0.3])
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), min_size=1)
+
+
+def distribution(logits, *samplings):
+    rows = np.tile(logits, (len(samplings), 1)).astype("f4")
+    return np.asarray(jax.nn.softmax(jax.jit(filtered)(rows, stack_rules(samplings))))
 
 
 @pytest.mark.parametrize(
@@ -20,6 +29,10 @@ sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tup
         (Sampling(1), [1, 4, 2, 3]),
         (Sampling(0.5), [1, 16, 4, 9]),
         (Sampling(1e-30), [0, 1, 0, 0]),
+        (Sampling(1e-300), [0, 1, 0, 0]),
+        (Sampling(1e300, top_k=2), [0, 1, 0, 1]),
+        (Sampling(1, top_k=10**400), [1, 4, 2, 3]),
+        (Sampling(1, top_p=0), [0, 1, 0, 0]),
         (Sampling(1, top_k=2), [0, 4, 0, 3]),
         (Sampling(1, top_k=99), [1, 4, 2, 3]),
         (Sampling(1, top_p=0.75), [0, 4, 2, 3]),
@@ -31,13 +44,28 @@ sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tup
     ],
 )
 def test_filters(sampling, expected):
-    np.testing.assert_allclose(distribution(LOGPROBS, sampling), np.divide(expected, sum(expected)))
+    [found] = distribution(LOGPROBS, sampling)
+    np.testing.assert_allclose(found, np.divide(expected, sum(expected)), rtol=1e-6)
 
 
-def test_draws_follow_the_distribution():
-    random = np.random.default_rng(0)
-    counts = np.bincount([draw(LOGPROBS, Sampling(1, top_k=3), random) for _ in range(4500)])
-    np.testing.assert_allclose(counts, [0, 2000, 1000, 1500], rtol=0.08)
+def test_each_row_has_its_own_filters_and_they_equal_sorting():
+    logits = np.random.default_rng(0).normal(size=500) * 2
+    pairs = [(0, 1), (1, 1), (64, 1), (65, 0.9), (499, 0.3), (0, 0.95), (7, 0.8)]
+    for some in (pairs, [pair for pair in pairs if pair[0] <= 64]):
+        rows = distribution(logits, *(Sampling(1, k, p) for k, p in some))
+        for (k, p), found in zip(some, rows, strict=True):
+            order = np.argsort(-logits)[: k or None]
+            totals = np.exp(logits[order]).cumsum()
+            kept = order[: np.searchsorted(totals, p * totals[-1]) + 1]
+            assert set(np.flatnonzero(found)) == set(kept)
+
+
+@pytest.mark.parametrize("varied", ["keys", "counts"])
+def test_draws_follow_the_distribution(varied):
+    numbers, rules = np.arange(4500, dtype="u4"), stack_rules([Sampling(1, top_k=3)] * 4500)
+    keys = np.stack([numbers * (varied == "keys")] * 2, axis=1)
+    drawn = jax.jit(draw)(np.tile(LOGPROBS, (4500, 1)), rules, keys, numbers * (varied == "counts"))
+    np.testing.assert_allclose(np.bincount(drawn), [0, 2000, 1000, 1500], rtol=0.08)
 
 
 @pytest.mark.parametrize(
@@ -77,21 +105,29 @@ def test_the_stream_equals_the_text_made_at_once(pieces):
     assert text == b"".join(pieces).decode("utf-8", "replace").split("aab")[0]
 
 
-@given(sequences)
-def test_a_packed_token_sees_exactly_its_own_sequence(texts):
-    [row] = pack([(text, text) for text in texts], lambda *_: True)
-    assert len(row) == len({text[:n] for text in texts for n in range(1, len(text) + 1)})
-    for text, path in zip(row.items, row.paths, strict=True):
-        for depth, slot in enumerate(path):
-            seen = [row.tokens[j] for j in range(len(row)) if j <= slot < row.ends[j]]
-            assert (tuple(seen), row.positions[slot]) == (text[: depth + 1], depth)
+@given(sequences, st.booleans())
+def test_a_prefilled_token_sees_exactly_its_own_sequence(texts, shares):
+    held, seen = {}, []
 
+    def run(_, caches, inputs):
+        tokens, positions, slots, table = inputs
+        held.update(zip(slots, tokens, strict=True))
+        columns = [part[: table.blocks, 0].ravel() for part in table[:3]]
+        for position, bit in zip(positions, table.sequences[0], strict=True):
+            rows = sorted(
+                (at, slot) for slot, at, readers in zip(*columns, strict=True) if readers & bit
+            )
+            seen.extend([tuple(held[slot] for at, slot in rows if at <= position)] * bool(bit))
 
-@given(sequences, st.integers(1, 9))
-def test_batches_hold_each_row_once_within_the_limit(texts, most):
-    groups = list(batches(pack(list(enumerate(texts)), lambda *_: False), most, 10_000))
-    assert sorted(row.items[0] for group in groups for row in group) == list(range(len(texts)))
-    assert max(map(len, groups)) <= most
+    device, config = SimpleNamespace(platform="cpu"), SimpleNamespace(context=6, similarity="dot")
+    replica = SimpleNamespace(device=device, config=config, run=run, put=lambda arrays: arrays)
+    replica.new_caches = lambda *_: []
+    pool = Pool(replica, Plan(128 * len(texts), len(texts), shares))
+    assert all(len(pool.place(text, len(text))) == len(text) for text in sorted(texts))
+    list(pool.prefill(None))
+    prefixes = [text[:n] for text in texts for n in range(1, len(text) + 1)]
+    assert sorted(seen) == sorted(set(prefixes) if shares else prefixes)
+    assert distinct_tokens(texts) == len(set(prefixes))
 
 
 def test_buckets_are_few_and_never_too_small():

@@ -3,12 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from lm.config import ModelConfig
+from lm.config.presets import load_config
+from lm.config.schema import ModelConfig
 from lm.model.attention import attend
 from lm.model.initialisation import initial_parameters
 from lm.model.layers import Dropout
+from lm.model.masks import Mask
 from lm.model.parameters import assemble, count_parameters
-from lm.presets import load_config
 from tests import reference
 from tests.helpers import LAYOUTS, MODERN, random_parameters
 
@@ -52,7 +53,7 @@ def test_attention_obeys_any_mask():
     queries, keys, values = np.random.default_rng(0).normal(size=(3, 1, 1, 4, 8)).astype("f4")
     mirrored = np.eye(4, dtype=bool)[None, ::-1]
     np.testing.assert_allclose(
-        attend(queries, keys, values, mirrored), values[:, :, ::-1], atol=1e-6
+        attend(queries, keys, values, Mask(dense=mirrored)), values[:, :, ::-1], atol=1e-6
     )
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import optax
 import pytest
 
-from lm.config import ModelConfig
+from lm.config.presets import load_config
+from lm.config.schema import ModelConfig
 from lm.inference.requests import GenerationRequest
 from lm.model.initialisation import initial_parameters
 from lm.model.parameters import assemble
 from lm.model.positions import sinusoids
-from lm.presets import load_config
 from tests import reference
 from tests.helpers import GPT2, MODERN, in_order, make_engine, random_parameters
 
@@ -60,6 +60,7 @@ def test_it_decodes_with_the_cache(config):
 
 
 @variants
+@pytest.mark.slow
 def test_it_learns_what_only_attention_can(config):
     """Each row repeats its first token after a filler, which says nothing of it."""
     config = config.model_copy(update={"layers": 1, "vocab_size": 9})

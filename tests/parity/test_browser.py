@@ -1,6 +1,7 @@
 """The pages in a real browser: the Chromium or Chrome that is on the PATH."""
 
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import lm
+from tests.helpers import write, write_rows
 
 TEXT = "</script><img src=x onerror=alert(1)> The cat 猫 sat 👩‍🔬 שלום\nend"
+WIDTHS = (1280, 390)  # a laptop and a phone
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 QUIET += ["--disable-quic", "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND"]
 
@@ -31,7 +34,8 @@ def visit(browser):
         page.on(event, lambda problem: problems.append(problem))
     page.on("request", lambda r: r.is_navigation_request() or problems.append(r.url))
 
-    def visit(path):
+    def visit(path, width=1280):
+        page.set_viewport_size({"width": width, "height": 720})
         page.goto(Path(path).absolute().as_uri())
         return page
 
@@ -95,6 +99,69 @@ def test_the_keyboard_alone(gpt2, visit):
         for key in keys.split():
             page.keyboard.press(key)
         assert_shows(page, maps, *expected)
+
+
+def scrolls_sideways(page):
+    return page.evaluate("document.documentElement.scrollWidth > innerWidth")
+
+
+def assert_labels_fit(page, tokens):
+    """Each label that shows is centred on its own row or column, and clear of the next."""
+    canvas, counts = page.locator("#large").bounding_box(), set()
+    for axis, start, size in (("rows", "y", "height"), ("columns", "x", "width")):
+        labels = page.locator(f"#{axis} bdi").evaluate_all(
+            """all => all.map((e, n) => [n, e.textContent, e.getBoundingClientRect().toJSON()])
+            .filter(([n]) => getComputedStyle(all[n]).visibility === "visible")"""
+        )
+        for n, text, box in labels:
+            middle = canvas[start] + (n + 0.5) * canvas[size] / len(tokens)
+            assert text == tokens[n] and box[size] >= 12
+            assert box[start] + box[size] / 2 == pytest.approx(middle, abs=2)
+        assert all(a[start] + a[size] <= b[start] for (*_, a), (*_, b) in pairwise(labels))
+        counts.add(len(labels))
+    [count] = counts
+    return count
+
+
+@pytest.mark.parametrize("text", ["The cat sat", TEXT * 4 + "=" * 64], ids=["short", "long"])
+def test_the_large_map_is_labelled_at_any_width(gpt2, visit, text):
+    maps = lm.attention(gpt2, text, out="maps.html", layer=4, head=11)
+    count = len(maps.tokens)
+    for width in WIDTHS:
+        page = visit("maps.html", width)
+        assert assert_labels_fit(page, maps.tokens) == count and not scrolls_sideways(page)
+        cell = page.locator("#large").bounding_box()["width"] / count
+        page.locator("#large").click(position={"x": 1.5 * cell, "y": 2.5 * cell})
+        assert_shows(page, maps, 4, 11, 2)
+        said = page.inner_text("#cell").split()
+        assert (said[0], said[-1]) == (maps.tokens[2], maps.tokens[1])
+        assert float(said[2][:-1]) == pytest.approx(100 * maps.weights[4, 11, 2, 1], abs=0.06)
+
+        assert page.is_visible("#fit") == (count > 100)
+        if count > 100:
+            page.check("#fit")
+            assert 10 < assert_labels_fit(page, maps.tokens) < count
+            assert page.locator("#map").evaluate("e => e.scrollWidth <= e.clientWidth")
+
+
+def test_the_zero_shot_page_fits_any_width(trained_run, visit):
+    run = Path(shutil.copytree(trained_run, "a_run_with_a_name_too_long_for_a_phone_" * 2))
+    write_rows("d.jsonl", [{"text": TEXT + "w" * 200}] * 2)
+    task = write(
+        f"{'mine' * 20}.toml", f'kind = "perplexity"\ndata = "d.jsonl"\ndescription = {TEXT[:40]!r}'
+    )
+    lm.evaluate([run / "checkpoints", run], ["cnn_dailymail", task], demo=True, out="out")
+    for width in WIDTHS:
+        page = visit("out/report.html", width)
+        page.locator("details").evaluate_all("all => all.forEach(e => e.open = true)")
+        assert not scrolls_sideways(page) and TEXT[:40] in page.inner_text("body")
+        assert page.locator(".wide").evaluate_all(
+            "a => a.every(e => e.scrollWidth <= e.clientWidth)"
+        )
+        [figure] = page.locator("img").all()
+        # A figure that is shrunk much has labels too small to read.
+        assert figure.evaluate("i => i.width / i.naturalWidth") > 0.85
+        assert figure.evaluate("i => i.height > i.width") == (width == 390)
 
 
 def test_a_run_report_switches_its_axis(trained_run, visit):

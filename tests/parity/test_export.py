@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lm
-from lm.presets import load_config, presets
+from lm.config.presets import load_config, presets
+from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer
 from lm.tokenizer.build import hub_tokenizer, train_bpe
-from lm.tokenizer.core import byte_tokenizer, character_tokenizer
 from tests import reference
 from tests.helpers import GPT2, MODERN, random_run, train_quickly, write
 

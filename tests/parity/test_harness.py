@@ -14,7 +14,7 @@ from lm_eval.tasks.hellaswag.utils import preprocess
 from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
 
 from lm.harness import HarnessModel
-from lm.hub import MODEL_ALIASES
+from lm.network.hub import MODEL_ALIASES
 from lm.zeroshot.tasks.choice import _without_markup
 from lm.zeroshot.tasks.language import detokenize
 from tests.helpers import ROOT, prose, read_rows, write, write_rows
@@ -25,6 +25,16 @@ TASKS = {
         "output_type": "generate_until",
         "doc_to_target": "{{choices[gold]}}",
         "generation_kwargs": {"until": ["\n", "."], "max_gen_toks": 12, "do_sample": False},
+    },
+    "search": {
+        "output_type": "generate_until",
+        "doc_to_target": "{{choices[gold]}}",
+        "generation_kwargs": {
+            "until": ["<|endoftext|>"],
+            "max_gen_toks": 8,
+            "do_sample": False,
+            "num_beams": 3,
+        },
     },
     "read": {"output_type": "loglikelihood_rolling", "doc_to_target": "page", "doc_to_text": ""},
 }
@@ -62,7 +72,7 @@ def test_all_three_kinds_of_request_agree(gpt2):
         }
 
     ours, theirs = answers(HarnessModel(gpt2)), answers(HFLM(MODEL_ALIASES["gpt2"], device="cpu"))
-    assert ours["write"] == theirs["write"]
+    assert ours["write"] == theirs["write"] and ours["search"] == theirs["search"]
     assert ours["read"] == [pytest.approx(row, rel=1e-5) for row in theirs["read"]]
     assert ours["pick"] == [
         [(pytest.approx(p, abs=2e-3), top) for p, top in row] for row in theirs["pick"]
@@ -71,7 +81,13 @@ def test_all_three_kinds_of_request_agree(gpt2):
 
 def test_its_command_line(trained_run):
     command = [sys.executable, "-m", "lm.harness", "--model", "jaxlm", "--tasks", "tasks/pick.yaml"]
-    options = ["--model_args", f"pretrained={trained_run}", "--output_path", "out"]
+    options = [
+        "--model_args",
+        f"pretrained={trained_run}",
+        "--output_path",
+        "out",
+        "--trust_remote_code",
+    ]
     subprocess.run([*command, *options], check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
     [results] = Path("out").rglob("results*.json")
     assert json.loads(results.read_text())["n-samples"]["pick"]["effective"] == 2

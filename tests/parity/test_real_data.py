@@ -6,9 +6,9 @@ import pytest
 
 import lm
 from lm.zeroshot import runner
+from lm.zeroshot.cache import ResponseCache
 from lm.zeroshot.datasets import load_benchmarks
-from lm.zeroshot.journal import Journal
-from lm.zeroshot.task import Options
+from lm.zeroshot.task import TaskOptions
 from lm.zeroshot.tasks import BUILT_IN, DEMO_TASKS
 from tests.helpers import prepare, read_rows, texts_of
 
@@ -16,10 +16,10 @@ from tests.helpers import prepare, read_rows, texts_of
 @pytest.mark.parametrize("task", [*DEMO_TASKS, "wsc273", "piqa", "arc_easy"])
 def test_gpt2_gives_the_reference_outputs(gpt2, real_data, task):
     expected = read_rows(real_data / "reference-gpt2" / f"{task}.jsonl")
-    options = Options(greedy=True, baselines=False)
+    options = TaskOptions(greedy=True, baselines=False)
     [whole] = load_benchmarks([BUILT_IN[task]], options, real_data / "benchmarks", None)
     benchmark = replace(whole, cases=[whole.cases[row["row"]] for row in expected])
-    found = runner.predict(benchmark, gpt2._engine, Journal(None), 64, lambda *_: None)
+    found = runner.predict(benchmark, gpt2._engine, ResponseCache(None), 64, lambda *_: None)
     for ours, theirs in zip(found, expected, strict=True):
         for key, value in theirs.items():
             assert ours[key] == (pytest.approx(value, abs=2e-3) if "logprob" in key else value)

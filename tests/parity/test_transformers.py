@@ -12,11 +12,11 @@ import torch
 import transformers
 
 import lm
-from lm.hub import MODEL_ALIASES
-from lm.inference.products import stored_parameters
+from lm.inference.matmuls import stored_parameters
 from lm.inference.requests import Sampling
-from lm.inference.sampling import distribution, penalised
+from lm.inference.sampling import filtered, penalised, stack_rules
 from lm.model.parameters import assemble
+from lm.network.hub import MODEL_ALIASES
 from lm.storage.huggingface import read_config, read_weights
 from lm.tokenizer.build import hub_tokenizer, named_tokenizer
 
@@ -178,5 +178,7 @@ def test_filters_give_transformers_distribution():
         ]
     )
     expected = steps(torch.tensor([seen]), torch.tensor(logits[None])).softmax(-1)[0]
-    found = distribution(penalised(logits, seen, 1.4), Sampling(1.5, 60, 0.95, 0.03))
-    np.testing.assert_allclose(found, expected, atol=1e-12)
+    rules = stack_rules([Sampling(1.5, 60, 0.95, 0.03, 1.4)])
+    shaped = penalised(logits[None], np.isin(range(200), seen), rules.repetition_penalty)
+    found = jax.nn.softmax(filtered(shaped, rules))[0]
+    np.testing.assert_allclose(found, expected, rtol=1e-5)

@@ -6,9 +6,10 @@ import pytest
 from matplotlib.image import imread
 
 import lm
-from lm.config import ModelConfig
-from lm.inference.maps import check_length
-from lm.tokenizer.core import byte_tokenizer
+from lm.config.schema import ModelConfig
+from lm.inference.maps import AttentionMaps, check_length
+from lm.reports.attention import draw_attention
+from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.labels import label, labels
 from tests import reference
 from tests.helpers import MODERN, make_engine, random_parameters
@@ -38,6 +39,19 @@ def test_a_page_stands_alone_and_a_figure_is_an_image():
     assert not re.search(r"src=|href=|https?:|<i>", page) and "&lt;i&gt;mine" in page
     lm.attention(model(), TEXT, out="maps.png", layer=1, head=3)
     assert imread("maps.png").std() > 0.05
+
+
+def test_a_long_texts_figure_labels_some_of_its_tokens():
+    tokens = [f"t{n}" for n in range(130)]
+    maps = AttentionMaps("m", [0] * 130, tokens, np.ones((1, 1, 130, 130)), [None] * 130, [])
+    large = draw_attention(maps, 0, 0).axes[1]
+    for ticks in (large.get_xticklabels(), large.get_yticklabels()):
+        assert [tick.get_text() for tick in ticks] == tokens[::3]
+    assert list(large.get_yticks()) == list(range(0, 130, 3))
+
+
+def test_a_checkpoint_is_named_by_its_run_and_step(trained_run):
+    assert lm.attention(trained_run / "checkpoints/20", "a").model == "mine@20"
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 import lm
+from lm.reports import glossary
 from lm.reports.figure import draw_figure
 from lm.reports.table import DEMO_NOTICE, format_table
 from tests.helpers import GPT2, MODERN, make_engine, write, write_rows
@@ -32,6 +33,7 @@ def evaluation(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reports")
     write_rows(folder / "d.jsonl", [{"q": MARKUP, "a": f"{MARKUP} too", "b": "no"}] * 2)
     task = 'data = "d.jsonl"\nprompt = "{q}"\nanswer = "a"\n'
+    task += f'description = "About {MARKUP}."\n'
     own = [
         write(folder / "write.toml", task + 'kind = "generation"\nmax_tokens = 4'),
         write(folder / "pick.toml", task + 'kind = "choice"\nchoices = ["a", "b"]'),
@@ -45,8 +47,19 @@ def test_the_page_stands_alone_and_keeps_text_as_text(evaluation):
     page = Page((evaluation[1] / "report.html").read_text("utf-8"))
     assert not page.tags & {"script", "b", "link"}
     assert all(link.startswith(("data:", "#")) for link in page.links)
-    for text in (f"{MARKUP} too", NAMES[0], DEMO_NOTICE, "the postman", "TL;DR:"):
+    for text in (f"{MARKUP} too", NAMES[0], DEMO_NOTICE, "the postman", f"About {MARKUP}."):
         assert text in page.text
+
+
+def test_the_page_explains_its_words(evaluation):
+    results, folder = evaluation
+    text = Page((folder / "report.html").read_text("utf-8")).text
+    for result in results:
+        assert glossary.task_words(result).about in text
+        assert all(glossary.METRICS[name].about in text for name in result["metrics"])
+        assert all(glossary.BASELINES[name][1] in text for name in result["baselines"])
+    assert "Radford et al., 2019" in text and "95% interval is the range" in text
+    assert not [key for key in ("rouge_mean", "last_token_acc", "model_fingerprint") if key in text]
 
 
 def test_the_csv_has_every_score_and_no_formula(evaluation):
@@ -62,16 +75,16 @@ def test_the_csv_has_every_score_and_no_formula(evaluation):
 def test_the_figure_puts_each_model_at_its_size_and_score(evaluation):
     results, folder = evaluation
     figure = draw_figure(results)
-    reading, translation, summary, _ = figure.axes
+    reading, summary, _, write, pick = figure.axes
     for axes, task, metric in ((reading, "coqa", "f1"), (summary, "cnn_dailymail", "rouge_mean")):
         drawn = {tuple(point) for line in axes.lines for point in line.get_xydata()}
         assert {
             (r["parameters"], r["metrics"][metric]) for r in results if r["task"] == task
         } <= drawn
-    assert "not run" in translation.get_title()
-    assert {text.get_text() for text in summary.texts} == {"lead-3", "random-3", "no hint"}
+    assert write.get_title().startswith("write") and pick.texts[0].get_text() == "chance"
+    assert {text.get_text() for text in summary.texts} == {"lead-3", "random-3"}
     legend = [text.get_text() for text in figure.legends[0].texts]
-    assert legend[:2] == [f"{name}, measured" for name in NAMES]
+    assert legend[:2] == NAMES and any(text.startswith("no hint") for text in legend)
     assert (folder / "figure.png").read_bytes().startswith(b"\x89PNG")
     assert ElementTree.parse(folder / "figure.svg").getroot().tag.endswith("svg")
 

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import lm
-from lm.config import Config
-from lm.files import locked
+from lm.config.schema import Config
+from lm.locks import locked
 from lm.reports.curves import curve
 from lm.reports.histories import by_seed, read_histories
 from lm.storage.run import RunFolder
-from lm.tokenizer.core import byte_tokenizer
+from lm.tokenizer.bpe import byte_tokenizer
 from tests.helpers import GPT2, read_rows, write, write_rows
 
 
@@ -18,7 +18,7 @@ def logged(name, losses, **changes):
     """A run of 128 tokens a step, at half a second each, that is validated at every step."""
     settings = {"train.batch_size": 2} | {k.replace("__", "."): v for k, v in changes.items()}
     run = RunFolder(Path(name))
-    run.write(Config(model=GPT2).changed(settings), byte_tokenizer(), {"fingerprint": "abc"})
+    run.create(Config(model=GPT2).changed(settings), byte_tokenizer(), {"fingerprint": "abc"})
     rows = [
         {"step": step, "loss": loss, "val_loss": loss, "tokens_per_second": 256}
         for step, loss in enumerate(losses, start=1)
@@ -72,6 +72,7 @@ def test_runs_that_are_still_going_with_their_differences_and_samples():
     assert "&lt;img&gt;日本" in page and not re.search(r"<script|<img>|<b>\$", page)
 
 
+@pytest.mark.slow
 def test_a_real_run_has_every_curve(trained_run):
     [group] = groups_in(trained_run)
     rows = read_rows(trained_run / "metrics.jsonl")

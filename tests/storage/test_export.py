@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 
 import lm
-from lm.presets import load_config
+from lm.config.presets import load_config
 from lm.storage import export
 from lm.storage.models import find_model
-from lm.tokenizer.core import byte_tokenizer
+from lm.tokenizer.bpe import byte_tokenizer
 from tests import reference
 from tests.helpers import GPT2, MODERN, random_run, write, write_rows
 
 
+@pytest.mark.slow
 def test_an_export_gives_the_same_text_and_its_card_has_only_its_own_scores(trained_run):
     write_rows("data/lambada/test.jsonl", [{"text": "the cat sat"}, {"text": "a dog ran"}])
     earlier = trained_run / "checkpoints/20"

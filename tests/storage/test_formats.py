@@ -11,8 +11,8 @@ import pytest
 from orbax.checkpoint import v1 as ocp
 
 import lm
-from lm.config import ModelConfig
-from lm.data.store import open_store
+from lm.config.schema import ModelConfig
+from lm.data.store.manifest import open_store
 from lm.reports.evaluation import write_reports
 from lm.zeroshot.folder import ResultsFolder
 from tests import reference
@@ -61,6 +61,7 @@ def test_a_store():
 
 
 @pytest.mark.parametrize("modern", [False, True])
+@pytest.mark.slow
 def test_a_run_opens_and_resumes(modern):
     kernels = {f"attention.{name}": (4, 4) for name in ("query", "key", "value", "output")}
     kernels |= {"feed_forward.up": (4, 6), "feed_forward.down": (6, 4)}

@@ -59,14 +59,10 @@ def test_prefixes_shards_and_bfloat16_give_the_same_weights():
     ("changes", "message"),
     [
         ({"model_type": "bert"}, "bert"),
-        ({"activation_function": "relu"}, "activation_function"),
+        ({"activation_function": "gelu"}, "activation_function"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-        ({"add_cross_attention": True}, "add_cross_attention"),
-        ({"logit_cap": 30}, "logit_cap"),
         ({"is_causal": False}, "is_causal"),
         ({"num_hidden_layers": 2}, r"blocks\.1.*missing"),
-        ({"auto_map": {"AutoModel": "code.Model"}}, "auto_map"),
-        ({"architectures": ["GPT2ForSequenceClassification"]}, "architectures"),
         ({"n_layer": 2}, r"blocks\.1.*missing"),
         ({"n_positions": 9}, r"\(4, 8\).*\(9, 8\)"),
     ],
@@ -80,13 +76,15 @@ def test_what_cannot_be_expressed_is_refused_by_name(changes, message):
     ("kind", "key", "value"),
     [
         ("llama", "rope_scaling", {"rope_type": "llama3", "factor": 8}),
-        ("llama", "rope_parameters", {"rope_type": "yarn", "rope_theta": 5.0}),
-        ("llama", "rope_interleaved", True),
-        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "rope_scaling", {"type": "linear"}),
+        ("llama", "rope_scaling", "linear"),
+        ("llama", "rope_parameters", {"rope_type": "longrope", "rope_theta": 5.0}),
+        ("llama", "rope_parameters", {"full_attention": {"rope_theta": 5.0}}),
+        ("llama", "rope_scaling", {"type": "yarn", "original_max_position_embeddings": 0}),
+        ("llama", "sliding_window", 100),
+        ("qwen2", "use_sliding_window", True),
         ("llama", "hidden_act", "gelu"),
-        ("llama", "attention_bias", True),
         ("llama", "quantization_config", {"bits": 4}),
-        ("qwen3", "attention_bias", True),
         ("qwen3", "use_sliding_window", True),
         ("qwen3", "layer_types", ["sliding_attention"]),
     ],
@@ -115,10 +113,35 @@ def test_keys_that_transformers_never_reads_change_nothing(extra):
     assert read_config(Path()) == plain
 
 
+def test_what_only_other_code_would_read_is_named_in_a_warning(caplog):
+    plain = imported(their_tensors())
+    np.testing.assert_equal(imported(auto_map={"AutoModel": "code.Model"}, logit_cap=30), plain)
+    assert "sets auto_map, logit_cap" in caplog.text
+
+
+def test_a_window_is_refused_only_if_it_hides_a_token():
+    def read(**keys):
+        write("config.json", json.dumps({"max_position_embeddings": 5000} | keys))
+        return read_config(Path())
+
+    assert read(model_type="mistral", sliding_window=None).kv_heads == 8
+    assert read(model_type="mistral", sliding_window=5000).context == 5000
+    assert read(model_type="qwen2", use_sliding_window=True, max_window_layers=32).qkv_bias
+    with pytest.raises(UserError, match=r"sliding_window to 4096.* 5,000 tokens"):
+        read(model_type="mistral")
+
+
+def test_an_import_sets_no_key_that_it_does_not_need():
+    """Cached answers are filed under the settings that differ from the defaults."""
+    write("config.json", '{"model_type": "llama", "mlp_bias": false, "rope_scaling": null}')
+    assert set(read_config(Path()).model_dump(exclude_defaults=True)) == {
+        *("layers", "width", "heads", "hidden", "context", "vocab_size", "positions", "norm"),
+        *("norm_eps", "activation", "bias", "tied_head"),
+    }
+
+
 def test_tensors_that_the_config_does_not_explain_are_refused():
     tensors = their_tensors()
-    with pytest.raises(UserError, match="lm_head is its own"):
-        imported(tensors | {"lm_head.weight": tensors["wte.weight"] + 1})
     with pytest.raises(UserError, match=r"lm_head\.bias"):
         imported(tensors | {"lm_head.bias": tensors["ln_f.bias"]})
     with pytest.raises(UserError, match="int8"):

@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers, processors
 
 from lm.errors import UserError
-from lm.inference.requests import prompt_tokens
-from lm.tokenizer import core
-from lm.tokenizer.core import Tokenizer, byte_tokenizer, character_tokenizer
+from lm.tokenizer import base
+from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer, load_tokenizer
 from lm.tokenizer.export import write_huggingface_tokenizer
 from lm.tokenizer.huggingface import (
     LLAMA_PATTERN,
@@ -65,11 +64,11 @@ FAMILIES = ["gpt2", "smollm", "qwen", "llama"]
 @given(text=texts)
 def test_an_import_gives_the_same_ids_whole_or_in_chunks(name, text):
     (theirs, ours), text = family(name), f"x{text}"
-    assert list(prompt_tokens(ours, text)) == theirs.encode(text).ids
+    assert list(ours.encode_prompt(text)) == theirs.encode(text).ids
     text = " w ".join(text[n : n + 8] for n in range(0, len(text), 8))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(core, "LONGEST_CHUNK", 16)
-        assert list(prompt_tokens(ours, text)) == theirs.encode(text).ids
+        patch.setattr(base, "LONGEST_CHUNK", 16)
+        assert list(ours.encode_prompt(text)) == theirs.encode(text).ids
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "bpe", "bytes", "char"])
@@ -79,9 +78,9 @@ def test_an_export_gives_the_same_ids_and_reads_back_the_same(name, tmp_path):
     ours = own.get(name) or family(name)[1]
     write_huggingface_tokenizer(ours, tmp_path, 64)
     ours.save(tmp_path)
-    assert read_huggingface_tokenizer(tmp_path) == Tokenizer.load(tmp_path) == ours
+    assert read_huggingface_tokenizer(tmp_path) == load_tokenizer(tmp_path) == ours
     theirs = tokenizers.Tokenizer.from_file("tokenizer.json")
-    assert theirs.encode(text).ids == list(prompt_tokens(ours, text))
+    assert theirs.encode(text).ids == list(ours.encode_prompt(text))
 
 
 def test_two_files_with_added_tokens_or_merges_that_tiktoken_would_misread():
@@ -93,8 +92,20 @@ def test_two_files_with_added_tokens_or_merges_that_tiktoken_would_misread():
     write("merges.txt", "a b\nb c\na bc\n")
     with pytest.raises(UserError, match="never give 'abc'"):
         read_huggingface_tokenizer(Path())
-    write("tokenizer_config.json", '{"add_bos_token": true}')
-    with pytest.raises(UserError, match="add_bos_token"):
+    write("tokenizer_config.json", '{"add_prefix_space": true}')
+    with pytest.raises(UserError, match="add_prefix_space"):
+        read_huggingface_tokenizer(Path())
+
+
+def test_ids_with_gaps_and_an_end_token_that_only_the_config_names():
+    write("vocab.json", '{"a": 0, "b": 1, "ab": 4}')
+    write("merges.txt", "a b\n")
+    write("added_tokens.json", '{"<end>": 6}')
+    write("config.json", '{"eos_token_id": [1, 6, 99]}')
+    ours = read_huggingface_tokenizer(Path())
+    assert (ours.encode("aba"), ours.end_of_text, ours.end_ids) == ([4, 0], 6, {1, 6})
+    write("config.json", '{"eos_token_id": "<end>"}')
+    with pytest.raises(UserError, match=r"config\.json has eos_token_id"):
         read_huggingface_tokenizer(Path())
 
 
@@ -110,6 +121,7 @@ def test_a_start_token_goes_before_each_document_in_a_store(tmp_path):
         ({"normalizer": {"type": "Lowercase"}}, {}, "normalizer.*Lowercase"),
         ({"pre_tokenizer": {"type": "Whitespace"}}, {}, "pre_tokenizer.*Whitespace"),
         ({"post_processor": {"type": "RobertaProcessing"}}, {}, "RobertaProcessing"),
+        ({"added_tokens": [{"content": "<m>", "id": 330, "lstrip": True}]}, {}, "<m>.*lstrip"),
         ({}, {"type": "WordPiece"}, "WordPiece"),
         ({}, {"type": "Unigram"}, "Unigram"),
         ({}, {"byte_fallback": True}, "SentencePiece"),

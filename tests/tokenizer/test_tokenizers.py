@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.errors import UserError
-from lm.tokenizer import core
+from lm.tokenizer import base
+from lm.tokenizer.base import chunks
+from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer, load_tokenizer
 from lm.tokenizer.build import named_tokenizer, train_bpe
-from lm.tokenizer.core import Tokenizer, byte_tokenizer, character_tokenizer, chunks
 from tests.helpers import prose
 
 CORPUS = [prose(2000), "café 日本語 🙂 it's   12 345\n\n\n  x" * 20]
@@ -40,7 +41,7 @@ def test_pieces_give_the_ids_of_the_whole(text, cuts):
     whole = BPE.encode(text)
     pieces = [text[a:b] for a, b in pairwise([0, *sorted(cuts), len(text) + 200])]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(core, "LONGEST_CHUNK", 16)
+        patch.setattr(base, "LONGEST_CHUNK", 16)
         assert list(chunks(pieces)) == list(chunks([text]))
         assert [i for chunk in chunks(pieces) for i in BPE.encode_chunk(chunk)] == whole
 
@@ -60,7 +61,7 @@ def test_unknown_characters_are_named():
 @pytest.mark.parametrize("tokenizer", [BPE, byte_tokenizer(), character_tokenizer(CORPUS)])
 def test_a_saved_tokenizer_is_the_same(tokenizer, tmp_path):
     tokenizer.save(tmp_path)
-    assert Tokenizer.load(tmp_path) == named_tokenizer(str(tmp_path)) == tokenizer
+    assert load_tokenizer(tmp_path) == named_tokenizer(str(tmp_path)) == tokenizer
 
 
 def test_an_unknown_name_lists_the_choices():

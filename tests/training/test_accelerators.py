@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -13,26 +12,17 @@ import numpy as np
 import optax
 import pytest
 
-from lm import devices, machine
-from lm.config import Config
-from lm.data.batches import Batch
+from lm.config.presets import load_config
+from lm.config.schema import Config
 from lm.errors import UserError
-from lm.model.attention import attend, causal_mask
-from lm.presets import load_config
-from lm.training import kernels
-from lm.training.parallel import NO_WISHES
-from tests.helpers import MODERN, make_parallel, random_parameters
+from lm.model import kernels
+from lm.runtime import devices, machine
+from tests.helpers import MODERN, causal_batch, make_parallel, parallel_step, random_parameters
 
 H100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 PCIe", compute_capability="9.0")
 T4 = SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5")
 TPU = SimpleNamespace(platform="tpu", device_kind="TPU v4")
 OLD_TPU = SimpleNamespace(platform="tpu", device_kind="TPU v3")
-
-
-@pytest.fixture
-def gpu():
-    if jax.default_backend() != "gpu":
-        pytest.skip("needs an NVIDIA GPU: make test-gpu")
 
 
 @pytest.mark.parametrize(
@@ -54,14 +44,14 @@ def gpu():
 def test_the_choice_of_attention(device, settings, expected, reason):
     config = Config().changed(settings)
     dtype = devices.compute_dtype(config.train.precision, device)
-    name, why = kernels.choose_attention(config, device, dtype)
+    name, why = kernels.choose_kernel(config, device, dtype)
     assert name == expected and reason in why
     assert (dtype == jnp.float32) == (device is T4 or "train.precision" in settings)
     if name == "plain":
         kernel = "splash" if device.platform == "tpu" else "cudnn"
         forced = config.changed({"train.attention": kernel})
         with pytest.raises(UserError, match=reason):
-            kernels.choose_attention(forced, device, dtype)
+            kernels.choose_kernel(forced, device, dtype)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +66,7 @@ def test_the_choice_of_attention(device, settings, expected, reason):
         ("fast-124m", {"parallel.mode": "mesh", "parallel.tensor": 2, "train.remat": True}),
     ],
 )
+@pytest.mark.slow
 def test_the_whole_124m_step_lowers(monkeypatch, platform, attention, calls, preset, settings):
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
@@ -84,10 +75,11 @@ def test_the_whole_124m_step_lowers(monkeypatch, platform, attention, calls, pre
     settings = settings | {"train.precision": "bfloat16", "train.microbatches": 4}
     config = load_config(preset, settings | {"model.vocab_size": 50257})
     parallel = make_parallel(config, 4, 50257, attention=attention, padded_ids=50304)
-    traced = jax.jit(parallel.compiled).trace(*parallel._abstract_arguments())
+    step = parallel_step(parallel)
+    traced = jax.jit(step.transformed).trace(*step.arguments())
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert calls in text
-    tokens = parallel.layout.rows * 1024 // config.parallel.tensor
+    tokens = parallel.layout.microbatch_size * 1024 // config.parallel.tensor
     chunk = tokens // parallel.layout.loss_chunks
     assert f"<{chunk}x50304xbf16>" in text and f"<{tokens}x50304x" not in text
     # Splash's backward pass takes a dot product of each row with one other, which is no matmul.
@@ -95,42 +87,6 @@ def test_the_whole_124m_step_lowers(monkeypatch, platform, attention, calls, pre
     for product in re.findall(r"dot_general.*: \(tensor<[\dx]*xf32>", text):
         assert attention == "splash" and rowwise in product
         assert re.search(r"tensor<(\d+x){4}f32>$", product)
-
-
-def compare_with_plain(kernel, dtype, tolerance):
-    q, k, v, weights = (
-        jax.random.normal(jax.random.key(n), (2, heads, 256, 64)).astype(dtype)
-        for n, heads in enumerate((4, 2, 2, 4))
-    )
-
-    def output_and_gradients(function, *inputs):
-        output, backward = jax.vjp(lambda *qkv: function(*qkv, causal_mask(256)), *inputs)
-        return output, *backward(weights.astype(output.dtype))
-
-    with jax.default_matmul_precision("highest"):
-        expected = output_and_gradients(attend, *(x.astype("float32") for x in (q, k, v)))
-    found = jax.jit(partial(output_and_gradients, kernel))(q, k, v)
-    for ours, theirs in zip(found, expected, strict=True):
-        np.testing.assert_allclose(ours.astype("float32"), theirs, atol=tolerance, rtol=tolerance)
-
-
-def test_splash_equals_plain_attention_when_interpreted():
-    compare_with_plain(partial(kernels.splash_attend, interpret=True), jnp.float32, 1e-4)
-
-
-def test_cudnns_arguments_give_plain_attention_in_jaxs_own_version(monkeypatch):
-    original = jax.nn.dot_product_attention
-
-    def without_cudnn(*arguments, implementation, **options):
-        return original(*arguments, implementation="xla", **options)
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", without_cudnn)
-    compare_with_plain(kernels.cudnn_attend, jnp.float32, 1e-4)
-
-
-@pytest.mark.gpu
-def test_cudnn_equals_plain_attention(gpu):
-    compare_with_plain(kernels.cudnn_attend, jnp.bfloat16, 5e-2)
 
 
 @pytest.mark.gpu
@@ -147,7 +103,7 @@ def test_cudnn_equals_plain_attention(gpu):
 )
 def test_each_fast_path_gives_the_plain_steps_gradients(gpu, fast):
     ids = np.random.default_rng(0).integers(257, size=(8, 65)).astype(np.int32)
-    batch = Batch(ids[:, :-1], ids[:, 1:], ids[:, 1:] >= 0, np.arange(8, dtype=np.int32))
+    batch = causal_batch(ids, ids[:, 1:] >= 0)
     plain = Config(model=MODERN).changed(
         {"model.head_size": 16, "train.batch_size": 8, "train.attention": "plain"}
     )
@@ -155,7 +111,7 @@ def test_each_fast_path_gives_the_plain_steps_gradients(gpu, fast):
     def step(config):
         parallel = make_parallel(config, jax.device_count())
         start = parallel.start(random_parameters(config.model))
-        state, metrics, _ = parallel.train(start, parallel.split(batch), 1, NO_WISHES)
+        state, metrics, _ = parallel_step(parallel)(start, parallel.split(batch), 1)
         averages = parallel.fetch(state)["optimizer"]
         return float(metrics.loss), [v for name, v in averages.items() if name.startswith("mu.")]
 
@@ -166,7 +122,8 @@ def test_each_fast_path_gives_the_plain_steps_gradients(gpu, fast):
 
 def test_xla_knows_the_deterministic_flags(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=3")
-    devices.make_deterministic()
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.9")
+    devices.configure_xla(deterministic=True)
     assert "deterministic" in os.environ["XLA_FLAGS"]
     code = "import jax; print(jax.device_count('cpu'))"  # An unknown flag would kill it.
     found = subprocess.check_output(

@@ -11,13 +11,14 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+import typer
 
 import lm
-from lm import devices, hosts, machine, tuning
 from lm.cli import COMMANDS
-from lm.presets import load_config
-from lm.training import layout, mesh
-from lm.training.heap import HeapWatch
+from lm.config.presets import load_config
+from lm.runtime import allocator, devices, hosts, machine
+from lm.runtime.allocator import HeapTrimmer
+from lm.training.parallel import layout, mesh
 from tests.helpers import ROOT, write
 
 
@@ -116,18 +117,19 @@ def test_a_cluster_is_recognised(host, variables, tpus, joins):
 @pytest.mark.parametrize(
     ("command", "arguments"),
     [
-        ("sample", {"model": "missing", "prompt": "a"}),
-        ("zeroshot", {"models": ["missing"], "demo": True}),
-        ("export", {"model": "missing", "folder": Path("out")}),
-        ("attention", {"model": "missing", "text": "a", "out": Path("maps.html")}),
-        ("train", {"arguments": ["missing"], "dry_run": True}),
+        ("sample", "missing a"),
+        ("zeroshot", "missing --demo"),
+        ("export", "missing out"),
+        ("attention", "missing a --out maps.html"),
+        ("train", "missing --dry-run"),
     ],
 )
 def test_a_command_for_one_host_does_not_wait_for_the_pod(host, monkeypatch, command, arguments):
-    monkeypatch.setattr(tuning, "glibc", lambda: None)
+    monkeypatch.setattr(allocator, "glibc", lambda: None)
     host({"TPU_WORKER_HOSTNAMES": "a,b", "JAX_COMPILATION_CACHE_DIR": "unused"}, tpus=4)
+    (app := typer.Typer()).command()(COMMANDS[command])
     with pytest.raises(lm.UserError, match="missing"):
-        COMMANDS[command](**arguments)
+        app(arguments.split(), standalone_mode=False)
     assert os.environ["TPU_PROCESS_BOUNDS"] == "1,1,1"
     assert os.environ["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "2,2,1"
 
@@ -152,9 +154,9 @@ def test_a_lone_host_and_a_choice_of_chips_are_left_alone(host, variables, tpus)
 def test_the_allocator_is_tuned_only_for_a_cpu(host, monkeypatch, variables, chips, tunes):
     asked = []
     host(variables, **chips)
-    monkeypatch.setattr(tuning, "glibc", lambda: asked.append("glibc"))
+    monkeypatch.setattr(allocator, "glibc", lambda: asked.append("glibc"))
     lm.tune_process(cache=False)
-    assert bool(asked) == tunes and HeapWatch("gpu")._libc is None
+    assert bool(asked) == tunes and HeapTrimmer("gpu")._libc is None
 
 
 @pytest.mark.parametrize(
@@ -162,7 +164,7 @@ def test_the_allocator_is_tuned_only_for_a_cpu(host, monkeypatch, variables, chi
 )
 def test_training_claims_nine_tenths_of_a_card_unless_the_user_has_chosen(host, own):
     host(own)
-    machine.claim_gpu_memory()
+    devices.configure_xla(deterministic=False)
     found = {name: value for name, value in os.environ.items() if "MEM_FRACTION" in name}
     assert found == (own or {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"})
 
@@ -177,7 +179,7 @@ def test_a_card_that_reports_no_memory_is_not_given_the_whole_batch():
             memory_stats=lambda: None,
         )
         config = load_config("gpt2-124m", {"model.vocab_size": 50257})
-        return layout.choose_layout(config, [card], devices.memory_bytes([card])).rows
+        return layout.choose_layout(config, [card], devices.memory_bytes([card])).microbatch_size
 
     assert rows("NVIDIA GeForce RTX 4090") == 32 and rows("Unheard of") == 4
 
@@ -235,6 +237,7 @@ def test_the_pod_recipe_installs_and_starts_a_run_that_outlives_the_connection()
     status, calls = run_with_stubs(recipe("gcloud"))
     commands = [line.removeprefix("--command=") for line in calls if line.startswith("--command=")]
     assert status == 0 and "EXTRAS=tpu" in "".join(commands) and "chmod" in "".join(commands)
+    assert any(re.match(r"gcsfuse .*negative-ttl-secs=0 my-bucket /shared", c) for c in commands)
     training = next(command for command in commands if " train " in command)
     assert training.startswith("nohup") and training.endswith("&")
     for pod in ("v5e-64", "v5e-128", "v5e-256"):

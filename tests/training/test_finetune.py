@@ -32,13 +32,14 @@ def test_it_starts_from_the_models_weights_and_tokenizer_with_a_fresh_optimizer(
         lm.train(**options | {"init": trained_run})
 
 
+@pytest.mark.slow
 def test_a_shorter_context_keeps_the_first_positions():
     train_quickly("base", model__positions="learned")
     overrides = SHORT | {"model.context": 8, "model.dropout": 0.1}
     run = lm.train(init="base", data="corpus.txt", overrides=overrides, devices=1)
     old, new = (saved(r)[1]["parameters"]["positions.embedding"] for r in ("base", run.path))
     np.testing.assert_allclose(new, old[:8], atol=1e-3)
-    assert RunFolder(run.path).read()[0].model.dropout == 0.1
+    assert RunFolder(run.path).config().model.dropout == 0.1
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ import jax
 import pytest
 
 import lm
-from lm.api import training
-from lm.hardware import GPUS, TPUS, find_hardware, torus
+from lm.runtime.hardware import GPUS, TPUS, find_hardware, torus
 from lm.storage.run import RunFolder
-from lm.training import compilers, layout
+from lm.training.compilation import compilers, lowering
+from lm.training.parallel import layout
 from tests.helpers import QUICK, column, finish, prose, start, train_quickly, write
 
 
@@ -141,7 +141,7 @@ def test_a_compilers_failure_and_its_warning_reach_the_user(compiler, monkeypatc
 def test_a_plan_steps_down_until_the_compiler_agrees(compiler, first):
     asked = compiler(*({"installed": True, "bytes": count} for count in (first, 5 * 10**10)))
     found = lm.plan("gpt2-124m", hardware="h100x8", compile=True).figures
-    assert [request["layout"]["rows"] for request in asked()] == [64, 32]
+    assert [request["layout"]["microbatch_size"] for request in asked()] == [64, 32]
     assert (found["microbatches"], found["memory_bytes"]) == (2, 5 * 10**10)
     assert found["memory_source"] == "compiler"
 
@@ -153,6 +153,7 @@ def test_the_attached_devices_compile_the_plan_too():
     assert plan.figures["hours"] is None and plan.figures["memory_bytes"] > 4 * 10_000
 
 
+@pytest.mark.slow
 def test_training_steps_down_where_the_estimate_is_too_low(monkeypatch, capsys):
     write("corpus.txt", prose(900))
     settings = {"train.batch_size": 32, "train.steps": 2}
@@ -163,16 +164,17 @@ def test_training_steps_down_where_the_estimate_is_too_low(monkeypatch, capsys):
     small = settings | {"train.memory_gb": 0.8e-9 * whole.figures["memory_bytes"]}
     train_quickly(**small)
     assert "does not fit as 1 x 32 sequences" in capsys.readouterr().err
-    assert RunFolder(Path("run")).starts()[0]["microbatches"] > 1
+    assert RunFolder(Path("run")).record().starts[0]["microbatches"] > 1
     assert column("run", "loss") == pytest.approx(column("whole", "loss"), abs=1e-5)
     train_quickly("named", **small, train__microbatches=1, train__remat=False)
     assert "by the compiler's count, a step does not fit" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("settings", [{}, {"parallel.mode": "mesh"}], ids=str)
+@pytest.mark.slow
 def test_that_check_costs_no_second_compilation(monkeypatch, settings):
     write("corpus.txt", prose(150))
-    compiled, check = [], training.compile_step
+    compiled, check = [], lowering.compile_step
 
     def note(event, _, **details):
         if event.endswith("backend_compile_duration"):
@@ -183,7 +185,7 @@ def test_that_check_costs_no_second_compilation(monkeypatch, settings):
         jax.monitoring.register_event_duration_secs_listener(note)
         return result
 
-    monkeypatch.setattr(training, "compile_step", check_and_listen)
+    monkeypatch.setattr(lowering, "compile_step", check_and_listen)
     try:
         train_quickly(devices=2, **settings)
     finally:

@@ -8,8 +8,8 @@ import pytest
 from scipy.special import logsumexp
 
 from lm.model.attention import MASKED
-from lm.training.loss import LossSettings, online_log_sum_exp, summed_loss
-from lm.training.precision import fold_norms
+from lm.objectives.cross_entropy import LossSettings, cross_entropy, online_log_sum_exp
+from lm.training.forward import fold_norms
 from tests import reference
 from tests.helpers import LAYOUTS, random_parameters
 
@@ -19,16 +19,16 @@ REAL_IDS = 37
 TARGETS, SCORED = RANDOM.integers(REAL_IDS, size=(3, 8)), RANDOM.random((3, 8)) < 0.7
 
 
-def plain(x, table, z_loss):
+def plain(x, table, z_loss, weights=SCORED):
     logits = x @ table[:REAL_IDS].T
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, TARGETS)
     penalty = z_loss * jax.nn.logsumexp(logits, axis=-1) ** 2
-    return 0.3 * jnp.sum((losses + penalty) * SCORED), jnp.sum(losses * SCORED)
+    return 0.3 * jnp.sum((losses + penalty) * weights), jnp.sum(losses * weights)
 
 
-def ours(x, table, settings):
-    loss = summed_loss(settings, x, table, TARGETS, SCORED)
-    return 0.3 * loss.objective, loss.cross_entropy
+def ours(x, table, settings, weights=SCORED):
+    loss = cross_entropy(settings, x, table, TARGETS, weights)
+    return 0.3 * loss.total, loss.logged
 
 
 def with_gradients(function, *arguments):
@@ -36,12 +36,20 @@ def with_gradients(function, *arguments):
 
 
 @pytest.mark.parametrize("z_loss", [0, 0.05])
-@pytest.mark.parametrize(("padded_ids", "chunks"), [(40, 1), (128, 4)])
-def test_the_value_and_gradients_are_autodiffs_in_float64(padded_ids, chunks, z_loss):
+@pytest.mark.parametrize(
+    ("padded_ids", "chunks", "weights"),
+    [(40, 1, SCORED), (128, 4, SCORED), (40, 2, SCORED * RANDOM.random(SCORED.shape))],
+    ids=["whole", "padded chunks", "weighted"],
+)
+def test_the_value_and_gradients_are_autodiffs_in_float64(padded_ids, chunks, weights, z_loss):
     with jax.enable_x64():
         x, table = jnp.asarray(X), jnp.asarray(TABLE)
-        found = with_gradients(ours, x, table, LossSettings(REAL_IDS, padded_ids, chunks, z_loss))
-        for value, expected in zip(found, with_gradients(plain, x, table, z_loss), strict=True):
+        found = with_gradients(
+            ours, x, table, LossSettings(REAL_IDS, padded_ids, chunks, z_loss), weights
+        )
+        for value, expected in zip(
+            found, with_gradients(plain, x, table, z_loss, weights), strict=True
+        ):
             assert value.dtype == jnp.float64
             np.testing.assert_allclose(value, expected, rtol=1e-11, atol=1e-12)
 
@@ -72,4 +80,14 @@ def test_folding_the_norms_into_the_matrices_changes_no_logit(layout):
     folded = fold_norms(parameters)
     assert (folded["blocks.1.attention_norm.scale"] == 1).all()
     before, after = (reference.logits(model, p, range(9)) for p in (parameters, folded))
+    np.testing.assert_allclose(after, before, atol=1e-5)
+
+
+@pytest.mark.parametrize("key", ["qkv_bias", "mlp_bias"])
+def test_a_norms_bias_is_not_folded_into_a_layer_that_has_none(key):
+    model = LAYOUTS["gpt2"].model_copy(update={key: False})
+    parameters = random_parameters(model)
+    before, after = (
+        reference.logits(model, p, range(9)) for p in (parameters, fold_norms(parameters))
+    )
     np.testing.assert_allclose(after, before, atol=1e-5)

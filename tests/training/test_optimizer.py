@@ -3,7 +3,7 @@ import numpy as np
 import optax
 import pytest
 
-from lm.config import OptimizerConfig
+from lm.config.schema import OptimizerConfig
 from lm.training.optimizer import build_optimizer, build_schedule, orthogonalise
 from tests.helpers import MODERN, random_parameters
 

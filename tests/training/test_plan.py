@@ -6,11 +6,11 @@ import jax
 import pytest
 
 import lm
-from lm.config import Config
-from lm.presets import load_config
-from lm.training import layout
-from lm.training.fitting import compile_step, counted_bytes
-from tests.helpers import GPT2, QUICK, make_parallel, prepare, prose, train_quickly, write
+from lm.config.presets import load_config
+from lm.config.schema import Config
+from lm.training.compilation.lowering import compile_step, lower_step
+from lm.training.parallel import layout
+from tests.helpers import GPT2, QUICK, prepare, prose, train_quickly, write
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,7 @@ def test_a_dry_run_downloads_nothing(server):
     assert not os.listdir(os.environ["LM_CACHE"])
 
 
+@pytest.mark.slow
 def test_a_dry_run_foresees_the_real_plan(capsys):
     write("corpus.txt", prose(900))
     settings = {"data.tokenizer": "char", "train.steps": 100}
@@ -65,7 +66,7 @@ def test_a_dry_run_plans_for_several_hosts():
 def test_flops_follow_the_palm_papers_formula():
     weights = 12 * 12 * 768**2 + 50257 * 768
     config = load_config("gpt2-124m", {"model.vocab_size": 50257})
-    assert layout.flops_a_token(config) == 6 * weights + 12 * 12 * 768 * 1024
+    assert layout.flops_per_token(config) == 6 * weights + 12 * 12 * 768 * 1024
 
 
 def chosen(batch_size, rows_that_fit, remat=False):
@@ -82,7 +83,7 @@ def chosen(batch_size, rows_that_fit, remat=False):
 )
 def test_micro_batches_fit_memory_and_keep_the_batch(batch_size, rows_that_fit, expected):
     found = chosen(batch_size, rows_that_fit)
-    assert (found.microbatches, found.rows, found.remat) == (*expected, False)
+    assert (found.microbatches, found.microbatch_size, found.remat) == (*expected, False)
 
 
 def test_remat_comes_only_when_one_sequence_does_not_fit_and_then_a_refusal():
@@ -104,24 +105,28 @@ def test_remat_comes_only_when_one_sequence_does_not_fit_and_then_a_refusal():
         ("fast-124m", {"train.microbatches": 2}),
     ],
 )
+@pytest.mark.slow
 def test_the_memory_estimate_is_near_the_compilers_own_count(preset, settings):
     sizes = {"model.layers": 2, "model.vocab_size": 50257, "train.batch_size": 8}
     config = load_config(preset, sizes | settings)
-    parallel = make_parallel(config, ids=50257)
-    ratio = layout.memory_needed(config, parallel.layout) / counted_bytes(compile_step(parallel))
+    planned = layout.choose_layout(config, jax.devices()[:1])
+    ratio = layout.memory_needed(config, planned) / compile_step(lower_step(config, planned))[0]
     assert 1 <= ratio < 3
 
 
+@pytest.mark.slow
 def test_remat_saves_memory_on_a_cpu():
     def counted(remat):
         settings = {"model.layers": 8, "train.batch_size": 64, "train.remat": remat}
-        return counted_bytes(compile_step(make_parallel(Config(model=GPT2).changed(settings))))
+        config = Config(model=GPT2).changed(settings)
+        return compile_step(lower_step(config, layout.choose_layout(config, jax.devices()[:1])))[0]
 
     assert counted(remat=True) < counted(remat=False) / 2
 
 
+@pytest.mark.slow
 def test_utilisation_is_shown_only_where_the_peak_is_known(monkeypatch, capsys):
-    from lm import hardware
+    from lm.runtime import hardware
     from tests.helpers import column
 
     write("corpus.txt", prose(150))

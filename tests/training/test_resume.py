@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lm
-from lm import presets
+from lm.config import presets
 from lm.model.stacking import stack_layers
 from lm.storage.run import RunFolder
 from tests.helpers import QUICK, ROOT, column, prepare, prose, saved, write
@@ -46,10 +46,11 @@ def as_released():
 
 
 def stored():
-    return RunFolder(Path("run")).read()[0]
+    return RunFolder(Path("run")).config()
 
 
 @pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.slow
 def test_a_retuned_preset_leaves_a_run_exactly_as_it_would_have_been(is_old, capsys):
     train(out="undisturbed")
     train(stop_at=2)
@@ -68,6 +69,7 @@ def test_a_retuned_preset_leaves_a_run_exactly_as_it_would_have_been(is_old, cap
     np.testing.assert_equal(saved("run"), saved("undisturbed"))
 
 
+@pytest.mark.slow
 def test_a_presets_new_length_does_not_reach_a_run_and_the_users_does():
     retune("steps = 500", "steps = 4")
     train(stop_at=2, without=["train.steps"])
@@ -77,6 +79,7 @@ def test_a_presets_new_length_does_not_reach_a_run_and_the_users_does():
     assert train(without=["train.steps"]).step == 9 and stored().train.microbatches is None
 
 
+@pytest.mark.slow
 def test_another_preset_or_an_edited_file_of_ones_own_is_still_refused():
     write("mine.toml", 'preset = "tiny"\n[train]\nz_loss = 1e-4\n')
     train("mine.toml", stop_at=1)
@@ -90,6 +93,7 @@ def test_another_preset_or_an_edited_file_of_ones_own_is_still_refused():
         train("small", without=["model.layers"])
 
 
+@pytest.mark.slow
 def test_an_old_run_is_not_taken_for_another_presets_of_the_same_size():
     train("shakespeare", stop_at=1)
     as_released()
@@ -105,6 +109,7 @@ def test_a_changed_budget_on_a_store_is_refused_with_the_old_one():
         lm.train(overrides=QUICK, **job)
 
 
+@pytest.mark.slow
 def test_a_run_goes_in_and_out_of_a_scan():
     eleven = stack_layers({f"mu.blocks.{n}.x": n for n in sorted(range(11), key=str)})
     assert eleven["mu.blocks.*.x"].tolist() == list(range(11))

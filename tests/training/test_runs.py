@@ -1,18 +1,19 @@
 import json
 import shutil
 import signal
-import threading
 from pathlib import Path
+from threading import Event
 
 import numpy as np
 import pytest
 
 import lm
-from lm.data.batches import TrainingBatches
-from lm.storage import checkpoints
-from lm.storage.run import RunFolder
-from lm.training import loop
-from lm.training.monitor import Monitor
+from lm.data.batches import Batches
+from lm.storage.checkpoints import save
+from lm.storage.run import WHOLE_STATE, RunFolder
+from lm.training.control import saver
+from lm.training.control.trainer import Trainer
+from lm.training.logs.monitor import Monitor
 from tests import reference
 from tests.helpers import (
     QUICK,
@@ -21,6 +22,7 @@ from tests.helpers import (
     finish,
     prose,
     saved,
+    snapshot,
     start,
     wait_for_steps,
     write,
@@ -33,10 +35,6 @@ def corpus():
     return write("corpus.txt", prose(150))
 
 
-def snapshot(run):
-    return {path: path.read_bytes() for path in Path(run).rglob("*") if path.is_file()}
-
-
 def test_a_run_learns_and_logs_each_step(trained_run):
     losses = column(trained_run, "loss")
     assert column(trained_run, "step") == list(range(1, 41))
@@ -47,7 +45,7 @@ def test_a_run_learns_and_logs_each_step(trained_run):
 
 def test_the_validation_loss_covers_the_last_tenth_on_any_devices(corpus):
     run = train(devices=4, train__batch_size=3, train__eval_every=4)
-    config, parameters = RunFolder(run.path).read()[0].model, saved("run")[1]["parameters"]
+    config, parameters = RunFolder(run.path).config().model, saved("run")[1]["parameters"]
     ids = [256, *corpus.read_bytes()]
     held = ids[len(ids) * 9 // 10 :]
     windows = [held[n : n + 17] for n in range(0, len(held) - 1, 16)]
@@ -57,6 +55,7 @@ def test_the_validation_loss_covers_the_last_tenth_on_any_devices(corpus):
     assert column("run", "val_tokens") == [None, None, None, len(held) - 1, None, len(held) - 1]
 
 
+@pytest.mark.slow
 def test_resuming_in_a_new_process_is_bit_exact_across_an_epoch(capsys):
     settings = {"model.dropout": 0.1, "train.steps": 20}
     train("whole", **settings)
@@ -72,6 +71,7 @@ def test_resuming_in_a_new_process_is_bit_exact_across_an_epoch(capsys):
     np.testing.assert_equal(saved("parts"), saved("whole"))
 
 
+@pytest.mark.slow
 def test_a_run_killed_during_its_saves_ends_with_the_same_bits():
     settings = {"model.dropout": 0.1, "train.steps": 30, "train.eval_every": 4}
     train("whole", **settings)
@@ -89,6 +89,7 @@ def test_a_run_killed_during_its_saves_ends_with_the_same_bits():
     np.testing.assert_equal(saved("killed"), saved("whole"))
 
 
+@pytest.mark.slow
 def test_a_run_moves_to_another_folder_mode_and_device_count():
     expected = train("one").val_loss
     train("my runs/é", stop_at=2, devices=4, parallel__shard_optimizer=True)
@@ -101,42 +102,51 @@ def test_a_run_moves_to_another_folder_mode_and_device_count():
 
 
 def test_training_goes_on_during_a_save_and_saves_by_the_clock(monkeypatch):
-    write_checkpoint, record, seen_step_4 = RunFolder.save, Monitor.record_step, threading.Event()
+    write_checksums, record, seen_step_4 = save.write_checksums, Monitor.record_step, Event()
 
-    def slow_save(self, *arguments):
+    def slow_disk(*arguments):
         assert seen_step_4.wait(60)
-        write_checkpoint(self, *arguments)
+        write_checksums(*arguments)
 
     def noting(self, step, metrics):
         record(self, step, metrics)
         if step == 4:
             seen_step_4.set()
 
-    monkeypatch.setattr(RunFolder, "save", slow_save)
+    monkeypatch.setattr(save, "write_checksums", slow_disk)
     monkeypatch.setattr(Monitor, "record_step", noting)
     train(checkpoint__every=2)
     train("timed", checkpoint__minutes=1e-9, checkpoint__keep=9)
     assert RunFolder(Path("timed")).steps() == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
+def test_a_state_that_is_too_large_to_copy_is_saved_before_the_next_step_changes_it(monkeypatch):
+    train("copied", checkpoint__every=3)
+    monkeypatch.setattr(saver, "LARGEST_COPY_BYTES", 0)
+    train(checkpoint__every=3)
+    ours, copied = (RunFolder(Path(name)).checkpoints() for name in ("run", "copied"))
+    np.testing.assert_equal(ours.load(3, WHOLE_STATE), copied.load(3, WHOLE_STATE))
+
+
 def test_a_save_that_fails_is_reported_and_leaves_the_one_before(monkeypatch):
-    write_json = checkpoints.write_json
+    write_json = save.write_json
 
     def full_at_the_second(path, value):
-        if ".4." in path.parent.name:
+        if path.parent.name == "4":
             raise OSError(28, "No space left on device")
         write_json(path, value)
 
-    monkeypatch.setattr(checkpoints, "write_json", full_at_the_second)
+    monkeypatch.setattr(save, "write_json", full_at_the_second)
     with pytest.raises(lm.UserError, match="No space"):
         train(checkpoint__every=2, checkpoint__keep=1)
     assert saved("run")[0] == 2
 
 
 def test_the_best_is_kept_and_early_stopping_returns_to_it(monkeypatch):
-    validate, losses = loop.Trainer.validate, {2: 3.0, 4: 1.0, 6: 2.0, 8: 1.5, 10: 0.5}
+    validate, losses = Trainer.validate, {2: 3.0, 4: 1.0, 6: 2.0, 8: 1.5, 10: 0.5}
     monkeypatch.setattr(
-        loop.Trainer,
+        Trainer,
         "validate",
         lambda self, n: validate(self, n) | {"val_loss": losses[self.step]},
     )
@@ -201,8 +211,9 @@ def test_a_damaged_checkpoint_is_passed_over_and_never_written_over(capsys):
 
 
 @pytest.mark.parametrize("steps", [3, 9])
+@pytest.mark.slow
 def test_an_evaluation_that_fails_loses_no_step(monkeypatch, steps):
-    monkeypatch.setattr(loop, "validation_batches", lambda *_: 1 / 0)
+    monkeypatch.setattr(Batches, "in_order", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train(train__steps=steps, train__eval_every=3, checkpoint__every=1000)
     assert saved("run")[0] == 3 and column("run", "step") == [1, 2, 3]
@@ -210,13 +221,13 @@ def test_an_evaluation_that_fails_loses_no_step(monkeypatch, steps):
 
 @pytest.mark.parametrize("bad_steps", [{5}, set(range(5, 20))], ids=["once", "repeatedly"])
 def test_non_finite_steps(monkeypatch, bad_steps):
-    at = TrainingBatches.at
+    at = Batches.at
 
     def poisoned(self, step, rows):
         batch = at(self, step, rows)
-        return batch._replace(inputs=batch.inputs + 999) if step in bad_steps else batch
+        return batch | {"inputs": batch["inputs"] + 999} if step in bad_steps else batch
 
-    monkeypatch.setattr(TrainingBatches, "at", poisoned)
+    monkeypatch.setattr(Batches, "at", poisoned)
     if len(bad_steps) > 1:
         with pytest.raises(lm.UserError, match=r"diverged.*lower learning"):
             train(train__steps=20, checkpoint__every=6)
@@ -227,6 +238,7 @@ def test_non_finite_steps(monkeypatch, bad_steps):
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+@pytest.mark.slow
 def test_a_signal_saves_and_the_folder_is_locked_meanwhile(sent, status):
     arguments = as_arguments(QUICK | {"train.steps": 10**6, "checkpoint.every": 10**6})
     process = start("train.py", *arguments, "--data", "corpus.txt", "--out", "run")
@@ -255,6 +267,7 @@ def test_a_folder_of_other_things_is_not_trained_into():
     assert snapshot("run") == {Path("run/config.json"): b"mine"}
 
 
+@pytest.mark.slow
 def test_the_plan_warns_of_memorising(capsys):
     train(train__steps=1000, stop_at=1)
     assert "memorise" in capsys.readouterr().err

@@ -8,18 +8,24 @@ import numpy as np
 import optax
 import pytest
 
-from lm.config import Config
-from lm.data.batches import Batch
-from lm.training.parallel import NO_WISHES
+from lm.config.schema import Config
+from lm.training.compilation.lowering import lower_step
 from tests import reference
-from tests.helpers import GPT2, MODERN, make_parallel, random_parameters
+from tests.helpers import (
+    GPT2,
+    MODERN,
+    causal_batch,
+    make_parallel,
+    parallel_step,
+    random_parameters,
+)
 
 MODEL = MODERN.model_copy(update={"layers": 1})
 MODELS = {"muon": MODEL, "adamw": GPT2.model_copy(update={"layers": 1})}
 PARAMETERS = random_parameters(MODEL)
 IDS = np.random.default_rng(0).integers(257, size=(5, 65)).astype(np.int32)
 SCORED = np.arange(64) < np.array([3, 60, 17, 0, 64])[:, None]
-BATCH = Batch(IDS[:, :-1], IDS[:, 1:], SCORED, np.arange(5, dtype=np.int32))
+BATCH = causal_batch(IDS, SCORED)
 MESH = {"parallel.mode": "mesh"}
 
 
@@ -31,11 +37,13 @@ def one_step(optimizer, devices=1, layout=None, **settings):
     )
     parallel = make_parallel(config, devices, **(layout or {}))
     start = parallel.start(random_parameters(config.model))
-    state, metrics, _ = parallel.train(start, parallel.split(BATCH), 1, NO_WISHES)
+    state, metrics, _ = parallel_step(parallel)(start, parallel.split(BATCH), 1)
     for leaf in jax.tree.leaves(state):  # pmap does not check that copies agree.
         copies = [s.data for s in leaf.addressable_shards] if leaf.is_fully_replicated else []
         assert all(np.array_equal(copy, copies[0]) for copy in copies)
-    held = [sum(x.addressable_shards[-1].data.nbytes for x in jax.tree.leaves(g)) for g in state]
+    held = [
+        sum(x.addressable_shards[-1].data.nbytes for x in jax.tree.leaves(g)) for g in state[:2]
+    ]
     return jax.tree.map(float, metrics), parallel.fetch(state), np.array(held)
 
 
@@ -69,19 +77,23 @@ def test_the_gradient_is_the_slope_of_the_mean_loss():
     assert slope == pytest.approx((ahead - behind) / 2e-6, rel=1e-3)
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
     ("optimizer", "devices", "settings", "shrinks"),
     [
         ("muon", 2, {}, (1, 1)),
-        ("muon", 4, {}, (1, 1)),
-        ("muon", 1, {"train.microbatches": 5, "train.remat": True}, (1, 1)),
-        ("adamw", 2, {"train.microbatches": 2, "train.loss_chunks": 3}, (1, 1)),
+        slow("muon", 4, {}, (1, 1)),
+        slow("muon", 1, {"train.microbatches": 5, "train.remat": True}, (1, 1)),
+        slow("adamw", 2, {"train.microbatches": 2, "train.loss_chunks": 3}, (1, 1)),
         ("muon", 4, {"parallel.shard_optimizer": True}, (1, 4)),
-        ("adamw", 4, {"parallel.shard_optimizer": True}, (1, 4)),
-        ("muon", 4, MESH | {"train.microbatches": 2, "train.loss_chunks": 4}, (4, 4)),
+        slow("adamw", 4, {"parallel.shard_optimizer": True}, (1, 4)),
+        slow("muon", 4, MESH | {"train.microbatches": 2, "train.loss_chunks": 4}, (4, 4)),
         ("muon", 4, MESH | {"parallel.tensor": 2, "train.remat": True}, (4, 4)),
-        ("adamw", 4, MESH | {"parallel.tensor": 2, "parallel.fsdp": 1}, (2, 2)),
-        ("muon", 4, MESH | {"parallel.fsdp": 2}, (2, 2)),
+        slow("adamw", 4, MESH | {"parallel.tensor": 2, "parallel.fsdp": 1}, (2, 2)),
+        slow("muon", 4, MESH | {"parallel.fsdp": 2}, (2, 2)),
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else None,
 )
@@ -108,6 +120,7 @@ def test_a_step_does_not_depend_on_how_it_is_divided(optimizer, devices, setting
         (4, MESH | {"train.remat": True, "parallel.tensor": 2}),
     ],
 )
+@pytest.mark.slow
 def test_a_scan_over_layers_changes_nothing_with_dropout_on(devices, settings):
     deep = {"model.layers": 3}
     metrics, state, _ = one_step("muon", devices, **deep, **settings, **{"train.scan": True})
@@ -121,6 +134,7 @@ def test_a_scan_over_layers_changes_nothing_with_dropout_on(devices, settings):
             np.testing.assert_allclose(ours, theirs, atol=2e-5, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_z_loss_moves_the_gradient_and_stays_out_of_the_logged_loss():
     metrics = one_step("muon", **{"train.z_loss": 0.1})[0]
     assert metrics.loss == pytest.approx(alone("muon")[0].loss, abs=1e-6)
@@ -132,7 +146,9 @@ def test_muon_gives_each_device_its_own_matrices_in_the_steps_type(settings):
     sizes = {"model.layers": 4, "model.hidden": 40, "train.batch_size": 4}
     muon = {"optimizer.name": "muon", "optimizer.muon_steps": 1, "train.precision": "bfloat16"}
     parallel = make_parallel(Config(model=MODEL).changed(sizes | muon | settings), devices=4)
-    products = re.findall(r"dot_general.* -> tensor<(\w+)>", parallel.lower().as_text())
+    products = re.findall(
+        r"dot_general.* -> tensor<(\w+)>", lower_step(parallel.config, parallel.layout).as_text()
+    )
     # Of 8 matrices of 32 x 40 and 4 of 40 x 32, a device finishes 2 and 1.
     assert sorted(p for p in products if "x32x40x" in p) == ["1x32x40xbf16", "2x32x40xbf16"]
 
@@ -148,6 +164,7 @@ def test_padding_ids_change_no_loss_and_clipping_bounds_the_gradient():
 
 
 @pytest.mark.parametrize("optimizer", MODELS)
+@pytest.mark.slow
 def test_bfloat16_stays_near_float32_and_the_state_is_float32(optimizer):
     settings = {"train.precision": "bfloat16", "train.loss_chunks": 2}
     metrics, state, _ = one_step(optimizer, **settings)
@@ -169,12 +186,12 @@ def test_the_state_is_donated_and_a_non_finite_step_is_skipped():
     parallel = make_parallel(Config(model=MODEL).changed({"train.batch_size": 5}), devices=2)
     parameters = PARAMETERS | {"tokens.embedding": PARAMETERS["tokens.embedding"].copy()}
     parameters["tokens.embedding"][IDS[4, 0]] = np.inf
-    harmless = BATCH._replace(inputs=np.where(BATCH.inputs == IDS[4, 0], 1, BATCH.inputs))
-    start = parallel.start(parameters)
+    harmless = BATCH | {"inputs": np.where(IDS[:, :-1] == IDS[4, 0], 1, IDS[:, :-1])}
+    start, step = parallel.start(parameters), parallel_step(parallel)
 
-    moved, metrics, _ = parallel.train(start, parallel.split(harmless), 1, NO_WISHES)
+    moved, metrics, _ = step(start, parallel.split(harmless), 1)
     assert metrics.applied and start.parameters["head.embedding"].is_deleted()
     before = parallel.fetch(moved)
-    after, metrics, _ = parallel.train(moved, parallel.split(BATCH), 2, NO_WISHES)
+    after, metrics, _ = step(moved, parallel.split(BATCH), 2)
     assert not metrics.applied
     np.testing.assert_equal(parallel.fetch(after), before)

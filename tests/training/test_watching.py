@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import lm
-from lm.api import inspections
-from lm.training import trackers
+from lm.api import callbacks
+from lm.training.control.trainer import Trainer
+from lm.training.logs import trackers
 from tests.helpers import column, prose, read_rows, train_quickly, write
 
 
@@ -26,12 +27,13 @@ def test_bits_a_byte_count_the_text_that_the_tokens_spell():
     assert last["muon_learning_rate"] == pytest.approx(last["learning_rate"] * 0.02 / 6e-3)
 
 
+@pytest.mark.slow
 def test_samples_tasks_and_a_trace_during_training():
     settings = {"log.sample_every": 3, "log.tasks": "lambada", "log.tasks_every": 6}
     run = train_quickly(log__data_dir="demo", log__profile=True, **settings)
     samples = read_rows("run/samples.jsonl")
     assert [sample["step"] for sample in samples] == [3, 6]
-    assert samples[-1]["text"] == inspections.sample_text(run.load(), "def")
+    assert samples[-1]["text"] == callbacks.sample_text(run.load(), "def")
     [result] = lm.evaluate(run.path, "lambada", demo=True)
     assert column("run", "lambada/perplexity") == [None] * 5 + [result["metrics"]["perplexity"]]
     assert list(Path("run/profile").rglob("*.xplane.pb"))
@@ -39,7 +41,7 @@ def test_samples_tasks_and_a_trace_during_training():
 
 def test_a_sample_that_fails_stops_nothing(capsys):
     run = train_quickly(data__tokenizer="char", log__sample_every=2, train__sample_prompt="Ω")
-    assert run.step == 6 and "could not look at step 2" in capsys.readouterr().err
+    assert run.step == 6 and "samples or tasks of step 2 failed" in capsys.readouterr().err
 
 
 def test_tensorboard_gets_every_step():
@@ -54,9 +56,10 @@ def test_tensorboard_gets_every_step():
     assert losses == dict(enumerate(column("run", "loss"), start=1))
 
 
-def test_weights_and_biases_gets_every_step_offline(monkeypatch, tmp_path, server):
+@pytest.fixture
+def wandb(monkeypatch, tmp_path, server):
+    """Offline, with no login, and with a server of our own as its only address."""
     import wandb
-    from wandb.proto.wandb_internal_pb2 import Record
 
     settings = {"MODE": "offline", "BASE_URL": server.url, "ERROR_REPORTING": "false"}
     settings |= {"X_DISABLE_STATS": "true", "X_DISABLE_META": "true", "SILENT": "true"}
@@ -64,18 +67,57 @@ def test_weights_and_biases_gets_every_step_offline(monkeypatch, tmp_path, serve
         settings | {f"{d}_DIR": tmp_path for d in ("CACHE", "CONFIG", "DATA")}
     ).items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
-    try:
-        train_quickly(log__wandb="project")
-    finally:
-        wandb.teardown()
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "no-netrc"))
+    yield wandb
+    wandb.teardown()
+
+
+def wandb_records():
+    from wandb.proto.wandb_internal_pb2 import Record
+
     [path] = Path("run/wandb").glob(f"offline-*/run-{Path('run/wandb-id.txt').read_text()}.wandb")
-    data, rows = path.read_bytes()[7:], []
+    data = path.read_bytes()[7:]
     while data:  # LevelDB's log: a checksum, a length, a type, the record
         length = struct.unpack_from("<H", data, 4)[0]
-        record, data = Record.FromString(data[7 : 7 + length]), data[7 + length :]
-        rows.append(
-            {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
-        )
+        yield Record.FromString(data[7 : 7 + length])
+        data = data[7 + length :]
+
+
+@pytest.mark.slow
+def test_a_missing_login_is_found_before_the_corpus_is_read(wandb, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "online")
+    Path("corpus.txt").unlink()
+    with pytest.raises(lm.UserError, match="wandb login"):
+        train_quickly(log__wandb="project")
+
+
+@pytest.mark.slow
+def test_a_crash_shows_as_failed_and_a_run_deleted_online_names_its_file(wandb, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "validate", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train_quickly(log__wandb="project", stop_at=2)
+    wandb.teardown()
+    assert [r.exit.exit_code for r in wandb_records() if r.HasField("exit")] == [1]
+
+    def deleted(**_):
+        raise wandb.errors.CommError("run was previously created and deleted; try a new run id")
+
+    monkeypatch.setattr(wandb, "init", deleted)
+    with pytest.raises(lm.UserError, match=r"delete run/wandb-id\.txt"):
+        train_quickly(log__wandb="project")
+
+
+@pytest.mark.slow
+def test_weights_and_biases_gets_every_step_offline(wandb):
+    train_quickly(log__wandb="project")
+    wandb.teardown()
+    assert [r.exit.exit_code for r in wandb_records() if r.HasField("exit")] == [0]
+    rows = [
+        {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
+        for record in wandb_records()
+    ]
     found = {row["step"]: row["loss"] for row in rows if "loss" in row}
     assert found == dict(enumerate(column("run", "loss"), start=1))
 

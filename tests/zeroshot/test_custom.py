@@ -1,10 +1,10 @@
 import pytest
 
 import lm
-from lm.data.rows import Row
+from lm.data.readers.rows import Row
 from lm.inference.requests import Generation
 from lm.zeroshot.prompts import Query
-from lm.zeroshot.task import Case, Options
+from lm.zeroshot.task import Case, TaskOptions
 from lm.zeroshot.tasks.answering import Question
 from lm.zeroshot.tasks.custom import fill, read_task
 from tests.helpers import ROOT, read_rows, uniform_engine, write, write_rows
@@ -100,7 +100,7 @@ def test_only_squads_normalisation_drops_signs_and_articles(normalize, expected)
     task = read_task(write("t.toml", GENERATION + f'normalize = "{normalize}"'))
     pairs = [("", "A"), ("5", "-5"), ("C", "C++"), (" paris.", "Paris")]
     cases = [
-        (Case(0, Question("q", [gold]), (), Options()), Generation(text, [], 0, "stop"))
+        (Case(0, Question("q", [gold]), (), TaskOptions()), Generation(text, [], 0, "stop"))
         for text, gold in pairs
     ]
     assert [

@@ -1,11 +1,11 @@
 import pytest
 
-from lm.data.rows import Row
+from lm.data.readers.rows import Row
 from lm.errors import UserError
 from lm.inference.requests import Generation, Sampling, Score
-from lm.tokenizer.core import byte_tokenizer
+from lm.tokenizer.bpe import byte_tokenizer
 from lm.zeroshot.prompts import Prompter
-from lm.zeroshot.task import Case, Options
+from lm.zeroshot.task import Case, TaskOptions
 from lm.zeroshot.tasks import BUILT_IN
 
 STORY = {
@@ -25,7 +25,7 @@ ARC = {
 
 def case(name, values, shots=(), **options):
     examples = [BUILT_IN[name].parse(Row(row, "here")) for row in (values, *shots)]
-    return Case(0, examples[0], examples[1:], Options(**options))
+    return Case(0, examples[0], examples[1:], TaskOptions(**options))
 
 
 def ask(name, values, context=1024, **options):

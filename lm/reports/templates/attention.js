@@ -7,7 +7,10 @@ const tokens = [...byId("tokens").querySelectorAll("button")];
 const chosen = { head: data.head, token: count - 1 };
 let kept = null; // the token last clicked or reached by a key
 const ATTENDED = 5;
-const MOST_SURPRISE = 16; // bits, at which an underline is solid
+const LABEL = 15; // pixels, which a row or a column needs for its label
+const LARGEST_CELL = 34;
+const labels = ["rows", "columns"].map((id) => [...byId(id).children]);
+const MAX_SURPRISE = 16; // bits, at which an underline is solid
 
 // Each head's lower triangle, row by row, in little-endian 65535ths.
 const bytes = atob(byId("weights").textContent);
@@ -45,13 +48,17 @@ function isolated(text) {
   return Object.assign(document.createElement("bdi"), { textContent: text });
 }
 
+function percent(share) {
+  return `${(100 * share).toFixed(1)}%`;
+}
+
 function fill(table, rows) {
   table.replaceChildren();
   for (const [text, share, place] of rows) {
     const row = table.insertRow();
     row.insertCell().append(isolated(text));
-    if (place !== undefined) row.insertCell().append(`token ${place}`);
-    row.insertCell().append(`${(100 * share).toFixed(1)}%`);
+    if (place !== undefined) row.insertCell().append(`position ${place}`);
+    row.insertCell().append(percent(share));
   }
 }
 
@@ -87,6 +94,7 @@ function chooseToken(token) {
       ? ["What follows is ", isolated(data.tokens[next]), `, with ${bits(next)}.`]
       : ["The text ends here."]),
   );
+  labels[0].forEach((label, n) => label.classList.toggle("chosen", n === token));
   Object.assign(byId("row").style, { top: `${(100 * token) / count}%`, height: `${100 / count}%` });
 }
 
@@ -94,8 +102,49 @@ function chooseHead(head) {
   chosen.head = head;
   mark(heads, head);
   byId("head-name").textContent = heads[head].title;
+  byId("map-name").textContent = heads[head].title.toLowerCase();
+  byId("cell").textContent = "Point at a cell, or tap it, for its weight.";
   draw(byId("large"), head, count);
   chooseToken(chosen.token);
+}
+
+// Every token gets its label. Where they do not fit, the map scrolls, or shrinks and labels some.
+function layOut() {
+  const margin = Math.max(byId("rows").offsetWidth, byId("corner").offsetWidth);
+  const fitting = (byId("whole").clientWidth - margin - 20) / count;
+  const isShrunk = byId("fit").checked;
+  const cell = Math.min(LARGEST_CELL, isShrunk ? fitting : Math.max(LABEL, Math.floor(fitting)));
+  const every = Math.ceil(LABEL / cell);
+  byId("zoom").hidden = fitting >= LABEL;
+  byId("map").style.setProperty("--cell", `${cell}px`);
+  for (const axis of labels) {
+    // From the middle of each group, so that the first and last labels are not cut off.
+    const isShown = (n) => n % every === Math.floor(every / 2) && n + every / 2 <= count;
+    axis.forEach((label, n) => label.classList.toggle("skipped", !isShown(n)));
+  }
+}
+
+// Scrolls the map alone, and not the page, to a token's row.
+function reveal(token) {
+  const map = byId("map");
+  const [row, top] = [labels[0][token], byId("corner")].map((e) => e.getBoundingClientRect());
+  const bottom = map.getBoundingClientRect().top + map.clientHeight;
+  map.scrollTop += Math.max(0, row.bottom - bottom) + Math.min(0, row.top - top.bottom);
+}
+
+function pointAtCell({ clientX, clientY }) {
+  const { left, top, width } = byId("large").getBoundingClientRect();
+  const place = (offset) => Math.min(count - 1, Math.max(0, Math.floor((count * offset) / width)));
+  const [from, to] = [place(clientY - top), place(clientX - left)];
+  point(from);
+  // The text above the map may have wrapped anew, and the map must stay under the pointer.
+  scrollBy(0, byId("large").getBoundingClientRect().top - top);
+  const how =
+    to > from
+      ? " cannot see the later "
+      : ` gives ${percent(weight(chosen.head, from, to))} of its attention to `;
+  byId("cell").replaceChildren(isolated(data.tokens[from]), how, isolated(data.tokens[to]));
+  return from;
 }
 
 // Each group is one stop for Tab, and keys move within it.
@@ -121,18 +170,26 @@ function point(token) {
   if (tokens.includes(document.activeElement)) tokens[token].focus({ preventScroll: true });
 }
 
+function keep(token) {
+  chooseToken((kept = token));
+  reveal(token);
+}
+
 listen(heads, chooseHead, 1, data.heads);
-listen(tokens, (n) => chooseToken((kept = n)), byId("tokens").dir === "rtl" ? -1 : 1, 1);
+listen(tokens, keep, byId("tokens").dir === "rtl" ? -1 : 1, 1);
 tokens.forEach((button, n) => {
   button.addEventListener("pointermove", () => point(n));
-  const strength = Math.min(1, (data.surprise[n] ?? 0) / MOST_SURPRISE);
+  const strength = Math.min(1, (data.surprise[n] ?? 0) / MAX_SURPRISE);
   button.style.borderBottomColor = `rgb(230 120 0 / ${strength})`;
 });
-byId("large").addEventListener("pointermove", (event) => {
-  point(Math.floor((count * event.offsetY) / event.target.clientHeight));
-});
+byId("large").addEventListener("pointermove", pointAtCell);
+byId("large").addEventListener("click", (event) => (kept = pointAtCell(event)));
+byId("fit").addEventListener("change", layOut);
+addEventListener("resize", layOut);
 for (const id of ["tokens", "large"]) byId(id).addEventListener("pointerleave", () => point(kept));
 heads.forEach((button, n) => {
   draw(button.firstChild, n, Math.min(count, Math.max(16, button.clientWidth)));
 });
 chooseHead(chosen.head);
+layOut();
+byId("tokens").scrollTop = byId("tokens").scrollHeight; // to the chosen token, which is the last

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lm.data.rows import Row
+from lm.data.readers.rows import Row
 from lm.inference.requests import Generation
 from lm.zeroshot.measures import accuracy, confident_accuracy, percentage
 from lm.zeroshot.metrics import answer_words, exact_match, leave_one_out, word_f1
 from lm.zeroshot.prompts import Prompter, Query
-from lm.zeroshot.task import Case, Measures, Options, Prediction, Split, Task
+from lm.zeroshot.task import Case, Measures, Prediction, Split, Task, TaskOptions
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,11 @@ class ShortAnswer(Task[Question, Generation]):
 
 class NaturalQuestions(ShortAnswer):
     name = "nq_open"
+    title, dataset = "Question answering", "Natural Questions"
+    about = (
+        "The model answers short factual questions that people typed into a search engine. It "
+        "gets no text to look in, so it must know the answer."
+    )
     data = Split("nq_open", "validation", "google-research-datasets/nq_open")
     shot_data = Split("nq_open", "train", "google-research-datasets/nq_open")
     columns = ("question", "answer")
@@ -75,7 +80,7 @@ class NaturalQuestions(ShortAnswer):
         surest = confident_accuracy(hits, logprobs, share=0.01)
         return super().measure(predictions) | {"exact_match_top_1pct": surest}
 
-    def protocol(self, options: Options) -> dict[str, Any]:
+    def protocol(self, options: TaskOptions) -> dict[str, Any]:
         return {
             "prompt": "Q: {Question}?\nA: {answer}\n\n for each example, then Q: {Question}?\nA:",
             "decoding": f"greedy, {self.max_tokens} tokens, to a newline",
@@ -92,6 +97,11 @@ class Conversation:
 
 class CoQA(Task[Conversation, Generation]):
     name = "coqa"
+    title, dataset = "Reading comprehension", "CoQA"
+    about = (
+        "The model reads a story and a conversation about it, and answers the next question. Each"
+        " example is one story with all its questions."
+    )
     data = Split("coqa", "validation", "EleutherAI/coqa")
     columns = ("story", "source", "questions.input_text", "answers.input_text")
     max_tokens = 32
@@ -138,7 +148,7 @@ class CoQA(Task[Conversation, Generation]):
             for metric in ("f1", "exact_match")
         }
 
-    def protocol(self, options: Options) -> dict[str, Any]:
+    def protocol(self, options: TaskOptions) -> dict[str, Any]:
         return {
             "prompt": "{story}\n\n, Q: {q}\nA: {gold}\n\n for each earlier turn, then Q: {q}\nA:",
             "decoding": f"greedy, {self.max_tokens} tokens, to a newline",

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from lm.data.rows import Row
+from lm.data.readers.rows import Row
 from lm.inference.requests import Score
 from lm.zeroshot.measures import accuracy, percentage
 from lm.zeroshot.prompts import Prompter, Query
-from lm.zeroshot.task import Case, Measures, Options, Prediction, Split, Task
+from lm.zeroshot.task import Case, Measures, Prediction, Split, Task, TaskOptions
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class MultipleChoice(Task[Choices, Score]):
     def baselines(self, predictions: Sequence[Prediction]) -> dict[str, Measures]:
         return {"chance": {"acc": percentage([1 / len(p["choices"]) for p in predictions])}}
 
-    def protocol(self, options: Options) -> dict[str, Any]:
+    def protocol(self, options: TaskOptions) -> dict[str, Any]:
         return {
             "prompt": self.template,
             "scoring": "the likeliest choice; acc_norm divides by the choice's characters",
@@ -70,6 +70,11 @@ class MultipleChoice(Task[Choices, Score]):
 
 class Piqa(MultipleChoice):
     name = "piqa"
+    title, dataset = "Physical common sense", "PIQA"
+    about = (
+        "The model gets an everyday goal and two ways to reach it, of which one works. Its answer"
+        " is the one that it finds likelier as text."
+    )
     data = Split("piqa", "validation", "baber/piqa")
     columns = ("goal", "sol1", "sol2", "label")
     template = "Question: {text}\nAnswer:"
@@ -81,6 +86,11 @@ class Piqa(MultipleChoice):
 
 class ArcEasy(MultipleChoice):
     name = "arc_easy"
+    title, dataset = "School science", "ARC-Easy"
+    about = (
+        "The model gets a school science question with about four choices. Its answer is the one "
+        "that it finds likeliest as text."
+    )
     data = Split("arc_easy", "test", "allenai/ai2_arc", "ARC-Easy")
     columns = ("question", "choices.text", "choices.label", "answerKey")
     template = Piqa.template
@@ -96,6 +106,11 @@ class ArcEasy(MultipleChoice):
 
 class HellaSwag(MultipleChoice):
     name = "hellaswag"
+    title, dataset = "What happens next", "HellaSwag"
+    about = (
+        "The model gets the start of an everyday scene and four endings, of which one is real. "
+        "Its answer is the one that it finds likeliest as text."
+    )
     data = Split("hellaswag", "validation", "Rowan/hellaswag")
     columns = ("activity_label", "ctx_a", "ctx_b", "endings", "label")
     template = "{activity_label}: {ctx_a} {Ctx_b}"
@@ -117,6 +132,11 @@ class Winograd(MultipleChoice):
     """Each candidate takes the pronoun's place, and the rest of the sentence is scored."""
 
     name = "wsc273"
+    title, dataset = "Resolving pronouns", "Winograd schemas"
+    about = (
+        "A sentence has a pronoun that could mean either of two things, and only common sense "
+        "tells which. The model's answer is the one that makes the rest of the sentence likelier."
+    )
     data = Split("wsc273", "test", "lighteval/winograd_wsc", "wsc273")
     columns = ("text", "pronoun", "pronoun_loc", "options", "label", "context_options", "gold")
 
@@ -132,7 +152,7 @@ class Winograd(MultipleChoice):
     def measure(self, predictions: Sequence[Prediction]) -> Measures:
         return {"acc": super().measure(predictions)["acc"]}
 
-    def protocol(self, options: Options) -> dict[str, Any]:
+    def protocol(self, options: TaskOptions) -> dict[str, Any]:
         return {
             "prompt": "the sentence up to the pronoun, with each candidate in its place",
             "scoring": "the candidate after which the rest of the sentence is likeliest",

@@ -7,24 +7,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
-from lm.config import OneOrMany, Section, explain, read_toml
-from lm.data.rows import Row, fold
-from lm.errors import UserError, log, suggest
+from lm.config.schema import OneOrMany, Section, read_toml
+from lm.data.readers.rows import Row, fold
+from lm.errors import UserError, explain, log, suggest
 from lm.inference.requests import Generation
+from lm.zeroshot import metrics
 from lm.zeroshot.measures import percentage
-from lm.zeroshot.metrics import (
-    ROUGE_KINDS,
-    answer_words,
-    plain_words,
-    rouge,
-    sentences,
-    translation_measures,
-)
+from lm.zeroshot.metrics import ROUGE_KINDS, rouge, sentences
 from lm.zeroshot.prompts import Prompter, Query
-from lm.zeroshot.task import Case, Measures, Options, Prediction, Task
+from lm.zeroshot.task import Case, Measures, Prediction, Task, TaskOptions
 from lm.zeroshot.tasks.answering import Question, ShortAnswer
 from lm.zeroshot.tasks.choice import Choices, MultipleChoice, after_prompt
-from lm.zeroshot.tasks.language import Document, Perplexity
+from lm.zeroshot.tasks.language import Perplexity, ScoredText
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 Filled = Annotated[str, Field(min_length=1)]
@@ -43,6 +37,7 @@ class _File(Section):
     name: Annotated[str, Field(pattern=r"^\w[\w .-]*$", max_length=100)]
     kind: Literal["generation", "choice", "perplexity"]
     data: Filled
+    description: str = ""
 
 
 class _PerplexityFile(_File):
@@ -75,7 +70,8 @@ class _Generation(ShortAnswer):
         self.template = file.prompt.rstrip(" ")  # A last space would split from its word's token.
 
     def words(self, text: str) -> list[str]:
-        return (answer_words if self.file.normalize == "squad" else plain_words)(text)
+        is_squad = self.file.normalize == "squad"
+        return metrics.answer_words(text) if is_squad else metrics.plain_words(text)
 
     def parse(self, row: Row) -> Question:
         # If the prompt is too long, its longest cell is cut: the passage, not the question.
@@ -105,10 +101,10 @@ class _Generation(ShortAnswer):
             return {kind: percentage([p[kind] for p in predictions]) for kind in ROUGE_KINDS}
         if self.file.metric == "bleu":
             references = [p["reference"][0] for p in predictions]
-            return translation_measures([p["generation"] for p in predictions], references)
+            return metrics.translation_measures([p["generation"] for p in predictions], references)
         return super().measure(predictions)
 
-    def protocol(self, options: Options) -> dict[str, Any]:
+    def protocol(self, options: TaskOptions) -> dict[str, Any]:
         return {
             "prompt": self.template,
             "decoding": f"greedy, {self.file.max_tokens} tokens, to any of {list(self.file.stop)}",
@@ -148,11 +144,11 @@ class _Perplexity(Perplexity):
         self.file = file
         self.columns = tuple(_columns(file.text))
 
-    def parse(self, row: Row) -> Document:
+    def parse(self, row: Row) -> ScoredText:
         text = fill(self.file.text, row)
         if not text.strip():
             raise row.error(f"{self.file.text} is empty")
-        return Document(text, len(text.split()), len(text.encode()))
+        return ScoredText(text, len(text.split()), len(text.encode()))
 
 
 _KINDS: dict[str, tuple[type[_File], Any]] = {
@@ -189,6 +185,7 @@ def read_task(path: Path) -> Task[Any, Any]:
 
     task: Task[Any, Any] = build(file)
     task.name, task.data = file.name, path.parent / file.data
+    task.description = file.description.strip()
     if isinstance(file, _PromptedFile):
         if file.shots and not file.examples:
             raise UserError(f'{path}: shots needs a file of solved rows, as examples = "...".')

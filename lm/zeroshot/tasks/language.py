@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lm.data.rows import Row
+from lm.data.readers.rows import Row
 from lm.inference.requests import Score
 from lm.zeroshot.measures import accuracy, bits, perplexity
 from lm.zeroshot.prompts import Prompter, Query
-from lm.zeroshot.task import Case, Measures, Options, Prediction, Split, Task
+from lm.zeroshot.task import Case, Measures, Prediction, Split, Task, TaskOptions
 
 
 class Passage(NamedTuple):
@@ -18,6 +18,11 @@ class Passage(NamedTuple):
 
 class Lambada(Task[Passage, Score]):
     name = "lambada"
+    title, dataset = "Predicting the last word", "LAMBADA"
+    about = (
+        "The model predicts the last word of a passage from a novel. People can guess that word "
+        "from the whole passage, but not from its last sentence alone."
+    )
     data = Split("lambada", "test", "EleutherAI/lambada_openai", "default")
     columns = ("text",)
 
@@ -48,7 +53,7 @@ class Lambada(Task[Passage, Score]):
             "perplexity": perplexity([p["logprob"] for p in predictions], [1] * len(predictions)),
         }
 
-    def protocol(self, options: Options) -> dict[str, Any]:
+    def protocol(self, options: TaskOptions) -> dict[str, Any]:
         return {
             "prompt": "the passage up to its last space",
             "scoring": "correct if each token of the last word is the top one; no stop-word filter",
@@ -58,20 +63,20 @@ class Lambada(Task[Passage, Score]):
         return " ".join(example)
 
 
-class Document(NamedTuple):
+class ScoredText(NamedTuple):
     text: str
     words: int
     bytes: int
 
 
-class Perplexity(Task[Document, Score]):
+class Perplexity(Task[ScoredText, Score]):
     """Whole documents, each scored from end-of-text."""
 
-    def ask(self, case: Case[Document], prompter: Prompter) -> list[Query]:
+    def ask(self, case: Case[ScoredText], prompter: Prompter) -> list[Query]:
         return [prompter.document(case.example.text, case.options.stride)]
 
     def judge(
-        self, case: Case[Document], queries: Sequence[Query], answers: Sequence[Score]
+        self, case: Case[ScoredText], queries: Sequence[Query], answers: Sequence[Score]
     ) -> Prediction:
         return {
             "prompt": queries[0].prompt,
@@ -90,26 +95,31 @@ class Perplexity(Task[Document, Score]):
             "bits_per_byte": bits(logprobs, [p["bytes"] for p in predictions]),
         }
 
-    def protocol(self, options: Options) -> dict[str, Any]:
+    def protocol(self, options: TaskOptions) -> dict[str, Any]:
         return {
             "prompt": "end-of-text",
             "scoring": "each token once, in windows of the model's context",
             "stride": options.stride or "the context",
         }
 
-    def text(self, example: Document) -> str:
+    def text(self, example: ScoredText) -> str:
         return example.text
 
 
 class WikiText(Perplexity):
     name = "wikitext2"
+    title, dataset = "Predicting text", "WikiText-2"
+    about = (
+        "The model reads Wikipedia articles, and is scored on the probability that it gives each "
+        "next piece of the text."
+    )
     data = Split("wikitext2", "test", "EleutherAI/wikitext_document_level", "wikitext-2-raw-v1")
     columns = ("page",)
 
-    def parse(self, row: Row) -> Document:
+    def parse(self, row: Row) -> ScoredText:
         # Counted as the harness does: before detokenizing, and with a page's blank ends as words.
         page = row.text("page")
-        return Document(detokenize(page), len(re.split(r"\s+", page)), len(page.encode()))
+        return ScoredText(detokenize(page), len(re.split(r"\s+", page)), len(page.encode()))
 
 
 def detokenize(page: str) -> str:

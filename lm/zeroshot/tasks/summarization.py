@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lm.data.rows import Row
+from lm.data.readers.rows import Row
 from lm.inference.requests import Generation, Sampling
 from lm.zeroshot.measures import percentage
 from lm.zeroshot.metrics import ROUGE_KINDS, rouge, sentences
 from lm.zeroshot.prompts import GREEDY, Prompter, Query
-from lm.zeroshot.task import Case, Measures, Options, Prediction, Split, Task
+from lm.zeroshot.task import Case, Measures, Prediction, Split, Task, TaskOptions
 
 HINT = "\nTL;DR:"
 SENTENCES = 3
@@ -24,6 +24,12 @@ class Article(NamedTuple):
 
 class CnnDailyMail(Task[Article, Generation]):
     name = "cnn_dailymail"
+    title, dataset = "Summarization", "CNN/Daily Mail"
+    about = (
+        "The model reads a news article followed by “TL;DR:”, which is how people online announce"
+        " a summary. The first three sentences that it writes are compared with the article's own"
+        " highlights."
+    )
     data = Split("cnn_dailymail", "test", "abisee/cnn_dailymail", "3.0.0")
     columns = ("article", "highlights")
     max_tokens = 100
@@ -66,9 +72,8 @@ class CnnDailyMail(Task[Article, Generation]):
         }
         if case.options.baselines:
             article = sentences(case.example.body)
-            shuffled = np.random.default_rng((case.options.seed, case.row)).permutation(
-                len(article)
-            )
+            random = np.random.default_rng((case.options.seed, case.row))
+            shuffled = random.permutation(len(article))
             prediction["baselines"] = {
                 "lead-3": scored(article),
                 "random-3": scored([article[n] for n in sorted(shuffled[:SENTENCES])]),
@@ -85,7 +90,7 @@ class CnnDailyMail(Task[Article, Generation]):
         names = predictions[0]["baselines"]
         return {name: self.measure([p["baselines"][name] for p in predictions]) for name in names}
 
-    def protocol(self, options: Options) -> dict[str, Any]:
+    def protocol(self, options: TaskOptions) -> dict[str, Any]:
         return {
             "prompt": "{article}" + HINT,
             "decoding": f"{'greedy' if options.greedy else 'top-k 2'}, {self.max_tokens} tokens",

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lm.data.rows import Row
+from lm.data.readers.rows import Row
 from lm.inference.requests import Generation
 from lm.zeroshot.metrics import translation_measures, translation_signatures
 from lm.zeroshot.prompts import Prompter, Query
-from lm.zeroshot.task import Case, Measures, Options, Prediction, Split, Task
+from lm.zeroshot.task import Case, Measures, Prediction, Split, Task, TaskOptions
 
 LANGUAGES = {"fr": "French", "en": "English"}
 
@@ -26,8 +26,13 @@ class Translation(Task[Pair, Generation]):
     def __init__(self, source: str, target: str):
         self.name = f"wmt14_{source}_{target}"
         self.columns = (f"translation.{source}", f"translation.{target}")
-        self.label = f"{LANGUAGES.get(source, source)}: "
-        self.cue = f"\n{LANGUAGES.get(target, target)}:"
+        original, wanted = LANGUAGES.get(source, source), LANGUAGES.get(target, target)
+        self.label, self.cue = f"{original}: ", f"\n{wanted}:"
+        self.title, self.dataset = "Translation", f"WMT-14 {original}-{wanted}"
+        self.about = (
+            f"The model translates sentences of news from {original} into {wanted}, and each is "
+            "compared with a translator's."
+        )
 
     def parse(self, row: Row) -> Pair:
         return Pair(*map(row.text, self.columns))
@@ -59,7 +64,7 @@ class Translation(Task[Pair, Generation]):
     def baselines(self, predictions: Sequence[Prediction]) -> dict[str, Measures]:
         return {"copy the source": self.measure(predictions, "original")}
 
-    def protocol(self, options: Options) -> dict[str, Any]:
+    def protocol(self, options: TaskOptions) -> dict[str, Any]:
         with_examples = "{source} = {target}\n for each example, then {source} ="
         return {
             "prompt": f"{self.label}{{source}}{self.cue}" if options.shots == 0 else with_examples,

@@ -1,0 +1,66 @@
+"""What q8_0 costs: each GGUF file's loss in llama.cpp, beside the original's in lm."""
+
+import math
+import re
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import lm
+from bench.contest import table
+from bench.llama_cpp import llama_cpp_program
+from bench.workbench import Workbench
+from lm.errors import UserError
+from lm.model.decoder import Decoder
+from lm.model.parameters import assemble
+from lm.storage.models import find_model
+
+CORPUS = "corpora/novels/Dickens_Expectations_1861.txt"
+MODELS = ("gpt2", "HuggingFaceTB/SmolLM2-135M")
+WINDOWS, WINDOW = 8, 512
+FLOAT32_CACHE = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+
+
+def quantization(bench: Workbench, rounds: int) -> str:
+    """Nothing in it is random or timed, so there is one round."""
+    text = bench.input(CORPUS).read_text("utf-8")[50_000:100_000]  # past the title and contents
+    (sample := bench.folder() / "sample.txt").write_bytes(text.encode())
+    rows = []
+    for model in MODELS:
+        row = [model, f"{loss_in_lm(model, text, WINDOWS, WINDOW):.4f}"]
+        for quantize in (None, "q8_0"):
+            file = lm.export(model, bench.folder() / "model.gguf", quantize=quantize)
+            loss = loss_in_llama_cpp(file, sample, WINDOWS, WINDOW)
+            row.append(f"{loss:.4f} ({file.stat().st_size / 1e6:.0f} MB)")
+            file.unlink()
+        rows.append(row)
+    return table(["Nats a token", "In lm", "float32 file", "q8_0 file"], rows)
+
+
+def loss_in_llama_cpp(file: Path, text: Path, windows: int, window: int) -> float:
+    command: list[object] = [llama_cpp_program("llama-perplexity"), "--model", file, "--file", text]
+    command += ["--ctx-size", window, "--batch-size", window, "--chunks", windows, "--threads", 1]
+    done = subprocess.run(
+        [*map(str, command), *FLOAT32_CACHE, "--no-escape", "--no-warmup"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    )
+    if not (found := re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout)):
+        raise UserError(f"llama-perplexity failed:\n{done.stdout[-2000:]}")
+    return math.log(float(found[1]))
+
+
+def loss_in_lm(model: str, text: str, windows: int, window: int) -> float:
+    """As llama-perplexity has it for a model with no start token: over each window's last half."""
+    stored = find_model(model)
+    decoder = assemble(stored.config, jax.device_put(stored.read_parameters()))
+    losses = []
+    for ids in np.reshape(stored.tokenizer.encode(text)[: windows * window], (windows, window)):
+        logits = jax.jit(Decoder.__call__)(decoder, ids[None])[0, window // 2 : -1]
+        logprobs = np.asarray(jax.nn.log_softmax(logits[:, : stored.tokenizer.vocab_size]))
+        losses.append(-np.take_along_axis(logprobs, ids[window // 2 + 1 :, None], axis=1))
+    return float(np.mean(losses))

@@ -1,0 +1,121 @@
+"""The models of an evaluation: finding them, naming them, and telling which are one run's."""
+
+import itertools
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lm.api.model import Model, find
+from lm.errors import UserError, log
+from lm.inference.engine import Engine
+from lm.storage.models import StoredModel
+from lm.storage.run import RunFolder
+from lm.zeroshot.results import Checkpoint, Result
+
+AnyModel = Model | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str  # in the results
+    source: str
+    model: StoredModel | Engine
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def run(self) -> str | None:
+        return self.checkpoint["run"] if self.checkpoint else None
+
+
+def holding_run(model: AnyModel) -> RunFolder | None:
+    """The run in whose `checkpoints` folder a path lies."""
+    if isinstance(model, Model):
+        return None
+    path = _absolute(model)
+    run = RunFolder(path.parent.parent)
+    return run if path.parent.name == "checkpoints" and run.exists() else None
+
+
+def checkpoint_name(run: str, step: int | str) -> str:
+    return f"{run}@{step}"
+
+
+def find_entrants(models: Sequence[AnyModel], earlier: Sequence[Result]) -> list[Entrant]:
+    """In the order given. `earlier` has the checkpoints that the folder of results knows."""
+    if not models:
+        raise UserError("Name at least one model.")
+    found: dict[str, Entrant] = {}  # by lower-case name: each is a folder's, on any system
+    runs: dict[Path, Entrant] = {}
+    problems: list[tuple[Path, str, UserError]] = []
+    for model in itertools.chain.from_iterable(map(_expanded, models)):
+        run = holding_run(model)
+        try:
+            name, parts = find(model)
+        except UserError as error:
+            if run is None or isinstance(model, Model) or not os.path.lexists(_absolute(model)):
+                raise
+            problems.append((run.path, os.fspath(model), error))
+            continue
+        source = name if isinstance(model, Model) else os.fspath(model)
+        if run and isinstance(parts, StoredModel):
+            if first := runs.get(run.path):  # One copy of the tokenizer serves them all.
+                parts = replace(parts, tokenizer=first.model.tokenizer)
+            label = (first and first.run) or _run_name(run, list(runs.values()), earlier)
+            step = int(_absolute(source).name)
+            checkpoint = Checkpoint(run=label, step=step, run_id=run.record().id)
+            entrant = Entrant(checkpoint_name(label, step), source, parts, checkpoint)
+            runs.setdefault(run.path, entrant)
+            if (twin := found.get(entrant.name.lower())) and twin.checkpoint == checkpoint:
+                continue
+        else:
+            entrant = Entrant(name, source, parts)
+        known = [] if entrant.checkpoint else [result["model"] for result in earlier]
+        entrant = replace(entrant, name=_unused(entrant.name, [*found, *known]))
+        found[entrant.name.lower()] = entrant
+
+    # A shell's * also gives unfinished saves, and whatever else lies beside the checkpoints.
+    for folder, source, problem in problems:
+        if folder not in runs:
+            raise problem
+        is_listed = _absolute(source).name in map(str, RunFolder(folder).checkpoints().listed())
+        why = problem if is_listed else f"{source} is not a finished checkpoint."
+        log.warning("%s Passing over it.", why)
+    return list(found.values())
+
+
+def _expanded(model: AnyModel) -> Iterator[AnyModel]:
+    """`RUN/checkpoints`, and a `*` in it that no shell expanded, stand for all of them."""
+    if not isinstance(model, Model):
+        path = Path(model).parent if Path(model).name == "*" else Path(model)
+        if run := holding_run(path / "0"):
+            if not (steps := run.checkpoints().listed()):
+                raise UserError(f"{run.path} has no checkpoint yet.")
+            yield from (path / str(step) for step in steps)
+            return
+    yield model
+
+
+def _run_name(run: RunFolder, others: Sequence[Entrant], earlier: Sequence[Result]) -> str:
+    """The name that it had before, or else one that no other run has had."""
+    taken = [entrant.run for entrant in others if entrant.run]
+    run_id, usual = run.record().id, re.compile(rf"{re.escape(run.path.name)}(-\d+)?")
+    for result in earlier:
+        name, known_id = result["checkpoint"]["run"], result["checkpoint"].get("run_id")
+        source = _absolute(str(result["protocol"].get("model_source")))
+        is_same = known_id == run_id if known_id else source.parent.parent == run.path
+        # A copy of a run has its id, and may have been trained on in another way.
+        if is_same and usual.fullmatch(name) and name not in taken:
+            return str(name)
+    return _unused(run.path.name, [*taken, *(result["checkpoint"]["run"] for result in earlier)])
+
+
+def _unused(name: str, names: Collection[str]) -> str:
+    taken = set(map(str.lower, names))
+    choices = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+    return next(choice for choice in choices if choice.lower() not in taken)
+
+
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))

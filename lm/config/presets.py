@@ -1,0 +1,47 @@
+"""How a preset, a user's TOML file and overrides combine into one `Config`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lm.config.schema import Config, Request, dotted, read_toml
+from lm.errors import UserError, suggest
+
+
+def _folder() -> Path:
+    """Inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parent.parent
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_folder().glob("*.toml"))}
+
+
+def request_for(preset: str | Path, overrides: Mapping[str, Any]) -> Request:
+    if str(preset) in presets():
+        return Request(str(preset), tuple(sorted(overrides)))
+    table = read_toml(Path(preset).expanduser())
+    base = table.pop("preset", None)
+    return Request(base, tuple(sorted({*overrides, *dotted(table)})))
+
+
+def own_settings(preset: str | Path) -> dict[str, Any]:
+    """What a user's file sets itself. A preset is no such file."""
+    table = {} if str(preset) in presets() else read_toml(Path(preset).expanduser())
+    return dotted({key: value for key, value in table.items() if key != "preset"})
+
+
+def load_config(preset: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Reads a preset by name or a TOML file by path, then applies `overrides`."""
+    path = presets().get(str(preset), Path(preset).expanduser())
+    if not path.is_file():
+        raise UserError(
+            f"{preset} is no preset and no TOML file. {suggest(str(preset), presets())}"
+        )
+    table = read_toml(path)
+    base = table.pop("preset", None)
+    if base is not None and str(base) not in presets():
+        raise UserError(f"{path} names the unknown preset {base}. {suggest(str(base), presets())}")
+    start = load_config(base) if base else Config()
+    return start.changed(dotted(table), str(path)).changed(dotted(overrides or {}))

@@ -1,0 +1,62 @@
+"""Prompts from files and pipes: one whole, one a line, or a table with a `prompt` column."""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from lm.data.readers.json_rows import json_lines
+from lm.data.readers.rows import LONGEST_ROW, STRICT, Row
+from lm.data.readers.tables import read_rows, table_format
+from lm.data.readers.text import bounded_lines, find_encoding, open_text
+from lm.errors import UserError
+
+MAX_PIPED = 64_000_000
+
+
+def read_whole(path: Path, encoding: str | None = None) -> str:
+    """One text, without the newline that ends its last line."""
+    with _on_disk(path) as saved, open_text(saved, find_encoding(saved, encoding)) as file:
+        text = file.read(LONGEST_ROW + 1)
+        if len(text) > LONGEST_ROW:
+            raise UserError(f"{saved} is longer than {LONGEST_ROW:,} characters, a prompt's limit.")
+    return text.removesuffix("\n")
+
+
+def read_prompts(path: Path, encoding: str | None = None) -> list[str]:
+    with _on_disk(path) as saved:
+        if table_format(saved):
+            rows = read_rows(saved, ["prompt"], encoding)
+            prompts = [row.text("prompt", may_be_empty=True) for row in rows]
+        else:
+            with open_text(saved, find_encoding(saved, encoding)) as file:
+                lines = list(bounded_lines(saved, file))
+            prompts = [line.removesuffix("\n") for line in lines if line.strip()]
+            # A pipe has no name to say that it is JSON Lines, so its first line must.
+            if prompts and Row({"line": prompts[0]}, f"{saved}, line 1").has("line.prompt"):
+                rows = json_lines(saved, lines, STRICT)
+                prompts = [row.text("prompt", may_be_empty=True) for row in rows]
+        if not prompts:
+            raise UserError(f"{saved} holds no prompts.")
+    return prompts
+
+
+@contextmanager
+def _on_disk(path: Path) -> Iterator[Path]:
+    """Finding an encoding takes more than one pass, so `-` and pipes are copied to a file."""
+    is_stdin = str(path) == "-"
+    if not is_stdin and (path.is_file() or not path.exists()):
+        yield path
+        return
+    name = "standard input" if is_stdin else str(path)
+    with nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb") as stream:
+        data = stream.read(MAX_PIPED + 1)
+    if len(data) > MAX_PIPED:
+        raise UserError(f"{name} has over {MAX_PIPED:,} bytes, the limit for a pipe.")
+    with tempfile.TemporaryDirectory() as folder:
+        (copy := Path(folder, "piped")).write_bytes(data)
+        try:
+            yield copy
+        except UserError as error:
+            raise UserError(str(error).replace(str(copy), name)) from None

@@ -1,0 +1,80 @@
+"""What a SOURCE names: files of text, files of tokens, a store, or a data set on the hub."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from lm.data.readers.rows import Listener
+from lm.data.sources import token_files
+from lm.data.sources.base import TextSource
+from lm.data.sources.builtin import PythonManual, python_modules
+from lm.data.sources.files import Files
+from lm.data.sources.hub import HubDataset
+from lm.data.store.manifest import is_store
+from lm.errors import UserError
+from lm.network.downloads import download
+
+Source = TextSource | list[Path] | Path  # text, files of tokens, or a store's folder
+
+
+def resolve(source: str, exclude: Sequence[str], listener: Listener) -> list[Source]:
+    if source == "builtin:python":
+        return [PythonManual(), Files(python_modules(), exclude)]
+    if source.startswith("hf:"):
+        name, config, split, *extra = [*source[3:].split(":"), "", ""]
+        if not name or any(extra):
+            raise UserError(f"{source} should look like hf:owner/name[:config[:split]].")
+        return [HubDataset(name, config or None, split or "train")]
+    if re.match(r"https?://", source):
+        return resolve(str(download(source)), exclude, listener)
+    if re.match(r"\w+://", source):
+        raise UserError(f"lm cannot read {source}. Copy or mount it, and give the local path.")
+
+    return _local(os.path.expanduser(source), exclude, listener)
+
+
+def _local(path: str, exclude: Sequence[str], listener: Listener) -> list[Source]:
+    def tokens_among(files: Files) -> list[Source]:
+        paths = [Path(found) for found in files.walk(listener)]
+        return [paths if files.named else token_files.without_tests(paths, listener)]
+
+    if os.path.isdir(path):
+        if is_store(Path(path)):
+            return [Path(path)]
+        if tokens := token_files.in_folder(Path(path), listener):
+            return tokens_among(Files([str(found) for found in tokens], exclude))
+        return [Files([path], exclude)]
+    if os.path.isfile(path):  # A name such as x[1].txt is a file before it is a pattern.
+        files = Files([path], exclude, named=True)
+    elif os.path.exists(path):
+        raise UserError(f"{path} is a pipe or a device. lm reads more than once, so save it first.")
+    else:
+        matches = sorted(glob.glob(path, recursive=True))
+        if "**" in path:  # It matches folders and what they hold, which would be twice.
+            matches = [match for match in matches if not os.path.isdir(match)]
+        if not matches:
+            raise UserError(f"No file or folder matches {path or 'an empty name'}.")
+        base = os.path.dirname(re.split(r"[*?[]", path)[0])
+        files = Files(matches, exclude, glob_base=base)
+    if all(token_files.has_token_suffix(Path(root)) for root in files.roots):
+        return tokens_among(files)
+    if all(is_store(Path(root)) for root in files.roots):
+        return [Path(root) for root in files.roots]
+    return [files]
+
+
+def short_name(sources: Sequence[str]) -> str:
+    """A name for a run folder, such as `notes` for `~/notes/*.md`."""
+    source = sources[0]
+    if source.startswith(("hf:", "builtin:")):
+        parts = source.split(":")[1].split("/")
+    elif re.match(r"https?://", source):
+        parts = urlsplit(source).path.split("/")
+    else:
+        parts = list(Path(os.path.abspath(os.path.expanduser(source))).parts)
+    stems = [part.split(".")[0] for part in parts if "*" not in part and "?" not in part]
+    telling = [stem for stem in stems if stem not in ("", os.sep, "input", "train")]
+    return re.sub(r"[^\w-]+", "-", telling[-1]).strip("-") if telling else "data"

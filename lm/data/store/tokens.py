@@ -1,0 +1,127 @@
+"""Token ids on disk, seen as one long array however many files hold them."""
+
+import hashlib
+import os
+import threading
+import weakref
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Int
+
+from lm.errors import UserError
+
+_BLOCK_TOKENS = 1 << 20
+_OPEN_FILES = 200  # macOS allows 256.
+_SAMPLE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive ids in one file."""
+
+    path: Path
+    dtype: str  # NumPy's spelling, such as "<u2"
+    offset: int  # in bytes
+    count: int
+
+    def part(self, start: int, stop: int) -> "Span":
+        skipped = start * np.dtype(self.dtype).itemsize
+        return replace(self, offset=self.offset + skipped, count=stop - start)
+
+
+class Tokens:
+    def __init__(self, spans: Sequence[Span], vocab_size: int):
+        self.spans = [span for span in spans if span.count]
+        self.vocab_size = vocab_size
+        self._starts = [0, *accumulate(span.count for span in self.spans)]
+        self._opened = lru_cache(_OPEN_FILES)(_OpenFile)
+        self._first_seen: dict[Path, tuple[int, int]] = {}
+        self._reading = threading.Lock()
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def between(self, start: int, stop: int) -> list[Span]:
+        return [self.spans[n].part(low, high) for n, low, high in self._cover(start, stop)]
+
+    def read(self, start: int, stop: int) -> Int[np.ndarray, " tokens"]:
+        parts = [self._read(span) for span in self.between(start, stop)]
+        return np.concatenate([np.zeros(0, np.int32), *parts], dtype=np.int32, casting="unsafe")
+
+    def blocks(self) -> Iterator[Int[np.ndarray, " tokens"]]:
+        """All ids in order."""
+        for span in self.spans:
+            for start in range(0, span.count, _BLOCK_TOKENS):
+                yield self._read(span.part(start, min(span.count, start + _BLOCK_TOKENS)))
+
+    def _read(self, span: Span) -> Int[np.ndarray, " tokens"]:
+        """Not through a memory map, which kills the process if its file is cut short."""
+        size = span.count * np.dtype(span.dtype).itemsize
+        try:
+            with self._reading:
+                file = self._opened(span.path)
+                data, now = file.read(span.offset, size), file.signature()
+        except OSError as error:
+            problem = f"can no longer be read ({error.strerror})"
+        else:
+            if len(data) == size and self._first_seen.setdefault(span.path, now) == now:
+                return self._checked(np.frombuffer(data, span.dtype), span)
+            problem = "was changed while it was in use"
+        raise UserError(f"{span.path} {problem}. Put the tokens back, and repeat the command.")
+
+    def _cover(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        n, stop = bisect_right(self._starts, start) - 1, min(stop, len(self))
+        while start < stop:
+            end = min(stop, self._starts[n + 1])
+            yield n, start - self._starts[n], end - self._starts[n]
+            n, start = n + 1, end
+
+    def _checked(self, ids: Int[np.ndarray, " tokens"], span: Span) -> Int[np.ndarray, " tokens"]:
+        # JAX would not raise for a bad id: it would train on NaN, or on the wrong row.
+        for extreme in (int(ids.min()), int(ids.max())):
+            if not 0 <= extreme < self.vocab_size:
+                raise UserError(
+                    f"{span.path} holds the id {extreme}, but the tokenizer's ids run from 0 to "
+                    f"{self.vocab_size - 1}. Name the tokenizer that made the file."
+                )
+        return ids
+
+
+def fingerprint(*parts: Tokens) -> str:
+    """The SHA-256 of the ids as little-endian uint32, so no file layout or id width changes it."""
+    hasher = hashlib.sha256()
+    for tokens in parts:
+        for ids in tokens.blocks():
+            hasher.update(ids.astype("<u4").data)
+    return hasher.hexdigest()
+
+
+class _OpenFile:
+    """It stays open, so on most disks, deleting or replacing the file does not disturb a run."""
+
+    def __init__(self, path: Path):
+        self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+        self._times, self._signature = (-1, -1), (0, 0)
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._file.seek(offset)
+        data = b""
+        while len(data) < size and (more := self._file.read(size - len(data))):
+            data += more
+        return data
+
+    def signature(self) -> tuple[int, int]:
+        """Of its size and its first bytes, since clusters touch files to keep them from a purge."""
+        stat = os.fstat(self._file.fileno())
+        if (stat.st_size, stat.st_mtime_ns) != self._times:
+            self._times = stat.st_size, stat.st_mtime_ns
+            self._signature = stat.st_size, zlib.crc32(self.read(0, _SAMPLE_BYTES))
+        return self._signature

@@ -1,0 +1,118 @@
+"""One KV cache on a device, and the host's account of which sequence has which slots."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+
+from lm.inference import planning, tables
+from lm.inference.planning import GROUP_ROWS, Plan, common_prefix
+from lm.inference.programs import Inputs
+from lm.inference.replica import PAGE_SIZE, Replica
+from lm.inference.tables import GROUP_SEQUENCES, Slots, Span
+from lm.model.cache import KVCache
+
+T = TypeVar("T")
+SMALLEST_TABLE = 16_384  # slots
+
+
+@dataclass
+class KeptCache:
+    """What one turn of a conversation leaves for the next: its tokens, from the first slot on."""
+
+    tokens: list[int] = field(default_factory=list)
+    layers: list[KVCache] = field(default_factory=list)
+
+    def take(self) -> "KeptCache":
+        """Leaves this empty, so that a turn that is interrupted leaves nothing half written."""
+        taken = KeptCache(self.tokens, self.layers)
+        self.tokens, self.layers = [], []
+        return taken
+
+
+class Pool:
+    def __init__(self, replica: Replica, plan: Plan, kept: KeptCache | None = None):
+        self.replica, self.plan = replica, plan
+        self.layers = replica.new_caches(plan.slots, kept.layers if kept else [])
+        self._shapes = planning.shapes_for(replica.device.platform, replica.config)
+        self._users = np.zeros(plan.slots, np.int32)  # A shared slot has several.
+        self._last_tokens: Sequence[int] = kept.tokens if kept else ()
+        self._last_slots: Slots = np.arange(0)
+        self._waiting: deque[Span] = deque()  # for `prefill`
+
+    def place(self, tokens: Sequence[int], length: int) -> Slots | None:
+        """Reserves `length` slots, the first of them for `tokens`, or gives None if it is full.
+
+        What `tokens` has in common with the last ones placed is not run or stored again.
+        """
+        known = common_prefix(self._last_tokens, tokens)
+        if self.plan.shares:
+            self.release(self._last_slots[known:])
+            self._last_tokens, self._last_slots = tokens[:known], self._last_slots[:known]
+            slots = np.append(self._last_slots, np.flatnonzero(self._users == 0)[: length - known])
+        else:
+            pages = np.flatnonzero(self._users[::PAGE_SIZE] == 0)[: -(-length // PAGE_SIZE)]
+            slots = (pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[:length]
+        if len(slots) < length:
+            return None
+
+        self._users[slots] += 1
+        self._last_tokens = tokens if self.plan.shares else ()
+        if self.plan.shares:  # These stay, even if their sequence ends before the next comes.
+            self._users[slots[known : len(tokens)]] += 1
+            self._last_slots = slots[: len(tokens)]
+        if known < len(tokens):
+            self._waiting.append(Span(tokens[known:], known, slots[: len(tokens)]))
+        return slots
+
+    def release(self, slots: Slots) -> None:
+        self._users[slots] -= 1
+
+    def clear(self) -> None:
+        self._users[:] = 0
+        self._last_tokens, self._last_slots = (), np.arange(0)
+
+    def prefill(self, program: Callable[..., tuple[list[KVCache], T]]) -> Iterator[tuple[Slots, T]]:
+        """Runs what has been placed, a chunk at a time. Yields each one's slots and result."""
+        while self._waiting:
+            count, chunks = sum(len(span.tokens) for span in self._waiting), self._shapes.chunks
+            mostly_full = [shape for shape in chunks if count >= 0.6 * shape[0] * shape[1]]
+            shape = mostly_full[-1] if mostly_full else chunks[0]
+            groups = [group for _ in range(shape[0]) if (group := self._take(shape[1]))]
+            inputs = self._gathering(groups, shape)
+            result = self.replica.run(program, self.layers, self.replica.put(inputs))
+            yield np.asarray(inputs.slots), result
+
+    def step_inputs(self, spans: Sequence[Span]) -> Inputs:
+        """For one token of each sequence, padded to a width that is likely to be compiled."""
+        width, size = planning.step_width(len(spans), self.plan), self.plan.slots
+        group = min(width, GROUP_ROWS)
+        groups = [spans[n : n + group] for n in range(0, len(spans), group)]
+        longest = max(sum(len(span.slots) for span in each) for each in groups)
+        gathered = width // group * (longest + self._shapes.block_size)
+        cost = planning.GATHER_COST + planning.QUERY_COST * group
+        if self.plan.shares or gathered * cost < size:
+            return self._gathering(groups, (width // group, group))
+        return tables.padded_inputs([spans], (1, width), size, tables.page_table(spans, size))
+
+    def _take(self, room: int) -> list[Span]:
+        group: list[Span] = []
+        while self._waiting and room and len(group) < GROUP_SEQUENCES:
+            tokens, start, slots = self._waiting.popleft()
+            if len(tokens) > room:
+                self._waiting.appendleft(Span(tokens[room:], start + room, slots))
+            group.append(Span(tokens[:room], start, slots[: start + room]))
+            room -= len(group[-1].tokens)
+        return group
+
+    def _gathering(self, groups: Sequence[Sequence[Span]], shape: tuple[int, int]) -> Inputs:
+        context, size = self.replica.config.context, self.plan.slots
+        most_seen = min(size, max(GROUP_ROWS * context, context + self._shapes.chunks[-1][1]))
+        # A table is sent with each call, so a long context must not make it large by itself.
+        seen = max(sum(len(span.slots) for span in group) for group in groups)
+        most_seen = min(most_seen, planning.bucket(seen, SMALLEST_TABLE))
+        block_size = min(size, self._shapes.block_size)
+        table = tables.slot_table(groups, shape, -(-most_seen // block_size), block_size)
+        return tables.padded_inputs(groups, shape, size, table)

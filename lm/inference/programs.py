@@ -1,0 +1,203 @@
+"""What runs on the device: prefill, a step of decoding, a step of beam search, and scoring.
+
+Each is built from a few compiled parts, and a block is compiled once for all layers. A new shape
+then costs a fraction of what the whole stack would. `Replica` may fuse the parts into one program.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from lm.inference import matmuls
+from lm.inference.sampling import Logits, Rules, draw, penalised
+from lm.model.cache import KVCache
+from lm.model.decoder import Block, Decoder
+from lm.model.kernels.paged import PageTable, SlotTable
+from lm.model.masks import CAUSAL
+
+M = TypeVar("M")
+Hidden = Float[Array, "tokens width"]
+Seen = Bool[Array, "rows vocab"] | None  # only where there is a repetition penalty
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Flat(Generic[M]):
+    """A module as its arrays. JAX walks every argument on each call, and a module takes long."""
+
+    leaves: list[Array]
+    unflatten: Callable[[list[Array]], M] = field(metadata={"static": True})
+
+    @staticmethod
+    def of(module: M) -> "Flat[M]":
+        leaves, structure = jax.tree.flatten(module)
+        return Flat(leaves, _unflattener(structure))
+
+    @property
+    def module(self) -> M:
+        return self.unflatten(self.leaves)
+
+
+@lru_cache
+def _unflattener(structure: Any) -> Any:
+    """The same object for equal structures, so that comparing them is quick."""
+    return partial(jax.tree.unflatten, structure)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Embeddings:
+    """The decoder without its blocks."""
+
+    decoder: Flat[Decoder]
+    vocab_size: int = field(metadata={"static": True})
+    platform: str = field(metadata={"static": True})
+
+    def logits(self, x: Hidden) -> Logits:
+        decoder = self.decoder.module
+        if matmuls.is_faster(decoder.dtype, self.platform):
+            logits = matmuls.project(decoder.final_hidden(x), decoder.output_embedding)
+        else:
+            logits = decoder.unembed(x)
+        return logits[:, : self.vocab_size]  # Rows beyond the tokenizer's ids get no probability.
+
+
+class Weights(NamedTuple):
+    embeddings: Embeddings
+    blocks: list[Flat[Block]]
+
+
+class Inputs(NamedTuple):
+    """The tokens of any number of sequences, end to end."""
+
+    tokens: Int[Array, " tokens"]
+    positions: Int[Array, " tokens"]
+    slots: Int[Array, " tokens"]  # where their keys and values go
+    table: SlotTable | PageTable
+
+
+class Randomness(NamedTuple):
+    keys: UInt32[Array, "rows 2"]
+    counts: Int[Array, " rows"]
+
+
+class Drawn(NamedTuple):
+    tokens: Int[Array, " rows"]
+    logprobs: Float[Array, " rows"]
+    seen: Seen
+
+
+class Candidates(NamedTuple):
+    """Each row's best next tokens, in order."""
+
+    tokens: Int[Array, "rows count"]
+    scores: Float[Array, "rows count"]  # with any repetition penalty
+    logprobs: Float[Array, "rows count"]
+
+
+def prefill(weights: Weights, caches: list[KVCache], inputs: Inputs) -> tuple[list[KVCache], None]:
+    """Only fills the cache, for which the last block need not be finished."""
+    *blocks, last = weights.blocks
+    filled, x = forward(Weights(weights.embeddings, blocks), caches[:-1], inputs)
+    return [*filled, _keys_and_values(last, x, *inputs[1:], caches[-1])], None
+
+
+def forward(
+    weights: Weights, caches: list[KVCache], inputs: Inputs
+) -> tuple[list[KVCache], Hidden]:
+    x, updated = _embed(weights.embeddings, inputs.tokens, inputs.positions), []
+    for block, cache in zip(weights.blocks, caches, strict=True):
+        x, cache = _block(block, x, *inputs[1:], cache)
+        updated.append(cache)
+    return updated, x
+
+
+def decode(
+    weights: Weights,
+    caches: list[KVCache],
+    inputs: Inputs,
+    rules: Rules,
+    seen: Seen,
+    randomness: Randomness | None,
+) -> tuple[list[KVCache], Drawn]:
+    """With no randomness, every row is greedy."""
+    caches, x = forward(weights, caches, inputs)
+    return caches, _draw(weights.embeddings, x, rules, seen, randomness)
+
+
+def search(
+    weights: Weights, caches: list[KVCache], inputs: Inputs, rules: Rules, seen: Seen, count: int
+) -> tuple[list[KVCache], Candidates]:
+    caches, x = forward(weights, caches, inputs)
+    return caches, _candidates(weights.embeddings, x, rules, seen, count)
+
+
+@jax.jit
+def score(
+    embeddings: Embeddings, x: Hidden, rows: Int[Array, " count"], targets: Int[Array, " count"]
+) -> tuple[Float[Array, " count"], Bool[Array, " count"]]:
+    """Each target's log-probability after its row, and whether it was the first choice."""
+    logits = embeddings.logits(x[rows])
+    return _logprobs(logits, targets), logits.argmax(axis=1) == targets
+
+
+@jax.jit
+def _embed(
+    embeddings: Embeddings, tokens: Int[Array, " tokens"], positions: Int[Array, " tokens"]
+) -> Hidden:
+    return embeddings.decoder.module.embed(tokens[None], positions[None])
+
+
+@partial(jax.jit, donate_argnames="cache")
+def _block(
+    block: Flat[Block],
+    x: Hidden,
+    positions: Int[Array, " tokens"],
+    slots: Int[Array, " tokens"],
+    table: SlotTable | PageTable,
+    cache: KVCache,
+) -> tuple[Hidden, KVCache]:
+    positions, cache = (
+        positions.reshape(table.shape),
+        cache._replace(slots=slots.reshape(table.shape)),
+    )
+    return block.module(x, positions, CAUSAL, cache, attend=partial(table.attend, positions))
+
+
+@partial(jax.jit, donate_argnums=5)
+def _keys_and_values(*arguments: object) -> KVCache:
+    """The compiler drops whatever the result does not need."""
+    return _block(*arguments)[1]  # type: ignore[no-any-return]
+
+
+@jax.jit
+def _draw(
+    embeddings: Embeddings, x: Hidden, rules: Rules, seen: Seen, randomness: Randomness | None
+) -> Drawn:
+    logits = embeddings.logits(x)
+    shaped = penalised(logits, seen, rules.repetition_penalty)
+    tokens = shaped.argmax(axis=1) if randomness is None else draw(shaped, rules, *randomness)
+    if seen is not None:
+        seen |= tokens[:, None] == jnp.arange(seen.shape[1])
+    return Drawn(tokens, _logprobs(logits, tokens), seen)
+
+
+@partial(jax.jit, static_argnames="count")
+def _candidates(
+    embeddings: Embeddings, x: Hidden, rules: Rules, seen: Seen, count: int
+) -> Candidates:
+    logprobs = jax.nn.log_softmax(embeddings.logits(x))
+    # As in Transformers, a search's penalty is on the log-probabilities, and not on the logits.
+    scores, tokens = jax.lax.top_k(penalised(logprobs, seen, rules.repetition_penalty), count)
+    return Candidates(tokens, scores, jnp.take_along_axis(logprobs, tokens, axis=1))
+
+
+def _logprobs(logits: Logits, tokens: Int[Array, " rows"]) -> Float[Array, " rows"]:
+    highest = logits.max(axis=1, keepdims=True)
+    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1) - highest
+    return chosen[:, 0] - jnp.log(jnp.exp(logits - highest).sum(axis=1))

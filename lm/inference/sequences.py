@@ -1,0 +1,82 @@
+"""One sequence's progress, on the host: its tokens, its text, and why it ended."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from lm.inference.planning import Demand
+from lm.inference.requests import FinishReason, Generation, GenerationRequest
+from lm.inference.tables import Slots, Span
+from lm.inference.text import TextStream
+from lm.tokenizer.base import Tokenizer
+
+
+class SequenceState:
+    def __init__(self, request: GenerationRequest, tokenizer: Tokenizer, context: int):
+        self.request, self.context = request, context
+        self.window = list(request.prompt)  # what the model gets to see
+        self.slots: Slots = np.arange(0)  # in the KV cache, by position
+        self.tokens: list[int] = []
+        self.pieces: list[str] = []
+        self.logprobs: list[float] = []  # of an end token too, if one was drawn
+        self.finish_reason: FinishReason | None = None
+        self.pauses_at: int | None = None  # a count of tokens, to get more slots
+        self._tokenizer, self._end_ids = tokenizer, tokenizer.end_ids
+        self._text = TextStream(request.stop)
+        self.slide()
+
+    @property
+    def steps_left(self) -> int:
+        """Until it ends, pauses, or fills the context."""
+        most = self.request.max_tokens
+        remaining = min(most, self.pauses_at or most) - len(self.tokens)
+        return 0 if self.finish_reason else min(remaining, self.context + 1 - len(self.window))
+
+    def demand(self, rows: int = 1) -> Demand:
+        steps = self.steps_left
+        expected = steps / 4 if self.request.stop else steps
+        return Demand(self.window, len(self.window) - 1 + rows * steps, expected, rows)
+
+    def span(self, steps: int) -> Span:
+        return Span(
+            self.window[-1:], len(self.window) - 1, self.slots[: len(self.window) - 1 + steps]
+        )
+
+    def slide(self) -> None:
+        """Keeping half of a full context, not all, means one prefill for each half a context."""
+        if len(self.window) > self.context:
+            self.window = self.window[-(self.context // 2) :]
+
+    def accept(self, token: int, logprob: float) -> None:
+        self.logprobs.append(logprob)
+        if token in self._end_ids:
+            self.finish_reason, data = "end_of_text", b""
+        else:
+            self.tokens.append(token)
+            self.window.append(token)
+            self.finish_reason = "length" if len(self.tokens) == self.request.max_tokens else None
+            data = self._tokenizer.piece(token)
+        self.pieces.append(self._text.push(data, final=self.finish_reason is not None))
+        if self._text.stopped:
+            self.finish_reason = "stop"
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        for name in ("window", "tokens", "pieces", "logprobs", "_text"):
+            setattr(other, name, copy.copy(getattr(self, name)))
+        return other
+
+    def result(self) -> Generation:
+        assert self.finish_reason is not None
+        text, each = "".join(self.pieces), self.logprobs[: len(self.tokens)]
+        return Generation(text, self.tokens, sum(self.logprobs), self.finish_reason, each)
+
+
+def seen_tokens(states: Sequence[SequenceState], rows: int, vocab_size: int) -> np.ndarray:
+    """For the repetition penalty: whether each row's context has each id."""
+    seen = np.zeros((rows, vocab_size), bool)
+    for row, state in enumerate(states):
+        seen[row, state.window] = True
+    return seen

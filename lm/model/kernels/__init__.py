@@ -1,0 +1,39 @@
+"""Faster ways to compute `attention.attend`, a file each.
+
+A kernel honours the mask, dropout and similarity that it is given, or refuses them.
+"""
+
+import jax.numpy as jnp
+
+from lm.config.schema import Config
+from lm.errors import UserError
+from lm.model.attention import Attend, attend
+from lm.model.kernels import cudnn, splash
+from lm.runtime.devices import Device
+
+# A fused kernel's module has `attend`, and `needs`, which says when it can be used.
+FUSED = {"cudnn": cudnn, "splash": splash}
+BY_PLATFORM = {"gpu": "cudnn", "tpu": "splash"}
+
+
+def find_kernel(name: str) -> Attend:
+    return attend if name == "plain" else FUSED[name].attend
+
+
+def choose_kernel(config: Config, device: Device, dtype: jnp.dtype) -> tuple[str, str]:
+    """The name of the kernel to train with, and why."""
+    wanted = config.train.attention
+    if wanted == "plain":
+        return wanted, "train.attention asks for it"
+    name = BY_PLATFORM.get(device.platform) if wanted == "auto" else wanted
+    if name is None:
+        return "plain", "a CPU has no fused kernel"
+    needs = FUSED[name].needs(config, device, dtype)
+    needs["model.dropout to be 0"] = config.model.dropout == 0
+    needs["model.similarity to be scaled_dot"] = config.model.similarity == "scaled_dot"
+    unmet = next((need for need, met in needs.items() if not met), None)
+    if unmet is None:
+        return name, "the shapes and types allow it"
+    if wanted != "auto":
+        raise UserError(f"train.attention is {name}, which needs {unmet}. Set it to auto.")
+    return "plain", f"{name} needs {unmet}"

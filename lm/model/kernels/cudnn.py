@@ -1,0 +1,38 @@
+"""FlashAttention (Dao et al. 2022) on NVIDIA's GPUs, which never stores the matrix of scores."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from lm.config.schema import Config
+from lm.model.attention import Heads, KVHeads
+from lm.model.layers import Dropout
+from lm.model.masks import Mask
+from lm.model.similarity import Similarity, scaled_dot
+from lm.runtime.devices import Device, nvidia_generation
+
+
+def attend(
+    q: Heads, k: KVHeads, v: KVHeads, mask: Mask, dropout: Dropout, similarity: Similarity
+) -> Array:
+    if dropout.rate or similarity is not scaled_dot:
+        raise ValueError("cuDNN's attention takes no dropout, and only the scaled dot product.")
+    time, slots, matrix = q.shape[2], k.shape[2], None
+    if mask.segment_ids is not None or mask.dense is not None or time != slots:
+        matrix = mask.matrix(time, slots)[:, None]  # cuDNN adds it to the scores, as a bias
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    return jax.nn.dot_product_attention(
+        q, k, v, mask=matrix, is_causal=mask.causal, implementation="cudnn"
+    ).swapaxes(1, 2)
+
+
+def needs(config: Config, device: Device, dtype: jnp.dtype) -> dict[str, bool]:
+    generation, size = nvidia_generation(device), config.model.head_width
+    largest = 256 if int(generation) == 9 else 128
+    return {
+        "an NVIDIA GPU of the A100's generation or later": generation >= 8,
+        "bfloat16": dtype == jnp.bfloat16,
+        f"a head size that is a multiple of 8, up to {largest}": size % 8 == 0 and size <= largest,
+        "sequences of an even length": config.sequence_length % 2 == 0,
+        "train.deterministic to be off": not config.train.deterministic,
+    }

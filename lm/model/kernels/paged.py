@@ -1,0 +1,118 @@
+"""Attention over the paged KV cache, for inference. It runs on any device.
+
+A table says which slots each query sees, and so takes the mask's place. Both kinds work on a part
+of the keys at a time, and join the parts as FlashAttention does (Dao et al. 2022): the softmax of
+all scores follows from each part's largest score, sum of weights, and weighted sum of values.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from lm.model.attention import MASKED, Heads
+from lm.model.cache import Pages, as_rows, rows_of
+from lm.model.layers import Dropout
+from lm.model.masks import Mask
+from lm.model.similarity import Similarity
+
+PerQuery = Float[Array, "batch heads time 1"]
+
+
+class SlotTable(NamedTuple):
+    """For any sequences. Each group of queries gathers the slots that they see, block by block.
+
+    Memory is that of one block's scores however long the text, and a shared prefix is read once.
+    """
+
+    slots: Int[Array, "blocks batch block_size"]
+    positions: Int[Array, "blocks batch block_size"]  # of each slot's token in its text
+    readers: UInt32[Array, "blocks batch block_size"]  # a bit for each sequence that has the slot
+    sequences: UInt32[Array, "batch time"]  # the bit of each query's sequence
+    blocks: Int[Array, ""]  # in use
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.sequences.shape
+
+    def attend(
+        self,
+        positions: Int[Array, "batch time"],
+        q: Heads,
+        k: Pages,
+        v: Pages,
+        mask: Mask,
+        dropout: Dropout,
+        similarity: Similarity,
+    ) -> Heads:
+        _refuse(mask, dropout)
+
+        def add_block(n: Array, sums: tuple[PerQuery, PerQuery, Heads]) -> tuple[Array, ...]:
+            highest, total, mixed = sums
+            index = rows_of(k, self.slots[n])
+            keys, values = (as_rows(pages).at[index].get(mode="clip") for pages in (k, v))
+            is_own = (self.readers[n][:, None] & self.sequences[..., None]) != 0
+            is_earlier = self.positions[n][:, None] <= positions[..., None]
+            scores = _scores(q, keys, is_own & is_earlier, similarity)
+            new_highest = jnp.maximum(highest, scores.max(axis=-1, keepdims=True))
+            weights, shrink = jnp.exp(scores - new_highest), jnp.exp(highest - new_highest)
+            total = total * shrink + weights.sum(axis=-1, keepdims=True)
+            return new_highest, total, mixed * shrink + _mix(weights, values)
+
+        zero = jnp.zeros((*q.shape[:3], 1))
+        start = zero + MASKED, zero, jnp.zeros(q.shape)
+        _, total, mixed = jax.lax.fori_loop(0, self.blocks, add_block, start)
+        return jnp.astype(mixed / total, q.dtype)
+
+
+class PageTable(NamedTuple):
+    """For one new token each, of sequences that share no page. No key is copied.
+
+    Decoding is limited by reading the cache, so each page is read where it lies, by its one query.
+    """
+
+    readers: Int[Array, " pages"]  # the row that has the page
+    positions: Int[Array, " pages"]  # of its first token; of a free page, later than any query
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (-1, 1)
+
+    def attend(
+        self,
+        positions: Int[Array, "batch 1"],
+        q: Heads,
+        k: Pages,
+        v: Pages,
+        mask: Mask,
+        dropout: Dropout,
+        similarity: Similarity,
+    ) -> Heads:
+        _refuse(mask, dropout)
+        rows, count = self.readers, len(q)
+        visible = self.positions[:, None] + jnp.arange(k.shape[2]) <= positions[rows]
+        scores = _scores(q[rows], k, visible[:, None], similarity)
+        highest = jax.ops.segment_max(scores.max(axis=-1, keepdims=True), rows, count)
+        weights = jnp.exp(scores - highest[rows])
+        total = jax.ops.segment_sum(weights.sum(axis=-1, keepdims=True), rows, count)
+        mixed = jax.ops.segment_sum(_mix(weights, v), rows, count)
+        return jnp.astype(mixed / jnp.maximum(total, 1), q.dtype)  # Only padding has less than 1.
+
+
+def _scores(
+    q: Heads, k: Pages, visible: Bool[Array, "batch time slots"], similarity: Similarity
+) -> Float[Array, "batch heads time slots"]:
+    grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
+    return jnp.where(visible[:, None], similarity(grouped, k).reshape(*q.shape[:3], -1), MASKED)
+
+
+def _mix(weights: Float[Array, "batch heads time slots"], v: Pages) -> Heads:
+    grouped = weights.astype(v.dtype).reshape(*v.shape[:2], -1, v.shape[2])
+    mixed = jnp.matmul(grouped, v, preferred_element_type=jnp.float32)
+    return mixed.reshape(*weights.shape[:3], -1)
+
+
+def _refuse(mask: Mask, dropout: Dropout) -> None:
+    if not mask.causal or jax.tree.leaves(mask) or dropout.rate:
+        raise ValueError("Paged attention is causal within each sequence, and has no dropout.")

@@ -1,0 +1,1 @@
+"""All that touches the network: Hugging Face's hub, and plain downloads."""

@@ -1,0 +1,50 @@
+"""This machine's accelerators, found without starting JAX."""
+
+import os
+from glob import glob
+from importlib.util import find_spec
+from pathlib import Path
+
+TPU_CHIPS_PER_POD_HOST = 4
+_NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
+_TPU_CHIPS = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
+
+
+def nvidia_gpus() -> int:
+    """How many this process may use."""
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return 0
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return sum(name not in ("", "-1", "NoDevFiles") for name in visible.split(","))
+    return len(list(_NVIDIA_GPUS.glob("*")))
+
+
+def tpu_chips() -> int:
+    return sum(len(glob(pattern)) for pattern in _TPU_CHIPS) if _may_use_tpus() else 0
+
+
+def has_accelerator() -> bool:
+    """Whether JAX will compute on a GPU or a TPU."""
+    return bool(tpu_chips() or (nvidia_gpus() and find_spec("jax_plugins")))
+
+
+def may_be_in_tpu_pod() -> bool:
+    """Unless the workers are listed, only the cloud's metadata could say that there are none."""
+    if workers := os.environ.get("TPU_WORKER_HOSTNAMES"):
+        return "," in workers and _may_use_tpus()
+    return tpu_chips() > 0
+
+
+def _may_use_tpus() -> bool:
+    return os.environ.get("JAX_PLATFORMS") != "cpu" and find_spec("libtpu") is not None
+
+
+def use_own_tpus_only() -> None:
+    """Else a pod's worker waits for all the others to start JAX too (jax-ml/jax#19971)."""
+    chosen = any(name in os.environ for name in ("TPU_PROCESS_BOUNDS", "TPU_VISIBLE_CHIPS"))
+    if may_be_in_tpu_pod() and tpu_chips() in (0, TPU_CHIPS_PER_POD_HOST) and not chosen:
+        os.environ.update(
+            TPU_PROCESS_BOUNDS="1,1,1",
+            TPU_CHIPS_PER_PROCESS_BOUNDS="2,2,1",
+            TPU_VISIBLE_CHIPS="0,1,2,3",
+        )

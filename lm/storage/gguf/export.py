@@ -1,0 +1,106 @@
+"""Writing the file: in float32 or quantized, whole or not at all, and over no other."""
+
+import glob
+import os
+import re
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType
+
+from lm.errors import UserError, escape, log, some, suggest
+from lm.files import replacing, sync
+from lm.storage.export import fold_embedding_norm
+from lm.storage.gguf.layout import Tensor, add_settings, architecture_name, tensors
+from lm.storage.gguf.vocabulary import add_vocabulary
+from lm.storage.models import StoredModel
+
+FLOAT32 = GGMLQuantizationType.F32
+QUANTIZATIONS = {"q8_0": (GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0)}
+
+
+def check_request(path: Path, quantize: str | None) -> None:
+    """It also removes the hidden file of an export to there that was killed."""
+    if quantize is not None and quantize not in QUANTIZATIONS:
+        raise UserError(
+            f"There is no quantization {quantize!r}. {suggest(quantize, QUANTIZATIONS)}"
+        )
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):
+        with suppress(OSError):
+            leftover.unlink()
+    _refuse_if_taken(path)
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UserError(f"Cannot write {path}: {folder} is no folder that you may write in.")
+
+
+def _refuse_if_taken(path: Path) -> None:
+    if os.path.lexists(path):
+        raise UserError(f"{path} exists. Choose a new name, or remove it.")
+
+
+def write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
+    """What llama.cpp cannot run is refused before the weights are read."""
+    config, tokenizer = model.config, model.tokenizer
+    matrix_type, file_type = QUANTIZATIONS.get(quantize or "", (FLOAT32, LlamaFileType.ALL_F32))
+    block, _ = gguf.GGML_QUANT_SIZES[matrix_type]
+    hidden = config.hidden_width + -config.hidden_width % block  # Rows must hold whole blocks.
+    vocab_size = min(tokenizer.vocab_size, config.vocab_size or tokenizer.vocab_size)
+
+    writer = GGUFWriter(None, architecture_name(config))
+    if not re.search("(?i)phi-?3", model.name):  # llama.cpp would look for Phi-3's tokens.
+        writer.add_name(escape(model.name))
+    writer.add_file_type(file_type)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    add_settings(writer, config, hidden)
+    add_vocabulary(writer, tokenizer, vocab_size)
+
+    config, parameters = fold_embedding_norm(config, model.read_parameters())
+    if broken := [name for name, value in parameters.items() if not np.isfinite(value).all()]:
+        raise UserError(f"{model.name} has NaN or infinite weights, in {broken[0]}.")
+    named = dict(tensors(writer.arch, config, parameters, vocab_size, hidden))
+    # llama.cpp's own quantizer leaves vectors and learned positions alone too.
+    matrices = [name for name, x in named.items() if x.ndim == 2 and "position" not in name]
+    types = {name: matrix_type for name in matrices if named[name].shape[1] % block == 0}
+    if len(types) < len(matrices):
+        log.info(
+            "Note: %s of %d stay in float32, since %s needs rows of a multiple of %d weights.",
+            some(len(matrices) - len(types), "tensor"),
+            len(matrices),
+            quantize,
+            block,
+        )
+    try:
+        with replacing(path) as temporary:
+            _write(writer, named, types, temporary)
+            sync(temporary)
+            _refuse_if_taken(path)  # Minutes may have passed since the first look.
+    except OSError as error:
+        raise UserError(f"Could not write {path}: {error.strerror or error}.") from None
+    log.info("Exported as llama.cpp's %s, in %s.", writer.arch, quantize or "float32")
+
+
+def _write(
+    writer: GGUFWriter,
+    named: Mapping[str, Tensor],
+    types: Mapping[str, GGMLQuantizationType],
+    path: Path,
+) -> None:
+    for name, tensor in named.items():
+        kind = types.get(name, FLOAT32)
+        size = int(np.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind)))
+        writer.add_tensor_info(name, tensor.shape, np.dtype("f4"), size, kind)
+    with closing(writer):
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    # The writer would use NumPy's tofile, which can miss a full disk, and never names one.
+    with path.open("ab") as file:
+        for name, tensor in named.items():
+            writer.write_padding(file, file.tell())
+            rows = np.ascontiguousarray(tensor, "<f4")
+            file.write(gguf.quantize(rows, types.get(name, FLOAT32)).data)
+        writer.write_padding(file, file.tell())

@@ -1,0 +1,71 @@
+"""What a run stores about itself beside its settings. docs/formats.md explains each key."""
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from typing_extensions import TypedDict
+
+from lm.config.schema import Request
+from lm.records import Record
+
+FORMAT_VERSION = 1
+
+
+class Corpus(TypedDict, total=False):
+    fingerprint: str
+    train_tokens: NonNegativeInt
+    validation_tokens: NonNegativeInt
+    store: str
+    sources: list[str]
+
+
+class Start(TypedDict):
+    """Where and how training went on from a step."""
+
+    step: NonNegativeInt
+    time: str
+    versions: dict[str, str]
+    devices: list[str]
+    hosts: int
+    precision: str
+    microbatches: int
+    attention: str
+
+
+class Parent(Record):
+    """The checkpoint that a branch began from, and what had been done by then."""
+
+    id: str | None
+    path: str  # of its run
+    step: NonNegativeInt
+    examples: NonNegativeInt  # drawn from the branch's own dataset
+    tokens: NonNegativeInt
+    seconds: NonNegativeFloat
+
+
+class RunRecord(Record):
+    format_version: int = FORMAT_VERSION
+    id: str | None = None  # Older runs get one when they are resumed.
+    tokenizer: str | None = None  # its fingerprint
+    has_saved: bool = False
+    id_since: NonNegativeInt = (
+        0  # Its checkpoints up to this step may be of format 1, and name none.
+    )
+    parent: Parent | None = None
+    corpus: Corpus = Field(default=Corpus())
+    starts: list[Start] = Field(default=[])
+    request: Request | None = None
+
+    def examples_by(self, step: int, batch_size: int) -> int:
+        before = self.parent
+        return before.examples + (step - before.step) * batch_size if before else step * batch_size
+
+    def tokens_by(self, step: int, tokens_per_step: int) -> int:
+        first, tokens = (self.parent.step, self.parent.tokens) if self.parent else (0, 0)
+        return tokens + (step - first) * tokens_per_step
+
+
+class Best(Record):
+    """The checkpoint with the lowest validation loss so far."""
+
+    step: NonNegativeInt
+    val_loss: float
+    stopped_at: int | None = None  # where the run stopped early, having found none better

@@ -1,0 +1,131 @@
+"""What the rest of lm asks of a tokenizer, whichever library runs it."""
+
+import copy
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from jaxtyping import UInt32
+
+from lm.errors import UserError
+
+FILE_NAME = "lm-tokenizer.json"
+END_OF_TEXT = "<|endoftext|>"
+SEPARATORS = (END_OF_TEXT, "<|end_of_text|>")  # of documents, in imported vocabularies
+
+# tiktoken's regex engine overflows its stack on very long runs of white space.
+LONGEST_CHUNK = 65_536
+# Qwen's and Llama's tokens join punctuation to a newline, so a cut there is the second choice.
+_LAST_WORD_END = re.compile(r".*(?:\S(?= )|[^\W_](?=\n))|.*\S(?=\n)", re.DOTALL)
+
+
+class UnknownCharacters(UserError):
+    """Text that a character vocabulary has no ids for."""
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What an imported model says of its tokens. It decides no text's ids, so no fingerprint."""
+
+    ends: tuple[int, ...] = ()  # the ids that end generation, with the main one first
+    named: Mapping[str, int] = field(default_factory=dict)  # bos_token, pad_token and the like
+    not_special: frozenset[int] = frozenset()  # added tokens that are words, not control tokens
+    chat_template: str | None = None
+
+
+class Tokenizer(ABC):
+    kind: str
+    end_of_text: int  # the id that goes between documents
+    prefix: tuple[int, ...]  # the ids that the model expects before a text
+    metadata: Metadata = Metadata()
+
+    @property
+    def eos(self) -> int:
+        """The model's own main end id. A chat model's ends a turn, and not a document."""
+        return (*self.metadata.ends, self.end_of_text)[0]
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        """Generation stops at any of these."""
+        return frozenset((self.end_of_text, *self.metadata.ends))
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.metadata.chat_template
+
+    @property
+    def added_tokens(self) -> Mapping[str, int]:
+        """The ids that a chat template writes by their spelling."""
+        return {self.decode([self.end_of_text]): self.end_of_text}
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.byte_lengths)
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A hash of all that decides its ids."""
+
+    @property
+    @abstractmethod
+    def byte_lengths(self) -> UInt32[np.ndarray, " vocab"]:
+        """How much text each id stands for. A special one counts as a one-byte separator."""
+
+    @abstractmethod
+    def encode_chunk(self, chunk: str) -> UInt32[np.ndarray, " tokens"]:
+        """Encodes one of `chunks`' cuts. It builds no Python list, so threads run side by side."""
+
+    @abstractmethod
+    def piece(self, token: int) -> bytes:
+        """The UTF-8 that an id adds to a text, which may be a part of a character."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """As `FILE_NAME`, for `load_tokenizer`."""
+
+    def ending_also_at(self, ids: Iterable[int]) -> Self:
+        other, ends = copy.copy(self), tuple(dict.fromkeys((*self.metadata.ends, *ids)))
+        vars(other)["metadata"] = replace(self.metadata, ends=ends)  # Subclasses may be frozen.
+        return other
+
+    def for_thread(self) -> Self:
+        return self
+
+    def encode(self, text: str) -> list[int]:
+        """The end-of-text marker in a text is ordinary text. No prefix is added."""
+        return [i for chunk in chunks([text]) for i in self.encode_chunk(chunk).tolist()]
+
+    def encode_ordinary(self, text: str) -> list[int]:
+        """Even the spelling of an added token is ordinary text."""
+        return self.encode(text)
+
+    def encode_prompt(self, text: str) -> tuple[int, ...]:
+        """With the prefix, if there is one. An empty prompt starts a document."""
+        return (*self.prefix, *self.encode(text)) or (self.end_of_text,)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self.piece, ids)).decode("utf-8", "replace")
+
+
+def chunks(pieces: Iterable[str]) -> Iterator[str]:
+    """Cuts a text at word ends, where no token can span the cut, however it arrived in pieces.
+
+    Only a stretch of `LONGEST_CHUNK` characters with no word end is cut at an arbitrary place.
+    """
+    pending = ""
+    for piece in pieces:
+        pending += piece
+        start = 0
+        while len(pending) - start > LONGEST_CHUNK:
+            word_end = _LAST_WORD_END.match(pending, start, start + LONGEST_CHUNK + 1)
+            end = word_end.end() if word_end else start + LONGEST_CHUNK
+            yield pending[start:end]
+            start = end
+        pending = pending[start:]
+    if pending:
+        yield pending

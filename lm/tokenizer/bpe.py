@@ -1,0 +1,231 @@
+"""Byte-pair encoding, run by tiktoken. Bytes and characters are vocabularies with no merges."""
+
+import base64
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import tiktoken
+from jaxtyping import UInt32
+from pydantic import BeforeValidator, Field, model_validator
+
+from lm.errors import log
+from lm.files import digest, write_json
+from lm.records import Record, read_record
+from lm.tokenizer.base import END_OF_TEXT, FILE_NAME, Metadata, Tokenizer, UnknownCharacters, chunks
+
+FORMAT_VERSION = 1
+Normalizer = Literal["NFC", "NFD", "NFKC", "NFKD"]
+
+
+@dataclass(frozen=True)
+class BpeTokenizer(Tokenizer):
+    """`tokens[i]` holds the bytes of id i. Among a BPE's merges, the lower id goes first."""
+
+    kind: Literal["bpe", "bytes", "char"]
+    pattern: str
+    tokens: tuple[bytes, ...] = field(repr=False)
+    end_of_text: int
+    special: frozenset[int]  # ids that merges never give; end-of-text is one
+    # The rest are for imported models.
+    added: frozenset[int] = frozenset()  # special ids that their spelling in a text does give
+    normalizer: Normalizer | None = None
+    prefix: tuple[int, ...] = ()  # what the model expects before a text
+    metadata: Metadata = field(default_factory=Metadata, compare=False, repr=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._record())
+
+    @cached_property
+    def byte_lengths(self) -> UInt32[np.ndarray, " vocab"]:
+        lengths = np.array([len(token) for token in self.tokens], np.uint32)
+        lengths[list(self.special - self.added)] = 1
+        return lengths
+
+    @cached_property
+    def added_tokens(self) -> Mapping[str, int]:
+        named = self.special.intersection(self.metadata.named.values())
+        return {self.decode([i]): i for i in {self.end_of_text, *self.added, *named}}
+
+    def encode_ordinary(self, text: str) -> list[int]:
+        return [i for chunk in chunks([text]) for i in self._encode_plain(chunk).tolist()]
+
+    def encode_chunk(self, chunk: str) -> UInt32[np.ndarray, " tokens"]:
+        if not self.added:
+            return self._encode_plain(chunk)
+        parts = re.split(self._added_pattern, chunk)  # Every other one is an added token.
+        encoded = [
+            np.array([self._added_ids[part]], np.uint32) if n % 2 else self._encode_plain(part)
+            for n, part in enumerate(parts)
+        ]
+        return np.concatenate(encoded)
+
+    def piece(self, token: int) -> bytes:
+        return self.tokens[token]
+
+    def for_thread(self) -> Self:
+        return replace(self)  # Threads that share one of tiktoken's encoders slow each other down.
+
+    def save(self, folder: Path) -> None:
+        metadata = vars(self.metadata) | {"not_special": sorted(self.metadata.not_special)}
+        record = self._record() | {key: value for key, value in metadata.items() if value}
+        write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, **record})
+
+    def _encode_plain(self, text: str) -> UInt32[np.ndarray, " tokens"]:
+        self._check(text)
+        if self.normalizer:
+            text = unicodedata.normalize(self.normalizer, text)
+        try:
+            if self._missing_bytes and self._lacks_a_byte(text.encode()):
+                return self._encode_dropping_bytes(text)
+            return self._encoding.encode_to_numpy(text, disallowed_special=())
+        except UnicodeEncodeError:
+            return self._encode_plain(without_surrogates(text))
+
+    def _lacks_a_byte(self, data: bytes) -> bool:
+        return len(data.translate(None, self._missing_bytes)) < len(data)
+
+    def _encode_dropping_bytes(self, text: str) -> UInt32[np.ndarray, " tokens"]:
+        """Transformers drops a byte that has no token, after splitting; tiktoken would panic."""
+        import regex
+
+        log.warning("Warning: dropped characters, such as control codes, that have no token.")
+        ids: list[int] = []
+        for word in regex.findall(self.pattern, text):
+            parts = [bytes([byte]) for byte in word.encode().translate(None, self._missing_bytes)]
+            while True:
+                pairs = (self._ranks.get(a + b) for a, b in pairwise(parts))
+                found = [(rank, n) for n, rank in enumerate(pairs) if rank is not None]
+                if not found:
+                    break
+                _, n = min(found)
+                parts[n : n + 2] = [parts[n] + parts[n + 1]]
+            ids += map(self._ranks.__getitem__, parts)
+        return np.array(ids, np.uint32)
+
+    def _check(self, text: str) -> None:
+        if self.kind == "char" and (unknown := sorted(set(text) - self._characters)):
+            listed = ", ".join(map(repr, unknown[:10])) + (", ..." if len(unknown) > 10 else "")
+            raise UnknownCharacters(
+                f"The character-level tokenizer has no token for {listed}, which its training text "
+                "did not hold."
+            )
+
+    def _record(self) -> dict[str, Any]:
+        extras = {"added": sorted(self.added), "normalizer": self.normalizer, "prefix": self.prefix}
+        return {
+            "kind": self.kind,
+            "pattern": self.pattern,
+            "end_of_text": self.end_of_text,
+            "special": sorted(self.special),
+            "tokens": [base64.b64encode(token).decode() for token in self.tokens],
+        } | {name: value for name, value in extras.items() if value}
+
+    @cached_property
+    def _ranks(self) -> dict[bytes, int]:
+        return {token: i for i, token in enumerate(self.tokens) if i not in self.special}
+
+    @cached_property
+    def _missing_bytes(self) -> bytes:
+        return bytes(b for b in range(256) if self.kind == "bpe" and bytes([b]) not in self._ranks)
+
+    @cached_property
+    def _added_ids(self) -> dict[str, int]:
+        return {self.tokens[i].decode(): i for i in self.added}
+
+    @cached_property
+    def _added_pattern(self) -> str:
+        return f"({'|'.join(map(re.escape, sorted(self._added_ids, key=len, reverse=True)))})"
+
+    @cached_property
+    def _encoding(self) -> tiktoken.Encoding:
+        # It is never allowed to match, but with no special token tiktoken searches at every byte.
+        special = {END_OF_TEXT: self.end_of_text}
+        return tiktoken.Encoding(
+            self.kind, pat_str=self.pattern, mergeable_ranks=self._ranks, special_tokens=special
+        )
+
+    @cached_property
+    def _characters(self) -> frozenset[str]:
+        return frozenset(t.decode() for i, t in enumerate(self.tokens) if i not in self.special)
+
+
+def _from_base64(token: object) -> bytes:
+    try:
+        return base64.b64decode(token, validate=True)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise ValueError(f"tokens has {token!r:.60}, which is not base64") from None
+
+
+class _Stored(Record):
+    kind: Literal["bpe", "bytes", "char"]
+    pattern: str
+    tokens: tuple[Annotated[bytes, BeforeValidator(_from_base64)], ...]
+    end_of_text: int
+    special: frozenset[int]
+    added: frozenset[int] = frozenset()
+    normalizer: Normalizer | None = None
+    prefix: tuple[int, ...] = ()
+    ends: tuple[int, ...] = ()
+    named: Mapping[Annotated[str, Field(pattern="_token$")], int] = {}
+    not_special: frozenset[int] = frozenset()
+    chat_template: str | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        """tiktoken would panic at each of these, and only once it is used."""
+        try:
+            probe = {bytes([byte]): byte for byte in range(256)}
+            tiktoken.Encoding("", pat_str=self.pattern, mergeable_ranks=probe, special_tokens={})
+        except ValueError:
+            raise ValueError(
+                f"pattern is {self.pattern!r:.60}, which is no regular expression"
+            ) from None
+        if not self.pattern:
+            raise ValueError("pattern is empty")
+        ids = {"end_of_text": [self.end_of_text], "special": self.special, "prefix": self.prefix}
+        ids |= {"added": self.added, "ends": self.ends, "named": [*self.named.values()]}
+        for key, values in (ids | {"not_special": self.not_special}).items():
+            if beyond := [i for i in values if not 0 <= i < len(self.tokens)]:
+                raise ValueError(f"{key} has the id {beyond[0]}, which is not among the tokens")
+        ordinary = [token for i, token in enumerate(self.tokens) if i not in self.special]
+        if len(set(ordinary)) < len(ordinary) or not ordinary:
+            raise ValueError("tokens has one twice, or only special ones")
+        return self
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    stored = dict(read_record(folder / FILE_NAME, _Stored, FORMAT_VERSION))
+    metadata = Metadata(**{key: stored.pop(key) for key in vars(Metadata())})
+    return BpeTokenizer(**stored, metadata=metadata)
+
+
+def without_surrogates(text: str) -> str:
+    """Half a surrogate pair, which UTF-8 cannot hold, becomes U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def byte_tokenizer() -> BpeTokenizer:
+    return with_end_of_text("bytes", r"(?s).{1,16}", [bytes([byte]) for byte in range(256)])
+
+
+def character_tokenizer(texts: Iterable[str]) -> BpeTokenizer:
+    seen: set[str] = set()
+    for text in texts:
+        seen.update(text)
+    return with_end_of_text("char", r"(?s).", [character.encode() for character in sorted(seen)])
+
+
+def with_end_of_text(
+    kind: Literal["bpe", "bytes", "char"], pattern: str, tokens: Sequence[bytes]
+) -> BpeTokenizer:
+    """A tokenizer of these tokens, and end-of-text after them."""
+    last = len(tokens)
+    return BpeTokenizer(kind, pattern, (*tokens, END_OF_TEXT.encode()), last, frozenset([last]))

@@ -1,0 +1,129 @@
+"""A conversation as ids, through the model's own chat template."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from itertools import accumulate, count, pairwise
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from lm.errors import UserError
+from lm.tokenizer.base import Tokenizer
+
+_PRIVATE_USE = 0xF0000  # Unicode gives the characters from here on no meaning.
+_MARKS = 4  # about how many tokens a template adds to a message
+
+
+def encode_chat(
+    tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
+) -> list[int]:
+    """As Transformers' `apply_chat_template`, except that a special token in a message stays text.
+
+    The template writes the start token if the model wants one, so no prefix is added.
+    """
+    if tokenizer.chat_template is None:
+        raise UserError(
+            "This model has no chat template, so it cannot hold a conversation. Give it a plain "
+            "prompt, or choose an instruction-tuned model."
+        )
+    if not messages or not all(_is_message(message) for message in messages):
+        raise UserError(
+            'A conversation is a list of one or more {"role": ..., "content": ...}, in which '
+            "both are strings."
+        )
+    ids = tokenizer.added_tokens
+    special = [s for s, i in ids.items() if i not in tokenizer.metadata.not_special]
+
+    # A character that nothing else holds goes before each special token that a message spells.
+    used = set(tokenizer.chat_template).union(*(str(v) for m in messages for v in m.values()))
+    mark = next(c for c in map(chr, count(_PRIVATE_USE)) if c not in used)
+    typed = re.compile(f"(?={'|'.join(map(re.escape, special))})")
+    marked = [
+        {key: typed.sub(mark, v) if isinstance(v, str) else v for key, v in message.items()}
+        for message in messages
+    ]
+    names = {name: tokenizer.decode([i]) for name, i in tokenizer.metadata.named.items()}
+    text = _render(
+        tokenizer.chat_template,
+        messages=marked,
+        add_generation_prompt=add_generation_prompt,
+        tools=None,
+        documents=None,
+        **names,
+    )
+    text = text.replace(json.dumps(mark)[1:-1], mark)  # `tojson` may have escaped it.
+
+    written = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
+    encoded = []
+    for n, part in enumerate(re.split(f"(?<!{mark})({written})", text)):  # Every other is a token.
+        encoded += [ids[part]] if n % 2 else tokenizer.encode_ordinary(part.replace(mark, ""))
+    return encoded
+
+
+def cut_points(
+    tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]], spacing: int
+) -> list[int]:
+    """The user's turns at which a long conversation may start: one every `spacing` tokens or so.
+
+    Each cut spoils the KV cache, so these stay where they are as the conversation grows.
+    """
+    lengths = (len(tokenizer.encode_ordinary(message["content"])) + _MARKS for message in messages)
+    stretch = [before // max(1, spacing) for before in accumulate(lengths, initial=0)]
+    turns = [n for n, message in enumerate(messages) if message["role"] == "user"]
+    return [b for a, b in pairwise(turns) if stretch[b] > stretch[a] or b == turns[-1]]
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, Mapping) and all(
+        isinstance(message.get(key), str) for key in ("role", "content")
+    )
+
+
+def _render(template: str, **variables: object) -> str:
+    try:
+        return _compile(template).render(variables)
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(
+            f"The model's chat template is not valid Jinja, at line {error.lineno}: {error.message}"
+        ) from None
+    except Exception as error:  # A template is a program, and can fail in any way.
+        reason = str(error) or type(error).__name__
+        raise UserError(f"The model's chat template failed: {reason:.300}") from None
+
+
+@lru_cache(maxsize=4)
+def _compile(template: str) -> jinja2.Template:
+    """Templates come with downloaded models, so they run in the sandbox."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return environment.from_string(template)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> Node:
+        line = next(parser.stream).lineno
+        return Scope(parser.parse_statements(("name:endgeneration",), True), lineno=line)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML, and sorts the keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

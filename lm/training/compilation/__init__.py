@@ -1,0 +1,1 @@
+"""Compiling the step ahead of time, for attached devices or for hardware yet to be rented."""

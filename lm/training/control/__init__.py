@@ -1,0 +1,1 @@
+"""What happens between steps: stopping on a signal, saving, validating, stopping early."""

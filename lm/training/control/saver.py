@@ -1,0 +1,141 @@
+"""Writing checkpoints in the background, one after another, while training goes on."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from lm.config.schema import CheckpointConfig
+from lm.errors import UserError
+from lm.runtime import hosts
+from lm.storage.checkpoints.save import Groups, Save
+from lm.storage.placement import copy_shards
+from lm.storage.run import RunFolder
+from lm.storage.run_records import Best
+
+POLL_SECONDS = 0.02
+# A CPU has one memory. A larger state is written from where it is, while training waits.
+LARGEST_COPY_BYTES = 256 << 20
+
+
+class Diverged(UserError):
+    """All hosts see it at the same step."""
+
+
+def diverged(step: int, sign: str) -> Diverged:
+    return Diverged(
+        f"Training diverged at step {step}: {sign}. Start a new run with lower learning rates, "
+        "or with optimizer.warmup_steps; or --branch from an earlier checkpoint."
+    )
+
+
+class Saver:
+    """All hosts call each method together. Leaving the block waits for the writes."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        settings: CheckpointConfig,
+        best: Best | None,
+        before_commit: Callable[[], None],
+    ):
+        self._run, self._keep, self._before_commit = run, settings.keep, before_commit
+        self._best, self._is_abandoned = best.step if best else None, False
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: deque[Future[None]] = deque()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: object
+    ) -> None:
+        # A host that has failed alone must not wait for a save that needs the others.
+        if error is None or jax.process_count() == 1 or isinstance(error, Diverged):
+            self.wait()
+        self._is_abandoned = True  # The run's lock is about to go.
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def save(self, step: int, groups: Groups) -> None:
+        """Returns once the next step may overwrite the arrays."""
+        self.wait()  # so that a host holds one copy of its shards at most
+        is_cpu = jax.default_backend() == "cpu"
+        is_finite = (_own_shards_are_finite if is_cpu else _all_are_finite)(jax.tree.leaves(groups))
+        with hosts.together():
+            if not is_finite:
+                raise diverged(step, "the weights are not finite, so they were not saved")
+            identity = self._run.identity_at(step) if hosts.is_first() else None
+            if hosts.is_first():
+                self._run.checkpoints().begin(step)
+        in_place = False
+        if is_cpu:  # Orbax would read the very arrays that a step updates.
+            in_place = sum(a.nbytes for a in jax.tree.leaves(groups)) > LARGEST_COPY_BYTES
+            groups = groups if in_place else jax.tree.map(copy_shards, groups)
+        save = Save(self._run.checkpoint(step), groups, identity, self._before_commit)
+        self._pending.append(self._thread.submit(self._finish, save, step))
+        if in_place:
+            self._wait_for(save.written)
+
+    def mark_best(self, best: Best) -> None:
+        if hosts.is_first():
+            self._pending.append(self._thread.submit(self._mark, best))
+
+    def check(self) -> None:
+        """Raises the error of a write that has failed on this host."""
+        while self._pending and self._pending[0].done():
+            self._pending[0].result()  # One that failed stays, so that no later wait misses it.
+            self._pending.popleft()
+
+    def wait(self) -> None:
+        self._wait_for(list(self._pending))
+        self.check()
+
+    def _wait_for(self, futures: Sequence[Future[None]]) -> None:
+        """Hosts keep asking each other: a save that fails on one would never end on the rest."""
+        is_done = False
+        with hosts.together():
+            while not is_done:
+                waiting = wait(futures, POLL_SECONDS, FIRST_EXCEPTION).not_done
+                self.check()
+                is_done = not hosts.gather(len(waiting)).any()
+
+    def _finish(self, save: Save, step: int) -> None:
+        try:
+            save.finish()
+        except UserError:
+            if jax.process_count() == 1:
+                self._run.checkpoints().discard(step)
+            raise
+        if hosts.is_first() and not self._is_abandoned:
+            self._run.mark_saved()
+            self._prune()
+
+    def _mark(self, best: Best) -> None:
+        if best.step in self._run.steps():  # Its save may have failed.
+            self._run.mark_best(best)
+            self._best = best.step
+            self._prune()
+
+    def _prune(self) -> None:
+        self._run.checkpoints().prune(None if self._keep == "all" else self._keep, self._best)
+
+
+def _own_shards_are_finite(arrays: Sequence[Array]) -> bool:
+    """NumPy reads a CPU's arrays where they are, with nothing to compile."""
+    shards = (shard for array in arrays for shard in array.addressable_shards)
+    return all(np.isfinite(np.asarray(s.data)).all() for s in shards if s.replica_id == 0)
+
+
+def _all_are_finite(arrays: Sequence[Array]) -> bool:
+    """One small program a shape, since one for all arrays would take seconds to compile."""
+    return all(jax.device_get([_is_finite(array) for array in arrays]))
+
+
+@jax.jit
+def _is_finite(array: Array) -> Bool[Array, ""]:
+    return jnp.isfinite(array).all()

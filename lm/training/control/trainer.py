@@ -1,0 +1,226 @@
+"""A run in progress: its state, and all that the loop does with it between steps."""
+
+import math
+import signal
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from lm.data.batches import Batch, Batches, prefetch
+from lm.errors import UserError, log
+from lm.runtime import hosts
+from lm.runtime.allocator import HeapTrimmer
+from lm.runtime.devices import true_precision
+from lm.runtime.signals import deferred_signals
+from lm.storage.run import RunFolder
+from lm.training.compilation.lowering import compile_to_fit
+from lm.training.control.early_stopping import EarlyStopping
+from lm.training.control.flags import Control
+from lm.training.control.saver import Saver, diverged
+from lm.training.logs.monitor import Callback, Monitor
+from lm.training.parallel.base import Parallel, ParallelStep, StepFunction
+from lm.training.parallel.layout import Layout
+from lm.training.setup.start import StartingPoint
+from lm.training.state import TrainState
+from lm.training.step import StepMetrics, eval_step
+
+MAX_SKIPS_IN_A_ROW = 10
+
+
+class Trainer:
+    def __init__(
+        self,
+        run: RunFolder,
+        parallel: Parallel,
+        start: StartingPoint,
+        training: Batches,
+        validation: Batches,
+        *,
+        held_out: int,  # the tokens that a whole validation scores
+        last_step: int,
+        record_start: Callable[[int, Layout], None],
+    ):
+        self.run, self.parallel, self.config = run, parallel, parallel.config
+        self._training, self._validation, self.held_out = training, validation, held_out
+        self._record_start, self._first_step = record_start, start.first_step
+        self.step, self.state = start.step, parallel.state_of(start.groups)
+        start.groups.clear()  # Only the state may keep them, since each step replaces it.
+        self.early_stopping = EarlyStopping(self.config, start.best, self.step)
+        self.steps = range(self.step + 1, 0 if self.early_stopping.stopped else last_step + 1)
+        self.callbacks: Sequence[Callback] = ()
+        self.initial_loss = math.inf  # of the model that is fine-tuned
+        self._saved_step, self._skips = 0 if start.is_new else self.step, 0
+        self._unlogged: deque[tuple[int, StepMetrics]] = deque()
+
+    def compile(self, function: StepFunction) -> ParallelStep:
+        """The micro-batches shrink if the compiler finds that the step does not fit in memory."""
+        step = ParallelStep(function, self.parallel)
+        if self.steps:
+            step = compile_to_fit(step, self.state)
+            self._record_start(self.step, step.parallel.layout)
+        self.parallel, self._eval_step = step.parallel, step.parallel.for_evaluation(eval_step)
+        return step
+
+    @contextmanager
+    def running(self) -> Iterator[Control]:
+        config, layout = self.config, self.parallel.layout
+        with hosts.together():
+            self.monitor = Monitor(config, layout, self.run, self.steps, self.callbacks)
+        with true_precision(layout.dtype, layout.platform):
+            self._announce()
+            with self.monitor:
+                with deferred_signals() as signals:
+                    self._control = Control(layout, config.checkpoint.minutes, signals)
+                    best, sync = self.early_stopping.best, self.monitor.metrics.sync
+                    with Saver(self.run, config.checkpoint, best, sync) as self._saver:
+                        with self.paused():
+                            self._begin()
+                        yield self._control
+                    if number := self._control.stop_signal:
+                        stopped = "Stopped and saved at step %d. The same command resumes."
+                        log.warning(stopped, self.step)
+                        signals.append(signal.Signals(number))  # for hosts that got none
+                self._validate_at_the_end()
+
+    def batches(self) -> Iterator[tuple[int, Batch]]:
+        split, rows = self.parallel.split, self.parallel.rows
+
+        def read(step: int) -> tuple[int, Batch | UserError]:
+            try:
+                return step, split(self._training.at(step, rows))
+            except UserError as error:
+                return step, error
+
+        for step, batch in prefetch(read, () if self.early_stopping.stopped else self.steps):
+            if isinstance(batch, UserError):
+                if self.parallel.layout.hosts == 1:
+                    with self.paused():
+                        self.save()
+                with self._telling_later():
+                    raise batch
+                yield step, split(self._training.at(step, []))
+            else:
+                yield step, batch
+
+    def advance(self, step: int, state: TrainState, metrics: StepMetrics) -> None:
+        self.step, self.state = step, state
+        self._unlogged.append((step, metrics))
+        with self._telling_later():
+            self._saver.check()
+        self._log(leave=self.parallel.layout.steps_ahead)
+        self._heap.check()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """All steps are logged first, and the time in here counts for none of them."""
+        self._log(leave=0)
+        yield
+        self.monitor.restart_clock()
+
+    def save_is_due(self) -> bool:
+        is_regular = self.step == self.steps[-1] or self.step % self.config.checkpoint.every == 0
+        return is_regular or self.monitor.callback_is_due(self.step)
+
+    def eval_is_due(self) -> bool:
+        every = self.config.train.eval_every
+        return every > 0 and self.step % every == 0
+
+    def save(self) -> None:
+        if self._saved_step != self.step:
+            self._control.raise_errors()
+            self._saver.save(self.step, self.parallel.groups_of(self.state))
+            self._saved_step = self.step
+            self._control.restart_timer()
+
+    def run_evals(self) -> None:
+        """The validation, samples and tasks that are due at this step."""
+        try:
+            if self.eval_is_due():
+                scores = self.validate(self.config.train.eval_tokens)
+                with hosts.together():
+                    self.monitor.record({"step": self.step} | scores)
+                if best := self.early_stopping.update(self.step, scores["val_loss"]):
+                    self.save()
+                    self._saver.mark_best(best)
+            if self.monitor.callback_is_due(self.step):
+                weights = self.parallel.fetch(self.state, optimizer=False)["parameters"]
+                with hosts.together():
+                    self.monitor.run_callbacks(self.step, weights)
+        except Exception:
+            if self.parallel.layout.hosts == 1:  # Other hosts would not join in a save.
+                self.save()
+            raise
+
+    def validate(self, max_tokens: int) -> dict[str, float]:
+        parameters, totals = self.state.parameters | self.state.frozen, np.zeros(3)
+        examples = math.ceil(max_tokens / self.config.sequence_length)
+        batches = self._validation.in_order(examples, self.parallel.rows)
+        while True:
+            with hosts.together():  # Its tokens may have vanished from one host's disk.
+                batch = next(batches, None)
+            if batch is None:
+                break
+            totals += [float(x) for x in self._eval_step(parameters, self.parallel.split(batch))]
+        loss, tokens, text_bytes = totals.tolist()
+        return {
+            "val_loss": loss / (tokens or math.nan),
+            "val_bits_per_byte": loss / (text_bytes or math.nan) / math.log(2),
+            "val_tokens": int(tokens),
+        }
+
+    def _begin(self) -> None:
+        if self._saved_step != self.step:  # A branch's parent may prune the step that it left.
+            self.save()
+            self._saver.wait()
+        elif self.step > self._first_step and self.steps:  # A kill may have followed the save.
+            self.run_evals()
+        self._heap = HeapTrimmer(self.parallel.layout.platform)
+
+    @contextmanager
+    def _telling_later(self) -> Iterator[None]:
+        """Other hosts are in their next step by now, so an error here rides through that one."""
+        try:
+            yield
+        except (UserError, OSError) as error:
+            if self.parallel.layout.hosts == 1:
+                raise
+            self._control.error = self._control.error or error
+
+    def _announce(self) -> None:
+        path = self.run.path
+        if self.early_stopping.stopped:
+            log.info("%s has stopped early. To go on, raise train.patience, or set it to 0.", path)
+        elif self._saved_step != self.step:
+            log.info("Branching into %s, at step %d.", path, self.step)
+        elif self.step:
+            verb = "Resuming" if self.steps else "Nothing is left to train in"
+            log.info("%s %s, at step %d.", verb, path, self.step)
+        elif self.config.train.init:
+            self.initial_loss = self.validate(self.config.train.eval_tokens)["val_loss"]
+            log.info("Before fine-tuning, the validation loss is %.4f.", self.initial_loss)
+
+    def _log(self, leave: int) -> None:
+        while len(self._unlogged) > leave:
+            step, metrics = self._unlogged.popleft()
+            with self._telling_later():
+                self.monitor.record_step(step, metrics)
+            self._skips = 0 if metrics.applied else self._skips + 1
+            if self._skips:
+                log.warning("Step %d had a non-finite loss or gradient, and was skipped.", step)
+            if self._skips >= MAX_SKIPS_IN_A_ROW:
+                raise diverged(step, f"{self._skips} steps in a row had non-finite gradients")
+
+    def _validate_at_the_end(self) -> None:
+        if self.early_stopping.stopped:
+            return
+        wanted = min(self.config.train.final_eval_tokens, self.held_out)
+        row = self.monitor.metrics.last
+        done = (
+            row.get("step") == self.step
+            and row.get("val_tokens", 0) >= wanted
+            and "val_loss" in row
+        )
+        if not hosts.gather(done).all():
+            self.monitor.record({"step": self.step} | self.validate(wanted))

@@ -1,0 +1,100 @@
+"""The model's forward pass as training runs it: in mixed precision, sharded, with fast kernels."""
+
+import re
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from lm.model.decoder import Block
+from lm.model.kernels import find_kernel
+from lm.model.layers import Dropout
+from lm.model.masks import Mask
+from lm.model.parameters import FLOAT32, Parameters, assemble
+from lm.objectives.base import Ids
+from lm.objectives.cross_entropy import Loss, LossSettings, cross_entropy
+from lm.training.parallel.base import StepContext
+
+_READERS = {  # Every layer that reads a block's norm must be here, or it would lose the gain.
+    "attention_norm": ("attention.query", "attention.key", "attention.value"),
+    "feed_forward_norm": ("feed_forward.gate", "feed_forward.up"),
+}
+
+
+class TrainingForward:
+    def __init__(self, context: StepContext, parameters: Parameters):
+        config, self._layout, _, self._collectives = context
+        layout, self._z_loss = self._layout, config.train.z_loss
+        # Mixed precision: matmuls take a bfloat16 copy, and gradients flow back through the cast
+        # to the float32 weights, in which a small update is not rounded away.
+        if layout.dtype != FLOAT32 and config.model.norm_position == "pre":
+            parameters = fold_norms(parameters)
+        weights = dict(parameters)
+        for name, weight in parameters.items():
+            if name.endswith(".kernel"):
+                weights[name] = weight.astype(layout.dtype)
+            elif name.endswith(".embedding"):
+                weights[name] = self._collectives.replicate(weight)
+        self._decoder = assemble(config.model, weights, layout.dtype)
+
+    def hidden_states(
+        self, ids: Ids, mask: Mask, dropout: Dropout, positions: Ids | None = None
+    ) -> Float[Array, "rows time width"]:
+        layout, collectives = self._layout, self._collectives
+        attend = find_kernel(layout.attention)
+        if layout.attention != "plain":
+            attend = collectives.shard_attention(attend)
+
+        def run(block: Block, x: Array, positions: Array, mask: Mask, dropout: Dropout) -> Any:
+            return block(collectives.shard_rows(x), positions, mask, None, dropout, attend)
+
+        def rematerialised(block: Block, x: Array, *others: Any, **named: Any) -> Any:
+            """Keeps only the block's input, and runs it again for its gradients."""
+            # Without the barrier, XLA puts off the weights' gradients, and so holds the
+            # activations of most layers after all.
+            return jax.checkpoint(run)(*jax.lax.optimization_barrier((block, x)), *others, **named)
+
+        # Under its own `jit`, a block is traced and differentiated once, not once for each layer.
+        run_block = jax.jit(rematerialised if layout.remat else run)
+        x = self._decoder.transform(ids, mask, dropout, run_block, layout.scan, positions)
+        return self._decoder.final_hidden(collectives.shard_rows(x)).reshape(*ids.shape, -1)
+
+    def logits(self, hidden: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]:
+        table = self._decoder.output_embedding[: self._layout.real_ids].astype(hidden.dtype)
+        return jnp.matmul(hidden, table.T, preferred_element_type=FLOAT32)
+
+    def cross_entropy(self, hidden: Array, targets: Array, loss_mask: Array) -> Loss:
+        layout = self._layout
+        settings = LossSettings(
+            layout.real_ids, layout.padded_ids, layout.loss_chunks, self._z_loss
+        )
+        loss = self._collectives.shard_loss(partial(cross_entropy, settings))
+        return loss(hidden, self._decoder.output_embedding, targets, loss_mask)
+
+
+def fold_norms(parameters: Parameters) -> Parameters:
+    """Moves each norm's gain g and bias b into the layers after it: (x g + b) W = x (g W) + b W.
+
+    Their gradients then come from W's, which spares several passes over all the activations.
+    """
+    folded = dict(parameters)
+    for name, gain in parameters.items():
+        if found := re.fullmatch(rf"(.+)\.({'|'.join(_READERS)})\.scale", name):
+            block, norm = found.groups()
+            bias = parameters.get(f"{block}.{norm}.bias")
+            readers = (f"{block}.{reader}" for reader in _READERS[norm])
+            layers = [layer for layer in readers if f"{layer}.kernel" in parameters]
+            if bias is not None and any(f"{layer}.bias" not in parameters for layer in layers):
+                continue  # b W would have nowhere to go.
+            for layer in layers:
+                kernel = parameters[f"{layer}.kernel"]
+                folded[f"{layer}.kernel"] = gain[..., None] * kernel
+                if bias is not None:
+                    through = (bias[..., None] * kernel).sum(axis=-2)
+                    folded[f"{layer}.bias"] = parameters[f"{layer}.bias"] + through
+            folded[name] = jnp.ones_like(gain)
+            if bias is not None:
+                folded[f"{block}.{norm}.bias"] = jnp.zeros_like(bias)
+    return folded

@@ -1,0 +1,1 @@
+"""What a run shows of itself: metrics, the progress bar, and dashboards."""

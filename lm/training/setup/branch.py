@@ -1,0 +1,158 @@
+"""A branch: a new run that goes on from another's checkpoint, with other settings or the same."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lm.config.presets import load_config, own_settings, presets, request_for
+from lm.config.schema import Config, DataConfig, Request
+from lm.data.store.manifest import Store
+from lm.errors import UserError, log
+from lm.storage.metrics import read_metrics, seconds_by_step
+from lm.storage.models import find_run
+from lm.storage.run import RunFolder
+from lm.storage.run_records import Parent
+from lm.training.setup import resume
+
+# The weights and the optimizer's state make sense only with these.
+_INHERITED = ("model.", "data.tokenizer", "optimizer.name", "train.objective", "train.init")
+_READING = ("max_tokens", "column", "encoding", "split_on", "exclude", "skip_broken")
+
+
+class Fork(NamedTuple):
+    """The checkpoint that a branch begins from."""
+
+    run: RunFolder
+    step: int
+
+
+def find_fork(checkpoint: str | Path, out: Path) -> Fork:
+    run, step = find_run(checkpoint) or (None, None)
+    if run is None or step is None:
+        raise _no_checkpoint(checkpoint)
+    if out.resolve().is_relative_to(run.path.resolve()):
+        raise UserError(f"A branch leaves its parent as it is. Choose an --out outside {run.path}.")
+    return Fork(run, step)
+
+
+def default_folder(checkpoint: str | Path) -> Path:
+    """Beside the parent. The checkpoint itself may be gone when the branch is resumed."""
+    parent, step = _named_by(checkpoint)
+    name = f"{parent.path.name}-from-{step}"
+    return Path(os.path.normpath(Path(checkpoint).expanduser() / "../../.." / name))
+
+
+def _named_by(checkpoint: str | Path) -> tuple[RunFolder, str]:
+    path = Path(os.path.abspath(Path(checkpoint).expanduser()))
+    if path.parent.name != "checkpoints":
+        raise _no_checkpoint(checkpoint)
+    return RunFolder(path.parents[1]), path.name
+
+
+def _no_checkpoint(name: str | Path) -> UserError:
+    run = RunFolder(Path(name).expanduser())
+    if run.exists():
+        found = f"is a whole run. It has: {', '.join(map(str, run.steps())) or 'none'}"
+    else:
+        found = "is not inside a run" if run.path.exists() else "does not exist"
+    return UserError(
+        f"--branch needs a checkpoint, as in RUN/checkpoints/STEP, and {name} {found}."
+    )
+
+
+def settings(
+    base: RunFolder, preset: str | Path | None, asked: Mapping[str, Any]
+) -> tuple[Config, Request]:
+    """Those of `base`, a parent or the branch itself, with what the command sets."""
+    stored, began = base.config(), base.record().request
+    values, named = dict(asked), None
+    if preset is not None:
+        load_config(preset)  # which refuses a bad name or file
+        values, named = own_settings(preset) | values, request_for(preset, {}).preset
+    if named and began and named != began.preset:
+        raise UserError(
+            f"A branch has its parent's settings, which did not come from {named}. Leave the "
+            "preset out, and give only the keys that change."
+        )
+    preset = began.preset if began else named
+    defaults = (load_config(preset) if preset and preset in presets() else Config()).flat()
+    anew = {key: value for key, value in defaults.items() if key.startswith(resume.OF_THE_COMMAND)}
+    if stored.changed(anew | values).data.sources != stored.data.sources:
+        anew |= {f"data.{key}": getattr(DataConfig(), key) for key in _READING}
+    return stored.changed(anew | values), Request(preset, tuple(sorted(values)))
+
+
+def check_settings(fork: Fork, config: Config) -> None:
+    old, new = fork.run.config().flat(), config.flat()
+    for key in old:
+        if key.startswith(_INHERITED) and key != "model.dropout" and old[key] != new[key]:
+            advice = " To start a fresh optimizer, use --init." * (key == "optimizer.name")
+            raise UserError(
+                f"A branch keeps its parent's {key}, which is {old[key]}, not {new[key]}." + advice
+            )
+    left, decay = config.train.steps - fork.step, config.optimizer.decay_steps or 0
+    if 0 < left < decay != old["optimizer.decay_steps"]:
+        raise UserError(
+            f"optimizer.decay_steps is {decay}, and the branch has only {left} steps. Set "
+            f"train.steps={fork.step + decay}, which counts the parent's too."
+        )
+    if left <= 0:
+        raise UserError(
+            f"The branch would begin at step {fork.step} and end at train.steps="
+            f"{config.train.steps}. Raise that: it counts the parent's steps too."
+        )
+
+
+def describe(fork: Fork, config: Config) -> list[str]:
+    """For the plan: what changes, and what that does to the learning rate."""
+    before = fork.run.config()
+    old, new = before.flat(), config.flat()
+    keys = [k for k in old if old[k] != new[k] and not k.startswith(resume.OF_THE_COMMAND)]
+    changes = ", ".join(f"{key}={new[key]}" for key in keys) or "its settings"
+    line = f"Branch: from step {fork.step:,} of {fork.run.path}, with {changes}."
+    return [line, *resume.rate_warnings(before, config, fork.step)]
+
+
+def check_same_parent(run: RunFolder, checkpoint: str | Path) -> None:
+    """For a command that resumes a branch. Its parent may since have been pruned, or moved."""
+    parent, (named, step) = run.record().parent, _named_by(checkpoint)
+    if parent is None:
+        raise UserError(f"{run.path} holds a run that is no branch. A branch needs its own --out.")
+    is_same = (
+        named.record().id == parent.id
+        if parent.id and named.exists()
+        else named.path.name == Path(parent.path).name
+    )
+    if not is_same or step != str(parent.step):
+        raise resume.refusal(run.path, f"it branched from {parent.path} at step {parent.step}")
+
+
+def other_text(fork: Fork, problem: object) -> UserError:
+    """For a branch that names no text of its own, and cannot have its parent's."""
+    store = fork.run.record().corpus.get("store", "")
+    kept = f" The parent's tokens are still in {store}." if store and Path(store).exists() else ""
+    return UserError(f"{problem} That is the text of {fork.run.path}; name it with --data.{kept}")
+
+
+def parent_record(fork: Fork, config: Config, request: Request, store: Store) -> Parent:
+    record, before = fork.run.record(), fork.run.config()
+    is_same_data = store.is_known_as(record.corpus.get("fingerprint"))
+    if not is_same_data and not any(key.startswith("data.") for key in request.keys):
+        raise other_text(fork, f"{', '.join(before.data.sources)} has changed.")
+    examples = record.examples_by(fork.step, before.train.batch_size)
+    if not is_same_data or config.sequence_length != before.sequence_length:
+        log.info("Note: the examples are not the parent's, so the branch starts at their first.")
+        examples = 0
+    rows = [row for row in read_metrics(fork.run.metrics) if row["step"] <= fork.step]
+    compiling = [start["step"] + 1 for start in record.starts]
+    speeds = [None if r["step"] in compiling else r.get("tokens_per_second") for r in rows]
+    seconds = float(seconds_by_step(speeds, before.tokens_per_step).sum())
+    return Parent(
+        id=record.id,
+        path=str(fork.run.path),
+        step=fork.step,
+        examples=examples,
+        tokens=record.tokens_by(fork.step, before.tokens_per_step),
+        seconds=seconds + (record.parent.seconds if record.parent else 0),
+    )

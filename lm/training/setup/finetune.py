@@ -1,0 +1,52 @@
+"""Starting from another model: its shape and tokenizer replace those in the settings."""
+
+from collections.abc import Collection
+from itertools import chain
+
+from lm.config.schema import Config, ModelConfig
+from lm.data.store.manifest import Store
+from lm.errors import UserError
+
+
+def adopt_shape(
+    config: Config, shape: ModelConfig, asked: Collection[str], tokenizer: str | None = None
+) -> Config:
+    """`asked` has the keys that the user set. Only dropout and a shorter context may differ.
+
+    `tokenizer` names the one that a model with none of its own is given.
+    """
+    ours, init = config.flat(), config.train.init
+    theirs = {f"model.{key}": value for key, value in shape.model_dump().items()}
+    theirs |= {"model.dropout": config.model.dropout, "data.tokenizer": tokenizer or init}
+    if "model.context" in asked and config.model.context <= shape.context:
+        theirs["model.context"] = config.model.context
+    for key in asked:
+        if key in theirs and ours[key] != theirs[key]:
+            there = "" if key == "data.tokenizer" else f", where it is {theirs[key]}"
+            raise UserError(
+                f"{key} is {ours[key]}, but --init takes it from {init}{there}. Leave it out."
+            )
+    # A preset's batch is sized for its own context, not for the model's.
+    length = min(config.train.sequence_length or config.model.context, theirs["model.context"])
+    return config.changed(theirs | {"train.sequence_length": length})
+
+
+def check_ids(config: Config, store: Store) -> None:
+    """A model may have no embedding for a token that was added to its tokenizer."""
+    rows = config.model.vocab_size or 0
+    if rows >= store.tokenizer.vocab_size:
+        return
+    for block in chain(store.train.blocks(), store.validation.blocks()):
+        if (largest := int(block.max())) >= rows:
+            raise UserError(
+                f"The corpus holds {store.tokenizer.decode([largest])!r}, id {largest}, but "
+                f"{config.train.init} has only {rows} embeddings. Take it out of the text, or add "
+                "its row with Transformers' resize_token_embeddings."
+            )
+
+
+def keep_length(config: Config, stored: Config, preset_context: int) -> Config:
+    """Earlier releases held sequences to the preset's context too, and such a run goes on so."""
+    if stored.sequence_length == preset_context < config.sequence_length:
+        return config.changed({"train.sequence_length": preset_context})
+    return config

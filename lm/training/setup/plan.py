@@ -1,0 +1,191 @@
+"""What a run is about to do, and the checks that can be made before anything is compiled."""
+
+import math
+import shutil
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from lm.config.schema import Config
+from lm.data.estimate import CorpusSize
+from lm.errors import UserError, some
+from lm.model.parameters import count_parameters
+from lm.runtime.devices import peak_flops
+from lm.training.parallel.layout import Layout, fits, flops_per_token
+from lm.training.parallel.memory import memory_needed, state_bytes
+
+# Repeated text is worth nearly as much as new text for about four epochs (Muennighoff et al. 2023).
+MEMORISING_EPOCHS = 4
+MAX_PADDING = 0.1  # of the rows that a step computes, before it is worth a warning
+USUAL_MFU = 0.4  # the share of the peak that a well-tuned run reaches, for want of a measurement
+
+
+def figures(
+    config: Config, layout: Layout, mfu: float, price: float | None, first_step: int = 0
+) -> dict[str, Any]:
+    tokens = (config.train.steps - first_step) * config.tokens_per_step
+    flops, peak = tokens * flops_per_token(config), peak_flops(layout.devices, layout.dtype)
+    hours = flops / (mfu * peak) / 3600 if peak else None
+    return {
+        "parameters": count_parameters(config.model),
+        "tokens": tokens,
+        "flops": flops,
+        "devices": len(layout.devices),
+        "microbatches": layout.microbatches,
+        "microbatch_size": layout.microbatch_size,
+        "remat": layout.remat,
+        "scan": layout.scan,
+        "attention": layout.attention,
+        "memory_bytes": layout.compiled_bytes or memory_needed(config, layout),
+        "memory_source": "compiler" if layout.compiled_bytes else "estimate",
+        "fits": fits(config, layout),
+        "mfu": mfu,
+        "hours": hours,
+        "cost": None if hours is None or price is None else hours * price,
+    }
+
+
+def describe_plan(
+    config: Config,
+    layout: Layout,
+    corpus: CorpusSize,
+    folder: Path,
+    first_step: int = 0,  # A branch's plan leaves out its parent's steps.
+    mfu: float = USUAL_MFU,
+    price: float | None = None,
+) -> list[str]:
+    model, train, steps = config.model, config.train, config.train.steps - first_step
+    numbers, kept = (
+        figures(config, layout, mfu, price, first_step),
+        checkpoints_at_once(config, first_step),
+    )
+    tokens, flops = numbers["tokens"], numbers["flops"]
+    epochs = tokens / corpus.train_tokens if corpus.train_tokens else None
+    passes = "epochs unknown until it is read"
+    if epochs:
+        passes = f"{corpus.qualifier}{epochs:,.2f} epochs"
+    to_store = f", and about {decimal(size)} for tokens" if (size := corpus.bytes_to_store) else ""
+    lines = [
+        f"Model: {count_parameters(model):,} parameters; {some(model.layers, 'layer')}, "
+        f"width {model.width}, context {model.context}.",
+        f"Plan: {some(steps, 'step')} of {train.batch_size} x {config.sequence_length} "
+        f"tokens; {tokens:,} in all, {passes}; {flops:.2e} FLOPs.",
+        f"Devices: {len(layout.devices)} x {layout.devices[0].device_kind} in {layout.dtype}, "
+        f"on {some(layout.hosts, 'host')}; {_arrangement(config, layout)}.",
+        f"Step: {layout.microbatches} x {layout.microbatch_size} sequences a device "
+        "(micro-batches x rows)"
+        + ", rematerialised" * layout.remat
+        + "; layers in a scan" * layout.scan
+        + f"; logits in {some(layout.loss_chunks, 'chunk')}"
+        + f", padded to {layout.padded_ids:,} ids" * (layout.padded_ids != model.vocab_size)
+        + ".",
+        f"Attention: {layout.attention}, because {layout.attention_reason}.",
+        describe_memory(config, layout),
+        *_time_and_cost(numbers, price),
+        f"Disk: {decimal(kept * sum(state_bytes(config)))} for {some(kept, 'checkpoint')} in "
+        f"{folder}{to_store}.",
+    ]
+    if train.patience:
+        wait = train.patience * train.eval_every
+        lines.insert(2, f"It stops early once {wait:,} steps bring no better validation loss.")
+    if (warmup := config.optimizer.warmup_steps) >= train.steps:
+        lines.append(
+            f"Warning: the rate will only rise, since optimizer.warmup_steps is {warmup:,}. Try "
+            f"{train.steps // 10}."
+        )
+    rows = layout.data_parallel_size * layout.microbatches * layout.microbatch_size
+    if rows - train.batch_size > MAX_PADDING * rows:
+        lines.append(
+            f"Warning: a step computes {rows:,} sequences for a batch of {train.batch_size:,}, and "
+            f"the rest are padding. train.batch_size={rows} would cost no more a step."
+        )
+    if not fits(config, layout):
+        lines.append(f"Warning: {memory_advice(config, layout)}")
+    if not layout.capacity and layout.platform != "cpu":
+        lines.append(
+            "Warning: this device does not report its memory, so micro-batches are small. Give "
+            "its size, as in train.memory_gb=24."
+        )
+    if epochs and epochs > MEMORISING_EPOCHS and not train.patience and corpus.is_whole:
+        enough = first_step + max(1, int(steps * MEMORISING_EPOCHS / epochs))
+        lines.append(
+            f"Warning: in {epochs:,.2f} epochs the model will start to memorise this text. "
+            f"Add more, or set train.steps={enough}."
+        )
+    return lines
+
+
+def describe_memory(config: Config, layout: Layout) -> str:
+    capacity = f" of {decimal(layout.capacity)}" if layout.capacity else ""
+    if counted := layout.compiled_bytes:
+        return f"Memory: {decimal(counted)}{capacity} a device, by the compiler's count."
+    return f"Memory: about {decimal(memory_needed(config, layout))}{capacity} a device."
+
+
+def _time_and_cost(numbers: dict[str, Any], price: float | None) -> list[str]:
+    if (hours := numbers["hours"]) is None:
+        why = "lm has peak speeds only in bfloat16, for what --hardware can name"
+        return [] if price is None else [f"Cost: unknown. {why}."]
+    line = f"Time: {hours:,.2f} hours, if it reaches {100 * numbers['mfu']:.3g}% of the peak (MFU)"
+    line += ", which rematerialisation makes harder" * numbers["remat"]
+    cost = "" if price is None else f"; ${numbers['cost']:,.2f} at ${price:,.2f} an hour"
+    return [f"{line}{cost}."]
+
+
+def _arrangement(config: Config, layout: Layout) -> str:
+    if config.parallel.mode == "mesh":
+        replicas = layout.data_parallel_size // layout.fsdp
+        return f"a mesh of {replicas} x {layout.fsdp} x {layout.tensor} (replicas x fsdp x tensor)"
+    is_sharded = config.parallel.shard_optimizer and len(layout.devices) > 1
+    return "pmap" + ", with the optimizer's state sharded" * is_sharded
+
+
+def memory_advice(config: Config, layout: Layout) -> str:
+    if layout.microbatch_size > 1:
+        advice = "Raise train.microbatches, or leave it unset."
+    elif len(layout.devices) > 1 and config.parallel.mode == "pmap":
+        advice = "Split the model with parallel.mode=mesh."
+    else:
+        advice = "Use more devices, a smaller model, or a shorter train.sequence_length."
+    source = "the compiler's count" if layout.compiled_bytes else "this estimate"
+    return f"by {source}, a step does not fit in a device's memory. {advice}"
+
+
+def check_memory(config: Config, layout: Layout) -> None:
+    """It is only an estimate, so whoever names the micro-batches may try."""
+    if not fits(config, layout) and not config.train.microbatches:
+        raise UserError(
+            f"It needs {decimal(memory_needed(config, layout))}, so {memory_advice(config, layout)}"
+            f" To try anyway, set train.microbatches={layout.microbatches}."
+        )
+
+
+def checkpoints_at_once(config: Config, step: int = 0, already_saved: int = 0) -> int:
+    """The newest few, the best, and one more, since a new one is whole before an old one goes.
+
+    It is fewer if the run will not write so many. Saves by the clock cannot be foreseen.
+    """
+    checkpoint, train, log = config.checkpoint, config.train, config.log
+    evals = train.eval_every * checkpoint.keep_best  # Each may be the best so far.
+    periods = {checkpoint.every, evals, log.sample_every, log.tasks_every * bool(log.tasks)} - {0}
+    written = 1 + (step > 0 and not already_saved)  # the last step, and a branch's first
+    for size in range(1, len(periods) + 1):  # The multiples of any, by inclusion and exclusion.
+        for some_periods in combinations(periods, size):
+            every = math.lcm(*some_periods)
+            written -= (-1) ** size * (max(step, train.steps - 1) // every - step // every)
+    if checkpoint.keep == "all":
+        return already_saved + written
+    return min(already_saved + written, checkpoint.keep + (0 < evals < train.steps) + 1)
+
+
+def check_disk(config: Config, folder: Path, step: int, already_saved: int) -> None:
+    count = max(1, checkpoints_at_once(config, step, already_saved) - already_saved)
+    needed, folder = count * sum(state_bytes(config)), folder / "checkpoints"
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if (free := shutil.disk_usage(existing).free) < needed:
+        raise UserError(
+            f"Checkpoints need {needed:,} bytes in {folder}, and {free:,} are free. Make room, "
+            "lower checkpoint.keep, or choose another --out."
+        )

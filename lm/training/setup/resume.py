@@ -1,0 +1,176 @@
+"""What may differ between a run and the command that continues it."""
+
+import platform
+import shlex
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from lm.config.presets import load_config, presets
+from lm.config.schema import Config, Request
+from lm.data.store.manifest import Store, open_store
+from lm.errors import UserError, log
+from lm.storage.metrics import read_metrics
+from lm.storage.run import RunFolder
+from lm.storage.run_records import Corpus, Start
+from lm.training.optimizer import build_schedule
+from lm.training.parallel.layout import Layout
+
+_FIXED = (
+    *("model.", "optimizer.", "data.tokenizer"),
+    *("train.seed", "train.batch_size", "train.sequence_length", "train.z_loss", "train.objective"),
+)
+# These belong to the machine or to whoever is watching, so each command decides them anew.
+OF_THE_COMMAND = (
+    *("parallel.", "log.", "train.microbatches", "train.memory_gb", "train.remat", "train.scan"),
+    *("train.attention", "train.loss_chunks"),
+)
+_SIZES = ("model.layers", "model.width", "model.heads", "model.context")
+
+
+def corpus_record(store: Store) -> Corpus:
+    return {
+        "fingerprint": store.fingerprint,
+        "train_tokens": len(store.train),
+        "validation_tokens": len(store.validation),
+        "store": str(store.folder),
+        "sources": list(store.sources),
+    }
+
+
+def start_record(step: int, layout: Layout) -> Start:
+    """What someone who wants the same numbers again would need to know."""
+    versions = {"python": platform.python_version()}
+    for package in ("jaxlm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy"):
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return {
+        "step": step,
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": versions,
+        "devices": [device.device_kind for device in layout.devices],
+        "hosts": layout.hosts,
+        "precision": str(layout.dtype),
+        "microbatches": layout.microbatches,
+        "attention": layout.attention,
+    }
+
+
+def settings_to_resume(
+    stored: Config, began: Request | None, asked: Config, request: Request
+) -> Config:
+    """The run's own, with what the command itself sets. A preset's later changes stay out."""
+    old, new, changed = stored.flat(), asked.flat(), _changed_keys(stored, asked)
+    is_same_run = not any(key.startswith(_FIXED) for key in changed)
+    keys = {*request.keys, *(key for key in new if key.startswith(OF_THE_COMMAND))}
+    if began is None:  # An older run: only its settings can show that its preset was another.
+        if is_same_run or set(changed) & set(_SIZES) or _is_another_presets(stored, request):
+            return asked
+    elif began.preset != request.preset:
+        return asked
+    elif is_same_run:  # An override that is left out, such as train.steps, is taken back.
+        keys |= {
+            key for key in began.keys if not key.startswith("checkpoint.keep")
+        }  # That deletes.
+    if kept := [f"{key}={old[key]}" for key in changed if key not in keys]:
+        log.info("Note: the run keeps the settings that it began with: %s.", ", ".join(kept))
+    return stored.changed({key: new[key] for key in keys & new.keys()})
+
+
+def _is_another_presets(stored: Config, request: Request) -> bool:
+    return any(
+        all(key in request.keys for key in changed if key.startswith(_FIXED))
+        for changed in (
+            _changed_keys(stored, load_config(name)) for name in presets() if name != request.preset
+        )
+    )
+
+
+def _changed_keys(before: Config, now: Config) -> list[str]:
+    old, new = before.flat(), now.flat()
+    new["model.vocab_size"] = new["model.vocab_size"] or old["model.vocab_size"]  # not known yet
+    return [key for key in old if old[key] != new[key]]
+
+
+def saved_step(run: RunFolder) -> int:
+    """Of a run that has begun. It is 0 only if the run was stopped before its first save."""
+    if steps := run.steps():
+        return steps[-1]
+    if run.checkpoints().listed():
+        run.load_newest()  # which says what is wrong with each
+    record, config, logged = run.record(), run.config(), run.last_logged()
+    # Older runs do not record whether they have saved.
+    first_save = min(config.checkpoint.every, config.train.steps)
+    has_ended = any("val_loss" in row for row in read_metrics(run.metrics, quiet=True))
+    was_saving = any(path.is_dir() for path in run.path.glob("checkpoints/.*.unfinished"))
+    if record.has_saved or (
+        not record.id and not was_saving and (has_ended or logged >= first_save)
+    ):
+        raise UserError(
+            f"{run.path} was trained to step {logged}, and its checkpoints are gone. Put "
+            f"{run.path / 'checkpoints'} back, or start a new run with another --out."
+        )
+    return 0
+
+
+def check_settings(folder: Path, before: Config, now: Config, saved_step: int) -> None:
+    old, new = before.flat(), now.flat()
+    if fixed := [key for key in _changed_keys(before, now) if key.startswith(_FIXED)]:
+        raise refusal(folder, "; ".join(f"{k} was {old[k]} and is now {new[k]}" for k in fixed))
+    if now.train.steps < saved_step:
+        raise refusal(folder, f"it is at step {saved_step}, beyond train.steps={now.train.steps}")
+
+
+def note_new_length(before: Config, now: Config, step: int) -> None:
+    if now.train.steps != before.train.steps:
+        log.info(
+            "train.steps was %d and is now %d. The run goes on under the recomputed schedule.",
+            before.train.steps,
+            now.train.steps,
+        )
+        for warning in rate_warnings(before, now, step):
+            log.warning("%s", warning)
+
+
+def rate_warnings(before: Config, now: Config, step: int) -> list[str]:
+    was, new = (float(build_schedule(c.optimizer, c.train.steps)(step)) for c in (before, now))
+    if abs(new - was) < 0.1:
+        return []
+    return [
+        f"Warning: the new schedule makes the rate jump from {was:.0%} of its peak to {new:.0%}."
+    ]
+
+
+def check_corpus(folder: Path, before: Corpus, store: Store) -> None:
+    sizes = [before.get("train_tokens"), before.get("validation_tokens")]
+    if sizes != [len(store.train), len(store.validation)] or not store.is_known_as(
+        before.get("fingerprint")
+    ):
+        raise corpus_refusal(
+            folder,
+            before,
+            f"its corpus had {before.get('train_tokens', 0):,} training tokens "
+            f"({before.get('fingerprint', ''):.8}), and this one has {len(store.train):,} "
+            f"({store.fingerprint:.8})",
+        )
+
+
+def corpus_refusal(folder: Path, before: Corpus, difference: str) -> UserError:
+    """One edited note must not strand a run, whose tokens are most likely still in the cache."""
+    error, old = refusal(folder, difference), Path(before.get("store", folder))
+    with suppress(UserError):
+        store = open_store(old).up_to(before.get("train_tokens"))
+        if store.fingerprint == before.get("fingerprint"):
+            budget = f" --max-tokens {len(store.train)}" * store.is_truncated
+            return UserError(
+                f"{error} To go on with the old text, give --data {shlex.quote(str(old))}{budget}."
+            )
+    return error
+
+
+def refusal(folder: Path, difference: str) -> UserError:
+    return UserError(
+        f"{folder} holds a different run: {difference}. Undo that to resume it, or start a new run "
+        "with another --out."
+    )

@@ -1,0 +1,68 @@
+"""Where a run's state comes from: its own checkpoint, its parent's, another model, or the seed."""
+
+from dataclasses import dataclass
+
+from lm.model.initialisation import draw_parameters
+from lm.runtime import hosts
+from lm.storage.checkpoints.load import Loaded
+from lm.storage.metrics import read_metrics
+from lm.storage.models import StoredModel
+from lm.storage.run import WHOLE_STATE, RunFolder
+from lm.storage.run_records import Best
+from lm.training.parallel.base import Parallel
+from lm.training.setup.branch import Fork
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    step: int
+    groups: Loaded  # on the devices
+    is_new: bool = True  # or else it is the run's own checkpoint
+    first_step: int = 0  # at which a branch left its parent
+    best: Best | None = None
+
+
+def starting_point(
+    run: RunFolder, parallel: Parallel, origin: StoredModel | None, fork: Fork | None
+) -> StartingPoint:
+    """All hosts must call it. Each reads only what its devices will hold."""
+    placement, config, checkpoints = parallel.placement, parallel.config, run.checkpoints()
+    with hosts.together():
+        seen, record = [checkpoints.listed(), checkpoints.own()], run.record()
+    hosts.agree("the checkpoints that they see", seen, hosts.SHARED_DISK)
+    first_step = record.parent.step if record.parent else 0
+    if seen[0] and not fork:
+        step, groups = checkpoints.load_newest(WHOLE_STATE, placement)
+        with hosts.together():
+            best = run.best() or _best_logged(run, step, parallel)
+            hosts.agree("the best step that they see", repr(best), hosts.SHARED_DISK)
+            if hosts.is_first():
+                checkpoints.set_aside_after(step)
+                checkpoints.clear_unfinished()
+                if best and not run.best():
+                    run.mark_best(best)
+        return StartingPoint(step, groups, False, first_step, best)
+    if fork:
+        groups = fork.run.checkpoints().load(fork.step, WHOLE_STATE, placement)
+    elif origin:
+        groups = {"parameters": origin.read(placement)[1]}
+    else:
+        groups = {"parameters": placement.take(draw_parameters(config.model, config.train.seed))}
+    with hosts.together():
+        if hosts.is_first():
+            checkpoints.clear_unfinished()
+    return StartingPoint(first_step, groups, True, first_step)
+
+
+def _best_logged(run: RunFolder, step: int, parallel: Parallel) -> Best | None:
+    """A lost best.json must not cost the checkpoint that it stood for."""
+    every, kept = parallel.config.train.eval_every, set(run.steps())
+    if not (every and parallel.config.checkpoint.keep_best):
+        return None
+    found = [
+        Best(step=row["step"], val_loss=row["val_loss"])
+        for row in read_metrics(run.metrics, quiet=True)
+        if row["step"] in kept and row["step"] < step and row["step"] % every == 0
+        if row.get("val_loss") is not None
+    ]
+    return min(found, key=lambda best: best.val_loss, default=None)

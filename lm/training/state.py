@@ -1,0 +1,36 @@
+"""All that a step hands to the next one, and that a checkpoint holds."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from lm.model.parameters import Parameters
+
+
+class TrainState(NamedTuple):
+    parameters: Parameters  # those that are trained
+    optimizer: optax.OptState  # its running averages of their gradients
+    frozen: Parameters
+
+
+def named_state(state: optax.OptState) -> dict[str, Any]:
+    """The state as `mu.NAME`, `nu.NAME` and `count`, so checkpoints outlive Optax's own layout."""
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
+
+def map_state(function: Callable[[str, Any], Any], state: optax.OptState) -> optax.OptState:
+    """Applies `function(name, leaf)`, with the names of `named_state`."""
+    return jax.tree.map_with_path(lambda path, leaf: function(_name(path), leaf), state)
+
+
+def parameter_of(entry: str) -> str:
+    """The parameter whose shape an entry of the optimizer's state has."""
+    return entry.partition(".")[2]
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    """Every group's count is the same, so one name serves them all."""
+    *_, field, last = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+    return "count" if last == "count" else f"{'mu' if field == 'trace' else field}.{last}"

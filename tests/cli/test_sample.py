@@ -1,0 +1,109 @@
+"""`lm sample`'s conversations, searches and endless output."""
+
+import io
+import json
+import sys
+
+import jax
+import pytest
+
+import lm as api
+from lm.cli import sample as command
+from lm.inference.engine import Engine
+from tests.helpers import MODERN, random_run, write
+from tests.tokenizer.test_chat import END, TURN, chat_tokenizer
+
+GREEDY = ("--temperature", 0, "--max-tokens", 4)
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """A chat model in `run`, and the prompts that it is given."""
+    random_run("run", MODERN.model_copy(update={"vocab_size": 259}), chat_tokenizer())
+    seen, check = [], Engine.check_ids
+    monkeypatch.setattr(Engine, "check_ids", lambda self, ids: seen.append(ids) or check(self, ids))
+    return seen
+
+
+def turns(*texts):
+    return (*(token for text in texts for token in (*text.encode(), TURN)), END)
+
+
+def test_a_conversation_remembers_its_turns(lm, prompts, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("hi\n\n" + "x" * 99 + "\nmore\n"))
+    status, out, err = lm("sample", "run", "--chat", "--system", "S", "--json", *GREEDY)
+    first, second = map(json.loads, out.splitlines())
+    assert (status, first["prompt"], second["prompt"]) == (0, "hi", "more")
+    assert prompts == [turns("S", "hi"), turns("S", "hi", first["text"], "more")]
+    assert "Error: The message takes 103 tokens" in err  # and the conversation went on without it
+
+
+def test_the_oldest_turns_make_room_and_the_system_message_stays(prompts, capsys):
+    said = [("system", "S"), ("user", "a" * 50), ("assistant", "b" * 10), ("user", "c")]
+    api.load("run").generate([{"role": r, "content": text} for r, text in said], max_tokens=4)
+    assert prompts == [turns("S", "c")] and "oldest turns" in capsys.readouterr().err
+
+
+def test_a_full_conversation_keeps_its_start_for_some_turns(prompts):
+    model, messages = api.load("run"), []
+    for n in range(30):
+        messages.append({"role": "user", "content": chr(65 + n)})
+        model.generate(messages, max_tokens=1)
+        messages.append({"role": "assistant", "content": ""})
+    starts = [prompt[0] for prompt in prompts]
+    assert all(prompt[-3] == 65 + n and len(prompt) < 64 for n, prompt in enumerate(prompts))
+    assert 1 < len(set(starts)) <= 6  # Cutting as little as possible would give 11.
+
+
+def test_sample_takes_a_lone_conversation(prompts):
+    model, messages = api.load("run"), [{"role": "user", "content": "hi"}]
+    assert len(model.sample(messages, num_samples=2, max_tokens=2)) == 2
+    assert prompts == [turns("hi")] * 2
+    with pytest.raises(api.UserError, match="pairs of strings"):
+        model.score([(messages, "yes")])
+    with pytest.raises(TypeError, match="Did you mean beams"):
+        model.generate(messages, num_beams=2)
+
+
+def test_one_beam_is_greedy(trained_run):
+    model = api.load(trained_run)
+    greedy = model.generate("the", temperature=0, max_tokens=30)
+    assert model.generate("the", beams=1, max_tokens=30, seed=0) == greedy
+    assert model.generate("the", beams=1, max_tokens=30, seed=0, temperature=5) != greedy
+
+
+def test_prompts_from_a_file_are_separate_conversations(lm, prompts):
+    out = lm("sample", "run", "--chat", "--prompts", write("p.txt", "a\nb\n"), "--json", *GREEDY)[1]
+    assert prompts == [turns("a"), turns("b")]
+    alone = lm("sample", "run", "b", "--chat", *GREEDY)[1]
+    assert alone == json.loads(out.splitlines()[1])["text"] + "\n"
+
+
+def test_a_model_with_no_template_cannot_chat(lm, trained_run):
+    status, out, err = lm("sample", trained_run, "hi", "--chat")
+    assert (status, out) == (2, "") and "no chat template" in err
+
+
+def test_a_search_prints_what_the_api_finds(lm, trained_run):
+    expected = api.load(trained_run).generate("the", beams=3, max_tokens=9, length_penalty=2)
+    flags = ("--beams", 3, "--max-tokens", 9, "--length-penalty", 2)
+    assert lm("sample", trained_run, "the", *flags)[:2] == (0, f"the{expected}\n")
+
+
+def test_a_billion_samples_begin_at_once(lm, trained_run, monkeypatch):
+    shown, batches, generate = [], [], Engine.generate
+    group = 256 * jax.local_device_count()
+
+    def show(text, **_):
+        shown.append(text)
+        if len(shown) == group + 44:
+            raise api.UserError("enough")
+
+    def spy(self, requests, **options):
+        batches.append(len(requests))
+        return generate(self, requests, **options)
+
+    monkeypatch.setattr(command, "show", show)
+    monkeypatch.setattr(Engine, "generate", spy)
+    lm("sample", trained_run, "the", "--num-samples", 10**9, "--max-tokens", 8, "--seed", 0)
+    assert batches == [group, group] and shown[1:44] != shown[group + 1 :]

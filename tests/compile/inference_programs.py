@@ -1,0 +1,67 @@
+"""Compiles prefill and decoding for a device that is not attached. test_inference.py runs this."""
+
+import json
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from lm.config.schema import ModelConfig
+from lm.inference import planning, programs, tables
+from lm.inference.replica import PAGE_SIZE, fused, split_weights
+from lm.inference.requests import Sampling
+from lm.inference.sampling import stack_rules
+from lm.model.cache import KVCache
+from lm.model.parameters import assemble, parameter_shapes
+from lm.runtime.hardware import find_hardware
+from lm.training.compilation.topology import abstract_devices
+
+SLOTS, ROWS = 1 << 18, 64
+
+
+def main(hardware, model):
+    hardware = find_hardware(hardware)
+    sharding = NamedSharding(Mesh(abstract_devices(hardware), "device"), PartitionSpec())
+    config = ModelConfig.model_validate_json(model)
+    shapes, dtype = planning.shapes_for(hardware.platform, config), jax.numpy.dtype("bfloat16")
+    arrays = {n: jax.ShapeDtypeStruct(s, np.float32) for n, s in parameter_shapes(config).items()}
+    weights = split_weights(assemble(config, arrays, dtype), config.vocab_size, hardware.platform)
+    pages = (SLOTS // PAGE_SIZE, config.key_heads, PAGE_SIZE, config.head_width)
+    caches = [KVCache(*[jax.ShapeDtypeStruct(pages, dtype)] * 2)] * config.layers
+    spans = [tables.Span([0], 0, np.arange(1))]
+
+    def gathering(shape):
+        table = tables.slot_table([spans], shape, 16, shapes.block_size)
+        return tables.padded_inputs([spans], shape, SLOTS, table)
+
+    in_place = tables.padded_inputs([spans], (1, ROWS), SLOTS, tables.page_table(spans, SLOTS))
+    randomness = programs.Randomness(np.zeros((ROWS, 2), np.uint32), np.zeros(ROWS, np.int32))
+    drawing = (
+        stack_rules([Sampling()] * ROWS),
+        np.zeros((ROWS, config.vocab_size), bool),
+        randomness,
+    )
+    answers = {}
+    for name, (program, *arguments) in {
+        "prefill": (programs.prefill, gathering(shapes.chunks[-1])),
+        "decode": (programs.decode, in_place, *drawing),
+        "decode with shared prefixes": (programs.decode, gathering((4, ROWS // 4)), *drawing),
+    }.items():
+        abstract = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+            (weights, caches, *arguments),
+        )
+        compiled = fused(program).lower(*abstract).compile()
+        memory = compiled.memory_analysis()
+        answers[name] = {
+            "aliased": memory.alias_size_in_bytes,
+            "temporary": memory.temp_size_in_bytes,
+            "hlo": compiled.as_text(),
+        }
+    Path("answer.json").write_text(json.dumps({"pages": pages, "programs": answers}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

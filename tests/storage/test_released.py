@@ -1,0 +1,61 @@
+"""What each release really wrote, in `tests/released/`, opens and goes on as it did there."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lm
+from lm.data.store.manifest import open_store
+from lm.reports.evaluation import write_reports
+from lm.tokenizer.bpe import load_tokenizer
+from lm.zeroshot.folder import ResultsFolder
+from tests.helpers import ROOT, column, prepare, read_rows, texts_of
+
+RELEASES = sorted(path.name for path in (ROOT / "tests/released").iterdir() if path.is_dir())
+runs = pytest.mark.parametrize("run", ["muon", "adamw"])
+
+
+@pytest.fixture(params=RELEASES, autouse=True)
+def expected(request):
+    shutil.copytree(ROOT / "tests/released" / request.param, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_a_store_opens_and_is_what_the_same_text_gives_today():
+    old, new = open_store(Path("store")), prepare("corpus.txt", tokenizer="bpe:280")
+    assert texts_of(old) == [Path("corpus.txt").read_text("utf-8")]
+    assert (new.key, new.fingerprint, new.tokenizer) == (old.key, old.fingerprint, old.tokenizer)
+
+
+@runs
+def test_a_run_and_its_tokenizer_open(expected, run):
+    assert load_tokenizer(Path(run)).encode("the café sat") == expected[run]["ids"]
+    [score] = lm.load(run).score([("the cat", " sat on")])
+    assert score.logprob == pytest.approx(expected[run]["logprob"], abs=1e-4)
+
+
+@runs
+@pytest.mark.slow
+def test_a_run_resumes_to_the_losses_that_its_release_reached(expected, run):
+    then = expected[run]
+    done = lm.train("tiny", data=then["data"], out=run, overrides=then["overrides"], devices=1)
+    assert column(run, "step") == [1, 2, 3, 4, 5, 6]
+    np.testing.assert_allclose(column(run, "loss"), then["losses"], atol=1e-4)
+    assert done.val_loss == pytest.approx(then["val_loss"], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_results_open_and_their_answers_are_reused(capsys):
+    old, predictions = (
+        ResultsFolder(Path("results")).read(),
+        "results/predictions/muon/nq_open.jsonl",
+    )
+    rows = read_rows(predictions)
+    write_reports(ResultsFolder(Path("results")))
+    assert "lambada" in Path("results/report.html").read_text("utf-8")
+    new = lm.evaluate("muon", ["lambada", "nq_open"], demo=True, limit=2, out="results")
+    assert "Reused 4 answers" in capsys.readouterr().err
+    assert new == old and read_rows(predictions) == rows
