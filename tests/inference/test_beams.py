@@ -40,7 +40,7 @@ def test_a_search_is_the_same_in_any_batch_and_ends_with_the_context():
     requests = [GenerationRequest(p, 50, beams=3, length_penalty=5) for p in PROMPTS]
     together, alone = (in_order(engine().generate(requests, size)) for size in (16, 1))
     assert [answer.tokens for answer in together] == [answer.tokens for answer in alone]
-    assert [len(p) + len(a.logprobs) for p, a in zip(PROMPTS, alone, strict=True)] <= [9] * 4
+    assert max(len(p) + len(a.logprobs) for p, a in zip(PROMPTS, alone, strict=True)) <= 9
     assert any(answer.finish_reason == "length" for answer in alone)
 
 
