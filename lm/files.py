@@ -13,6 +13,11 @@ from typing import Any
 from lm.errors import UserError
 
 
+def full_path(path: str | os.PathLike[str]) -> Path:
+    """With no `~` or `..` left. Links are not followed, so a folder keeps its given name."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
 def cache_folder(kind: str) -> Path:
     """Where things that can be made again are kept: `$LM_CACHE`, or else `~/.cache/lm`."""
     root = os.environ.get("LM_CACHE")
@@ -35,10 +40,9 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def remove_temporaries(folder: Path) -> None:
-    """Those that `replacing` had when its process was killed. Only for a folder's sole writer."""
-    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):
-        path.unlink(missing_ok=True)
+def temporaries(folder: Path, pattern: str = "*") -> Iterator[Path]:
+    """Those of `replacing`, for names that match. A process that is killed leaves them behind."""
+    return folder.glob(f".{pattern}.{'[0-9a-f]' * 8}.tmp")
 
 
 def sync(path: Path) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, LeaseCompromise, SoftFileLease, Timeout
 
 from lm.errors import UserError, log
-from lm.files import remove_temporaries
+from lm.files import temporaries
 
 LOCK_FILE, LEASE_FILE = ".lm-lock", ".lm-lease"
 LEASE_SECONDS = 20
@@ -40,7 +40,8 @@ def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
         log.info("Waiting for another command that is writing to %s.", folder)
         lock.acquire()
     try:
-        remove_temporaries(folder)
+        for leftover in temporaries(folder):  # No other writer can be using one now.
+            leftover.unlink(missing_ok=True)
         yield
     finally:
         lock.release()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lm.api.model import Model, find
 from lm.errors import UserError, log
+from lm.files import full_path
 from lm.inference.engine import Engine
 from lm.storage.models import StoredModel
 from lm.storage.run import RunFolder
@@ -33,7 +34,7 @@ def holding_run(model: AnyModel) -> RunFolder | None:
     """The run in whose `checkpoints` folder a path lies."""
     if isinstance(model, Model):
         return None
-    path = _absolute(model)
+    path = full_path(model)
     run = RunFolder(path.parent.parent)
     return run if path.parent.name == "checkpoints" and run.exists() else None
 
@@ -54,7 +55,7 @@ def find_entrants(models: Sequence[AnyModel], earlier: Sequence[Result]) -> list
         try:
             name, parts = find(model)
         except UserError as error:
-            if run is None or isinstance(model, Model) or not os.path.lexists(_absolute(model)):
+            if run is None or isinstance(model, Model) or not os.path.lexists(full_path(model)):
                 raise
             problems.append((run.path, os.fspath(model), error))
             continue
@@ -63,7 +64,7 @@ def find_entrants(models: Sequence[AnyModel], earlier: Sequence[Result]) -> list
             if first := runs.get(run.path):  # One copy of the tokenizer serves them all.
                 parts = replace(parts, tokenizer=first.model.tokenizer)
             label = (first and first.run) or _run_name(run, list(runs.values()), earlier)
-            step = int(_absolute(source).name)
+            step = int(full_path(source).name)
             checkpoint = Checkpoint(run=label, step=step, run_id=run.record().id)
             entrant = Entrant(checkpoint_name(label, step), source, parts, checkpoint)
             runs.setdefault(run.path, entrant)
@@ -79,7 +80,7 @@ def find_entrants(models: Sequence[AnyModel], earlier: Sequence[Result]) -> list
     for folder, source, problem in problems:
         if folder not in runs:
             raise problem
-        is_listed = _absolute(source).name in map(str, RunFolder(folder).checkpoints().listed())
+        is_listed = full_path(source).name in map(str, RunFolder(folder).checkpoints().listed())
         why = problem if is_listed else f"{source} is not a finished checkpoint."
         log.warning("%s Passing over it.", why)
     return list(found.values())
@@ -103,7 +104,7 @@ def _run_name(run: RunFolder, others: Sequence[Entrant], earlier: Sequence[Resul
     run_id, usual = run.record().id, re.compile(rf"{re.escape(run.path.name)}(-\d+)?")
     for result in earlier:
         name, known_id = result["checkpoint"]["run"], result["checkpoint"].get("run_id")
-        source = _absolute(str(result["protocol"].get("model_source")))
+        source = full_path(str(result["protocol"].get("model_source")))
         is_same = known_id == run_id if known_id else source.parent.parent == run.path
         # A copy of a run has its id, and may have been trained on in another way.
         if is_same and usual.fullmatch(name) and name not in taken:
@@ -115,7 +116,3 @@ def _unused(name: str, names: Collection[str]) -> str:
     taken = set(map(str.lower, names))
     choices = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
     return next(choice for choice in choices if choice.lower() not in taken)
-
-
-def _absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))

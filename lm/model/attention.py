@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from lm.config.schema import ModelConfig
 from lm.model.cache import KVCache
@@ -25,15 +25,21 @@ KVHeads = Float[Array, "batch kv_heads slots head_size"]  # a slot for each toke
 Positions = Int[Array, "#batch time"]
 
 
+def masked_scores(
+    q: Heads, k: KVHeads, visible: Bool[Array, "#batch time slots"], similarity: Similarity
+) -> Float[Array, "batch heads time slots"]:
+    # Grouped-query attention: heads that share a key head are stacked, so the keys need no copies.
+    grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
+    scores = similarity(grouped, k).reshape(*q.shape[:3], -1)
+    return jnp.where(visible[:, None], scores, MASKED)
+
+
 def attention_weights(
     q: Heads, k: KVHeads, mask: Mask, similarity: Similarity = scaled_dot
 ) -> Float[Array, "batch heads time slots"]:
     """softmax(similarity(Q, K)). Each row sums to 1, over the keys that the mask lets it see."""
-    # Grouped-query attention: heads that share a key head are stacked, so the keys need no copies.
-    grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
-    scores = similarity(grouped, k).reshape(*q.shape[:3], -1)
-    visible = mask.matrix(*scores.shape[2:])[:, None]
-    return jax.nn.softmax(jnp.where(visible, scores, MASKED), axis=-1)
+    visible = mask.matrix(q.shape[2], k.shape[2])
+    return jax.nn.softmax(masked_scores(q, k, visible, similarity), axis=-1)
 
 
 def attend(

@@ -187,7 +187,12 @@ def wait_for_all() -> None:
     gather(0)
 
 
-def agree(subject: str, value: object, advice: str = _SAME_COMMAND) -> None:
+def differing(value: object) -> list[int]:
+    """The hosts whose value is not host 0's."""
     hashes = gather(int(digest(value)[:7], 16))
-    if others := np.flatnonzero(hashes != hashes[0]).tolist():
+    return [host for host, found in enumerate(hashes) if found != hashes[0]]
+
+
+def agree(subject: str, value: object, advice: str = _SAME_COMMAND) -> None:
+    if others := differing(value):
         raise HostFailed(f"Hosts 0 and {others[0]} differ in {subject}. {advice}")

@@ -92,13 +92,13 @@ def fold_embedding_norm(config: ModelConfig, parameters: Arrays) -> tuple[ModelC
 
 
 def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:
-    architecture = exportable_as(config)
+    architecture, rows = exportable_as(config), exported_ids(config, tokenizer)
     if not isinstance(tokenizer, BpeTokenizer):
         raise UserError(f"lm cannot export a {tokenizer.kind} tokenizer.")
     # Transformers would sample padding ids, so they go. Its GPT-2 has biases, so none are zeros.
     stock = config.model_copy(
         update={
-            "vocab_size": _rows(config, tokenizer),
+            "vocab_size": rows,
             "bias": config.bias or config.has_qkv_bias,
             "qkv_bias": None,
             "mlp_bias": None if architecture is GPT2 else config.has_mlp_bias,
@@ -131,7 +131,7 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
         "eos_token_id": list(ends) if len(ends) > 1 else tokenizer.eos,
     }
     # Generation feeds the pad id to the model, so it must have an embedding.
-    pad = named["pad_token"] if named["pad_token"] < _rows(config, tokenizer) else tokenizer.eos
+    pad = named["pad_token"] if named["pad_token"] < rows else tokenizer.eos
     record: dict[str, Any] = {
         "model_type": architecture.model_type,
         "architectures": [architecture.class_name],
@@ -150,13 +150,13 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
 
-def _rows(config: ModelConfig, tokenizer: Tokenizer) -> int:
+def exported_ids(config: ModelConfig, tokenizer: Tokenizer) -> int:
     """The ids that have both a token and an embedding."""
     return min(tokenizer.vocab_size, config.vocab_size or tokenizer.vocab_size)
 
 
 def _check(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:
-    copy, rows = find_model(folder), _rows(config, tokenizer)
+    copy, rows = find_model(folder), exported_ids(config, tokenizer)
     ids = np.random.default_rng(0).integers(rows, size=(1, min(16, config.context)))
     with jax.default_matmul_precision("highest"):
         before, after = (

@@ -1,6 +1,5 @@
 """What a MODEL names: a run, one of its checkpoints, a Hugging Face folder, or a hub model."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 from lm.config.schema import ModelConfig
 from lm.data.vocabulary import is_learned
 from lm.errors import UserError
+from lm.files import full_path
 from lm.network import hub
 from lm.storage import huggingface
 from lm.storage.checkpoints import Arrays
@@ -49,7 +49,7 @@ class StoredModel:
 
 def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredModel:
     """`spare_tokenizer` names the one to use if the model was saved with none."""
-    path = Path(os.path.abspath(Path(model).expanduser()))
+    path = full_path(model)
     if found := find_run(model):
         run, step = found
         read = partial(run.load_parameters, step)
@@ -89,7 +89,7 @@ def _borrow_tokenizer(folder: Path, name: str | None, error: NoTokenizer) -> Tok
 
 def find_run(name: str | Path) -> tuple[RunFolder, int | None] | None:
     """The run that a path names, with the step if it names one of the run's checkpoints."""
-    path = Path(os.path.abspath(Path(name).expanduser()))
+    path = full_path(name)
     run, parent = RunFolder(path), RunFolder(path.parent.parent)
     if run.exists():
         if not run.checkpoints().listed():

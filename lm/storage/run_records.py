@@ -46,9 +46,8 @@ class RunRecord(Record):
     id: str | None = None  # Older runs get one when they are resumed.
     tokenizer: str | None = None  # its fingerprint
     has_saved: bool = False
-    id_since: NonNegativeInt = (
-        0  # Its checkpoints up to this step may be of format 1, and name none.
-    )
+    # Its checkpoints up to this step may be of format 1, and name no run.
+    id_since: NonNegativeInt = 0
     parent: Parent | None = None
     corpus: Corpus = Field(default=Corpus())
     starts: list[Start] = Field(default=[])

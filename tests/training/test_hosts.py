@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import threading
 import time
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 import pytest
 
 import lm
+from bench.workbench import loopback_address
 from lm.runtime import hosts
 from tests.helpers import (
     QUICK,
@@ -46,9 +46,7 @@ def two_hosts():
     running = []
 
     def launch(settings, *options, second=(), hosts=(0, 1), **environment):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        address = loopback_address()
         command = ["train.py", *as_arguments(QUICK | SETTINGS | settings), "--data", "corpus.txt"]
         command += ["--out", "run", "--coordinator", address, "--hosts", 2, *options]
         running.extend(

@@ -15,6 +15,7 @@ from lm.data.sources.files import Files
 from lm.data.sources.hub import HubDataset
 from lm.data.store.manifest import is_store
 from lm.errors import UserError
+from lm.files import full_path
 from lm.network.downloads import download
 
 Source = TextSource | list[Path] | Path  # text, files of tokens, or a store's folder
@@ -74,7 +75,7 @@ def short_name(sources: Sequence[str]) -> str:
     elif re.match(r"https?://", source):
         parts = urlsplit(source).path.split("/")
     else:
-        parts = list(Path(os.path.abspath(os.path.expanduser(source))).parts)
+        parts = list(full_path(source).parts)
     stems = [part.split(".")[0] for part in parts if "*" not in part and "?" not in part]
     telling = [stem for stem in stems if stem not in ("", os.sep, "input", "train")]
     return re.sub(r"[^\w-]+", "-", telling[-1]).strip("-") if telling else "data"

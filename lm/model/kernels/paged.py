@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
-from lm.model.attention import MASKED, Heads
+from lm.model.attention import MASKED, Heads, masked_scores
 from lm.model.cache import Pages, as_rows, rows_of
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
@@ -54,7 +54,7 @@ class SlotTable(NamedTuple):
             keys, values = (as_rows(pages).at[index].get(mode="clip") for pages in (k, v))
             is_own = (self.readers[n][:, None] & self.sequences[..., None]) != 0
             is_earlier = self.positions[n][:, None] <= positions[..., None]
-            scores = _scores(q, keys, is_own & is_earlier, similarity)
+            scores = masked_scores(q, keys, is_own & is_earlier, similarity)
             new_highest = jnp.maximum(highest, scores.max(axis=-1, keepdims=True))
             weights, shrink = jnp.exp(scores - new_highest), jnp.exp(highest - new_highest)
             total = total * shrink + weights.sum(axis=-1, keepdims=True)
@@ -92,19 +92,12 @@ class PageTable(NamedTuple):
         _refuse(mask, dropout)
         rows, count = self.readers, len(q)
         visible = self.positions[:, None] + jnp.arange(k.shape[2]) <= positions[rows]
-        scores = _scores(q[rows], k, visible[:, None], similarity)
+        scores = masked_scores(q[rows], k, visible[:, None], similarity)
         highest = jax.ops.segment_max(scores.max(axis=-1, keepdims=True), rows, count)
         weights = jnp.exp(scores - highest[rows])
         total = jax.ops.segment_sum(weights.sum(axis=-1, keepdims=True), rows, count)
         mixed = jax.ops.segment_sum(_mix(weights, v), rows, count)
         return jnp.astype(mixed / jnp.maximum(total, 1), q.dtype)  # Only padding has less than 1.
-
-
-def _scores(
-    q: Heads, k: Pages, visible: Bool[Array, "batch time slots"], similarity: Similarity
-) -> Float[Array, "batch heads time slots"]:
-    grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
-    return jnp.where(visible[:, None], similarity(grouped, k).reshape(*q.shape[:3], -1), MASKED)
 
 
 def _mix(weights: Float[Array, "batch heads time slots"], v: Pages) -> Heads:

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 
-from lm.files import digest
 from lm.runtime import hosts
 
 # Some mounts have no locks. And we sync the files ourselves, once training no longer waits.
@@ -64,8 +63,7 @@ def plain_path(folder: Path, *, on_all_hosts: bool = False) -> Iterator[Path]:
     is_plain = re.fullmatch(r"[\w ./=,+@-]*", folder.as_posix().removeprefix(folder.drive))
     home = tempfile.gettempdir()
     if on_all_hosts and jax.process_count() > 1:
-        paths = hosts.gather(int(digest(str(folder))[:7], 16))
-        is_plain = is_plain if len(set(paths)) == 1 else None
+        is_plain = None if hosts.differing(str(folder)) else is_plain
         home, number = "/tmp", hosts.gather(number)[0]  # Slurm gives each node its own TMPDIR.
     if is_plain:
         yield folder

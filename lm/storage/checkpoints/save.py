@@ -49,9 +49,8 @@ class Save:
         before_commit: Callable[[], None] = lambda: None,
     ):
         self._folder, self._before_commit = folder, before_commit
-        self._sealing = (
-            threading.Lock()
-        )  # Groups end in any order, and the first adds the manifest.
+        # Groups end in any order, and the first adds the manifest.
+        self._sealing = threading.Lock()
         self.written: list[Future[None]] = [Future() for _ in groups]
         described = {
             group: {name: StoredArray(shape=a.shape, dtype=a.dtype.name) for name, a in of.items()}

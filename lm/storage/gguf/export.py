@@ -12,8 +12,8 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType
 
 from lm.errors import UserError, escape, log, some, suggest
-from lm.files import replacing, sync
-from lm.storage.export import fold_embedding_norm
+from lm.files import replacing, sync, temporaries
+from lm.storage.export import exported_ids, fold_embedding_norm
 from lm.storage.gguf.layout import Tensor, add_settings, architecture_name, tensors
 from lm.storage.gguf.vocabulary import add_vocabulary
 from lm.storage.models import StoredModel
@@ -29,7 +29,7 @@ def check_request(path: Path, quantize: str | None) -> None:
             f"There is no quantization {quantize!r}. {suggest(quantize, QUANTIZATIONS)}"
         )
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
-    for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):
+    for leftover in temporaries(path.parent, glob.escape(path.name)):
         with suppress(OSError):
             leftover.unlink()
     _refuse_if_taken(path)
@@ -48,7 +48,7 @@ def write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
     matrix_type, file_type = QUANTIZATIONS.get(quantize or "", (FLOAT32, LlamaFileType.ALL_F32))
     block, _ = gguf.GGML_QUANT_SIZES[matrix_type]
     hidden = config.hidden_width + -config.hidden_width % block  # Rows must hold whole blocks.
-    vocab_size = min(tokenizer.vocab_size, config.vocab_size or tokenizer.vocab_size)
+    vocab_size = exported_ids(config, tokenizer)
 
     writer = GGUFWriter(None, architecture_name(config))
     if not re.search("(?i)phi-?3", model.name):  # llama.cpp would look for Phi-3's tokens.

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from lm.config.schema import ModelConfig
 from lm.errors import UserError
-from lm.model.positions import rotary_frequencies
+from lm.model.positions import rotary_frequencies, yarn_attention_factor
 from lm.storage.checkpoints import Arrays
 from lm.storage.export import exportable_as
 
@@ -79,7 +79,7 @@ def add_settings(writer: GGUFWriter, config: ModelConfig, hidden: int) -> None:
         writer.add_rope_scaling_factor(config.rope_factor)
         if config.rope_original_context:  # YaRN, to which llama.cpp gives the paper's own factor
             writer.add_rope_scaling_orig_ctx_len(config.rope_original_context)
-            attention_factor /= 1 + 0.1 * math.log(config.rope_factor)
+            attention_factor /= yarn_attention_factor(config.rope_factor)
     if not math.isclose(attention_factor, 1):
         writer.add_rope_scaling_attn_factors(attention_factor)
 

@@ -9,6 +9,7 @@ from lm.config.presets import load_config, own_settings, presets, request_for
 from lm.config.schema import Config, DataConfig, Request
 from lm.data.store.manifest import Store
 from lm.errors import UserError, log
+from lm.files import full_path
 from lm.storage.metrics import read_metrics, seconds_by_step
 from lm.storage.models import find_run
 from lm.storage.run import RunFolder
@@ -44,7 +45,7 @@ def default_folder(checkpoint: str | Path) -> Path:
 
 
 def _named_by(checkpoint: str | Path) -> tuple[RunFolder, str]:
-    path = Path(os.path.abspath(Path(checkpoint).expanduser()))
+    path = full_path(checkpoint)
     if path.parent.name != "checkpoints":
         raise _no_checkpoint(checkpoint)
     return RunFolder(path.parents[1]), path.name

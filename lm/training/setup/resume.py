@@ -70,9 +70,8 @@ def settings_to_resume(
     elif began.preset != request.preset:
         return asked
     elif is_same_run:  # An override that is left out, such as train.steps, is taken back.
-        keys |= {
-            key for key in began.keys if not key.startswith("checkpoint.keep")
-        }  # That deletes.
+        # Taking back how many checkpoints to keep would delete some.
+        keys |= {key for key in began.keys if not key.startswith("checkpoint.keep")}
     if kept := [f"{key}={old[key]}" for key in changed if key not in keys]:
         log.info("Note: the run keeps the settings that it began with: %s.", ", ".join(kept))
     return stored.changed({key: new[key] for key in keys & new.keys()})
