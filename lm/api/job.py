@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from lm.config.presets import load_config, presets, request_for
-from lm.config.schema import Config, Request, dotted
+from lm.config.schema import Config, Request
+from lm.config.toml import dotted
 from lm.data.prepare import prepare_corpus
 from lm.data.sources.names import short_name
 from lm.data.store.manifest import Store

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lm.config.schema import Config, Request, dotted, read_toml
+from lm.config.schema import Config, Request
+from lm.config.toml import dotted, read_toml
 from lm.errors import UserError, suggest
 
 

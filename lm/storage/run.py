@@ -8,7 +8,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from lm.config.schema import Config, Request, dotted
+from lm.config.schema import Config, Request
+from lm.config.toml import dotted
 from lm.errors import UserError, log
 from lm.files import read_json, write_json
 from lm.records import read_record

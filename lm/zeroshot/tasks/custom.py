@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
-from lm.config.schema import OneOrMany, Section, read_toml
+from lm.config.schema import OneOrMany, Section
+from lm.config.toml import read_toml
 from lm.data.readers.rows import Row, fold
 from lm.errors import UserError, explain, log, suggest
 from lm.inference.requests import Generation
