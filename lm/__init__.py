@@ -16,6 +16,7 @@ if _TYPE_CHECKING:
     from lm.api.planning import Plan as Plan
     from lm.api.planning import plan as plan
     from lm.api.report import report as report
+    from lm.api.scoring import score as score
     from lm.api.training import Run as Run
     from lm.api.training import train as train
     from lm.errors import UserError as UserError
@@ -30,6 +31,7 @@ _HOMES = {
     "lm.api.model": ["Model", "Sample", "load"],
     "lm.api.planning": ["Plan", "plan"],
     "lm.api.report": ["report"],
+    "lm.api.scoring": ["score"],
     "lm.api.training": ["Run", "train"],
     "lm.errors": ["UserError"],
     "lm.inference.maps": ["AttentionMaps"],

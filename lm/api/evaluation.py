@@ -8,14 +8,14 @@ from pathlib import Path
 from lm.api.entrants import AnyModel, Entrant, find_entrants
 from lm.api.model import Model, start_engine
 from lm.config.schema import DataConfig, Precision
-from lm.data.search import CorpusText
+from lm.data.texts import CorpusText
 from lm.errors import UserError, log
 from lm.inference.engine import Engine
 from lm.locks import locked
 from lm.model.parameters import count_parameters
 from lm.reports.evaluation import write_reports
 from lm.runtime.devices import local_devices
-from lm.runtime.progress import ProgressBar
+from lm.runtime.progress import Activity, ProgressBar
 from lm.storage.checkpoints.manifest import UnusableCheckpoint
 from lm.storage.models import StoredModel
 from lm.tokenizer.base import UnknownCharacters
@@ -85,7 +85,8 @@ def evaluate(
     found = find_entrants(named, folder.read_curves() if folder else [])
     if corpus.sources:
         log.info("Searching %s for the tasks' 8-grams.", ", ".join(corpus.sources))
-    overlaps = find_overlap(benchmarks, corpus.sources, documents) if corpus.sources else {}
+    with Activity("searching"):
+        overlaps = find_overlap(benchmarks, corpus.sources, documents) if corpus.sources else {}
 
     if folder is None:
         return _run(found, start, benchmarks, overlaps, batch_size, None)

@@ -49,6 +49,10 @@ class Job:
         return branches.describe(self.fork, self.config) if self.fork else []
 
 
+def listed(sources: Sources) -> list[str]:
+    return [str(s) for s in ([sources] if isinstance(sources, str | Path) else sources)]
+
+
 def resolve_job(
     preset: str | Path | None,
     data: Sources | None,
@@ -60,7 +64,7 @@ def resolve_job(
     """Everything that can be decided or refused before a device or the corpus is touched."""
     asked = dotted(overrides or {})
     if data is not None:
-        asked["data.sources"] = [str(s) for s in ([data] if isinstance(data, str | Path) else data)]
+        asked["data.sources"] = listed(data)
     if init is not None:
         asked["train.init"] = os.path.normpath(init) if init else ""
     if preset and RunFolder(Path(preset)).exists() and str(preset) not in presets():

@@ -13,6 +13,7 @@ from lm.files import write_text
 from lm.network.downloads import no_downloads
 from lm.runtime import devices as runtime
 from lm.runtime.hardware import MAX_DEVICES, Hardware, find_hardware
+from lm.runtime.progress import Activity
 from lm.training.compilation.compilers import compile_for
 from lm.training.compilation.lowering import compile_step, fit_to_compiler, lower_step
 from lm.training.parallel.layout import Layout, choose_layout
@@ -95,7 +96,9 @@ def plan(
             )
     except UserError as error:
         lines.append(f"Warning: {error}")
-    return Plan("\n".join(lines), planning.figures(config, layout, mfu, price, job.first_step))
+    figures = planning.figures(config, layout, mfu, price, job.first_step)
+    figures["sources"] = planning.source_figures(config, corpus, figures["tokens"])
+    return Plan("\n".join(lines), figures)
 
 
 def _check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:
@@ -117,10 +120,11 @@ def _compile(
     def count(layout: Layout) -> int | None:
         nonlocal hlo
         log.info("Compiling the step for %s.", hardware.name if hardware else "this machine")
-        if hardware:
-            counted, hlo = compile_for(hardware, config, layout, keep_hlo=keep_hlo)
-        else:
-            counted, hlo = compile_step(lower_step(config, layout), keep_hlo)
+        with Activity("compiling"):
+            if hardware:
+                counted, hlo = compile_for(hardware, config, layout, keep_hlo=keep_hlo)
+            else:
+                counted, hlo = compile_step(lower_step(config, layout), keep_hlo)
         return counted
 
     return fit_to_compiler(config, layout, count), hlo

@@ -16,7 +16,7 @@ from lm.api.job import Job, Sources, corpus_for, resolve_job, with_vocabulary
 from lm.api.model import Model, load
 from lm.config.schema import Config
 from lm.data.batches import Batches
-from lm.data.datasets import windows_of
+from lm.data.corpus import datasets_of
 from lm.data.estimate import CorpusSize
 from lm.data.store.manifest import Store
 from lm.errors import UserError, log
@@ -28,6 +28,7 @@ from lm.storage.run import RunFolder
 from lm.storage.run_records import RunRecord
 from lm.training.compilation.lowering import build_parallel
 from lm.training.control.trainer import Trainer
+from lm.training.control.validation import Validation
 from lm.training.logs.trackers import check_login
 from lm.training.loop import train_loop
 from lm.training.parallel.layout import Layout, choose_layout
@@ -95,7 +96,7 @@ def set_up(
     run = job.run
     with cluster.together():
         config, layout, store = _prepare(job, local)
-        training, validation = windows_of(store, config.sequence_length)
+        training = datasets_of(store, config).training
         parallel, settings = build_parallel(config, layout), config.train
         cluster.agree("their settings or corpus", [config.flat(), training.fingerprint, stop_at])
     make_batch = partial(parallel.context.objective.make_batch, tokenizer=store.tokenizer)
@@ -116,14 +117,15 @@ def set_up(
                 stack.enter_context(locked(run.path))
                 _open_run(job, config, store, last_step)
         record = _shared_record(run, config)
+        store = resume.with_known_names(store, record.corpus)
+        datasets = datasets_of(store, config, record.parent.by_source if record.parent else ())
         offset = record.examples_by(0, settings.batch_size)
         trainer = Trainer(
             run,
             parallel,
             starting_point(run, parallel, job.origin, job.fork),
-            Batches(training, make_batch, settings.batch_size, settings.seed, offset),
-            Batches(validation, make_batch, settings.batch_size),
-            held_out=len(store.validation) - 1,
+            Batches(datasets.training, make_batch, settings.batch_size, settings.seed, offset),
+            Validation(datasets.validation, make_batch),
             last_step=last_step,
             record_start=record_start,
         )
@@ -179,7 +181,7 @@ def _prepare(job: Job, local: list[Device]) -> tuple[Config, Layout, Store]:
     store = corpus_for(job, once_listed=cluster.wait_for_all)
     config, layout = lay_out(store.tokenizer.vocab_size)
     finetune.check_ids(config, store)
-    windows_of(store, config.sequence_length)  # which refuses too little text
+    datasets_of(store, config)  # which refuses too little text
     lines = plan.describe_plan(config, layout, CorpusSize.of(store), job.run.path, job.first_step)
     for line in [*lines, *job.notes()]:
         log.info("%s", line)
@@ -193,7 +195,7 @@ def _open_run(job: Job, config: Config, store: Store, last_step: int) -> None:
         if job.fork:
             raise resume.refusal(run.path, "another command has just begun it")
         resume.check_settings(run.path, run.config(), config, step := resume.saved_step(run))
-        resume.check_corpus(run.path, run.record().corpus, store)
+        resume.check_corpus(run.path, run.record().corpus, store, bool(config.data.weights))
     else:
         parent = job.fork and branches.parent_record(job.fork, config, job.request, store)
         run.create(config, store.tokenizer, resume.corpus_record(store), job.request, parent)
@@ -217,7 +219,9 @@ def outcome(trainer: Trainer) -> Run:
     else:
         row = trainer.monitor.metrics.last
         loss, scored = row["val_loss"], row["val_tokens"]
-        log.info("Validation scored %s of %s tokens.", f"{scored:,}", f"{trainer.held_out:,}")
+        log.info(
+            "Validation scored %s of %s tokens.", f"{scored:,}", f"{trainer.validation.tokens:,}"
+        )
         run = Run(path, trainer.step, math.nan if loss is None else loss)
     if best and best.val_loss > trainer.initial_loss:
         log.warning("Warning: no step beat the model that it started from. Try lower rates.")

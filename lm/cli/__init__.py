@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 import typer
 
-from lm.cli import attention, export, prepare, report, sample, train, zeroshot
+from lm.cli import attention, export, prepare, report, sample, score, train, zeroshot
 from lm.cli.process import run
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "sample": sample.sample,
     "zeroshot": zeroshot.zeroshot,
+    "score": score.score,
     "prepare": prepare.prepare,
     "export": export.export,
     "attention": attention.attention,

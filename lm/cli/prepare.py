@@ -23,6 +23,8 @@ def prepare(
     val: reading.Val = None,
     max_tokens: reading.MaxTokens = None,
     column: reading.Column = None,
+    template: reading.Template = None,
+    extract: reading.Extract = False,
     encoding: reading.Encoding = None,
     split_on: reading.SplitOn = None,
     exclude: reading.Exclude = None,
@@ -41,6 +43,7 @@ def prepare(
             "tokens": train + validation,
             "train_tokens": train,
             "validation_tokens": validation,
+            "sources": [source.counts().model_dump() for source in store.by_source()],
         }
         identity = {"vocab_size": store.tokenizer.vocab_size, "fingerprint": store.fingerprint}
         show(json.dumps(counts | identity | store.summary.model_dump()))

@@ -1,6 +1,7 @@
 """The options that several commands share, most of them for reading text."""
 
 import os
+import re
 import stat
 import sys
 from typing import Annotated, Any, Literal
@@ -8,6 +9,10 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Context, Option
 
 from lm.cli.process import typed_text
+
+_TEXTS = ("data.column", "data.split_on", "train.sample_prompt")
+_TEMPLATES = ("data.template",)
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A run folder, a Hugging Face folder, or a hub name.")
@@ -20,7 +25,19 @@ Val = Annotated[list[str] | None, Option(metavar="SOURCE", help="The validation 
 MaxTokens = Annotated[
     str | None, Option(metavar="N", help="Stop reading after this many tokens, such as 10B.")
 ]
-Column = Annotated[str | None, Option(metavar="NAME", help="The column that holds a table's text.")]
+Column = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="The column that holds a table's text, or A|B if tables differ."),
+]
+Template = Annotated[
+    str | None,
+    Option(
+        metavar="TEXT", help='Make a document of several columns: "Q: {question}\\nA: {answer}".'
+    ),
+]
+Extract = Annotated[
+    bool, Option("--extract", help="Take the text out of HTML, PDF and Word files.")
+]
 Encoding = Annotated[
     str | None, Option(metavar="NAME", help="For files that are not Unicode, such as cp1251.")
 ]
@@ -30,6 +47,12 @@ Exclude = Annotated[
     Option(metavar="GLOB", help="Leave out matching files or folders. Repeatable."),
 ]
 SkipBroken = Annotated[bool, Option("--skip-broken", help="List broken rows, and go on.")]
+BatchSize = Annotated[
+    int | None, Option(metavar="N", help="The most sequences at once; by default, what fits.")
+]
+Devices = Annotated[
+    int | None, Option(metavar="N", help="Use N devices, not all; a CPU simulates them.")
+]
 PrecisionName = Annotated[
     Literal["auto", "float32", "bfloat16"],
     Option(help="auto measures in float32, and samples in bfloat16 on accelerators."),
@@ -50,7 +73,18 @@ def data_settings(sources: list[str] | None, context: Context) -> dict[str, Any]
     from lm.config.schema import DataConfig
 
     options: dict[str, Any] = context.params | {"sources": sources}
-    given = {n: options[n] for n in DataConfig.model_fields if options[n] or options[n] == ""}
-    for name in given.keys() & {"column", "split_on"}:
-        given[name] = typed_text(given[name])
-    return {f"data.{name}": value for name, value in given.items()}
+    given = {n: v for n, v in options.items() if n in DataConfig.model_fields and (v or v == "")}
+    if columns := list(dict.fromkeys(given.pop("column", ()))):
+        if len(columns) > 1:
+            from lm.data.sources.columns import several_columns
+
+            raise several_columns(columns)
+        given["column"] = columns[0]
+    return {f"data.{name}": typed_setting(f"data.{name}", v) for name, v in given.items()}
+
+
+def typed_setting(key: str, value: Any) -> Any:
+    """Text is read as UTF-8, and in a template, `\\n` is a newline."""
+    if key in _TEMPLATES:
+        return re.sub(r"\\([n\\t])", lambda found: _ESCAPES[found[1]], typed_text(value))
+    return typed_text(value) if key in _TEXTS else value

@@ -9,7 +9,7 @@ from typer import Argument, Context, Option
 
 import lm
 from lm.cli import reading
-from lm.cli.process import command_line, show, typed_text
+from lm.cli.process import command_line, show
 from lm.errors import UserError, log
 from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
@@ -89,6 +89,8 @@ def train(
     val: reading.Val = None,
     max_tokens: reading.MaxTokens = None,
     column: reading.Column = None,
+    template: reading.Template = None,
+    extract: reading.Extract = False,
     encoding: reading.Encoding = None,
     split_on: reading.SplitOn = None,
     exclude: reading.Exclude = None,
@@ -98,9 +100,7 @@ def train(
     presets, overrides = [], {}
     for argument in arguments or []:
         if setting := re.fullmatch(r"([\w.-]+)=(.*)", argument, re.DOTALL):
-            overrides[setting[1]] = (
-                typed_text(setting[2]) if setting[1] == "train.sample_prompt" else setting[2]
-            )
+            overrides[setting[1]] = reading.typed_setting(setting[1], setting[2])
         else:
             presets.append(argument)
     if len(presets) > 1:

@@ -52,13 +52,9 @@ def zeroshot(
         Option(metavar="SOURCE", help="A training corpus to check for the tasks' text."),
     ] = None,
     encoding: reading.Encoding = None,
-    batch_size: Annotated[
-        int | None, Option(metavar="N", help="The most sequences at once; by default, what fits.")
-    ] = None,
+    batch_size: reading.BatchSize = None,
     precision: reading.PrecisionName = "auto",
-    devices: Annotated[
-        int | None, Option(metavar="N", help="Use N devices, not all; a CPU simulates them.")
-    ] = None,
+    devices: reading.Devices = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Where files go: results, or results/demo.")
     ] = None,

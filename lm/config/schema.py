@@ -37,7 +37,7 @@ ROPE_SETTINGS: dict[str, tuple[str, ...]] = {
 
 
 def _by_commas(value: object) -> object:
-    return re.findall(r"[^,\s][^,]*", value) if isinstance(value, str) else value
+    return re.findall(r"[^,\s][^,]*", value.strip("[]")) if isinstance(value, str) else value
 
 
 class Section(pydantic.BaseModel):
@@ -155,6 +155,19 @@ class DataConfig(Section):
     split_on: Annotated[str, Field(min_length=1)] | None = None
     exclude: OneOrMany = ()
     skip_broken: bool = False
+    template: str | None = None
+    extract: bool = False
+    weights: Annotated[tuple[NonNegativeFloat, ...], pydantic.BeforeValidator(_by_commas)] = ()
+    # The rules by which files are read and split. A stored run that names none has the first.
+    recipe: Annotated[int, Field(ge=1, le=2)] = 2
+
+    @pydantic.model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if self.weights and not any(self.weights):
+            raise ValueError("data.weights are all 0")
+        if self.recipe == 1 and (self.weights or self.extract):
+            raise ValueError("data.weights and data.extract need data.recipe=2")
+        return self
 
 
 class TrainConfig(Section):
@@ -162,6 +175,7 @@ class TrainConfig(Section):
     steps: Annotated[int, Field(gt=0, lt=2**63)] = 1000
     batch_size: Size = 16
     sequence_length: Annotated[int, Field(ge=2)] | None = None
+    isolate_documents: bool = False
     init: str | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     precision: Precision = "auto"

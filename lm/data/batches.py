@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Int, UInt64
 
 from lm.data.datasets import Dataset, Example
+from lm.data.mixture import Mixture
 
 T = TypeVar("T")
 Batch = dict[str, Any]  # An objective's arrays, and `example_index`: each row's place in the batch.
@@ -53,7 +54,7 @@ def _mix(x: UInt64[np.ndarray, " rows"]) -> UInt64[np.ndarray, " rows"]:
 class Batches:
     """`rows` are those of each batch that one host needs: by default, all."""
 
-    dataset: Dataset
+    dataset: Dataset | Mixture
     make_batch: Callable[[Sequence[Example], Seeds], Batch]
     batch_size: int
     seed: int = 0
@@ -63,22 +64,34 @@ class Batches:
         """The batch of a step, counted from 1. Each example comes once an epoch."""
         chosen = np.array(range(self.batch_size) if rows is None else rows, np.int64)
         draws = self.offset + (step - 1) * self.batch_size + chosen
-        epochs, places = np.divmod(draws, len(self.dataset))
-        return self._read(shuffled(places, len(self.dataset), self.seed, epochs), draws, chosen)
+        if not isinstance(mixture := self.dataset, Mixture):
+            return self._batch(_draw(mixture, draws, self.seed), draws, chosen)
+        located = np.array([mixture.locate(draw) for draw in draws.tolist()], np.int64)
+        sources, own_draws = located.reshape(-1, 2).T
+        examples = {  # Each source has an order of its own.
+            n: iter(_draw(mixture.datasets[n], own_draws[sources == n], self.seed + (n << 32)))
+            for n in set(sources.tolist())
+        }
+        return self._batch([next(examples[n]) for n in sources.tolist()], draws, chosen)
 
     def in_order(self, limit: int, rows: Sequence[int] | None = None) -> Iterator[Batch]:
         """Each example once, or if there are more than `limit`, evenly spaced ones."""
+        assert not isinstance(self.dataset, Mixture), "Its sources are validated one by one."
         count = min(len(self.dataset), limit)
         for start in range(0, count, self.batch_size):
             chosen = np.array(range(self.batch_size) if rows is None else rows, np.int64)
             chosen = chosen[start + chosen < count]
             indices = (start + chosen) * len(self.dataset) // count
-            yield self._read(indices, indices, chosen)
+            yield self._batch([self.dataset[n] for n in indices.tolist()], indices, chosen)
 
-    def _read(self, indices: np.ndarray, draws: np.ndarray, rows: np.ndarray) -> Batch:
+    def _batch(self, examples: Sequence[Example], draws: np.ndarray, rows: np.ndarray) -> Batch:
         seeds = _mix(_mix(draws.astype(np.uint64)) + np.uint64(self.seed))
-        batch = self.make_batch([self.dataset[index] for index in indices.tolist()], seeds)
-        return batch | {"example_index": rows.astype(np.int32)}
+        return self.make_batch(examples, seeds) | {"example_index": rows.astype(np.int32)}
+
+
+def _draw(dataset: Dataset, draws: Int[np.ndarray, " rows"], seed: int) -> list[Example]:
+    epochs, places = np.divmod(draws, len(dataset))
+    return [dataset[n] for n in shuffled(places, len(dataset), seed, epochs).tolist()]
 
 
 def prefetch(read: Callable[[int], T], steps: Iterable[int]) -> Iterator[T]:

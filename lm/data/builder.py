@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -27,9 +28,9 @@ from lm.data.store import splits
 from lm.data.store.manifest import WORK_FILE
 from lm.data.store.shards import ShardWriter
 from lm.data.store.summary import Summary, Tally
-from lm.data.store.tokens import Span
+from lm.data.store.tokens import Tokens
 from lm.errors import UserError, log
-from lm.runtime.progress import ProgressBar
+from lm.runtime.progress import Activity
 from lm.tokenizer.base import END_OF_TEXT, Tokenizer, UnknownCharacters, chunks
 
 JOB_CHARACTERS = 1 << 18
@@ -43,14 +44,25 @@ class _Chunk(NamedTuple):
     held_out: bool
     digest: bytes | None  # set on a document's first chunk
     place: str
+    source: int
+
+
+@dataclass
+class _Written:
+    """Of one source. Places count from its own first token."""
+
+    starts: tuple[int, int]  # in the training shards, and the held-out ones
+    # Every document's place, until it is clear that the split by hash will stand.
+    placed: list[splits.Placed] | None
+    current: int = 0  # where its latest training document starts
+    longest: tuple[int, int] = (0, 0)  # where its longest one starts and ends
 
 
 class _State(BaseModel):
     key: str
+    sources: dict[int, _Written]
     position: tuple[int, int, int] = (0, 0, 0)  # the part and document being read; its chunks done
     counts: tuple[int, int] = (0, 0)  # tokens written for training, and held out
-    # Every document's place, until it is clear that the split by hash will stand.
-    placed: list[splits.Placed] | None = []
     summary: Summary = Summary()
 
 
@@ -65,8 +77,8 @@ class Builder:
         self._waiting_characters = 0
         self._most_unwritten = 0  # the most tokens that the queued chunks could come to
 
-    def build(self, training: Inputs, held_out: Inputs) -> tuple[list[Span], list[Span], Summary]:
-        """Validation gets the `held_out` text, or if none is named, documents chosen by hash."""
+    def build(self, training: Inputs, held_out: Inputs) -> tuple[list[splits.Split], Summary]:
+        """A split for each source, the `held_out` ones first. With none, each is split by hash."""
         size = training.text_bytes + held_out.text_bytes  # for the progress bar
         try:
             self._open()
@@ -75,10 +87,26 @@ class Builder:
                 self._consume(self._chunks(training, held_out), size)
         except sqlite3.Error as error:
             raise UserError(f"Cannot write {self._folder / WORK_FILE}: {error}.") from None
-        train, held = (writer.tokens() for writer in self._writers)
-        if self._by_hash and self._state.placed is not None:
-            return *splits.redivide(train, held, self._state.placed), self._state.summary
-        return train.spans, held.spans, self._state.summary
+        written, ends = [], [writer.count for writer in self._writers]
+        shards = [writer.tokens() for writer in self._writers]
+        for n in reversed(range(len(held_out.sources) + len(training.sources))):
+            if (source := self._state.sources.get(n)) is None:
+                written.append(splits.Split([], []))
+                continue
+            train, held = (
+                Tokens(tokens.between(start, end), tokens.vocab_size)
+                for tokens, start, end in zip(shards, source.starts, ends, strict=True)
+            )
+            written.append(self._divide(source, train, held))
+            ends = list(source.starts)
+        return written[::-1], self._state.summary
+
+    def _divide(self, source: _Written, train: Tokens, held: Tokens) -> splits.Split:
+        if source.placed is not None:
+            return splits.redivide(train, held, source.placed)
+        if self._by_hash and self._config.recipe > 1:
+            return splits.top_up(train, held, source.longest)
+        return splits.Split(train.spans, held.spans)
 
     def _open(self) -> None:
         self._index = self._connect()
@@ -86,7 +114,7 @@ class Builder:
             [[saved]] = self._index.execute("SELECT json FROM state")
             self._state = _State.model_validate_json(saved)
         except (sqlite3.Error, ValueError):
-            self._state = _State(key="")
+            self._state = _State(key="", sources={})
         self._writers = self._make_writers()
         if self._state.key == self._key and all(writer.is_intact() for writer in self._writers):
             log.info("Resuming after %s tokens.", f"{sum(self._state.counts):,}")
@@ -96,7 +124,7 @@ class Builder:
         self._index = self._connect()
         self._index.execute("CREATE TABLE seen (digest BLOB PRIMARY KEY) WITHOUT ROWID")
         self._index.execute("CREATE TABLE state (json TEXT)")
-        self._state = _State(key=self._key, placed=[] if self._by_hash else None)
+        self._state = _State(key=self._key, sources={})
         self._writers = self._make_writers()
 
     def _connect(self) -> sqlite3.Connection:
@@ -114,11 +142,12 @@ class Builder:
         tally = Tally(self._config.skip_broken, self._state.summary)
         first_part, first_document, chunks_done = self._state.position
         every_part = (
-            (part, forced)
-            for inputs, forced in ((held_out, True), (training, False))
-            for part in parts(inputs.text, self._config, tally)
+            (part, n)
+            for n, source in enumerate((*held_out.sources, *training.sources))
+            for part in parts(source.text, self._config, tally)
         )
-        for p, (part, forced) in islice(enumerate(every_part), first_part, None):
+        for p, (part, n) in islice(enumerate(every_part), first_part, None):
+            tally.is_validation = forced = n < len(held_out.sources)
             was_begun = p == first_part and chunks_done > 0
             tally.muted = was_begun  # What it skips on the way to where it stopped was counted.
             for d, document in islice(enumerate(part()), first_document if was_begun else 0, None):
@@ -131,7 +160,7 @@ class Builder:
                     held = forced or (self._by_hash and splits.draw(digest) < splits.HELD_OUT)
                     for c, text in islice(enumerate(chunks(document.pieces())), done, None):
                         self._state.position = (p, d, c + 1)
-                        yield _Chunk(text, held, None if c else digest, document.place)
+                        yield _Chunk(text, held, None if c else digest, document.place, n)
 
     def _is_new(self, digest: bytes) -> bool:
         is_new = self._index.execute("INSERT OR IGNORE INTO seen VALUES (?)", [digest]).rowcount
@@ -139,9 +168,9 @@ class Builder:
         return bool(is_new)
 
     def _consume(self, pending: Iterator[_Chunk], total_bytes: int) -> None:
-        started = committed = time.monotonic()
+        committed = time.monotonic()
         characters, resumed = 0, any(self._state.counts)
-        with ProgressBar() as bar:
+        with Activity("tokenizing", total=1) as activity:
             while self._room() > 0 and (chunk := next(pending, None)):
                 self._queue(chunk)
                 characters += len(chunk.text)
@@ -155,9 +184,9 @@ class Builder:
                     committed = now
                 share = characters / total_bytes if characters < total_bytes else 0
                 share = max(share, written / (self._config.max_tokens or np.inf))
-                left = (now - started) * (1 / share - 1) if share and not resumed else None
-                bar.update(min(share, 1), f"tokenizing: {written:,} tokens", left)
-        self._flush()
+                activity.text = f"tokenizing: {written:,} tokens"
+                activity.done = 0 if resumed else min(share, 1)
+            self._flush()
         self._state.summary.reached_max_tokens = self._room() <= 0
 
     def _room(self) -> float:
@@ -182,11 +211,8 @@ class Builder:
         while len(self._jobs) > leave:
             job, future = self._jobs.popleft()
             for chunk, ids in zip(job, future.result(), strict=True):
-                writer = self._writers[chunk.held_out]
-                if chunk.digest is not None:
-                    self._place(chunk.digest, chunk.held_out, writer.count)
                 budgeted = self._by_hash or not chunk.held_out
-                writer.write(ids[: int(min(len(ids), self._room()))] if budgeted else ids)
+                self._place(chunk, ids[: int(min(len(ids), self._room()))] if budgeted else ids)
                 self._most_unwritten -= _most_tokens(chunk)
 
     def _choose_tokenizer(self) -> None:
@@ -204,11 +230,22 @@ class Builder:
             encoded.append(np.concatenate([separator, ids]) if chunk.digest else ids)
         return encoded
 
-    def _place(self, digest: bytes, held_out: bool, start: int) -> None:
-        if (placed := self._state.placed) is not None:
-            placed.append(splits.Placed(splits.draw(digest), held_out, start))
-            if len(placed) >= splits.ENOUGH_DOCUMENTS and (held_out or self._writers[1].count):
-                self._state.placed = None
+    def _place(self, chunk: _Chunk, ids: UInt32[np.ndarray, " _"]) -> None:
+        counts = self._writers[0].count, self._writers[1].count
+        if (source := self._state.sources.get(chunk.source)) is None:
+            source = _Written(starts=counts, placed=[] if self._by_hash else None)
+            self._state.sources[chunk.source] = source
+        start = counts[chunk.held_out] - source.starts[chunk.held_out]
+        if chunk.digest is not None and (placed := source.placed) is not None:
+            placed.append(splits.Placed(splits.draw(chunk.digest), chunk.held_out, start))
+            has_held_out = chunk.held_out or counts[1] > source.starts[1]
+            if len(placed) >= splits.ENOUGH_DOCUMENTS and has_held_out:
+                source.placed = None
+        if not chunk.held_out:
+            source.current = source.current if chunk.digest is None else start
+            if start + len(ids) - source.current > source.longest[1] - source.longest[0]:
+                source.longest = source.current, start + len(ids)
+        self._writers[chunk.held_out].write(ids)
 
     def _flush(self) -> None:
         self._write(leave=0)

@@ -1,16 +1,20 @@
 """How large a corpus will be, found without downloading or writing anything."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lm.config.schema import DataConfig
+from lm.data.mixture import check_weights
 from lm.data.sources import token_files
-from lm.data.sources.base import TextSource, documents
-from lm.data.sources.inputs import Inputs
+from lm.data.sources.base import documents
+from lm.data.sources.inputs import Inputs, Source
 from lm.data.store.manifest import Store
 from lm.data.store.splits import ENOUGH_DOCUMENTS
 from lm.data.store.summary import Tally
 from lm.data.vocabulary import bpe_size, is_learned
 from lm.network.downloads import NotDownloaded, no_downloads
+from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.build import GPT2_FAMILY, GPT2_VOCAB_SIZE, named_tokenizer
 
@@ -18,17 +22,11 @@ MAX_READ = 32_000_000  # bytes of text; beyond that, files' sizes stand in
 BYTES_PER_BPE_TOKEN = 3.5
 
 
-@dataclass(frozen=True)
-class CorpusSize:
-    vocab_size: int
+class SourceSize(NamedTuple):
+    name: str
     train_tokens: int | None
     is_exact: bool = True
     is_whole: bool = True  # If not, it has at least this many tokens.
-    bytes_to_store: int = 0
-
-    @staticmethod
-    def of(store: Store) -> "CorpusSize":
-        return CorpusSize(store.tokenizer.vocab_size, len(store.train))
 
     @property
     def qualifier(self) -> str:
@@ -36,51 +34,82 @@ class CorpusSize:
         return "" if self.is_exact else "about " if self.is_whole else "up to about "
 
 
+@dataclass(frozen=True)
+class CorpusSize:
+    vocab_size: int
+    sources: Sequence[SourceSize]  # those that are trained on
+    bytes_to_store: int = 0
+
+    @staticmethod
+    def of(store: Store) -> "CorpusSize":
+        sizes = [SourceSize(s.name, len(s.train)) for s in store.by_source() if not s.is_held_out]
+        return CorpusSize(store.tokenizer.vocab_size, sizes)
+
+    @property
+    def total(self) -> SourceSize:
+        _, counts, exact, whole = zip(*self.sources, strict=True)
+        return SourceSize("all", None if None in counts else sum(counts), all(exact), all(whole))
+
+
 def estimate_corpus(config: DataConfig, tokenizer: Tokenizer | None) -> CorpusSize:
     """`tokenizer`, if given, stands in for the one that `config` names."""
     tally = Tally(config.skip_broken)
-    texts: list[TextSource] = []
-    stored, on_disk, is_remote = 0, 0, False
+    found: list[tuple[Source, bool]] = []  # with whether it must be downloaded
     for name in config.sources:
         try:
             with no_downloads():
                 inputs = Inputs([name], config, tally, verify=False)
         except NotDownloaded:
-            is_remote = True
+            found.append((Source(name), True))
             continue
-        training = (path for path in inputs.token_files if not token_files.is_validation(path))
-        stored += sum(token_files.span_of(path).count for path in training)
-        stored += sum(len(store.train) for store in inputs.stores)
         tokenizer = tokenizer or next((store.tokenizer for store in inputs.stores), None)
-        texts += [source for source in inputs.text if not source.is_remote]
-        is_remote |= any(source.is_remote for source in inputs.text)
-        on_disk += inputs.text_bytes
+        sources = [source for source in inputs.sources if not source.is_held_out]
+        if len(sources) > 1 and len(config.sources) > 1:
+            sources = [Source(name, stored=[part for s in sources for part in s.stored])]
+        found += [(source, any(text.is_remote for text in source.text)) for source in sources]
+    check_weights(config.weights, [source.name for source, _ in found])
 
-    text_bytes, count, characters = _read(texts, config, tally)
-    is_whole = text_bytes <= MAX_READ
-    text_bytes = text_bytes if is_whole else max(text_bytes, on_disk)
+    characters: set[str] = set()
+    with Activity("reading the start of the corpus"):
+        read = [
+            (0, 0)
+            if is_remote
+            else _read(source, config, tally, MAX_READ // len(found), characters)
+            for source, is_remote in found
+        ]
     kind, vocab_size = _vocabulary(config.tokenizer, tokenizer, characters)
-    new = int(text_bytes / (BYTES_PER_BPE_TOKEN if kind == "bpe" else 1))
-    if is_remote and not config.max_tokens:
-        return CorpusSize(vocab_size, None, is_exact=False)
-    if config.max_tokens and (is_remote or new + stored >= config.max_tokens):
-        stored = min(stored, config.max_tokens)
-        new, is_whole = config.max_tokens - stored, True
-    kept = 1 if config.val else 0.99 if is_remote or count >= ENOUGH_DOCUMENTS else 0.9
-    to_store = new * (2 if vocab_size <= 1 << 16 else 4)
-    return CorpusSize(vocab_size, stored + int(kept * new), False, is_whole, to_store)
+    sizes, written, room = [], 0, config.max_tokens
+    for (source, is_remote), (text_bytes, count) in zip(found, read, strict=True):
+        training = (path for path in source.token_files if not token_files.is_validation(path))
+        stored = sum(token_files.span_of(path).count for path in training)
+        stored += sum(len(part.train) for part in source.stored)
+        is_whole = text_bytes <= MAX_READ // len(found)
+        text_bytes = text_bytes if is_whole else max(text_bytes, source.text_bytes)
+        new = int(text_bytes / (BYTES_PER_BPE_TOKEN if kind == "bpe" else 1))
+        if room is not None:
+            if is_remote or new + stored >= room:
+                stored = min(stored, room)
+                new, is_whole = room - stored, True
+            room -= new + stored
+        kept = 1 if config.val else 0.99 if is_remote or count >= ENOUGH_DOCUMENTS else 0.9
+        tokens = None if is_remote and room is None else stored + int(kept * new)
+        sizes.append(SourceSize(source.name, tokens, False, is_whole))
+        written += new
+    return CorpusSize(vocab_size, sizes, written * (2 if vocab_size <= 1 << 16 else 4))
 
 
-def _read(sources: list[TextSource], config: DataConfig, tally: Tally) -> tuple[int, int, set[str]]:
-    """The bytes, documents and characters of the text, or of its start."""
-    size, count, characters = 0, 0, set[str]()
-    for count, document in enumerate(documents(sources, config, tally), start=1):
+def _read(
+    source: Source, config: DataConfig, tally: Tally, limit: int, characters: set[str]
+) -> tuple[int, int]:
+    """The bytes and documents of the text, or of its start."""
+    size, count = 0, 0
+    for count, document in enumerate(documents(source.text, config, tally), start=1):
         for piece in document.pieces():
             size += len(piece.encode())
             characters.update(piece if config.tokenizer == "char" else ())
-            if size > MAX_READ:
-                return size, count, characters
-    return size, count, characters
+            if size > limit:
+                return size, count
+    return size, count
 
 
 def _vocabulary(name: str, tokenizer: Tokenizer | None, characters: set[str]) -> tuple[str, int]:

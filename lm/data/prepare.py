@@ -5,27 +5,25 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from lm.config.schema import DataConfig
 from lm.data import vocabulary
+from lm.data.assembly import assemble
 from lm.data.builder import Builder
-from lm.data.readers.text import check_encoding
+from lm.data.mixture import check_weights
 from lm.data.sources import token_files
 from lm.data.sources.files import exclusion
 from lm.data.sources.inputs import Inputs
-from lm.data.store import splits
 from lm.data.store.manifest import WORK_FILE, DamagedStore, Store, is_store, open_store, write_store
 from lm.data.store.summary import Summary, Tally
-from lm.data.store.tokens import Span, Tokens, fingerprint
+from lm.data.store.tokens import Tokens, fingerprint
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest
 from lm.locks import LEASE_FILE, LOCK_FILE, locked
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.build import is_gpt2, named_tokenizer, names_gpt2
 
-RECIPE_VERSION = 1  # Part of each key: raise it if the same input would give other tokens.
 _LOCKS = {LOCK_FILE, LEASE_FILE}
 
 
@@ -42,7 +40,6 @@ def prepare_corpus(
     is_learned = vocabulary.is_learned(config.tokenizer)
     if tokenizer is None and not (is_learned or names_gpt2(config.tokenizer)):
         tokenizer = named_tokenizer(config.tokenizer)  # A bad name is refused before any reading.
-    check_encoding(config.encoding)
     if is_learned and config.tokenizer != "char":
         vocabulary.bpe_size(config.tokenizer)
     is_taken = out and out.exists() and (out.is_file() or set(os.listdir(out)) - _LOCKS)
@@ -50,9 +47,28 @@ def prepare_corpus(
         raise UserError(f"{out} exists and is no token store. Choose a new or empty folder.")
     corpus = _Corpus(config)
     once_listed()
+    if out and (first := _first_recipe(config, tokenizer, out)):
+        log.info(
+            "Note: an earlier release made %s from this input. Runs may depend on its split, so it "
+            "stays. For today's reading and splitting, choose another --out.",
+            out,
+        )
+        corpus = first
     store = corpus.store(tokenizer, out)
     log.info("%s", "\n".join(store.describe()))
     return store
+
+
+def _first_recipe(config: DataConfig, given: Tokenizer | None, out: Path) -> "_Corpus | None":
+    """The corpus as the first recipe reads it, if that is what `out` holds."""
+    with suppress(DamagedStore):
+        store = open_store(out, verify=False)
+        if config.recipe > 1 and not (store.counts or config.template or config.extract):
+            first, theirs = _Corpus(config.model_copy(update={"recipe": 1})), store.tokenizer
+            is_same_input = store.key == digest([first.content, theirs.fingerprint])
+            if is_same_input and first.tokenizer(given).fingerprint == theirs.fingerprint:
+                return first
+    return None
 
 
 class _Corpus:
@@ -63,18 +79,19 @@ class _Corpus:
         )
         self.config, self.training, self.held_out = config, training, held_out
         self.listing, self.stores = tally.summary, training.stores + held_out.stores
-        for pattern in config.exclude:
-            if exclusion(pattern) not in self.listing.skipped:
-                log.warning("Warning: --exclude %s matched nothing.", pattern)
+        check_weights(config.weights, [s.name for s in training.sources if not s.is_held_out])
         if config.val and (training.stores or training.token_files):
             log.warning("Warning: --val text is not looked for in tokens, so they may hold it.")
-        not_options = {"sources", "val", "exclude", "tokenizer"}
+        not_options = {"sources", "val", "tokenizer", "weights", "recipe"}
+        not_options |= {"exclude"} if config.recipe == 1 else set()  # It reaches into archives.
         options = config.model_dump(exclude=not_options, exclude_defaults=True)
-        self.content = digest([RECIPE_VERSION, training.identity(), held_out.identity(), options])
+        self.content = digest(
+            [config.recipe, *(i.identity(config.recipe) for i in (training, held_out)), options]
+        )
 
     def store(self, given: Tokenizer | None, out: Path | None) -> Store:
-        config, tokenizer = self.config, self._tokenizer(given)
-        only_a_store = self.stores and len(self.training.sources) == 1 and not config.val
+        config, tokenizer = self.config, self.tokenizer(given)
+        only_a_store = self.training.is_one_store and not config.val
         if only_a_store and out is None and (self.stores[0].validation or not config.max_tokens):
             return replace(self.stores[0].up_to(config.max_tokens), tokenizer=tokenizer)
         key = digest([self.content, tokenizer.fingerprint])
@@ -91,10 +108,14 @@ class _Corpus:
             _tidy(folder, key)
         # What a walk leaves out does not change the store, so it is listed anew each time.
         store.summary.skipped = self.listing.skipped | store.summary.skipped
+        for pattern in config.exclude:
+            if {exclusion(pattern), exclusion(pattern, True)}.isdisjoint(store.summary.skipped):
+                log.warning("Warning: --exclude %s matched nothing.", pattern)
+        store = store.renamed([s.name for s in (*self.training.sources, *self.held_out.sources)])
         # A base model and its chat model share a store, but not their end ids or template.
         return replace(store, sources=config.sources, tokenizer=tokenizer)
 
-    def _tokenizer(self, tokenizer: Tokenizer | None) -> Tokenizer:
+    def tokenizer(self, tokenizer: Tokenizer | None) -> Tokenizer:
         config, stores = self.config, self.stores
         if tokenizer is None and names_gpt2(config.tokenizer):
             # A store's copy serves, since clusters are often offline.
@@ -109,7 +130,18 @@ class _Corpus:
                     f"The store {store.folder} was made with another tokenizer. Use its own "
                     f"(data.tokenizer={store.folder}), or prepare its text again."
                 )
-        if tokenizer is None and (files := self.training.token_files + self.held_out.token_files):
+        files = self.training.token_files + self.held_out.token_files
+        if of_characters := next(filter(token_files.holds_characters, files), None):
+            advice = (
+                f"{of_characters} holds nanoGPT's character ids, as its meta.pkl shows, and other "
+                "tokenizers read them as nonsense. Give the text that they were made from, with "
+                "--tokenizer char."
+            )
+            if tokenizer is None:
+                raise UserError(advice)
+            if tokenizer.kind != "char":
+                log.warning("Warning: %s", advice)
+        if tokenizer is None and files:
             raise UserError(
                 f"{files[0]} holds token ids, which name no tokenizer. Name the one that made "
                 "them, as in --tokenizer gpt2."
@@ -118,47 +150,34 @@ class _Corpus:
         return tokenizer or vocabulary.learn_tokenizer(*texts, config, self.content)
 
     def _build(self, folder: Path, key: str, tokenizer: Tokenizer) -> Store:
-        config, tokens = self.config, partial(Tokens, vocab_size=tokenizer.vocab_size)
-        builder = Builder(folder, key, tokenizer, config)
-        train, validation, summary = builder.build(self.training, self.held_out)
-        summary.files = self.listing.files
-
-        more_train, more_validation = self._existing_tokens(summary)
-        if config.max_tokens is not None:
-            room = config.max_tokens - len(tokens(train if config.val else train + validation))
-            summary.reached_max_tokens |= len(tokens(more_train)) > room
-            more_train = tokens(more_train).between(0, room)
-        if not config.val and not more_validation:
-            more_train, more_validation = splits.last_tenth(tokens(more_train))
-        both = tokens(train + more_train), tokens(validation + more_validation)
-        if not any(both):
+        config, size, inputs = self.config, tokenizer.vocab_size, (self.training, self.held_out)
+        written, summary = Builder(folder, key, tokenizer, config).build(*inputs)
+        summary.files += self.listing.files
+        summary.documents += sum(store.summary.documents for store in self.stores)
+        summary.warnings = _warnings(config, summary)
+        sources = assemble(*inputs, written, config, size, summary)
+        train = Tokens([span for source in sources for span in source.train.spans], size)
+        held = Tokens([span for source in sources for span in source.validation.spans], size)
+        if not (train or held):
             notes = self.listing.notes() + summary.notes()
             raise UserError(
                 "\n".join([f"There is no text in {', '.join(config.sources)}.", *notes])
             )
-        if not both[0] and config.val:
+        if not train and config.val:
             raise UserError("Nothing is left for training: all the text is in the --val set too.")
-        return Store(folder, key, tokenizer, *both, fingerprint(*both), summary, config.sources)
+        counts = [source.counts() for source in sources if config.recipe > 1]
+        identity = fingerprint(train, held)
+        return Store(folder, key, tokenizer, train, held, identity, summary, config.sources, counts)
 
-    def _existing_tokens(self, summary: Summary) -> tuple[list[Span], list[Span]]:
-        """Stores and token files keep their own division, unless a validation set is named."""
-        train = [span for store in self.training.stores for span in store.train.spans]
-        theirs = [span for store in self.training.stores for span in store.validation.spans]
-        named = {path.resolve() for path in self.held_out.token_files}
-        for path in self.training.token_files:
-            if path.resolve() not in named:
-                side = theirs if token_files.is_validation(path) else train
-                side.append(token_files.span_of(path))
-        summary.documents += sum(store.summary.documents for store in self.stores)
-        if not self.config.val:
-            return train, theirs
 
-        for path in sorted({span.path for span in theirs}):
-            Tally(False, summary).skipped("validation tokens that --val replaces", str(path))
-        validation = [token_files.span_of(path) for path in self.held_out.token_files]
-        for store in self.held_out.stores:
-            validation += store.train.spans + store.validation.spans
-        return train, validation
+def _warnings(config: DataConfig, summary: Summary) -> list[str]:
+    warnings = summary.unused_options(config)
+    if "train" in summary.split_names and (held_out := summary.split_names.get("held out")):
+        warnings.append(
+            f"files that are named as test or validation sets are trained on {held_out}. Give a "
+            "validation set with --val, and leave a test set out with --exclude."
+        )
+    return warnings
 
 
 def _tidy(folder: Path, key: str) -> None:

@@ -11,6 +11,7 @@ from lm.data.sources.base import TextSource, documents
 from lm.data.store.summary import Tally
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest
+from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer, chunks
 from lm.tokenizer.bpe import character_tokenizer, load_tokenizer
 from lm.tokenizer.build import LARGEST_BPE, SMALLEST_BPE, train_bpe
@@ -43,12 +44,15 @@ def learn_tokenizer(
     with suppress(UserError, OSError):  # A bad entry is made again.
         return load_tokenizer(folder)
     if config.tokenizer == "char":
-        tokenizer: Tokenizer = character_tokenizer(_stored_text(sources, held_out, config))
+        with Activity("collecting the characters"):
+            tokenizer: Tokenizer = character_tokenizer(_stored_text(sources, held_out, config))
     else:
         size = bpe_size(config.tokenizer)
-        sample = _sample(sources, config)
+        with Activity("sampling text for the tokenizer"):
+            sample = _sample(sources, config)
         log.info("Training a BPE of %s tokens.", f"{size:,}")
-        tokenizer = train_bpe(_short_words(sample), size)
+        with Activity("training the tokenizer"):
+            tokenizer = train_bpe(_short_words(sample), size)
     with suppress(OSError):
         tokenizer.save(folder)
     return tokenizer

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest
+from lm.runtime.progress import Activity
 
 TIMEOUT_SECONDS = 30
 _allowed = ContextVar("downloads_allowed", default=True)
@@ -52,7 +53,8 @@ def download(url: str) -> Path:
     options = {"chunk_size": 1 << 20, "timeout": TIMEOUT_SECONDS}
     downloader = pooch.HTTPDownloader(hooks={"response": refuse_pages}, **options)
     try:
-        pooch.retrieve(url, None, name, path.parent, downloader=downloader)
+        with Activity(f"downloading {name}"):
+            pooch.retrieve(url, None, name, path.parent, downloader=downloader)
     except (OSError, ValueError) as error:
         raise UserError(
             f"Could not download {url} ({error!s:.200}). Fetch it another way, and give the local "

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from jaxtyping import Bool
 
 from lm.data.batches import Batch, Seeds
 from lm.data.datasets import Example
 from lm.model.layers import Dropout
-from lm.model.masks import CAUSAL
+from lm.model.masks import Mask
 from lm.objectives.base import Forward, Objective
 from lm.objectives.cross_entropy import Loss
 from lm.tokenizer.base import Tokenizer
@@ -17,12 +18,15 @@ from lm.tokenizer.base import Tokenizer
 class Causal(Objective):
     def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         shape = (rows, self.config.sequence_length)
-        return {
+        spec = {
             "inputs": jax.ShapeDtypeStruct(shape, np.int32),
             "targets": jax.ShapeDtypeStruct(shape, np.int32),
             "loss_mask": jax.ShapeDtypeStruct(shape, bool),
             "text_bytes": jax.ShapeDtypeStruct((rows,), np.int32),
         }
+        if self.config.train.isolate_documents:
+            spec["segment_ids"] = spec["positions"] = spec["inputs"]
+        return spec
 
     def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
         batch = self.empty_batch(len(examples))
@@ -33,9 +37,19 @@ class Causal(Objective):
             batch["targets"][row, : len(targets)] = targets
             batch["loss_mask"][row, : len(targets)] = True
             batch["text_bytes"][row] = tokenizer.byte_lengths[targets].sum()
+        if "segment_ids" in batch:  # End-of-text opens each document.
+            batch |= segments(batch["inputs"] == tokenizer.end_of_text)
         return batch
 
     def summed_loss(self, model: Forward, batch: Batch, dropout: Dropout) -> Loss:
         # Under the causal mask no token sees its own target, so one pass trains every position.
-        hidden = model.hidden_states(batch["inputs"], CAUSAL, dropout)
+        mask = Mask(causal=True, segment_ids=batch.get("segment_ids"))
+        hidden = model.hidden_states(batch["inputs"], mask, dropout, batch.get("positions"))
         return model.cross_entropy(hidden, batch["targets"], batch["loss_mask"])
+
+
+def segments(starts: Bool[np.ndarray, "rows time"]) -> Batch:
+    """Numbers the documents in each row, and counts positions from each one's start."""
+    places = np.arange(starts.shape[1], dtype=np.int32)
+    positions = places - np.maximum.accumulate(places * starts, axis=1)
+    return {"segment_ids": starts.cumsum(axis=1, dtype=np.int32), "positions": positions}

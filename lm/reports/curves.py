@@ -9,12 +9,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter
 
-from lm.reports.histories import Group
+from lm.errors import escape
+from lm.reports.histories import Group, source_columns
 from lm.reports.rendering import COLOURS, short
 
 Axis = Literal["steps", "tokens", "time"]
 AXES: dict[Axis, str] = {"steps": "steps", "tokens": "tokens", "time": "seconds in training steps"}
 MAX_POINTS = 200
+ACROSS = 4
+LONGEST_NAME = 40
 PANELS = {
     "loss": "Training loss, nats a token",
     "val_loss": "Validation loss, nats a token",
@@ -36,7 +39,7 @@ class Curve(NamedTuple):
 
 def curve(group: Group, column: str, axis: Axis) -> Curve | None:
     """Neighbouring steps are averaged first. A point counts the seeds that have reached it."""
-    runs = [(run, known) for run in group.runs if (known := np.isfinite(run.columns[column])).any()]
+    runs = [(run, known) for run in group.runs if (known := np.isfinite(run.column(column))).any()]
     if not runs:
         return None
     steps = np.unique(np.concatenate([run.columns["step"][known] for run, known in runs]))
@@ -67,14 +70,24 @@ def fork(
     return (x, float(np.interp(x, line.x, line.mean))) if x >= line.x[0] else None
 
 
+def _title(column: str) -> str:
+    name = escape(column.partition("/")[2])
+    shown = name if len(name) <= LONGEST_NAME else f"…{name[1 - LONGEST_NAME :]}"
+    return f"Validation loss of\n{shown}"
+
+
 def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
-    figure = Figure(figsize=(14, 6.8 + 0.25 * (len(groups) // 3)), layout="constrained")
+    panels = PANELS | {column: _title(column) for column in source_columns(groups)}
+    rows = -(-len(panels) // ACROSS)
+    figure = Figure(figsize=(14, 3.4 * rows + 0.25 * (len(groups) // 3)), layout="constrained")
     styles: list[dict[str, Any]] = [
         {"color": COLOURS[n % len(COLOURS)], "linestyle": ("-", "--", ":")[n // len(COLOURS)]}
         for n in range(len(groups))
     ]
-    grid = figure.subplots(2, len(PANELS) // 2, sharex=True)
-    for axes, (column, title) in zip(grid.flat, PANELS.items(), strict=True):
+    grid = figure.subplots(rows, ACROSS, sharex=True)
+    for spare in grid.flat[len(panels) :]:
+        spare.remove()
+    for axes, (column, title) in zip(grid.flat, panels.items(), strict=False):
         for group, style in zip(groups, styles, strict=True):
             if (line := curve(group, column, axis)) is None:
                 continue
@@ -94,7 +107,7 @@ def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
         if not axes.lines:
             axes.text(0.5, 0.5, "none logged", ha="center", color="#666", transform=axes.transAxes)
             axes.set_yticks([])
-        elif column.endswith(("rate", "second", "norm")):
+        elif column in PANELS and column.endswith(("rate", "second", "norm")):
             axes.set_ylim(bottom=0)
     grid[0, 0].set_xlim(left=0)
     keys = [Line2D([], [], **style) for style in styles]

@@ -18,6 +18,7 @@ from lm.storage.run import RunFolder
 from lm.storage.run_records import RunRecord
 
 MAX_GROUPS = 21  # Seven colours and three kinds of line tell no more apart.
+MAX_SOURCES = 32
 COLUMNS = (
     *("step", "loss", "bits_per_byte", "val_loss", "val_bits_per_byte"),
     *("learning_rate", "muon_learning_rate", "gradient_norm", "tokens_per_second"),
@@ -55,9 +56,13 @@ class History:
             return parent is not None and Path(parent.path) == self.path
         return parent.id == self.record.id
 
+    def column(self, name: str) -> Float[np.ndarray, " rows"]:
+        """Another run's source has no values here."""
+        return self.columns.get(name, np.full_like(self.columns["step"], np.nan))
+
     def values(self, column: str) -> dict[int, float]:
-        known = np.isfinite(self.columns[column])
-        steps, values = self.columns["step"][known], self.columns[column][known]
+        known = np.isfinite(self.column(column))
+        steps, values = self.columns["step"][known], self.column(column)[known]
         return dict(zip(steps.astype(int).tolist(), values.tolist(), strict=True))
 
 
@@ -112,16 +117,29 @@ def _read(name: str, run: RunFolder) -> History:
     settings["branch"] = (p := record.parent) and f"{Path(p.path).name} at step {p.step}"
     devices = [device for start in record.starts[-1:] for device in start["devices"]]
     settings["devices"] = f"{len(devices)} x {devices[0]}" if devices else None
-    rows = (tuple(row.get(key) for key in COLUMNS) for row in read_metrics(run.metrics))
-    table = np.fromiter(rows, np.dtype((float, len(COLUMNS))))
+    sources = [source["name"] for source in record.corpus.get("by_source", [])]
+    keys = [*COLUMNS, *(f"val_loss/{source}" for source in sources[:MAX_SOURCES])]
+    rows = (tuple(_number(row.get(key)) for key in keys) for row in read_metrics(run.metrics))
+    table = np.fromiter(rows, np.dtype((float, len(keys))))
     table = table[np.unique(table[:, 0], return_index=True)[1]]  # in order, each step once
     samples = [row for row in read_metrics(run.samples) if "text" in row]
     best = run.best()
     stopped = best is not None and best.stopped_at == table[:, 0].max(initial=0)
-    columns = dict(zip(COLUMNS, table.T, strict=True))
+    columns = dict(zip(keys, table.T, strict=True))
     compiling = np.isin(columns["step"], [start["step"] + 1 for start in record.starts])
     columns["tokens_per_second"][compiling] = np.nan
     return History(name, config, settings, columns, samples, stopped, run.path, record)
+
+
+def _number(value: object) -> float | None:
+    return value if isinstance(value, int | float) else None
+
+
+def source_columns(groups: Sequence[Group]) -> list[str]:
+    """Those of the sources whose own validation loss any run has logged."""
+    runs = (run for group in groups for run in group.runs)
+    logged = (key for run in runs for key in run.columns if "/" in key and run.values(key))
+    return list(dict.fromkeys(logged))[:MAX_SOURCES]
 
 
 def by_seed(runs: Sequence[History]) -> list[Group]:

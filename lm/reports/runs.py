@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from lm.reports.curves import AXES, MAX_POINTS, Axis, draw_curves
-from lm.reports.histories import Group, differences
+from lm.reports.histories import Group, differences, source_columns
 from lm.reports.rendering import figure_files, page
 from lm.runtime.progress import duration
 
@@ -22,6 +22,7 @@ def runs_page(groups: Sequence[Group], against: Axis) -> str:
         now=time.strftime("%Y-%m-%d %H:%M %Z"),
         groups=groups,
         differing=differing,
+        sources=source_columns(groups),
         shared={
             key: value
             for key, value in firsts[0].settings.items()

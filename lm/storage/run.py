@@ -113,9 +113,8 @@ class RunFolder:
     def config(self, sections: Iterable[str] = Config.model_fields) -> Config:
         self.record()  # which refuses a later format
         stored = read_json(self.settings)
-        return Config().changed(
-            dotted({n: stored.get(n, {}) for n in sections}), str(self.settings)
-        )
+        settings = {"data.recipe": 1} | dotted({n: stored.get(n, {}) for n in sections})
+        return Config().changed(settings, str(self.settings))
 
     def tokenizer(self) -> Tokenizer:
         tokenizer, known = load_tokenizer(self.path), self.record().tokenizer

@@ -9,12 +9,19 @@ from lm.records import Record
 FORMAT_VERSION = 1
 
 
+class SourceRecord(TypedDict):
+    name: str  # as in the metrics
+    train_tokens: NonNegativeInt
+    validation_tokens: NonNegativeInt
+
+
 class Corpus(TypedDict, total=False):
     fingerprint: str
     train_tokens: NonNegativeInt
     validation_tokens: NonNegativeInt
     store: str
     sources: list[str]
+    by_source: list[SourceRecord]
 
 
 class Start(TypedDict):
@@ -37,6 +44,7 @@ class Parent(Record):
     path: str  # of its run
     step: NonNegativeInt
     examples: NonNegativeInt  # drawn from the branch's own dataset
+    by_source: tuple[NonNegativeInt, ...] = ()  # drawn from each before that, under other weights
     tokens: NonNegativeInt
     seconds: NonNegativeFloat
 

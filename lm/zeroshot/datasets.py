@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from lm.data.readers.tables import FORMATS, read_rows, table_format
+from lm.data.readers.tables import FORMATS
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest, replacing
 from lm.network import hub
+from lm.zeroshot.layouts import check_shards, local_files, rows_of
 from lm.zeroshot.task import Case, Split, Task, TaskOptions
 
 DEMO_FOLDER = Path(__file__).parent / "demo"
@@ -61,8 +62,8 @@ def _load(
     encoding: str | None,
 ) -> Benchmark:
     def read(source: Split | Path) -> tuple[Path, list[Any]]:
-        path = _locate(source, data_dir)
-        examples = [task.parse(row) for row in read_rows(path, task.columns, encoding)]
+        path, *others = _locate(source, data_dir)
+        examples = [task.parse(row) for row in rows_of([path, *others], task.columns, encoding)]
         if not examples:
             raise UserError(f"{path} has no rows.")
         return path, examples
@@ -96,11 +97,6 @@ def _load(
     return Benchmark(task, [Case(n, examples[n], shots, options) for n in rows], options, protocol)
 
 
-def _local_files(split: Split, data_dir: Path) -> list[Path]:
-    paths = (data_dir / split.folder).glob("*")
-    return sorted(p for p in paths if p.name.lower().startswith(f"{split.name}{table_format(p)}"))
-
-
 def _require_files(tasks: Sequence[Task[Any, Any]], options: TaskOptions, data_dir: Path) -> None:
     if not data_dir.is_dir():
         raise UserError(f"The data folder {data_dir} does not exist.")
@@ -108,7 +104,7 @@ def _require_files(tasks: Sequence[Task[Any, Any]], options: TaskOptions, data_d
         f"{task.name} ({split.folder}/{split.name}.*)"
         for task in tasks
         for split in (task.data, task.shot_data if _shot_count(task, options) else None)
-        if isinstance(split, Split) and not _local_files(split, data_dir)
+        if isinstance(split, Split) and not local_files(split, data_dir)
     ]
     if missing and data_dir == DEMO_FOLDER:
         raise UserError(f"--demo has no examples for {', '.join(m.split()[0] for m in missing)}.")
@@ -121,15 +117,13 @@ def _require_files(tasks: Sequence[Task[Any, Any]], options: TaskOptions, data_d
         )
 
 
-def _locate(source: Split | Path, data_dir: Path | None) -> Path:
+def _locate(source: Split | Path, data_dir: Path | None) -> list[Path]:
     if isinstance(source, Path):
-        return source
+        return [source]
     if data_dir is None:
-        return _fetch(source)
-    first, *others = _local_files(source, data_dir)
-    if others:
-        raise UserError(f"Both {first} and {others[0]} could be the data. Keep one of them.")
-    return first
+        return [_fetch(source)]
+    check_shards(paths := local_files(source, data_dir))
+    return paths
 
 
 def _fetch(split: Split) -> Path:

@@ -77,6 +77,15 @@ def test_the_step_compiles_as_it_should(hardware, layout, capsys):
     assert 1 <= ratio <= 1.3
 
 
+@pytest.mark.parametrize("hardware", ATTENTION)
+@pytest.mark.parametrize("mode", [{}, MESH | {"parallel.tensor": 2}], ids=["pmap", "mesh"])
+def test_isolated_documents_keep_the_fused_kernel(hardware, mode):
+    ratio, hlo = compile_plan(hardware, "gpt2-124m", {"train.isolate_documents": True} | mode)
+    with_mask = ["__cudnn$fmhaScaleBiasSoftmax", "__cudnn$fmhaScaleBiasSoftmaxBackward"]
+    assert all(k in hlo for k in (with_mask if hardware == "h100x8" else ATTENTION[hardware]))
+    assert 1 <= ratio <= 1.3
+
+
 def test_float32_shows_as_float32_on_another_card():
     settings = {"train.precision": "float32", "train.batch_size": 8, "model.layers": 1}
     ratio, hlo = compile_plan("rtx4090x1", "gpt2-124m", settings)

@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xopen import zstd
 
-from lm.data.readers import compression, json_rows, rows, text
+from lm.data.readers import json_rows, members, rows, text
 from lm.data.readers.prompts import read_prompts
 from lm.data.readers.tables import read_rows
-from lm.data.sources import files
+from lm.data.sources import contents
 from lm.errors import UserError
 from tests.helpers import prepare, texts_of, write, write_rows
 
@@ -229,7 +229,7 @@ def test_damage_that_cannot_be_skipped(name, content, message):
 
 @pytest.mark.parametrize("pack", [gzip.compress, zstd.compress, bz2.compress])
 def test_a_file_that_expands_too_far_is_refused(pack, monkeypatch):
-    monkeypatch.setattr(compression, "ALWAYS_ALLOWED", 1 << 20)
+    monkeypatch.setattr(members, "ALWAYS_ALLOWED", 1 << 20)
     with pytest.raises(UserError, match="expands more than 200 times"):
         prepare(write("a.txt.gz", pack(b"a" * (40 << 20))))
 
@@ -252,7 +252,7 @@ def test_a_json_array_in_pieces_equals_the_whole(texts, block, indent):
     values = [{"text": t, "more": [True, None, {"x": t}]} for t in texts]
     content = json.dumps(values, indent=indent)
     blocks = [content[n : n + block] for n in range(0, len(content), block)]
-    assert [row.values for row in json_rows.json_values(Path("a"), blocks, rows.STRICT)] == values
+    assert [found.value for found in json_rows.json_values(Path("a"), blocks)] == values
 
 
 @given(texts=st.lists(cells, min_size=1), delimiter=st.sampled_from(",;\t|"))
@@ -277,7 +277,7 @@ def test_quotation_marks_in_an_unquoted_tsv_are_text():
         ("a.tsv", 'id\ttext\n1\t"open\n2\tmiddle\n3\tshut"\n', {}, "line 2: it is ambiguous"),
         ("a.csv", "1,one\n2,two\n3,three\n", {"column": "2"}, "by name, not by number"),
         ("a.jsonl", '{"title": "Hi", "messages": [{"content": "A long reply"}]}', {}, "ambiguous"),
-        ("a.json", '{"data": [{"text": "one"}, {"text": "two"}]}', {}, "If data holds the rows"),
+        ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', {}, "train and test"),
         ("a.txt", "the same", {"val": "a.txt"}, "Nothing is left for training"),
     ],
 )
@@ -297,7 +297,7 @@ def test_a_text_file_in_pieces_equals_the_whole(content, block, encoding, marker
     expected = dict.fromkeys(t for t in (whole.split(marker) if marker else [whole]) if t.strip())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text, "SHORT_FILE", block)
-        patch.setattr(files, "BLOCK", block)
+        patch.setattr(contents, "BLOCK", block)
         store = prepare(write("a.txt", content.encode(encoding)), split_on=marker)
     assert texts_of(store) == list(expected)
 

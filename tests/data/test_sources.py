@@ -77,7 +77,9 @@ def test_token_files_are_divided_by_their_folders_too():
 def test_globs_literal_names_and_several_sources():
     for name in ("a.txt", "d/b.txt", "d/c.md", "x[1].txt", "x1.txt"):
         write(name, name)
-    assert texts_of(prepare("x[1].txt", "d/*.md")) == ["x[1].txt", "d/c.md"]
+    each = prepare("x[1].txt", "d/*.md")
+    texts = [texts_of(each, source.train, source.validation) for source in each.by_source()]
+    assert texts == [["x[1].txt"], ["d/c.md"]]
     assert texts_of(prepare("**/[ab].txt")) == ["a.txt", "d/b.txt"]
     assert prepare("d/**").summary.duplicates == 0
 
@@ -201,7 +203,7 @@ def test_stores_move_combine_and_keep_their_tokenizer():
     shutil.move("store", "moved")
     assert ids_of(prepare("moved", tokenizer="bpe:4096").train) == expected
     both = prepare("moved", write_rows("b.jsonl", [{"text": "the cat sat"}]), tokenizer="char")
-    assert both.tokenizer == made.tokenizer and ids_of(both.train)[-len(expected) :] == expected
+    assert both.tokenizer == made.tokenizer and ids_of(both.train)[: len(expected)] == expected
     with pytest.raises(UserError, match="another tokenizer"):
         prepare("moved", tokenizer="bytes")
 

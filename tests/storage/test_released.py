@@ -16,6 +16,7 @@ from tests.helpers import ROOT, column, prepare, read_rows, texts_of
 
 RELEASES = sorted(path.name for path in (ROOT / "tests/released").iterdir() if path.is_dir())
 runs = pytest.mark.parametrize("run", ["muon", "adamw"])
+only_the_latest = pytest.mark.parametrize("expected", ["6641f10"], indirect=True)
 
 
 @pytest.fixture(params=RELEASES, autouse=True)
@@ -27,7 +28,25 @@ def expected(request):
 def test_a_store_opens_and_is_what_the_same_text_gives_today():
     old, new = open_store(Path("store")), prepare("corpus.txt", tokenizer="bpe:280")
     assert texts_of(old) == [Path("corpus.txt").read_text("utf-8")]
-    assert (new.key, new.fingerprint, new.tokenizer) == (old.key, old.fingerprint, old.tokenizer)
+    assert (new.fingerprint, new.tokenizer) == (old.fingerprint, old.tokenizer)
+    assert prepare("corpus.txt", tokenizer="bpe:280", recipe=1).key == old.key
+
+
+@only_the_latest
+def test_a_store_of_several_sources_keeps_its_split_when_its_command_is_repeated(capsys):
+    old = open_store(Path("two-sources"))
+    assert prepare("corpus.txt", "more", out="two-sources").fingerprint == old.fingerprint
+    assert "an earlier release made two-sources" in capsys.readouterr().err
+    assert prepare("corpus.txt", "more", recipe=1).fingerprint == old.fingerprint
+    assert prepare("corpus.txt", "more").fingerprint != old.fingerprint
+    assert len(prepare("corpus.txt", "more", out="two-sources", tokenizer="char").by_source()) == 2
+
+
+@only_the_latest
+@pytest.mark.slow
+def test_a_run_on_several_sources_keeps_its_split_and_batches(expected):
+    test_a_run_resumes_to_the_losses_that_its_release_reached(expected, "joined")
+    assert lm.score("joined")["loss"] == pytest.approx(expected["joined"]["val_loss"], abs=1e-4)
 
 
 @runs

@@ -2,58 +2,92 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from xopen import xopen
 
+from lm.data.readers.members import File, Member, check_expansion, rewindable
 from lm.errors import UserError
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
-# Text shrinks 3 to 20 times. Far beyond that, a small file could fill the disk with tokens.
-MAX_EXPANSION = 200
-ALWAYS_ALLOWED = 32 << 20
+_STARTS = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18", b"\xfd7zXZ", b"BZh")
 
 
-def content_suffix(path: Path) -> str:
+def content_suffix(path: File | PurePath) -> str:
     """`.jsonl` for `a.JSONL` and for `a.jsonl.gz`."""
-    suffix = path.suffix.lower()
-    return Path(path.stem).suffix.lower() if suffix in SUFFIXES else suffix
+    name = PurePath(path.name) if isinstance(path, Member) else path
+    suffix = name.suffix.lower()
+    return PurePath(name.stem).suffix.lower() if suffix in SUFFIXES else suffix
 
 
-def check_expansion(path: Path, packed: int, unpacked: int) -> None:
-    if unpacked > max(ALWAYS_ALLOWED, MAX_EXPANSION * packed):
-        raise UserError(
-            f"{path} expands more than {MAX_EXPANSION} times, which lm refuses. If it really "
-            "holds your text, save it without compression."
-        )
+def read_start(path: File, size: int) -> bytes:
+    """Quicker than `open_bytes` for a plain file, which counts in a folder of many."""
+    with _open(path) as file:
+        start = file.read(size)
+    if not start.startswith(_STARTS):
+        return start
+    with open_bytes(path) as file:
+        return file.read(size)
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[BinaryIO]:
+def open_bytes(path: File) -> Iterator[BinaryIO]:
+    # Given no name, xopen goes by the content: browsers unpack a download, and keep its ".gz".
+    named = "zst" if path.name.lower().endswith((".zst", ".zstd")) else None  # pzstd has no magic
+    with _open(path) as file, xopen(file, "rb", threads=0, format=named) as opened:
+        yield file if opened is file else guarded(path, opened, file.tell)
+
+
+@contextmanager
+def open_seekable(path: File) -> Iterator[BinaryIO]:
+    """For formats that keep their index at the end."""
+    with open_bytes(path) as file:
+        if file.seekable():
+            yield file
+        else:
+            with rewindable(file) as reopen:
+                yield reopen()
+
+
+def guarded(path: File, unpacked: Any, packed: Callable[[], int] | None = None) -> BinaryIO:
+    """Names the file if it is damaged, or expands too far beyond the `packed` bytes read so far."""
+    return io.BufferedReader(_Guarded(path, unpacked, packed))
+
+
+def damaged(path: File, error: object) -> UserError:
+    return UserError(f"{path} is damaged or cut short ({error}).")
+
+
+def _open(path: File) -> BinaryIO:
+    if isinstance(path, Member):
+        return path.open()
     try:
-        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        return open(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    # Given no name, xopen goes by the content: browsers unpack a download, and keep its ".gz".
-    named = "zst" if path.suffix.lower().startswith(".zst") else None  # pzstd has no magic number
-    with open(descriptor, "rb") as file, xopen(file, "rb", threads=0, format=named) as opened:
-        yield file if opened is file else io.BufferedReader(_Limited(path, file, opened))
 
 
-class _Limited(io.RawIOBase):
-    def __init__(self, path: Path, packed: BinaryIO, unpacked: Any):
-        self._path, self._packed, self._unpacked = path, packed, unpacked
+class _Guarded(io.RawIOBase):
+    def __init__(self, path: File, unpacked: Any, packed: Callable[[], int] | None):
+        self._path, self._unpacked, self._packed, self._count = path, unpacked, packed, 0
 
     def readable(self) -> bool:
         return True
 
+    def tell(self) -> int:
+        return self._count
+
     def readinto(self, buffer: Any) -> int:
         try:
             count: int = self._unpacked.readinto(buffer)
+        except UserError:
+            raise
         except Exception as error:  # Each format's library has errors of its own.
-            raise UserError(f"{self._path} is damaged or cut short ({error}).") from None
-        check_expansion(self._path, self._packed.tell(), self._unpacked.tell())
+            raise damaged(self._path, error) from None
+        self._count += count
+        if self._packed:
+            check_expansion(self._path, self._packed(), self._count)
         return count

@@ -5,10 +5,18 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice, product
-from pathlib import Path
 from typing import NamedTuple
 
-from lm.data.readers.rows import LONGEST_ROW, BrokenRow, ReadOptions, Row, fold, too_long
+from lm.data.readers.members import File
+from lm.data.readers.rows import (
+    LONGEST_ROW,
+    BrokenRow,
+    NoSuchColumn,
+    ReadOptions,
+    Row,
+    fold,
+    too_long,
+)
 from lm.data.readers.text import bounded_lines, find_encoding, open_text
 from lm.errors import UserError
 
@@ -30,12 +38,12 @@ class _Header(NamedTuple):
         return all(map(_NAME.fullmatch, names)) and (len(self.cells) > 1 or " " not in names[0])
 
 
-def csv_rows(path: Path, options: ReadOptions) -> Iterator[Row]:
+def csv_rows(path: File, options: ReadOptions) -> Iterator[Row]:
     with open_text(path, find_encoding(path, options.encoding, options.listener)) as file:
         yield from _rows(path, bounded_lines(path, file), options)
 
 
-def _rows(path: Path, lines: Iterator[str], options: ReadOptions) -> Iterator[Row]:
+def _rows(path: File, lines: Iterator[str], options: ReadOptions) -> Iterator[Row]:
     columns, _, listener, guessing = options
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     head = list(islice(lines, HEADER_LINES))
@@ -123,7 +131,7 @@ def _readings(head: Sequence[str]) -> Iterator[_Header]:
             yield _Header(above, delimiter, cells, len(cells) > 1 and len(below) > 1)
 
 
-def _find_header(path: Path, head: list[str], columns: Collection[str], guessing: bool) -> _Header:
+def _find_header(path: File, head: list[str], columns: Collection[str], guessing: bool) -> _Header:
     """The first line that names the wanted columns, or if none does, the first line of names."""
     wanted = {fold(name) for column in columns for name in (column, column.split(".")[0])}
 
@@ -141,12 +149,17 @@ def _find_header(path: Path, head: list[str], columns: Collection[str], guessing
     if not guessing and not rank(header)[0]:
         by_name = " Columns go by name, not by number: add a header line."
         reads += by_name * any(column.isdecimal() for column in columns)
-        raise UserError(f"{where}: the header has no column {' or '.join(columns)}. {reads}")
+        raise NoSuchColumn(f"{where}: the header has no column {' or '.join(columns)}. {reads}")
     if guessing and not any(rank(header)):
         raise UserError(
             f"{where}: this does not look like a header. {reads} Add a header line, or name the "
             "text's column with --column."
         )
+    if guessing and not rank(header)[0] and len(header.cells) == 1:  # It may be a title.
+        after = header.above + 1
+        below = next((n for n in range(after, len(head)) if head[n].strip(_BLANK)), after)
+        if below > after and any(line.above == below and line.has_names for line in readings):
+            raise _ambiguous(path, header.above, below)
     # Unless the user named it, no line above it may pass for a header or a row of the same table.
     rivals = [
         line.above
@@ -155,8 +168,12 @@ def _find_header(path: Path, head: list[str], columns: Collection[str], guessing
         if len(line.cells) >= len(header.cells)
     ]
     if guessing and rivals and (rivals[1:] or head[rivals[0] + 1].strip(_BLANK)):
-        raise UserError(
-            f"{path}: it is ambiguous whether line {rivals[0] + 1} or line {header.above + 1} is "
-            "the header. Name the text's column with --column."
-        )
+        raise _ambiguous(path, rivals[0], header.above)
     return header
+
+
+def _ambiguous(path: File, first: int, second: int) -> UserError:
+    return UserError(
+        f"{path}: it is ambiguous whether line {first + 1} or line {second + 1} is the header. "
+        "Name the text's column with --column."
+    )

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from lm.data.readers.json_rows import json_lines
-from lm.data.readers.rows import LONGEST_ROW, STRICT, Row
+from lm.data.readers.json_rows import as_rows, json_lines
+from lm.data.readers.rows import LONGEST_ROW, STRICT, ReadOptions, Row
 from lm.data.readers.tables import read_rows, table_format
 from lm.data.readers.text import bounded_lines, find_encoding, open_text
 from lm.errors import UserError
@@ -35,7 +35,8 @@ def read_prompts(path: Path, encoding: str | None = None) -> list[str]:
             prompts = [line.removesuffix("\n") for line in lines if line.strip()]
             # A pipe has no name to say that it is JSON Lines, so its first line must.
             if prompts and Row({"line": prompts[0]}, f"{saved}, line 1").has("line.prompt"):
-                rows = json_lines(saved, lines, STRICT)
+                options = ReadOptions(["prompt"], encoding, STRICT, guessing=False)
+                rows = as_rows(json_lines(saved, lines, STRICT), options)
                 prompts = [row.text("prompt", may_be_empty=True) for row in rows]
         if not prompts:
             raise UserError(f"{saved} holds no prompts.")

@@ -11,8 +11,18 @@ from lm.errors import UserError, log
 from lm.tokenizer.bpe import without_surrogates
 
 LONGEST_ROW = 16_000_000  # characters
-JSON = json.JSONDecoder(parse_float=str, parse_int=str)  # Numbers are text too: 1.10 is not 1.1.
 _ABSENT = object()
+
+
+class Number(str):
+    """A number in JSON, kept as it was written: 1.10 is not 1.1."""
+
+
+JSON = json.JSONDecoder(parse_float=Number, parse_int=Number)
+
+
+class NoSuchColumn(UserError):
+    """A table that lacks a column that was asked for."""
 
 
 class BrokenRow(UserError):
@@ -61,9 +71,14 @@ class Row:
     values: Mapping[str, Any]
     place: str  # such as "test.csv, line 7"
     typed: bool = True  # Its format has lists of its own, so a text such as "[1, 2]" is a text.
+    is_named: bool = True  # or else it was a bare text, and its one column's name is made up
 
     def error(self, problem: str) -> BrokenRow:
         return BrokenRow(f"{self.place}: {problem}.")
+
+    def lacks(self, column: str) -> bool:
+        """Unlike `has`, it counts a null as present."""
+        return self._find(self.values, column) is _ABSENT
 
     def has(self, column: str) -> bool:
         return self._find(self.values, column) not in (_ABSENT, None)
@@ -75,6 +90,10 @@ class Row:
             present = ", ".join(map(str, self.values)) or "none"
             raise self.error(f"there is no column {column} (it has {present:.200})")
         return value
+
+    def nested(self, column: str) -> Any:
+        """The value, or the list or mapping that its text spells."""
+        return _parsed(self.get(column))
 
     def text(self, column: str, *, may_be_empty: bool = False) -> str:
         text = self._as_text(self.get(column), column)
@@ -111,7 +130,7 @@ class Row:
         return int(text)
 
     def _as_text(self, value: object, column: str) -> str:
-        if value is None:
+        if value is None or value != value:  # pandas writes a missing value as NaN
             return ""
         if isinstance(value, bool):
             return json.dumps(value)
@@ -128,6 +147,13 @@ class Row:
 
     def _find(self, table: object, column: str) -> Any:
         table = _parsed(table)
+        if isinstance(table, list) and table:  # `answers.0` is one, and `answers.text` each one's
+            place, _, inner = column.partition(".")
+            if place.isdecimal() and len(place) < 10:
+                item = table[int(place)] if int(place) < len(table) else _ABSENT
+                return self._find(item, inner) if inner else item
+            each = [self._find(item, column) for item in table]
+            return _ABSENT if any(value is _ABSENT for value in each) else each
         if not isinstance(table, Mapping):
             return _ABSENT
         if column in table:

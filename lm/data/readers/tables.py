@@ -1,34 +1,55 @@
 """The formats that hold rows. A new one is a function in a file of its own, and a line here."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
-from pathlib import Path
 
-from lm.data.readers.compression import content_suffix
+from lm.data.readers.arrow_rows import arrow_rows, parquet_rows
+from lm.data.readers.compression import content_suffix, read_start
 from lm.data.readers.csv_rows import csv_rows
 from lm.data.readers.json_rows import json_rows
-from lm.data.readers.parquet_rows import parquet_rows
-from lm.data.readers.rows import STRICT, Listener, ReadOptions, Row
+from lm.data.readers.members import File
+from lm.data.readers.rows import STRICT, Listener, ReadOptions, Row, fold
 from lm.errors import UserError
 
-FORMATS: dict[str, Callable[[Path, ReadOptions], Iterator[Row]]] = {
+FORMATS: dict[str, Callable[[File, ReadOptions], Iterator[Row]]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_rows),
     **dict.fromkeys((".csv", ".tsv"), csv_rows),
+    **dict.fromkeys((".arrow", ".feather"), arrow_rows),
     ".parquet": parquet_rows,
 }
+SNIFFED_BYTES = 4096
+_JSON_START = re.compile(r'\s*(\[\s*[{"]|\[\s*\[\s*\{|\{\s*")')
 
 
-def table_format(path: Path) -> str | None:
+def table_format(path: File) -> str | None:
     suffix = content_suffix(path)
     return suffix if suffix in FORMATS else None
 
 
+def sniff_format(start: bytes, columns: Collection[str]) -> str | None:
+    """By a file's first bytes, where its name says nothing. A CSV's header must have a column."""
+    if start.startswith(b"PAR1\x15"):
+        return ".parquet"
+    if start.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")) and b"\0" in start[:12]:
+        return ".arrow"
+    # All that is looked for is ASCII, so no encoding need be known.
+    head = start[:SNIFFED_BYTES].replace(b"\0", b"").decode("ascii", "ignore")
+    if _JSON_START.match(head):
+        return ".json"
+    cells = {fold(cell).strip('"') for cell in re.split(r"[,;\t|]", head.partition("\n")[0])}
+    is_header = len(cells) > 1 and all(len(cell.split()) <= 4 for cell in cells)
+    return ".csv" if is_header and not cells.isdisjoint(map(fold, columns)) else None
+
+
 def read_rows(
-    path: Path,
+    path: File,
     columns: Collection[str],
     encoding: str | None = None,
     listener: Listener = STRICT,
     guessing: bool = False,
+    kind: str | None = None,
 ) -> Iterator[Row]:
-    if (kind := table_format(path)) is None:
+    kind = kind or table_format(path) or sniff_format(read_start(path, SNIFFED_BYTES), columns)
+    if kind is None:
         raise UserError(f"{path} is not a table that lm reads: {', '.join(FORMATS)}.")
     return FORMATS[kind](path, ReadOptions(columns, encoding, listener, guessing))

@@ -1,17 +1,18 @@
 """Opening text as people save it: in any common encoding, with any line ending."""
 
+import codecs
 import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from pathlib import Path
 from typing import TextIO
 
 from charset_normalizer import from_bytes
 from charset_normalizer.utils import identify_sig_or_bom
 
 from lm.data.readers.compression import open_bytes
+from lm.data.readers.members import File
 from lm.data.readers.rows import LONGEST_ROW, STRICT, Listener, too_long
 from lm.errors import UserError
 
@@ -21,18 +22,18 @@ SAMPLE = 8192  # the bytes that tell a file's kind, or its encoding
 
 _CONTROLS = bytes([*range(1, 7), *range(14, 26), *range(28, 32)])
 _NOT_UTF8 = re.compile(".{0,80}[\udc80-\udcff].*")  # as "surrogateescape" decodes such a byte
-_BINARY_STARTS = (b"%PDF-", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a")
+OTHER_ARCHIVES = (b"7z\xbc\xaf", b"Rar!\x1a")
+_PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a")
+_BINARY_STARTS = (b"%PDF-", b"PK\x03\x04", *OTHER_ARCHIVES, *_PICTURES)
 
 
 class BinaryFile(UserError):
     """A file that holds no text."""
 
 
-def read_short_text(path: Path) -> str | None:
-    """The text of a small, plain UTF-8 file, read once: the common case, in a folder of many."""
-    with open_bytes(path) as file:
-        data = file.read(SHORT_FILE + 1)
-    if len(data) > SHORT_FILE or _is_binary(data[:SAMPLE]):
+def short_text(data: bytes) -> str | None:
+    """From the start of a small, plain UTF-8 file: the common case, in a folder of many."""
+    if len(data) > SHORT_FILE or _is_binary(data[:SAMPLE]) or b"\x1b$" in data:
         return None
     try:
         text = data.decode("utf-8-sig")
@@ -42,7 +43,7 @@ def read_short_text(path: Path) -> str | None:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+def open_text(path: File, encoding: str) -> Iterator[TextIO]:
     """The file's text, with LF line endings and no byte-order mark."""
     with open_bytes(path) as file:
         try:
@@ -54,7 +55,7 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
             ) from None
 
 
-def bounded_lines(path: Path, file: TextIO, start: str = "") -> Iterator[str]:
+def bounded_lines(path: File, file: TextIO, start: str = "") -> Iterator[str]:
     """The lines of `start`, which was read from the file already, and of the rest."""
     if not start.endswith("\n"):
         start += file.readline(LONGEST_ROW + 2)
@@ -73,13 +74,15 @@ def check_encoding(name: str | None) -> None:
         raise UserError(f"{name} is no known encoding. Try cp1252 or shift_jis.") from None
 
 
-def find_encoding(path: Path, named: str | None = None, listener: Listener = STRICT) -> str:
+def find_encoding(path: File, named: str | None = None, listener: Listener = STRICT) -> str:
     """`named` is for files that are neither marked nor UTF-8, so one folder may mix all three."""
     check_encoding(named)
     with open_bytes(path) as file:
         sample = file.read(SAMPLE)
     if (marked := identify_sig_or_bom(sample)[0]) in ("utf_8", "utf_16", "utf_32"):
         return "utf-8-sig" if marked == "utf_8" else marked
+    if sample.isascii() and (shifting := _shifting_encoding(path, named, sample, listener)):
+        return shifting
     if _is_binary(sample):  # or UTF-16, in which Latin letters have a zero byte
         candidates = [] if sample.startswith(_BINARY_STARTS) else ["utf_16_le", "utf_16_be"]
         if candidates and named and "a".encode(named).count(0) == 1:
@@ -101,12 +104,33 @@ def find_encoding(path: Path, named: str | None = None, listener: Listener = STR
     return guess.encoding
 
 
+def is_shifting(encoding: str | None) -> bool:
+    """Whether it spells other scripts in ASCII, and so passes for UTF-8."""
+    return bool(encoding) and codecs.lookup(encoding or "").name.startswith(
+        ("iso2022", "hz", "utf-7")
+    )
+
+
+def _shifting_encoding(
+    path: File, named: str | None, sample: bytes, listener: Listener
+) -> str | None:
+    is_japanese = not named and b"\x1b$B" in sample
+    if not (is_japanese or is_shifting(named)) or b"\0" in sample:
+        return None
+    with open_bytes(path) as file:
+        if not all(block.isascii() for block in iter(lambda: file.read(BLOCK), b"")):
+            return None
+    if is_japanese:
+        listener.guessed("iso2022_jp", str(path))
+    return named or "iso2022_jp"
+
+
 def _is_binary(head: bytes) -> bool:
     controls = len(head) - len(head.translate(None, _CONTROLS))
     return b"\0" in head or controls > max(2, len(head) // 50) or head.startswith(_BINARY_STARTS)
 
 
-def _first_not_utf8(path: Path) -> tuple[int, bytes, bool]:
+def _first_not_utf8(path: File) -> tuple[int, bytes, bool]:
     """Its line, a sample of such lines, and whether other parts are UTF-8 beyond ASCII."""
     line, sample, has_utf8 = 1, "", False
     with open_bytes(path) as file:

@@ -26,7 +26,7 @@ class Document:
         hasher, blank = hashlib.sha256(), True
         for piece in self.pieces():
             hasher.update(piece.encode())
-            blank = blank and not piece.strip()
+            blank = blank and (not piece or piece.isspace())
         return None if blank else hasher.digest()[:16]
 
 
@@ -53,7 +53,7 @@ class TextSource(ABC):
 def parts(sources: Sequence[TextSource], config: DataConfig, tally: Tally) -> Iterator[Part]:
     for source in sources:
         for part in source.parts(config, tally):
-            yield part if config.split_on is None else partial(_split, part, config.split_on)
+            yield part if config.split_on is None else partial(_split, part, config.split_on, tally)
 
 
 def documents(
@@ -62,11 +62,12 @@ def documents(
     return (document for part in parts(sources, config, tally) for document in part())
 
 
-def _split(part: Part, marker: str) -> Iterator[Document]:
+def _split(part: Part, marker: str, tally: Tally) -> Iterator[Document]:
     for document in part():
         rest = ""
         for piece in document.pieces():
             *texts, rest = (rest + piece).split(marker)
+            tally.summary.found_split_marker |= bool(texts)
             yield from (Document.of(text, document.place) for text in texts)
             if len(rest) > LONGEST_ROW:
                 raise UserError(

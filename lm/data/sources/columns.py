@@ -1,20 +1,45 @@
-"""From a table's rows to documents: which column holds the text."""
+"""From a table's rows to documents: by a template, from one column, or as conversations."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 
 from lm.config.schema import DataConfig
+from lm.data.readers import chats
 from lm.data.readers.rows import BrokenRow, Row, fold
+from lm.data.readers.templates import columns_of, fill
 from lm.data.sources.base import Document
 from lm.data.store.summary import Tally
 from lm.errors import UserError
 
 TEXT_COLUMNS = ("text", "content", "contents", "body", "document", "article", "story", "page")
 ROWS_TO_GUESS_FROM = 20
+PROSE_CHARACTERS = 30  # A cell of settings is usually shorter.
 _NOT_TEXT_NAME = re.compile(r"(.*[ _-])?(id|idx|index|url|date|time|timestamp|label|lang(uage)?)|")
 _NOT_TEXT_VALUE = re.compile(r"[\d\s.,:/+%eE-]*")
+
+
+def named(config: DataConfig) -> list[str]:
+    """The columns that the options name. A list of them counts too, so that it is refused."""
+    listed = [config.column, *re.split(r"[,;\t|]", config.column)] if config.column else []
+    return list(dict.fromkeys([*columns_of(config.template or ""), *filter(None, listed)]))
+
+
+def wanted(config: DataConfig) -> Sequence[str]:
+    return named(config) or TEXT_COLUMNS
+
+
+def advice(config: DataConfig, column: str = "NAME") -> str:
+    """For a table that the options do not fit."""
+    if config.column:
+        way = f"If tables differ, name each one's column, as in --column '{config.column}|{column}'"
+    elif config.template:
+        way = f"For tables that the template does not fit, add --column {column}"
+    else:
+        way = "Name one with --column, or join several with --template"
+    return f"{way}; or leave the file out with --exclude."
 
 
 def row_documents(
@@ -24,42 +49,99 @@ def row_documents(
     if not first:
         tally.skipped("empty tables", place)
         return
-    column = _text_column(first, config.column)
-    if column not in tally.summary.columns:
-        tally.summary.columns.append(column)
+    used, text_of = _choose(first, config)
+    tally.summary.columns += [column for column in used if column not in tally.summary.columns]
     for row in chain(first, rows):
         try:
-            text = row.text(column, may_be_empty=True)
+            text = text_of(row)
         except BrokenRow as error:
             tally.broken(error)
         else:
             yield Document.of(text, row.place)
 
 
-def _text_column(rows: Sequence[Row], named: str | None) -> str:
-    """`text`; else the only column of words with a usual name; else the only one of words."""
+def hold_text(rows: Sequence[Row], config: DataConfig) -> bool:
+    """Whether JSON that might be a program's settings is a table of text."""
+    names = [*named(config), *TEXT_COLUMNS]
+    cells = [row.get(name) for row in rows if row.is_named for name in names if row.has(name)]
+    if any(isinstance(cell, str) for cell in cells) or any(map(chats.chat_columns, rows)):
+        return True
+    texts = [value for row in rows for value in row.values.values() if isinstance(value, str)]
+    prose = [text for text in texts if len(text) >= PROSE_CHARACTERS and " " in text]
+    return 1 < len(rows) < 2 * len(prose)
+
+
+def _choose(rows: Sequence[Row], config: DataConfig) -> tuple[Sequence[str], Callable[[Row], str]]:
+    """The columns that a table's text comes from, and how."""
+
+    def lacks(column: str) -> bool:
+        return all(row.lacks(column) for row in rows)
+
     lengths: Counter[str] = Counter()
     for name, value in (cell for row in rows for cell in row.values.items()):
         lengths[fold(name)] += 0 if _NOT_TEXT_NAME.fullmatch(fold(name)) else _text_length(value)
-    if named and (fold(named) in lengths or any(row.has(named) for row in rows)):
-        return named
-    if not named:
-        if "text" in lengths:
-            return "text"
-        is_text = {fold(n) for row in rows for n, v in row.values.items() if isinstance(v, str)}
-        wordy = [name for name in lengths if lengths[name] and name in is_text]
-        candidates = [name for name in wordy if name in TEXT_COLUMNS] or wordy
-        # A usual name does not settle it if another column has far more text, as beside "p. 4".
-        if len(candidates) == 1 and 2 * lengths[candidates[0]] >= max(lengths.values()):
-            return candidates[0]
-    problem = f"there is no column {named}" if named else "it is ambiguous which column is the text"
-    lists = [name for name, value in rows[0].values.items() if isinstance(value, list)]
-    wrapped = len(rows) == 1 and lists
-    raise UserError(
-        f"{rows[0].place}: {problem} (it has {', '.join(lengths):.200}). Name one with --column, "
-        "or leave the file out with --exclude."
-        + (f" If {lists[0]} holds the rows, save that list as the whole file." if wrapped else "")
+    guess, missing = _guess(rows, lengths), config.column
+
+    if template := config.template:
+        used = columns_of(template)
+        if not (missing := next(filter(lacks, used), None)):
+            return used, partial(_filled, template, used)
+    if config.column:
+        for column in (config.column, *config.column.split("|")):
+            if not lacks(column):
+                if any(row.has(column) and chats.is_conversation(row.get(column)) for row in rows):
+                    return [column], partial(_transcript, (column,))
+                return [column], partial(_cell, column, config.recipe)
+        listed = [name.strip() for name in re.split(r"[,;\t]", config.column)]
+        if not any(map(lacks, listed)):
+            raise several_columns(listed)
+    elif not template:
+        if guess:
+            return [guess], partial(_cell, guess, config.recipe)
+        if chat := next(filter(None, map(chats.chat_columns, rows)), None):
+            return chat, partial(_transcript, chat)
+    problem = (
+        f"there is no column {missing}" if missing else "it is ambiguous which column is the text"
     )
+    raise UserError(
+        f"{rows[0].place}: {problem} (it has {', '.join(lengths):.200}). "
+        f"{advice(config, guess or 'NAME')}"
+    )
+
+
+def several_columns(names: Sequence[str]) -> UserError:
+    template = "\\n".join(f"{{{name}}}" for name in names)
+    return UserError(f"--column takes one column. To join several, use --template '{template}'.")
+
+
+def _cell(column: str, recipe: int, row: Row) -> str:
+    text = row.text(column, may_be_empty=True)
+    is_nan = not text and recipe == 1 and isinstance(row.get(column), float)
+    return "nan" if is_nan else text  # as the first recipe read it
+
+
+def _filled(template: str, used: Sequence[str], row: Row) -> str:
+    is_blank = not "".join(row.text(column, may_be_empty=True) for column in used).strip()
+    return "" if is_blank else fill(template, row)
+
+
+def _transcript(used: tuple[str, ...], row: Row) -> str:
+    return chats.transcript(chats.conversation(row, used))
+
+
+def _guess(rows: Sequence[Row], lengths: Counter[str]) -> str | None:
+    """`text`; else the only column of words with a usual name; else the only one of words."""
+    if "text" in lengths:
+        return "text"
+    cells = (cell for row in rows for cell in row.values.items())
+    is_text = {fold(name) for name, value in cells if isinstance(value, str)}
+    wordy = [name for name in lengths if lengths[name] and name in is_text]
+    candidates = [name for name in wordy if name in TEXT_COLUMNS] or wordy
+    # A usual name does not settle it if another column has far more text, as beside "p. 4".
+    if len(candidates) == 1 and 2 * lengths[candidates[0]] >= max(lengths.values()):
+        is_chat = any(chats.chat_columns(row) == (candidates[0],) for row in rows)
+        return None if is_chat else candidates[0]
+    return None
 
 
 def _text_length(value: object) -> int:

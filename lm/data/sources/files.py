@@ -1,26 +1,26 @@
-"""Local files as a source: listing a folder or a glob, saying what is left out, and reading."""
+"""Local files as a source: listing a folder, a glob or an archive, and saying what is left out."""
 
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cache, partial
-from itertools import islice
+from itertools import accumulate
 from pathlib import Path
 
 from lm.config.schema import DataConfig
-from lm.data.readers.compression import content_suffix
-from lm.data.readers.rows import STRICT, Listener, Row
-from lm.data.readers.tables import read_rows, table_format
-from lm.data.readers.text import BLOCK, BinaryFile, find_encoding, open_text, read_short_text
+from lm.data.readers import archives, text
+from lm.data.readers.compression import content_suffix, read_start
+from lm.data.readers.members import File, Member
+from lm.data.readers.rows import STRICT, Listener
 from lm.data.sources.base import Document, Part, TextSource
-from lm.data.sources.columns import TEXT_COLUMNS, row_documents
+from lm.data.sources.contents import file_documents
 from lm.data.store.checksums import remembered, sha256
 from lm.data.store.summary import Tally
 from lm.errors import UserError
 from lm.locks import LOCK_FILE
+from lm.runtime.progress import Activity
 from lm.tokenizer.base import FILE_NAME as TOKENIZER_FILE
 
 
@@ -32,22 +32,74 @@ class Files(TextSource):
     exclude: Sequence[str] = ()
     named: bool = False  # given by name, so it is an error if one cannot be used
     glob_base: str | None = None  # if the roots are a glob's matches, the folder that it starts in
+    inside: str | None = None  # if the root is an archive, the name or glob to take from it
 
     def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
         for path in self.walk(STRICT):  # What the walk leaves out is listed by the caller.
-            yield partial(_documents, Path(path), self.named, config, tally)
+            yield partial(self._documents, Path(path), config, tally)
+
+    def _documents(self, path: Path, config: DataConfig, tally: Tally) -> Iterator[Document]:
+        for file, start in self.files_in(path, tally, opens_archives=config.recipe > 1):
+            found = file_documents(file, start, self.named and file is path, config, tally)
+            for first in found:
+                tally.opened(file)
+                yield first
+                yield from found
+
+    def files_in(
+        self, path: File, tally: Tally, opens_archives: bool = True
+    ) -> Iterator[tuple[File, bytes]]:
+        """The file itself, or all that are in it if it is an archive; each with its first bytes."""
+        start = read_start(path, text.SHORT_FILE + 1)
+        if not (opens_archives and archives.is_archive(path, start)):
+            yield path, start
+            return
+        is_skipped, matches = cache(partial(self._is_skipped_in_archive, tally)), 0
+        try:
+            for member in archives.members(path, start, tally):
+                inner = list(accumulate((*member.folders, member.name), "{}/{}".format))
+                if self.inside and member.depth == 1 and not any(map(self._is_chosen, inner)):
+                    continue
+                matches += 1
+                folders = [f"{path}/{name}" for name in inner[:-1]]
+                if not (any(map(is_skipped, folders)) or is_skipped.__wrapped__(str(member))):
+                    tally.count_files(1)
+                    yield from self.files_in(member, tally)
+            tally.count_files(-1)  # An archive is a folder.
+        except archives.UnreadableArchive:
+            if self.named and not isinstance(path, Member):
+                raise
+            tally.skipped("damaged archives", str(path))
+        if self.inside and not matches and not isinstance(path, Member):
+            raise UserError(f"Nothing in {path} matches {self.inside}.")
+
+    def _is_chosen(self, name: str) -> bool:
+        return name == self.inside or fnmatch(name, (self.inside or "").replace("**/", "*"))
+
+    def _is_skipped_in_archive(self, listener: Listener, path: str) -> bool:
+        if (name := path.rpartition("/")[2]).startswith(".") or name == "__MACOSX":
+            listener.skipped("hidden files and folders in archives", path)
+            return True
+        return self._is_excluded(path, listener, in_archive=True)
 
     def identity(self) -> object:
-        return [self.named, self.content_hash()]
+        return [self.named, self.content_hash(), *filter(None, [self.inside])]
 
     def content_hash(self) -> str:
+        def statistics() -> Iterator[tuple[str, os.stat_result]]:
+            for path in self.walk(STRICT):
+                activity.total += (stat := os.stat(path)).st_size
+                yield path, stat
+
         def compute() -> str:
             hasher = hashlib.sha256()
             for path in self.walk(STRICT):
-                hasher.update(ascii((content_suffix(Path(path)), sha256(path))).encode())
+                found = content_suffix(Path(path)), sha256(path, activity.advance)
+                hasher.update(ascii(found).encode())
             return hasher.hexdigest()
 
-        return remembered(self.walk(STRICT), "content", compute)
+        with Activity(f"hashing {self.glob_base or ', '.join(self.roots[:1])}") as activity:
+            return remembered(statistics(), "content", compute)
 
     def walk(self, listener: Listener) -> Iterator[str]:
         @cache
@@ -67,8 +119,14 @@ class Files(TextSource):
 
     def _folder(self, path: str, listener: Listener, above: frozenset[str]) -> Iterator[str]:
         above |= {os.path.realpath(path)}
-        for name in sorted(os.listdir(path)):
-            yield from self._entry(os.path.join(path, name), listener, above)
+        with os.scandir(path) as entries:  # which tells a file from a folder with no call for each
+            names = sorted((e.name, e.is_file(follow_symlinks=False)) for e in entries)
+        prefix = os.path.join(path, "")
+        for name, is_file in names:
+            if is_file and not self.exclude and not name.startswith("."):
+                yield prefix + name
+            else:
+                yield from self._entry(prefix + name, listener, above)
 
     def _entry(self, path: str, listener: Listener, above: frozenset[str]) -> Iterator[str]:
         if self._is_excluded(path, listener):
@@ -84,20 +142,20 @@ class Files(TextSource):
         elif not _is_our_output(path, listener):
             yield from self._folder(path, listener, above)
 
-    def _is_excluded(self, path: str, listener: Listener) -> bool:
+    def _is_excluded(self, path: str, listener: Listener, in_archive: bool = False) -> bool:
         """A pattern may be a name, the end of a path, or a whole path."""
         for pattern in self.exclude:
             full, plain = os.path.abspath(path), os.path.normpath(os.path.expanduser(pattern))
             forms = (os.path.abspath(plain), f"*{os.sep}{plain.removeprefix('**' + os.sep)}")
             if full == forms[0] or any(fnmatch(full, form) for form in forms):
-                listener.skipped(exclusion(pattern), path)
+                listener.skipped(exclusion(pattern, in_archive), path)
                 return True
         return False
 
 
-def exclusion(pattern: str) -> str:
+def exclusion(pattern: str, in_archive: bool = False) -> str:
     """The reason under which a pattern's matches are listed."""
-    return f"by --exclude {pattern}"
+    return f"by --exclude {pattern}" + " in archives" * in_archive
 
 
 def _is_our_output(folder: str, listener: Listener) -> bool:
@@ -106,37 +164,3 @@ def _is_our_output(folder: str, listener: Listener) -> bool:
     if is_ours:
         listener.skipped("runs, stores and results", folder)
     return is_ours
-
-
-def _documents(path: Path, named: bool, config: DataConfig, tally: Tally) -> Iterator[Document]:
-    kind, columns = table_format(path), [config.column] if config.column else TEXT_COLUMNS
-    try:
-        if kind and (named or kind != ".json" or _holds_rows(path, columns, config.encoding)):
-            rows = read_rows(path, columns, config.encoding, tally, guessing=not config.column)
-            yield from row_documents(rows, config, tally, str(path))
-            return
-        if kind:
-            reason = "looking for rows in JSON that is no table, and read it as text"
-            tally.skipped(reason, str(path))
-        if (text := read_short_text(path)) is not None:
-            yield Document.of(text, str(path))
-        else:
-            encoding = find_encoding(path, config.encoding, tally)
-            yield Document(str(path), partial(_pieces, path, encoding))
-    except BinaryFile:
-        if named:
-            raise
-        tally.skipped("binary files", str(path))
-
-
-def _pieces(path: Path, encoding: str) -> Iterator[str]:
-    with open_text(path, encoding) as file:
-        yield from iter(lambda: file.read(BLOCK), "")
-
-
-def _holds_rows(path: Path, columns: Sequence[str], encoding: str | None) -> bool:
-    """A folder of source code holds JSON that is no table, such as package.json: that is text."""
-    rows: list[Row] = []
-    with suppress(UserError):
-        rows.extend(islice(read_rows(path, (), encoding, Tally(False)), 2))
-    return len(rows) > 1 or any(row.has(column) for row in rows for column in columns)

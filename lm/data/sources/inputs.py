@@ -2,36 +2,88 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lm.config.schema import DataConfig
+from lm.data.readers import extraction
+from lm.data.readers.templates import check_template
+from lm.data.readers.text import check_encoding
 from lm.data.sources.base import TextSource
 from lm.data.sources.files import Files
 from lm.data.sources.names import resolve
-from lm.data.store.manifest import Store, open_store
+from lm.data.store.manifest import SourceTokens, Store, open_store
 from lm.data.store.summary import Tally
+from lm.runtime.progress import Activity
+
+Item = TextSource | Store | list[Path]
+
+
+@dataclass
+class Source:
+    """What one SOURCE names. It is split, weighted and validated by itself."""
+
+    name: str
+    text: list[TextSource] = field(default_factory=list)
+    stored: list[SourceTokens] = field(default_factory=list)
+    token_files: list[Path] = field(default_factory=list)
+    text_bytes: int = 0
+    is_held_out: bool = False
 
 
 class Inputs:
     def __init__(self, names: Sequence[str], config: DataConfig, tally: Tally, verify: bool = True):
-        found = [source for name in names for source in resolve(name, config.exclude, tally)]
-        self.sources = [open_store(s, verify=verify) if isinstance(s, Path) else s for s in found]
-        self.text = [source for source in self.sources if isinstance(source, TextSource)]
-        self.stores = [source for source in self.sources if isinstance(source, Store)]
-        self.token_files = [path for s in self.sources if isinstance(s, list) for path in s]
-        self.text_bytes = 0
-        tally.summary.files += len(self.token_files)
-        for path in (path for source in self.text for path in source.walk(tally)):
-            tally.summary.files += 1
-            self.text_bytes += os.path.getsize(path)
+        check_encoding(config.encoding)
+        if config.template is not None:
+            check_template(config.template, "--template")
+        if config.extract:
+            extraction.check_installed()
+        self._by_name: list[list[Item]] = []
+        self.sources: list[Source] = []
+        for name in names:
+            found = resolve(name, config.exclude, tally)
+            items = [open_store(s, verify=verify) if isinstance(s, Path) else s for s in found]
+            self._by_name.append(items)
+            self.sources.append(_take_stock(name, items, tally))
+        self.items = [item for items in self._by_name for item in items]
+        self.text = [text for source in self.sources for text in source.text]
+        self.stores = [item for item in self.items if isinstance(item, Store)]
+        self.token_files = [path for source in self.sources for path in source.token_files]
+        self.text_bytes = sum(source.text_bytes for source in self.sources)
+        self.is_one_store = len(self.items) == len(self.stores) == 1
+        if config.recipe == 1:
+            stored = [part for source in self.sources for part in source.stored]
+            joined = Source(", ".join(names), self.text, stored, self.token_files, self.text_bytes)
+            self.sources = [joined] if names else []
+        elif self.is_one_store and len(parts := self.sources[0].stored) > 1:
+            self.sources = [Source(p.name, stored=[p], is_held_out=p.is_held_out) for p in parts]
 
-    def identity(self) -> list[object]:
-        def of(source: TextSource | Store | list[Path]) -> object:
-            if isinstance(source, Store):
-                return [source.fingerprint, len(source.train), str(source.folder), source.key]
-            if isinstance(source, list):  # These stay where they are, so their place counts too.
-                places = [str(path.absolute()) for path in source]
+    def identity(self, recipe: int) -> list[object]:
+        def of(item: Item) -> object:
+            if isinstance(item, Store):
+                return [item.fingerprint, len(item.train), str(item.folder), item.key]
+            if isinstance(item, list):  # These stay where they are, so their place counts too.
+                places = [str(path.absolute()) for path in item]
                 return [places, Files(places, named=True).content_hash()]
-            return source.identity()
+            return item.identity()
 
-        return [of(source) for source in self.sources]
+        if recipe == 1:
+            return [of(item) for item in self.items]
+        return [[of(item) for item in items] for items in self._by_name]
+
+
+def _take_stock(name: str, items: Sequence[Item], tally: Tally) -> Source:
+    source = Source(name)
+    for item in items:
+        if isinstance(item, Store):
+            source.stored += item.by_source()
+        elif isinstance(item, list):
+            source.token_files += item
+            tally.summary.files += len(item)
+        else:
+            source.text.append(item)
+            with Activity(f"listing {name}"):
+                for path in item.walk(tally):
+                    tally.summary.files += 1
+                    source.text_bytes += os.path.getsize(path)
+    return source

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from lm.data.readers.archives import is_archive
+from lm.data.readers.compression import read_start
 from lm.data.readers.rows import Listener
+from lm.data.readers.text import SAMPLE
 from lm.data.sources import token_files
 from lm.data.sources.base import TextSource
 from lm.data.sources.builtin import PythonManual, python_modules
@@ -17,11 +20,12 @@ from lm.data.store.manifest import is_store
 from lm.errors import UserError
 from lm.files import full_path
 from lm.network.downloads import download
+from lm.runtime.progress import Activity
 
-Source = TextSource | list[Path] | Path  # text, files of tokens, or a store's folder
+Found = TextSource | list[Path] | Path  # text, files of tokens, or a store's folder
 
 
-def resolve(source: str, exclude: Sequence[str], listener: Listener) -> list[Source]:
+def resolve(source: str, exclude: Sequence[str], listener: Listener) -> list[Found]:
     if source == "builtin:python":
         return [PythonManual(), Files(python_modules(), exclude)]
     if source.startswith("hf:"):
@@ -37,8 +41,8 @@ def resolve(source: str, exclude: Sequence[str], listener: Listener) -> list[Sou
     return _local(os.path.expanduser(source), exclude, listener)
 
 
-def _local(path: str, exclude: Sequence[str], listener: Listener) -> list[Source]:
-    def tokens_among(files: Files) -> list[Source]:
+def _local(path: str, exclude: Sequence[str], listener: Listener) -> list[Found]:
+    def tokens_among(files: Files) -> list[Found]:
         paths = [Path(found) for found in files.walk(listener)]
         return [paths if files.named else token_files.without_tests(paths, listener)]
 
@@ -52,8 +56,14 @@ def _local(path: str, exclude: Sequence[str], listener: Listener) -> list[Source
         files = Files([path], exclude, named=True)
     elif os.path.exists(path):
         raise UserError(f"{path} is a pipe or a device. lm reads more than once, so save it first.")
+    elif archive := next((above for above in Path(path).parents if above.is_file()), None):
+        if not is_archive(archive, read_start(archive, SAMPLE)):
+            raise UserError(f"No file or folder matches {path}, since {archive} is no archive.")
+        inside = Path(path).relative_to(archive).as_posix()
+        return [Files([str(archive)], exclude, named=True, inside=inside)]
     else:
-        matches = sorted(glob.glob(path, recursive=True))
+        with Activity(f"listing {path}"):
+            matches = sorted(glob.glob(path, recursive=True))
         if "**" in path:  # It matches folders and what they hold, which would be twice.
             matches = [match for match in matches if not os.path.isdir(match)]
         if not matches:

@@ -24,6 +24,12 @@ def is_validation(path: Path) -> bool:
     return _is_named(path, "val|valid|validation")
 
 
+def holds_characters(path: Path) -> bool:
+    """nanoGPT saves a table beside its character ids. It is a pickle, so it is only looked at."""
+    table = path.with_name("meta.pkl")
+    return table.is_file() and b"stoi" in table.read_bytes()[:1_000_000]
+
+
 def without_tests(paths: list[Path], listener: Listener) -> list[Path]:
     for path in paths:
         if _is_named(path, "test"):

@@ -14,19 +14,25 @@ from lm.files import cache_folder, digest, write_text
 _SETTLED_NANOSECONDS = 3 * 10**9
 
 
-def sha256(path: str | Path) -> str:
+def sha256(path: str | Path, advance: Callable[[int], None] = lambda _: None) -> str:
+    """`advance` hears of the bytes read. `hashlib.file_digest` is slow to start on each file."""
+    hasher = hashlib.sha256()
     try:
         with open(path, "rb", buffering=0) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            while block := file.read(1 << 16):
+                hasher.update(block)
+                advance(len(block))
+        return hasher.hexdigest()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def remembered(paths: Iterable[str | Path], purpose: str, compute: Callable[[], str]) -> str:
+def remembered(
+    files: Iterable[tuple[str | Path, os.stat_result]], purpose: str, compute: Callable[[], str]
+) -> str:
     """`compute()`, or what it gave before if these very files are untouched since."""
     signature, newest = hashlib.sha256(purpose.encode()), 0
-    for path in paths:
-        stat = os.stat(path)
+    for path, stat in files:
         # Tools can restore a modification time, but not a change time.
         identity = (os.fspath(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         signature.update(ascii(identity).encode())

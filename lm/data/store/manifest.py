@@ -1,10 +1,11 @@
 """A token store: shards of ids, their tokenizer, and a manifest that is written last."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
@@ -14,12 +15,14 @@ from lm.data.store.tokens import Span, Tokens, fingerprint
 from lm.errors import UserError, log, some
 from lm.files import digest, write_json
 from lm.records import NewerFormat, Record, read_record
+from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.bpe import load_tokenizer
 
 FORMAT_VERSION = 1
 MANIFEST = "lm-store.json"
 WORK_FILE = "lm-unfinished.sqlite"
+SOURCES_SHOWN = 20
 ALWAYS_VERIFIED_BYTES = 256 << 20  # A larger store is hashed again only where its files changed.
 
 
@@ -40,11 +43,30 @@ class _Span(Record):
     tokens: NonNegativeInt
 
 
+class SourceCounts(Record):
+    name: str
+    train_tokens: NonNegativeInt
+    validation_tokens: NonNegativeInt
+    is_held_out: bool = False  # It was given with --val.
+
+
+class SourceTokens(NamedTuple):
+    name: str
+    train: Tokens
+    validation: Tokens
+    is_held_out: bool = False
+
+    def counts(self) -> SourceCounts:
+        sizes = {"train_tokens": len(self.train), "validation_tokens": len(self.validation)}
+        return SourceCounts(name=self.name, is_held_out=self.is_held_out, **sizes)
+
+
 class _Manifest(Record):
     key: str
     fingerprint: str
     tokenizer: str
     sources: tuple[str, ...] = ()
+    by_source: tuple[SourceCounts, ...] = ()
     summary: Summary
     files: dict[str, _File]
     train: list[_Span]
@@ -57,6 +79,9 @@ class _Manifest(Record):
                 end = span.offset + span.tokens * int(span.dtype[-1])
                 if span.tokens and end > getattr(self.files.get(span.file), "bytes", 0):
                     raise ValueError(f"{key}.{n} lies beyond what files has of {span.file}")
+            counted = sum(getattr(source, f"{key}_tokens") for source in self.by_source)
+            if self.by_source and counted != sum(span.tokens for span in spans):
+                raise ValueError(f"by_source does not add up to the tokens in {key}")
         return self
 
 
@@ -70,7 +95,29 @@ class Store:
     fingerprint: str
     summary: Summary
     sources: Sequence[str] = ()  # as they were named when it was made
+    counts: Sequence[SourceCounts] = ()  # Each split holds its sources one after another.
     is_truncated: bool = False
+
+    def by_source(self) -> list[SourceTokens]:
+        """A store of the first recipe is one source, whatever it was made from."""
+        if not self.counts:
+            return [SourceTokens(", ".join(self.sources), self.train, self.validation)]
+        sources, train, held, size = [], 0, 0, self.train.vocab_size
+        for name, source in zip(_distinct([c.name for c in self.counts]), self.counts, strict=True):
+            spans = (
+                self.train.between(train, train := train + source.train_tokens),
+                self.validation.between(held, held := held + source.validation_tokens),
+            )
+            sides = Tokens(spans[0], size), Tokens(spans[1], size)
+            sources.append(SourceTokens(name, *sides, source.is_held_out))
+        return sources
+
+    def renamed(self, names: Sequence[str]) -> "Store":
+        """With other names for its sources, if there is one for each."""
+        if len(names) != len(self.counts):
+            return self
+        pairs = zip(self.counts, names, strict=True)
+        return replace(self, counts=[c.model_copy(update={"name": name}) for c, name in pairs])
 
     def up_to(self, count: int | None) -> "Store":
         """With no more training tokens than that. None is read, so their fingerprint is derived."""
@@ -99,7 +146,26 @@ class Store:
             f"training and {len(self.validation):,} for validation; a vocabulary of "
             f"{self.tokenizer.vocab_size:,}."
         )
-        return [headline, *summary.notes(), f"Its tokens are in {self.folder}."]
+        sources = self.by_source()
+        each = [
+            f"  {name}: {len(train):,} for training and {len(validation):,} for validation"
+            for name, train, validation, _ in sources[:SOURCES_SHOWN]
+        ]
+        each += [f"  and {len(sources) - SOURCES_SHOWN:,} more"] * (len(sources) > SOURCES_SHOWN)
+        lines = [headline, *each * (len(sources) > 1), *summary.notes()]
+        if empty := [s.name for s in sources if not (s.train or s.validation)]:
+            lines.append(f"Warning: no tokens came from {', '.join(empty):.300}.")
+        return [*lines, f"Its tokens are in {self.folder}."]
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    """They name curves in the metrics."""
+    seen: Counter[str] = Counter()
+    distinct = []
+    for name in names:
+        seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return distinct
 
 
 def is_store(folder: Path) -> bool:
@@ -118,18 +184,21 @@ def write_store(store: Store) -> None:
         ]
 
     def described(path: Path) -> dict[str, Any]:
-        stat = path.stat()
-        return {"bytes": stat.st_size, "modified": stat.st_mtime_ns, "sha256": sha256(path)}
+        stat, checksum = path.stat(), sha256(path, activity.advance)
+        return {"bytes": stat.st_size, "modified": stat.st_mtime_ns, "sha256": checksum}
 
     paths = sorted({span.path for span in (*store.train.spans, *store.validation.spans)})
+    with Activity("writing checksums", sum(path.stat().st_size for path in paths)) as activity:
+        files = {name(path): described(path) for path in paths}
     manifest = {
         "format_version": FORMAT_VERSION,
         "key": store.key,
         "fingerprint": store.fingerprint,
         "tokenizer": store.tokenizer.fingerprint,
         "sources": list(store.sources),
+        "by_source": [source.model_dump() for source in store.counts],
         "summary": store.summary.model_dump(),
-        "files": {name(path): described(path) for path in paths},
+        "files": files,
         "train": entries(store.train),
         "validation": entries(store.validation),
     }
@@ -160,13 +229,13 @@ def open_store(folder: Path, *, under_lock: bool = False, verify: bool = True) -
     except UserError as error:
         raise DamagedStore(f"The token store {folder} is damaged: {error} {again}") from None
     splits = tokens(found.train), tokens(found.validation)
-    return Store(
-        folder, found.key, tokenizer, *splits, found.fingerprint, found.summary, found.sources
-    )
+    store = Store(folder, found.key, tokenizer, *splits, found.fingerprint, found.summary)
+    return replace(store, sources=found.sources, counts=found.by_source)
 
 
 def _verify(folder: Path, files: dict[str, _File]) -> None:
     is_small = sum(file.bytes for file in files.values()) <= ALWAYS_VERIFIED_BYTES
+    doubtful = []
     for name, file in files.items():
         path = folder / name
         if not path.is_file():
@@ -175,13 +244,11 @@ def _verify(folder: Path, files: dict[str, _File]) -> None:
         if stat.st_size != file.bytes:
             raise UserError(f"{path} has {stat.st_size:,} bytes, not {file.bytes:,}.")
         if is_small or stat.st_mtime_ns != file.modified:
-            found = (
-                sha256(path) if is_small else remembered([path], "sha256", partial(_rehash, path))
-            )
+            doubtful.append((path, stat, file))
+    why = "" if is_small else ", which was copied or touched"
+    with Activity(f"checking {folder}{why}", sum(file.bytes for *_, file in doubtful)) as activity:
+        for path, stat, file in doubtful:
+            rehash = partial(sha256, path, activity.advance)
+            found = rehash() if is_small else remembered([(path, stat)], "sha256", rehash)
             if found != file.sha256:
                 raise UserError(f"{path} does not match its checksum.")
-
-
-def _rehash(path: Path) -> str:
-    log.info("Checking %s, which has been copied or touched since the store was made.", path)
-    return sha256(path)

@@ -9,6 +9,11 @@ ENOUGH_DOCUMENTS = 200
 HELD_OUT = 0.01  # of the documents, by their `draw`
 
 
+class Split(NamedTuple):
+    train: list[Span]
+    validation: list[Span]
+
+
 class Placed(NamedTuple):
     """Where a document was written."""
 
@@ -22,14 +27,25 @@ def draw(digest: bytes) -> float:
     return int.from_bytes(digest[:6]) / 2**48
 
 
-def last_tenth(tokens: Tokens) -> tuple[list[Span], list[Span]]:
+def last_tenth(tokens: Tokens) -> Split:
     cut = len(tokens) * 9 // 10
-    return tokens.between(0, cut), tokens.between(cut, len(tokens))
+    return Split(tokens.between(0, cut), tokens.between(cut, len(tokens)))
 
 
-def redivide(
-    train: Tokens, held: Tokens, placed: Sequence[Placed]
-) -> tuple[list[Span], list[Span]]:
+def top_up(train: Tokens, held: Tokens, longest: tuple[int, int]) -> Split:
+    """Beside one long text, 1% of the documents is next to nothing, so its end is held out too.
+
+    `longest` has the start and the end of the longest document in `train`.
+    """
+    total, (start, end) = len(train) + len(held), longest
+    if len(held) > HELD_OUT / 4 * total or end - start < HELD_OUT * 2 * total:
+        return Split(train.spans, held.spans)
+    cut = end - min(int(HELD_OUT * total), (end - start) // 2)
+    kept = train.between(0, cut) + train.between(end, len(train))
+    return Split(kept, held.spans + train.between(cut, end))
+
+
+def redivide(train: Tokens, held: Tokens, placed: Sequence[Placed]) -> Split:
     """Divides a corpus that has too few documents to go by hash, or where the hash chose none.
 
     That is known only once all is written, so the spans are rearranged and the files stay.
@@ -45,7 +61,7 @@ def redivide(
         in_order = _joined([span for spans in documents for span in spans])
         return last_tenth(Tokens(in_order, train.vocab_size))
     lowest = documents.pop(placed.index(min(placed)))
-    return _joined([span for spans in documents for span in spans]), lowest
+    return Split(_joined([span for spans in documents for span in spans]), lowest)
 
 
 def _joined(spans: Sequence[Span]) -> list[Span]:

@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Int
 
 from lm.errors import UserError
+from lm.runtime.progress import Activity
 
 _BLOCK_TOKENS = 1 << 20
 _OPEN_FILES = 200  # macOS allows 256.
@@ -97,9 +98,10 @@ class Tokens:
 def fingerprint(*parts: Tokens) -> str:
     """The SHA-256 of the ids as little-endian uint32, so no file layout or id width changes it."""
     hasher = hashlib.sha256()
-    for tokens in parts:
-        for ids in tokens.blocks():
+    with Activity("checking the tokens", sum(map(len, parts))) as activity:
+        for ids in (ids for tokens in parts for ids in tokens.blocks()):
             hasher.update(ids.astype("<u4").data)
+            activity.advance(len(ids))
     return hasher.hexdigest()
 
 

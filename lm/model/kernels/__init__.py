@@ -11,7 +11,8 @@ from lm.model.attention import Attend, attend
 from lm.model.kernels import cudnn, splash
 from lm.runtime.devices import Device
 
-# A fused kernel's module has `attend`, and `needs`, which says when it can be used.
+# A fused kernel's module has `attend`; `needs`, which says when it can be used; and `SEGMENTS`,
+# which tells the plan how it keeps documents apart.
 FUSED = {"cudnn": cudnn, "splash": splash}
 BY_PLATFORM = {"gpu": "cudnn", "tpu": "splash"}
 
@@ -33,7 +34,8 @@ def choose_kernel(config: Config, device: Device, dtype: jnp.dtype) -> tuple[str
     needs["model.similarity to be scaled_dot"] = config.model.similarity == "scaled_dot"
     unmet = next((need for need, met in needs.items() if not met), None)
     if unmet is None:
-        return name, "the shapes and types allow it"
+        how = f"; {FUSED[name].SEGMENTS}" * config.train.isolate_documents
+        return name, f"the shapes and types allow it{how}"
     if wanted != "auto":
         raise UserError(f"train.attention is {name}, which needs {unmet}. Set it to auto.")
     return "plain", f"{name} needs {unmet}"

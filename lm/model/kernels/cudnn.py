@@ -11,6 +11,8 @@ from lm.model.masks import Mask
 from lm.model.similarity import Similarity, scaled_dot
 from lm.runtime.devices import Device, nvidia_generation
 
+SEGMENTS = "it takes no segment ids, so a mask of all pairs of tokens keeps documents apart"
+
 
 def attend(
     q: Heads, k: KVHeads, v: KVHeads, mask: Mask, dropout: Dropout, similarity: Similarity

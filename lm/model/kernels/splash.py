@@ -15,6 +15,7 @@ from lm.model.similarity import Similarity, scaled_dot
 from lm.runtime.devices import Device
 
 BLOCK = 128
+SEGMENTS = "segment ids keep documents apart"
 
 
 def attend(

@@ -15,7 +15,7 @@ from lm.model.stacking import stack_layers
 from lm.objectives import OBJECTIVES
 from lm.runtime import hosts
 from lm.runtime.devices import true_precision
-from lm.runtime.progress import ProgressBar
+from lm.runtime.progress import Activity
 from lm.training.parallel.base import Parallel, ParallelStep
 from lm.training.parallel.layout import Layout, fits, smaller_layout
 from lm.training.parallel.mesh import Meshed
@@ -88,8 +88,7 @@ def compile_to_fit(step: ParallelStep, state: TrainState) -> ParallelStep:
         nonlocal step
         if layout != planned:
             step = ParallelStep(step.function, build_parallel(config, layout))
-        with ProgressBar() as bar:
-            bar.update(0, "compiling")
+        with Activity("compiling"):
             counted, _ = compile_step(_lower(step, state))  # The first call finds it compiled.
         kilobytes = hosts.gather(-1 if counted is None else counted >> 10)
         return int(kilobytes.max()) << 10 if kilobytes.min() >= 0 else None

@@ -5,8 +5,7 @@ import signal
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-
-import numpy as np
+from functools import partial
 
 from lm.data.batches import Batch, Batches, prefetch
 from lm.errors import UserError, log
@@ -19,6 +18,7 @@ from lm.training.compilation.lowering import compile_to_fit
 from lm.training.control.early_stopping import EarlyStopping
 from lm.training.control.flags import Control
 from lm.training.control.saver import Saver, diverged
+from lm.training.control.validation import Validation
 from lm.training.logs.monitor import Callback, Monitor
 from lm.training.parallel.base import Parallel, ParallelStep, StepFunction
 from lm.training.parallel.layout import Layout
@@ -36,14 +36,13 @@ class Trainer:
         parallel: Parallel,
         start: StartingPoint,
         training: Batches,
-        validation: Batches,
+        validation: Validation,
         *,
-        held_out: int,  # the tokens that a whole validation scores
         last_step: int,
         record_start: Callable[[int, Layout], None],
     ):
         self.run, self.parallel, self.config = run, parallel, parallel.config
-        self._training, self._validation, self.held_out = training, validation, held_out
+        self._training, self.validation = training, validation
         self._record_start, self._first_step = record_start, start.first_step
         self.step, self.state = start.step, parallel.state_of(start.groups)
         start.groups.clear()  # Only the state may keep them, since each step replaces it.
@@ -154,21 +153,8 @@ class Trainer:
             raise
 
     def validate(self, max_tokens: int) -> dict[str, float]:
-        parameters, totals = self.state.parameters | self.state.frozen, np.zeros(3)
-        examples = math.ceil(max_tokens / self.config.sequence_length)
-        batches = self._validation.in_order(examples, self.parallel.rows)
-        while True:
-            with hosts.together():  # Its tokens may have vanished from one host's disk.
-                batch = next(batches, None)
-            if batch is None:
-                break
-            totals += [float(x) for x in self._eval_step(parameters, self.parallel.split(batch))]
-        loss, tokens, text_bytes = totals.tolist()
-        return {
-            "val_loss": loss / (tokens or math.nan),
-            "val_bits_per_byte": loss / (text_bytes or math.nan) / math.log(2),
-            "val_tokens": int(tokens),
-        }
+        evaluate = partial(self._eval_step, self.state.parameters | self.state.frozen)
+        return self.validation.run(self.parallel, evaluate, max_tokens)
 
     def _begin(self) -> None:
         if self._saved_step != self.step:  # A branch's parent may prune the step that it left.
@@ -215,7 +201,7 @@ class Trainer:
     def _validate_at_the_end(self) -> None:
         if self.early_stopping.stopped:
             return
-        wanted = min(self.config.train.final_eval_tokens, self.held_out)
+        wanted = min(self.config.train.final_eval_tokens, self.validation.tokens)
         row = self.monitor.metrics.last
         done = (
             row.get("step") == self.step

@@ -45,6 +45,10 @@ def memory_needed(config: Config, layout: "Layout") -> int:
         is_kept = not (layout.scan or layout.remat)
         weights += matrices / layout.tensor * (0.75 * is_kept + 0.25 / model.layers)
     kept, working = (tokens * count for count in _activations_per_token(config, layout))
+    if (
+        config.train.isolate_documents and layout.attention != "splash"
+    ):  # One mask serves all layers.
+        kept += tokens * config.sequence_length * (size if layout.attention == "cudnn" else 1)
     common, embedding = gradient_sum + weights + kept, 4 * layout.padded_ids * model.width
 
     # The logits and their gradient; the cast embedding, its gradient, and a mesh's copy.

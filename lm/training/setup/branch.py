@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from lm.config.presets import load_config, own_settings, presets, request_for
 from lm.config.schema import Config, DataConfig, Request
+from lm.data.mixture import count_draws, quotas
 from lm.data.store.manifest import Store
 from lm.errors import UserError, log
 from lm.files import full_path
@@ -18,7 +19,7 @@ from lm.training.setup import resume
 
 # The weights and the optimizer's state make sense only with these.
 _INHERITED = ("model.", "data.tokenizer", "optimizer.name", "train.objective", "train.init")
-_READING = ("max_tokens", "column", "encoding", "split_on", "exclude", "skip_broken")
+_READING = DataConfig.model_fields.keys() - {"sources", "tokenizer", "val"}
 
 
 class Fork(NamedTuple):
@@ -79,7 +80,8 @@ def settings(
     preset = began.preset if began else named
     defaults = (load_config(preset) if preset and preset in presets() else Config()).flat()
     anew = {key: value for key, value in defaults.items() if key.startswith(resume.OF_THE_COMMAND)}
-    if stored.changed(anew | values).data.sources != stored.data.sources:
+    sources = {key: value for key, value in values.items() if key == "data.sources"}
+    if stored.changed(sources).data.sources != stored.data.sources:
         anew |= {f"data.{key}": getattr(DataConfig(), key) for key in _READING}
     return stored.changed(anew | values), Request(preset, tuple(sorted(values)))
 
@@ -142,9 +144,13 @@ def parent_record(fork: Fork, config: Config, request: Request, store: Store) ->
     if not is_same_data and not any(key.startswith("data.") for key in request.keys):
         raise other_text(fork, f"{', '.join(before.data.sources)} has changed.")
     examples = record.examples_by(fork.step, before.train.batch_size)
-    if not is_same_data or config.sequence_length != before.sequence_length:
+    by_source, weights = record.parent.by_source if record.parent else (), before.data.weights
+    is_same_data &= config.sequence_length == before.sequence_length
+    if not is_same_data or len(config.data.weights) != len(weights):
         log.info("Note: the examples are not the parent's, so the branch starts at their first.")
-        examples = 0
+        examples, by_source = 0, ()
+    elif config.data.weights != weights:  # Each source goes on from where the parent left it.
+        examples, by_source = 0, tuple(count_draws(quotas(weights), examples, by_source))
     rows = [row for row in read_metrics(fork.run.metrics) if row["step"] <= fork.step]
     compiling = [start["step"] + 1 for start in record.starts]
     speeds = [None if r["step"] in compiling else r.get("tokens_per_second") for r in rows]
@@ -154,6 +160,7 @@ def parent_record(fork: Fork, config: Config, request: Request, store: Store) ->
         path=str(fork.run.path),
         step=fork.step,
         examples=examples,
+        by_source=by_source,
         tokens=record.tokens_by(fork.step, before.tokens_per_step),
         seconds=seconds + (record.parent.seconds if record.parent else 0),
     )

@@ -6,6 +6,7 @@ from itertools import chain
 from lm.config.schema import Config, ModelConfig
 from lm.data.store.manifest import Store
 from lm.errors import UserError
+from lm.runtime.progress import Activity
 
 
 def adopt_shape(
@@ -36,13 +37,15 @@ def check_ids(config: Config, store: Store) -> None:
     rows = config.model.vocab_size or 0
     if rows >= store.tokenizer.vocab_size:
         return
-    for block in chain(store.train.blocks(), store.validation.blocks()):
-        if (largest := int(block.max())) >= rows:
-            raise UserError(
-                f"The corpus holds {store.tokenizer.decode([largest])!r}, id {largest}, but "
-                f"{config.train.init} has only {rows} embeddings. Take it out of the text, or add "
-                "its row with Transformers' resize_token_embeddings."
-            )
+    with Activity("checking the ids against the model's embeddings"):
+        largest = (int(ids.max()) for ids in chain(store.train.blocks(), store.validation.blocks()))
+        beyond = next((i for i in largest if i >= rows), None)
+    if beyond is not None:
+        raise UserError(
+            f"The corpus holds {store.tokenizer.decode([beyond])!r}, id {beyond}, but "
+            f"{config.train.init} has only {rows} embeddings. Take it out of the text, or add "
+            "its row with Transformers' resize_token_embeddings."
+        )
 
 
 def keep_length(config: Config, stored: Config, preset_context: int) -> Config:

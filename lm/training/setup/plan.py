@@ -9,7 +9,8 @@ from typing import Any
 from rich.filesize import decimal
 
 from lm.config.schema import Config
-from lm.data.estimate import CorpusSize
+from lm.data.estimate import CorpusSize, SourceSize
+from lm.data.store.manifest import SOURCES_SHOWN
 from lm.errors import UserError, some
 from lm.model.parameters import count_parameters
 from lm.runtime.devices import peak_flops
@@ -62,16 +63,16 @@ def describe_plan(
         checkpoints_at_once(config, first_step),
     )
     tokens, flops = numbers["tokens"], numbers["flops"]
-    epochs = tokens / corpus.train_tokens if corpus.train_tokens else None
-    passes = "epochs unknown until it is read"
-    if epochs:
-        passes = f"{corpus.qualifier}{epochs:,.2f} epochs"
+    passes = _passes(corpus.total, tokens)
+    if len(config.data.weights) > 1:
+        passes = f"from {len(corpus.sources)} sources"
     to_store = f", and about {decimal(size)} for tokens" if (size := corpus.bytes_to_store) else ""
     lines = [
         f"Model: {count_parameters(model):,} parameters; {some(model.layers, 'layer')}, "
         f"width {model.width}, context {model.context}.",
         f"Plan: {some(steps, 'step')} of {train.batch_size} x {config.sequence_length} "
         f"tokens; {tokens:,} in all, {passes}; {flops:.2e} FLOPs.",
+        *_sources(config, corpus, tokens),
         f"Devices: {len(layout.devices)} x {layout.devices[0].device_kind} in {layout.dtype}, "
         f"on {some(layout.hosts, 'host')}; {_arrangement(config, layout)}.",
         f"Step: {layout.microbatches} x {layout.microbatch_size} sequences a device "
@@ -89,7 +90,7 @@ def describe_plan(
     ]
     if train.patience:
         wait = train.patience * train.eval_every
-        lines.insert(2, f"It stops early once {wait:,} steps bring no better validation loss.")
+        lines.insert(-1, f"It stops early once {wait:,} steps bring no better validation loss.")
     if (warmup := config.optimizer.warmup_steps) >= train.steps:
         lines.append(
             f"Warning: the rate will only rise, since optimizer.warmup_steps is {warmup:,}. Try "
@@ -108,13 +109,63 @@ def describe_plan(
             "Warning: this device does not report its memory, so micro-batches are small. Give "
             "its size, as in train.memory_gb=24."
         )
-    if epochs and epochs > MEMORISING_EPOCHS and not train.patience and corpus.is_whole:
-        enough = first_step + max(1, int(steps * MEMORISING_EPOCHS / epochs))
-        lines.append(
-            f"Warning: in {epochs:,.2f} epochs the model will start to memorise this text. "
-            f"Add more, or set train.steps={enough}."
-        )
-    return lines
+    return lines + _repetition_warnings(config, corpus, tokens, first_step)
+
+
+def source_figures(config: Config, corpus: CorpusSize, tokens: int) -> list[dict[str, Any]]:
+    """Each source's share of a run's `tokens`, and how many times that goes through it."""
+    sizes = [source.train_tokens for source in corpus.sources]
+    weights = config.data.weights or ([] if None in sizes else [size or 0 for size in sizes])
+    shares = [weights[n] / (sum(weights) or 1) if weights else None for n in range(len(sizes))]
+    return [
+        {
+            "name": source.name,
+            "train_tokens": size,
+            "share": share,
+            "epochs": None if share is None or not size else share * tokens / size,
+        }
+        for source, size, share in zip(corpus.sources, sizes, shares, strict=True)
+    ]
+
+
+def _passes(source: SourceSize, tokens: float) -> str:
+    if source.train_tokens is None:
+        return "epochs unknown until it is read"
+    if not source.train_tokens:
+        return "but it has no tokens"
+    return f"{source.qualifier}{tokens / source.train_tokens:,.2f} epochs"
+
+
+def _sources(config: Config, corpus: CorpusSize, tokens: int) -> list[str]:
+    if not (config.data.weights or len(corpus.sources) <= SOURCES_SHOWN) or not corpus.sources[1:]:
+        return []
+    return [
+        f"  {source.name}: {share:.1%} of the tokens, {_passes(source, share * tokens)}"
+        for source, each in zip(corpus.sources, source_figures(config, corpus, tokens), strict=True)
+        if (share := each["share"]) is not None
+    ]
+
+
+def _repetition_warnings(
+    config: Config, corpus: CorpusSize, tokens: int, first_step: int
+) -> list[str]:
+    if len(config.data.weights) > 1:
+        each = zip(corpus.sources, source_figures(config, corpus, tokens), strict=True)
+        return [
+            f"Warning: in {epochs:,.2f} epochs the model will start to memorise {source.name}. "
+            "Lower its weight, or add text to it."
+            for source, figures in each
+            if source.is_whole and (epochs := figures["epochs"] or 0) > MEMORISING_EPOCHS
+        ]
+    total = corpus.total
+    epochs = tokens / total.train_tokens if total.train_tokens else 0
+    if epochs <= MEMORISING_EPOCHS or config.train.patience or not total.is_whole:
+        return []
+    enough = max(1, int((config.train.steps - first_step) * MEMORISING_EPOCHS / epochs))
+    return [
+        f"Warning: in {epochs:,.2f} epochs the model will start to memorise this text. "
+        f"Add more, or set train.steps={first_step + enough}."
+    ]
 
 
 def describe_memory(config: Config, layout: Layout) -> str:

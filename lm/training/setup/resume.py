@@ -18,7 +18,7 @@ from lm.training.optimizer import build_schedule
 from lm.training.parallel.layout import Layout
 
 _FIXED = (
-    *("model.", "optimizer.", "data.tokenizer"),
+    *("model.", "optimizer.", "data.tokenizer", "data.weights", "train.isolate_documents"),
     *("train.seed", "train.batch_size", "train.sequence_length", "train.z_loss", "train.objective"),
 )
 # These belong to the machine or to whoever is watching, so each command decides them anew.
@@ -36,6 +36,10 @@ def corpus_record(store: Store) -> Corpus:
         "validation_tokens": len(store.validation),
         "store": str(store.folder),
         "sources": list(store.sources),
+        "by_source": [
+            {"name": name, "train_tokens": len(train), "validation_tokens": len(validation)}
+            for name, train, validation, _ in store.by_source()
+        ],
     }
 
 
@@ -61,6 +65,8 @@ def settings_to_resume(
     stored: Config, began: Request | None, asked: Config, request: Request
 ) -> Config:
     """The run's own, with what the command itself sets. A preset's later changes stay out."""
+    if "data.recipe" not in request.keys and not (asked.data.weights or asked.data.extract):
+        asked = asked.changed({"data.recipe": stored.data.recipe})
     old, new, changed = stored.flat(), asked.flat(), _changed_keys(stored, asked)
     is_same_run = not any(key.startswith(_FIXED) for key in changed)
     keys = {*request.keys, *(key for key in new if key.startswith(OF_THE_COMMAND))}
@@ -141,7 +147,24 @@ def rate_warnings(before: Config, now: Config, step: int) -> list[str]:
     ]
 
 
-def check_corpus(folder: Path, before: Corpus, store: Store) -> None:
+def with_known_names(store: Store, before: Corpus) -> Store:
+    """A source's curve goes on under its first name, though its folder has moved."""
+    return store.renamed([source["name"] for source in before.get("by_source", [])])
+
+
+def stored_corpus(before: Corpus) -> Store | None:
+    """A run's tokens, if they are still where they were."""
+    with suppress(UserError):
+        store = open_store(Path(before.get("store", ""))).up_to(before.get("train_tokens"))
+        if store.is_known_as(before.get("fingerprint")):
+            return with_known_names(store, before)
+    return None
+
+
+def check_corpus(folder: Path, before: Corpus, store: Store, is_weighted: bool = False) -> None:
+    was, now = (c.get("by_source", []) for c in (before, corpus_record(store)))
+    if is_weighted and [s["train_tokens"] for s in was] != [s["train_tokens"] for s in now]:
+        raise corpus_refusal(folder, before, "its sources have changed in number, order or size")
     sizes = [before.get("train_tokens"), before.get("validation_tokens")]
     if sizes != [len(store.train), len(store.validation)] or not store.is_known_as(
         before.get("fingerprint")
@@ -157,15 +180,12 @@ def check_corpus(folder: Path, before: Corpus, store: Store) -> None:
 
 def corpus_refusal(folder: Path, before: Corpus, difference: str) -> UserError:
     """One edited note must not strand a run, whose tokens are most likely still in the cache."""
-    error, old = refusal(folder, difference), Path(before.get("store", folder))
-    with suppress(UserError):
-        store = open_store(old).up_to(before.get("train_tokens"))
-        if store.fingerprint == before.get("fingerprint"):
-            budget = f" --max-tokens {len(store.train)}" * store.is_truncated
-            return UserError(
-                f"{error} To go on with the old text, give --data {shlex.quote(str(old))}{budget}."
-            )
-    return error
+    error = refusal(folder, difference)
+    if (store := stored_corpus(before)) is None:
+        return error
+    budget = f" --max-tokens {len(store.train)}" * store.is_truncated
+    old = shlex.quote(str(store.folder))
+    return UserError(f"{error} To go on with the old text, give --data {old}{budget}.")
 
 
 def refusal(folder: Path, difference: str) -> UserError:

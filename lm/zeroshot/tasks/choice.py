@@ -96,11 +96,15 @@ class ArcEasy(MultipleChoice):
     template = Piqa.template
 
     def parse(self, row: Row) -> Choices:
-        options, labels = row.texts("choices.text"), row.texts("choices.label")
+        # Its authors keep the choices inside the question.
+        stem, choices = ("question.stem", "question.choices")
+        if not row.has(stem):
+            stem, choices = "question", "choices"
+        options, labels = row.texts(f"{choices}.text"), row.texts(f"{choices}.label")
         key = row.text("answerKey").strip()
         if len(labels) != len(options) or key not in labels:
             raise row.error(f"answerKey {key!r:.40} labels none of the {len(options)} choices")
-        prompt = self.template.format(text=row.text("question"))
+        prompt = self.template.format(text=row.text(stem))
         return after_prompt(prompt, options, labels.index(key))
 
 

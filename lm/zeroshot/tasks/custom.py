@@ -1,6 +1,5 @@
 """Users' own tasks: a TOML file that names a table, and templates that name its columns."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 from lm.config.schema import OneOrMany, Section
 from lm.config.toml import read_toml
 from lm.data.readers.rows import Row, fold
+from lm.data.readers.templates import FIELD, check_template, columns_of, fill
 from lm.errors import UserError, explain, log, suggest
 from lm.inference.requests import Generation
 from lm.zeroshot import metrics
@@ -21,17 +21,7 @@ from lm.zeroshot.tasks.answering import Question, ShortAnswer
 from lm.zeroshot.tasks.choice import Choices, MultipleChoice, after_prompt
 from lm.zeroshot.tasks.language import Perplexity, ScoredText
 
-_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 Filled = Annotated[str, Field(min_length=1)]
-
-
-def fill(template: str, row: Row) -> str:
-    """Puts each `{column}`'s text in its place, and does nothing else. `{{` and `}}` are braces."""
-    return _FIELD.sub(lambda m: row.text(m[1], may_be_empty=True) if m[1] else m[0][0], template)
-
-
-def _columns(template: str) -> list[str]:
-    return [match[1] for match in _FIELD.finditer(template) if match[1]]
 
 
 class _File(Section):
@@ -67,7 +57,7 @@ class _ChoiceFile(_PromptedFile):
 class _Generation(ShortAnswer):
     def __init__(self, file: _GenerationFile):
         self.file = file
-        self.columns = (*_columns(file.prompt), file.answer)
+        self.columns = (*columns_of(file.prompt), file.answer)
         self.template = file.prompt.rstrip(" ")  # A last space would split from its word's token.
 
     def words(self, text: str) -> list[str]:
@@ -76,7 +66,7 @@ class _Generation(ShortAnswer):
 
     def parse(self, row: Row) -> Question:
         # If the prompt is too long, its longest cell is cut: the passage, not the question.
-        fields = [match for match in _FIELD.finditer(self.template) if match[1]]
+        fields = [match for match in FIELD.finditer(self.template) if match[1]]
         longest = max(fields, key=lambda match: len(fill(match[0], row)))
         cue = fill(self.template[longest.end() :], row)
         return Question(fill(self.template, row), row.texts(self.file.answer), cue)
@@ -117,7 +107,7 @@ class _Generation(ShortAnswer):
 class _Choice(MultipleChoice):
     def __init__(self, file: _ChoiceFile):
         self.file, self.template = file, file.prompt
-        self.columns = (*_columns(file.prompt), *file.choices, file.answer)
+        self.columns = (*columns_of(file.prompt), *file.choices, file.answer)
 
     def parse(self, row: Row) -> Choices:
         columns = self.file.choices
@@ -143,7 +133,7 @@ class _Choice(MultipleChoice):
 class _Perplexity(Perplexity):
     def __init__(self, file: _PerplexityFile):
         self.file = file
-        self.columns = tuple(_columns(file.text))
+        self.columns = tuple(columns_of(file.text))
 
     def parse(self, row: Row) -> ScoredText:
         text = fill(self.file.text, row)
@@ -175,10 +165,7 @@ def read_task(path: Path) -> Task[Any, Any]:
         raise UserError(f"{path}: {explain(error)}.") from None
     key = "prompt" if isinstance(file, _PromptedFile) else "text"
     template = getattr(file, key)
-    if not _columns(template):
-        raise UserError(
-            f"{path}: {key} names no column. Write one in single braces, like {{question}}."
-        )
+    check_template(template, f"{path}: {key}")
     if any("\\n" in text for text in (template, *getattr(file, "stop", ()))):
         log.warning("Warning: %s has a literal \\n. For a newline, use double quotes.", path)
     if "" in getattr(file, "stop", ()):
@@ -192,7 +179,7 @@ def read_task(path: Path) -> Task[Any, Any]:
             raise UserError(f'{path}: shots needs a file of solved rows, as examples = "...".')
         task.shot_data = path.parent / file.examples if file.examples else None
         task.default_shots = file.shots
-        if fold(file.answer) in map(fold, _columns(file.prompt)):
+        if fold(file.answer) in map(fold, columns_of(file.prompt)):
             raise UserError(f"{path}: the prompt gives away the answer. Remove {{{file.answer}}}.")
         if task.shot_data and task.shot_data.resolve() == task.data.resolve():
             raise UserError(f"{path}: examples is the data file, so it gives away answers.")

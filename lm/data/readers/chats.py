@@ -1,0 +1,80 @@
+"""The conversation in a row: `messages`, ShareGPT's, Alpaca's, or a prompt's completion."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from lm.data.readers.rows import Row, fold
+
+COLUMNS = ("messages", "conversations", "conversation", "instruction", "prompt")
+_SPEAKERS = {"role": "content", "from": "value"}  # and the key of what each says
+_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")}
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+def is_conversation(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(_speaker_key, value))
+
+
+def chat_columns(row: Row) -> tuple[str, ...]:
+    """Those that hold its conversation, if it has one."""
+    for column in COLUMNS[:3]:
+        if row.has(column) and is_conversation(row.nested(column)):
+            return (column,)
+    if row.has("instruction") and row.has("output"):
+        return "instruction", "output"
+    return ("prompt", "completion") if row.has("prompt") and row.has("completion") else ()
+
+
+def conversation(row: Row, columns: tuple[str, ...]) -> list[Message]:
+    """`columns` is one list of messages, or what the user says and then the assistant."""
+    messages: list[Message] = []
+    for column, role in zip(columns, ("user", "assistant"), strict=False):
+        if is_conversation(value := row.nested(column)):
+            messages += [_message(row, column, message) for message in value]
+        elif len(columns) == 1:
+            if value:
+                raise row.error(f"{column} should be a list of messages, each with a role and text")
+        else:
+            extra = ["input"] * (column == "instruction" and row.has("input"))
+            texts = [row.text(name, may_be_empty=True) for name in (column, *extra)]
+            messages.append({"role": role, "content": "\n\n".join(filter(str.strip, texts))})
+    for column in ("system", "system_prompt"):
+        if row.has(column) and messages and messages[0]["role"] != "system":
+            text = row.text(column, may_be_empty=True)
+            messages[:0] = [{"role": "system", "content": text}] if text.strip() else []
+    return messages
+
+
+def transcript(messages: list[Message]) -> str:
+    said = (message for message in messages if message["content"].strip())
+    return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in said)
+
+
+def _speaker_key(message: Any) -> str | None:
+    keys = set(map(fold, message)) if isinstance(message, Mapping) else set()
+    return next(
+        (key for key, said in _SPEAKERS.items() if key in keys and {said, "tool_calls"} & keys),
+        None,
+    )
+
+
+def _message(row: Row, column: str, values: Mapping[str, Any]) -> Message:
+    message, key = Row(values, row.place), _speaker_key(values) or ""
+    role, said = fold(message.text(key)), _SPEAKERS[key]
+    if message.has("tool_calls") and message.get("tool_calls"):
+        raise row.error(f"{column} holds a tool call, and lm reads only text")
+    parts = message.get(said)
+    if isinstance(parts, list):  # as [{"type": "text", "text": "..."}]
+        rows = [
+            Row(part if isinstance(part, Mapping) else {"text": part}, row.place) for part in parts
+        ]
+        if not all(part.has("text") for part in rows):
+            raise row.error(f"{column} holds a picture or the like, and lm reads only text")
+        text = "\n".join(part.text("text", may_be_empty=True) for part in rows)
+    else:
+        text = message.text(said, may_be_empty=True)
+    return {"role": _ROLES.get(role, role), "content": text}

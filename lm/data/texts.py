@@ -1,0 +1,82 @@
+"""Reading a corpus's text once through, with nothing stored."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
+from operator import itemgetter
+
+import numpy as np
+from jaxtyping import Int
+
+from lm.config.schema import DataConfig
+from lm.data.sources import token_files
+from lm.data.sources.base import documents
+from lm.data.sources.inputs import Inputs
+from lm.data.store.summary import Tally
+from lm.data.store.tokens import Tokens
+from lm.errors import UserError, log
+from lm.tokenizer.base import Tokenizer
+
+
+class CorpusText:
+    """Yields each document's text in pieces. The sources are checked when it is made."""
+
+    def __init__(self, config: DataConfig):
+        self._config, self._tally = config, Tally(config.skip_broken)
+        self._inputs = Inputs(config.sources, config, self._tally)
+        if self._inputs.token_files:
+            raise UserError("Token files name no tokenizer. Make a store with `lm prepare`.")
+
+    def __iter__(self) -> Iterator[Iterable[str]]:
+        summary = self._tally.summary
+        try:
+            for document in documents(self._inputs.text, self._config, self._tally):
+                summary.documents += 1
+                yield document.pieces()
+        except UserError as error:
+            raise UserError(
+                f"{error} To use the reading options, make a store with `lm prepare`, and give "
+                "that to --overlap."
+            ) from None
+        for store in self._inputs.stores:
+            summary.documents += max(1, store.summary.documents)
+            yield (store.tokenizer.decode(ids.tolist()) for ids in store.train.blocks())
+        for note in summary.notes():
+            log.info("%s", note)
+        if not summary.documents:
+            raise UserError(f"There is no text in {', '.join(self._config.sources)}.")
+        log.info("Documents searched: %s.", f"{summary.documents:,}")
+
+
+def all_text(
+    inputs: Inputs, config: DataConfig, tally: Tally, tokenizer: Tokenizer
+) -> Iterator[Iterable[str]]:
+    """Each document in pieces, with both splits of a store. `tokenizer` is for token files."""
+    for document in documents(inputs.text, config, tally):
+        pieces = iter(document.pieces())
+        if (first := next(pieces, "")).strip() or (first := first + next(pieces, "")).strip():
+            yield chain([first], pieces)
+        else:
+            tally.skipped("empty documents", document.place)
+    for store in inputs.stores:
+        for source in store.by_source():
+            yield from _decoded(
+                chain(source.train.blocks(), source.validation.blocks()), store.tokenizer
+            )
+    spans = [token_files.span_of(path) for path in inputs.token_files]
+    yield from _decoded(Tokens(spans, tokenizer.vocab_size).blocks(), tokenizer)
+
+
+def _decoded(
+    blocks: Iterable[Int[np.ndarray, " tokens"]], tokenizer: Tokenizer
+) -> Iterator[Iterable[str]]:
+    def numbered() -> Iterator[tuple[int, bytes]]:
+        document, marks = 0, [tokenizer.end_of_text, *tokenizer.prefix]
+        for block in blocks:
+            for n, ids in enumerate(np.split(block, np.flatnonzero(block == marks[0]))):
+                document += n > 0
+                if words := ids[~np.isin(ids, marks)].tolist():
+                    yield document, b"".join(map(tokenizer.piece, words))
+
+    for _, pieces in groupby(numbered(), itemgetter(0)):
+        yield codecs.iterdecode(map(itemgetter(1), pieces), "utf-8", "replace")

@@ -1,0 +1,69 @@
+"""The loss on held-out text: of each source, and their mean."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from lm.data.batches import Batch, Batches, Seeds
+from lm.data.corpus import ValidationSet, share_budget
+from lm.data.datasets import Example
+from lm.runtime import hosts
+from lm.runtime.progress import Activity
+from lm.training.parallel.base import Parallel
+
+Totals = Float[np.ndarray, " 3"]  # the summed loss, the scored tokens, and their bytes
+
+
+@dataclass(frozen=True)
+class Validation:
+    sets: Sequence[ValidationSet]
+    make_batch: Callable[[Sequence[Example], Seeds], Batch]
+
+    @property
+    def tokens(self) -> int:
+        """Those that a whole validation scores."""
+        return sum(each.tokens for each in self.sets)
+
+    def run(
+        self, parallel: Parallel, evaluate: Callable[[Batch], Sequence[Array]], max_tokens: int
+    ) -> dict[str, float]:
+        """All hosts must call it."""
+        totals = np.zeros((len(self.sets), 3))
+        budgets, batch_size = share_budget(self.sets, max_tokens), parallel.config.train.batch_size
+        with Activity("validating", sum(budgets)) as activity:
+            for each, budget, total in zip(self.sets, budgets, totals, strict=True):
+                examples = math.ceil(budget / parallel.config.sequence_length)
+                in_order = Batches(each.dataset, self.make_batch, batch_size).in_order
+                batches = in_order(examples, parallel.rows)
+                while True:
+                    with hosts.together():  # Its tokens may have vanished from one host's disk.
+                        batch = next(batches, None)
+                    if batch is None:
+                        break
+                    total += [float(x) for x in evaluate(parallel.split(batch))]
+                    activity.done = totals[:, 1].sum()
+        return self._scores(totals)
+
+    def _scores(self, totals: Float[np.ndarray, "sets 3"]) -> dict[str, float]:
+        counted = {"val_tokens": int(totals[:, 1].sum())}
+        if len(self.sets) == 1:
+            return _losses(totals[0]) | counted
+        pairs = list(zip(self.sets, totals, strict=True))
+        mean = sum(
+            each.weight * total / total[1] for each, total in pairs if each.weight * total[1]
+        )
+        scores = _losses(mean + np.zeros(3)) | counted
+        for each, total in pairs:
+            scores |= {f"{name}/{each.name}": value for name, value in _losses(total).items()}
+        return scores
+
+
+def _losses(totals: Totals) -> dict[str, float]:
+    loss, tokens, text_bytes = totals.tolist()
+    return {
+        "val_loss": loss / (tokens or math.nan),
+        "val_bits_per_byte": loss / (text_bytes or math.nan) / math.log(2),
+    }
