@@ -164,7 +164,8 @@ class Builder:
 
     def _is_new(self, digest: bytes) -> bool:
         is_new = self._index.execute("INSERT OR IGNORE INTO seen VALUES (?)", [digest]).rowcount
-        self._state.summary.duplicates += not is_new
+        if not is_new:
+            self._state.summary.duplicates += 1
         return bool(is_new)
 
     def _consume(self, pending: Iterator[_Chunk], total_bytes: int) -> None:
@@ -195,8 +196,6 @@ class Builder:
         return (self._config.max_tokens or np.inf) - spent
 
     def _queue(self, chunk: _Chunk) -> None:
-        self._state.summary.documents += chunk.digest is not None
-        self._state.summary.markers += chunk.text.count(END_OF_TEXT)
         self._waiting.append(chunk)
         self._waiting_characters += len(chunk.text) + 32  # Tiny documents have their overhead.
         self._most_unwritten += _most_tokens(chunk)
@@ -206,6 +205,9 @@ class Builder:
     def _write(self, leave: int) -> None:
         """Starts a job for the waiting chunks, and writes out all jobs but the last few."""
         if self._waiting:
+            summary = self._state.summary
+            summary.documents += sum(chunk.digest is not None for chunk in self._waiting)
+            summary.markers += sum(chunk.text.count(END_OF_TEXT) for chunk in self._waiting)
             self._jobs.append((self._waiting, self._pool.submit(self._encode, self._waiting)))
             self._waiting, self._waiting_characters = [], 0
         while len(self._jobs) > leave:
@@ -221,14 +223,18 @@ class Builder:
     def _encode(self, job: list[_Chunk]) -> list[UInt32[np.ndarray, " _"]]:
         """End-of-text goes before each document, so a model also learns how documents begin."""
         separator = np.array([self._tokenizer.end_of_text, *self._tokenizer.prefix], np.uint32)
-        encoded = []
-        for chunk in job:
-            try:
-                ids = self._thread.tokenizer.encode_chunk(chunk.text)
-            except UnknownCharacters as error:
-                raise UnknownCharacters(f"{chunk.place}: {error}") from None
-            encoded.append(np.concatenate([separator, ids]) if chunk.digest else ids)
-        return encoded
+        try:
+            encoded = self._thread.tokenizer.encode_chunks([chunk.text for chunk in job])
+        except UnknownCharacters:
+            encoded = [self._encode_naming(chunk) for chunk in job]
+        pairs = zip(job, encoded, strict=True)
+        return [np.concatenate([separator, ids]) if chunk.digest else ids for chunk, ids in pairs]
+
+    def _encode_naming(self, chunk: _Chunk) -> UInt32[np.ndarray, " _"]:
+        try:
+            return self._tokenizer.encode_chunk(chunk.text)
+        except UnknownCharacters as error:
+            raise UnknownCharacters(f"{chunk.place}: {error}") from None
 
     def _place(self, chunk: _Chunk, ids: UInt32[np.ndarray, " _"]) -> None:
         counts = self._writers[0].count, self._writers[1].count

@@ -3,7 +3,7 @@
 import copy
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -92,6 +92,9 @@ class Tokenizer(ABC):
         other, ends = copy.copy(self), tuple(dict.fromkeys((*self.metadata.ends, *ids)))
         vars(other)["metadata"] = replace(self.metadata, ends=ends)  # Subclasses may be frozen.
         return other
+
+    def encode_chunks(self, texts: Sequence[str]) -> list[UInt32[np.ndarray, " _"]]:
+        return [self.encode_chunk(text) for text in texts]
 
     def for_thread(self) -> Self:
         return self

@@ -4,6 +4,7 @@ import base64
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
@@ -66,6 +67,18 @@ class BpeTokenizer(Tokenizer):
             for n, part in enumerate(parts)
         ]
         return np.concatenate(encoded)
+
+    def encode_chunks(self, texts: Sequence[str]) -> list[UInt32[np.ndarray, " _"]]:
+        """In one call where it can be, since each call must wait for the GIL to come back."""
+        is_plain = not (self.added or self.normalizer or self._missing_bytes or self.kind == "char")
+        joined = END_OF_TEXT.join(texts)
+        if is_plain and joined.count(END_OF_TEXT) == len(texts) - 1:
+            with suppress(UnicodeEncodeError):
+                ids = self._encoding.encode_to_numpy(joined, allowed_special="all")
+                cuts = [-1, *np.flatnonzero(ids == self.end_of_text).tolist(), len(ids)]
+                if len(cuts) == len(texts) + 1:
+                    return [ids[before + 1 : end] for before, end in pairwise(cuts)]
+        return super().encode_chunks(texts)
 
     def piece(self, token: int) -> bytes:
         return self.tokens[token]
@@ -146,7 +159,7 @@ class BpeTokenizer(Tokenizer):
 
     @cached_property
     def _encoding(self) -> tiktoken.Encoding:
-        # It is never allowed to match, but with no special token tiktoken searches at every byte.
+        # It only parts texts. With no special token, tiktoken would search at every byte.
         special = {END_OF_TEXT: self.end_of_text}
         return tiktoken.Encoding(
             self.kind, pat_str=self.pattern, mergeable_ranks=self._ranks, special_tokens=special

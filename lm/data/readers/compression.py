@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from xopen import xopen
@@ -16,19 +16,39 @@ SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 _STARTS = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18", b"\xfd7zXZ", b"BZh")
 
 
-def content_suffix(path: File | PurePath) -> str:
+def content_suffix(path: File) -> str:
+    return name_suffix(path.name)
+
+
+def name_suffix(name: str) -> str:
     """`.jsonl` for `a.JSONL` and for `a.jsonl.gz`."""
-    name = PurePath(path.name) if isinstance(path, Member) else path
-    suffix = name.suffix.lower()
-    return PurePath(name.stem).suffix.lower() if suffix in SUFFIXES else suffix
+    stem, _, last = name.lower().rpartition(".")
+    if stem and f".{last}" in SUFFIXES:
+        stem, _, last = stem.rpartition(".")
+    return f".{last}" if stem and last else ""
+
+
+def plain_blocks(path: str | Path, size: int) -> Iterator[bytes]:
+    """With half the system calls of `open`, which counts in a folder of many small files."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            while block := os.read(descriptor, size):
+                yield block
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def read_start(path: File, size: int) -> bytes:
-    """Quicker than `open_bytes` for a plain file, which counts in a folder of many."""
-    with _open(path) as file:
-        start = file.read(size)
-    if not start.startswith(_STARTS):
-        return start
+    start = b""
+    if isinstance(path, Path):
+        for block in plain_blocks(path, size):
+            if len(start := start + block) >= size:
+                break
+        if not start.startswith(_STARTS):
+            return start[:size]
     with open_bytes(path) as file:
         return file.read(size)
 

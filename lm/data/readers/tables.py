@@ -17,7 +17,7 @@ FORMATS: dict[str, Callable[[File, ReadOptions], Iterator[Row]]] = {
     **dict.fromkeys((".arrow", ".feather"), arrow_rows),
     ".parquet": parquet_rows,
 }
-SNIFFED_BYTES = 4096
+SNIFFED_BYTES = 1024
 _JSON_START = re.compile(r'\s*(\[\s*[{"]|\[\s*\[\s*\{|\{\s*")')
 
 
@@ -36,9 +36,12 @@ def sniff_format(start: bytes, columns: Collection[str]) -> str | None:
     head = start[:SNIFFED_BYTES].replace(b"\0", b"").decode("ascii", "ignore")
     if _JSON_START.match(head):
         return ".json"
-    cells = {fold(cell).strip('"') for cell in re.split(r"[,;\t|]", head.partition("\n")[0])}
+    line, wanted = head.partition("\n")[0].lower(), set(map(fold, columns))
+    if not any(name in line for name in wanted):
+        return None
+    cells = {cell.strip().strip('"') for cell in re.split(r"[,;\t|]", line)}
     is_header = len(cells) > 1 and all(len(cell.split()) <= 4 for cell in cells)
-    return ".csv" if is_header and not cells.isdisjoint(map(fold, columns)) else None
+    return ".csv" if is_header and cells & wanted else None
 
 
 def read_rows(

@@ -21,6 +21,7 @@ SHORT_FILE = 1 << 16
 SAMPLE = 8192  # the bytes that tell a file's kind, or its encoding
 
 _CONTROLS = bytes([*range(1, 7), *range(14, 26), *range(28, 32)])
+_ESCAPE = 0x1B  # with which some encodings shift to another script
 _NOT_UTF8 = re.compile(".{0,80}[\udc80-\udcff].*")  # as "surrogateescape" decodes such a byte
 OTHER_ARCHIVES = (b"7z\xbc\xaf", b"Rar!\x1a")
 _PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a")
@@ -33,10 +34,10 @@ class BinaryFile(UserError):
 
 def short_text(data: bytes) -> str | None:
     """From the start of a small, plain UTF-8 file: the common case, in a folder of many."""
-    if len(data) > SHORT_FILE or _is_binary(data[:SAMPLE]) or b"\x1b$" in data:
+    if len(data) > SHORT_FILE or _is_binary(data[:SAMPLE]) or _ESCAPE in data:
         return None
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode().removeprefix("\ufeff")
     except UnicodeDecodeError:
         return None
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

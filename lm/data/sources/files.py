@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lm.config.schema import DataConfig
 from lm.data.readers import archives, text
-from lm.data.readers.compression import content_suffix, read_start
+from lm.data.readers.compression import name_suffix, read_start
 from lm.data.readers.members import File, Member
 from lm.data.readers.rows import STRICT, Listener
 from lm.data.sources.base import Document, Part, TextSource
@@ -94,7 +94,7 @@ class Files(TextSource):
         def compute() -> str:
             hasher = hashlib.sha256()
             for path in self.walk(STRICT):
-                found = content_suffix(Path(path)), sha256(path, activity.advance)
+                found = name_suffix(os.path.basename(path)), sha256(path, activity.advance)
                 hasher.update(ascii(found).encode())
             return hasher.hexdigest()
 

@@ -83,7 +83,8 @@ def _take_stock(name: str, items: Sequence[Item], tally: Tally) -> Source:
         else:
             source.text.append(item)
             with Activity(f"listing {name}"):
-                for path in item.walk(tally):
-                    tally.summary.files += 1
-                    source.text_bytes += os.path.getsize(path)
+                count = 0
+                for count, path in enumerate(item.walk(tally), start=1):  # noqa: B007
+                    source.text_bytes += os.stat(path).st_size
+            tally.summary.files += count
     return source

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from lm.errors import UserError
+from lm.data.readers.compression import plain_blocks
 from lm.files import cache_folder, digest, write_text
 
 # A file this fresh could change again without its times changing, on a coarse clock.
@@ -17,14 +17,10 @@ _SETTLED_NANOSECONDS = 3 * 10**9
 def sha256(path: str | Path, advance: Callable[[int], None] = lambda _: None) -> str:
     """`advance` hears of the bytes read. `hashlib.file_digest` is slow to start on each file."""
     hasher = hashlib.sha256()
-    try:
-        with open(path, "rb", buffering=0) as file:
-            while block := file.read(1 << 16):
-                hasher.update(block)
-                advance(len(block))
-        return hasher.hexdigest()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    for block in plain_blocks(path, 1 << 16):
+        hasher.update(block)
+        advance(len(block))
+    return hasher.hexdigest()
 
 
 def remembered(

@@ -33,7 +33,7 @@ class ShardWriter:
             shard, used = divmod(self.count, SHARD_TOKENS)
             if self._file is None or used == 0:
                 self.close()
-                self._file = self._path(shard).open("ab")
+                self._file = self._path(shard).open("ab", buffering=1 << 20)
                 self._file.truncate(used * self._dtype.itemsize)
             now, ids = ids[: SHARD_TOKENS - used], ids[SHARD_TOKENS - used :]
             self._file.write(now.astype(self._dtype).data)
