@@ -241,7 +241,7 @@ def test_held_out_files_that_are_trained_on_get_a_warning(names, warns, capsys):
 
 def test_nanogpts_character_ids_are_not_passed_off_as_another_tokenizers(capsys):
     write("char/train.bin", np.arange(65, dtype="<u2").tobytes())
-    write("char/meta.pkl", b"\x80\x04\x8c\x04stoi")
+    write("char/meta.pkl", b"\x80\x04\x8c\x04itos")
     with pytest.raises(UserError, match=r"character ids.*--tokenizer char") as error:
         prepare("char", tokenizer="bpe:300")
     prepare("char", tokenizer="bytes")

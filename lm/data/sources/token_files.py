@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lm.data.readers.compression import read_start
 from lm.data.readers.rows import Listener
 from lm.data.store.tokens import Span
 from lm.errors import UserError
@@ -27,7 +28,7 @@ def is_validation(path: Path) -> bool:
 def holds_characters(path: Path) -> bool:
     """nanoGPT saves a table beside its character ids. It is a pickle, so it is only looked at."""
     table = path.with_name("meta.pkl")
-    return table.is_file() and b"stoi" in table.read_bytes()[:1_000_000]
+    return table.is_file() and bool(re.search(b"itos|stoi", read_start(table, 1024)))
 
 
 def without_tests(paths: list[Path], listener: Listener) -> list[Path]:
