@@ -28,6 +28,7 @@ from bench import (
     recipe,
     shakespeare,
     throughput,
+    tuning,
     zeroshot,
 )
 from bench.contest import Contest, Disagreement
@@ -44,6 +45,7 @@ CONTESTS: dict[str, Callable[[Workbench], Iterator[Contest]]] = {
     "decoding": decoding.decoding,
     "first-token": decoding.first_token,
     **{name: partial(zeroshot.contest, name) for name in zeroshot.JOBS},
+    "tuning": tuning.speed,
     "allocator": allocator.allocator,
 }
 STUDIES: dict[str, Callable[[Workbench, int], str]] = {
@@ -55,6 +57,8 @@ STUDIES: dict[str, Callable[[Workbench, int], str]] = {
     "optimizers": optimizers.optimizers,
     "precision": precision.precision,
     "quantization": quantization.quantization,
+    "e2e": tuning.e2e,
+    "dolly": tuning.dolly,
     "compiled": compiled.compiled,
     "estimate": compiled.estimate,
     "gpu": gpu.gpu,
@@ -68,6 +72,7 @@ NEEDS_DATA = {
     **dict.fromkeys(zeroshot.JOBS, "benchmarks"),
     **dict.fromkeys(["recipe", "optimizers"], recipe.CORPUS),
     **dict.fromkeys(["quantization", "long-prompt"], quantization.CORPUS),
+    "tuning": tuning.E2E, "e2e": tuning.E2E, "dolly": tuning.DOLLY,
 }
 
 
@@ -78,7 +83,7 @@ def main(
     ] = None,
     nanogpt: Annotated[Path | None, typer.Option(help="A checkout of nanoGPT.")] = None,
     data: Annotated[
-        Path | None, typer.Option(envvar="LM_TEST_DATA", help="Has corpora/ and benchmarks/.")
+        Path | None, typer.Option(envvar="LM_TEST_DATA", help="Has corpora/ and the like.")
     ] = None,
     rounds: Annotated[int | None, typer.Option(min=1, help="3, or for gpu, 1.")] = None,
     peer_batch: Annotated[
@@ -116,7 +121,8 @@ def _check_needs(part: str, bench: Workbench) -> None:
         bench.input(NEEDS_DATA[part])
     if part in NEEDS_LLAMA_CPP:
         llama_cpp_program(NEEDS_LLAMA_CPP[part])
-    if part in CONTESTS and not all(map(find_spec, ("torch", "transformers", "lm_eval"))):
+    peers = ("torch", "transformers", "lm_eval", "peft")
+    if (part in CONTESTS or part == "e2e") and not all(map(find_spec, peers)):
         raise UserError(f"{part} needs the peers. Run `make install EXTRAS=parity`.")
 
 

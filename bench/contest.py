@@ -34,6 +34,7 @@ class Contest:
     title: str
     contestants: Mapping[str, Callable[[int], Lap]]  # each takes the round; the first is ours
     check: Callable[[list[Any], list[Any]], str]  # our outputs and another's, by round
+    unit: str = "Tokens a second"  # of laps that count something
 
     def run(self, rounds: int, failures: list[str] | None = None) -> dict[str, list[Lap]]:
         """Every other round runs backwards, so that a machine's drift favours nobody.
@@ -70,7 +71,7 @@ class Contest:
                     spread(ratios) if name != first else "",
                 ]
             )
-        unit = "Tokens a second" if ours[0].tokens else "Seconds"
+        unit = self.unit if ours[0].tokens else "Seconds"
         headings = ["", unit, "Peak GiB", "Share of the roofline", f"Speed-up of {first}"]
         outputs = {name: [lap.output for lap in theirs] for name, theirs in laps.items()}
         try:

@@ -9,7 +9,8 @@ import numpy as np
 
 from bench.contest import Contest, Disagreement, Lap, table
 from bench.workbench import TUNED_ALLOCATOR, Workbench, as_arguments
-from lm.config.schema import Config, ModelConfig, TrainConfig
+from lm.config.model import ModelConfig
+from lm.config.schema import Config, TrainConfig
 from lm.storage.metrics import read_metrics
 from lm.storage.run import RunFolder
 from lm.training.parallel.layout import flops_per_token

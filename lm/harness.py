@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lm.api.model import Model, load
-from lm.config.schema import Precision
+from lm.config.base import Precision
 from lm.errors import UserError
 from lm.inference.requests import GenerationRequest, Sampling, Score, score_request
 

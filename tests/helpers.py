@@ -12,7 +12,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from lm.config.schema import Config, DataConfig, ModelConfig
+from lm.config.model import ModelConfig
+from lm.config.schema import Config, DataConfig
 from lm.inference.engine import Engine
 from lm.model.parameters import assemble, parameter_shapes
 from lm.tokenizer.bpe import byte_tokenizer

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+Example = tuple[list[int], int]  # to fine-tune on: its ids, and where its answer starts
+
 
 def serve(*functions: Callable[..., object]) -> None:
     """Calls the function that the first argument names, with the arguments in the second's file."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lm.api.entrants import checkpoint_name, holding_run
 from lm.api.model import Model, find, start_engine
-from lm.config.schema import Precision
+from lm.config.base import Precision
 from lm.errors import UserError
 from lm.files import output_kind, write_bytes, write_text
 from lm.inference.maps import AttentionMaps, attention_maps, check_length

@@ -8,15 +8,17 @@ from typing import Any
 from lm.api.evaluation import evaluate
 from lm.api.model import Model
 from lm.config.schema import Config
+from lm.data.readers.templates import Template
+from lm.data.store.manifest import Store
 from lm.errors import UserError, log
 from lm.inference.engine import Engine
 from lm.locks import locked
+from lm.model import lora
 from lm.model.parameters import assemble
 from lm.runtime import hosts
 from lm.storage.checkpoints import Arrays
 from lm.storage.metrics import MetricsLog
 from lm.storage.run import RunFolder
-from lm.tokenizer.base import Tokenizer
 from lm.training.logs.monitor import Callback
 from lm.training.parallel.layout import Layout
 from lm.zeroshot.datasets import DEMO_FOLDER, load_benchmarks
@@ -41,9 +43,16 @@ def _data_dir(config: Config) -> Path | None:
     return None if name is None else DEMO_FOLDER if name == "demo" else Path(name).expanduser()
 
 
+def sample_prompt(config: Config, template: Template | None) -> str:
+    return config.train.sample_prompt or (template.sample if template else "")
+
+
 def sample_text(model: Model, prompt: str) -> str:
     """With a fixed seed, so that samples from different steps can be compared."""
-    return model.generate(prompt, max_tokens=min(120, model.context * 3 // 4), top_k=40, seed=0)
+    max_tokens = min(120, model.context * 3 // 4)
+    if model._template:  # The answer goes below its input.
+        return "\n" + model.generate(prompt, max_tokens=max_tokens, temperature=0)
+    return model.generate(prompt, max_tokens=max_tokens, top_k=40, seed=0)
 
 
 def keep_last_sample(
@@ -59,15 +68,16 @@ def keep_last_sample(
 
 
 def callbacks(
-    config: Config, layout: Layout, tokenizer: Tokenizer, run: RunFolder, last_saved: int
+    config: Config, layout: Layout, store: Store, run: RunFolder, last_saved: int
 ) -> list[Callback]:
-    settings, prompt = config.log, config.train.sample_prompt
+    settings, prompt = config.log, sample_prompt(config, store.template)
     has_samples = hosts.is_first() and (settings.sample_every or run.samples.exists())
     samples = MetricsLog(run.samples if has_samples else None, last_saved, every_step=False)
 
     def model_of(parameters: Arrays) -> Model:
-        decoder = assemble(config.model, parameters, layout.dtype)
-        return Model(run.path.name, Engine(decoder, tokenizer, layout.devices[:1]))
+        decoder = assemble(config.model, lora.merge(parameters, config.lora), layout.dtype)
+        engine = Engine(decoder, store.tokenizer, layout.devices[:1])
+        return Model(run.path.name, engine, template=store.template)
 
     def sample(step: int, parameters: Arrays) -> Mapping[str, Any]:
         text = sample_text(model_of(parameters), prompt)

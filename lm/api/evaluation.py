@@ -7,7 +7,8 @@ from pathlib import Path
 
 from lm.api.entrants import AnyModel, Entrant, find_entrants
 from lm.api.model import Model, start_engine
-from lm.config.schema import DataConfig, Precision
+from lm.config.base import Precision
+from lm.config.schema import DataConfig
 from lm.data.texts import CorpusText
 from lm.errors import UserError, log
 from lm.inference.engine import Engine

@@ -5,9 +5,10 @@ from pathlib import Path
 from lm.errors import UserError, log
 from lm.inference.engine import fingerprints
 from lm.reports.card import model_card
-from lm.storage.export import check_destination, exportable_as, write_export
+from lm.storage.adapter import write_adapter
+from lm.storage.export import appearing_whole, check_destination, exportable_as, write_export
 from lm.storage.gguf.export import check_request, write_gguf
-from lm.storage.models import find_model
+from lm.storage.models import find_base, find_model, find_run
 from lm.zeroshot.folder import ResultsFolder
 from lm.zeroshot.results import Result
 
@@ -18,6 +19,7 @@ def export(
     *,
     results: str | Path | None = None,
     quantize: str | None = None,
+    adapter: bool = False,
 ) -> Path:
     """Writes any MODEL as a folder that stock Transformers opens, and checks it by reading it back.
 
@@ -26,9 +28,16 @@ def export(
 
     If `folder` ends in `.gguf`, it is one file for llama.cpp instead, with no card. That is in
     float32, or with `quantize="q8_0"`, in about a quarter of the size.
+
+    A LoRA run is merged into a plain model. With `adapter`, its adapters are written for PEFT.
     """
     destination = Path(folder).expanduser()
-    if destination.name.lower().endswith(".gguf"):
+    is_gguf = destination.name.lower().endswith(".gguf")
+    if adapter:
+        if is_gguf or quantize is not None or results is not None:
+            raise UserError("--adapter writes a folder for PEFT, and takes no other option.")
+        _export_adapter(model, destination)
+    elif is_gguf:
         if results is not None:
             raise UserError("--results is for the model card, which a GGUF file does not have.")
         _export_gguf(model, destination, None if quantize is None else str(quantize).lower())
@@ -37,6 +46,20 @@ def export(
     else:
         _export_folder(model, destination, results)
     return destination
+
+
+def _export_adapter(model: str | Path, destination: Path) -> None:
+    check_destination(destination)
+    run, step = find_run(model) or (None, None)
+    if run is None or run.record().base is None:
+        raise UserError(f"{model} was not trained with lora.rank, so it has no adapter.")
+    stored, base = find_model(model), find_base(run)
+    name = base.locate()[0]
+    step, adapters = run.load_parameters(step)
+    with appearing_whole(destination, model_card(stored, step, [], adapter=True)) as folder:
+        write_adapter(run.config(), adapters, stored.tokenizer, name, folder)
+    if base.run:
+        log.info("Note: PEFT must load this onto an export of %s, which is lm's own.", name)
 
 
 def _export_gguf(model: str | Path, path: Path, quantize: str | None) -> None:

@@ -1,5 +1,6 @@
 """From a command's arguments to what it will train: the settings, the folder and the corpus."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 from lm.config.presets import load_config, presets, request_for
 from lm.config.schema import Config, Request
 from lm.config.toml import dotted
+from lm.data.estimate import CorpusSize
 from lm.data.prepare import prepare_corpus
 from lm.data.sources.names import short_name
 from lm.data.store.manifest import Store
@@ -82,20 +84,25 @@ def resolve_job(
     if run and (branch is not None or (run.has_begun() and run.record().parent)):
         job = _branch(run, branch, preset, asked)
     else:
-        job = _from_preset(
-            run, preset or ("finetune" if asked.get("train.init") else "tiny"), asked
-        )
+        job = _from_preset(run, preset or _default_preset(asked), asked)
     check_trackers(job.config)
     return job
 
 
+def _default_preset(asked: Mapping[str, Any]) -> str:
+    has_examples = any(asked.get(f"data.{key}") for key in ("prompt", "pairs", "answers_only"))
+    return "tiny" if not asked.get("train.init") else "instruct" if has_examples else "finetune"
+
+
 def _from_preset(run: RunFolder | None, preset: str | Path, asked: Mapping[str, Any]) -> Job:
+    if asked.get("data.pairs") and str(preset) in presets():  # They replace a preset's own text.
+        asked = {"data.sources": (), **asked}
     config = load_config(preset, asked)
     if config.train.init == "":
         raise UserError(f"{preset} needs a model to start from, such as --init gpt2.")
-    if not config.data.sources:
+    if not config.data.names:
         raise UserError(f"{preset} needs text to train on. Name a file or a folder with --data.")
-    run = run or RunFolder(Path("runs", f"{Path(preset).stem}-{short_name(config.data.sources)}"))
+    run = run or RunFolder(Path("runs", f"{Path(preset).stem}-{short_name(config.data.names)}"))
     run.check_writable()
 
     request = request_for(preset, asked)
@@ -115,6 +122,8 @@ def _from_preset(run: RunFolder | None, preset: str | Path, asked: Mapping[str, 
         config = finetune.adopt_shape(config, before.model, request.keys, borrowed)
         if not run.record().id or run.record().id_since:
             config = finetune.keep_length(config, before, context)
+    if config.train.epochs and "train.steps" not in request.keys:  # `with_epochs` comes later.
+        config = config.changed({"train.steps": before.train.steps})
     config = resume.settings_to_resume(before, run.record().request, config, request)
     resume.check_settings(run.path, before, config, step)
     origin = find_model(config.train.init, borrowed) if config.train.init and not step else None
@@ -135,7 +144,7 @@ def _branch(
         return Job(config, request, run, None, fork.run.tokenizer(), fork, fork.step)
     if checkpoint is not None:
         branches.check_same_parent(run, checkpoint)
-    config, request = branches.settings(run, preset, asked)
+    config, request = branches.settings(run, preset, asked, is_resuming=True)
     resume.check_settings(run.path, run.config(), config, resume.saved_step(run))
     parent = run.record().parent
     return Job(config, request, run, None, run.tokenizer(), None, parent.step if parent else 0)
@@ -151,6 +160,17 @@ def corpus_for(job: Job, once_listed: Callable[[], None]) -> Store:
         raise resume.corpus_refusal(
             job.run.path, job.run.record().corpus, f"the corpus has changed ({error})"
         ) from None
+
+
+def with_epochs(job: Job, config: Config, corpus: CorpusSize) -> Config:
+    """`train.epochs` gives the steps, unless the user named those. A branch's are its parent's."""
+    is_branch = job.fork or (job.run.exists() and job.run.record().parent)
+    epochs, tokens = config.train.epochs, corpus.total.train_tokens
+    if epochs and {"train.epochs", "train.steps"} <= set(job.request.keys):
+        raise UserError("Give train.steps or train.epochs, not both.")
+    if not (epochs and tokens) or is_branch or "train.steps" in job.request.keys:
+        return config
+    return config.changed({"train.steps": math.ceil(epochs * tokens / config.tokens_per_step)})
 
 
 def with_vocabulary(config: Config, ids: int) -> Config:

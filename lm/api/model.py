@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from lm.api.options import GenerationOptions, check_options, with_options
-from lm.config.schema import Precision
+from lm.config.base import Precision
+from lm.data.readers.templates import Template
+from lm.data.records import split_prompt
 from lm.errors import UserError, log
 from lm.inference.engine import Engine
 from lm.inference.pool import KeptCache
@@ -50,8 +52,14 @@ class Sample:
 class Model:
     """A language model, from `lm.load`."""
 
-    def __init__(self, name: str, engine: Engine, scores_in_float32: bool = True):
-        self.name = name
+    def __init__(
+        self,
+        name: str,
+        engine: Engine,
+        scores_in_float32: bool = True,
+        template: Template | None = None,
+    ):
+        self.name, self._template = name, template
         self._engine, self._scores_in_float32 = engine, scores_in_float32
         self._conversation = KeptCache()
         self._noted: set[str] = set()
@@ -69,7 +77,7 @@ class Model:
         return count_parameters(self._engine.config)
 
     def generate(self, prompt: Prompt = "", **options: Unpack[GenerationOptions]) -> str:
-        """What follows a text, or the reply to a list of messages.
+        """What follows a text, the reply to a list of messages, or a tuned run's answer.
 
         Temperature 0 is greedy; with no seed, each call differs.
         """
@@ -80,6 +88,8 @@ class Model:
         task_prompt = check_options(options)
         request = next(self._requests(prompt, options, task_prompt))
         pieces = self._engine.stream(request, self._kept_for(prompt))
+        if self._answers(prompt, options):
+            return _without_first_spaces(pieces)
         return iter([task_prompt.answer("".join(pieces))]) if task_prompt else pieces
 
     def sample(
@@ -127,14 +137,22 @@ class Model:
             answers = dict(self._engine.generate(requests, kept=self._kept_for(group[0][0])))
             speed = sum(len(a.tokens) for a in answers.values()) / (time.perf_counter() - started)
             for (prompt, _), (_, answer) in zip(group, sorted(answers.items()), strict=True):
+                text = answer.text.lstrip(" ") if self._answers(prompt, options) else answer.text
                 yield Sample(
                     prompt if isinstance(prompt, str) else prompt[-1]["content"],
-                    task_prompt.answer(answer.text) if task_prompt else answer.text,
+                    task_prompt.answer(text) if task_prompt else text,
                     answer.tokens,
                     answer.finish_reason,
                     speed,
                     list(answer.logprobs),
                 )
+
+    def _answers(self, prompt: Prompt, options: GenerationOptions) -> bool:
+        """Whether the text is put as the run's examples were, and so gets an answer."""
+        is_raw = options.get("raw") or options.get("task")
+        return bool(
+            self._template and not is_raw and (isinstance(prompt, str) or not self._template.prompt)
+        )
 
     def _kept_for(self, prompt: Prompt) -> KeptCache | None:
         return None if isinstance(prompt, str) else self._conversation
@@ -144,6 +162,11 @@ class Model:
     ) -> Iterator[GenerationRequest]:
         """For the first sample of a prompt, the second, and so on."""
         tokenizer, max_tokens = self._engine.tokenizer, options.get("max_tokens")
+        template = (
+            self._template if isinstance(prompt, str) and self._answers(prompt, options) else None
+        )
+        if template and not template.prompt:
+            prompt = [{"role": "user", "content": str(prompt)}]
         if not isinstance(prompt, str):
             is_chat = isinstance(prompt, Sequence) and all(isinstance(m, Mapping) for m in prompt)
             if not is_chat:
@@ -157,6 +180,17 @@ class Model:
             request = GenerationRequest(tokens, max_tokens or MAX_TOKENS, SAMPLING)
             room = self.context + 1 - len(tokens)  # A sliding window would lose the turns' marks.
             request = replace(request, max_tokens=min(request.max_tokens, room))
+        elif template:
+            tokens = tokenizer.encode_prompt(
+                split_prompt(template.prompt_for(prompt), tokenizer)[0]
+            )
+            if len(tokens) > self.context:
+                raise UserError(
+                    f"The input takes {len(tokens):,} tokens with the run's template, and the "
+                    f"context holds {self.context:,}. Shorten it."
+                )
+            room = self.context + 1 - len(tokens)  # A sliding window would lose the prompt.
+            request = GenerationRequest(tokens, min(max_tokens or MAX_TOKENS, room), SAMPLING)
         elif task_prompt:
             query = task_prompt.ask(prompt, Prompter(tokenizer, self.context), max_tokens)
             assert isinstance(query.request, GenerationRequest)
@@ -205,6 +239,13 @@ class Model:
             log.info("Note: %s", text)
 
 
+def _without_first_spaces(pieces: Iterator[str]) -> Iterator[str]:
+    for piece in pieces:
+        if piece := piece.lstrip(" "):
+            yield piece
+            yield from pieces
+
+
 def load(model: str | Path, *, precision: Precision = "auto") -> Model:
     """Opens a run folder, a checkpoint in one, a Hugging Face folder, or a hub model by name."""
     return open_model(find_model(model), precision)
@@ -212,7 +253,7 @@ def load(model: str | Path, *, precision: Precision = "auto") -> Model:
 
 def open_model(stored: StoredModel, precision: Precision) -> Model:
     engine = _read(stored, precision, local_devices())
-    return Model(stored.name, engine, scores_in_float32=precision == "auto")
+    return Model(stored.name, engine, precision == "auto", stored.template)
 
 
 def start_engine(

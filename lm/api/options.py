@@ -27,6 +27,7 @@ class GenerationOptions(TypedDict, total=False):
     task: TaskName | None
     passage: str | None
     languages: Sequence[str] | None
+    raw: bool | None
 
 
 def check_options(options: GenerationOptions, num_samples: int = 1) -> TaskPrompt | None:

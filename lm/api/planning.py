@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from lm.api.job import Sources, resolve_job, with_vocabulary
+from lm.api.job import Sources, resolve_job, with_epochs, with_vocabulary
 from lm.config.schema import Config
 from lm.data.estimate import estimate_corpus
 from lm.errors import UserError, log
@@ -68,7 +68,7 @@ def plan(
         job = resolve_job(preset, data, out, init, overrides, branch)
     with job.explaining_sources():
         corpus = estimate_corpus(job.config.data, job.tokenizer)
-    config = with_vocabulary(job.config, corpus.vocab_size)
+    config = with_epochs(job, with_vocabulary(job.config, corpus.vocab_size), corpus)
     if rented:
         everywhere = runtime.stand_in_devices(rented.hosts, rented.devices_per_host, rented)
         capacity: int | None = runtime.chip_memory(rented.chip)

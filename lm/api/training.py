@@ -12,11 +12,11 @@ from typing import Any
 import jax
 
 from lm.api.callbacks import callbacks, check_tasks
-from lm.api.job import Job, Sources, corpus_for, resolve_job, with_vocabulary
+from lm.api.job import Job, Sources, corpus_for, resolve_job, with_epochs, with_vocabulary
 from lm.api.model import Model, load
 from lm.config.schema import Config
 from lm.data.batches import Batches
-from lm.data.corpus import datasets_of
+from lm.data.corpus import Datasets, datasets_of
 from lm.data.estimate import CorpusSize
 from lm.data.store.manifest import Store
 from lm.errors import UserError, log
@@ -24,6 +24,7 @@ from lm.locks import locked
 from lm.runtime import hosts as cluster
 from lm.runtime.devices import Device, configure_xla, local_devices, memory_bytes
 from lm.runtime.machine import use_own_tpus_only
+from lm.storage.models import find_base
 from lm.storage.run import RunFolder
 from lm.storage.run_records import RunRecord
 from lm.training.compilation.lowering import build_parallel
@@ -70,9 +71,10 @@ def train(
 ) -> Run:
     """Trains a preset or a TOML file's settings, or resumes the run that `out` holds.
 
-    The preset is `tiny` by default, or with `init`, `finetune`. `overrides` changes settings by
-    their dotted names, as in `{"train.steps": 100}`. With `branch`, another run's checkpoint, a
-    new run goes on from there, and the settings that are changed are that run's.
+    The preset is `tiny` by default, or with `init`, `finetune` for text and `instruct` for
+    examples. `overrides` changes settings by their dotted names, as in `{"train.steps": 100}`.
+    With `branch`, another run's checkpoint, a new run goes on from there, and the settings that are
+    changed are that run's.
     """
     job = partial(resolve_job, preset, data, out, init, overrides, branch)
     with set_up(job, stop_at, devices, coordinator, hosts, host_id) as trainer:
@@ -95,10 +97,10 @@ def set_up(
     job, local = _join(resolve, devices, coordinator, hosts, host_id)
     run = job.run
     with cluster.together():
-        config, layout, store = _prepare(job, local)
-        training = datasets_of(store, config).training
+        config, layout, store, datasets = _prepare(job, local)
         parallel, settings = build_parallel(config, layout), config.train
-        cluster.agree("their settings or corpus", [config.flat(), training.fingerprint, stop_at])
+        corpus = datasets.training.fingerprint
+        cluster.agree("their settings or corpus", [config.flat(), corpus, stop_at])
     make_batch = partial(parallel.context.objective.make_batch, tokenizer=store.tokenizer)
     last_step = min(stop_at or settings.steps, settings.steps)
     if job.fork and last_step <= job.fork.step:
@@ -117,8 +119,7 @@ def set_up(
                 stack.enter_context(locked(run.path))
                 _open_run(job, config, store, last_step)
         record = _shared_record(run, config)
-        store = resume.with_known_names(store, record.corpus)
-        datasets = datasets_of(store, config, record.parent.by_source if record.parent else ())
+        datasets = datasets.after(record.parent.by_source if record.parent else ())
         offset = record.examples_by(0, settings.batch_size)
         trainer = Trainer(
             run,
@@ -130,7 +131,7 @@ def set_up(
             record_start=record_start,
         )
         with cluster.together():
-            trainer.callbacks = callbacks(config, layout, store.tokenizer, run, trainer.step)
+            trainer.callbacks = callbacks(config, layout, store, run, trainer.step)
         yield trainer
 
 
@@ -162,7 +163,7 @@ def _join(
     return job, local
 
 
-def _prepare(job: Job, local: list[Device]) -> tuple[Config, Layout, Store]:
+def _prepare(job: Job, local: list[Device]) -> tuple[Config, Layout, Store, Datasets]:
     everywhere = cluster.all_devices(local)
     if cluster.is_first():
         check_login(job.config)
@@ -179,14 +180,18 @@ def _prepare(job: Job, local: list[Device]) -> tuple[Config, Layout, Store]:
     # What cannot work with any vocabulary is refused before a corpus takes hours to prepare.
     plan.check_memory(*lay_out(1))
     store = corpus_for(job, once_listed=cluster.wait_for_all)
+    if job.run.has_begun():
+        store = resume.with_known_names(store, job.run.record().corpus)
     config, layout = lay_out(store.tokenizer.vocab_size)
     finetune.check_ids(config, store)
-    datasets_of(store, config)  # which refuses too little text
-    lines = plan.describe_plan(config, layout, CorpusSize.of(store), job.run.path, job.first_step)
-    for line in [*lines, *job.notes()]:
+    datasets = datasets_of(store, config)
+    size = CorpusSize.exactly(store.tokenizer.vocab_size, datasets.sizes)
+    config = with_epochs(job, config, size)
+    lines = plan.describe_plan(config, layout, size, job.run.path, job.first_step)
+    for line in [*datasets.notes, *lines, *job.notes()]:
         log.info("%s", line)
     plan.check_memory(config, layout)
-    return config, layout, store
+    return config, layout, store, datasets
 
 
 def _open_run(job: Job, config: Config, store: Store, last_step: int) -> None:
@@ -198,7 +203,10 @@ def _open_run(job: Job, config: Config, store: Store, last_step: int) -> None:
         resume.check_corpus(run.path, run.record().corpus, store, bool(config.data.weights))
     else:
         parent = job.fork and branches.parent_record(job.fork, config, job.request, store)
-        run.create(config, store.tokenizer, resume.corpus_record(store), job.request, parent)
+        base = None
+        if config.lora.rank and (origin := find_base(job.fork.run) if job.fork else job.origin):
+            base = origin.as_base(run.path)
+        run.create(config, store.tokenizer, resume.corpus_record(store), job.request, parent, base)
     if last_step > step:
         plan.check_disk(config, run.path, step, len(run.steps()))
 

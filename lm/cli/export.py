@@ -26,10 +26,13 @@ def export(
         str | None,
         Option(metavar="q8_0", help="Store a GGUF file's matrices in 8 bits, and not float32."),
     ] = None,
+    adapter: Annotated[
+        bool, Option("--adapter", help="Write a LoRA run's adapters for PEFT, and do not merge.")
+    ] = False,
 ) -> None:
     """Write a model for Transformers, vLLM and the hub, or as a GGUF file for llama.cpp."""
     use_own_tpus_only()
-    written = lm.export(model, destination, results=results, quantize=quantize)
+    written = lm.export(model, destination, results=results, quantize=quantize, adapter=adapter)
     if written.is_dir():
         show(f"{written} is ready. Its model card is README.md; read that before you publish it.")
     else:

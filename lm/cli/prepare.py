@@ -8,23 +8,29 @@ from typer import Argument, Context, Option
 
 from lm.cli import reading
 from lm.cli.process import command_line, show
+from lm.errors import UserError
 
 
 def prepare(
     context: Context,
+    out: Annotated[Path, Option(metavar="DIR", help="Where the store goes.")],
     sources: Annotated[
-        list[str],
+        list[str] | None,
         Argument(
             metavar="SOURCE...", help="Files, folders, globs, https addresses or hf:owner/name."
         ),
-    ],
-    out: Annotated[Path, Option(metavar="DIR", help="Where the store goes.")],
+    ] = None,
     tokenizer: reading.TokenizerName = None,
     val: reading.Val = None,
     max_tokens: reading.MaxTokens = None,
     column: reading.Column = None,
     template: reading.Template = None,
     extract: reading.Extract = False,
+    prompt: reading.Prompt = None,
+    answer: reading.Answer = None,
+    pairs: reading.Pairs = None,
+    val_pairs: reading.ValPairs = None,
+    answers_only: reading.AnswersOnly = False,
     encoding: reading.Encoding = None,
     split_on: reading.SplitOn = None,
     exclude: reading.Exclude = None,
@@ -34,7 +40,10 @@ def prepare(
     """Turn text into a token store, by default with a BPE of 4,096 tokens trained on it."""
     from lm.config.schema import Config
     from lm.data.prepare import prepare_corpus
+    from lm.data.vocabulary import is_learned
 
+    if not (sources or pairs):
+        raise UserError("Name a SOURCE to prepare, such as a file or a folder.")
     settings = reading.data_settings(sources, context)
     store = prepare_corpus(Config().changed(settings, "the options").data, out.expanduser())
     train, validation = len(store.train), len(store.validation)
@@ -49,4 +58,7 @@ def prepare(
         show(json.dumps(counts | identity | store.summary.model_dump()))
     else:
         show(f"{out} holds {train + validation:,} tokens. Train on them with:")
-        show(f"  {command_line('train', 'small', '--data', str(out))}")
+        start = ["instruct", "--init", tokenizer or "MODEL"] if store.marks else ["small"]
+        if store.marks and (tokenizer in (None, "bytes") or is_learned(tokenizer or "")):
+            start = ["small", "--answers-only", "--tokenizer", str(out)]
+        show(f"  {command_line('train', *start, '--data', str(out))}")

@@ -11,7 +11,7 @@ from typer import Argument, Context, Option
 from lm.cli.process import typed_text
 
 _TEXTS = ("data.column", "data.split_on", "train.sample_prompt")
-_TEMPLATES = ("data.template",)
+_TEMPLATES = ("data.template", "data.prompt", "data.answer")
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 ModelName = Annotated[
@@ -37,6 +37,22 @@ Template = Annotated[
 ]
 Extract = Annotated[
     bool, Option("--extract", help="Take the text out of HTML, PDF and Word files.")
+]
+Prompt = Annotated[
+    str | None, Option(metavar="TEMPLATE", help='Makes each row a prompt: "Q: {question}\\nA:".')
+]
+Answer = Annotated[
+    str | None, Option(metavar="TEMPLATE", help='Its answer, which alone is scored: " {answer}".')
+]
+Pairs = Annotated[
+    tuple[str, str] | None,
+    Option(metavar="SOURCES TARGETS", help="Prompts and answers from two files, line by line."),
+]
+ValPairs = Annotated[
+    tuple[str, str] | None, Option(metavar="SOURCES TARGETS", help="The same, for validation.")
+]
+AnswersOnly = Annotated[
+    bool, Option("--answers-only", help="Of chat rows, score only the assistant's turns.")
 ]
 Encoding = Annotated[
     str | None, Option(metavar="NAME", help="For files that are not Unicode, such as cp1251.")

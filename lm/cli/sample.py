@@ -64,6 +64,9 @@ def sample(
     chat: Annotated[
         bool, Option("--chat", help="Converse, through the model's own chat template.")
     ] = False,
+    raw: Annotated[
+        bool, Option("--raw", help="Continue the text as it is, without a tuned run's template.")
+    ] = False,
     system: Annotated[
         str | None, Option(metavar="TEXT", help="For --chat: the system message.")
     ] = None,
@@ -97,8 +100,8 @@ def sample(
         raise UserError("Give --passage or --passage-file, not both.")
     if system is not None and not chat:
         raise UserError("A system message needs --chat.")
-    if chat and task:
-        raise UserError("Give --chat or --task, not both.")
+    if chat and (task or raw):
+        raise UserError(f"Give --chat or --{'task' if task else 'raw'}, not both.")
     if chat and prompt is None and prompts is None:
         interactive = True
         if num_samples > 1:
@@ -108,7 +111,7 @@ def sample(
     from lm.api.model import open_model
     from lm.api.options import GenerationOptions, check_options
     from lm.data.readers.prompts import read_prompts, read_whole
-    from lm.storage.models import find_model
+    from lm.storage.models import find_model, find_run
     from lm.tokenizer.chat import encode_chat
 
     if passage_file:
@@ -122,7 +125,9 @@ def sample(
     if any("\\n" in text for text in stop or []):
         log.info("Note: --stop takes \\n as it is. For a newline, write $'\\n' in most shells.")
     if prompts:
-        texts = read_prompts(prompts, encoding)
+        run = None if raw or task or chat else find_run(model)
+        template = run and run[0].record().corpus.get("template")
+        texts = read_prompts(prompts, encoding, template.columns if template else ())
     elif prompt == "-" or (prompt is None and not interactive and reading.is_piped()):
         texts = [read_whole(Path("-"), encoding)]
     else:
@@ -159,7 +164,9 @@ def _print_samples(
 ) -> str:
     """Returns the last sample's text."""
     is_task, as_json, text = bool(options.get("task")), as_json or logprobs, ""
-    echoes = not is_task and all(isinstance(prompt, str) for prompt in prompts)
+    echoes = not (is_task or model._answers("", options)) and all(
+        isinstance(prompt, str) for prompt in prompts
+    )
     if len(prompts) == count == 1 and not as_json:
         pieces = model.stream(prompts[0], **options)
         try:

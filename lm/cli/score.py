@@ -16,6 +16,10 @@ _SCORES = {  # each one's label, and its digits
     "loss": ("Loss, nats a token", 4),
     "perplexity": ("Perplexity", 2),
     "bits_per_byte": ("Bits a byte", 4),
+    "bleu": ("BLEU", 2),
+    "chrf": ("chrF", 2),
+    "exact_match": ("Exact match, %", 2),
+    "ended": ("Answers that end, %", 2),
 }
 
 
@@ -29,12 +33,24 @@ def score(
             help="Whatever `lm prepare` reads. By default, the run's validation set.",
         ),
     ] = None,
+    generate: Annotated[
+        bool, Option("--generate", help="Also score the model's own answers: BLEU, chrF and so on.")
+    ] = False,
+    beams: Annotated[int | None, Option(metavar="K", help="Search for them; else, greedy.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(metavar="N", help="The longest answer; by default, from the references.")
+    ] = None,
     limit: Annotated[
-        int | None, Option(metavar="N", help="Only the first N documents of each source.")
+        int | None,
+        Option(metavar="N", help="Only the first N documents or prompts of each source."),
     ] = None,
     column: reading.Column = None,
     template: reading.Template = None,
     extract: reading.Extract = False,
+    prompt: reading.Prompt = None,
+    answer: reading.Answer = None,
+    pairs: reading.Pairs = None,
+    answers_only: reading.AnswersOnly = False,
     encoding: reading.Encoding = None,
     split_on: reading.SplitOn = None,
     exclude: reading.Exclude = None,
@@ -44,35 +60,33 @@ def score(
     devices: reading.Devices = None,
     as_json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
-    """Measure a model's loss, perplexity and bits a byte on any text."""
+    """Measure a model's loss, perplexity and bits a byte on any text, or on answers."""
     use_own_tpus_only()
     tune_process()
     settings = reading.data_settings(sources, context)
     options = {key.removeprefix("data."): value for key, value in settings.items()}
-    result = lm.score(
-        model, limit=limit, batch_size=batch_size, precision=precision, devices=devices, **options
-    )
+    names = ("generate", "beams", "max_tokens", "limit", "batch_size", "precision", "devices")
+    result = lm.score(model, **options | {name: context.params[name] for name in names})
     show(json.dumps(result) if as_json else "\n".join(_lines(result)))
 
 
 def _lines(result: dict[str, Any]) -> list[str]:
-    lines = _block(result["model"], result)
+    protocol, unit = result["protocol"], result["protocol"]["documents_are"]
+    lines = _block(result["model"], result, unit)
     for source in result["sources"] if result["sources"][1:] else ():
-        lines += ["", *_block(source["name"], source)]
-    return [*lines, "", f"Scored: {result['protocol']['scoring']}."]
+        lines += ["", *_block(source["name"], source, unit)]
+    lines += ["", f"Scored: {protocol['scoring']}."]
+    return lines + [f"Generated: {protocol[key]}." for key in ["decoding"] if key in protocol]
 
 
-def _block(name: str, scores: dict[str, Any]) -> list[str]:
-    lines = [
-        f"{name}: {some(scores['tokens'], 'token')} in {some(scores['documents'], 'document')}"
-    ]
-    for key, (label, digits) in _SCORES.items():
+def _block(name: str, scores: dict[str, Any], unit: str) -> list[str]:
+    lines = [f"{name}: {some(scores['tokens'], 'token')}, {some(scores['documents'], unit)}"]
+    for key in (key for key in _SCORES if key in scores):
+        label, digits = _SCORES[key]
         value, *ends = (
             "too large" if number is None else f"{number:,.{digits}f}"
             for number in (scores[key], *(scores["intervals"][key] or ()))
         )
-        interval = (
-            f"95% interval {' to '.join(ends)}" if ends else "too little text for an interval"
-        )
+        interval = f"95% interval {' to '.join(ends)}" if ends else "too little for an interval"
         lines.append(f"  {label:<19}{value:>10}  ({interval})")
     return lines

@@ -15,8 +15,8 @@ from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
 
 _PRESETS = (
-    "tiny by default; small, shakespeare, shakespeare-long, finetune, transformer-2017, fast-124m, "
-    "gpt2-124m, gpt2-355m, gpt2-774m, gpt2-1558m"
+    "tiny by default; small, shakespeare, shakespeare-long, finetune, instruct, transformer-2017, "
+    "fast-124m, gpt2-124m, gpt2-355m, gpt2-774m, gpt2-1558m"
 )
 
 
@@ -91,6 +91,11 @@ def train(
     column: reading.Column = None,
     template: reading.Template = None,
     extract: reading.Extract = False,
+    prompt: reading.Prompt = None,
+    answer: reading.Answer = None,
+    pairs: reading.Pairs = None,
+    val_pairs: reading.ValPairs = None,
+    answers_only: reading.AnswersOnly = False,
     encoding: reading.Encoding = None,
     split_on: reading.SplitOn = None,
     exclude: reading.Exclude = None,
@@ -143,13 +148,14 @@ def train(
 
 
 def _conclude(run: "lm.Run") -> None:
-    from lm.api.callbacks import keep_last_sample, sample_text
+    from lm.api.callbacks import keep_last_sample, sample_prompt, sample_text
     from lm.storage.run import RunFolder
 
     if run.best_step:
         show(f"Stopped early at step {run.step}. The run stands for its best step.")
     show(f"Validation loss at step {run.best_step or run.step}: {run.val_loss:.4f} nats a token.")
-    prompt = RunFolder(run.path).config().train.sample_prompt
+    template = RunFolder(run.path).record().corpus.get("template")
+    prompt = sample_prompt(RunFolder(run.path).config(), template)
     try:
         text = sample_text(run.load(), prompt)
     except Exception as error:  # The run is saved, and a model may be too large for one device.
@@ -159,6 +165,8 @@ def _conclude(run: "lm.Run") -> None:
         keep_last_sample(RunFolder(run.path), run.step, run.best_step, prompt, text)
     folder = f"./{run.path}" if str(run.path).startswith("-") else str(run.path)
     show(f"\nThe run is in {run.path}. Try next:")
-    show(f"  {command_line('sample', folder, *([prompt] if prompt else []))}")
-    show(f"  {command_line('zeroshot', folder, '--demo')}")
+    typed = "YOUR INPUT" if template and (len(prompt) > 200 or prompt[:1] == "-") else prompt
+    show(f"  {command_line('sample', folder, *([typed] if typed else []))}")
+    measure = ("score", folder, "--generate") if template else ("zeroshot", folder, "--demo")
+    show(f"  {command_line(*measure)}")
     show(f"  {command_line('report', folder)}")

@@ -1,1 +1,1 @@
-"""A run's settings: `schema.py` has every key, and `presets.py` reads them from TOML."""
+"""A run's settings: `schema.py` and `model.py` have the keys, and `presets.py` reads them."""

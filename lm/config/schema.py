@@ -9,140 +9,12 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from lm.config.base import BelowOne, Fraction, OneOrMany, Precision, Section, Size, by_commas
+from lm.config.model import ModelConfig
 from lm.errors import UserError, explain, suggest
 
-Fraction = Annotated[float, Field(ge=0, le=1)]
-BelowOne = Annotated[float, Field(ge=0, lt=1)]
-OneOrMany = Annotated[
-    tuple[str, ...], pydantic.BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
-]
-# Far beyond any real model, and small enough that a plan can still be made in seconds.
-MAX_SIZE, MAX_LAYERS = 1 << 24, 4096
-Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
-Precision = Literal["auto", "float32", "bfloat16"]
-# The settings that each kind of `model.rope_scaling` reads.
-_STRETCH = ("rope_factor", "rope_original_context")
-ROPE_SETTINGS: dict[str, tuple[str, ...]] = {
-    "none": (),
-    "linear": ("rope_factor",),
-    "llama3": (*_STRETCH, "rope_low_freq_factor", "rope_high_freq_factor"),
-    "yarn": (
-        *_STRETCH,
-        "rope_beta_slow",
-        "rope_beta_fast",
-        "rope_truncate",
-        "rope_attention_factor",
-    ),
-}
-
-
-def _by_commas(value: object) -> object:
-    return re.findall(r"[^,\s][^,]*", value.strip("[]")) if isinstance(value, str) else value
-
-
-class Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class ModelConfig(Section):
-    """The decoder's shape. The defaults are GPT-2 124M."""
-
-    layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)] = 12
-    width: Size = 768
-    heads: Size = 12
-    kv_heads: Size | None = None
-    head_size: Size | None = None
-    hidden: Size | None = None
-    context: Annotated[int, Field(ge=2, le=MAX_SIZE)] = 1024
-    vocab_size: Size | None = None
-    similarity: Literal["scaled_dot", "dot", "general", "additive", "gaussian"] = "scaled_dot"
-    positions: Literal["learned", "rotary", "sinusoidal", "sinusoidal_concat", "none"] = "learned"
-    rope_theta: PositiveFloat = 10_000.0
-    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
-    rope_factor: PositiveFloat = 1.0
-    rope_original_context: Size | None = None
-    rope_low_freq_factor: PositiveFloat = 1.0
-    rope_high_freq_factor: PositiveFloat = 4.0
-    rope_beta_slow: PositiveFloat = 1.0
-    rope_beta_fast: PositiveFloat = 32.0
-    rope_truncate: bool = True
-    rope_attention_factor: PositiveFloat | None = None
-    norm: Literal["layer", "rms"] = "layer"
-    norm_position: Literal["pre", "post"] = "pre"
-    norm_eps: PositiveFloat = 1e-5
-    qk_norm: bool = False
-    activation: Literal["gelu", "swiglu", "relu"] = "gelu"
-    bias: bool = True
-    qkv_bias: bool | None = None
-    mlp_bias: bool | None = None
-    tied_head: bool = True
-    scale_embeddings: bool = False
-    embedding_norm: bool = False
-    zero_init: bool = False
-    head_std: NonNegativeFloat | None = None
-    dropout: BelowOne = 0.0
-
-    @property
-    def key_heads(self) -> int:
-        return self.kv_heads or self.heads
-
-    @property
-    def head_width(self) -> int:
-        return self.head_size or self.width // self.heads
-
-    @property
-    def hidden_width(self) -> int:
-        return self.hidden or 4 * self.width
-
-    @property
-    def has_qkv_bias(self) -> bool:
-        return self.bias if self.qkv_bias is None else self.qkv_bias
-
-    @property
-    def has_mlp_bias(self) -> bool:
-        return self.bias if self.mlp_bias is None else self.mlp_bias
-
-    @property
-    def token_width(self) -> int:
-        """Of a token's own vector. Concatenated sinusoids take a quarter of the width."""
-        return self.width - self.width // 4 * (self.positions == "sinusoidal_concat")
-
-    @pydantic.model_validator(mode="after")
-    def _check_shapes(self) -> Self:
-        if self.head_size is None and self.width % self.heads:
-            raise ValueError(
-                f"model.width ({self.width}) must be a multiple of model.heads ({self.heads}), "
-                "unless model.head_size is set"
-            )
-        if self.heads % self.key_heads:
-            raise ValueError(
-                f"model.heads ({self.heads}) must be a multiple of model.kv_heads ({self.kv_heads})"
-            )
-        if self.positions == "rotary" and self.head_width % 2:
-            raise ValueError(
-                f"rotary positions need an even model.head_size, not {self.head_width}"
-            )
-        if self.positions == "sinusoidal_concat" and self.width < 4:
-            raise ValueError("concatenated positions need a model.width of at least 4")
-        return self
-
-    @pydantic.model_validator(mode="after")
-    def _check_rope_scaling(self) -> Self:
-        kind, needed = self.rope_scaling, ROPE_SETTINGS[self.rope_scaling]
-        if kind != "none" and self.positions != "rotary":
-            raise ValueError("model.rope_scaling needs model.positions=rotary")
-        for key in sorted(set().union(*ROPE_SETTINGS.values()).difference(needed)):
-            if getattr(self, key) != ModelConfig.model_fields[key].default:
-                raise ValueError(f"model.{key} has no effect with model.rope_scaling={kind}")
-        if "rope_original_context" in needed and self.rope_original_context is None:
-            raise ValueError(f"model.rope_scaling={kind} needs model.rope_original_context")
-        if self.rope_high_freq_factor < self.rope_low_freq_factor:
-            raise ValueError("model.rope_high_freq_factor is below model.rope_low_freq_factor")
-        if self.rope_beta_fast < self.rope_beta_slow:
-            raise ValueError("model.rope_beta_fast is below model.rope_beta_slow")
-        if kind == "yarn" and self.rope_theta <= 1:
-            raise ValueError("model.rope_scaling=yarn needs a model.rope_theta above 1")
-        return self
+Name = str | tuple[str, str]  # a SOURCE, or two files of pairs
+Matrix = Literal["query", "key", "value", "output", "gate", "up", "down"]
 
 
 class DataConfig(Section):
@@ -157,22 +29,55 @@ class DataConfig(Section):
     skip_broken: bool = False
     template: str | None = None
     extract: bool = False
-    weights: Annotated[tuple[NonNegativeFloat, ...], pydantic.BeforeValidator(_by_commas)] = ()
+    prompt: str | None = None
+    answer: str | None = None
+    pairs: tuple[str, str] | None = None
+    val_pairs: tuple[str, str] | None = None
+    answers_only: bool = False
+    weights: Annotated[tuple[NonNegativeFloat, ...], pydantic.BeforeValidator(by_commas)] = ()
     # The rules by which files are read and split. A stored run that names none has the first.
     recipe: Annotated[int, Field(ge=1, le=2)] = 2
+
+    @property
+    def has_examples(self) -> bool:
+        """Whether the rows are prompts with answers, and not documents."""
+        return bool(self.answers_only or self.prompt or self.pairs or self.val_pairs)
+
+    @property
+    def training(self) -> list[Name]:
+        return [*self.sources, *filter(None, [self.pairs])]
+
+    @property
+    def held_out(self) -> list[Name]:
+        return [*self.val, *filter(None, [self.val_pairs])]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*self.sources, *(self.pairs or ()))
+
+    @pydantic.model_validator(mode="after")
+    def _check_examples(self) -> Self:
+        if (self.prompt is None) != (self.answer is None) and not (self.pairs or self.val_pairs):
+            raise ValueError("--prompt and --answer go together")
+        for key in ("template", "split_on", "extract", *["column"] * bool(self.prompt)):
+            if getattr(self, key) and self.has_examples:
+                flag = key.replace("_", "-")
+                raise ValueError(f"--{flag} is for documents, and not for prompts and answers")
+        return self
 
     @pydantic.model_validator(mode="after")
     def _check_weights(self) -> Self:
         if self.weights and not any(self.weights):
             raise ValueError("data.weights are all 0")
-        if self.recipe == 1 and (self.weights or self.extract):
-            raise ValueError("data.weights and data.extract need data.recipe=2")
+        if self.recipe == 1 and (self.weights or self.extract or self.has_examples):
+            raise ValueError("weights, examples and --extract need data.recipe=2")
         return self
 
 
 class TrainConfig(Section):
     objective: Literal["causal"] = "causal"
     steps: Annotated[int, Field(gt=0, lt=2**63)] = 1000
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
     batch_size: Size = 16
     sequence_length: Annotated[int, Field(ge=2)] | None = None
     isolate_documents: bool = False
@@ -199,6 +104,7 @@ class OptimizerConfig(Section):
     learning_rate: PositiveFloat = 6e-4
     embedding_multiplier: PositiveFloat = 1.0
     vector_multiplier: PositiveFloat = 1.0
+    lora_multiplier: PositiveFloat = 10.0
     beta1: BelowOne = 0.9
     beta2: BelowOne = 0.95
     epsilon: PositiveFloat = 1e-8
@@ -218,6 +124,16 @@ class OptimizerConfig(Section):
         if self.decay_steps and self.schedule != "wsd":
             raise ValueError("optimizer.decay_steps needs optimizer.schedule=wsd")
         return self
+
+
+class LoraConfig(Section):
+    rank: Annotated[int, Field(ge=0, le=4096)] = 0
+    alpha: PositiveFloat = 16.0
+    targets: Annotated[tuple[Matrix, ...], pydantic.BeforeValidator(by_commas)] = get_args(Matrix)
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
 
 
 class CheckpointConfig(Section):
@@ -246,7 +162,7 @@ class LogConfig(Section):
     wandb: str | None = None
     profile: bool = False
     sample_every: NonNegativeInt = 0
-    tasks: Annotated[tuple[str, ...], pydantic.BeforeValidator(_by_commas)] = ()
+    tasks: Annotated[tuple[str, ...], pydantic.BeforeValidator(by_commas)] = ()
     tasks_every: PositiveInt = 1000
     tasks_limit: PositiveInt | None = 200
     data_dir: str | None = None
@@ -257,6 +173,7 @@ class Config(Section):
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    lora: LoraConfig = LoraConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     parallel: ParallelConfig = ParallelConfig()
     log: LogConfig = LogConfig()
@@ -268,6 +185,19 @@ class Config(Section):
     @property
     def tokens_per_step(self) -> int:
         return self.train.batch_size * self.sequence_length
+
+    @property
+    def has_segments(self) -> bool:
+        """Whether what is packed into one sequence is kept apart."""
+        return self.train.isolate_documents or self.data.has_examples
+
+    @pydantic.model_validator(mode="after")
+    def _check_lora(self) -> Self:
+        if self.lora.rank and self.train.init is None:
+            raise ValueError("lora.rank adapts a pretrained model, so it needs --init")
+        if not self.lora.rank and self.lora != LoraConfig():
+            raise ValueError("lora.alpha and lora.targets need lora.rank")
+        return self
 
     @pydantic.model_validator(mode="after")
     def _check_patience(self) -> Self:

@@ -9,7 +9,8 @@ from lm.data.sources.inputs import Inputs, Source
 from lm.data.store import splits
 from lm.data.store.manifest import SourceTokens
 from lm.data.store.splits import Split
-from lm.data.store.summary import Summary, Tally
+from lm.data.store.summary import Summary
+from lm.data.store.tally import Tally
 from lm.data.store.tokens import Tokens
 
 
@@ -27,8 +28,7 @@ def assemble(
     room = config.max_tokens
     if room is not None:
         room -= sum(span.count for split in written[given:] for side in split for span in side)
-    # A shell gives train.bin and val.bin as two sources.
-    has_validation = config.val or any(theirs and not train for train, theirs in existing)
+    has_val_file = any(source.is_held_out for source in training.sources)
 
     assembled = []
     for source, new, (train, theirs) in zip(
@@ -38,7 +38,8 @@ def assemble(
             summary.reached_max_tokens |= len(tokens(train)) > room
             train = tokens(train).between(0, room)
             room -= len(tokens(train))
-        if not (theirs or has_validation):
+        is_its_train_file = has_val_file and any(map(token_files.is_training, source.token_files))
+        if not (theirs or config.val or is_its_train_file):
             train, theirs = splits.last_tenth(tokens(train))
         both = tokens(new.train + train), tokens(new.validation + theirs)
         if not (source.is_held_out and config.val):

@@ -27,7 +27,8 @@ from lm.data.sources.inputs import Inputs
 from lm.data.store import splits
 from lm.data.store.manifest import WORK_FILE
 from lm.data.store.shards import ShardWriter
-from lm.data.store.summary import Summary, Tally
+from lm.data.store.summary import Summary
+from lm.data.store.tally import Tally
 from lm.data.store.tokens import Tokens
 from lm.errors import UserError, log
 from lm.runtime.progress import Activity
@@ -94,7 +95,7 @@ class Builder:
                 written.append(splits.Split([], []))
                 continue
             train, held = (
-                Tokens(tokens.between(start, end), tokens.vocab_size)
+                tokens.part(start, end)
                 for tokens, start, end in zip(shards, source.starts, ends, strict=True)
             )
             written.append(self._divide(source, train, held))

@@ -1,6 +1,6 @@
 """How large a corpus will be, found without downloading or writing anything."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,10 +9,11 @@ from lm.data.mixture import check_weights
 from lm.data.sources import token_files
 from lm.data.sources.base import documents
 from lm.data.sources.inputs import Inputs, Source
-from lm.data.store.manifest import Store
+from lm.data.sources.names import label
 from lm.data.store.splits import ENOUGH_DOCUMENTS
-from lm.data.store.summary import Tally
+from lm.data.store.tally import Tally
 from lm.data.vocabulary import bpe_size, is_learned
+from lm.errors import UserError
 from lm.network.downloads import NotDownloaded, no_downloads
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
@@ -41,9 +42,8 @@ class CorpusSize:
     bytes_to_store: int = 0
 
     @staticmethod
-    def of(store: Store) -> "CorpusSize":
-        sizes = [SourceSize(s.name, len(s.train)) for s in store.by_source() if not s.is_held_out]
-        return CorpusSize(store.tokenizer.vocab_size, sizes)
+    def exactly(vocab_size: int, tokens: Mapping[str, int]) -> "CorpusSize":
+        return CorpusSize(vocab_size, [SourceSize(*source) for source in tokens.items()])
 
     @property
     def total(self) -> SourceSize:
@@ -55,18 +55,20 @@ def estimate_corpus(config: DataConfig, tokenizer: Tokenizer | None) -> CorpusSi
     """`tokenizer`, if given, stands in for the one that `config` names."""
     tally = Tally(config.skip_broken)
     found: list[tuple[Source, bool]] = []  # with whether it must be downloaded
-    for name in config.sources:
+    for name in config.training:
         try:
             with no_downloads():
                 inputs = Inputs([name], config, tally, verify=False)
         except NotDownloaded:
-            found.append((Source(name), True))
+            found.append((Source(label(name)), True))
             continue
         tokenizer = tokenizer or next((store.tokenizer for store in inputs.stores), None)
         sources = [source for source in inputs.sources if not source.is_held_out]
-        if len(sources) > 1 and len(config.sources) > 1:
-            sources = [Source(name, stored=[part for s in sources for part in s.stored])]
+        if len(sources) > 1 and len(config.training) > 1:
+            sources = [Source(label(name), stored=[part for s in sources for part in s.stored])]
         found += [(source, any(text.is_remote for text in source.text)) for source in sources]
+    if not found:
+        raise UserError("There is nothing to train on: all the tokens are for validation.")
     check_weights(config.weights, [source.name for source, _ in found])
 
     characters: set[str] = set()
@@ -91,7 +93,7 @@ def estimate_corpus(config: DataConfig, tokenizer: Tokenizer | None) -> CorpusSi
                 stored = min(stored, room)
                 new, is_whole = room - stored, True
             room -= new + stored
-        kept = 1 if config.val else 0.99 if is_remote or count >= ENOUGH_DOCUMENTS else 0.9
+        kept = 1 if config.held_out else 0.99 if is_remote or count >= ENOUGH_DOCUMENTS else 0.9
         tokens = None if is_remote and room is None else stored + int(kept * new)
         sizes.append(SourceSize(source.name, tokens, False, is_whole))
         written += new

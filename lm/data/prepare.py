@@ -12,17 +12,29 @@ from lm.data import vocabulary
 from lm.data.assembly import assemble
 from lm.data.builder import Builder
 from lm.data.mixture import check_weights
+from lm.data.record_builder import RecordBuilder
 from lm.data.sources import token_files
+from lm.data.sources.examples import templates_of
 from lm.data.sources.files import exclusion
 from lm.data.sources.inputs import Inputs
-from lm.data.store.manifest import WORK_FILE, DamagedStore, Store, is_store, open_store, write_store
-from lm.data.store.summary import Summary, Tally
-from lm.data.store.tokens import Tokens, fingerprint
+from lm.data.store.manifest import (
+    WORK_FILE,
+    DamagedStore,
+    Marks,
+    Store,
+    is_store,
+    open_store,
+    write_store,
+)
+from lm.data.store.summary import Summary
+from lm.data.store.tally import Tally
+from lm.data.store.tokens import fingerprint, joined
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest
 from lm.locks import LEASE_FILE, LOCK_FILE, locked
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.build import is_gpt2, named_tokenizer, names_gpt2
+from lm.tokenizer.chat import with_chat_template
 
 _LOCKS = {LOCK_FILE, LEASE_FILE}
 
@@ -63,7 +75,9 @@ def _first_recipe(config: DataConfig, given: Tokenizer | None, out: Path) -> "_C
     """The corpus as the first recipe reads it, if that is what `out` holds."""
     with suppress(DamagedStore):
         store = open_store(out, verify=False)
-        if config.recipe > 1 and not (store.counts or config.template or config.extract):
+        if config.recipe > 1 and not (
+            store.counts or config.template or config.extract or config.has_examples
+        ):
             first, theirs = _Corpus(config.model_copy(update={"recipe": 1})), store.tokenizer
             is_same_input = store.key == digest([first.content, theirs.fingerprint])
             if is_same_input and first.tokenizer(given).fingerprint == theirs.fingerprint:
@@ -75,14 +89,14 @@ class _Corpus:
     def __init__(self, config: DataConfig):
         tally = Tally(config.skip_broken)
         training, held_out = (
-            Inputs(names, config, tally) for names in (config.sources, config.val)
+            Inputs(names, config, tally) for names in (config.training, config.held_out)
         )
         self.config, self.training, self.held_out = config, training, held_out
         self.listing, self.stores = tally.summary, training.stores + held_out.stores
         check_weights(config.weights, [s.name for s in training.sources if not s.is_held_out])
         if config.val and (training.stores or training.token_files):
             log.warning("Warning: --val text is not looked for in tokens, so they may hold it.")
-        not_options = {"sources", "val", "tokenizer", "weights", "recipe"}
+        not_options = {"sources", "val", "pairs", "val_pairs", "tokenizer", "weights", "recipe"}
         not_options |= {"exclude"} if config.recipe == 1 else set()  # It reaches into archives.
         options = config.model_dump(exclude=not_options, exclude_defaults=True)
         self.content = digest(
@@ -91,10 +105,17 @@ class _Corpus:
 
     def store(self, given: Tokenizer | None, out: Path | None) -> Store:
         config, tokenizer = self.config, self.tokenizer(given)
-        only_a_store = self.training.is_one_store and not config.val
+        only_a_store = self.training.is_one_store and not config.held_out
+        for source in self.stores:
+            _check_kind(source, config, only_a_store and out is None)
+        if only_a_store and self.stores[0].marks:
+            return self.stores[0].up_to(config.max_tokens)  # with the chat template that made it
+        if config.has_examples and not templates_of(config):
+            tokenizer = with_chat_template(tokenizer)
         if only_a_store and out is None and (self.stores[0].validation or not config.max_tokens):
             return replace(self.stores[0].up_to(config.max_tokens), tokenizer=tokenizer)
-        key = digest([self.content, tokenizer.fingerprint])
+        turns = [tokenizer.eos, tokenizer.chat_template] if config.has_examples else []
+        key = digest([self.content, tokenizer.fingerprint, *turns])
         folder = (out or cache_folder("stores") / key[:32]).absolute()
         if any(store.folder.resolve() == folder.resolve() for store in self.stores):
             raise UserError(f"{out} is one of the sources. Choose another --out.")
@@ -113,7 +134,7 @@ class _Corpus:
                 log.warning("Warning: --exclude %s matched nothing.", pattern)
         store = store.renamed([s.name for s in (*self.training.sources, *self.held_out.sources)])
         # A base model and its chat model share a store, but not their end ids or template.
-        return replace(store, sources=config.sources, tokenizer=tokenizer)
+        return replace(store, sources=config.names, tokenizer=tokenizer)
 
     def tokenizer(self, tokenizer: Tokenizer | None) -> Tokenizer:
         config, stores = self.config, self.stores
@@ -150,24 +171,43 @@ class _Corpus:
         return tokenizer or vocabulary.learn_tokenizer(*texts, config, self.content)
 
     def _build(self, folder: Path, key: str, tokenizer: Tokenizer) -> Store:
-        config, size, inputs = self.config, tokenizer.vocab_size, (self.training, self.held_out)
-        written, summary = Builder(folder, key, tokenizer, config).build(*inputs)
+        config, inputs, template = self.config, (self.training, self.held_out), None
+        if config.has_examples:
+            sources, summary, template = RecordBuilder(folder, key, tokenizer, config).build(
+                *inputs
+            )
+        else:
+            written, summary = Builder(folder, key, tokenizer, config).build(*inputs)
+            sources = assemble(*inputs, written, config, tokenizer.vocab_size, summary)
         summary.files += self.listing.files
         summary.documents += sum(store.summary.documents for store in self.stores)
-        summary.warnings = _warnings(config, summary)
-        sources = assemble(*inputs, written, config, size, summary)
-        train = Tokens([span for source in sources for span in source.train.spans], size)
-        held = Tokens([span for source in sources for span in source.validation.spans], size)
+        summary.warnings += _warnings(config, summary)
+        train, held = joined([s.train for s in sources]), joined([s.validation for s in sources])
         if not (train or held):
+            nothing = "There are no examples in" if template else "There is no text in"
             notes = self.listing.notes() + summary.notes()
-            raise UserError(
-                "\n".join([f"There is no text in {', '.join(config.sources)}.", *notes])
-            )
-        if not train and config.val:
+            raise UserError("\n".join([f"{nothing} {', '.join(config.names)}.", *notes]))
+        if not train and config.held_out:
             raise UserError("Nothing is left for training: all the text is in the --val set too.")
         counts = [source.counts() for source in sources if config.recipe > 1]
-        identity = fingerprint(train, held)
-        return Store(folder, key, tokenizer, train, held, identity, summary, config.sources, counts)
+        each = [source.marks for source in sources if source.marks]
+        marks = Marks(*map(joined, zip(*each, strict=True))) if each else None
+        identity = fingerprint(train, held, *marks or ())
+        store = Store(folder, key, tokenizer, train, held, identity, summary, config.names, counts)
+        return replace(store, template=template, marks=marks)
+
+
+def _check_kind(store: Store, config: DataConfig, is_used_alone: bool) -> None:
+    if store.marks and not (config.has_examples and is_used_alone):
+        raise UserError(
+            f"{store.folder} is a store of examples. It must be a run's only source, with the "
+            "instruct preset or --answers-only."
+        )
+    if config.has_examples and not store.marks:
+        raise UserError(
+            f"{store.folder} is a store of documents, which have no answers. Give the table that "
+            "it was made from."
+        )
 
 
 def _warnings(config: DataConfig, summary: Summary) -> list[str]:
@@ -184,5 +224,8 @@ def _tidy(folder: Path, key: str) -> None:
     """Removes what is left of the work, and of any other store that was in this folder."""
     (folder / WORK_FILE).unlink(missing_ok=True)
     for path in folder.iterdir():
-        if re.fullmatch(r"[0-9a-f]{8}-[ab]-\d+\.tokens", path.name) and path.name[:8] != key[:8]:
+        if (
+            re.fullmatch(r"[0-9a-f]{8}-[abc]-\d+\.(tokens|marks)", path.name)
+            and path.name[:8] != key[:8]
+        ):
             path.unlink()

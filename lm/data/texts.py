@@ -12,7 +12,7 @@ from lm.config.schema import DataConfig
 from lm.data.sources import token_files
 from lm.data.sources.base import documents
 from lm.data.sources.inputs import Inputs
-from lm.data.store.summary import Tally
+from lm.data.store.tally import Tally
 from lm.data.store.tokens import Tokens
 from lm.errors import UserError, log
 from lm.tokenizer.base import Tokenizer

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from lm.config.schema import DataConfig
 from lm.data.sources.base import TextSource, documents
-from lm.data.store.summary import Tally
+from lm.data.store.tally import Tally
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest
 from lm.runtime.progress import Activity

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.files import digest
 from lm.inference import beams, decoding, matmuls, planning, scoring, threads

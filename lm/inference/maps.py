@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.inference.engine import Engine
 from lm.inference.planning import bucket

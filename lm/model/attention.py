@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 from lm.model.cache import KVCache
 from lm.model.layers import NO_DROPOUT, Dropout, Norm, linear
 from lm.model.masks import Mask

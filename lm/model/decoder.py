@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 from lm.model.attention import Attend, Attention, Positions, attend
 from lm.model.cache import KVCache
 from lm.model.layers import NO_DROPOUT, Dropout, FeedForward, Norm, embedding, norm, normalise

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 from lm.model.parameters import parameter_shapes
 
 GPT2_STD = 0.02

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 
 # Layers are built empty. Their values come from `initialisation.py`, or from a checkpoint.
 EMPTY = nnx.initializers.zeros

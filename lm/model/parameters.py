@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 from lm.model.decoder import Decoder
 from lm.model.stacking import is_stacked, stacked_name
 

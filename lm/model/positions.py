@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 
 SINUSOID_THETA = 10_000.0
 

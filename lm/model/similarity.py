@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 
 Queries = Float[Array, "batch heads queries head_size"]
 Keys = Float[Array, "batch heads keys head_size"]

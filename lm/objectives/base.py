@@ -13,6 +13,7 @@ from lm.config.schema import Config
 from lm.data.batches import Batch, Seeds
 from lm.data.datasets import Example
 from lm.model.layers import Dropout
+from lm.model.lora import is_adapter
 from lm.model.masks import Mask
 from lm.objectives.cross_entropy import Loss
 from lm.tokenizer.base import Tokenizer
@@ -54,7 +55,7 @@ class Objective(ABC):
 
     def trains(self, parameter: str) -> bool:
         """The others are frozen: they get no gradient, and no state in the optimizer."""
-        return True
+        return is_adapter(parameter) or not self.config.lora.rank
 
     def empty_batch(self, rows: int) -> Batch:
         return {name: np.zeros(x.shape, x.dtype) for name, x in self.batch_spec(rows).items()}

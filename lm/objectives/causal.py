@@ -8,6 +8,7 @@ from jaxtyping import Bool
 
 from lm.data.batches import Batch, Seeds
 from lm.data.datasets import Example
+from lm.data.records import ANSWER, START
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
 from lm.objectives.base import Forward, Objective
@@ -24,22 +25,28 @@ class Causal(Objective):
             "loss_mask": jax.ShapeDtypeStruct(shape, bool),
             "text_bytes": jax.ShapeDtypeStruct((rows,), np.int32),
         }
-        if self.config.train.isolate_documents:
+        if self.config.has_segments:
             spec["segment_ids"] = spec["positions"] = spec["inputs"]
         return spec
 
     def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
         batch = self.empty_batch(len(examples))
+        starts = np.zeros_like(batch["loss_mask"])
         for row, example in enumerate(examples):
             # The targets are the inputs, shifted by one: "a b c d" asks a -> b, b -> c and c -> d.
             inputs, targets = example["tokens"][:-1], example["tokens"][1:]
+            scored, opens = np.ones(len(targets), bool), inputs == tokenizer.end_of_text
+            if (marks := example.get("marks")) is not None:
+                # Only answers are scored, and one example's end does not predict the next's start.
+                own = marks[1:] != START
+                inputs, targets = inputs[own], targets[own]
+                scored, opens = marks[1:][own] == ANSWER, marks[:-1][own] == START
             batch["inputs"][row, : len(inputs)] = inputs
             batch["targets"][row, : len(targets)] = targets
-            batch["loss_mask"][row, : len(targets)] = True
-            batch["text_bytes"][row] = tokenizer.byte_lengths[targets].sum()
-        if "segment_ids" in batch:  # End-of-text opens each document.
-            batch |= segments(batch["inputs"] == tokenizer.end_of_text)
-        return batch
+            batch["loss_mask"][row, : len(targets)] = scored
+            batch["text_bytes"][row] = tokenizer.byte_lengths[targets[scored]].sum()
+            starts[row, : len(opens)] = opens
+        return batch | segments(starts) if self.config.has_segments else batch
 
     def summed_loss(self, model: Forward, batch: Batch, dropout: Dropout) -> Loss:
         # Under the causal mask no token sees its own target, so one pass trains every position.
@@ -49,7 +56,7 @@ class Causal(Objective):
 
 
 def segments(starts: Bool[np.ndarray, "rows time"]) -> Batch:
-    """Numbers the documents in each row, and counts positions from each one's start."""
+    """Numbers the documents or examples in each row, and counts positions from each one's start."""
     places = np.arange(starts.shape[1], dtype=np.int32)
     positions = places - np.maximum.accumulate(places * starts, axis=1)
     return {"segment_ids": starts.cumsum(axis=1, dtype=np.int32), "positions": positions}

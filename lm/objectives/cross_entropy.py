@@ -5,6 +5,7 @@ hand. They are written out, because autodiff would keep the logits in float32, p
 ten times, and do both backward matmuls in float32.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ class LossSettings:
     padded_ids: int  # The embedding is padded to this many rows.
     chunks: int = 1
     z_loss: float = 0.0  # the weight of log(Z)^2, which keeps logits from drifting (as in PaLM)
+    is_sparse: bool = False  # Many tokens are not scored, so it pays to leave them out.
+    trains_embedding: bool = True
 
 
 def cross_entropy(
@@ -38,6 +41,10 @@ def cross_entropy(
 ) -> Loss:
     """The weighted sum of -log p(target). Logits have the type of `x`; the softmax is float32."""
     shape = (settings.chunks, -1)
+    if settings.is_sparse:  # The scored tokens go first, and the chunks after them are skipped.
+        order = jnp.argsort(loss_mask.ravel() == 0, stable=True)
+        x = x.reshape(len(order), -1).at[order].get(unique_indices=True, mode="promise_in_bounds")
+        targets, loss_mask = jnp.ravel(targets)[order], jnp.ravel(loss_mask)[order]
     total, logged = _over_chunks(
         settings,
         x.reshape(*shape, x.shape[-1]),
@@ -91,12 +98,28 @@ def _forward(
         d_x = d_logits @ centred
         if settings.z_loss:
             d_x = (d_x + _weighted(d_log_z, weights[:, None]) * mean).astype(dtype)
-        d_embedding += jnp.einsum("tv,tw->vw", d_logits, x, preferred_element_type=exact)
+        if settings.trains_embedding:
+            d_embedding += jnp.einsum("tv,tw->vw", d_logits, x, preferred_element_type=exact)
         return d_embedding, (loss, d_x)
 
     zeros = jnp.zeros(centred.shape, exact)
-    d_embedding, (losses, d_xs) = jax.lax.scan(chunk, zeros, (xs, targets, loss_mask))
+    each = xs, targets, loss_mask
+    if settings.is_sparse:
+        d_embedding, (losses, d_xs) = _scan_first(chunk, zeros, each, loss_mask.any(axis=1).sum())
+    else:
+        d_embedding, (losses, d_xs) = jax.lax.scan(chunk, zeros, each)
     return jax.tree.map(jnp.sum, losses), (d_xs, d_embedding[: len(embedding)])
+
+
+def _scan_first(function: Callable[[Array, Any], Any], start: Array, xs: Any, count: Array) -> Any:
+    """`jax.lax.scan` over the first `count` of `xs`. The other results are zeros."""
+
+    def step(n: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
+        carry, y = function(state[0], jax.tree.map(lambda x: x[n], xs))
+        return carry, jax.tree.map(lambda ys, new: ys.at[n].set(new), state[1], y)
+
+    _, shapes = jax.eval_shape(partial(jax.lax.scan, function), start, xs)
+    return jax.lax.fori_loop(0, count, step, (start, jax.tree.map(jnp.zeros_like, shapes)))
 
 
 def _weighted(x: Array, weights: Array) -> Array:

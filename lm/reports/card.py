@@ -19,7 +19,7 @@ from lm.zeroshot.results import Result
 
 _HEAD = """\
 ---
-library_name: transformers
+library_name: {library}
 pipeline_tag: text-generation
 ---
 
@@ -29,19 +29,37 @@ A causal language model of {parameters:,} parameters, with a context of {context
 It continues text. It can be wrong or offensive, and can repeat what it was trained on.
 
 ```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
+{imports}
 
 folder = "."  # the one that holds this file, or its name on the hub
-model = AutoModelForCausalLM.from_pretrained(folder)
+model = {loader}.from_pretrained(folder)
 tokenizer = AutoTokenizer.from_pretrained(folder)
 ```"""
+_TRANSFORMERS = {
+    "library": "transformers",
+    "imports": "from transformers import AutoModelForCausalLM, AutoTokenizer",
+    "loader": "AutoModelForCausalLM",
+}
+_PEFT = {
+    "library": "peft",
+    "imports": "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer",
+    "loader": "AutoPeftModelForCausalLM",
+}
 _PRIVATE = ("log.", "checkpoint.", "data.", "train.init", "train.sample_prompt")
 
 
-def model_card(model: StoredModel, step: int | None, results: Sequence[Result]) -> str:
+def model_card(
+    model: StoredModel, step: int | None, results: Sequence[Result], adapter: bool = False
+) -> str:
     shape = model.config.model_copy(update={"vocab_size": model.tokenizer.vocab_size})
     name = re.sub(r"([^\w .-]|_)", r"\\\1", escape(" ".join(model.name.split())))
-    parts = [_HEAD.format(name=name, parameters=count_parameters(shape), context=shape.context)]
+    sizes = {"parameters": count_parameters(shape), "context": shape.context}
+    parts = [_HEAD.format(name=name, **sizes, **(_PEFT if adapter else _TRANSFORMERS))]
+    if (template := model.template) and template.prompt:
+        how = "It was tuned to answer this prompt, with each `{column}` filled in, and then to end:"
+        parts += [how, _verbatim(json.dumps(template.prompt.rstrip(" "), ensure_ascii=False))]
+    elif template:
+        parts.append("It was tuned on conversations. Use the tokenizer's `apply_chat_template`.")
     row: Mapping[str, Any] = {}
     if model.run is None or step is None:
         parts += [
@@ -73,6 +91,7 @@ def _training(config: Config, record: RunRecord, step: int, stopped_at: int | No
         f"{key} = {json.dumps(value)}"
         for key, value in config.flat().items()
         if value is not None and not key.startswith(_PRIVATE)
+        if config.lora.rank or "lora" not in key
     ]
     origin = "train.init" if config.train.init else "data.tokenizer"
     settings.append(f"{origin} = {json.dumps(_public(config.flat()[origin]))}")

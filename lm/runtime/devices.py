@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lm.config.schema import Precision
+from lm.config.base import Precision
 from lm.errors import UserError, log
 from lm.runtime.hardware import BY_KIND, Gpu, Hardware, Tpu
 from lm.runtime.machine import nvidia_gpus

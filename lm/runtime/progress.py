@@ -24,37 +24,42 @@ def duration(seconds: float) -> str:
 class ProgressBar:
     """One that is opened inside another is drawn below it."""
 
-    _outermost: ClassVar[Progress | None] = None
+    _shared: ClassVar[Progress | None] = None
+    _lock = threading.Lock()
 
     def __init__(self, seconds_to_first_line: float = 5) -> None:
         self._next_line = time.monotonic() + seconds_to_first_line
 
     def __enter__(self) -> Self:
-        self._is_inner = ProgressBar._outermost is not None
-        self._bar = ProgressBar._outermost = ProgressBar._outermost or Progress(
-            BarColumn(bar_width=16),
-            TaskProgressColumn(),
-            TextColumn("{task.description}", markup=False),
-            console=Console(stderr=True, soft_wrap=True),
-            transient=True,
-            redirect_stdout=False,
-            refresh_per_second=4,
-            disable=not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)),
-        )
-        self._task = self._bar.add_task("starting", total=1)
-        self._bar.start()
+        with self._lock:
+            self._bar = ProgressBar._shared = ProgressBar._shared or Progress(
+                BarColumn(bar_width=16),
+                TaskProgressColumn(),
+                TextColumn("{task.description}", markup=False),
+                console=Console(stderr=True, soft_wrap=True),
+                transient=True,
+                redirect_stdout=False,
+                refresh_per_second=4,
+                disable=not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)),
+            )
+            self._bar.add_task("starting", total=None)
+            self._task = self._bar.tasks[-1]
+            self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._bar.remove_task(self._task)
-        if not self._is_inner:
-            ProgressBar._outermost = None
-            self._bar.stop()
+        with self._lock:
+            self._bar.remove_task(self._task.id)
+            if not self._bar.tasks:
+                ProgressBar._shared = None
+                self._bar.stop()
 
     def update(self, fraction: float | None, text: str, seconds_left: float | None = None) -> None:
+        """With no `fraction`, the bar only pulses."""
+        self._task.total = None if fraction is None else 1
         if seconds_left is not None:
             text += f", {duration(seconds_left)} left"
-        self._bar.update(self._task, completed=fraction or 0, description=escape(text))
+        self._bar.update(self._task.id, completed=fraction or 0, description=escape(text))
         if self._bar.disable and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
             log.info("%s %s", "    " if fraction is None else f"{100 * fraction:3.0f}%", text)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 
 
 @dataclass(frozen=True)

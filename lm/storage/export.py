@@ -3,6 +3,8 @@
 import glob
 import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import jax
 import numpy as np
 from safetensors.numpy import save_file
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.files import write_json, write_text
 from lm.model.decoder import Decoder
@@ -22,6 +24,8 @@ from lm.storage.models import find_model
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.bpe import BpeTokenizer
 from lm.tokenizer.export import named_tokens, write_huggingface_tokenizer
+
+_WRITTEN_LAST = ("config.json", "adapter_config.json")  # by which a folder is known as a model
 
 
 def exportable_as(config: ModelConfig) -> Architecture:
@@ -60,16 +64,22 @@ def check_destination(folder: Path) -> None:
 def write_export(
     config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, card: str, folder: Path
 ) -> None:
-    """`folder` appears whole, and only once the model has been read back from it unchanged."""
+    """`folder` appears only once the model has been read back from it unchanged."""
+    with appearing_whole(folder, card) as unfinished:
+        _write(*fold_embedding_norm(config, parameters), tokenizer, unfinished)
+        _check(config, parameters, tokenizer, unfinished)
+
+
+@contextmanager
+def appearing_whole(folder: Path, card: str) -> Iterator[Path]:
     folder = folder.resolve()
     unfinished = folder.with_name(f".{folder.name}.unfinished-{uuid.uuid4().hex[:6]}")
     unfinished.mkdir(parents=True)
     try:
-        _write(*fold_embedding_norm(config, parameters), tokenizer, unfinished)
         write_text(unfinished / "README.md", card)
-        _check(config, parameters, tokenizer, unfinished)
+        yield unfinished
         if folder.exists():  # It may be someone's working folder, or a mount, so it stays.
-            for path in sorted(unfinished.iterdir(), key=lambda p: p.name == "config.json"):
+            for path in sorted(unfinished.iterdir(), key=lambda p: p.name in _WRITTEN_LAST):
                 shutil.move(path, folder)
         else:
             shutil.move(unfinished, folder)  # which copies, where a folder cannot be renamed
@@ -93,8 +103,8 @@ def fold_embedding_norm(config: ModelConfig, parameters: Arrays) -> tuple[ModelC
 
 def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:
     architecture, rows = exportable_as(config), exported_ids(config, tokenizer)
-    if not isinstance(tokenizer, BpeTokenizer):
-        raise UserError(f"lm cannot export a {tokenizer.kind} tokenizer.")
+    write_tokenizer(tokenizer, folder, config.context)
+    assert isinstance(tokenizer, BpeTokenizer)
     # Transformers would sample padding ids, so they go. Its GPT-2 has biases, so none are zeros.
     stock = config.model_copy(
         update={
@@ -118,12 +128,8 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
             joined = np.concatenate([ours[part] for part in parts], axis=-1)
             flip = architecture.transposed and parts[0].endswith(".kernel")
             prefix = "" if name.startswith("lm_head") else architecture.prefix
-            # safetensors would write a transposed view's memory as it lies.
-            tensors[prefix + name] = np.ascontiguousarray(joined.T if flip else joined)
-    try:
-        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    except Exception as error:  # It has its own type for a full disk.
-        raise UserError(f"Could not write the weights in {folder.parent} ({error}).") from None
+            tensors[prefix + name] = joined.T if flip else joined
+    save_tensors(tensors, folder / "model.safetensors")
 
     named, ends = named_tokens(tokenizer), tokenizer.metadata.ends
     ids = {
@@ -146,8 +152,22 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
         record["rope_scaling"] = rope_scaling_record(config)
     write_json(folder / "config.json", record | ids)
     write_json(folder / "generation_config.json", ids | {"pad_token_id": pad})
-    write_huggingface_tokenizer(tokenizer, folder, config.context)
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
+
+
+def save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
+    for name, tensor in tensors.items():  # safetensors would write a transposed view as it lies.
+        tensors[name] = np.ascontiguousarray(tensor)
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except Exception as error:  # It has its own type for a full disk.
+        raise UserError(f"Could not write the weights in {path.parent.parent} ({error}).") from None
+
+
+def write_tokenizer(tokenizer: Tokenizer, folder: Path, context: int) -> None:
+    if not isinstance(tokenizer, BpeTokenizer):
+        raise UserError(f"lm cannot export a {tokenizer.kind} tokenizer.")
+    write_huggingface_tokenizer(tokenizer, folder, context)
 
 
 def exported_ids(config: ModelConfig, tokenizer: Tokenizer) -> int:

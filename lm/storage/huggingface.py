@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 from lm.errors import UserError, log
 from lm.files import read_json
 from lm.model.parameters import parameter_shapes
@@ -104,6 +104,10 @@ def download_weights(name: str) -> Path:
     for file_name in _weight_files(folder):
         folder = hub.model_files(name, [file_name])
     return folder
+
+
+def weight_paths(folder: Path) -> list[Path]:
+    return [folder / name for name in _weight_files(folder)]
 
 
 def weights_with_head(name: str) -> Path | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lm.config.schema import ROPE_SETTINGS, ModelConfig
+from lm.config.model import ROPE_SETTINGS, ModelConfig
 from lm.errors import UserError, explain, log
 from lm.files import read_json
 from lm.model.positions import yarn_attention_factor

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from lm.config.schema import Config, ModelConfig
+from lm.config.model import ModelConfig
+from lm.config.schema import Config
 from lm.model.parameters import parameter_shapes
 from lm.storage.checkpoints.folder import AnotherModel, ForeignCheckpoint
 from lm.storage.checkpoints.manifest import Manifest
@@ -22,6 +23,8 @@ def check_identity(folder: Path, manifest: Manifest, run: RunRecord, config: Con
             raise AnotherModel(f"{foreign} its model.{key} is {found}, and {settings} has {value}.")
     if run.tokenizer and theirs.tokenizer != run.tokenizer:
         raise AnotherModel(f"{foreign} it was trained with another tokenizer.")
+    if theirs.base != (run.base and run.base.fingerprint):
+        raise AnotherModel(f"{foreign} it and {settings} differ in the model that LoRA adapts.")
     if theirs.run != run.id:
         ours = f"the id {run.id:.8}" if run.id else "no id"
         raise ForeignCheckpoint(

@@ -1,20 +1,26 @@
 """What a MODEL names: a run, one of its checkpoints, a Hugging Face folder, or a hub model."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
+from lm.data.readers.templates import Template
+from lm.data.store.checksums import remembered, sha256
 from lm.data.vocabulary import is_learned
 from lm.errors import UserError
-from lm.files import full_path
+from lm.files import digest, full_path
+from lm.model import lora
 from lm.network import hub
+from lm.runtime.progress import Activity
 from lm.storage import huggingface
 from lm.storage.checkpoints import Arrays
 from lm.storage.placement import Placement
 from lm.storage.run import RunFolder
+from lm.storage.run_records import Base
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.build import hub_tokenizer, named_tokenizer
 from lm.tokenizer.huggingface import NoTokenizer, read_huggingface_tokenizer
@@ -29,8 +35,23 @@ class StoredModel:
     config: ModelConfig
     tokenizer: Tokenizer
     read: Callable[[Placement | None], tuple[int | None, dict[str, Any]]]  # with a run's step
+    # Finds a name under which it stays the same model, and the files that hold its weights.
+    locate: Callable[[], tuple[str, list[Path]]]
     run: RunFolder | None = None
     borrows_tokenizer: bool = False  # It has none of its own.
+
+    @property
+    def template(self) -> Template | None:
+        """If it was tuned on examples."""
+        return self.run.record().corpus.get("template") if self.run else None
+
+    def as_base(self, of: Path) -> Base:
+        """How the LoRA run in a folder will find it, and know it again."""
+        name, files = self.locate()
+        with Activity(f"hashing {name}"):
+            hashes = [remembered([(p, p.stat())], "sha256", partial(sha256, p)) for p in files]
+        beside = os.path.relpath(name, full_path(of)) if os.path.isabs(name) else None
+        return Base(name=name, beside=beside, fingerprint=digest(hashes))
 
     def read_parameters(self) -> Arrays:
         return self.read(None)[1]
@@ -52,10 +73,12 @@ def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredM
     path = full_path(model)
     if found := find_run(model):
         run, step = found
-        read = partial(run.load_parameters, step)
+        read = partial(_read_merged if run.record().base else RunFolder.load_parameters, run, step)
         tokenizer = run.tokenizer()
         tokenizer = tokenizer.ending_also_at([tokenizer.end_of_text])  # as its documents did
-        return StoredModel(path.name, run.config().model, tokenizer, read, run)
+        return StoredModel(
+            path.name, run.config().model, tokenizer, read, partial(_locate, run, step), run
+        )
 
     name = None if (path / "config.json").exists() else hub.model_name(model)
     folder = hub.model_files(name, ["config.json"]) if name else path
@@ -71,8 +94,60 @@ def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredM
         weights = huggingface.download_weights(name) if name else path
         return None, huggingface.read_weights(weights, config, placement)
 
+    def locate() -> tuple[str, list[Path]]:
+        weights = huggingface.download_weights(name) if name else path
+        return hub.MODEL_ALIASES.get(name, name) if name else str(path), huggingface.weight_paths(
+            weights
+        )
+
     short = name.split("/")[-1] if name else path.name
-    return StoredModel(short, config, tokenizer, read_weights, borrows_tokenizer=is_borrowed)
+    return StoredModel(
+        short, config, tokenizer, read_weights, locate, borrows_tokenizer=is_borrowed
+    )
+
+
+def find_base(run: RunFolder) -> StoredModel:
+    """The model that a LoRA run adapts, if it is still there and still the same."""
+    if (base := run.record().base) is None:
+        raise UserError(f"{run.settings} has lora.rank, and names no base. Put its own back.")
+    nearby = [str(full_path(run.path / base.beside))] if base.beside else []
+    problems = []
+    for name in dict.fromkeys([base.name, *nearby]):
+        try:
+            if os.path.isabs(name) and not os.path.exists(name):
+                raise UserError("is missing.")
+            model = find_model(name, str(run.path))
+            if model.as_base(run.path).fingerprint == base.fingerprint:
+                return model
+            problems.append("has changed since.")
+        except (UserError, OSError) as error:
+            problems.append(
+                str(error) if str(error) == "is missing." else f"cannot be read: {error}"
+            )
+    raise UserError(
+        f"{run.path} holds only LoRA's adapters for {base.name}, which {problems[0]} Put that "
+        f"model back, or if it has moved, write its place as base.name in {run.settings}."
+    )
+
+
+def _read_merged(
+    run: RunFolder, step: int | None, placement: Placement | None
+) -> tuple[int, dict[str, Any]]:
+    config, parameters = run.config(), find_base(run).read_parameters()
+    step, adapters = run.load_parameters(step)
+    merged = lora.merge({**parameters, **adapters}, config.lora)
+    if "positions.embedding" in merged:  # It may have been tuned with a shorter context.
+        merged["positions.embedding"] = merged["positions.embedding"][: config.model.context]
+    return step, placement.take(merged.items()) if placement else merged
+
+
+def _locate(run: RunFolder, step: int | None) -> tuple[str, list[Path]]:
+    """A run may train on, so what stays the same is one of its checkpoints."""
+    if step is None:
+        best, steps = run.best(), run.steps() or [run.load_parameters()[0]]
+        step = best.step if best and best.stopped_at == steps[-1] else steps[-1]
+    files = (run.checkpoint(step) / "parameters").rglob("*")
+    return str(run.checkpoint(step)), sorted(p for p in files if p.is_file() and p.name[0] != ".")
 
 
 def _borrow_tokenizer(folder: Path, name: str | None, error: NoTokenizer) -> Tokenizer:

@@ -19,7 +19,7 @@ from lm.storage.checkpoints.load import Loaded
 from lm.storage.checkpoints.manifest import Identity, Manifest, UnusableCheckpoint
 from lm.storage.metrics import read_metrics
 from lm.storage.placement import Placement
-from lm.storage.run_records import FORMAT_VERSION, Best, Corpus, Parent, RunRecord, Start
+from lm.storage.run_records import FORMAT_VERSION, Base, Best, Corpus, Parent, RunRecord, Start
 from lm.tokenizer.base import FILE_NAME as TOKENIZER_FILE
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.bpe import load_tokenizer
@@ -74,6 +74,7 @@ class RunFolder:
         corpus: Corpus,
         request: Request | None = None,
         parent: Parent | None = None,
+        base: Base | None = None,
     ) -> None:
         has_tokenizer = (self.path / TOKENIZER_FILE).exists() and not self.exists()
         if has_tokenizer and load_tokenizer(self.path) != tokenizer:
@@ -82,6 +83,7 @@ class RunFolder:
             id=uuid.uuid4().hex,
             tokenizer=tokenizer.fingerprint,
             parent=parent,
+            base=base,
             corpus=corpus,
             request=request,
         )
@@ -128,7 +130,8 @@ class RunFolder:
     def identity_at(self, step: int) -> Identity:
         record, model = self.record(), self.config().model
         tokenizer = record.tokenizer or self.tokenizer().fingerprint
-        return Identity(run=record.id or "", step=step, model=model, tokenizer=tokenizer)
+        base = record.base.fingerprint if record.base else None
+        return Identity(run=record.id or "", step=step, model=model, tokenizer=tokenizer, base=base)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / str(step)

@@ -4,6 +4,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from typing_extensions import TypedDict
 
 from lm.config.schema import Request
+from lm.data.readers.templates import Template
 from lm.records import Record
 
 FORMAT_VERSION = 1
@@ -22,6 +23,7 @@ class Corpus(TypedDict, total=False):
     store: str
     sources: list[str]
     by_source: list[SourceRecord]
+    template: Template
 
 
 class Start(TypedDict):
@@ -49,6 +51,14 @@ class Parent(Record):
     seconds: NonNegativeFloat
 
 
+class Base(Record):
+    """The model that a LoRA run adapts."""
+
+    name: str  # on the hub, or a folder as an absolute path
+    beside: str | None = None  # that folder from the run's own, in case both are moved
+    fingerprint: str  # of its weights' files
+
+
 class RunRecord(Record):
     format_version: int = FORMAT_VERSION
     id: str | None = None  # Older runs get one when they are resumed.
@@ -57,6 +67,7 @@ class RunRecord(Record):
     # Its checkpoints up to this step may be of format 1, and name no run.
     id_since: NonNegativeInt = 0
     parent: Parent | None = None
+    base: Base | None = None
     corpus: Corpus = Field(default=Corpus())
     starts: list[Start] = Field(default=[])
     request: Request | None = None

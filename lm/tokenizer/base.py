@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import UInt32
@@ -89,8 +89,11 @@ class Tokenizer(ABC):
         """As `FILE_NAME`, for `load_tokenizer`."""
 
     def ending_also_at(self, ids: Iterable[int]) -> Self:
-        other, ends = copy.copy(self), tuple(dict.fromkeys((*self.metadata.ends, *ids)))
-        vars(other)["metadata"] = replace(self.metadata, ends=ends)  # Subclasses may be frozen.
+        return self.with_metadata(ends=tuple(dict.fromkeys((*self.metadata.ends, *ids))))
+
+    def with_metadata(self, **changes: Any) -> Self:
+        other = copy.copy(self)
+        vars(other)["metadata"] = replace(self.metadata, **changes)  # Subclasses may be frozen.
         return other
 
     def encode_chunks(self, texts: Sequence[str]) -> list[UInt32[np.ndarray, " _"]]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from itertools import accumulate, count, pairwise
@@ -14,10 +14,16 @@ from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from lm.errors import UserError
+from lm.errors import UserError, log
 from lm.tokenizer.base import Tokenizer
 
 _PRIVATE_USE = 0xF0000  # Unicode gives the characters from here on no meaning.
+_PLAIN_TEMPLATE = (
+    "{{ START }}{% for message in messages %}"
+    "{{ message['role'] | capitalize }}: {{ message['content'] }}"
+    "{{ END if message['role'] == 'assistant' else '\\n\\n' }}"
+    "{% endfor %}{{ 'Assistant:' if add_generation_prompt else '' }}"
+)
 _MARKS = 4  # about how many tokens a template adds to a message
 
 
@@ -28,6 +34,46 @@ def encode_chat(
 
     The template writes the start token if the model wants one, so no prefix is added.
     """
+    render, encode = _conversing(tokenizer, messages)
+    return encode(render(len(messages), add_generation_prompt))
+
+
+def encode_replies(
+    tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]
+) -> Iterator[tuple[list[int], list[int]]]:
+    """For each of the assistant's turns: the prompt that sampling would give it, and its reply.
+
+    A reply ends with its end token. What the template writes after that opens the next prompt.
+    """
+    render, encode = _conversing(tokenizer, messages)
+    for n, message in enumerate(messages):
+        if n and message["role"] == "assistant":
+            prompt, whole = render(n, True), render(n + 1, False)
+            if not whole.startswith(prompt):
+                raise UserError(
+                    "The model's chat template opens a reply in one way, and asks for one in "
+                    "another. Give --prompt and --answer."
+                )
+            reply = encode(whole.removeprefix(prompt))
+            ends = [place for place, token in enumerate(reply) if token in tokenizer.end_ids]
+            yield encode(prompt), reply[: ends[0] + 1] if ends else [*reply, tokenizer.eos]
+
+
+def with_chat_template(tokenizer: Tokenizer) -> Tokenizer:
+    """A model that has none gets a plain one, which its run then keeps and exports."""
+    if tokenizer.chat_template is not None:
+        return tokenizer
+    log.info("Note: the model has no chat template, so turns start with User: and Assistant:.")
+    start, end = (json.dumps(tokenizer.decode(ids)) for ids in (tokenizer.prefix, [tokenizer.eos]))
+    return tokenizer.with_metadata(
+        chat_template=_PLAIN_TEMPLATE.replace("START", start).replace("END", end)
+    )
+
+
+def _conversing(
+    tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]
+) -> tuple[Callable[[int, bool], str], Callable[[str], list[int]]]:
+    """A function that renders the first few messages, and one that encodes what that gives."""
     if tokenizer.chat_template is None:
         raise UserError(
             "This model has no chat template, so it cannot hold a conversation. Give it a plain "
@@ -50,21 +96,25 @@ def encode_chat(
         for message in messages
     ]
     names = {name: tokenizer.decode([i]) for name, i in tokenizer.metadata.named.items()}
-    text = _render(
+    template, written = (
         tokenizer.chat_template,
-        messages=marked,
-        add_generation_prompt=add_generation_prompt,
-        tools=None,
-        documents=None,
-        **names,
+        "|".join(map(re.escape, sorted(ids, key=len, reverse=True))),
     )
-    text = text.replace(json.dumps(mark)[1:-1], mark)  # `tojson` may have escaped it.
 
-    written = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
-    encoded = []
-    for n, part in enumerate(re.split(f"(?<!{mark})({written})", text)):  # Every other is a token.
-        encoded += [ids[part]] if n % 2 else tokenizer.encode_ordinary(part.replace(mark, ""))
-    return encoded
+    def render(count: int, add_generation_prompt: bool) -> str:
+        given = {"messages": marked[:count], "add_generation_prompt": add_generation_prompt}
+        text = _render(template, **given, tools=None, documents=None, **names)
+        return text.replace(json.dumps(mark)[1:-1], mark)  # `tojson` may have escaped it.
+
+    def encode(text: str) -> list[int]:
+        encoded = []
+        for n, part in enumerate(
+            re.split(f"(?<!{mark})({written})", text)
+        ):  # Every other is a token.
+            encoded += [ids[part]] if n % 2 else tokenizer.encode_ordinary(part.replace(mark, ""))
+        return encoded
+
+    return render, encode
 
 
 def cut_points(

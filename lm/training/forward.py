@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from lm.model import lora
 from lm.model.decoder import Block
 from lm.model.kernels import find_kernel
 from lm.model.layers import Dropout
@@ -26,10 +27,18 @@ _READERS = {  # Every layer that reads a block's norm must be here, or it would 
 class TrainingForward:
     def __init__(self, context: StepContext, parameters: Parameters):
         config, self._layout, _, self._collectives = context
-        layout, self._z_loss = self._layout, config.train.z_loss
+        layout = self._layout
+        self._loss_settings = LossSettings(
+            layout.real_ids,
+            layout.padded_ids,
+            layout.loss_chunks,
+            config.train.z_loss,
+            is_sparse=config.data.has_examples,
+            trains_embedding=not config.lora.rank,
+        )
         # Mixed precision: matmuls take a bfloat16 copy, and gradients flow back through the cast
         # to the float32 weights, in which a small update is not rounded away.
-        if layout.dtype != FLOAT32 and config.model.norm_position == "pre":
+        if layout.dtype != FLOAT32 and config.model.norm_position == "pre" and not config.lora.rank:
             parameters = fold_norms(parameters)
         weights = dict(parameters)
         for name, weight in parameters.items():
@@ -38,6 +47,7 @@ class TrainingForward:
             elif name.endswith(".embedding"):
                 weights[name] = self._collectives.replicate(weight)
         self._decoder = assemble(config.model, weights, layout.dtype)
+        lora.attach(self._decoder, parameters, config.lora)
 
     def hidden_states(
         self, ids: Ids, mask: Mask, dropout: Dropout, positions: Ids | None = None
@@ -66,11 +76,7 @@ class TrainingForward:
         return jnp.matmul(hidden, table.T, preferred_element_type=FLOAT32)
 
     def cross_entropy(self, hidden: Array, targets: Array, loss_mask: Array) -> Loss:
-        layout = self._layout
-        settings = LossSettings(
-            layout.real_ids, layout.padded_ids, layout.loss_chunks, self._z_loss
-        )
-        loss = self._collectives.shard_loss(partial(cross_entropy, settings))
+        loss = self._collectives.shard_loss(partial(cross_entropy, self._loss_settings))
         return loss(hidden, self._decoder.output_embedding, targets, loss_mask)
 
 

@@ -9,6 +9,7 @@ import optax
 from jaxtyping import Array, Float
 
 from lm.config.schema import OptimizerConfig
+from lm.model.lora import is_adapter
 from lm.model.parameters import FLOAT32, Parameters
 from lm.training.parallel.collectives import ONE_DEVICE, Collectives
 
@@ -62,6 +63,7 @@ def build_optimizer(
     by_group = {
         "matrices": matrices,
         "embeddings": adam(config.learning_rate * config.embedding_multiplier),
+        "adapters": adam(config.learning_rate * config.lora_multiplier, config.weight_decay),
         "others": adam(config.learning_rate),
         "vectors": adam(config.learning_rate * config.vector_multiplier),
     }
@@ -95,6 +97,8 @@ def _groups(parameters: Parameters) -> dict[str, str]:
     def group(name: str) -> str:
         if name.endswith(".kernel"):
             return "matrices"
+        if is_adapter(name):
+            return "adapters"
         if name.startswith(("tokens.", "positions.")):
             return "embeddings"
         return "vectors" if name.endswith((".scale", ".bias")) else "others"

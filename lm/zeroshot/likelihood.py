@@ -15,7 +15,7 @@ from lm.inference.requests import ScoreRequest
 from lm.tokenizer.base import Tokenizer, chunks
 
 TOKENS_AT_ONCE = 1 << 17
-ENOUGH_DOCUMENTS = 30  # With fewer, the interval counts windows.
+ENOUGH_DOCUMENTS = 30  # With effectively fewer, the interval counts windows.
 LOSS, TOKENS, BYTES = range(3)
 
 
@@ -38,15 +38,20 @@ class Sums:
         self.first += unit
         self.second += np.outer(unit, unit)
 
-    def loss_per(self, column: int) -> tuple[float, list[float] | None]:
-        """A ratio of sums, with Student's 95% interval by the delta method."""
-        ratio, residual = self.first[LOSS] / self.first[column], np.zeros(3)
-        if self.count < 2:
-            return float(ratio), None
+    @property
+    def effective_count(self) -> float:
+        """One long document among short ones counts as little more than one (Kish)."""
+        return float(self.first[TOKENS] ** 2 / self.second[TOKENS, TOKENS])
+
+    def squares(self, column: int, pooled: float) -> float:
+        """The variance of the summed loss, given the sum of a column."""
+        # A lone unit tells nothing of its own spread, so its distance from the others stands in.
+        ratio = self.first[LOSS] / self.first[column] if self.count > 1 else pooled
+        residual = np.zeros(3)
         residual[[LOSS, column]] = 1, -ratio
-        squares = max(0, residual @ self.second @ residual) * self.count / (self.count - 1)
-        margin = stdtrit(self.count - 1, 0.975) * math.sqrt(squares) / self.first[column]
-        return float(ratio), [max(0.0, float(ratio - margin)), float(ratio + margin)]
+        return (
+            float(max(0, residual @ self.second @ residual)) * self.count / max(1, self.count - 1)
+        )
 
 
 @dataclass
@@ -95,16 +100,16 @@ def measure(
 
 
 def summarise(sources: Sequence[Likelihood], weights: Sequence[float] = ()) -> dict[str, Any]:
-    """With no weights, every token counts alike."""
+    """With no weights, every token counts alike. Each source is a stratum of its own."""
     documents = sum(source.documents.count for source in sources)
-    pooled, by_document = Sums(), documents >= ENOUGH_DOCUMENTS
-    for n, source in enumerate(sources):
-        sums = source.documents if by_document else source.windows
-        if scale := weights[n] / sums.first[TOKENS] if weights else 1:
-            pooled.count += sums.count
-            pooled.first += scale * sums.first
-            pooled.second += scale**2 * sums.second
-    (loss, around), (per_byte, around_bytes) = map(pooled.loss_per, (TOKENS, BYTES))
+    are_enough = [round(s.documents.effective_count) >= ENOUGH_DOCUMENTS for s in sources]
+    strata = [
+        s.documents if enough else s.windows for s, enough in zip(sources, are_enough, strict=True)
+    ]
+    scales = [weights[n] / s.first[TOKENS] if weights else 1 for n, s in enumerate(strata)]
+    (loss, around), (per_byte, around_bytes) = (
+        _loss_per(c, strata, scales) for c in (TOKENS, BYTES)
+    )
     totals = sum(source.windows.first for source in sources) + np.zeros(3)
     return {
         "loss": loss,
@@ -118,8 +123,25 @@ def summarise(sources: Sequence[Likelihood], weights: Sequence[float] = ()) -> d
             "perplexity": around and [*map(_perplexity, around)],
             "bits_per_byte": around_bytes and [end / math.log(2) for end in around_bytes],
         },
-        "interval_over": "documents" if by_document else "windows",
+        "interval_over": "documents" if all(are_enough) else "windows",
     }
+
+
+def _loss_per(
+    column: int, strata: Sequence[Sums], scales: Sequence[float]
+) -> tuple[float, list[float] | None]:
+    """A ratio of sums, with Student's 95% interval by the delta method."""
+    counted = [(scale, sums) for scale, sums in zip(scales, strata, strict=True) if scale]
+    loss, size = (sum(scale * sums.first[c] for scale, sums in counted) for c in (LOSS, column))
+    ratio = float(loss / size)
+    if sum(sums.count for _, sums in counted) < 2:
+        return ratio, None
+    variances = [scale**2 * sums.squares(column, ratio) for scale, sums in counted]
+    each = [max(1, sums.effective_count - 1) for _, sums in counted]
+    spread = sum(v**2 / freedom for v, freedom in zip(variances, each, strict=True))
+    freedom = sum(variances) ** 2 / spread if spread else 1  # Welch and Satterthwaite's
+    margin = float(stdtrit(freedom, 0.975) * math.sqrt(sum(variances)) / size)
+    return ratio, [max(0.0, ratio - margin), ratio + margin]
 
 
 def _perplexity(loss: float) -> float | None:

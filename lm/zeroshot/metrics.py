@@ -5,6 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -76,14 +77,18 @@ def _rouge_scorer() -> Any:
     return rouge_scorer.RougeScorer(ROUGE_KINDS, tokenizer=tokenizers.DefaultTokenizer(True))
 
 
-def translation_measures(outputs: Sequence[str], references: Sequence[str]) -> dict[str, Measure]:
+def translation_measures(
+    outputs: Sequence[str], references: Sequence[str | Sequence[str]]
+) -> dict[str, Measure]:
     """Corpus scores, from sacreBLEU's counts for each sentence so that they can be resampled."""
+    # It wants all first references, then all second ones, with None where an output has no more.
+    streams = list(zip_longest(*([r] if isinstance(r, str) else r for r in references)))
 
     def measure(metric: Any) -> Measure:
         def reduce(rows: Statistics) -> float:
             return float(metric._compute_score_from_stats(rows.sum(axis=0).tolist()).score)
 
-        return Measure(np.array(metric._extract_corpus_statistics(outputs, [references])), reduce)
+        return Measure(np.array(metric._extract_corpus_statistics(outputs, streams)), reduce)
 
     return {name: measure(metric) for name, metric in _translation_metrics().items()}
 

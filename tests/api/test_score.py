@@ -99,3 +99,29 @@ def test_what_cannot_be_scored(sources, options, message):
     write("empty.txt", " \n")
     with pytest.raises(UserError, match=message):
         lm.score(lm.Model("even", uniform_engine()), sources, **options)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "means", "weights"),
+    [
+        ([[100] + [1] * 40], [3], ()),
+        ([[1] * 60, [1] * 40], [1.5, 4.5], (3, 1)),
+        ([[1] * 3], [3], ()),
+    ],
+    ids=["one long text among rows", "unlike sources", "three documents"],
+)
+def test_intervals_cover_the_truth_nineteen_times_in_twenty(lengths, means, weights):
+    random, truth, hits = np.random.default_rng(0), np.average(means, weights=weights or None), 0
+    for _ in range(300):
+        sources = [likelihood.Likelihood() for _ in means]
+        for source, documents, mean in zip(sources, lengths, means, strict=True):
+            for count in documents:
+                units = 100 * np.column_stack(
+                    [random.normal(mean, 0.3, count), *np.ones((2, count))]
+                )
+                source.documents.add(units.sum(axis=0))
+                for unit in units:
+                    source.windows.add(unit)
+        low, high = likelihood.summarise(sources, weights)["intervals"]["loss"]
+        hits += low < truth < high
+    assert 0.91 < hits / 300 < 0.99

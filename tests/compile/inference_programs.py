@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 from lm.inference import planning, programs, tables
 from lm.inference.replica import PAGE_SIZE, fused, split_weights
 from lm.inference.requests import Sampling

@@ -148,9 +148,16 @@ def test_archives_that_cannot_be_opened_are_listed_in_a_folder():
         write(f"notes/{name}", content)
     write("notes/d.7z", b"7z\xbc\xaf\x27\x1c\0\4")
     write("notes/e.jar", zipped(TWO))
-    assert {reason: e.places for reason, e in prepare("notes").summary.skipped.items()} == {
+    write("notes/f.tar", STORED[:1100])
+    write("notes/g.zip", zipped({"a.csv": "x,y\n1,2\n", "b.txt": "b"}))
+    store = prepare("notes")
+    assert texts_of(store) == ["a", TWO["a.txt"], "b"]
+    unread = [
+        place.split()[0] for place in store.summary.skipped.pop("what could not be read").places
+    ]
+    assert unread == ["notes/c.zip", "notes/f.tar", "notes/g.zip/a.csv,"]
+    assert {reason: e.places for reason, e in store.summary.skipped.items()} == {
         "files that need a password": ["notes/b.zip/a.txt"],
-        "damaged archives": ["notes/c.zip"],
         "7z and RAR archives, which lm cannot open": ["notes/d.7z"],
         "binary files": ["notes/e.jar"],
     }
@@ -171,6 +178,13 @@ def test_all_that_an_archive_holds_counts_against_its_limit(bomb, monkeypatch):
     monkeypatch.setattr(members, "ALWAYS_ALLOWED", 1 << 20)
     with pytest.raises(UserError, match=r"^bomb expands more than 200 times"):
         prepare(write("bomb", bomb))
+
+
+def test_a_zip_method_that_cannot_be_bounded_is_refused():
+    with zipfile.ZipFile("c.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("a.txt", "text")
+    with pytest.raises(UserError, match="another method than Deflate"):
+        prepare("c.zip")
 
 
 def test_nesting_has_a_limit():

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.config.schema import Config
-from lm.data.batches import Batches, prefetch, shuffled
+from lm.data.batches import Batches, prefetch
 from lm.data.datasets import Windows, windows_of
+from lm.data.shuffling import shuffled
 from lm.data.sources.token_files import span_of
 from lm.data.store.tokens import Tokens
 from lm.errors import UserError
@@ -24,7 +25,7 @@ def counting(length):
 
 def batches_of(tokens, length, batch_size, seed=0, keep_remainder=False):
     objective = Causal(Config().changed({"model.context": length}))
-    tokenizer = SimpleNamespace(byte_lengths=np.full(65536, 2))
+    tokenizer = SimpleNamespace(byte_lengths=np.full(65536, 2), end_of_text=-1)
     make_batch = partial(objective.make_batch, tokenizer=tokenizer)
     return Batches(Windows(tokens, length, "", keep_remainder), make_batch, batch_size, seed)
 

@@ -45,6 +45,27 @@ def test_a_page_gives_what_a_reader_sees(name, encoding):
     assert texts_of(prepare(path, extract=True)) == [TEXT]
 
 
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("<dl><dt>A<dd>B</dl><details><summary>C</summary>D</details><section>E", "A\nB\nC\nD\nE"),
+        (
+            "10<sup>3</sup> <button>Save</button> <b hidden=until-found>x</b><b hidden>y",
+            "10^3 Save x",
+        ),
+        ("<html><body>One</body></html><p>Two", "One\n\nTwo"),
+        ("<meta charset=utf-8><title>T</title><article>Words</article>", "Words"),
+        (
+            "<h2>Steps<span class=mw-editsection>[edit]</span></h2><![CDATA[a < b]]>",
+            "Steps\n\na < b",
+        ),
+        ("<table><tr><td><p>Name</p><td><p>Role</p></table>", "Name | Role"),
+    ],
+)
+def test_no_words_of_a_page_are_lost_or_joined(page, text):
+    assert texts_of(prepare(write("a.html", page), extract=True)) == [text]
+
+
 def test_a_page_that_marks_its_main_part_gives_that_alone():
     page = "<div>Log in</div><main><p>The article.</p></main><footer>Terms</footer>"
     assert texts_of(prepare(write("a.html", page), extract=True)) == ["The article."]
@@ -60,7 +81,11 @@ def test_pdfs_and_word_files_give_their_text_and_a_scan_is_named():
     }
     store = prepare(write("c.zip", zipped(files)), extract=True)
     assert texts_of(store) == ["The first page\n\nThe third", "Café-new\n\nIn a cell"]
-    assert store.summary.documents == 2
+    for name, content in files.items():
+        write(f"folder/{name}", content)
+    assert store.summary.documents == 2 and texts_of(prepare("folder", extract=True)) == texts_of(
+        store
+    )
     assert {reason: entry.places for reason, entry in store.summary.skipped.items()} == {
         "PDF pages with no text, such as scans": ["c.zip/a.pdf, page 2"],
         "PDFs with no text, such as scans, which need OCR": ["c.zip/scan.pdf"],

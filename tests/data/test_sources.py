@@ -36,9 +36,9 @@ def test_a_folder_is_read_in_order_and_all_that_is_left_out_is_listed(capsys):
         "by --exclude build": ["notes/build"],
         "runs, stores and results": ["notes/store"],
         "empty documents": ["notes/empty.txt"],
-        "looking for rows in JSON that is no table, and read it as text": ["notes/package.json"],
         "binary files": ["notes/photo.bin"],
     }
+    assert [entry.places for entry in summary.noted.values()] == [["notes/package.json"]]
     assert "Skipped binary files (1): notes/photo.bin" in capsys.readouterr().err
 
 

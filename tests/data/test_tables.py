@@ -65,7 +65,7 @@ def test_one_row_with_a_list_in_it_is_one_row():
 )
 def test_a_programs_settings_in_a_folder_stay_text(settings):
     store = prepare(write("code/settings.json", json.dumps(settings)).parent)
-    assert texts_of(store) == [json.dumps(settings)] and store.summary.skipped
+    assert texts_of(store) == [json.dumps(settings)] and store.summary.noted
 
 
 def as_bytes(save):
@@ -83,6 +83,8 @@ LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
         ("AA/wiki_00", LINES),
         ("wiki_00.gz", gzip.compress(LINES.encode("utf-16"))),
         ("rows.txt", LINES),
+        ("scraped.jl", LINES),
+        ("export", "sep=;\rMarch\r\rid;text\r" + "".join(f"0;{text}\r" for text in TEXTS)),
         ("part.jsonl-00000-of-00001", LINES),
         ("array", json.dumps(ROWS, indent=1)),
         ("part-0", "id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(TEXTS))),
@@ -97,9 +99,40 @@ def test_a_table_is_known_by_its_content(name, content, column):
     assert texts_of(prepare("data", column=column)) == TEXTS
 
 
-@pytest.mark.parametrize("text", ["Dear all, text me\nYes, do\n", '["Hello," she said.] So.\n'])
-def test_prose_with_no_extension_is_no_table(text):
-    assert texts_of(prepare(write("README", text))) == [text]
+@pytest.mark.parametrize("name", ["README", "notes.txt"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Dear all, text me\nYes, do\n",
+        '["Hello," she said.] So.\n',
+        "Audio, text, video\nWe discussed budget, hiring, and plans\nThen lunch, tea, home\n",
+        "Text, context and meaning\n" + "One, two\nThree, four\n",
+        '{"text": "hi"} is what it sent.\nSo it did.\n',
+    ],
+)
+def test_prose_is_no_table(name, text):
+    assert texts_of(prepare(write(name, text))) == [text]
+
+
+@pytest.mark.parametrize("name", ["events", "m.feather", "m.json"])
+def test_a_table_that_earlier_releases_passed_over_does_not_stop_a_folder(name):
+    rows = [{"a": "one cell that has many words in it", "b": "and so has this other one"}] * 3
+    write("notes/a.txt", "text")
+    write_rows("notes/events", rows) if name == "events" else None
+    write("notes/m.json", json.dumps({"q": rows})) if name == "m.json" else None
+    if name == "m.feather":
+        pyarrow.feather.write_feather(pyarrow.Table.from_pylist(rows), "notes/m.feather")
+    store = prepare("notes")
+    assert texts_of(store) == ["text"] and "ambiguous" in store.summary.notes()[0]
+    with pytest.raises(UserError, match="ambiguous"):
+        prepare(f"notes/{name}")
+
+
+def test_each_text_in_a_named_list_is_a_document():
+    squad = {"data": [{"title": "A", "paragraphs": [{"context": text} for text in TEXTS]}]}
+    assert (
+        texts_of(prepare(write("a.json", json.dumps(squad)), column="paragraphs.context")) == TEXTS
+    )
 
 
 def test_what_datasets_saves_gives_its_rows_alone(capsys):
@@ -141,6 +174,26 @@ def test_chat_rows_are_read_as_conversations(row):
         assert texts_of(prepare(path)) == ["User: Hi there\n\nAssistant: Hello"]
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.jsonl", '{"prompt": "What is 1+1?", "completion": 2}', {}),
+        ("a.jsonl", '{"prompt": "What is 1+1?", "completion": 2}', {"template": "{q}: {a}"}),
+        ("a.json", '{"instruction": {"0": "What is 1+1?"}, "output": {"0": "2"}}', {}),
+        (
+            "a.csv",
+            "messages\n\"[{'from': 'human', 'value': 'What is 1+1?'}, "
+            "{'from': 'gpt', 'value': '2'}]\"",
+            {"column": "messages"},
+        ),
+    ],
+)
+def test_a_short_answer_is_not_lost_to_a_guess_at_the_column(name, content, options):
+    assert texts_of(prepare(write(name, content), **options)) == [
+        "User: What is 1+1?\n\nAssistant: 2"
+    ]
+
+
 def test_a_conversation_keeps_its_system_message_and_input():
     row = {"system": "Be brief.", "instruction": "Add.", "input": "1 and 2", "output": "3 it is"}
     assert texts_of(prepare(write_rows("a.jsonl", [row]))) == [
@@ -162,6 +215,7 @@ def test_a_template_joins_columns_and_runs_no_code():
     for template, message in {
         "{q.__class__}": r"no column q\.__class__",
         "{q!r}": "no column q!r",
+        "{al}": "Did you mean all",
         "plain": "names no column",
     }.items():
         with pytest.raises(UserError, match=message):
@@ -246,3 +300,16 @@ def test_nanogpts_character_ids_are_not_passed_off_as_another_tokenizers(capsys)
         prepare("char", tokenizer="bpe:300")
     prepare("char", tokenizer="bytes")
     assert "gpt2" not in str(error.value) and "character ids" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.csv", "Reviews\n\nreview\nGood.\n", ["review", "Good."]),
+        ("a.txt", "日本".encode("iso2022_jp"), ["\x1b$BF|K\\\x1b(B"]),
+        ("a.jsonl", '{"text": "a"}\n"b"\n{"text": NaN}\n', ["a", "nan"]),
+        ("a.jsonl", '{"prompt": "What is 1+1?", "completion": 2}', ["What is 1+1?"]),
+    ],
+)
+def test_the_first_recipe_reads_as_the_runs_that_have_it_need(name, content, texts):
+    assert texts_of(prepare(write(name, content), recipe=1, skip_broken=True)) == texts

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from lm.config.model import ModelConfig
 from lm.config.presets import load_config
-from lm.config.schema import ModelConfig
 from lm.model.attention import attend
 from lm.model.initialisation import initial_parameters
 from lm.model.layers import Dropout

@@ -7,8 +7,8 @@ import numpy as np
 import optax
 import pytest
 
+from lm.config.model import ModelConfig
 from lm.config.presets import load_config
-from lm.config.schema import ModelConfig
 from lm.inference.requests import GenerationRequest
 from lm.model.initialisation import initial_parameters
 from lm.model.parameters import assemble

@@ -6,7 +6,7 @@ import pytest
 from matplotlib.image import imread
 
 import lm
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 from lm.inference.maps import AttentionMaps, check_length
 from lm.reports.attention import draw_attention
 from lm.tokenizer.bpe import byte_tokenizer

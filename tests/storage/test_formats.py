@@ -11,7 +11,7 @@ import pytest
 from orbax.checkpoint import v1 as ocp
 
 import lm
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 from lm.data.store.manifest import open_store
 from lm.reports.evaluation import write_reports
 from lm.zeroshot.folder import ResultsFolder

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import lm
+from lm.config.model import ModelConfig
 from lm.config.presets import load_config, presets
-from lm.config.schema import ModelConfig
 from lm.storage.gguf import export
 from lm.storage.gguf.layout import architecture_name
 from lm.storage.models import StoredModel

@@ -78,3 +78,15 @@ def test_results_open_and_their_answers_are_reused(capsys):
     new = lm.evaluate("muon", ["lambada", "nq_open"], demo=True, limit=2, out="results")
     assert "Reused 4 answers" in capsys.readouterr().err
     assert new == old and read_rows(predictions) == rows
+
+
+@only_the_latest
+@pytest.mark.slow
+def test_a_branch_of_such_a_run_keeps_its_split_under_other_paths(expected):
+    data = ["./corpus.txt", Path("more").absolute()]
+    for stop_at in (4, None):
+        lm.train(branch="joined/checkpoints/3", data=data, out="branch", stop_at=stop_at, devices=1)
+        data = ["corpus.txt", shutil.copytree("more", f"moved-{stop_at}")]
+    np.testing.assert_allclose(
+        column("branch", "loss"), expected["joined"]["losses"][3:], atol=1e-4
+    )

@@ -17,10 +17,6 @@ _SUFFIXES = (".zip", ".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
 
 
-class UnreadableArchive(UserError):
-    """One of which nothing can be read."""
-
-
 def is_archive(path: File, start: bytes) -> bool:
     """Word files, wheels and many others are zips too, so a zip must not be named otherwise."""
     if start.startswith(_ZIP_STARTS):
@@ -62,7 +58,7 @@ def _zip_members(
         try:
             archive = zipfile.ZipFile(file)
         except (zipfile.BadZipFile, NotImplementedError, UnicodeError, OSError) as error:
-            raise UnreadableArchive(str(damaged(path, error))) from None
+            raise damaged(path, error) from None
         entries = [
             entry for entry in archive.infolist() if not entry.filename.endswith(("/", "\\"))
         ]
@@ -80,14 +76,15 @@ def _zip_members(
 
 
 def _open_zipped(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, member: Member) -> BinaryIO:
+    # Python lacks Deflate64, and puts no bound on what one block of bzip2 or LZMA becomes.
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise UserError(
+            f"{member} is packed by another method than Deflate. Unpack the archive, and give its "
+            "folder."
+        )
     try:
         return guarded(member, archive.open(entry))
-    except NotImplementedError:
-        raise UserError(
-            f"{member} is packed by a method that Python lacks, such as Deflate64. Unpack the "
-            "archive, and give its folder."
-        ) from None
-    except (zipfile.BadZipFile, UnicodeError, OSError) as error:
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeError, OSError) as error:
         raise damaged(member, error) from None
 
 
@@ -104,7 +101,7 @@ def _tar_members(
             try:
                 header, cls.has_ended = super().fromtarfile(tarfile_), False
             except tarfile.HeaderError as error:
-                is_end = str(error) == "end of file header"
+                is_end = isinstance(error, vars(tarfile)["EOFHeaderError"])
                 if not (is_end or cls.has_ended):
                     raise damaged(path, error) from None
                 cls.has_ended = True

@@ -1,6 +1,7 @@
 """The conversation in a row: `messages`, ShareGPT's, Alpaca's, or a prompt's completion."""
 
 from collections.abc import Mapping
+from itertools import cycle
 from typing import Any, TypedDict
 
 from lm.data.readers.rows import Row, fold
@@ -32,6 +33,9 @@ def chat_columns(row: Row) -> tuple[str, ...]:
 def conversation(row: Row, columns: tuple[str, ...]) -> list[Message]:
     """`columns` is one list of messages, or what the user says and then the assistant."""
     messages: list[Message] = []
+    if columns[0] == "instruction" and row.has("history") and row.nested("history"):
+        for role, text in zip(cycle(("user", "assistant")), _history(row)):
+            messages.append({"role": role, "content": text})
     for column, role in zip(columns, ("user", "assistant"), strict=False):
         if is_conversation(value := row.nested(column)):
             messages += [_message(row, column, message) for message in value]
@@ -39,7 +43,7 @@ def conversation(row: Row, columns: tuple[str, ...]) -> list[Message]:
             if value:
                 raise row.error(f"{column} should be a list of messages, each with a role and text")
         else:
-            extra = ["input"] * (column == "instruction" and row.has("input"))
+            extra = filter(row.has, ("input", "context") if column == "instruction" else ())
             texts = [row.text(name, may_be_empty=True) for name in (column, *extra)]
             messages.append({"role": role, "content": "\n\n".join(filter(str.strip, texts))})
     for column in ("system", "system_prompt"):
@@ -54,6 +58,13 @@ def transcript(messages: list[Message]) -> str:
     return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in said)
 
 
+def _history(row: Row) -> list[str]:
+    turns = row.nested("history")
+    if not (isinstance(turns, list) and all(isinstance(t, list) and len(t) == 2 for t in turns)):
+        raise row.error("history should be a list of [instruction, output] pairs")
+    return [Row({"history": text}, row.place).text("history") for turn in turns for text in turn]
+
+
 def _speaker_key(message: Any) -> str | None:
     keys = set(map(fold, message)) if isinstance(message, Mapping) else set()
     return next(
@@ -65,7 +76,7 @@ def _speaker_key(message: Any) -> str | None:
 def _message(row: Row, column: str, values: Mapping[str, Any]) -> Message:
     message, key = Row(values, row.place), _speaker_key(values) or ""
     role, said = fold(message.text(key)), _SPEAKERS[key]
-    if message.has("tool_calls") and message.get("tool_calls"):
+    if any(message.has(call) and message.get(call) for call in ("tool_calls", "function_call")):
         raise row.error(f"{column} holds a tool call, and lm reads only text")
     parts = message.get(said)
     if isinstance(parts, list):  # as [{"type": "text", "text": "..."}]

@@ -39,17 +39,19 @@ class _Header(NamedTuple):
 
 
 def csv_rows(path: File, options: ReadOptions) -> Iterator[Row]:
-    with open_text(path, find_encoding(path, options.encoding, options.listener)) as file:
+    with open_text(
+        path, find_encoding(path, options.encoding, options.listener, options.recipe)
+    ) as file:
         yield from _rows(path, bounded_lines(path, file), options)
 
 
 def _rows(path: File, lines: Iterator[str], options: ReadOptions) -> Iterator[Row]:
-    columns, _, listener, guessing = options
+    columns, listener = options.columns, options.listener
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     head = list(islice(lines, HEADER_LINES))
     if not "".join(head).strip() and not any(line.strip() for line in lines):
         return
-    above, delimiter, *_ = _find_header(path, head, columns, guessing)
+    above, delimiter, *_ = _find_header(path, head, options)
     for number, title in enumerate(head[:above], start=1):
         if title.strip(_BLANK):
             listener.skipped("lines above a header", f"{path}, line {number}")
@@ -131,8 +133,9 @@ def _readings(head: Sequence[str]) -> Iterator[_Header]:
             yield _Header(above, delimiter, cells, len(cells) > 1 and len(below) > 1)
 
 
-def _find_header(path: File, head: list[str], columns: Collection[str], guessing: bool) -> _Header:
+def _find_header(path: File, head: list[str], options: ReadOptions) -> _Header:
     """The first line that names the wanted columns, or if none does, the first line of names."""
+    columns, guessing = options.columns, options.guessing
     wanted = {fold(name) for column in columns for name in (column, column.split(".")[0])}
 
     def rank(header: _Header) -> tuple[int, bool, bool]:
@@ -155,7 +158,8 @@ def _find_header(path: File, head: list[str], columns: Collection[str], guessing
             f"{where}: this does not look like a header. {reads} Add a header line, or name the "
             "text's column with --column."
         )
-    if guessing and not rank(header)[0] and len(header.cells) == 1:  # It may be a title.
+    may_be_a_title = len(header.cells) == 1 and not rank(header)[0]
+    if guessing and may_be_a_title and options.recipe > 1:
         after = header.above + 1
         below = next((n for n in range(after, len(head)) if head[n].strip(_BLANK)), after)
         if below > after and any(line.above == below and line.has_names for line in readings):

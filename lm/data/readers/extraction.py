@@ -1,5 +1,7 @@
 """The text of web pages, PDFs and Word files, for `--extract`."""
 
+import html
+import io
 import logging
 import re
 import zipfile
@@ -19,8 +21,14 @@ LONGEST_PAGE = 64_000_000  # characters of HTML, or bytes of a Word file's XML
 _HTML_START = re.compile(rb"(?is)\W{0,3}\s*(<\?xml.*?>\s*)?(<!--.*?-->\s*)*<(!doctype\s+)?html")
 _DECLARED = re.compile(rb"""(?i)<(?:meta|\?xml)[^>]*(?:charset|encoding)\s*=\s*["']?([\w-]+)""")
 _NOT_CONTENT = (
-    "//head | //script | //style | //noscript | //template | //nav | //svg | //button | //select"
-    " | //*[@role='navigation' or @hidden]"
+    "//title | //script | //style | //noscript | //template | //nav | //svg | //select"
+    " | //*[@role='navigation' or (@hidden and @hidden!='until-found')]"
+    " | //*[contains(@class, 'mw-editsection')]"
+)
+# Drawn in columns, a table is mostly spaces. inscriptis runs the others together, or hides them.
+_BLOCKS = (
+    *("table", "tr", "caption", "head", "dl", "dt", "dd", "details", "summary", "section"),
+    *("article", "aside", "header", "footer", "figure", "figcaption", "address", "fieldset"),
 )
 
 
@@ -59,8 +67,10 @@ def extract(path: File, kind: Kind, start: bytes, encoding: str | None, listener
         parts = [part for part in zipfile.ZipFile(file).infolist() if part.filename.endswith("xml")]
         check_expansion(path, size_of(path), size := sum(part.file_size for part in parts))
         _check_length(path, size)
+        file.seek(0)
+        whole = io.BytesIO(file.read())  # It wants a file with a name, or one with none at all.
         # Its plain text would lack the footnotes.
-        return _visible_text(mammoth.convert_to_html(file, convert_image=lambda _: []).value)
+        return _visible_text(mammoth.convert_to_html(whole, convert_image=lambda _: []).value)
 
 
 def _visible_text(page: str) -> str:
@@ -70,6 +80,11 @@ def _visible_text(page: str) -> str:
     from inscriptis.html_engine import Inscriptis
     from inscriptis.model.config import ParserConfig
 
+    # libxml2 would stop at the first page's end, and drop the code in a wiki's CDATA.
+    page = re.sub(r"(?i)</(html|body)\s*>", "", page)
+    page = re.sub(
+        r"(?s)<!\[CDATA\[(.*?)(\]\]>|$)", lambda m: f"<pre>{html.escape(m[1])}</pre>", page
+    )
     parser = lxml.html.HTMLParser(encoding="utf-8", huge_tree=True, remove_comments=True)
     root = lxml.etree.fromstring(page.encode(), parser) if page.strip() else None
     if root is None:
@@ -77,10 +92,15 @@ def _visible_text(page: str) -> str:
     for element in root.xpath(_NOT_CONTENT):
         if element is not root:
             element.drop_tree()
-    for cell in root.iter("table", "tr", "td", "th"):  # Drawn in columns, they are mostly spaces.
-        if cell.tag in ("td", "th") and cell.getnext() is not None:
-            cell.tail = " | "
-        cell.tag = "span" if cell.tag in ("td", "th") else "div"
+    for cell in list(root.iter("td", "th")):
+        if [child.tag for child in cell] == ["p"]:
+            cell[0].tag = "span"
+        cell.tag, cell.tail = "span", " | " if cell.getnext() is not None else cell.tail
+    for power in root.iter("sup"):
+        if re.fullmatch(r"[-−+]?\d+|[a-z]", power.text or "") and not len(power):
+            power.text = f"^{power.text}"
+    for block in list(root.iter(*_BLOCKS)):
+        block.tag = "div"
     main = root.xpath("//main")
     root = main[0] if len(main) == 1 and main[0].text_content().strip() else root
     text = Inscriptis(root, ParserConfig(css=CSS_PROFILES["strict"])).get_text()

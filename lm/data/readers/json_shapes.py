@@ -12,7 +12,10 @@ def unwrap(table: dict[str, Any], place: str, wanted: Collection[str]) -> list[A
     """Its rows, or None if it is one row itself."""
     whole, names = Row(table, place), {fold(name) for name in wanted}
     values = list(table.values())
-    if not values or chat_columns(whole):
+    are_columns = all(
+        isinstance(v, dict) or (isinstance(v, list) and _holds_texts(v)) for v in values
+    )
+    if not values or (chat_columns(whole) and not are_columns):
         return None
     if _is_list_of(table.get("columns"), str) and _is_list_of(table.get("data"), list):
         return _zipped(table["columns"], table["data"], place)  # pandas' orient="split"

@@ -2,13 +2,14 @@
 
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from lm.data.readers.json_rows import as_rows, json_lines
 from lm.data.readers.rows import LONGEST_ROW, STRICT, ReadOptions, Row
 from lm.data.readers.tables import read_rows, table_format
+from lm.data.readers.templates import as_input
 from lm.data.readers.text import bounded_lines, find_encoding, open_text
 from lm.errors import UserError
 
@@ -24,11 +25,17 @@ def read_whole(path: Path, encoding: str | None = None) -> str:
     return text.removesuffix("\n")
 
 
-def read_prompts(path: Path, encoding: str | None = None) -> list[str]:
+def read_prompts(path: Path, encoding: str | None = None, columns: Sequence[str] = ()) -> list[str]:
+    """`columns` are a tuned run's. A table may have those in place of `prompt`."""
+
+    def prompt_of(row: Row) -> str:
+        if not columns or (row.lacks(columns[0]) and row.has("prompt")):
+            return row.text("prompt", may_be_empty=True)
+        return as_input({name: row.text(name, may_be_empty=True) for name in columns})
+
     with _on_disk(path) as saved:
         if table_format(saved):
-            rows = read_rows(saved, ["prompt"], encoding)
-            prompts = [row.text("prompt", may_be_empty=True) for row in rows]
+            prompts = list(map(prompt_of, read_rows(saved, [*columns, "prompt"], encoding)))
         else:
             with open_text(saved, find_encoding(saved, encoding)) as file:
                 lines = list(bounded_lines(saved, file))

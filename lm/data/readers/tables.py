@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from lm.data.readers.arrow_rows import arrow_rows, parquet_rows
 from lm.data.readers.compression import content_suffix, read_start
-from lm.data.readers.csv_rows import csv_rows
+from lm.data.readers.csv_rows import HEADER_LINES, csv_rows
 from lm.data.readers.json_rows import json_rows
 from lm.data.readers.members import File
 from lm.data.readers.rows import STRICT, Listener, ReadOptions, Row, fold
@@ -18,7 +18,7 @@ FORMATS: dict[str, Callable[[File, ReadOptions], Iterator[Row]]] = {
     ".parquet": parquet_rows,
 }
 SNIFFED_BYTES = 1024
-_JSON_START = re.compile(r'\s*(\[\s*[{"]|\[\s*\[\s*\{|\{\s*")')
+_JSON_START = re.compile(r'\s*(\[\s*[{"]|\[\s*\[\s*\{|\{\s*"|(#|//|```).*\s+\{")')
 
 
 def table_format(path: File) -> str | None:
@@ -36,12 +36,12 @@ def sniff_format(start: bytes, columns: Collection[str]) -> str | None:
     head = start[:SNIFFED_BYTES].replace(b"\0", b"").decode("ascii", "ignore")
     if _JSON_START.match(head):
         return ".json"
-    line, wanted = head.partition("\n")[0].lower(), set(map(fold, columns))
-    if not any(name in line for name in wanted):
-        return None
-    cells = {cell.strip().strip('"') for cell in re.split(r"[,;\t|]", line)}
-    is_header = len(cells) > 1 and all(len(cell.split()) <= 4 for cell in cells)
-    return ".csv" if is_header and cells & wanted else None
+    wanted = set(map(fold, columns))
+    for line in head.lower().splitlines()[:HEADER_LINES] if wanted else ():
+        cells = {cell.strip().strip('"') for cell in re.split(r"[,;\t|]", line)}
+        if cells & wanted and all(len(cell.split()) <= 4 for cell in cells):
+            return ".csv"
+    return None
 
 
 def read_rows(
@@ -51,8 +51,9 @@ def read_rows(
     listener: Listener = STRICT,
     guessing: bool = False,
     kind: str | None = None,
+    recipe: int = 2,
 ) -> Iterator[Row]:
     kind = kind or table_format(path) or sniff_format(read_start(path, SNIFFED_BYTES), columns)
     if kind is None:
         raise UserError(f"{path} is not a table that lm reads: {', '.join(FORMATS)}.")
-    return FORMATS[kind](path, ReadOptions(columns, encoding, listener, guessing))
+    return FORMATS[kind](path, ReadOptions(columns, encoding, listener, guessing, recipe))

@@ -1,9 +1,12 @@
 """Templates such as `Q: {question}`, which name a row's columns and run no code."""
 
+import json
 import re
+from collections.abc import Mapping
 
-from lm.data.readers.rows import Row
-from lm.errors import UserError
+from lm.data.readers.rows import Row, fold
+from lm.errors import UserError, suggest
+from lm.records import Record
 
 FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
@@ -20,3 +23,36 @@ def columns_of(template: str) -> list[str]:
 def check_template(template: str, name: str) -> None:
     if not columns_of(template):
         raise UserError(f"{name} names no column. Write one in single braces, like {{question}}.")
+
+
+def as_input(cells: Mapping[str, str]) -> str:
+    """What `Template.prompt_for` turns back into those cells."""
+    first, *others = cells.values()
+    is_plain = not any(others) and not (others and first.lstrip().startswith("{"))
+    return first if is_plain else json.dumps(cells, ensure_ascii=False)
+
+
+class Template(Record):
+    """How a run's examples were made. With no `prompt`, they were conversations."""
+
+    prompt: str | None = None
+    answer: str | None = None
+    sample: str = ""  # a held-out example's input
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(columns_of(self.prompt or "")))
+
+    def prompt_for(self, text: str) -> str:
+        """A text fills the first column. Where there are several, a JSON object fills any."""
+        columns = self.columns
+        cells = Row({"input": text}, "The input").nested("input") if columns[1:] else None
+        given = Row(cells if isinstance(cells, dict) else {}, "The input")
+        if all(map(given.lacks, columns)):
+            given = Row(dict.fromkeys(columns[:1], text), "The input")
+        known = {fold(part) for name in columns for part in (name, name.partition(".")[0])}
+        for name in given.values:
+            if fold(name) not in known:
+                raise UserError(f"The template has no column {name}. {suggest(name, columns)}")
+        blanks = dict.fromkeys(filter(given.lacks, columns), "")
+        return fill(self.prompt or "", Row({**given.values, **blanks}, given.place))

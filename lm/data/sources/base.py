@@ -8,7 +8,7 @@ from functools import partial
 
 from lm.config.schema import DataConfig
 from lm.data.readers.rows import LONGEST_ROW, Listener
-from lm.data.store.summary import Tally
+from lm.data.store.tally import Tally
 from lm.errors import UserError
 
 

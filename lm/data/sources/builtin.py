@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lm.config.schema import DataConfig
 from lm.data.sources.base import Document, Part, TextSource
-from lm.data.store.summary import Tally
+from lm.data.store.tally import Tally
 from lm.files import digest
 
 

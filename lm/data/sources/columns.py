@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from difflib import get_close_matches
 from functools import partial
 from itertools import chain, islice
 
@@ -11,7 +12,8 @@ from lm.data.readers import chats
 from lm.data.readers.rows import BrokenRow, Row, fold
 from lm.data.readers.templates import columns_of, fill
 from lm.data.sources.base import Document
-from lm.data.store.summary import Tally
+from lm.data.sources.examples import example_maker, templates_of
+from lm.data.store.tally import Tally
 from lm.errors import UserError
 
 TEXT_COLUMNS = ("text", "content", "contents", "body", "document", "article", "story", "page")
@@ -24,16 +26,19 @@ _NOT_TEXT_VALUE = re.compile(r"[\d\s.,:/+%eE-]*")
 def named(config: DataConfig) -> list[str]:
     """The columns that the options name. A list of them counts too, so that it is refused."""
     listed = [config.column, *re.split(r"[,;\t|]", config.column)] if config.column else []
-    return list(dict.fromkeys([*columns_of(config.template or ""), *filter(None, listed)]))
+    templates = templates_of(config) or [config.template or ""]
+    return list(dict.fromkeys([*chain(*map(columns_of, templates)), *filter(None, listed)]))
 
 
 def wanted(config: DataConfig) -> Sequence[str]:
-    return named(config) or TEXT_COLUMNS
+    return named(config) or (chats.COLUMNS if config.has_examples else TEXT_COLUMNS)
 
 
 def advice(config: DataConfig, column: str = "NAME") -> str:
     """For a table that the options do not fit."""
-    if config.column:
+    if config.has_examples:
+        way = "Correct --prompt or --answer"
+    elif config.column:
         way = f"If tables differ, name each one's column, as in --column '{config.column}|{column}'"
     elif config.template:
         way = f"For tables that the template does not fit, add --column {column}"
@@ -49,15 +54,18 @@ def row_documents(
     if not first:
         tally.skipped("empty tables", place)
         return
-    used, text_of = _choose(first, config)
-    tally.summary.columns += [column for column in used if column not in tally.summary.columns]
+    used, read = example_maker(first, config) if config.has_examples else _choose(first, config)
+    tally.summary.columns += [
+        column for column in dict.fromkeys(used) if column not in tally.summary.columns
+    ]
     for row in chain(first, rows):
         try:
-            text = text_of(row)
+            found = read(row)
         except BrokenRow as error:
             tally.broken(error)
         else:
-            yield Document.of(text, row.place)
+            for each in found if isinstance(found, list) else [found]:
+                yield Document.of(each, row.place) if isinstance(each, str) else each
 
 
 def hold_text(rows: Sequence[Row], config: DataConfig) -> bool:
@@ -71,7 +79,9 @@ def hold_text(rows: Sequence[Row], config: DataConfig) -> bool:
     return 1 < len(rows) < 2 * len(prose)
 
 
-def _choose(rows: Sequence[Row], config: DataConfig) -> tuple[Sequence[str], Callable[[Row], str]]:
+def _choose(
+    rows: Sequence[Row], config: DataConfig
+) -> tuple[Sequence[str], Callable[[Row], str | list[str]]]:
     """The columns that a table's text comes from, and how."""
 
     def lacks(column: str) -> bool:
@@ -81,6 +91,7 @@ def _choose(rows: Sequence[Row], config: DataConfig) -> tuple[Sequence[str], Cal
     for name, value in (cell for row in rows for cell in row.values.items()):
         lengths[fold(name)] += 0 if _NOT_TEXT_NAME.fullmatch(fold(name)) else _text_length(value)
     guess, missing = _guess(rows, lengths), config.column
+    chat = next(filter(None, map(chats.chat_columns, rows)), None) if config.recipe > 1 else None
 
     if template := config.template:
         used = columns_of(template)
@@ -89,24 +100,44 @@ def _choose(rows: Sequence[Row], config: DataConfig) -> tuple[Sequence[str], Cal
     if config.column:
         for column in (config.column, *config.column.split("|")):
             if not lacks(column):
-                if any(row.has(column) and chats.is_conversation(row.get(column)) for row in rows):
-                    return [column], partial(_transcript, (column,))
-                return [column], partial(_cell, column, config.recipe)
+                return [column], _column_reader(rows, column, config.recipe)
         listed = [name.strip() for name in re.split(r"[,;\t]", config.column)]
         if not any(map(lacks, listed)):
             raise several_columns(listed)
-    elif not template:
-        if guess:
-            return [guess], partial(_cell, guess, config.recipe)
-        if chat := next(filter(None, map(chats.chat_columns, rows)), None):
-            return chat, partial(_transcript, chat)
+    elif (
+        chat
+        and guess != "text"
+        and not (template and get_close_matches(missing or "", lengths, 1, 0.8))
+    ):
+        return chat, partial(_transcript, chat)
+    elif guess and not template:
+        return [guess], partial(_cell, guess, config.recipe)
     problem = (
         f"there is no column {missing}" if missing else "it is ambiguous which column is the text"
     )
-    raise UserError(
-        f"{rows[0].place}: {problem} (it has {', '.join(lengths):.200}). "
-        f"{advice(config, guess or 'NAME')}"
-    )
+    way_on = advice(config, "text" if guess == "text" else "NAME")
+    if nearest := get_close_matches(fold(missing or ""), lengths, 1, 0.8):
+        way_on = f"Did you mean {nearest[0]}? {way_on}"
+    raise UserError(f"{rows[0].place}: {problem} (it has {', '.join(lengths):.200}). {way_on}")
+
+
+def _column_reader(
+    rows: Sequence[Row], column: str, recipe: int
+) -> Callable[[Row], str | list[str]]:
+    holding = [row for row in rows if row.has(column)] if recipe > 1 else []
+    if any(chats.is_conversation(row.nested(column)) for row in holding):
+        return partial(_transcript, (column,))
+    if holding and all(isinstance(row.get(column), list) for row in holding):
+        return lambda row: list(_items(row.get(column), column, row.place))
+    return partial(_cell, column, recipe)
+
+
+def _items(value: object, column: str, place: str) -> Iterator[str]:
+    """Each text in a list is a document, as are SQuAD's `paragraphs.context`."""
+    if isinstance(value, list):
+        yield from (text for item in value for text in _items(item, column, place))
+    else:
+        yield Row({column: value}, place).text(column, may_be_empty=True)
 
 
 def several_columns(names: Sequence[str]) -> UserError:
@@ -139,8 +170,7 @@ def _guess(rows: Sequence[Row], lengths: Counter[str]) -> str | None:
     candidates = [name for name in wordy if name in TEXT_COLUMNS] or wordy
     # A usual name does not settle it if another column has far more text, as beside "p. 4".
     if len(candidates) == 1 and 2 * lengths[candidates[0]] >= max(lengths.values()):
-        is_chat = any(chats.chat_columns(row) == (candidates[0],) for row in rows)
-        return None if is_chat else candidates[0]
+        return candidates[0]
     return None
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cache, partial
@@ -15,9 +16,9 @@ from lm.data.readers.compression import name_suffix, read_start
 from lm.data.readers.members import File, Member
 from lm.data.readers.rows import STRICT, Listener
 from lm.data.sources.base import Document, Part, TextSource
-from lm.data.sources.contents import file_documents
+from lm.data.sources.contents import file_documents, tolerates
 from lm.data.store.checksums import remembered, sha256
-from lm.data.store.summary import Tally
+from lm.data.store.tally import Tally
 from lm.errors import UserError
 from lm.locks import LOCK_FILE
 from lm.runtime.progress import Activity
@@ -39,37 +40,33 @@ class Files(TextSource):
             yield partial(self._documents, Path(path), config, tally)
 
     def _documents(self, path: Path, config: DataConfig, tally: Tally) -> Iterator[Document]:
-        for file, start in self.files_in(path, tally, opens_archives=config.recipe > 1):
-            found = file_documents(file, start, self.named and file is path, config, tally)
-            for first in found:
-                tally.opened(file)
-                yield first
-                yield from found
-
-    def files_in(
-        self, path: File, tally: Tally, opens_archives: bool = True
-    ) -> Iterator[tuple[File, bytes]]:
-        """The file itself, or all that are in it if it is an archive; each with its first bytes."""
         start = read_start(path, text.SHORT_FILE + 1)
-        if not (opens_archives and archives.is_archive(path, start)):
-            yield path, start
+        if config.recipe == 1 or not archives.is_archive(path, start):
+            yield from _read(path, start, self.named, config, tally)
             return
+        # Earlier releases passed over an archive in a folder, so a bad one must not stop it now.
+        is_optional = not self.named and tolerates(config)
+        with _listing_errors(tally, is_optional):
+            for member, its_start in self._members(path, start, tally):
+                with _listing_errors(tally, is_optional):
+                    yield from _read(member, its_start, False, config, tally)
+
+    def _members(self, path: File, start: bytes, tally: Tally) -> Iterator[tuple[Member, bytes]]:
+        """The files in an archive and in those that it holds, each with its first bytes."""
         is_skipped, matches = cache(partial(self._is_skipped_in_archive, tally)), 0
-        try:
-            for member in archives.members(path, start, tally):
-                inner = list(accumulate((*member.folders, member.name), "{}/{}".format))
-                if self.inside and member.depth == 1 and not any(map(self._is_chosen, inner)):
-                    continue
-                matches += 1
-                folders = [f"{path}/{name}" for name in inner[:-1]]
-                if not (any(map(is_skipped, folders)) or is_skipped.__wrapped__(str(member))):
-                    tally.count_files(1)
-                    yield from self.files_in(member, tally)
-            tally.count_files(-1)  # An archive is a folder.
-        except archives.UnreadableArchive:
-            if self.named and not isinstance(path, Member):
-                raise
-            tally.skipped("damaged archives", str(path))
+        tally.count_files(-1)  # An archive is a folder.
+        for member in archives.members(path, start, tally):
+            inner = list(accumulate((*member.folders, member.name), "{}/{}".format))
+            if self.inside and member.depth == 1 and not any(map(self._is_chosen, inner)):
+                continue
+            matches += 1
+            folders = [f"{path}/{name}" for name in inner[:-1]]
+            if not (any(map(is_skipped, folders)) or is_skipped.__wrapped__(str(member))):
+                tally.count_files(1)
+                if archives.is_archive(member, first := read_start(member, text.SHORT_FILE + 1)):
+                    yield from self._members(member, first, tally)
+                else:
+                    yield member, first
         if self.inside and not matches and not isinstance(path, Member):
             raise UserError(f"Nothing in {path} matches {self.inside}.")
 
@@ -151,6 +148,25 @@ class Files(TextSource):
                 listener.skipped(exclusion(pattern, in_archive), path)
                 return True
         return False
+
+
+def _read(
+    path: File, start: bytes, named: bool, config: DataConfig, tally: Tally
+) -> Iterator[Document]:
+    for first in (found := file_documents(path, start, named, config, tally)):
+        tally.opened(path)
+        yield first
+        yield from found
+
+
+@contextmanager
+def _listing_errors(tally: Tally, is_optional: bool) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if not is_optional:
+            raise
+        tally.unreadable(error)
 
 
 def exclusion(pattern: str, in_archive: bool = False) -> str:

@@ -10,7 +10,7 @@ from lm.data.readers.rows import Row
 from lm.data.sources.base import Part, TextSource
 from lm.data.sources.columns import row_documents
 from lm.data.sources.files import Files
-from lm.data.store.summary import Tally
+from lm.data.store.tally import Tally
 from lm.network import hub
 
 _ADVICE = "Check hf:owner/name[:config[:split]], or download its files and give those."

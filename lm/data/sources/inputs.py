@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lm.config.schema import DataConfig
+from lm.config.schema import DataConfig, Name
 from lm.data.readers import extraction
 from lm.data.readers.templates import check_template
 from lm.data.readers.text import check_encoding
 from lm.data.sources.base import TextSource
 from lm.data.sources.files import Files
-from lm.data.sources.names import resolve
+from lm.data.sources.names import label, resolve
+from lm.data.sources.token_files import is_validation
 from lm.data.store.manifest import SourceTokens, Store, open_store
-from lm.data.store.summary import Tally
+from lm.data.store.tally import Tally
 from lm.runtime.progress import Activity
 
 Item = TextSource | Store | list[Path]
@@ -32,10 +33,13 @@ class Source:
 
 
 class Inputs:
-    def __init__(self, names: Sequence[str], config: DataConfig, tally: Tally, verify: bool = True):
+    def __init__(
+        self, names: Sequence[Name], config: DataConfig, tally: Tally, verify: bool = True
+    ):
         check_encoding(config.encoding)
-        if config.template is not None:
-            check_template(config.template, "--template")
+        for option in ("template", "prompt", "answer"):
+            if (template := getattr(config, option)) is not None:
+                check_template(template, f"--{option}")
         if config.extract:
             extraction.check_installed()
         self._by_name: list[list[Item]] = []
@@ -44,7 +48,7 @@ class Inputs:
             found = resolve(name, config.exclude, tally)
             items = [open_store(s, verify=verify) if isinstance(s, Path) else s for s in found]
             self._by_name.append(items)
-            self.sources.append(_take_stock(name, items, tally))
+            self.sources.append(_take_stock(label(name), items, tally))
         self.items = [item for items in self._by_name for item in items]
         self.text = [text for source in self.sources for text in source.text]
         self.stores = [item for item in self.items if isinstance(item, Store)]
@@ -53,7 +57,9 @@ class Inputs:
         self.is_one_store = len(self.items) == len(self.stores) == 1
         if config.recipe == 1:
             stored = [part for source in self.sources for part in source.stored]
-            joined = Source(", ".join(names), self.text, stored, self.token_files, self.text_bytes)
+            joined = Source(
+                ", ".join(map(label, names)), self.text, stored, self.token_files, self.text_bytes
+            )
             self.sources = [joined] if names else []
         elif self.is_one_store and len(parts := self.sources[0].stored) > 1:
             self.sources = [Source(p.name, stored=[p], is_held_out=p.is_held_out) for p in parts]
@@ -87,4 +93,6 @@ def _take_stock(name: str, items: Sequence[Item], tally: Tally) -> Source:
                 for count, path in enumerate(item.walk(tally), start=1):  # noqa: B007
                     source.text_bytes += os.stat(path).st_size
             tally.summary.files += count
+    # A shell gives train.bin and val.bin as two sources.
+    source.is_held_out = all(map(is_validation, source.token_files)) and bool(source.token_files)
     return source

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from lm.config.schema import Name
 from lm.data.readers.archives import is_archive
 from lm.data.readers.compression import read_start
 from lm.data.readers.rows import Listener
@@ -14,6 +15,7 @@ from lm.data.readers.text import SAMPLE
 from lm.data.sources import token_files
 from lm.data.sources.base import TextSource
 from lm.data.sources.builtin import PythonManual, python_modules
+from lm.data.sources.examples import Pairs
 from lm.data.sources.files import Files
 from lm.data.sources.hub import HubDataset
 from lm.data.store.manifest import is_store
@@ -25,7 +27,9 @@ from lm.runtime.progress import Activity
 Found = TextSource | list[Path] | Path  # text, files of tokens, or a store's folder
 
 
-def resolve(source: str, exclude: Sequence[str], listener: Listener) -> list[Found]:
+def resolve(source: Name, exclude: Sequence[str], listener: Listener) -> list[Found]:
+    if isinstance(source, tuple):
+        return [Pairs((_one_file(source[0]), _one_file(source[1])))]
     if source == "builtin:python":
         return [PythonManual(), Files(python_modules(), exclude)]
     if source.startswith("hf:"):
@@ -39,6 +43,17 @@ def resolve(source: str, exclude: Sequence[str], listener: Listener) -> list[Fou
         raise UserError(f"lm cannot read {source}. Copy or mount it, and give the local path.")
 
     return _local(os.path.expanduser(source), exclude, listener)
+
+
+def _one_file(name: str) -> Path:
+    path = download(name) if re.match(r"https?://", name) else Path(name).expanduser()
+    if not path.is_file():
+        raise UserError(f"Pairs come from two files, and {name} is not a file.")
+    return path
+
+
+def label(name: Name) -> str:
+    return name if isinstance(name, str) else " and ".join(name)
 
 
 def _local(path: str, exclude: Sequence[str], listener: Listener) -> list[Found]:

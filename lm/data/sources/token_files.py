@@ -25,6 +25,10 @@ def is_validation(path: Path) -> bool:
     return _is_named(path, "val|valid|validation")
 
 
+def is_training(path: Path) -> bool:
+    return _is_named(path, "train")
+
+
 def holds_characters(path: Path) -> bool:
     """nanoGPT saves a table beside its character ids. It is a pickle, so it is only looked at."""
     table = path.with_name("meta.pkl")

@@ -9,9 +9,10 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
+from lm.data.readers.templates import Template
 from lm.data.store.checksums import remembered, sha256
 from lm.data.store.summary import Summary
-from lm.data.store.tokens import Span, Tokens, fingerprint
+from lm.data.store.tokens import MARK_KINDS, Span, Tokens, fingerprint
 from lm.errors import UserError, log, some
 from lm.files import digest, write_json
 from lm.records import NewerFormat, Record, read_record
@@ -19,7 +20,7 @@ from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.bpe import load_tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # A store of text needs only 1, and is written as that.
 MANIFEST = "lm-store.json"
 WORK_FILE = "lm-unfinished.sqlite"
 SOURCES_SHOWN = 20
@@ -50,11 +51,19 @@ class SourceCounts(Record):
     is_held_out: bool = False  # It was given with --val.
 
 
+class Marks(NamedTuple):
+    """Of examples: one for each token of the two splits."""
+
+    train: Tokens
+    validation: Tokens
+
+
 class SourceTokens(NamedTuple):
     name: str
     train: Tokens
     validation: Tokens
     is_held_out: bool = False
+    marks: Marks | None = None
 
     def counts(self) -> SourceCounts:
         sizes = {"train_tokens": len(self.train), "validation_tokens": len(self.validation)}
@@ -71,11 +80,17 @@ class _Manifest(Record):
     files: dict[str, _File]
     train: list[_Span]
     validation: list[_Span]
+    template: Template | None = None
+    train_marks: list[_Span] = Field(default=[])
+    validation_marks: list[_Span] = Field(default=[])
 
     @model_validator(mode="after")
     def _check_spans(self) -> Self:
-        for key, spans in (("train", self.train), ("validation", self.validation)):
-            for n, span in enumerate(spans):
+        for key in ("train", "validation"):
+            spans, marks = getattr(self, key), getattr(self, f"{key}_marks")
+            if self.template and sum(s.tokens for s in spans) != sum(s.tokens for s in marks):
+                raise ValueError(f"{key}_marks does not have one for each token")
+            for n, span in (*enumerate(spans), *enumerate(marks)):
                 end = span.offset + span.tokens * int(span.dtype[-1])
                 if span.tokens and end > getattr(self.files.get(span.file), "bytes", 0):
                     raise ValueError(f"{key}.{n} lies beyond what files has of {span.file}")
@@ -97,19 +112,20 @@ class Store:
     sources: Sequence[str] = ()  # as they were named when it was made
     counts: Sequence[SourceCounts] = ()  # Each split holds its sources one after another.
     is_truncated: bool = False
+    template: Template | None = None  # This and the marks are for a store of examples.
+    marks: Marks | None = None
 
     def by_source(self) -> list[SourceTokens]:
         """A store of the first recipe is one source, whatever it was made from."""
         if not self.counts:
             return [SourceTokens(", ".join(self.sources), self.train, self.validation)]
-        sources, train, held, size = [], 0, 0, self.train.vocab_size
+        sources, train, held = [], (0, 0), (0, 0)
         for name, source in zip(_distinct([c.name for c in self.counts]), self.counts, strict=True):
-            spans = (
-                self.train.between(train, train := train + source.train_tokens),
-                self.validation.between(held, held := held + source.validation_tokens),
-            )
-            sides = Tokens(spans[0], size), Tokens(spans[1], size)
-            sources.append(SourceTokens(name, *sides, source.is_held_out))
+            train = train[1], train[1] + source.train_tokens
+            held = held[1], held[1] + source.validation_tokens
+            sides = self.train.part(*train), self.validation.part(*held)
+            marks = self.marks and Marks(self.marks[0].part(*train), self.marks[1].part(*held))
+            sources.append(SourceTokens(name, *sides, source.is_held_out, marks))
         return sources
 
     def renamed(self, names: Sequence[str]) -> "Store":
@@ -123,9 +139,11 @@ class Store:
         """With no more training tokens than that. None is read, so their fingerprint is derived."""
         if count is None or count >= len(self.train):
             return self
+        if self.marks:
+            raise UserError(f"--max-tokens cannot cut {self.folder}, a store of examples.")
         return replace(
             self,
-            train=Tokens(self.train.between(0, count), self.train.vocab_size),
+            train=self.train.part(0, count),
             fingerprint=digest([self.fingerprint, count]),
             summary=self.summary.model_copy(update={"reached_max_tokens": True}),
             is_truncated=True,
@@ -140,21 +158,28 @@ class Store:
 
     def describe(self) -> list[str]:
         summary = self.summary
+        removed = f"{some(summary.duplicates, 'duplicate')} removed"
+        read = f"{some(summary.documents, 'document')}, {removed}"
+        read = some(summary.documents, "example") if self.marks else read
         headline = (
-            f"Corpus: {some(summary.files, 'file')}, {some(summary.documents, 'document')}, "
-            f"{some(summary.duplicates, 'duplicate')} removed; {len(self.train):,} tokens for "
+            f"Corpus: {some(summary.files, 'file')}, {read}; {len(self.train):,} tokens for "
             f"training and {len(self.validation):,} for validation; a vocabulary of "
             f"{self.tokenizer.vocab_size:,}."
         )
         sources = self.by_source()
         each = [
             f"  {name}: {len(train):,} for training and {len(validation):,} for validation"
-            for name, train, validation, _ in sources[:SOURCES_SHOWN]
+            for name, train, validation, *_ in sources[:SOURCES_SHOWN]
         ]
         each += [f"  and {len(sources) - SOURCES_SHOWN:,} more"] * (len(sources) > SOURCES_SHOWN)
         lines = [headline, *each * (len(sources) > 1), *summary.notes()]
-        if empty := [s.name for s in sources if not (s.train or s.validation)]:
-            lines.append(f"Warning: no tokens came from {', '.join(empty):.300}.")
+        if empty := [s.name for s in sources if not (s.train or s.is_held_out)]:
+            lines.append(f"Warning: no training tokens came from {', '.join(empty):.300}.")
+        if len(sources) > SOURCES_SHOWN and len(self.validation) > len(self.train) / 20:
+            lines.append(
+                f"Warning: each of these {len(sources):,} sources is split by itself. To make them "
+                "one, name their folder, or put quotation marks around the glob."
+            )
         return [*lines, f"Its tokens are in {self.folder}."]
 
 
@@ -187,11 +212,12 @@ def write_store(store: Store) -> None:
         stat, checksum = path.stat(), sha256(path, activity.advance)
         return {"bytes": stat.st_size, "modified": stat.st_mtime_ns, "sha256": checksum}
 
-    paths = sorted({span.path for span in (*store.train.spans, *store.validation.spans)})
+    sides = store.train, store.validation, *(store.marks or ())
+    paths = sorted({span.path for tokens in sides for span in tokens.spans})
     with Activity("writing checksums", sum(path.stat().st_size for path in paths)) as activity:
         files = {name(path): described(path) for path in paths}
     manifest = {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if store.marks else 1,
         "key": store.key,
         "fingerprint": store.fingerprint,
         "tokenizer": store.tokenizer.fingerprint,
@@ -202,6 +228,9 @@ def write_store(store: Store) -> None:
         "train": entries(store.train),
         "validation": entries(store.validation),
     }
+    if store.marks and store.template:
+        manifest["template"] = store.template.model_dump()
+        manifest["train_marks"], manifest["validation_marks"] = map(entries, store.marks)
     store.tokenizer.save(store.folder)
     write_json(store.folder / MANIFEST, manifest)
 
@@ -213,9 +242,9 @@ def open_store(folder: Path, *, under_lock: bool = False, verify: bool = True) -
     if not (folder / MANIFEST).exists() or ((folder / WORK_FILE).exists() and not under_lock):
         raise DamagedStore(f"The token store {folder} is unfinished. {again}")
 
-    def tokens(entries: list[_Span]) -> Tokens:
+    def tokens(entries: list[_Span], kinds: int | None = None) -> Tokens:
         spans = [Span(folder / e.file, e.dtype, e.offset, e.tokens) for e in entries]
-        return Tokens(spans, tokenizer.vocab_size)
+        return Tokens(spans, kinds or tokenizer.vocab_size)
 
     try:
         found = read_record(folder / MANIFEST, _Manifest, FORMAT_VERSION)
@@ -230,6 +259,9 @@ def open_store(folder: Path, *, under_lock: bool = False, verify: bool = True) -
         raise DamagedStore(f"The token store {folder} is damaged: {error} {again}") from None
     splits = tokens(found.train), tokens(found.validation)
     store = Store(folder, found.key, tokenizer, *splits, found.fingerprint, found.summary)
+    if found.template:
+        marks = Marks(*(tokens(m, MARK_KINDS) for m in (found.train_marks, found.validation_marks)))
+        store = replace(store, template=found.template, marks=marks)
     return replace(store, sources=found.sources, counts=found.by_source)
 
 

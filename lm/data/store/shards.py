@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 from jaxtyping import Int
 
-from lm.data.store.tokens import Span, Tokens
+from lm.data.store.tokens import MARK_KINDS, Span, Tokens
 
 SHARD_TOKENS = 1 << 28
 
@@ -15,10 +15,14 @@ SHARD_TOKENS = 1 << 28
 class ShardWriter:
     """Continues after the first `count` ids, and discards any that were written beyond them."""
 
-    def __init__(self, folder: Path, prefix: str, vocab_size: int, count: int):
+    def __init__(self, folder: Path, prefix: str, vocab_size: int | None, count: int):
+        """With no `vocab_size`, it writes marks."""
         self.count = count
-        self._folder, self._prefix, self._vocab_size = folder, prefix, vocab_size
-        self._dtype = np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+        self._folder, self._prefix, self._vocab_size = folder, prefix, vocab_size or MARK_KINDS
+        self._dtype = np.dtype(
+            "u1" if not vocab_size else "<u2" if vocab_size <= 1 << 16 else "<u4"
+        )
+        self._kind = "tokens" if vocab_size else "marks"
         self._file: BinaryIO | None = None
 
     def is_intact(self) -> bool:
@@ -55,4 +59,4 @@ class ShardWriter:
         return Tokens(spans, self._vocab_size)
 
     def _path(self, shard: int) -> Path:
-        return self._folder / f"{self._prefix}-{shard:05d}.tokens"
+        return self._folder / f"{self._prefix}-{shard:05d}.{self._kind}"

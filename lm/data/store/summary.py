@@ -1,23 +1,13 @@
 """The account of what went into a corpus and what was left out."""
 
-import os
-import re
-
 from pydantic import BaseModel
 
 from lm.config.schema import DataConfig
-from lm.data.readers.members import File
-from lm.data.readers.rows import BrokenRow, Listener
 from lm.data.readers.templates import columns_of
 from lm.tokenizer.base import END_OF_TEXT
 
 PLACES_KEPT = 100
 PLACES_SHOWN = 5
-# As in wiki.test.raw, test-00000-of-00001.parquet or test/0.jsonl, and unlike test_model.py.
-_SPLIT_NAME = re.compile(
-    r"(?:^|/|[._-](?=[^/]*$))(train|test|val|valid|validation|dev)(?:/[^/]*|[._-][^/]*|)$"
-)
-_CODE = re.compile(r"\.(py[ic]?|[jt]sx?|[ch](pp)?|cc|go|rs|java|rb|sh|ya?ml|toml|ipynb|md|rst)$")
 
 
 class Places(BaseModel):
@@ -47,11 +37,13 @@ class Summary(BaseModel):
     found_split_marker: bool = False
     split_names: dict[str, Places] = {}  # files that are named as "train", or as "held out"
     warnings: list[str] = []
+    longest: list[tuple[int, str]] = []  # the tokens and places of the longest examples
 
     def notes(self) -> list[str]:
         lines = []
         if self.columns:
-            lines.append(f"Text came from the column {', '.join(self.columns)}.")
+            noun = "columns" if self.columns[1:] else "column"
+            lines.append(f"Text came from the {noun} {', '.join(self.columns)}.")
         lines += [f"Skipped {reason} {places}" for reason, places in self.skipped.items()]
         for encoding, places in self.guessed.items():
             lines.append(
@@ -78,41 +70,3 @@ class Summary(BaseModel):
         elif config.column and not self.columns:
             unused.append("--column was not used, since no file was read as a table.")
         return unused
-
-
-class Tally(Listener):
-    """Enters what readers leave out in a summary, unless muted while old ground is read again."""
-
-    def __init__(self, skip_broken: bool, summary: Summary | None = None):
-        self._skip_broken, self.summary, self.muted = skip_broken, summary or Summary(), False
-        self.is_validation, self._held_out = False, set[str]()
-
-    def broken(self, error: BrokenRow, what: str = "rows") -> None:
-        if not self._skip_broken:
-            raise BrokenRow(f"{error} To pass over such {what}, add --skip-broken.") from None
-        self.skipped(f"broken {what}", str(error).removesuffix("."))
-
-    def note(self, remark: str, path: File) -> None:
-        if not self.muted:
-            self.summary.noted.setdefault(remark, Places()).add(str(path))
-
-    def count_files(self, count: int) -> None:
-        self.summary.files += 0 if self.muted else count
-
-    def opened(self, path: File) -> None:
-        name = str(path).lower().replace(os.sep, "/")
-        if self.muted or not (found := _SPLIT_NAME.search(name)) or _CODE.search(name):
-            return
-        if self.is_validation:
-            self._held_out.add(os.path.abspath(name))
-        elif os.path.abspath(name) not in self._held_out:
-            kind = "train" if found[1] == "train" else "held out"
-            self.summary.split_names.setdefault(kind, Places()).add(str(path))
-
-    def skipped(self, reason: str, place: str) -> None:
-        if not self.muted:
-            self.summary.skipped.setdefault(reason, Places()).add(place)
-
-    def guessed(self, encoding: str, place: str) -> None:
-        if not self.muted:
-            self.summary.guessed.setdefault(encoding, Places()).add(place)

@@ -18,6 +18,7 @@ from jaxtyping import Int
 from lm.errors import UserError
 from lm.runtime.progress import Activity
 
+MARK_KINDS = 3  # A store of examples has a byte beside each token, which says what it is part of.
 _BLOCK_TOKENS = 1 << 20
 _OPEN_FILES = 200  # macOS allows 256.
 _SAMPLE_BYTES = 4096
@@ -51,6 +52,9 @@ class Tokens:
 
     def between(self, start: int, stop: int) -> list[Span]:
         return [self.spans[n].part(low, high) for n, low, high in self._cover(start, stop)]
+
+    def part(self, start: int, stop: int) -> "Tokens":
+        return Tokens(self.between(start, stop), self.vocab_size)
 
     def read(self, start: int, stop: int) -> Int[np.ndarray, " tokens"]:
         parts = [self._read(span) for span in self.between(start, stop)]
@@ -93,6 +97,10 @@ class Tokens:
                     f"{self.vocab_size - 1}. Name the tokenizer that made the file."
                 )
         return ids
+
+
+def joined(parts: Sequence[Tokens]) -> Tokens:
+    return Tokens([span for part in parts for span in part.spans], parts[0].vocab_size)
 
 
 def fingerprint(*parts: Tokens) -> str:

@@ -34,7 +34,7 @@ def choose_kernel(config: Config, device: Device, dtype: jnp.dtype) -> tuple[str
     needs["model.similarity to be scaled_dot"] = config.model.similarity == "scaled_dot"
     unmet = next((need for need, met in needs.items() if not met), None)
     if unmet is None:
-        how = f"; {FUSED[name].SEGMENTS}" * config.train.isolate_documents
+        how = f"; {FUSED[name].SEGMENTS}" * config.has_segments
         return name, f"the shapes and types allow it{how}"
     if wanted != "auto":
         raise UserError(f"train.attention is {name}, which needs {unmet}. Set it to auto.")

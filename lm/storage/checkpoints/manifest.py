@@ -12,7 +12,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.files import read_json, sync, write_json
 from lm.records import NewerFormat, Record, read_record, validated
@@ -36,6 +36,9 @@ class Identity(Record):
     step: NonNegativeInt
     model: ModelConfig
     tokenizer: str  # its fingerprint
+    base: str | None = (
+        None  # If it holds only adapters, the fingerprint of the model that they adapt.
+    )
 
 
 class StoredArray(Record):

@@ -7,7 +7,7 @@ import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 from jaxtyping import Float
 
-from lm.config.schema import ModelConfig
+from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.model.positions import rotary_frequencies, yarn_attention_factor
 from lm.storage.checkpoints import Arrays

@@ -10,6 +10,7 @@ import numpy as np
 
 from lm.config.schema import Config
 from lm.errors import UserError, log
+from lm.model.lora import adapter_shapes
 from lm.model.parameters import parameter_shapes
 from lm.model.stacking import stack_layers
 from lm.objectives import OBJECTIVES
@@ -27,6 +28,7 @@ from lm.training.step import initial_state, train_step
 
 def build_parallel(config: Config, layout: Layout) -> Parallel:
     objective, shapes = OBJECTIVES[config.train.objective](config), parameter_shapes(config.model)
+    shapes |= adapter_shapes(config.model, config.lora)
     arrays: Any = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
     if layout.scan:
         arrays = stack_layers(arrays, lambda of: of[0].update(shape=(len(of), *of[0].shape)))

@@ -129,7 +129,7 @@ class Trainer:
     def save(self) -> None:
         if self._saved_step != self.step:
             self._control.raise_errors()
-            self._saver.save(self.step, self.parallel.groups_of(self.state))
+            self._saver.save(self.step, self.parallel.saved_groups(self.state))
             self._saved_step = self.step
             self._control.restart_timer()
 

@@ -35,7 +35,7 @@ class Validation:
         budgets, batch_size = share_budget(self.sets, max_tokens), parallel.config.train.batch_size
         with Activity("validating", sum(budgets)) as activity:
             for each, budget, total in zip(self.sets, budgets, totals, strict=True):
-                examples = math.ceil(budget / parallel.config.sequence_length)
+                examples = math.ceil(budget / each.tokens_a_row)
                 in_order = Batches(each.dataset, self.make_batch, batch_size).in_order
                 batches = in_order(examples, parallel.rows)
                 while True:

@@ -1,7 +1,7 @@
 """Running a step on many devices. `pmap.py` and `mesh.py` are the two ways to do it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -107,6 +107,19 @@ class Parallel(ABC):
         )
         return Placement({n: x for group in _groups(placed).values() for n, x in group.items()})
 
+    @cached_property
+    def saved_placement(self) -> Placement:
+        """Of what a checkpoint holds."""
+        return Placement(self._saved(self.placement.wanted))
+
+    def saved_groups(self, state: TrainState) -> Groups:
+        return {group: self._saved(arrays) for group, arrays in self.groups_of(state).items()}
+
+    def _saved(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """The model that LoRA adapts is not stored again."""
+        left_out = self.abstract_state.frozen if self.config.lora.rank else {}
+        return {name: array for name, array in arrays.items() if name not in left_out}
+
     def start(self, parameters: Arrays | None = None, saved: Arrays | None = None) -> TrainState:
         """From whole arrays. By default, parameters come from the seed."""
         drawn = draw_parameters(self.config.model, self.config.train.seed)
@@ -130,7 +143,7 @@ class Parallel(ABC):
         return self._from_global(TrainState(trained, optimizer, frozen))
 
     def groups_of(self, state: TrainState) -> Groups:
-        """As a checkpoint holds them: each array as one over all hosts, left where it is."""
+        """Each array as one over all hosts, left where it is."""
         return _groups(self._to_global(state))
 
     def fetch(self, state: TrainState, *, optimizer: bool = True) -> dict[str, Arrays]:

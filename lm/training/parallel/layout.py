@@ -12,11 +12,13 @@ from lm.errors import UserError
 from lm.model.kernels import choose_kernel
 from lm.model.parameters import count_parameters
 from lm.runtime.devices import Device, compute_dtype
-from lm.training.parallel.memory import memory_needed
+from lm.training.parallel.memory import adapter_count, memory_needed
 
 VOCABULARY_TILE = 128  # Accelerators multiply fastest in whole tiles.
 MAX_LOGITS = {"cpu": 1 << 25}
 MAX_LOGITS_ELSEWHERE = 1 << 28
+SPARSE_CHUNK = {"cpu": 128}  # the fewest tokens whose logits are still an efficient matmul
+SPARSE_CHUNK_ELSEWHERE = 1024
 USABLE_MEMORY = 0.9
 MAX_UNROLLED_LAYERS = 24
 TOKENS_IN_UNKNOWN_MEMORY = 4096  # a micro-batch that even a small card holds
@@ -152,10 +154,15 @@ def _least_padded(fitting: Sequence[Layout]) -> Layout:
 
 
 def flops_per_token(config: Config) -> int:
-    """Forward and backward: 6 for each weight in a matmul, and attention's two matmuls."""
+    """Forward and backward: 6 for each weight in a matmul, or 4 if it is frozen, and attention."""
     model = config.model
     weights = count_parameters(model, ".kernel") + (model.vocab_size or 0) * model.width
-    return 6 * weights + 12 * model.layers * model.heads * model.head_width * config.sequence_length
+    per_weight = 4 if config.lora.rank else 6
+    return (
+        per_weight * weights
+        + 6 * adapter_count(config)
+        + 12 * model.layers * model.heads * model.head_width * config.sequence_length
+    )
 
 
 def _mesh_sizes(config: Config, devices: int) -> tuple[int, int]:
@@ -184,6 +191,9 @@ def _loss_chunks(config: Config, layout: Layout, rows: int) -> int:
     length = scored_length(config)
     most = MAX_LOGITS.get(layout.platform, MAX_LOGITS_ELSEWHERE)
     wanted = config.train.loss_chunks or _divide_up(rows * length * layout.padded_ids, most)
+    if config.data.has_examples and not config.train.loss_chunks:  # Those of prompts are skipped.
+        fewest = SPARSE_CHUNK.get(layout.platform, SPARSE_CHUNK_ELSEWHERE)
+        wanted = max(wanted, min(8, rows * length // fewest))
     return next((count for count in _divisors(length) if count >= wanted), length)
 
 

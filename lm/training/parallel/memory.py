@@ -9,6 +9,7 @@ import math
 from typing import TYPE_CHECKING
 
 from lm.config.schema import Config
+from lm.model.lora import adapter_shapes
 from lm.model.parameters import count_parameters
 
 if TYPE_CHECKING:
@@ -19,8 +20,15 @@ TPU_LANES = 128  # A TPU pads the last axis of an array to a multiple of this.
 TPU_CODE_BYTES = 20_000_000  # of its program, for each layer that is compiled
 
 
+def adapter_count(config: Config) -> int:
+    shapes = adapter_shapes(config.model.model_copy(update={"layers": 1}), config.lora)
+    return config.model.layers * sum(map(math.prod, shapes.values()))
+
+
 def state_bytes(config: Config) -> tuple[int, int]:
-    """Of the parameters, and of the optimizer's averages: two for Adam, one for Muon."""
+    """Of the trained parameters, and of the optimizer's averages: two for Adam, one for Muon."""
+    if config.lora.rank:
+        return 4 * adapter_count(config), 8 * adapter_count(config)
     count = count_parameters(config.model)
     by_muon = count_parameters(config.model, ".kernel") if config.optimizer.name == "muon" else 0
     return 4 * count, 4 * (2 * count - by_muon)
@@ -33,6 +41,8 @@ def memory_needed(config: Config, layout: "Layout") -> int:
     shards, tokens = layout.fsdp * layout.tensor, layout.microbatch_size * config.sequence_length
     on_mesh, accumulates = shards > 1, layout.microbatches > 1
     held = parameters / shards + optimizer / _optimizer_shards(config, layout)
+    is_frozen = config.lora.rank > 0
+    held += is_frozen * 4 * count_parameters(model) / shards
     held += 9 * tokens * layout.microbatches  # the batch
     if layout.platform == "tpu":
         held += TPU_CODE_BYTES * (1 + (1 if layout.scan else model.layers))
@@ -45,21 +55,22 @@ def memory_needed(config: Config, layout: "Layout") -> int:
         is_kept = not (layout.scan or layout.remat)
         weights += matrices / layout.tensor * (0.75 * is_kept + 0.25 / model.layers)
     kept, working = (tokens * count for count in _activations_per_token(config, layout))
-    if (
-        config.train.isolate_documents and layout.attention != "splash"
-    ):  # One mask serves all layers.
+    if config.has_segments and layout.attention != "splash":  # One mask serves all layers.
         kept += tokens * config.sequence_length * (size if layout.attention == "cudnn" else 1)
     common, embedding = gradient_sum + weights + kept, 4 * layout.padded_ids * model.width
 
     # The logits and their gradient; the cast embedding, its gradient, and a mesh's copy.
     loss = 2 * size * tokens / layout.tensor / layout.loss_chunks * layout.padded_ids
-    loss += embedding * (size / 4 + (1 + 1.25 * on_mesh) * (1 if layout.loss_chunks > 1 else 0.35))
+    copies = ((not is_frozen) + 1.25 * on_mesh) * (1 if layout.loss_chunks > 1 else 0.35)
+    loss += embedding * (size / 4 + copies)
     loss += 3 * tokens * size * model.width
-    backward = working + embedding * (1 + on_mesh)
-    if layout.scan:  # It fills all layers' gradients while it holds all their activations.
+    backward = working + embedding * ((not is_frozen) + on_mesh)
+    if (
+        layout.scan and not is_frozen
+    ):  # It fills all layers' gradients while it holds all their activations.
         copies = 1.5 + accumulates * (0.45 + 0.3 * (len(layout.devices) > 1))
         backward += copies * matrices / shards
-    update = 0.7 * gradient_sum + _update(config, layout)
+    update = 0.7 * gradient_sum + (parameters if is_frozen else _update(config, layout))
     return int(held + MARGIN[layout.platform] * max(common + loss, common + backward, update))
 
 

@@ -18,8 +18,12 @@ from lm.storage.run_records import Parent
 from lm.training.setup import resume
 
 # The weights and the optimizer's state make sense only with these.
-_INHERITED = ("model.", "data.tokenizer", "optimizer.name", "train.objective", "train.init")
-_READING = DataConfig.model_fields.keys() - {"sources", "tokenizer", "val"}
+_INHERITED = (
+    *("model.", "lora.", "data.tokenizer", "optimizer.name"),
+    *("train.objective", "train.init", "train.epochs"),
+)
+_READING = DataConfig.model_fields.keys() - {"sources", "tokenizer", "val", "weights", "recipe"}
+_READING -= {"prompt", "answer", "answers_only"}  # The task stays, and other rows teach it.
 
 
 class Fork(NamedTuple):
@@ -64,7 +68,7 @@ def _no_checkpoint(name: str | Path) -> UserError:
 
 
 def settings(
-    base: RunFolder, preset: str | Path | None, asked: Mapping[str, Any]
+    base: RunFolder, preset: str | Path | None, asked: Mapping[str, Any], is_resuming: bool = False
 ) -> tuple[Config, Request]:
     """Those of `base`, a parent or the branch itself, with what the command sets."""
     stored, began = base.config(), base.record().request
@@ -81,8 +85,13 @@ def settings(
     defaults = (load_config(preset) if preset and preset in presets() else Config()).flat()
     anew = {key: value for key, value in defaults.items() if key.startswith(resume.OF_THE_COMMAND)}
     sources = {key: value for key, value in values.items() if key == "data.sources"}
-    if stored.changed(sources).data.sources != stored.data.sources:
-        anew |= {f"data.{key}": getattr(DataConfig(), key) for key in _READING}
+    was, now = stored.data.sources, stored.changed(sources).data.sources
+    if now != was:
+        fresh = set(_READING)
+        # The same names in another folder are the same text, which must keep its split.
+        if not is_resuming and [Path(name).name for name in now] != [Path(n).name for n in was]:
+            fresh |= {"weights", "recipe"}
+        anew |= {f"data.{key}": getattr(DataConfig(), key) for key in fresh}
     return stored.changed(anew | values), Request(preset, tuple(sorted(values)))
 
 
@@ -142,7 +151,7 @@ def parent_record(fork: Fork, config: Config, request: Request, store: Store) ->
     record, before = fork.run.record(), fork.run.config()
     is_same_data = store.is_known_as(record.corpus.get("fingerprint"))
     if not is_same_data and not any(key.startswith("data.") for key in request.keys):
-        raise other_text(fork, f"{', '.join(before.data.sources)} has changed.")
+        raise other_text(fork, f"{', '.join(before.data.names)} has changed.")
     examples = record.examples_by(fork.step, before.train.batch_size)
     by_source, weights = record.parent.by_source if record.parent else (), before.data.weights
     is_same_data &= config.sequence_length == before.sequence_length

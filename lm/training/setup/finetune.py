@@ -3,9 +3,11 @@
 from collections.abc import Collection
 from itertools import chain
 
-from lm.config.schema import Config, ModelConfig
+from lm.config.model import ModelConfig
+from lm.config.schema import Config
 from lm.data.store.manifest import Store
 from lm.errors import UserError
+from lm.model.lora import adapter_shapes
 from lm.runtime.progress import Activity
 
 
@@ -27,6 +29,8 @@ def adopt_shape(
             raise UserError(
                 f"{key} is {ours[key]}, but --init takes it from {init}{there}. Leave it out."
             )
+    if config.lora.rank and not adapter_shapes(shape, config.lora):
+        raise UserError(f"{init} has none of the matrices in lora.targets, since it has no gate.")
     # A preset's batch is sized for its own context, not for the model's.
     length = min(config.train.sequence_length or config.model.context, theirs["model.context"])
     return config.changed(theirs | {"train.sequence_length": length})

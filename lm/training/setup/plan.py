@@ -31,6 +31,7 @@ def figures(
     hours = flops / (mfu * peak) / 3600 if peak else None
     return {
         "parameters": count_parameters(config.model),
+        "trained_parameters": state_bytes(config)[0] // 4,
         "tokens": tokens,
         "flops": flops,
         "devices": len(layout.devices),
@@ -70,6 +71,7 @@ def describe_plan(
     lines = [
         f"Model: {count_parameters(model):,} parameters; {some(model.layers, 'layer')}, "
         f"width {model.width}, context {model.context}.",
+        *_adapters(config),
         f"Plan: {some(steps, 'step')} of {train.batch_size} x {config.sequence_length} "
         f"tokens; {tokens:,} in all, {passes}; {flops:.2e} FLOPs.",
         *_sources(config, corpus, tokens),
@@ -82,7 +84,9 @@ def describe_plan(
         + f"; logits in {some(layout.loss_chunks, 'chunk')}"
         + f", padded to {layout.padded_ids:,} ids" * (layout.padded_ids != model.vocab_size)
         + ".",
-        f"Attention: {layout.attention}, because {layout.attention_reason}.",
+        f"Attention: {layout.attention}, because {layout.attention_reason}"
+        + "; its mask keeps documents apart" * (config.has_segments and layout.attention == "plain")
+        + ".",
         describe_memory(config, layout),
         *_time_and_cost(numbers, price),
         f"Disk: {decimal(kept * sum(state_bytes(config)))} for {some(kept, 'checkpoint')} in "
@@ -125,6 +129,18 @@ def source_figures(config: Config, corpus: CorpusSize, tokens: int) -> list[dict
             "epochs": None if share is None or not size else share * tokens / size,
         }
         for source, size, share in zip(corpus.sources, sizes, shares, strict=True)
+    ]
+
+
+def _adapters(config: Config) -> list[str]:
+    if not config.lora.rank:
+        return []
+    trained, averages = state_bytes(config)
+    share = trained / 4 / count_parameters(config.model)
+    return [
+        f"LoRA: {trained // 4:,} parameters of rank {config.lora.rank} are trained ({share:.2%}), "
+        f"with {decimal(averages)} of optimizer state. The frozen weights have no gradient and no "
+        "state."
     ]
 
 

@@ -18,7 +18,7 @@ from lm.training.optimizer import build_schedule
 from lm.training.parallel.layout import Layout
 
 _FIXED = (
-    *("model.", "optimizer.", "data.tokenizer", "data.weights", "train.isolate_documents"),
+    *("model.", "optimizer.", "lora.", "data.tokenizer", "data.weights", "train.isolate_documents"),
     *("train.seed", "train.batch_size", "train.sequence_length", "train.z_loss", "train.objective"),
 )
 # These belong to the machine or to whoever is watching, so each command decides them anew.
@@ -30,7 +30,8 @@ _SIZES = ("model.layers", "model.width", "model.heads", "model.context")
 
 
 def corpus_record(store: Store) -> Corpus:
-    return {
+    template: Corpus = {"template": store.template} if store.template else {}
+    return template | {
         "fingerprint": store.fingerprint,
         "train_tokens": len(store.train),
         "validation_tokens": len(store.validation),
@@ -38,7 +39,7 @@ def corpus_record(store: Store) -> Corpus:
         "sources": list(store.sources),
         "by_source": [
             {"name": name, "train_tokens": len(train), "validation_tokens": len(validation)}
-            for name, train, validation, _ in store.by_source()
+            for name, train, validation, *_ in store.by_source()
         ],
     }
 
@@ -65,7 +66,9 @@ def settings_to_resume(
     stored: Config, began: Request | None, asked: Config, request: Request
 ) -> Config:
     """The run's own, with what the command itself sets. A preset's later changes stay out."""
-    if "data.recipe" not in request.keys and not (asked.data.weights or asked.data.extract):
+    if "data.recipe" not in request.keys and not (
+        asked.data.weights or asked.data.extract or asked.data.has_examples
+    ):
         asked = asked.changed({"data.recipe": stored.data.recipe})
     old, new, changed = stored.flat(), asked.flat(), _changed_keys(stored, asked)
     is_same_run = not any(key.startswith(_FIXED) for key in changed)

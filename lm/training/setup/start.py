@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from lm.model.initialisation import draw_parameters
+from lm.model.lora import draw_adapters
 from lm.runtime import hosts
 from lm.storage.checkpoints.load import Loaded
 from lm.storage.metrics import read_metrics
-from lm.storage.models import StoredModel
+from lm.storage.models import StoredModel, find_base
 from lm.storage.run import WHOLE_STATE, RunFolder
 from lm.storage.run_records import Best
 from lm.training.parallel.base import Parallel
@@ -31,8 +32,16 @@ def starting_point(
         seen, record = [checkpoints.listed(), checkpoints.own()], run.record()
     hosts.agree("the checkpoints that they see", seen, hosts.SHARED_DISK)
     first_step = record.parent.step if record.parent else 0
+
+    def with_base(groups: Loaded) -> Loaded:
+        if config.lora.rank:
+            with hosts.together():
+                base = find_base(run)
+            groups["parameters"] |= base.read(placement)[1]
+        return groups
+
     if seen[0] and not fork:
-        step, groups = checkpoints.load_newest(WHOLE_STATE, placement)
+        step, groups = checkpoints.load_newest(WHOLE_STATE, parallel.saved_placement)
         with hosts.together():
             best = run.best() or _best_logged(run, step, parallel)
             hosts.agree("the best step that they see", repr(best), hosts.SHARED_DISK)
@@ -41,9 +50,13 @@ def starting_point(
                 checkpoints.clear_unfinished()
                 if best and not run.best():
                     run.mark_best(best)
-        return StartingPoint(step, groups, False, first_step, best)
+        return StartingPoint(step, with_base(groups), False, first_step, best)
     if fork:
-        groups = fork.run.checkpoints().load(fork.step, WHOLE_STATE, placement)
+        saved = fork.run.checkpoints().load(fork.step, WHOLE_STATE, parallel.saved_placement)
+        groups = with_base(saved)
+    elif config.lora.rank:
+        adapters = draw_adapters(config.model, config.lora, config.train.seed)
+        groups = with_base({"parameters": placement.take(adapters)})
     elif origin:
         groups = {"parameters": origin.read(placement)[1]}
     else:

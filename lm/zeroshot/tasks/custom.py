@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
-from lm.config.schema import OneOrMany, Section
+from lm.config.base import OneOrMany, Section
 from lm.config.toml import read_toml
 from lm.data.readers.rows import Row, fold
 from lm.data.readers.templates import FIELD, check_template, columns_of, fill

@@ -1,0 +1,78 @@
+"""Fine-tuning on answers with Transformers and PEFT: float32, fused AdamW, and no dropout."""
+
+import time
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from bench.workers import Example, serve
+
+
+def _batch(examples: list[Example]) -> dict[str, Any]:
+    ids = torch.zeros(len(examples), max(len(tokens) for tokens, _ in examples), dtype=torch.long)
+    labels = torch.full_like(ids, -100)
+    for row, (tokens, start) in enumerate(examples):
+        ids[row, : len(tokens)] = torch.tensor(tokens)
+        labels[row, start : len(tokens)] = ids[row, start : len(tokens)]
+    return {"input_ids": ids, "labels": labels}  # Padding at the right needs no mask.
+
+
+def tune(
+    name: str,
+    probe: list[Example],
+    steps: list[list[Example]],
+    rates: list[float],
+    rank: int,
+    alpha: float,
+    prompts: list[str],
+    beams: int,
+    max_tokens: int,
+) -> dict[str, Any]:
+    """The loss on `probe` is taken before training, and `prompts` are answered after it."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+    if rank:
+        lora = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear")
+        model = get_peft_model(model, lora)
+    trained = [parameter for parameter in model.eval().parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, betas=(0.9, 0.95), weight_decay=0, fused=True)
+    with torch.no_grad():  # One at a time, so that it sets no peak of memory.
+        counts = [len(tokens) - start for tokens, start in probe]
+        losses = [float(model(**_batch([example])).loss) for example in probe]
+    seconds = []
+    for examples, rate in zip(steps, rates, strict=True):
+        started, optimizer.param_groups[0]["lr"] = time.perf_counter(), rate
+        model(**_batch(examples)).loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - started)
+    if prompts and rank:
+        model = model.merge_and_unload()
+    return {
+        "loss": sum(a * b for a, b in zip(losses, counts, strict=True)) / sum(counts),
+        "seconds": seconds,
+        "texts": _answer(model, name, prompts, beams, max_tokens),
+    }
+
+
+def _answer(model: Any, name: str, prompts: list[str], beams: int, max_tokens: int) -> list[str]:
+    tokenizer, texts = AutoTokenizer.from_pretrained(name, padding_side="left"), {}
+    tokenizer.pad_token, by_length = tokenizer.eos_token, sorted(prompts, key=len)
+    options = {"num_beams": beams, "max_new_tokens": max_tokens, "use_cache": True}
+    for start in range(0, len(prompts), 32 // beams):
+        some = by_length[start : start + 32 // beams]
+        inputs = tokenizer(some, return_tensors="pt", padding=True)
+        made = model.generate(
+            **inputs, **options, do_sample=False, pad_token_id=tokenizer.eos_token_id
+        )
+        answers = tokenizer.batch_decode(
+            made[:, inputs.input_ids.shape[1] :], skip_special_tokens=True
+        )
+        texts |= dict(zip(some, answers, strict=True))
+    return [texts[prompt].strip() for prompt in prompts]
+
+
+if __name__ == "__main__":
+    serve(tune)

@@ -1,0 +1,174 @@
+"""What `lm.score` reads: text, examples, or a run's validation set."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+import numpy as np
+
+from lm.config.schema import DataConfig
+from lm.data.corpus import ValidationSet, datasets_of
+from lm.data.packing import Packed
+from lm.data.prepare import prepare_corpus
+from lm.data.readers.templates import Template
+from lm.data.record_builder import read_examples
+from lm.data.records import Record
+from lm.data.sources.base import documents
+from lm.data.sources.examples import Example, templates_of
+from lm.data.sources.inputs import Inputs
+from lm.data.sources.names import label
+from lm.data.sources.token_files import holds_characters
+from lm.data.store.tally import Tally
+from lm.data.texts import all_text
+from lm.errors import UserError, log
+from lm.inference.requests import ScoreRequest
+from lm.runtime.progress import Activity
+from lm.storage.run import RunFolder
+from lm.tokenizer.base import Tokenizer
+from lm.tokenizer.chat import with_chat_template
+from lm.training.setup import resume
+from lm.zeroshot import answers, likelihood
+from lm.zeroshot.likelihood import Window
+
+_ANSWERS = "each answer and its end token, after its prompt"
+
+
+@dataclass(frozen=True)
+class Scored:
+    windows: Mapping[str, Iterator[Window]]  # by source
+    protocol: str
+    bytes: float  # roughly, for the progress bar
+    weights: Sequence[float] = ()
+    notes: Callable[[], list[str]] = list
+    examples: Sequence[Sequence[Record]] = ()  # by prompt
+    unit: str = "document"  # what the result's `documents` counts
+
+    @property
+    def has_examples(self) -> bool:
+        return self.unit == "prompt"
+
+
+def with_template(config: DataConfig, template: Template) -> DataConfig:
+    """A tuned run reads tables as it did in training, unless the options say otherwise."""
+    if config.prompt or config.column or config.template or config.split_on or config.extract:
+        return config
+    own = {"prompt": template.prompt, "answer": template.answer, "answers_only": True}
+    tuned, tally = config.model_copy(update=own), Tally(skip_broken=True)
+    if config.pairs:
+        return tuned if template.columns == ["source"] else config
+    try:
+        found = documents(Inputs(config.sources, tuned, tally).text, tuned, tally)
+        if any(isinstance(document, Example) for document in islice(found, 100)):
+            return tuned
+    except UserError as error:
+        raise UserError(f"{error} To score a table as plain text, name its --column.") from None
+    log.info("Note: there is no table here, so the run's template is not used.")
+    return config
+
+
+def of_examples(
+    config: DataConfig, tokenizer: Tokenizer, context: int, limit: int | None
+) -> Scored:
+    tally = Tally(config.skip_broken)
+    tokenizer = tokenizer if templates_of(config) else with_chat_template(tokenizer)
+
+    def fitting(inputs: Inputs) -> Iterator[Record]:
+        for source in inputs.sources:
+            for example, records in read_examples(source, config, tally, tokenizer):
+                for record in records:
+                    if len(record.tokens) <= context + 1:
+                        yield record
+                    else:
+                        tally.skipped(f"examples beyond the context of {context:,}", example.place)
+
+    with Activity("reading the examples"):
+        groups = {
+            label(name): answers.by_prompt(fitting(Inputs([name], config, tally)), limit)
+            for name in config.training
+        }
+    return _examples(groups, tokenizer, _ANSWERS, (), tally.summary.notes)
+
+
+def _examples(
+    groups: Mapping[str, Sequence[Sequence[Record]]],
+    tokenizer: Tokenizer,
+    protocol: str,
+    weights: Sequence[float],
+    notes: Callable[[], list[str]],
+) -> Scored:
+    everything = [group for each in groups.values() for group in each]
+    size = sum(window.bytes for window in answers.answer_windows(everything, tokenizer))
+    windows = {name: answers.answer_windows(each, tokenizer) for name, each in groups.items()}
+    return Scored(windows, protocol, size, weights, notes, everything, "prompt")
+
+
+def of_text(config: DataConfig, tokenizer: Tokenizer, context: int, limit: int | None) -> Scored:
+    tally = Tally(config.skip_broken)
+    inputs = {name: Inputs([name], config, tally) for name in config.sources}
+
+    for path in (path for source in inputs.values() for path in source.token_files):
+        if holds_characters(path) and tokenizer.kind != "char":
+            raise UserError(f"{path} holds nanoGPT's character ids. Score the text itself.")
+
+    def windows(source: Inputs) -> Iterator[Window]:
+        for pieces in islice(all_text(source, config, tally, tokenizer), limit):
+            yield from likelihood.document_windows(pieces, tokenizer, context)
+
+    def notes() -> list[str]:
+        tally.summary.warnings = tally.summary.unused_options(config)
+        return tally.summary.notes()
+
+    return Scored(
+        {name: windows(source) for name, source in inputs.items()},
+        "each document from end-of-text, and each token once, in windows of the context",
+        sum(source.text_bytes for source in inputs.values()),
+        notes=notes,
+    )
+
+
+def of_validation(run: RunFolder, limit: int | None) -> Scored:
+    config, record, tokenizer = run.config(), run.record(), run.tokenizer()
+    if (store := resume.stored_corpus(record.corpus)) is None:
+        try:
+            store = prepare_corpus(config.data, tokenizer=tokenizer)
+            if not store.is_known_as(record.corpus.get("fingerprint")):
+                raise UserError(f"{', '.join(config.data.names)} has changed.")
+        except UserError as error:
+            raise UserError(
+                f"The tokens of {run.path} are gone, and cannot be made again: {error} Name some "
+                "text to score."
+            ) from None
+    datasets = datasets_of(resume.with_known_names(store, record.corpus), config)
+    sets, weighted = (
+        datasets.validation,
+        "; sources weighted by data.weights" * bool(config.data.weights),
+    )
+    weights = [each.weight for each in sets] if weighted else []
+    if store.marks:
+        groups = {
+            each.name: answers.by_prompt(
+                map(each.dataset.record, each.dataset.fitting.tolist()), limit
+            )
+            for each in sets
+            if isinstance(each.dataset, Packed)
+        }
+        protocol = f"the run's validation set: {_ANSWERS}{weighted}"
+        return _examples(groups, tokenizer, protocol, weights, lambda: list(datasets.notes[1:]))
+
+    def windows(each: ValidationSet) -> Iterator[Window]:
+        for n in range(min(len(each.dataset), limit or len(each.dataset))):
+            tokens = each.dataset[n]["tokens"]
+            opens = (tokens[1:-1] == tokenizer.end_of_text) & config.train.isolate_documents
+            cuts = [0, *(np.flatnonzero(opens) + 1).tolist(), len(tokens) - 1]
+            for start, end in pairwise(cuts):
+                request = ScoreRequest(tuple(tokens[start : end + 1].tolist()), end - start)
+                size = int(tokenizer.byte_lengths[tokens[start + 1 : end + 1]].sum())
+                yield Window(request, size, ends_document=end == cuts[-1])
+
+    return Scored(
+        {each.name: windows(each) for each in sets},
+        "the run's validation set, in sequences as in training" + weighted,
+        sum(each.tokens for each in sets) * float(tokenizer.byte_lengths.mean()),
+        weights,
+        unit="sequence",
+    )

@@ -1,0 +1,124 @@
+"""The settings that give a model its shape."""
+
+from typing import Annotated, Literal, Self
+
+import pydantic
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from lm.config.base import MAX_LAYERS, MAX_SIZE, BelowOne, Section, Size
+
+# The settings that each kind of `model.rope_scaling` reads.
+_STRETCH = ("rope_factor", "rope_original_context")
+ROPE_SETTINGS: dict[str, tuple[str, ...]] = {
+    "none": (),
+    "linear": ("rope_factor",),
+    "llama3": (*_STRETCH, "rope_low_freq_factor", "rope_high_freq_factor"),
+    "yarn": (
+        *_STRETCH,
+        "rope_beta_slow",
+        "rope_beta_fast",
+        "rope_truncate",
+        "rope_attention_factor",
+    ),
+}
+
+
+class ModelConfig(Section):
+    """The decoder's shape. The defaults are GPT-2 124M."""
+
+    layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)] = 12
+    width: Size = 768
+    heads: Size = 12
+    kv_heads: Size | None = None
+    head_size: Size | None = None
+    hidden: Size | None = None
+    context: Annotated[int, Field(ge=2, le=MAX_SIZE)] = 1024
+    vocab_size: Size | None = None
+    similarity: Literal["scaled_dot", "dot", "general", "additive", "gaussian"] = "scaled_dot"
+    positions: Literal["learned", "rotary", "sinusoidal", "sinusoidal_concat", "none"] = "learned"
+    rope_theta: PositiveFloat = 10_000.0
+    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
+    rope_factor: PositiveFloat = 1.0
+    rope_original_context: Size | None = None
+    rope_low_freq_factor: PositiveFloat = 1.0
+    rope_high_freq_factor: PositiveFloat = 4.0
+    rope_beta_slow: PositiveFloat = 1.0
+    rope_beta_fast: PositiveFloat = 32.0
+    rope_truncate: bool = True
+    rope_attention_factor: PositiveFloat | None = None
+    norm: Literal["layer", "rms"] = "layer"
+    norm_position: Literal["pre", "post"] = "pre"
+    norm_eps: PositiveFloat = 1e-5
+    qk_norm: bool = False
+    activation: Literal["gelu", "swiglu", "relu"] = "gelu"
+    bias: bool = True
+    qkv_bias: bool | None = None
+    mlp_bias: bool | None = None
+    tied_head: bool = True
+    scale_embeddings: bool = False
+    embedding_norm: bool = False
+    zero_init: bool = False
+    head_std: NonNegativeFloat | None = None
+    dropout: BelowOne = 0.0
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.width // self.heads
+
+    @property
+    def hidden_width(self) -> int:
+        return self.hidden or 4 * self.width
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        return self.bias if self.qkv_bias is None else self.qkv_bias
+
+    @property
+    def has_mlp_bias(self) -> bool:
+        return self.bias if self.mlp_bias is None else self.mlp_bias
+
+    @property
+    def token_width(self) -> int:
+        """Of a token's own vector. Concatenated sinusoids take a quarter of the width."""
+        return self.width - self.width // 4 * (self.positions == "sinusoidal_concat")
+
+    @pydantic.model_validator(mode="after")
+    def _check_shapes(self) -> Self:
+        if self.head_size is None and self.width % self.heads:
+            raise ValueError(
+                f"model.width ({self.width}) must be a multiple of model.heads ({self.heads}), "
+                "unless model.head_size is set"
+            )
+        if self.heads % self.key_heads:
+            raise ValueError(
+                f"model.heads ({self.heads}) must be a multiple of model.kv_heads ({self.kv_heads})"
+            )
+        if self.positions == "rotary" and self.head_width % 2:
+            raise ValueError(
+                f"rotary positions need an even model.head_size, not {self.head_width}"
+            )
+        if self.positions == "sinusoidal_concat" and self.width < 4:
+            raise ValueError("concatenated positions need a model.width of at least 4")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_rope_scaling(self) -> Self:
+        kind, needed = self.rope_scaling, ROPE_SETTINGS[self.rope_scaling]
+        if kind != "none" and self.positions != "rotary":
+            raise ValueError("model.rope_scaling needs model.positions=rotary")
+        for key in sorted(set().union(*ROPE_SETTINGS.values()).difference(needed)):
+            if getattr(self, key) != ModelConfig.model_fields[key].default:
+                raise ValueError(f"model.{key} has no effect with model.rope_scaling={kind}")
+        if "rope_original_context" in needed and self.rope_original_context is None:
+            raise ValueError(f"model.rope_scaling={kind} needs model.rope_original_context")
+        if self.rope_high_freq_factor < self.rope_low_freq_factor:
+            raise ValueError("model.rope_high_freq_factor is below model.rope_low_freq_factor")
+        if self.rope_beta_fast < self.rope_beta_slow:
+            raise ValueError("model.rope_beta_fast is below model.rope_beta_slow")
+        if kind == "yarn" and self.rope_theta <= 1:
+            raise ValueError("model.rope_scaling=yarn needs a model.rope_theta above 1")
+        return self

@@ -1,0 +1,81 @@
+"""Examples packed side by side into rows of one length, so that little of a batch is padding."""
+
+from bisect import bisect_left, insort
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Int
+
+from lm.data.datasets import Example
+from lm.data.records import ANSWER, START, Record
+from lm.data.shuffling import shuffled
+from lm.data.store.tokens import Tokens
+from lm.runtime.progress import Activity
+
+OPEN_ROWS = 64  # More would fill rows a little better.
+
+
+class Packed:
+    """A record takes one place fewer than it has tokens, since its last is only a target.
+
+    Those that fit no row are left out. Only their places are in memory, and never their tokens.
+    """
+
+    def __init__(self, tokens: Tokens, marks: Tokens, length: int, fingerprint: str):
+        self._tokens, self._marks, self.length, self.fingerprint = (
+            tokens,
+            marks,
+            length,
+            fingerprint,
+        )
+        starts, answers, offset, answered = [], [], 0, 0
+        for block in marks.blocks():
+            here, so_far = np.flatnonzero(block == START), np.cumsum(block == ANSWER)
+            starts.append(offset + here)
+            answers.append(answered + so_far[here])
+            offset, answered = offset + len(block), answered + int(so_far[-1])
+        self._starts = np.concatenate([*starts, [offset]])
+        sizes = np.diff(self._starts) - 1
+        self.fitting = np.flatnonzero(sizes <= length)
+        self.too_long, self._sizes = len(sizes) - len(self.fitting), sizes
+        self.scored = int(np.diff(np.concatenate([*answers, [answered]]))[self.fitting].sum())
+        self.filled = int(sizes[self.fitting].sum())
+
+    def record(self, number: int) -> Record:
+        start, end = self._starts[number : number + 2].tolist()
+        return Record(self._tokens.read(start, end), self._marks.read(start, end))
+
+    def __len__(self) -> int:
+        return len(self._rows[1]) - 1
+
+    def __getitem__(self, index: int) -> Example:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        numbers, starts = self._rows
+        tokens, marks = zip(
+            *map(self.record, numbers[starts[index] : starts[index + 1]]), strict=True
+        )
+        return {"tokens": np.concatenate(tokens), "marks": np.concatenate(marks)}
+
+    @cached_property
+    def _rows(self) -> tuple[Int[np.ndarray, " records"], Int[np.ndarray, " rows"]]:
+        """The records row by row, and where each row starts. Neighbours in a file are parted."""
+        count = len(self.fitting)
+        order = self.fitting[shuffled(np.arange(count), max(1, count), 0, np.zeros(count, int))]
+        with Activity("packing examples"):
+            rows = best_fit(self._sizes[order], self.length)
+        return order[np.argsort(rows, kind="stable")], np.cumsum([0, *np.bincount(rows)])
+
+
+def best_fit(sizes: Int[np.ndarray, " records"], length: int) -> Int[np.ndarray, " records"]:
+    """Each one's row: of the few that are open, the fullest that has room, or else a new one."""
+    rows, made = np.zeros(len(sizes), np.int64), 0
+    open_rows: list[tuple[int, int]] = []  # by their room
+    for n, size in enumerate(map(int, sizes)):
+        if (at := bisect_left(open_rows, (size, 0))) < len(open_rows):
+            room, rows[n] = open_rows.pop(at)
+        else:
+            room, rows[n], made = length, made, made + 1
+        insort(open_rows, (room - size, int(rows[n])))
+        del open_rows[:-OPEN_ROWS]
+    return rows

@@ -1,0 +1,165 @@
+"""Tokenizing examples into a store, and holding some out so that no prompt is on both sides."""
+
+import hashlib
+import heapq
+from array import array
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, UInt64
+
+from lm.config.schema import DataConfig
+from lm.data.readers.rows import BrokenRow
+from lm.data.readers.templates import Template
+from lm.data.records import Record, encode
+from lm.data.sources.base import documents
+from lm.data.sources.examples import Example, templates_of
+from lm.data.sources.inputs import Inputs, Source
+from lm.data.store.manifest import WORK_FILE, Marks, SourceTokens
+from lm.data.store.shards import ShardWriter
+from lm.data.store.summary import PLACES_KEPT, Summary
+from lm.data.store.tally import Tally
+from lm.data.store.tokens import Tokens
+from lm.errors import UserError
+from lm.runtime.progress import Activity
+from lm.tokenizer.base import Tokenizer
+
+ENOUGH_PROMPTS = 200  # A tenth is held out up to this many, and a hundredth once that is more.
+
+
+def read_examples(
+    source: Source, config: DataConfig, tally: Tally, tokenizer: Tokenizer
+) -> Iterator[tuple[Example, list[Record]]]:
+    if source.stored or source.token_files:
+        raise UserError(
+            f"{source.name} holds tokens, and examples come from tables. A store of examples must "
+            "be the only source."
+        )
+    for document in documents(source.text, config, tally):
+        if not isinstance(document, Example):
+            tally.skipped("files that are no tables, and so hold no examples", document.place)
+            continue
+        try:
+            yield document, list(encode(document, tokenizer))
+        except BrokenRow as error:
+            tally.broken(error)
+
+
+class RecordBuilder:
+    """All is written once, and then copied to its side. It takes 12 bytes of memory a record."""
+
+    def __init__(self, folder: Path, key: str, tokenizer: Tokenizer, config: DataConfig):
+        self._folder, self._key, self._tokenizer, self._config = folder, key, tokenizer, config
+        self._tally = Tally(config.skip_broken)
+        self._prompts, self._lengths = array("Q"), array("I")
+        self._longest: list[tuple[int, str]] = []
+        self._lowest = (1 << 64, "")  # the prompt that is surest to be held out, and its input
+
+    def build(
+        self, training: Inputs, held_out: Inputs
+    ) -> tuple[list[SourceTokens], Summary, Template]:
+        (self._folder / WORK_FILE).write_bytes(b"")  # which marks the folder as unfinished
+        sources, everything = [*training.sources, *held_out.sources], self._writers("c")
+        ends = [0]
+        with Activity("tokenizing examples") as activity:
+            for n, source in enumerate(sources):
+                self._tally.is_validation = n >= len(training.sources)
+                self._write(source, everything, bool(held_out.sources), activity)
+                ends.append(len(self._lengths))
+        with Activity("holding some out"):
+            given = ends[len(training.sources)]
+            is_held, is_kept = self._choose(ends, given, bool(held_out.sources))
+            tokens = self._divide(sources, ends, _closed(everything), is_held, is_kept)
+        for span in (span for writer in everything for span in writer.tokens().spans):
+            span.path.unlink()
+        tokens[len(training.sources) :] = [
+            source._replace(is_held_out=True) for source in tokens[len(training.sources) :]
+        ]
+        summary = self._tally.summary
+        summary.documents, summary.longest = int(is_kept.sum()), sorted(self._longest)[::-1]
+        if removed := len(is_kept) - summary.documents:
+            summary.warnings.append(
+                f"examples whose prompt is in the validation set were left out ({removed:,})."
+            )
+        prompt, answer = templates_of(self._config) or (None, None)
+        return tokens, summary, Template(prompt=prompt, answer=answer, sample=self._lowest[1])
+
+    def _writers(self, side: str) -> tuple[ShardWriter, ShardWriter]:
+        name, size = f"{self._key[:8]}-{side}", self._tokenizer.vocab_size
+        return ShardWriter(self._folder, name, size, 0), ShardWriter(self._folder, name, None, 0)
+
+    def _write(
+        self, source: Source, to: tuple[ShardWriter, ShardWriter], has_val: bool, activity: Activity
+    ) -> None:
+        tally, budget = self._tally, self._config.max_tokens
+        for example, records in read_examples(source, self._config, tally, self._tokenizer):
+            if budget and to[0].count >= budget and not tally.is_validation:
+                tally.summary.reached_max_tokens = True
+                return
+            # Letter case and spacing do not make a prompt another one.
+            words = " ".join(example.prompt.casefold().split())
+            prompt = int.from_bytes(hashlib.sha256(words.encode()).digest()[:8])
+            if tally.is_validation or not has_val:
+                self._lowest = min(self._lowest, (prompt, example.input))
+            for record in records:
+                for writer, values in zip(to, record, strict=True):
+                    writer.write(values)
+                self._prompts.append(prompt)
+                self._lengths.append(len(record.tokens))
+                keep = heapq.heappushpop if len(self._longest) >= PLACES_KEPT else heapq.heappush
+                keep(self._longest, (len(record.tokens), example.place))
+            activity.text = f"tokenizing: {len(self._lengths):,} examples"
+
+    def _choose(
+        self, ends: list[int], given: int, has_val: bool
+    ) -> tuple[Bool[np.ndarray, " records"], Bool[np.ndarray, " records"]]:
+        """Which records are for validation, and which are kept at all."""
+        prompts = np.array(self._prompts, np.uint64)
+        if has_val:
+            is_held = np.arange(len(prompts)) >= given
+            return is_held, is_held | ~np.isin(prompts, prompts[given:])
+        chosen = [_held_out(prompts[start:end]) for start, end in pairwise(ends)]
+        return np.isin(prompts, np.concatenate(chosen)), np.ones(len(prompts), bool)
+
+    def _divide(
+        self,
+        sources: list[Source],
+        ends: list[int],
+        everything: tuple[Tokens, Tokens],
+        is_held: Bool[np.ndarray, " records"],
+        is_kept: Bool[np.ndarray, " records"],
+    ) -> list[SourceTokens]:
+        sides, offset, counts = (self._writers("a"), self._writers("b")), 0, [(0, 0)]
+        for first, last in pairwise(ends):
+            for n in range(first, last):
+                start, offset = offset, offset + self._lengths[n]
+                for writer, values in zip(sides[int(is_held[n])], everything, strict=True):
+                    writer.write(values.read(start, offset if is_kept[n] else start))
+            counts.append((sides[0][0].count, sides[1][0].count))
+        (train, train_marks), (held, held_marks) = map(_closed, sides)
+        return [
+            SourceTokens(
+                source.name,
+                train.part(before[0], after[0]),
+                held.part(before[1], after[1]),
+                marks=Marks(
+                    train_marks.part(before[0], after[0]), held_marks.part(before[1], after[1])
+                ),
+            )
+            for source, (before, after) in zip(sources, pairwise(counts), strict=True)
+        ]
+
+
+def _held_out(prompts: UInt64[np.ndarray, " records"]) -> UInt64[np.ndarray, " chosen"]:
+    """Those with the lowest hashes, so the order of the rows does not matter."""
+    distinct = np.unique(prompts)
+    count = max(len(distinct) > 1, min(len(distinct) // 10, ENOUGH_PROMPTS), len(distinct) // 100)
+    return distinct[:count]
+
+
+def _closed(writers: tuple[ShardWriter, ShardWriter]) -> tuple[Tokens, Tokens]:
+    for writer in writers:
+        writer.close()
+    return writers[0].tokens(), writers[1].tokens()

@@ -1,0 +1,63 @@
+"""An example as token ids, each marked as the start, part of a prompt, or part of an answer."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int, UInt8
+
+from lm.data.readers.rows import BrokenRow
+from lm.data.sources.examples import Example
+from lm.errors import UserError
+from lm.tokenizer.base import Tokenizer
+from lm.tokenizer.chat import encode_replies
+
+PROMPT, ANSWER, START = range(3)  # The start is a prompt's first token.
+
+
+class Record(NamedTuple):
+    tokens: Int[np.ndarray, " tokens"]
+    marks: UInt8[np.ndarray, " tokens"]
+
+    def answers(self) -> list[tuple[int, int]]:
+        """Where each starts and ends. A conversation has several."""
+        edges = np.flatnonzero(np.diff(self.marks == ANSWER, append=False)) + 1
+        return [(start, end) for start, end in edges.reshape(-1, 2).tolist()]
+
+
+def split_prompt(prompt: str, tokenizer: Tokenizer) -> tuple[str, str]:
+    """A BPE's tokens carry the space before a word, so a prompt's last spaces join its answer."""
+    kept = prompt.rstrip(" ") if tokenizer.kind == "bpe" else prompt
+    return kept, prompt[len(kept) :]
+
+
+def encode(example: Example, tokenizer: Tokenizer) -> Iterator[Record]:
+    """The prompt is tokenized alone, as when sampling, and the end token closes the answer."""
+    try:
+        if example.messages:
+            yield from _conversation(example, tokenizer)
+            return
+        prompt, spaces = split_prompt(example.prompt, tokenizer)
+        ids = tokenizer.encode_prompt(prompt)
+        for answer in example.answers:
+            reply = [*tokenizer.encode(spaces + answer), tokenizer.eos]
+            yield _record([*ids, *reply], [PROMPT] * len(ids) + [ANSWER] * len(reply))
+    except UserError as error:
+        raise BrokenRow(f"{example.place}: {error}") from None
+
+
+def _conversation(example: Example, tokenizer: Tokenizer) -> Iterator[Record]:
+    """One record, unless the template rewrites earlier turns, as some do with reasoning."""
+    tokens: list[int] = []
+    marks: list[int] = []
+    for prompt, reply in encode_replies(tokenizer, example.messages):  # type: ignore[arg-type]
+        if prompt[: len(tokens)] != tokens:
+            yield _record(tokens, marks)
+            marks = []
+        marks += [PROMPT] * (len(prompt) - len(marks)) + [ANSWER] * len(reply)
+        tokens = prompt + reply
+    yield _record(tokens, marks)
+
+
+def _record(tokens: Sequence[int], marks: Sequence[int]) -> Record:
+    return Record(np.array(tokens, np.int32), np.array([START, *marks[1:]], np.uint8))

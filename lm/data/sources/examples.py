@@ -1,0 +1,147 @@
+"""Prompts with their answers: from a table's rows, a conversation, or two aligned files."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from lm.config.schema import DataConfig
+from lm.data.readers import chats
+from lm.data.readers.rows import BrokenRow, Row
+from lm.data.readers.templates import as_input, columns_of, fill
+from lm.data.readers.text import bounded_lines, find_encoding, open_text
+from lm.data.sources.base import Document, Part, TextSource
+from lm.data.store.checksums import sha256
+from lm.data.store.tally import Tally
+from lm.errors import UserError, some
+
+PAIR_COLUMNS = ("source", "target")
+
+
+@dataclass(frozen=True)
+class Example(Document):
+    """Its text is all that it says, from which a tokenizer can be learned."""
+
+    prompt: str  # of a conversation, all before the first reply
+    answers: Sequence[str] = ()  # each is a reference of its own
+    messages: Sequence[chats.Message] = ()
+    input: str = ""  # what a user would type to get this prompt
+
+
+def templates_of(config: DataConfig) -> tuple[str, str] | None:
+    """The prompt's and the answer's. With none, rows are conversations."""
+    if config.pairs or config.val_pairs:
+        return config.prompt or "{source}\n", config.answer or "{target}"
+    return (config.prompt, config.answer) if config.prompt and config.answer else None
+
+
+def example_maker(
+    rows: Sequence[Row], config: DataConfig
+) -> tuple[Sequence[str], Callable[[Row], Example]]:
+    """The columns that a table's examples come from, and how. `rows` are its first."""
+    present = ", ".join(dict.fromkeys(str(name) for row in rows for name in row.values))
+    if templates := templates_of(config):
+        used = columns_of(templates[0]) + columns_of(templates[1])
+        for column in used:
+            if all(row.lacks(column) for row in rows):
+                raise UserError(
+                    f"{rows[0].place}: there is no column {column} (it has {present:.200}). "
+                    "Correct --prompt or --answer, or leave the file out with --exclude."
+                )
+        return used, partial(_from_templates, *templates)
+    named = (config.column,) if config.column else ()
+    if used_by_chat := named or next(filter(None, map(chats.chat_columns, rows)), None):
+        return used_by_chat, partial(_from_conversation, used_by_chat)
+    raise UserError(
+        f"{rows[0].place}: this is no conversation (it has {present:.200}). Say which columns to "
+        "learn from, as in --prompt 'Q: {question}\\nA:' --answer ' {answer}'."
+    )
+
+
+def _from_templates(prompt_template: str, answer_template: str, row: Row) -> Example:
+    prompt, columns = fill(prompt_template, row), columns_of(answer_template)
+    lists = {column: texts for column in columns if (texts := _listed(row, column)) is not None}
+    if len(lists) > 1:
+        raise row.error(f"{' and '.join(lists)} hold lists, and an answer may have only one")
+    cells = {
+        column: row.text(column, may_be_empty=True) for column in columns if column not in lists
+    }
+    choices = [cells | {column: text} for column in lists for text in lists[column] or [""]]
+    answers = []
+    for values in choices or [cells]:
+        if not "".join(values.values()).strip():
+            raise row.error(f"the answer is empty, since {' and '.join(values)} has no text")
+        answers.append(fill(answer_template, Row(values, row.place)))
+    inputs = {name: row.text(name, may_be_empty=True) for name in columns_of(prompt_template)}
+    if not "".join(inputs.values()).strip():
+        raise row.error(f"the prompt is empty, since {' and '.join(inputs)} has no text")
+    texts = [prompt + answer for answer in answers]
+    return Example(row.place, lambda: texts, prompt, answers, input=as_input(inputs))
+
+
+def _listed(row: Row, column: str) -> list[str] | None:
+    """In a CSV, a list of texts is written as JSON. An answer such as [1, 2] is a text."""
+    value = row.get(column)
+    if isinstance(value, str) and not row.typed:
+        value = row.nested(column)
+        if not (isinstance(value, list) and value and all(type(item) is str for item in value)):
+            return None
+    if not isinstance(value, list):
+        return None
+    return [Row({column: item}, row.place).text(column, may_be_empty=True) for item in value]
+
+
+def _from_conversation(columns: tuple[str, ...], row: Row) -> Example:
+    messages = chats.conversation(row, columns)
+    replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+    if not replies or not all(messages[n]["content"].strip() for n in replies):
+        raise row.error("the answer is empty, or no turn is the assistant's")
+    # An assistant that opens the conversation has no prompt to answer.
+    if (first := next((n for n in replies if n > 0), None)) is None:
+        raise row.error("no turn of the assistant's follows a prompt")
+    prompt, text = chats.transcript(messages[:first]), chats.transcript(messages) + "\n\n"
+    return Example(row.place, lambda: [text], prompt, (), messages, messages[first - 1]["content"])
+
+
+@dataclass(frozen=True)
+class Pairs(TextSource):
+    """Line n of one file is the prompt for line n of the other."""
+
+    paths: tuple[Path, Path]
+
+    def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
+        yield partial(self._examples, config, tally)
+
+    def identity(self) -> object:
+        return ["pairs", *map(sha256, self.paths)]
+
+    def walk(self, listener: object) -> Iterator[str]:
+        return map(str, self.paths)
+
+    def _examples(self, config: DataConfig, tally: Tally) -> Iterator[Document]:
+        encodings = [find_encoding(path, config.encoding, tally) for path in self.paths]
+        # Blank lines at the end are an editor's, and shift nothing.
+        counts = [
+            max((n for n, line in enumerate(lines, start=1) if line.strip()), default=0)
+            for lines in map(_lines, self.paths, encodings)
+        ]
+        if counts[0] != counts[1]:
+            raise UserError(
+                f"{self.paths[0]} has {some(counts[0], 'line')} and {self.paths[1]} has "
+                f"{counts[1]:,}. Pairs go by line, so the files must be equally long."
+            )
+        make, sides = None, map(_lines, self.paths, encodings)
+        for number, pair in enumerate(zip(*sides, strict=False), start=1):
+            place = f"{self.paths[0]} and {self.paths[1]}, line {number}"
+            if "".join(pair).strip():
+                row = Row(dict(zip(PAIR_COLUMNS, pair, strict=True)), place)
+                make = make or example_maker([row], config)[1]
+                try:
+                    yield make(row)
+                except BrokenRow as error:
+                    tally.broken(error)
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        yield from (line.removesuffix("\n") for line in bounded_lines(path, file))

@@ -1,0 +1,200 @@
+"""Training on answers alone, and using the result."""
+
+import json
+import math
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import sacrebleu
+
+import lm
+from lm.config.schema import Config
+from lm.data.packing import Packed
+from lm.errors import UserError
+from lm.inference.requests import ScoreRequest
+from lm.model.layers import NO_DROPOUT
+from lm.model.parameters import assemble
+from lm.objectives.causal import Causal
+from lm.training.forward import TrainingForward
+from tests.helpers import (
+    LAYOUTS,
+    QUICK,
+    column,
+    finish,
+    make_parallel,
+    prepare,
+    random_parameters,
+    saved,
+    start,
+    write,
+    write_rows,
+)
+
+QA = {"data.prompt": "{q}=", "data.answer": "{a}"}
+
+
+def table(count=40):
+    return write_rows(
+        "a.jsonl", [{"q": "x" * (n % 7) + str(n), "a": "y" * (1 + n % 5)} for n in range(count)]
+    )
+
+
+@pytest.mark.parametrize("chunks", [1, 8])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_packing_changes_no_loss_and_no_gradient(layout, chunks):
+    store, model = prepare(table(), prompt="{q}=", answer="{a}"), LAYOUTS[layout]
+    config = Config(model=model).changed(QA | {"train.loss_chunks": chunks})
+    rows = Packed(store.train, store.marks.train, 64, "")
+    batch = Causal(config).make_batch(list(rows), None, store.tokenizer)
+    context, parameters = make_parallel(config).context, random_parameters(model)
+
+    def packed(parameters):
+        return (
+            Causal(config)
+            .summed_loss(TrainingForward(context, parameters), batch, NO_DROPOUT)
+            .total
+        )
+
+    texts = [store.tokenizer.decode(rows.record(n).tokens[:-1].tolist()) for n in rows.fitting]
+    ids, scored = np.zeros((len(texts), 20), int), np.zeros((len(texts), 19), bool)
+    for n, text in enumerate(texts):
+        ids[n, : len(text) + 1], scored[n, text.index("=") : len(text)] = (
+            [*text.encode(), 256],
+            True,
+        )
+
+    def alone(parameters):
+        logprobs = jax.nn.log_softmax(assemble(model, parameters)(ids[:, :-1]))
+        return -(jax.numpy.take_along_axis(logprobs, ids[:, 1:, None], 2)[..., 0] * scored).sum()
+
+    ours, theirs = (jax.jit(jax.value_and_grad(f))(parameters) for f in (packed, alone))
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-3, atol=2e-3), ours, theirs)
+    assert batch["loss_mask"].sum() == scored.sum() and len(rows) < len(texts) / 4
+
+
+def tune(out="run", stop_at=None, devices=1, **changes):
+    changes = {key.replace("__", "."): value for key, value in changes.items()}
+    settings = QUICK | QA | {"model.context": 32, "train.eval_every": 3} | changes
+    return lm.train(data=table(), out=out, overrides=settings, stop_at=stop_at, devices=devices)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [{}, {"parallel__mode": "mesh", "parallel__tensor": 2}])
+def test_it_resumes_and_shards_like_any_run(how):
+    tune("whole")
+    tune(stop_at=3)
+    tune(devices=4, train__microbatches=2, **how)
+    for key in ("loss", "val_loss"):
+        assert column("run", key) == pytest.approx(column("whole", key), abs=1e-4)
+    tune("again", stop_at=3)
+    tune("again")
+    jax.tree.map(np.testing.assert_array_equal, saved("again"), saved("whole"))
+    with pytest.raises(UserError, match="different run"):
+        tune(data__prompt="{q}:")
+
+
+def test_epochs_give_the_steps_unless_those_are_named(trained_run):
+    plan = partial(lm.plan, init=trained_run, data=table(400))
+    steps = [
+        plan(overrides=QA | more).figures["tokens"] // 64 for more in ({}, {"train.epochs": 6})
+    ]
+    assert steps[1] == pytest.approx(2 * steps[0], abs=1) and steps[0] > 100
+    assert plan(overrides=QA | {"train.steps": 7}).figures["tokens"] == 7 * 64
+    with pytest.raises(UserError, match="not both"):
+        plan(overrides=QA | {"train.steps": 7, "train.epochs": 1})
+
+
+@pytest.fixture(scope="module")
+def shouter(tmp_path_factory):
+    """It has learned to say the word that follows the kind, in capitals."""
+    folder = tmp_path_factory.mktemp("shouter")
+    rows = [
+        {"kind": f"n{n}", "word": w, "loud": w.upper()} for n in range(30) for w in ("ab", "cd")
+    ]
+    settings = QUICK | {"model.width": 32, "model.context": 32, "train.steps": 150}
+    settings |= {"data.prompt": "{kind} {word}>", "data.answer": " {loud}!"}
+    data = write_rows(folder / "a.jsonl", rows)
+    return lm.train(data=data, out=folder / "run", overrides=settings, devices=1)
+
+
+def test_a_tuned_run_fills_in_its_template_and_stops(shouter):
+    model, greedy = shouter.load(), {"temperature": 0}
+    [sample] = model.sample('{"kind": "n3", "word": "cd"}', **greedy)
+    assert (sample.text, sample.finish_reason) == ("CD!", "end_of_text")
+    assert "".join(model.stream('{"kind": "n3", "word": "ab"}', **greedy)) == "AB!"
+    assert model.generate("n3 ab>", raw=True, **greedy) == " AB!"
+    with pytest.raises(UserError, match="with the run's template"):
+        model.generate("x" * 40)
+
+
+def test_scores_of_answers_are_the_runs_own_and_sacrebleus(shouter):
+    assert lm.score(shouter.path)["loss"] == pytest.approx(shouter.val_loss, abs=1e-5)
+    accepted = [["no", "AB"], ["CD"], ["A B"], ["cd"]]
+    rows = [
+        {"kind": f"n{n}", "word": ("ab", "cd")[n % 2], "loud": a} for n, a in enumerate(accepted)
+    ]
+    scores = lm.score(shouter.path, write_rows("t.jsonl", rows), generate=True, beams=2)
+    said = [each["generation"] for each in scores["generations"]]
+    streams = [["no!", "CD!", "A B!", "cd!"], ["AB!", None, None, None]]
+    assert said == ["AB!", "CD!"] * 2 and (scores["exact_match"], scores["ended"]) == (75, 100)
+    assert scores["chrf"] == pytest.approx(sacrebleu.corpus_chrf(said, streams).score)
+    assert scores["bleu"] == pytest.approx(sacrebleu.corpus_bleu(said, streams).score)
+    assert scores["intervals"]["chrf"][0] < scores["chrf"] <= scores["intervals"]["chrf"][1]
+    assert (scores["examples"], scores["documents"], scores["tokens"]) == (5, 4, 26)
+    assert lm.score(shouter.path, "t.jsonl", column="word")["tokens"] == 8
+    assert lm.score(shouter.path, write("a.txt", "prose"))["tokens"] == 5
+    with pytest.raises(UserError, match="--generate needs examples"):
+        lm.score(shouter.path, "a.txt", generate=True)
+
+
+def test_the_loss_on_answers_is_that_of_each_answer_after_its_prompt(trained_run):
+    write("a.fr", "le chat\nun chien\n")
+    write("a.en", "the cat\na dog\n")
+    model, scores = lm.load(trained_run), lm.score(trained_run, pairs=("a.fr", "a.en"))
+    engine, total = model._engine, 0
+    for prompt, answer in (("le chat\n", "the cat"), ("un chien\n", "a dog")):
+        request = ScoreRequest((*(prompt + answer).encode(), 256), len(answer) + 1)
+        total -= next(engine.score([request]))[1].logprob
+    assert scores["loss"] == pytest.approx(total / 14) and scores["tokens"] == 14
+    assert scores["perplexity"] == pytest.approx(math.exp(scores["loss"]))
+
+
+@pytest.mark.slow
+def test_from_a_spreadsheet_to_an_export_by_the_commands(trained_run):
+    write("faq.csv", "Question;Answer\n" + "".join(f"cat {n}?;a dog\n" for n in range(30)))
+    options = ["--data", "faq.csv", "--prompt", r"Q: {question}\nA:", "--answer", " {answer}"]
+    train = partial(start, "lm", "train", "--init", trained_run, *options, "lora.rank=2")
+    out, err = finish(train())
+    run = "runs/instruct-faq"
+    record = json.loads(Path(run, "config.json").read_text())
+    assert record["corpus"]["template"]["prompt"] == "Q: {question}\nA:"
+    assert "Examples: 27 for training and 3" in err and "score runs/instruct-faq --generate" in out
+    assert "Nothing is left to train" in (again := finish(train())[1]) and "Note" not in again
+    greedy = ["--temperature", 0, "--max-tokens", 5]
+    answer = finish(start("lm", "sample", run, "cat 1?", *greedy))[0]
+    raw = finish(start("lm", "sample", run, "Q: cat 1?\nA:", "--raw", *greedy))[0]
+    assert raw.removeprefix("Q: cat 1?\nA:").lstrip(" ") == answer
+    lines = finish(start("lm", "sample", run, "--prompts", "faq.csv", "--json", *greedy))[0]
+    assert json.loads(lines.splitlines()[1])["text"] + "\n" == answer
+    assert "BLEU" in finish(start("lm", "score", run, "--generate"))[0]
+    finish(start("lm", "zeroshot", run, "--demo", "--tasks", "lambada"))
+    finish(start("lm", "export", run, "exported"))
+    assert '"Q: {question}\\nA:"' in Path("exported/README.md").read_text()
+    assert "instruct-faq" in lm.report(run).read_text()
+
+
+@pytest.mark.slow
+def test_a_run_on_conversations_keeps_its_template_for_sampling(trained_run):
+    rows = [{"instruction": f"cat {n}", "output": "a dog"} for n in range(20)]
+    settings = {"train.steps": 3}
+    run = lm.train(
+        "instruct", init=trained_run, data=write_rows("a.jsonl", rows), overrides=settings
+    )
+    model, options = run.load(), {"temperature": 0, "max_tokens": 4}
+    raw = model.generate("User: hi\n\nAssistant:", raw=True, **options).lstrip(" ")
+    assert model.generate("hi", **options) == raw
+    assert model.generate([{"role": "user", "content": "hi"}], **options) == raw
+    assert lm.score(run.path)["loss"] == pytest.approx(run.val_loss, abs=1e-4)
