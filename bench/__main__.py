@@ -72,7 +72,9 @@ NEEDS_DATA = {
     **dict.fromkeys(zeroshot.JOBS, "benchmarks"),
     **dict.fromkeys(["recipe", "optimizers"], recipe.CORPUS),
     **dict.fromkeys(["quantization", "long-prompt"], quantization.CORPUS),
-    "tuning": tuning.E2E, "e2e": tuning.E2E, "dolly": tuning.DOLLY,
+    "tuning": tuning.E2E,
+    "e2e": tuning.E2E,
+    "dolly": tuning.DOLLY,
 }
 
 

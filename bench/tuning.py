@@ -57,7 +57,7 @@ def _peer(bench: Workbench, run: RunFolder, steps: list[list[Example]], **asked:
     return bench.worker(
         "torch_tuning.tune",
         TUNED_ALLOCATOR,
-        name=config.train.init,
+        model_name=config.train.init,
         probe=_examples_by_step(run)[0],
         steps=steps,
         rates=[multiplier * row["learning_rate"] for row in read_metrics(run.metrics)],

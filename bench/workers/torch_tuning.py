@@ -20,7 +20,7 @@ def _batch(examples: list[Example]) -> dict[str, Any]:
 
 
 def tune(
-    name: str,
+    model_name: str,
     probe: list[Example],
     steps: list[list[Example]],
     rates: list[float],
@@ -31,7 +31,7 @@ def tune(
     max_tokens: int,
 ) -> dict[str, Any]:
     """The loss on `probe` is taken before training, and `prompts` are answered after it."""
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32, use_cache=False)
     if rank:
         lora = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear")
         model = get_peft_model(model, lora)
@@ -53,12 +53,12 @@ def tune(
     return {
         "loss": sum(a * b for a, b in zip(losses, counts, strict=True)) / sum(counts),
         "seconds": seconds,
-        "texts": _answer(model, name, prompts, beams, max_tokens),
+        "texts": _answer(model, model_name, prompts, beams, max_tokens),
     }
 
 
 def _answer(model: Any, name: str, prompts: list[str], beams: int, max_tokens: int) -> list[str]:
-    tokenizer, texts = AutoTokenizer.from_pretrained(name, padding_side="left"), {}
+    tokenizer, texts = AutoTokenizer.from_pretrained(name, padding_side="left"), dict[str, str]()
     tokenizer.pad_token, by_length = tokenizer.eos_token, sorted(prompts, key=len)
     options = {"num_beams": beams, "max_new_tokens": max_tokens, "use_cache": True}
     for start in range(0, len(prompts), 32 // beams):

@@ -12,7 +12,7 @@ from lm.data.shuffling import shuffled
 from lm.data.store.tokens import Tokens
 from lm.runtime.progress import Activity
 
-OPEN_ROWS = 64  # More would fill rows a little better.
+PACKED_AT_ONCE = 4096  # More would fill rows a little better.
 
 
 class Packed:
@@ -68,14 +68,16 @@ class Packed:
 
 
 def best_fit(sizes: Int[np.ndarray, " records"], length: int) -> Int[np.ndarray, " records"]:
-    """Each one's row: of the few that are open, the fullest that has room, or else a new one."""
+    """Each one's row. The longest go first, each into the fullest row that has room for it."""
     rows, made = np.zeros(len(sizes), np.int64), 0
-    open_rows: list[tuple[int, int]] = []  # by their room
-    for n, size in enumerate(map(int, sizes)):
-        if (at := bisect_left(open_rows, (size, 0))) < len(open_rows):
-            room, rows[n] = open_rows.pop(at)
-        else:
-            room, rows[n], made = length, made, made + 1
-        insort(open_rows, (room - size, int(rows[n])))
-        del open_rows[:-OPEN_ROWS]
+    for start in range(0, len(sizes), PACKED_AT_ONCE):
+        some = sizes[start : start + PACKED_AT_ONCE]
+        open_rows: list[tuple[int, int]] = []  # by their room
+        for n in np.argsort(-some, kind="stable").tolist():
+            if (at := bisect_left(open_rows, (size := int(some[n]), 0))) < len(open_rows):
+                room, row = open_rows.pop(at)
+            else:
+                room, row, made = length, made, made + 1
+            rows[start + n] = row
+            insort(open_rows, (room - size, row))
     return rows

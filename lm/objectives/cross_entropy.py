@@ -22,13 +22,17 @@ class Loss(NamedTuple):
     logged: Float[Array, ""]  # what is reported, without it
 
 
+Chunk = tuple[Array, Loss, Array]  # the embedding's gradient, the loss, and the gradient of x
+
+
 @dataclass(frozen=True)
 class LossSettings:
     real_ids: int  # Only these get probability.
     padded_ids: int  # The embedding is padded to this many rows.
     chunks: int = 1
     z_loss: float = 0.0  # the weight of log(Z)^2, which keeps logits from drifting (as in PaLM)
-    is_sparse: bool = False  # Many tokens are not scored, so it pays to leave them out.
+    # Where many tokens are not scored, a chunk is compiled at this many sizes, to leave those out.
+    sizes: int = 0
     trains_embedding: bool = True
 
 
@@ -41,7 +45,7 @@ def cross_entropy(
 ) -> Loss:
     """The weighted sum of -log p(target). Logits have the type of `x`; the softmax is float32."""
     shape = (settings.chunks, -1)
-    if settings.is_sparse:  # The scored tokens go first, and the chunks after them are skipped.
+    if settings.sizes:  # The scored tokens go first.
         order = jnp.argsort(loss_mask.ravel() == 0, stable=True)
         x = x.reshape(len(order), -1).at[order].get(unique_indices=True, mode="promise_in_bounds")
         targets, loss_mask = jnp.ravel(targets)[order], jnp.ravel(loss_mask)[order]
@@ -78,8 +82,7 @@ def _forward(
     centred = jnp.pad((embedding - mean).astype(dtype), padding)
     ids = jnp.arange(settings.padded_ids)
 
-    def chunk(d_embedding: Array, one: tuple[Array, Array, Array]) -> tuple[Array, Any]:
-        x, target, weights = one
+    def chunk(x: Array, target: Array, weights: Array) -> Chunk:
         rounded = jnp.einsum("tw,vw->tv", x, centred)
         logits = jnp.where(ids < len(embedding), rounded.astype(exact), MASKED)
         log_sum = jax.lax.platform_dependent(  # Only a GPU is known to gain by the online form.
@@ -98,28 +101,35 @@ def _forward(
         d_x = d_logits @ centred
         if settings.z_loss:
             d_x = (d_x + _weighted(d_log_z, weights[:, None]) * mean).astype(dtype)
-        if settings.trains_embedding:
-            d_embedding += jnp.einsum("tv,tw->vw", d_logits, x, preferred_element_type=exact)
-        return d_embedding, (loss, d_x)
+        if not settings.trains_embedding:
+            return jnp.zeros((), exact), loss, d_x
+        return jnp.einsum("tv,tw->vw", d_logits, x, preferred_element_type=exact), loss, d_x
 
-    zeros = jnp.zeros(centred.shape, exact)
-    each = xs, targets, loss_mask
-    if settings.is_sparse:
-        d_embedding, (losses, d_xs) = _scan_first(chunk, zeros, each, loss_mask.any(axis=1).sum())
-    else:
-        d_embedding, (losses, d_xs) = jax.lax.scan(chunk, zeros, each)
-    return jax.tree.map(jnp.sum, losses), (d_xs, d_embedding[: len(embedding)])
+    def add_chunk(d_embedding: Array, one: tuple[Array, Array, Array]) -> tuple[Array, Any]:
+        more, *results = _on_scored(chunk, settings.sizes, *one) if settings.sizes else chunk(*one)
+        return d_embedding + more, results
+
+    zeros = jnp.zeros(centred.shape if settings.trains_embedding else (), exact)
+    d_embedding, (losses, d_xs) = jax.lax.scan(add_chunk, zeros, (xs, targets, loss_mask))
+    d_embedding = jnp.broadcast_to(d_embedding, centred.shape)[: len(embedding)]
+    return jax.tree.map(jnp.sum, losses), (d_xs, d_embedding)
 
 
-def _scan_first(function: Callable[[Array, Any], Any], start: Array, xs: Any, count: Array) -> Any:
-    """`jax.lax.scan` over the first `count` of `xs`. The other results are zeros."""
+def _on_scored(
+    chunk: Callable[..., Chunk], sizes: int, x: Array, targets: Array, weights: Array
+) -> Chunk:
+    """Runs `chunk` on the shortest of several lengths that holds the scored tokens."""
+    step = -(-len(x) // sizes)
 
-    def step(n: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
-        carry, y = function(state[0], jax.tree.map(lambda x: x[n], xs))
-        return carry, jax.tree.map(lambda ys, new: ys.at[n].set(new), state[1], y)
+    def on_first(count: int) -> Chunk:
+        d_embedding, loss, d_x = chunk(x[:count], targets[:count], weights[:count])
+        return d_embedding, loss, jnp.pad(d_x, ((0, len(x) - len(d_x)), (0, 0)))
 
-    _, shapes = jax.eval_shape(partial(jax.lax.scan, function), start, xs)
-    return jax.lax.fori_loop(0, count, step, (start, jax.tree.map(jnp.zeros_like, shapes)))
+    def on_none() -> Chunk:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(partial(on_first, step)))  # type: ignore[no-any-return]
+
+    branches: list[Any] = [on_none, *(partial(on_first, n * step) for n in range(1, sizes + 1))]
+    return jax.lax.switch(-(-jnp.count_nonzero(weights) // step), branches)  # type: ignore[no-any-return]
 
 
 def _weighted(x: Array, weights: Array) -> Array:

@@ -17,6 +17,7 @@ from lm.model.parameters import FLOAT32, Parameters, assemble
 from lm.objectives.base import Ids
 from lm.objectives.cross_entropy import Loss, LossSettings, cross_entropy
 from lm.training.parallel.base import StepContext
+from lm.training.parallel.layout import chunk_sizes
 
 _READERS = {  # Every layer that reads a block's norm must be here, or it would lose the gain.
     "attention_norm": ("attention.query", "attention.key", "attention.value"),
@@ -33,7 +34,7 @@ class TrainingForward:
             layout.padded_ids,
             layout.loss_chunks,
             config.train.z_loss,
-            is_sparse=config.data.has_examples,
+            sizes=chunk_sizes(config, layout),
             trains_embedding=not config.lora.rank,
         )
         # Mixed precision: matmuls take a bfloat16 copy, and gradients flow back through the cast

@@ -17,8 +17,9 @@ from lm.training.parallel.memory import adapter_count, memory_needed
 VOCABULARY_TILE = 128  # Accelerators multiply fastest in whole tiles.
 MAX_LOGITS = {"cpu": 1 << 25}
 MAX_LOGITS_ELSEWHERE = 1 << 28
-SPARSE_CHUNK = {"cpu": 128}  # the fewest tokens whose logits are still an efficient matmul
-SPARSE_CHUNK_ELSEWHERE = 1024
+# Prompts need no logits. Each size that a chunk may shrink to takes time to compile.
+CHUNK_SIZES = {"cpu": (32, 16)}  # the fewest tokens between two, and the most sizes
+CHUNK_SIZES_ELSEWHERE = (512, 4)
 USABLE_MEMORY = 0.9
 MAX_UNROLLED_LAYERS = 24
 TOKENS_IN_UNKNOWN_MEMORY = 4096  # a micro-batch that even a small card holds
@@ -191,10 +192,13 @@ def _loss_chunks(config: Config, layout: Layout, rows: int) -> int:
     length = scored_length(config)
     most = MAX_LOGITS.get(layout.platform, MAX_LOGITS_ELSEWHERE)
     wanted = config.train.loss_chunks or _divide_up(rows * length * layout.padded_ids, most)
-    if config.data.has_examples and not config.train.loss_chunks:  # Those of prompts are skipped.
-        fewest = SPARSE_CHUNK.get(layout.platform, SPARSE_CHUNK_ELSEWHERE)
-        wanted = max(wanted, min(8, rows * length // fewest))
     return next((count for count in _divisors(length) if count >= wanted), length)
+
+
+def chunk_sizes(config: Config, layout: Layout) -> int:
+    tokens = layout.microbatch_size * scored_length(config) // layout.loss_chunks
+    step, most = CHUNK_SIZES.get(layout.platform, CHUNK_SIZES_ELSEWHERE)
+    return min(most, _divide_up(tokens, step)) if config.data.has_examples else 0
 
 
 @cache
