@@ -4,10 +4,15 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import lm
-from tests.helpers import NO_LIBTPU
+from lm.config.model import ModelConfig
+from lm.config.schema import Config
+from lm.storage.run import RunFolder
+from lm.tokenizer.bpe import byte_tokenizer
+from tests.helpers import NO_LIBTPU, save_arrays, write_rows
 
 ATTENTION = {
     "h100x8": ["__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"],
@@ -84,6 +89,19 @@ def test_isolated_documents_keep_the_fused_kernel(hardware, mode):
     with_mask = ["__cudnn$fmhaScaleBiasSoftmax", "__cudnn$fmhaScaleBiasSoftmaxBackward"]
     assert all(k in hlo for k in (with_mask if hardware == "h100x8" else ATTENTION[hardware]))
     assert 1 <= ratio <= 1.3
+
+
+@pytest.mark.parametrize("hardware", ATTENTION)
+@pytest.mark.parametrize("how", [{}, MESH | {"lora.rank": 8}], ids=["all weights", "LoRA"])
+def test_answers_alone_compile_with_the_fused_kernel(hardware, how):
+    shape = ModelConfig(layers=2, vocab_size=50_304)
+    RunFolder(Path("base")).create(Config(model=shape), byte_tokenizer(), {})
+    save_arrays(RunFolder(Path("base")), 1, {"parameters": {"only its shape is read": np.ones(1)}})
+    write_rows("a.jsonl", [{"prompt": "a", "completion": "b"}])
+    settings = {"train.init": "base", "data.sources": "a.jsonl", "train.batch_size": 256} | how
+    ratio, hlo = compile_plan(hardware, "instruct", settings)
+    assert ("fmha" if hardware == "h100x8" else "splash_mha_fwd") in hlo and " conditional(" in hlo
+    assert 1 <= ratio <= 1.6
 
 
 def test_float32_shows_as_float32_on_another_card():

@@ -10,7 +10,8 @@ from lm.zeroshot.cache import ResponseCache
 from lm.zeroshot.datasets import load_benchmarks
 from lm.zeroshot.task import TaskOptions
 from lm.zeroshot.tasks import BUILT_IN, DEMO_TASKS
-from tests.helpers import prepare, read_rows, texts_of
+from lm.zeroshot.tasks.language import detokenize
+from tests.helpers import prepare, read_rows, texts_of, write_rows
 
 
 @pytest.mark.parametrize("task", [*DEMO_TASKS, "wsc273", "piqa", "arc_easy"])
@@ -38,3 +39,16 @@ def test_the_novels_lose_their_marks_and_carriage_returns(real_data):
     folder = real_data / "corpora/novels"
     expected = [path.read_text("utf-8-sig") for path in sorted(folder.iterdir())]
     assert texts_of(prepare(folder, tokenizer="gpt2")) == expected
+
+
+def test_a_score_is_the_wikitext_tasks_on_the_same_text(gpt2, real_data):
+    rows = sorted(
+        read_rows(real_data / "benchmarks/wikitext2/test.jsonl"), key=lambda r: len(r["page"])
+    )
+    write_rows("data/wikitext2/test.jsonl", pages := rows[8:12])
+    [task] = lm.evaluate(gpt2, ["wikitext2"], data_dir="data")
+    scores = lm.score(gpt2, write_rows("a.jsonl", [detokenize(row["page"]) for row in pages]))
+    assert scores["perplexity"] == pytest.approx(task["metrics"]["token_perplexity"], rel=1e-5)
+    bits = scores["bits_per_byte"] * scores["bytes"] / sum(len(r["page"].encode()) for r in pages)
+    assert bits == pytest.approx(task["metrics"]["bits_per_byte"], rel=1e-5)
+    assert scores["tokens"] > 4 * gpt2.context
