@@ -129,7 +129,10 @@ def e2e(bench: Workbench, rounds: int) -> str:
         for name, bleu, seconds in zip(("lm", "Transformers with PEFT"), bleus, times, strict=True)
     ]
     return (
-        table(["", "BLEU (95% interval)", "Seconds to train", "Seconds to answer and score"], rows)
+        table(
+            ["", "BLEU (95% interval)", "Seconds to train, as batched here", "Seconds to answer"],
+            rows,
+        )
         + f"\n\n- {sum(map(len, steps)):,} examples in {E2E_STEPS} steps; {check}"
         + "\n- lm less the peer: {:.1f} to {:.1f}".format(*paired_interval(*bleus))
     )
@@ -143,16 +146,16 @@ def dolly(bench: Workbench, rounds: int) -> str:
     for name, rank in (("LoRA of rank 8", 8), ("All weights", 0)):
         models[name] = _train(bench, SMOL, DOLLY, *INSTRUCT, *settings, f"lora.rank={rank}")[0].path
     for name, model in models.items():
-        how = ("--generate", "--max-tokens", 200, "--limit", 64, "--json")
-        scores = bench.lm("score", model, held_out, *INSTRUCT, *how).answer
-        words = statistics.median(len(each["generation"].split()) for each in scores["generations"])
+        command = ("score", model, held_out, *INSTRUCT, "--json")
+        whole = bench.lm(*command).answer
+        some = bench.lm(*command, "--generate", "--max-tokens", 200, "--limit", 48).answer
+        words = statistics.median(len(each["generation"].split()) for each in some["generations"])
         rows.append(
             [
                 name,
-                f"{scores['loss']:.3f}",
-                f"{scores['ended']:.0f}%",
-                f"{scores['chrf']:.1f}",
+                "{:.3f} ({:.2f} to {:.2f})".format(whole["loss"], *whole["intervals"]["loss"]),
+                "{:.0f}% ({:.0f} to {:.0f})".format(some["ended"], *some["intervals"]["ended"]),
                 words,
             ]
         )
-    return table(["", "Loss on answers", "Answers that end", "chrF", "Median words"], rows)
+    return table(["", "Loss on all answers", "Of 48 answers, those that end", "Median words"], rows)

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,8 @@ def resolve_job(
     asked = dotted(overrides or {})
     if data is not None:
         asked["data.sources"] = listed(data)
+    if asked.get("data.pairs"):  # They replace the text of a preset, or of a branch's parent.
+        asked.setdefault("data.sources", ())
     if init is not None:
         asked["train.init"] = os.path.normpath(init) if init else ""
     if preset and RunFolder(Path(preset)).exists() and str(preset) not in presets():
@@ -95,8 +97,6 @@ def _default_preset(asked: Mapping[str, Any]) -> str:
 
 
 def _from_preset(run: RunFolder | None, preset: str | Path, asked: Mapping[str, Any]) -> Job:
-    if asked.get("data.pairs") and str(preset) in presets():  # They replace a preset's own text.
-        asked = {"data.sources": (), **asked}
     config = load_config(preset, asked)
     if config.train.init == "":
         raise UserError(f"{preset} needs a model to start from, such as --init gpt2.")
@@ -114,6 +114,11 @@ def _from_preset(run: RunFolder | None, preset: str | Path, asked: Mapping[str, 
             config = finetune.adopt_shape(config, origin.config, request.keys, borrowed)
         return Job(config, request, run, origin, origin.tokenizer if origin else None)
     before, step, context = run.config(), resume.saved_step(run), config.model.context
+    base, init = run.record().base, config.train.init
+    if base and init and init != before.train.init:  # The same weights may have another name.
+        with suppress(UserError):
+            if find_model(init, str(run.path)).as_base(run.path).fingerprint == base.fingerprint:
+                config = config.changed({"train.init": before.train.init})
     if config.train.init != before.train.init:
         was, now = (c.train.init or "none" for c in (before, config))
         raise resume.refusal(run.path, f"train.init was {was} and is now {now}")
@@ -126,7 +131,7 @@ def _from_preset(run: RunFolder | None, preset: str | Path, asked: Mapping[str, 
         config = config.changed({"train.steps": before.train.steps})
     config = resume.settings_to_resume(before, run.record().request, config, request)
     resume.check_settings(run.path, before, config, step)
-    origin = find_model(config.train.init, borrowed) if config.train.init and not step else None
+    origin = find_model(init, borrowed) if init and not step else None
     return Job(config, request, run, origin, run.tokenizer())
 
 

@@ -181,6 +181,9 @@ class Model:
             room = self.context + 1 - len(tokens)  # A sliding window would lose the turns' marks.
             request = replace(request, max_tokens=min(request.max_tokens, room))
         elif template:
+            if template.columns[1:] and not prompt.lstrip().startswith("{"):
+                first, *others = template.columns
+                self._note(f"a text fills {first}. To fill {', '.join(others)} too, give JSON.")
             tokens = tokenizer.encode_prompt(
                 split_prompt(template.prompt_for(prompt), tokenizer)[0]
             )

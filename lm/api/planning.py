@@ -1,19 +1,25 @@
 """`lm.plan`: what a run would do and cost, here or on hardware that is not attached."""
 
 import math
+import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from lm.api.job import Sources, resolve_job, with_epochs, with_vocabulary
 from lm.config.schema import Config
-from lm.data.estimate import estimate_corpus
+from lm.data.corpus import datasets_of
+from lm.data.estimate import CorpusSize, estimate_corpus
+from lm.data.prepare import prepare_corpus
+from lm.data.store.manifest import is_store
 from lm.errors import UserError, log
 from lm.files import write_text
 from lm.network.downloads import no_downloads
 from lm.runtime import devices as runtime
 from lm.runtime.hardware import MAX_DEVICES, Hardware, find_hardware
 from lm.runtime.progress import Activity
+from lm.tokenizer.base import Tokenizer
 from lm.training.compilation.compilers import compile_for
 from lm.training.compilation.lowering import compile_step, fit_to_compiler, lower_step
 from lm.training.parallel.layout import Layout, choose_layout
@@ -68,7 +74,11 @@ def plan(
         job = resolve_job(preset, data, out, init, overrides, branch)
     with job.explaining_sources():
         corpus = estimate_corpus(job.config.data, job.tokenizer)
-    config = with_epochs(job, with_vocabulary(job.config, corpus.vocab_size), corpus)
+    config, notes = with_vocabulary(job.config, corpus.vocab_size), list[str]()
+    if config.data.has_examples and job.tokenizer and corpus.is_small:
+        corpus, notes = _pack_examples(config, job.tokenizer, corpus)
+    if corpus.total.is_exact or not job.run.has_begun():  # A run knows its steps better.
+        config = with_epochs(job, config, corpus)
     if rented:
         everywhere = runtime.stand_in_devices(rented.hosts, rented.devices_per_host, rented)
         capacity: int | None = runtime.chip_memory(rented.chip)
@@ -86,7 +96,7 @@ def plan(
             write_text(hlo_file, hlo)
 
     lines = planning.describe_plan(config, layout, corpus, job.run.path, job.first_step, mfu, price)
-    lines += job.notes()
+    lines = [*notes, *lines, *job.notes()]
     if steps := job.run.steps():
         lines.append(f"It would resume {job.run.path} at step {steps[-1]}.")
     try:
@@ -99,6 +109,20 @@ def plan(
     figures = planning.figures(config, layout, mfu, price, job.first_step)
     figures["sources"] = planning.source_figures(config, corpus, figures["tokens"])
     return Plan("\n".join(lines), figures)
+
+
+def _pack_examples(
+    config: Config, tokenizer: Tokenizer, corpus: CorpusSize
+) -> tuple[CorpusSize, list[str]]:
+    """Only their tokens show which examples are too long, and how many sequences the rest fill."""
+    is_stored = is_store(Path(config.data.names[0]).expanduser())
+    with tempfile.TemporaryDirectory() as folder, no_downloads():
+        store = prepare_corpus(
+            config.data, None if is_stored else Path(folder), tokenizer, quiet=True
+        )
+        datasets = datasets_of(store, config)
+    sizes = CorpusSize.exactly(corpus.vocab_size, datasets.sizes).sources
+    return replace(corpus, sources=sizes), [*store.summary.notes(), *datasets.notes]
 
 
 def _check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:

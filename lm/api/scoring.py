@@ -3,17 +3,21 @@
 import os
 from typing import Any
 
-from lm.api import scored as inputs
+from lm.api import scoring_inputs as inputs
 from lm.api.job import Sources, listed
 from lm.api.model import Model, find, start_engine
 from lm.config.base import Precision
 from lm.config.schema import Config, DataConfig
+from lm.data.readers.templates import Template
+from lm.data.store.manifest import is_store, open_store
 from lm.errors import UserError, log, suggest
+from lm.files import full_path
 from lm.inference.engine import Engine
 from lm.inference.requests import GenerationRequest
 from lm.runtime.devices import local_devices
 from lm.runtime.progress import Activity
 from lm.storage.models import StoredModel
+from lm.storage.run import RunFolder
 from lm.zeroshot import answers, likelihood
 
 READING = (
@@ -54,7 +58,10 @@ def score(
     settings["data.sources"] = listed(sources or ())
     settings["data.pairs"] = listed(reading.get("pairs") or ()) or None
     name, found = find(model)
-    scored = _read(Config().changed(settings, "the options").data, model, name, found, limit)
+    template = model._template if isinstance(model, Model) else getattr(found, "template", None)
+    if template and reading.get("answer") and not (reading.get("prompt") or reading.get("pairs")):
+        settings["data.prompt"] = template.prompt
+    scored = _read(Config().changed(settings, "the options").data, template, name, found, limit)
     if generate and not scored.has_examples:
         raise UserError("--generate needs examples. Give --prompt and --answer, or --pairs.")
 
@@ -88,15 +95,37 @@ def score(
 
 
 def _read(
-    config: DataConfig, model: object, name: str, found: StoredModel | Engine, limit: int | None
+    config: DataConfig,
+    template: Template | None,
+    name: str,
+    found: StoredModel | Engine,
+    limit: int | None,
 ) -> inputs.Scored:
+    own = found.run if isinstance(found, StoredModel) else None
+    how = found.tokenizer, found.config.context, limit
     if not config.names:
         if config != DataConfig():
             raise UserError("The reading options need a SOURCE to read.")
-        if isinstance(found, StoredModel) and found.run:
-            return inputs.of_validation(found.run, limit)
-        raise UserError(f"{name} is no run folder, so it has no validation set. Name some text.")
-    template = model._template if isinstance(model, Model) else getattr(found, "template", None)
+        if own is None:
+            raise UserError(f"{name} is no run folder, so it has no validation set. Name a SOURCE.")
+        return inputs.of_run(own, *how)
+    for path in map(full_path, config.sources):  # These stand for what they hold out.
+        store = open_store(path, verify=False) if is_store(path) else None
+        if config.names[1:] and (RunFolder(path).exists() or (store and store.marks)):
+            raise UserError(f"{path} stands for its validation set, and must be the only source.")
+        if RunFolder(path).exists():
+            return inputs.of_run(RunFolder(path), *how)
+        if store and store.marks:
+            settings = Config(model=found.config)
+            return inputs.of_validation(open_store(path), settings, found.tokenizer, limit)
     config = inputs.with_template(config, template) if template else config
-    read = inputs.of_examples if config.has_examples else inputs.of_text
-    return read(config, found.tokenizer, found.config.context, limit)
+    if not config.has_examples:
+        return inputs.of_text(config, *how)
+    scored = inputs.of_examples(config, *how)
+    if own and (seen := inputs.count_trained_on(own, scored.examples)):
+        log.warning(
+            "Warning: the run was trained on %s of these %s prompts. With no source, it is scored "
+            "on those that it held out.",
+            *(f"{count:,}" for count in (seen, len(scored.examples))),
+        )
+    return scored

@@ -126,7 +126,7 @@ def sample(
         log.info("Note: --stop takes \\n as it is. For a newline, write $'\\n' in most shells.")
     if prompts:
         run = None if raw or task or chat else find_run(model)
-        template = run and run[0].record().corpus.get("template")
+        template = run and run[0].template()
         texts = read_prompts(prompts, encoding, template.columns if template else ())
     elif prompt == "-" or (prompt is None and not interactive and reading.is_piped()):
         texts = [read_whole(Path("-"), encoding)]

@@ -154,7 +154,7 @@ def _conclude(run: "lm.Run") -> None:
     if run.best_step:
         show(f"Stopped early at step {run.step}. The run stands for its best step.")
     show(f"Validation loss at step {run.best_step or run.step}: {run.val_loss:.4f} nats a token.")
-    template = RunFolder(run.path).record().corpus.get("template")
+    template = RunFolder(run.path).template()
     prompt = sample_prompt(RunFolder(run.path).config(), template)
     try:
         text = sample_text(run.load(), prompt)

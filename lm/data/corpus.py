@@ -10,7 +10,6 @@ from lm.data.mixture import Mixture, check_weights
 from lm.data.packing import Packed
 from lm.data.store.manifest import SourceTokens, Store
 from lm.data.store.summary import Places
-from lm.data.store.tokens import Tokens
 from lm.errors import UserError, some
 
 MAX_VALIDATED_APART = 16  # Each source costs a batch at every validation, unless it has a weight.
@@ -39,78 +38,88 @@ class Datasets:
 
 
 def datasets_of(store: Store, config: Config) -> Datasets:
-    length, weights, sources = config.sequence_length, config.data.weights, store.by_source()
-    trained = [source for source in sources if not source.is_held_out]
+    length, weights = config.sequence_length, config.data.weights
+    trained = [source for source in store.by_source() if not source.is_held_out]
     check_weights(weights, [source.name for source in trained])
     everything = SourceTokens("all", store.train, store.validation, marks=store.marks)
-
-    def rows(source: SourceTokens, side: int) -> Windows | Packed:
-        tokens: Tokens = (source.train, source.validation)[side]
-        identity = f"{store.fingerprint}/{side}/{len(tokens)}"
-        if source.marks:
-            return Packed(tokens, source.marks[side], length, identity)
-        return Windows(tokens, length, identity, keep_remainder=side == 1)
-
-    def validation_set(source: SourceTokens) -> ValidationSet:
-        if isinstance(dataset := rows(source, 1), Packed):
-            tokens, a_row = dataset.scored, dataset.scored / max(1, len(dataset))
-        else:
-            tokens, a_row = len(source.validation) - 1, length
-        return ValidationSet(source.name, dataset, tokens, a_row, tokens)
-
-    training, whole, notes = rows(everything, 0), validation_set(everything), []
-    if isinstance(training, Packed) and isinstance(whole.dataset, Packed):
-        notes = _check_examples(training, whole.dataset, store, config)
+    training, held_out = (
+        _training(everything, store, length),
+        _validation(everything, store, length),
+    )
+    if isinstance(training, Packed) and isinstance(held_out.dataset, Packed):
+        notes = _check_examples(training, held_out.dataset, store, config)
     else:
         windows_of(store, length)  # which refuses too little text
+        notes = []
 
-    sets = [each for each in map(validation_set, sources) if each.tokens > 0]
-    shares = dict(zip((source.name for source in trained), weights, strict=False))
-    if all(each.name in shares for each in sets) and any(shares[each.name] for each in sets):
-        sets = [each._replace(weight=shares[each.name]) for each in sets]
-    elif not sets or len(sets) > MAX_VALIDATED_APART:
-        sets = [whole]
-    each = [rows(source, 0) for source in trained] if trained[1:] else [training]
+    apart = [_training(source, store, length) for source in trained] if trained[1:] else [training]
     sizes = {
-        source.name: len(own) * length if source.marks else len(source.train)
-        for source, own in zip(trained, each, strict=True)
+        source.name: len(rows) * length if source.marks else len(source.train)
+        for source, rows in zip(trained, apart, strict=True)
     }
+    sets = _validation_sets(store, length, dict(zip(sizes, weights, strict=False))) or [held_out]
     if len(weights) < 2:
         return Datasets(training, sets, sizes, notes)
-    for source, weight in zip(trained, weights, strict=True):
-        if weight and sizes[source.name] < length + (not source.marks):
+    for source, rows, weight in zip(trained, apart, weights, strict=True):
+        if weight and not (source.train and len(rows)):
             raise _too_small(source, store, length)
-    return Datasets(Mixture(each, weights), sets, sizes, notes)
+    return Datasets(Mixture(apart, weights), sets, sizes, notes)
 
 
-def _check_examples(
-    training: Packed, validation: Packed, store: Store, config: Config
-) -> list[str]:
-    length, notes = training.length, []
-    if count := training.too_long + validation.too_long:
-        longest = store.summary.longest
-        places = [f"{place}, with {size:,}" for size, place in longest if size > length + 1]
-        needed = longest[0][0] - 1
-        notes.append(
-            f"Warning: examples of more than {length + 1:,} tokens are left out, and not cut "
-            f"{Places(count=count, places=places)}. "
-            + (
-                f"train.sequence_length={needed} would hold them all."
-                if needed <= config.model.context
-                else f"train.sequence_length may go up to the context, {config.model.context:,}."
-            )
+def _training(source: SourceTokens, store: Store, length: int) -> Dataset:
+    identity = f"{store.fingerprint}/{len(source.train)}"
+    if source.marks:
+        return Packed(source.train, source.marks.train, length, identity)
+    return Windows(source.train, length, identity)
+
+
+def _validation(source: SourceTokens, store: Store, length: int) -> ValidationSet:
+    identity, tokens = f"{store.fingerprint}/validation", len(source.validation) - 1
+    if not source.marks:
+        windows = Windows(source.validation, length, identity, keep_remainder=True)
+        return ValidationSet(source.name, windows, tokens, length, tokens)
+    rows = Packed(source.validation, source.marks.validation, length, identity)
+    return ValidationSet(
+        source.name, rows, rows.scored, rows.scored / max(1, len(rows)), rows.scored
+    )
+
+
+def _validation_sets(store: Store, length: int, weights: dict[str, float]) -> list[ValidationSet]:
+    """One for each source, or none if they are too many."""
+    sets = [_validation(source, store, length) for source in store.by_source()]
+    sets = [each for each in sets if each.tokens > 0]
+    if all(each.name in weights for each in sets) and any(weights[each.name] for each in sets):
+        return [each._replace(weight=weights[each.name]) for each in sets]
+    return sets if len(sets) <= MAX_VALIDATED_APART else []
+
+
+def _check_examples(training: Packed, held_out: Packed, store: Store, config: Config) -> list[str]:
+    """A line for the plan, and a warning if any are too long. Lengths leave out the end token."""
+    length, context, warnings = training.length, config.model.context, []
+    if count := training.too_long + held_out.too_long:
+        longest = [(size - 1, place) for size, place in store.summary.longest]
+        places = [f"{place}, with {size:,}" for size, place in longest if size > length]
+        if longest[0][0] <= context:
+            advice = f"train.sequence_length={longest[0][0]} would hold them all"
+        elif length < context:
+            advice = f"train.sequence_length={context}, the model's context, would hold more"
+        else:
+            advice = "That is the model's context, so only shorter examples would fit"
+        warnings.append(
+            f"Warning: examples of more than {length:,} tokens are left out, and not cut. "
+            f"{advice}. The longest {Places(count=count, places=places)}"
         )
-    if not (len(training) and len(validation)):
+    if not (len(training) and len(held_out)):
         side = "validation" if len(training) else "training"
-        advice = notes[0] if notes else "Add one with another prompt, or name a set with --val."
-        raise UserError(f"No example is left for {side}. {advice.removeprefix('Warning: ')}")
+        why = warnings[0] if warnings else "Add one with another prompt, or name a set with --val."
+        raise UserError(f"No example is left for {side}. {why}")
     examples, rows = len(training.fitting), len(training)
     return [
-        f"Examples: {examples:,} for training and {len(validation.fitting):,} for validation; "
-        f"about {examples / rows * config.train.batch_size:,.1f} a step. Sequences are "
+        f"Examples: {examples:,} for training and {len(held_out.fitting):,} for validation; about "
+        f"{examples / rows * config.train.batch_size:,.1f} a step. Sequences are "
         f"{training.filled / rows / length:.0%} full, and {training.scored / training.filled:.0%} "
         "of their tokens are scored.",
-        *notes,
+        *warnings,
     ]
 
 

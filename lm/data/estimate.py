@@ -8,7 +8,7 @@ from lm.config.schema import DataConfig
 from lm.data.mixture import check_weights
 from lm.data.sources import token_files
 from lm.data.sources.base import documents
-from lm.data.sources.inputs import Inputs, Source
+from lm.data.sources.inputs import Inputs, Source, check_kind
 from lm.data.sources.names import label
 from lm.data.store.splits import ENOUGH_DOCUMENTS
 from lm.data.store.tally import Tally
@@ -40,6 +40,7 @@ class CorpusSize:
     vocab_size: int
     sources: Sequence[SourceSize]  # those that are trained on
     bytes_to_store: int = 0
+    is_small: bool = False  # All of it is here, and was read.
 
     @staticmethod
     def exactly(vocab_size: int, tokens: Mapping[str, int]) -> "CorpusSize":
@@ -62,6 +63,8 @@ def estimate_corpus(config: DataConfig, tokenizer: Tokenizer | None) -> CorpusSi
         except NotDownloaded:
             found.append((Source(label(name)), True))
             continue
+        for store in inputs.stores:
+            check_kind(store, config, len(config.training) == 1)
         tokenizer = tokenizer or next((store.tokenizer for store in inputs.stores), None)
         sources = [source for source in inputs.sources if not source.is_held_out]
         if len(sources) > 1 and len(config.training) > 1:
@@ -97,7 +100,8 @@ def estimate_corpus(config: DataConfig, tokenizer: Tokenizer | None) -> CorpusSi
         tokens = None if is_remote and room is None else stored + int(kept * new)
         sizes.append(SourceSize(source.name, tokens, False, is_whole))
         written += new
-    return CorpusSize(vocab_size, sizes, written * (2 if vocab_size <= 1 << 16 else 4))
+    is_small = not any(remote for _, remote in found) and all(size.is_whole for size in sizes)
+    return CorpusSize(vocab_size, sizes, written * (2 if vocab_size <= 1 << 16 else 4), is_small)
 
 
 def _read(

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from lm.data.datasets import Example
-from lm.data.records import ANSWER, START, Record
+from lm.data.records import ANSWER, START, TokenRecord
 from lm.data.shuffling import shuffled
 from lm.data.store.tokens import Tokens
 from lm.runtime.progress import Activity
@@ -41,9 +41,9 @@ class Packed:
         self.scored = int(np.diff(np.concatenate([*answers, [answered]]))[self.fitting].sum())
         self.filled = int(sizes[self.fitting].sum())
 
-    def record(self, number: int) -> Record:
+    def record(self, number: int) -> TokenRecord:
         start, end = self._starts[number : number + 2].tolist()
-        return Record(self._tokens.read(start, end), self._marks.read(start, end))
+        return TokenRecord(self._tokens.read(start, end), self._marks.read(start, end))
 
     def __len__(self) -> int:
         return len(self._rows[1]) - 1

@@ -14,9 +14,9 @@ from lm.data.builder import Builder
 from lm.data.mixture import check_weights
 from lm.data.record_builder import RecordBuilder
 from lm.data.sources import token_files
-from lm.data.sources.examples import templates_of
+from lm.data.sources.examples import template_warnings, templates_of
 from lm.data.sources.files import exclusion
-from lm.data.sources.inputs import Inputs
+from lm.data.sources.inputs import Inputs, check_kind
 from lm.data.store.manifest import (
     WORK_FILE,
     DamagedStore,
@@ -44,6 +44,7 @@ def prepare_corpus(
     out: Path | None = None,
     tokenizer: Tokenizer | None = None,
     once_listed: Callable[[], None] = lambda: None,
+    quiet: bool = False,
 ) -> Store:
     """`tokenizer`, if given, stands in for the one that `config` names.
 
@@ -67,7 +68,8 @@ def prepare_corpus(
         )
         corpus = first
     store = corpus.store(tokenizer, out)
-    log.info("%s", "\n".join(store.describe()))
+    if not quiet:
+        log.info("%s", "\n".join(store.describe()))
     return store
 
 
@@ -107,7 +109,7 @@ class _Corpus:
         config, tokenizer = self.config, self.tokenizer(given)
         only_a_store = self.training.is_one_store and not config.held_out
         for source in self.stores:
-            _check_kind(source, config, only_a_store and out is None)
+            check_kind(source, config, only_a_store and out is None)
         if only_a_store and self.stores[0].marks:
             return self.stores[0].up_to(config.max_tokens)  # with the chat template that made it
         if config.has_examples and not templates_of(config):
@@ -149,7 +151,8 @@ class _Corpus:
             if not tokenizer or store.tokenizer.fingerprint != tokenizer.fingerprint:
                 raise UserError(
                     f"The store {store.folder} was made with another tokenizer. Use its own "
-                    f"(data.tokenizer={store.folder}), or prepare its text again."
+                    f"(data.tokenizer={store.folder}), or with --init, prepare its text again "
+                    "with that model as the --tokenizer."
                 )
         files = self.training.token_files + self.held_out.token_files
         if of_characters := next(filter(token_files.holds_characters, files), None):
@@ -197,21 +200,8 @@ class _Corpus:
         return replace(store, template=template, marks=marks)
 
 
-def _check_kind(store: Store, config: DataConfig, is_used_alone: bool) -> None:
-    if store.marks and not (config.has_examples and is_used_alone):
-        raise UserError(
-            f"{store.folder} is a store of examples. It must be a run's only source, with the "
-            "instruct preset or --answers-only."
-        )
-    if config.has_examples and not store.marks:
-        raise UserError(
-            f"{store.folder} is a store of documents, which have no answers. Give the table that "
-            "it was made from."
-        )
-
-
 def _warnings(config: DataConfig, summary: Summary) -> list[str]:
-    warnings = summary.unused_options(config)
+    warnings = summary.unused_options(config) + template_warnings(config)
     if "train" in summary.split_names and (held_out := summary.split_names.get("held out")):
         warnings.append(
             f"files that are named as test or validation sets are trained on {held_out}. Give a "

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, UInt64
@@ -13,7 +14,7 @@ from jaxtyping import Bool, UInt64
 from lm.config.schema import DataConfig
 from lm.data.readers.rows import BrokenRow
 from lm.data.readers.templates import Template
-from lm.data.records import Record, encode
+from lm.data.records import TokenRecord, encode
 from lm.data.sources.base import documents
 from lm.data.sources.examples import Example, templates_of
 from lm.data.sources.inputs import Inputs, Source
@@ -21,7 +22,7 @@ from lm.data.store.manifest import WORK_FILE, Marks, SourceTokens
 from lm.data.store.shards import ShardWriter
 from lm.data.store.summary import PLACES_KEPT, Summary
 from lm.data.store.tally import Tally
-from lm.data.store.tokens import Tokens
+from lm.data.store.tokens import MARK_KINDS, Tokens
 from lm.errors import UserError
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
@@ -31,11 +32,11 @@ ENOUGH_PROMPTS = 200  # A tenth is held out up to this many, and a hundredth onc
 
 def read_examples(
     source: Source, config: DataConfig, tally: Tally, tokenizer: Tokenizer
-) -> Iterator[tuple[Example, list[Record]]]:
+) -> Iterator[tuple[Example, list[TokenRecord]]]:
     if source.stored or source.token_files:
         raise UserError(
-            f"{source.name} holds tokens, and examples come from tables. A store of examples must "
-            "be the only source."
+            f"{source.name} holds tokens, and examples come from tables. A store of examples "
+            "cannot stand beside other sources."
         )
     for document in documents(source.text, config, tally):
         if not isinstance(document, Example):
@@ -55,7 +56,7 @@ class RecordBuilder:
         self._tally = Tally(config.skip_broken)
         self._prompts, self._lengths = array("Q"), array("I")
         self._longest: list[tuple[int, str]] = []
-        self._lowest = (1 << 64, "")  # the prompt that is surest to be held out, and its input
+        self._likely: list[tuple[int, int, str]] = []  # to be held out: -prompt, length, input
 
     def build(
         self, training: Inputs, held_out: Inputs
@@ -83,12 +84,16 @@ class RecordBuilder:
             summary.warnings.append(
                 f"examples whose prompt is in the validation set were left out ({removed:,})."
             )
+        held = set(np.array(self._prompts, np.uint64)[is_held].tolist())
+        _, sample = min((found[1:] for found in self._likely if -found[0] in held), default=(0, ""))
         prompt, answer = templates_of(self._config) or (None, None)
-        return tokens, summary, Template(prompt=prompt, answer=answer, sample=self._lowest[1])
+        return tokens, summary, Template(prompt=prompt, answer=answer, sample=sample)
 
     def _writers(self, side: str) -> tuple[ShardWriter, ShardWriter]:
         name, size = f"{self._key[:8]}-{side}", self._tokenizer.vocab_size
-        return ShardWriter(self._folder, name, size, 0), ShardWriter(self._folder, name, None, 0)
+        return ShardWriter(self._folder, name, size, 0), ShardWriter(
+            self._folder, name, MARK_KINDS, 0, "marks"
+        )
 
     def _write(
         self, source: Source, to: tuple[ShardWriter, ShardWriter], has_val: bool, activity: Activity
@@ -102,14 +107,13 @@ class RecordBuilder:
             words = " ".join(example.prompt.casefold().split())
             prompt = int.from_bytes(hashlib.sha256(words.encode()).digest()[:8])
             if tally.is_validation or not has_val:
-                self._lowest = min(self._lowest, (prompt, example.input))
+                _keep_largest(self._likely, (-prompt, len(records[0].tokens), example.input))
             for record in records:
                 for writer, values in zip(to, record, strict=True):
                     writer.write(values)
                 self._prompts.append(prompt)
                 self._lengths.append(len(record.tokens))
-                keep = heapq.heappushpop if len(self._longest) >= PLACES_KEPT else heapq.heappush
-                keep(self._longest, (len(record.tokens), example.place))
+                _keep_largest(self._longest, (len(record.tokens), example.place))
             activity.text = f"tokenizing: {len(self._lengths):,} examples"
 
     def _choose(
@@ -150,6 +154,10 @@ class RecordBuilder:
             )
             for source, (before, after) in zip(sources, pairwise(counts), strict=True)
         ]
+
+
+def _keep_largest(heap: list[Any], item: Any) -> None:
+    (heapq.heappushpop if len(heap) >= PLACES_KEPT else heapq.heappush)(heap, item)
 
 
 def _held_out(prompts: UInt64[np.ndarray, " records"]) -> UInt64[np.ndarray, " chosen"]:

@@ -15,7 +15,7 @@ from lm.tokenizer.chat import encode_replies
 PROMPT, ANSWER, START = range(3)  # The start is a prompt's first token.
 
 
-class Record(NamedTuple):
+class TokenRecord(NamedTuple):
     tokens: Int[np.ndarray, " tokens"]
     marks: UInt8[np.ndarray, " tokens"]
 
@@ -31,7 +31,7 @@ def split_prompt(prompt: str, tokenizer: Tokenizer) -> tuple[str, str]:
     return kept, prompt[len(kept) :]
 
 
-def encode(example: Example, tokenizer: Tokenizer) -> Iterator[Record]:
+def encode(example: Example, tokenizer: Tokenizer) -> Iterator[TokenRecord]:
     """The prompt is tokenized alone, as when sampling, and the end token closes the answer."""
     try:
         if example.messages:
@@ -46,7 +46,7 @@ def encode(example: Example, tokenizer: Tokenizer) -> Iterator[Record]:
         raise BrokenRow(f"{example.place}: {error}") from None
 
 
-def _conversation(example: Example, tokenizer: Tokenizer) -> Iterator[Record]:
+def _conversation(example: Example, tokenizer: Tokenizer) -> Iterator[TokenRecord]:
     """One record, unless the template rewrites earlier turns, as some do with reasoning."""
     tokens: list[int] = []
     marks: list[int] = []
@@ -59,5 +59,5 @@ def _conversation(example: Example, tokenizer: Tokenizer) -> Iterator[Record]:
     yield _record(tokens, marks)
 
 
-def _record(tokens: Sequence[int], marks: Sequence[int]) -> Record:
-    return Record(np.array(tokens, np.int32), np.array([START, *marks[1:]], np.uint8))
+def _record(tokens: Sequence[int], marks: Sequence[int]) -> TokenRecord:
+    return TokenRecord(np.array(tokens, np.int32), np.array([START, *marks[1:]], np.uint8))

@@ -42,8 +42,7 @@ class StoredModel:
 
     @property
     def template(self) -> Template | None:
-        """If it was tuned on examples."""
-        return self.run.record().corpus.get("template") if self.run else None
+        return self.run.template() if self.run else None
 
     def as_base(self, of: Path) -> Base:
         """How the LoRA run in a folder will find it, and know it again."""
@@ -80,6 +79,8 @@ def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredM
             path.name, run.config().model, tokenizer, read, partial(_locate, run, step), run
         )
 
+    if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
+        raise UserError(f"{model} is an adapter for PEFT. Give its run, or a merged export.")
     name = None if (path / "config.json").exists() else hub.model_name(model)
     folder = hub.model_files(name, ["config.json"]) if name else path
     config, is_borrowed = huggingface.read_config(folder), False
@@ -96,9 +97,8 @@ def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredM
 
     def locate() -> tuple[str, list[Path]]:
         weights = huggingface.download_weights(name) if name else path
-        return hub.MODEL_ALIASES.get(name, name) if name else str(path), huggingface.weight_paths(
-            weights
-        )
+        full_name = hub.MODEL_ALIASES.get(name, name) if name else str(path)
+        return full_name, huggingface.weight_paths(weights)
 
     short = name.split("/")[-1] if name else path.name
     return StoredModel(
@@ -113,17 +113,16 @@ def find_base(run: RunFolder) -> StoredModel:
     nearby = [str(full_path(run.path / base.beside))] if base.beside else []
     problems = []
     for name in dict.fromkeys([base.name, *nearby]):
+        if os.path.isabs(name) and not os.path.exists(name):
+            problems.append("is missing.")
+            continue
         try:
-            if os.path.isabs(name) and not os.path.exists(name):
-                raise UserError("is missing.")
             model = find_model(name, str(run.path))
             if model.as_base(run.path).fingerprint == base.fingerprint:
                 return model
             problems.append("has changed since.")
         except (UserError, OSError) as error:
-            problems.append(
-                str(error) if str(error) == "is missing." else f"cannot be read: {error}"
-            )
+            problems.append(f"cannot be read: {error}")
     raise UserError(
         f"{run.path} holds only LoRA's adapters for {base.name}, which {problems[0]} Put that "
         f"model back, or if it has moved, write its place as base.name in {run.settings}."

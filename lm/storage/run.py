@@ -10,6 +10,7 @@ from typing import Any
 
 from lm.config.schema import Config, Request
 from lm.config.toml import dotted
+from lm.data.readers.templates import Template
 from lm.errors import UserError, log
 from lm.files import read_json, write_json
 from lm.records import read_record
@@ -126,6 +127,10 @@ class RunFolder:
                 "Put the run's own back; its token store has a copy."
             )
         return tokenizer
+
+    def template(self) -> Template | None:
+        """If it was trained on examples."""
+        return self.record().corpus.get("template")
 
     def identity_at(self, step: int) -> Identity:
         record, model = self.record(), self.config().model

@@ -24,6 +24,8 @@ _PLAIN_TEMPLATE = (
     "{{ END if message['role'] == 'assistant' else '\\n\\n' }}"
     "{% endfor %}{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
+# Some templates print the date, and a run's tokens must be the same on any day.
+_TRAINING_DAY = datetime(2024, 7, 26)
 _MARKS = 4  # about how many tokens a template adds to a message
 
 
@@ -45,9 +47,9 @@ def encode_replies(
 
     A reply ends with its end token. What the template writes after that opens the next prompt.
     """
-    render, encode = _conversing(tokenizer, messages)
+    render, encode = _conversing(tokenizer, messages, strftime_now=_TRAINING_DAY.strftime)
     for n, message in enumerate(messages):
-        if n and message["role"] == "assistant":
+        if n and message["role"] == "assistant" and message.get("weight") != "0":
             prompt, whole = render(n, True), render(n + 1, False)
             if not whole.startswith(prompt):
                 raise UserError(
@@ -60,9 +62,18 @@ def encode_replies(
 
 
 def with_chat_template(tokenizer: Tokenizer) -> Tokenizer:
-    """A model that has none gets a plain one, which its run then keeps and exports."""
+    """Ready to be tuned on conversations: it has a template, and it stops where a turn ends.
+
+    A base model may lack the first, or have a template whose end of turn is none of its end ids.
+    """
     if tokenizer.chat_template is not None:
-        return tokenizer
+        chat = [{"role": role, "content": "Hello"} for role in ("user", "assistant")]
+        render, encode = _conversing(tokenizer, chat)
+        special = set(tokenizer.added_tokens.values()) - tokenizer.metadata.not_special
+        after = encode(render(2, False).rpartition("Hello")[2])
+        closing = [token for token in after if token in special][:1]
+        is_known = tokenizer.end_ids.issuperset(closing)
+        return tokenizer if is_known else tokenizer.ending_also_at([tokenizer.eos, *closing])
     log.info("Note: the model has no chat template, so turns start with User: and Assistant:.")
     start, end = (json.dumps(tokenizer.decode(ids)) for ids in (tokenizer.prefix, [tokenizer.eos]))
     return tokenizer.with_metadata(
@@ -71,7 +82,7 @@ def with_chat_template(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def _conversing(
-    tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]
+    tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]], **variables: object
 ) -> tuple[Callable[[int, bool], str], Callable[[str], list[int]]]:
     """A function that renders the first few messages, and one that encodes what that gives."""
     if tokenizer.chat_template is None:
@@ -103,7 +114,7 @@ def _conversing(
 
     def render(count: int, add_generation_prompt: bool) -> str:
         given = {"messages": marked[:count], "add_generation_prompt": add_generation_prompt}
-        text = _render(template, **given, tools=None, documents=None, **names)
+        text = _render(template, **given, tools=None, documents=None, **names, **variables)
         return text.replace(json.dumps(mark)[1:-1], mark)  # `tojson` may have escaped it.
 
     def encode(text: str) -> list[int]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from lm.data.records import Record
+from lm.data.records import TokenRecord
 from lm.inference.engine import Engine
 from lm.inference.requests import Generation, GenerationRequest, ScoreRequest
 from lm.tokenizer.base import Tokenizer
@@ -14,17 +14,19 @@ from lm.zeroshot.measures import accuracy
 from lm.zeroshot.runner import ROWS_AT_ONCE
 
 
-def by_prompt(records: Iterable[Record], limit: int | None) -> list[list[Record]]:
+def by_prompt(records: Iterable[TokenRecord], limit: int | None) -> list[list[TokenRecord]]:
     """Those with the same prompt are its references, wherever they stand in the table."""
-    groups = defaultdict[tuple[int, ...], list[Record]](list)
+    groups = defaultdict[tuple[int, ...], list[TokenRecord]](list)
     for record in records:
-        if (prompt := _prompt(record)) not in groups and len(groups) == limit:
+        if (prompt := prompt_of(record)) not in groups and len(groups) == limit:
             continue
         groups[prompt].append(record)
     return list(groups.values())
 
 
-def answer_windows(groups: Sequence[Sequence[Record]], tokenizer: Tokenizer) -> Iterator[Window]:
+def answer_windows(
+    groups: Sequence[Sequence[TokenRecord]], tokenizer: Tokenizer
+) -> Iterator[Window]:
     """A prompt with all its references counts as a document."""
     for group in groups:
         spans = [(record.tokens, *span) for record in group for span in record.answers()]
@@ -36,14 +38,14 @@ def answer_windows(groups: Sequence[Sequence[Record]], tokenizer: Tokenizer) -> 
 
 def generate_and_judge(
     engine: Engine,
-    groups: Sequence[Sequence[Record]],
+    groups: Sequence[Sequence[TokenRecord]],
     beams: int,
     max_tokens: int | None,
     batch_size: int | None,
     advance: Callable[[int], None],
 ) -> dict[str, Any]:
     """Of a conversation, the last turn is generated. `advance` hears of each answer."""
-    decode, prompts = engine.tokenizer.decode, [_prompt(group[0]) for group in groups]
+    decode, prompts = engine.tokenizer.decode, [prompt_of(group[0]) for group in groups]
     answers = [[r.tokens[slice(*r.answers()[-1])].tolist() for r in group] for group in groups]
     # One limit for all, so that none tells of its own reference's length.
     max_tokens = max_tokens or 8 + max(len(ids) for group in answers for ids in group) * 3 // 2
@@ -77,5 +79,5 @@ def generate_and_judge(
     }
 
 
-def _prompt(record: Record) -> tuple[int, ...]:
+def prompt_of(record: TokenRecord) -> tuple[int, ...]:
     return tuple(record.tokens[: record.answers()[-1][0]].tolist())

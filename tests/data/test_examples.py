@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -120,6 +121,9 @@ def test_pairs_go_by_line():
         ({"a.jsonl": '{"q": "x", "a": []}'}, QA, "line 1: the answer is empty"),
         ({"a.jsonl": '{"q": null, "a": "x"}'}, QA, "line 1: the prompt is empty"),
         ({"a.jsonl": '{"q": "x", "a": "y"}'}, {"answers_only": True}, "no conversation.*--prompt"),
+        ({"a.csv": "q,a\nx,['a' 'b']\n"}, QA, "no valid list"),
+        ({"a.jsonl": '{"q": "x", "a": {"text": ["y"]}}'}, QA, r"one: \{a\.text\}"),
+        ({"a.jsonl": '{"prompt": "", "completion": "y"}'}, {"answers_only": True}, "prompt is"),
         ({"a.txt": "prose"}, QA, "(?s)no examples in a.txt.*no tables"),
         ({"a": "1\n2\n3\n", "b": "1\n2\n"}, {"pairs": ("a", "b")}, "a has 3 lines and b has 2"),
         ({"a": "1\n2\n3\n", "b": "1\n\n3\n"}, {"pairs": ("a", "b")}, "a and b, line 2: the answer"),
@@ -171,6 +175,23 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_record_for_each():
     ]
 
 
+def test_a_base_models_turn_ends_where_its_template_says_and_on_any_day():
+    plain = byte_tokenizer()
+    tokenizer = replace(
+        plain,
+        tokens=(*plain.tokens, b"<end>"),
+        special=frozenset({256, 257}),
+        added=frozenset({257}),
+    )
+    body = "{{ strftime_now('%Y') }}" + TURNS.replace("BODY", "m.content").replace(END, "<end>")
+    chat = [*CHAT[1:3], {"role": "user", "content": "c"}, CHAT[4] | {"weight": 0}, *CHAT[1:3]]
+    config = DataConfig(sources=[str(write_rows("a.jsonl", [chat]))], answers_only=True)
+    store = prepare_corpus(config, tokenizer=tokenizer.with_metadata(chat_template=body))
+    first = "<u>a<end>\n<a>[b<end>]"
+    assert spelled(store) == [f"2024{first}\n<u>c<end>\n<a>d<end>\n{first}"]
+    assert store.tokenizer.end_ids == {256, 257}
+
+
 def test_a_model_with_no_chat_template_gets_a_plain_one():
     assert spelled(conversations(None)) == [
         f"System: Be\n\nUser: a\n\nAssistant:[ b{END}]User: {END}\n\nAssistant:[ d{END}]"
@@ -182,7 +203,7 @@ def test_examples_that_are_too_long_are_counted_and_named():
     store = prepare(write_rows("a.jsonl", rows), **QA)
     settings = {"data.answers_only": True, "model.context": 128, "train.sequence_length": 32}
     datasets = datasets_of(store, Config().changed(settings))
-    assert "(2): a.jsonl, line 8, with 99; a.jsonl, line 4, with 99" in datasets.notes[1]
+    assert "(2): a.jsonl, line 8, with 98; a.jsonl, line 4, with 98" in datasets.notes[1]
     assert "train.sequence_length=98 would hold them all" in datasets.notes[1]
     assert datasets.training.scored + datasets.validation[0].tokens == 18 * 4
     longer = Config().changed(settings | {"train.sequence_length": 98})
@@ -221,6 +242,8 @@ def test_a_store_of_examples_is_versioned_movable_and_whole_or_absent(monkeypatc
     assert json.loads(Path("moved/lm-store.json").read_text())["format_version"] == 2
     with pytest.raises(UserError, match=r"store of examples.*--answers-only"):
         prepare("moved")
+    with pytest.raises(UserError, match="other templates"):
+        prepare("moved", prompt="{q}", answer=" {a}")
     write(marks := next(Path("moved").glob("*.marks")), marks.read_bytes()[::-1])
     with pytest.raises(UserError, match="checksum"):
         open_store(Path("moved"))
@@ -231,7 +254,11 @@ def test_a_store_of_examples_is_versioned_movable_and_whole_or_absent(monkeypatc
 
 def test_an_input_fills_the_template():
     one, two = Template(prompt="<{q}>"), Template(prompt="{ask}|{about.text}|{ask}")
-    assert one.prompt_for('{"q": "x"}') == '<{"q": "x"}>' and two.prompt_for("{x}") == "{x}||{x}"
+    assert one.prompt_for('{"q": "x"}') == "<x>" and two.prompt_for("{x}") == "{x}||{x}"
     assert two.prompt_for('{"Ask": "a", "about": {"text": "b"}}') == "a|b|a"
+    assert Template(prompt="<{q}>").prompt_for('{"name": "x"}') == '<{"name": "x"}>'
+    for mistyped in ('{"aks": "a"}', '{"ask": "a",}'):
+        with pytest.raises(UserError, match=r"Did you mean ask|not valid"):
+            two.prompt_for(mistyped)
     with pytest.raises(UserError, match=r"no column abuot.*about"):
         two.prompt_for('{"ask": "a", "abuot": "b"}')

@@ -18,6 +18,7 @@ from lm.inference.requests import ScoreRequest
 from lm.model.layers import NO_DROPOUT
 from lm.model.parameters import assemble
 from lm.objectives.causal import Causal
+from lm.storage.run import RunFolder
 from lm.training.forward import TrainingForward
 from tests.helpers import (
     LAYOUTS,
@@ -92,8 +93,17 @@ def test_it_resumes_and_shards_like_any_run(how):
     tune("again", stop_at=3)
     tune("again")
     jax.tree.map(np.testing.assert_array_equal, saved("again"), saved("whole"))
-    with pytest.raises(UserError, match="different run"):
+    with pytest.raises(UserError, match="--prompt and --answer were"):
         tune(data__prompt="{q}:")
+
+
+def test_a_plan_packs_the_examples_as_training_would(trained_run):
+    settings = QA | {"train.sequence_length": 10, "train.epochs": 2}
+    plan = lm.plan(init=trained_run, data=table(), overrides=settings)
+    store = prepare("a.jsonl", prompt="{q}=", answer="{a}")
+    rows = Packed(store.train, store.marks.train, 10, "")
+    assert plan.figures["tokens"] == 2 * 10 * len(rows) and rows.too_long
+    assert "are left out, and not cut" in plan and "a.jsonl, line 35, with 14" in plan
 
 
 def test_epochs_give_the_steps_unless_those_are_named(trained_run):
@@ -150,6 +160,16 @@ def test_scores_of_answers_are_the_runs_own_and_sacrebleus(shouter):
         lm.score(shouter.path, "a.txt", generate=True)
 
 
+def test_any_model_takes_a_runs_held_out_examples(shouter, trained_run, capsys):
+    before, after = lm.score(trained_run, shouter.path), lm.score(shouter.path)
+    assert before["tokens"] == after["tokens"] and before["loss"] > 10 * after["loss"]
+    assert (
+        lm.score(shouter.path, RunFolder(shouter.path).record().corpus["store"])["tokens"] == 6 * 5
+    )
+    lm.score(shouter.path, shouter.path.with_name("a.jsonl"))
+    assert "trained on 54 of these 60 prompts" in capsys.readouterr().err
+
+
 def test_the_loss_on_answers_is_that_of_each_answer_after_its_prompt(trained_run):
     write("a.fr", "le chat\nun chien\n")
     write("a.en", "the cat\na dog\n")
@@ -179,6 +199,9 @@ def test_from_a_spreadsheet_to_an_export_by_the_commands(trained_run):
     assert raw.removeprefix("Q: cat 1?\nA:").lstrip(" ") == answer
     lines = finish(start("lm", "sample", run, "--prompts", "faq.csv", "--json", *greedy))[0]
     assert json.loads(lines.splitlines()[1])["text"] + "\n" == answer
+    write("q.txt", "cat 1?")
+    paired = lm.score(run, pairs=("q.txt", write("a.txt", "a dog")), generate=True, max_tokens=1)
+    assert paired["generations"][0]["prompt"] == "Q: cat 1?\nA:"
     assert "BLEU" in finish(start("lm", "score", run, "--generate"))[0]
     finish(start("lm", "zeroshot", run, "--demo", "--tasks", "lambada"))
     finish(start("lm", "export", run, "exported"))

@@ -148,6 +148,7 @@ def test_a_missing_or_changed_base_is_named(base, kind):
     name = json.loads(Path("there/run/config.json").read_text())["base"]["name"]
     edit_json("there/run/config.json", "base.name", name.replace("here/base", "apart"))
     assert lm.score("there/run")["loss"] == pytest.approx(loss, abs=1e-4)
+    assert tune("there/run", "apart", stop_at=2).step == 2
     weights = max(filter(Path.is_file, Path("apart").rglob("*")), key=lambda p: p.stat().st_size)
     write(weights, weights.read_bytes()[:-4] + bytes(4))
     with pytest.raises(UserError, match=r"apart.*has changed since"):

@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping
 from itertools import cycle
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from lm.data.readers.rows import Row, fold
 
 COLUMNS = ("messages", "conversations", "conversation", "instruction", "prompt")
 _SPEAKERS = {"role": "content", "from": "value"}  # and the key of what each says
-_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")}
+_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant")}
 
 
 class Message(TypedDict):
     role: str
     content: str
+    weight: NotRequired[str]  # "0" for a turn that is not to be learned
 
 
 def is_conversation(value: object) -> bool:
@@ -88,4 +89,7 @@ def _message(row: Row, column: str, values: Mapping[str, Any]) -> Message:
         text = "\n".join(part.text("text", may_be_empty=True) for part in rows)
     else:
         text = message.text(said, may_be_empty=True)
-    return {"role": _ROLES.get(role, role), "content": text}
+    found: Message = {"role": _ROLES.get(role, role), "content": text}
+    if message.has("weight") and message.text("weight") in ("0", "0.0", "false"):
+        found["weight"] = "0"
+    return found

@@ -40,16 +40,24 @@ class Template(Record):
     sample: str = ""  # a held-out example's input
 
     @property
+    def both(self) -> tuple[str | None, str | None]:
+        return self.prompt, self.answer
+
+    @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(columns_of(self.prompt or "")))
 
     def prompt_for(self, text: str) -> str:
-        """A text fills the first column. Where there are several, a JSON object fills any."""
+        """A text fills the first column, and a JSON object of columns fills those."""
         columns = self.columns
-        cells = Row({"input": text}, "The input").nested("input") if columns[1:] else None
+        cells = Row({"input": text}, "The input").nested("input")
         given = Row(cells if isinstance(cells, dict) else {}, "The input")
-        if all(map(given.lacks, columns)):
-            given = Row(dict.fromkeys(columns[:1], text), "The input")
+        if not columns[1:] and (len(given.values) != 1 or given.lacks(columns[0])):
+            given = Row({columns[0]: text}, given.place)  # JSON may be the very input of a task.
+        elif not given.values:
+            if re.match(r'\s*\{\s*"', text):
+                raise UserError("The input starts like a JSON object of columns, but is not valid.")
+            given = Row({columns[0]: text}, given.place)
         known = {fold(part) for name in columns for part in (name, name.partition(".")[0])}
         for name in given.values:
             if fold(name) not in known:

@@ -43,7 +43,7 @@ def advice(config: DataConfig, column: str = "NAME") -> str:
     elif config.template:
         way = f"For tables that the template does not fit, add --column {column}"
     else:
-        way = "Name one with --column, or join several with --template"
+        way = "Name one with --column, join several with --template, or give --prompt and --answer"
     return f"{way}; or leave the file out with --exclude."
 
 
@@ -58,6 +58,10 @@ def row_documents(
     tally.summary.columns += [
         column for column in dict.fromkeys(used) if column not in tally.summary.columns
     ]
+    if getattr(read, "func", None) is _transcript:
+        tally.note(
+            "Chat rows were read whole; to learn only the replies, add --answers-only", place
+        )
     for row in chain(first, rows):
         try:
             found = read(row)

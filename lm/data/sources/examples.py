@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 
@@ -39,23 +40,37 @@ def example_maker(
     rows: Sequence[Row], config: DataConfig
 ) -> tuple[Sequence[str], Callable[[Row], Example]]:
     """The columns that a table's examples come from, and how. `rows` are its first."""
-    present = ", ".join(dict.fromkeys(str(name) for row in rows for name in row.values))
+    present = list(dict.fromkeys(str(name) for row in rows for name in row.values))
+    has = f"(it has {', '.join(present):.200})"
     if templates := templates_of(config):
         used = columns_of(templates[0]) + columns_of(templates[1])
         for column in used:
             if all(row.lacks(column) for row in rows):
+                nearest = "".join(
+                    f"Did you mean {n}? " for n in get_close_matches(column, present, 1)
+                )
                 raise UserError(
-                    f"{rows[0].place}: there is no column {column} (it has {present:.200}). "
-                    "Correct --prompt or --answer, or leave the file out with --exclude."
+                    f"{rows[0].place}: there is no column {column} {has}. {nearest}Correct "
+                    "--prompt or --answer."
                 )
         return used, partial(_from_templates, *templates)
     named = (config.column,) if config.column else ()
     if used_by_chat := named or next(filter(None, map(chats.chat_columns, rows)), None):
         return used_by_chat, partial(_from_conversation, used_by_chat)
     raise UserError(
-        f"{rows[0].place}: this is no conversation (it has {present:.200}). Say which columns to "
-        "learn from, as in --prompt 'Q: {question}\\nA:' --answer ' {answer}'."
+        f"{rows[0].place}: this is no conversation {has}. Say which columns to learn from, as in "
+        "--prompt 'Q: {COLUMN}\\nA:' --answer ' {OTHER}'."
     )
+
+
+def template_warnings(config: DataConfig) -> list[str]:
+    prompt, answer = templates_of(config) or ("", "")
+    warnings = []
+    if prompt.endswith("}") and answer.startswith("{"):
+        warnings.append("nothing stands between the prompt and the answer. End --prompt with \\n.")
+    if answer and set(columns_of(answer)) <= set(columns_of(prompt)):
+        warnings.append("the prompt gives away the answer, since it has the same columns.")
+    return warnings
 
 
 def _from_templates(prompt_template: str, answer_template: str, row: Row) -> Example:
@@ -83,9 +98,13 @@ def _listed(row: Row, column: str) -> list[str] | None:
     """In a CSV, a list of texts is written as JSON. An answer such as [1, 2] is a text."""
     value = row.get(column)
     if isinstance(value, str) and not row.typed:
-        value = row.nested(column)
-        if not (isinstance(value, list) and value and all(type(item) is str for item in value)):
-            return None
+        if value.lstrip().startswith(("['", '["')):
+            return row.texts(column)
+        return [] if value.strip() == "[]" else None
+    if isinstance(value, dict) and value:
+        raise UserError(
+            f"{row.place}: {column} holds several values. Name one: {{{column}.{min(value)}}}."
+        )
     if not isinstance(value, list):
         return None
     return [Row({column: item}, row.place).text(column, may_be_empty=True) for item in value]
@@ -94,11 +113,14 @@ def _listed(row: Row, column: str) -> list[str] | None:
 def _from_conversation(columns: tuple[str, ...], row: Row) -> Example:
     messages = chats.conversation(row, columns)
     replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+    replies = [n for n in replies if "weight" not in messages[n]]
     if not replies or not all(messages[n]["content"].strip() for n in replies):
         raise row.error("the answer is empty, or no turn is the assistant's")
     # An assistant that opens the conversation has no prompt to answer.
     if (first := next((n for n in replies if n > 0), None)) is None:
         raise row.error("no turn of the assistant's follows a prompt")
+    if not messages[first - 1]["content"].strip():
+        raise row.error("the prompt is empty")
     prompt, text = chats.transcript(messages[:first]), chats.transcript(messages) + "\n\n"
     return Example(row.place, lambda: [text], prompt, (), messages, messages[first - 1]["content"])
 

@@ -10,11 +10,13 @@ from lm.data.readers import extraction
 from lm.data.readers.templates import check_template
 from lm.data.readers.text import check_encoding
 from lm.data.sources.base import TextSource
+from lm.data.sources.examples import templates_of
 from lm.data.sources.files import Files
 from lm.data.sources.names import label, resolve
 from lm.data.sources.token_files import is_validation
 from lm.data.store.manifest import SourceTokens, Store, open_store
 from lm.data.store.tally import Tally
+from lm.errors import UserError
 from lm.runtime.progress import Activity
 
 Item = TextSource | Store | list[Path]
@@ -96,3 +98,21 @@ def _take_stock(name: str, items: Sequence[Item], tally: Tally) -> Source:
     # A shell gives train.bin and val.bin as two sources.
     source.is_held_out = all(map(is_validation, source.token_files)) and bool(source.token_files)
     return source
+
+
+def check_kind(store: Store, config: DataConfig, is_used_alone: bool) -> None:
+    if store.marks and not (config.has_examples and is_used_alone):
+        raise UserError(
+            f"{store.folder} is a store of examples. It must be a run's only source, with the "
+            "instruct preset or --answers-only."
+        )
+    if config.has_examples and not store.marks:
+        raise UserError(
+            f"{store.folder} is a store of documents, which have no answers. Give the table that "
+            "it was made from."
+        )
+    if store.template and config.prompt and templates_of(config) != store.template.both:
+        raise UserError(
+            f"{store.folder} was made with other templates. Leave out --prompt and --answer, or "
+            "give the table that it was made from."
+        )

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 from jaxtyping import Int
 
-from lm.data.store.tokens import MARK_KINDS, Span, Tokens
+from lm.data.store.tokens import Span, Tokens
 
 SHARD_TOKENS = 1 << 28
 
@@ -15,14 +15,13 @@ SHARD_TOKENS = 1 << 28
 class ShardWriter:
     """Continues after the first `count` ids, and discards any that were written beyond them."""
 
-    def __init__(self, folder: Path, prefix: str, vocab_size: int | None, count: int):
-        """With no `vocab_size`, it writes marks."""
+    def __init__(
+        self, folder: Path, prefix: str, vocab_size: int, count: int, kind: str = "tokens"
+    ):
         self.count = count
-        self._folder, self._prefix, self._vocab_size = folder, prefix, vocab_size or MARK_KINDS
-        self._dtype = np.dtype(
-            "u1" if not vocab_size else "<u2" if vocab_size <= 1 << 16 else "<u4"
-        )
-        self._kind = "tokens" if vocab_size else "marks"
+        self._folder, self._prefix, self._vocab_size, self._kind = folder, prefix, vocab_size, kind
+        width = "<u2" if vocab_size <= 1 << 16 else "<u4"
+        self._dtype = np.dtype(width if kind == "tokens" else "u1")
         self._file: BinaryIO | None = None
 
     def is_intact(self) -> bool:

@@ -26,7 +26,7 @@ class Tally(Listener):
             raise BrokenRow(f"{error} To pass over such {what}, add --skip-broken.") from None
         self.skipped(f"broken {what}", str(error).removesuffix("."))
 
-    def note(self, remark: str, path: File) -> None:
+    def note(self, remark: str, path: File | str) -> None:
         if not self.muted:
             self.summary.noted.setdefault(remark, Places()).add(str(path))
 

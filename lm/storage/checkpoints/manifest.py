@@ -36,9 +36,7 @@ class Identity(Record):
     step: NonNegativeInt
     model: ModelConfig
     tokenizer: str  # its fingerprint
-    base: str | None = (
-        None  # If it holds only adapters, the fingerprint of the model that they adapt.
-    )
+    base: str | None = None  # the fingerprint of the model that LoRA adapts
 
 
 class StoredArray(Record):

@@ -65,9 +65,7 @@ def memory_needed(config: Config, layout: "Layout") -> int:
     loss += embedding * (size / 4 + copies)
     loss += 3 * tokens * size * model.width
     backward = working + embedding * ((not is_frozen) + on_mesh)
-    if (
-        layout.scan and not is_frozen
-    ):  # It fills all layers' gradients while it holds all their activations.
+    if layout.scan and not is_frozen:  # It fills all layers' gradients beside their activations.
         copies = 1.5 + accumulates * (0.45 + 0.3 * (len(layout.devices) > 1))
         backward += copies * matrices / shards
     update = 0.7 * gradient_sum + (parameters if is_frozen else _update(config, layout))

@@ -91,7 +91,11 @@ def settings(
         # The same names in another folder are the same text, which must keep its split.
         if not is_resuming and [Path(name).name for name in now] != [Path(n).name for n in was]:
             fresh |= {"weights", "recipe"}
+        if values.get("data.pairs") and not stored.data.pairs:
+            fresh |= {"prompt", "answer"}
         anew |= {f"data.{key}": getattr(DataConfig(), key) for key in fresh}
+    if any(values.get(f"data.{key}") for key in ("weights", "extract", "prompt", "answers_only")):
+        anew["data.recipe"] = DataConfig().recipe
     return stored.changed(anew | values), Request(preset, tuple(sorted(values)))
 
 
@@ -100,6 +104,7 @@ def check_settings(fork: Fork, config: Config) -> None:
     for key in old:
         if key.startswith(_INHERITED) and key != "model.dropout" and old[key] != new[key]:
             advice = " To start a fresh optimizer, use --init." * (key == "optimizer.name")
+            advice += " To train for longer, set train.steps." * (key == "train.epochs")
             raise UserError(
                 f"A branch keeps its parent's {key}, which is {old[key]}, not {new[key]}." + advice
             )

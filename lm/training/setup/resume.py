@@ -165,6 +165,8 @@ def stored_corpus(before: Corpus) -> Store | None:
 
 
 def check_corpus(folder: Path, before: Corpus, store: Store, is_weighted: bool = False) -> None:
+    if (old := before.get("template")) and store.template and old.both != store.template.both:
+        raise refusal(folder, "its --prompt and --answer were {!r} and {!r}".format(*old.both))
     was, now = (c.get("by_source", []) for c in (before, corpus_record(store)))
     if is_weighted and [s["train_tokens"] for s in was] != [s["train_tokens"] for s in now]:
         raise corpus_refusal(folder, before, "its sources have changed in number, order or size")

@@ -6,18 +6,19 @@ from itertools import islice, pairwise
 
 import numpy as np
 
-from lm.config.schema import DataConfig
+from lm.config.schema import Config, DataConfig
 from lm.data.corpus import ValidationSet, datasets_of
 from lm.data.packing import Packed
 from lm.data.prepare import prepare_corpus
-from lm.data.readers.templates import Template
+from lm.data.readers.templates import FIELD, Template
 from lm.data.record_builder import read_examples
-from lm.data.records import Record
+from lm.data.records import TokenRecord
 from lm.data.sources.base import documents
 from lm.data.sources.examples import Example, templates_of
 from lm.data.sources.inputs import Inputs
 from lm.data.sources.names import label
 from lm.data.sources.token_files import holds_characters
+from lm.data.store.manifest import Store
 from lm.data.store.tally import Tally
 from lm.data.texts import all_text
 from lm.errors import UserError, log
@@ -40,7 +41,7 @@ class Scored:
     bytes: float  # roughly, for the progress bar
     weights: Sequence[float] = ()
     notes: Callable[[], list[str]] = list
-    examples: Sequence[Sequence[Record]] = ()  # by prompt
+    examples: Sequence[Sequence[TokenRecord]] = ()  # by prompt
     unit: str = "document"  # what the result's `documents` counts
 
     @property
@@ -52,10 +53,14 @@ def with_template(config: DataConfig, template: Template) -> DataConfig:
     """A tuned run reads tables as it did in training, unless the options say otherwise."""
     if config.prompt or config.column or config.template or config.split_on or config.extract:
         return config
+    if config.pairs:
+        if not (template.prompt and template.answer) or template.columns[1:]:
+            raise UserError("This run's prompt is not one line of text, so --pairs needs --prompt.")
+        prompt = FIELD.sub(lambda found: "{source}" if found[1] else found[0], template.prompt)
+        answer = FIELD.sub(lambda found: "{target}" if found[1] else found[0], template.answer)
+        return config.model_copy(update={"prompt": prompt, "answer": config.answer or answer})
     own = {"prompt": template.prompt, "answer": template.answer, "answers_only": True}
     tuned, tally = config.model_copy(update=own), Tally(skip_broken=True)
-    if config.pairs:
-        return tuned if template.columns == ["source"] else config
     try:
         found = documents(Inputs(config.sources, tuned, tally).text, tuned, tally)
         if any(isinstance(document, Example) for document in islice(found, 100)):
@@ -66,13 +71,27 @@ def with_template(config: DataConfig, template: Template) -> DataConfig:
     return config
 
 
+def count_trained_on(run: RunFolder, examples: Sequence[Sequence[TokenRecord]]) -> int:
+    """How many of these prompts a run has seen, as far as its tokens are still there to tell."""
+    store = resume.stored_corpus(run.record().corpus)
+    if not (store and store.marks):
+        return 0
+    unseen = {answers.prompt_of(group[0]) for group in examples}
+    total, trained = len(unseen), Packed(store.train, store.marks.train, len(store.train), "")
+    with Activity("looking for these prompts among the run's own"):
+        unseen.difference_update(
+            map(answers.prompt_of, map(trained.record, trained.fitting.tolist()))
+        )
+    return total - len(unseen)
+
+
 def of_examples(
     config: DataConfig, tokenizer: Tokenizer, context: int, limit: int | None
 ) -> Scored:
     tally = Tally(config.skip_broken)
     tokenizer = tokenizer if templates_of(config) else with_chat_template(tokenizer)
 
-    def fitting(inputs: Inputs) -> Iterator[Record]:
+    def fitting(inputs: Inputs) -> Iterator[TokenRecord]:
         for source in inputs.sources:
             for example, records in read_examples(source, config, tally, tokenizer):
                 for record in records:
@@ -90,7 +109,7 @@ def of_examples(
 
 
 def _examples(
-    groups: Mapping[str, Sequence[Sequence[Record]]],
+    groups: Mapping[str, Sequence[Sequence[TokenRecord]]],
     tokenizer: Tokenizer,
     protocol: str,
     weights: Sequence[float],
@@ -126,11 +145,11 @@ def of_text(config: DataConfig, tokenizer: Tokenizer, context: int, limit: int |
     )
 
 
-def of_validation(run: RunFolder, limit: int | None) -> Scored:
-    config, record, tokenizer = run.config(), run.record(), run.tokenizer()
+def of_run(run: RunFolder, tokenizer: Tokenizer, context: int, limit: int | None) -> Scored:
+    config, record = run.config(), run.record()
     if (store := resume.stored_corpus(record.corpus)) is None:
         try:
-            store = prepare_corpus(config.data, tokenizer=tokenizer)
+            store = prepare_corpus(config.data, tokenizer=run.tokenizer())
             if not store.is_known_as(record.corpus.get("fingerprint")):
                 raise UserError(f"{', '.join(config.data.names)} has changed.")
         except UserError as error:
@@ -138,7 +157,14 @@ def of_validation(run: RunFolder, limit: int | None) -> Scored:
                 f"The tokens of {run.path} are gone, and cannot be made again: {error} Name some "
                 "text to score."
             ) from None
-    datasets = datasets_of(resume.with_known_names(store, record.corpus), config)
+    shorter = config.changed({"train.sequence_length": min(config.sequence_length, context)})
+    return of_validation(resume.with_known_names(store, record.corpus), shorter, tokenizer, limit)
+
+
+def of_validation(store: Store, config: Config, tokenizer: Tokenizer, limit: int | None) -> Scored:
+    if store.tokenizer.fingerprint != tokenizer.fingerprint:
+        raise UserError(f"The tokens in {store.folder} are another tokenizer's. Score their text.")
+    datasets = datasets_of(store, config)
     sets, weighted = (
         datasets.validation,
         "; sources weighted by data.weights" * bool(config.data.weights),
@@ -152,8 +178,14 @@ def of_validation(run: RunFolder, limit: int | None) -> Scored:
             for each in sets
             if isinstance(each.dataset, Packed)
         }
-        protocol = f"the run's validation set: {_ANSWERS}{weighted}"
-        return _examples(groups, tokenizer, protocol, weights, lambda: list(datasets.notes[1:]))
+        protocol = f"the validation set: {_ANSWERS}{weighted}"
+        return _examples(
+            groups,
+            tokenizer,
+            protocol,
+            weights,
+            lambda: [n for n in datasets.notes if n.startswith("Warning")],
+        )
 
     def windows(each: ValidationSet) -> Iterator[Window]:
         for n in range(min(len(each.dataset), limit or len(each.dataset))):
@@ -167,7 +199,7 @@ def of_validation(run: RunFolder, limit: int | None) -> Scored:
 
     return Scored(
         {each.name: windows(each) for each in sets},
-        "the run's validation set, in sequences as in training" + weighted,
+        "the validation set, in sequences as in training" + weighted,
         sum(each.tokens for each in sets) * float(tokenizer.byte_lengths.mean()),
         weights,
         unit="sequence",
