@@ -28,7 +28,7 @@ DESCRIBE = ("--prompt", r"{mr}\n", "--answer", "{references}")
 INSTRUCT = ("--prompt", r"{instruction}\n{context}\nAnswer:", "--answer", " {response}")
 SHORT_ROWS = ("train.sequence_length=128", "train.batch_size=4")  # No E2E example needs more.
 NO_PAUSES = ("train.patience=0", "train.eval_every=0", "train.final_eval_tokens=2048")
-TIMED_STEPS, WARM_UP, E2E_STEPS, DOLLY_STEPS, BEAMS = 23, 3, 500, 100, 4
+TIMED_STEPS, WARM_UP, E2E_STEPS, DOLLY_STEPS, BEAMS = 23, 3, 300, 60, 4
 
 
 def _train(bench: Workbench, model: str, data: str, *more: object) -> tuple[RunFolder, Finished]:
@@ -142,10 +142,8 @@ def dolly(bench: Workbench, rounds: int) -> str:
     """SmolLM2-135M before and after, on answers that it was not trained on."""
     held_out, rows = bench.input(DOLLY) / "validation.jsonl", []
     settings = (*NO_PAUSES, f"train.steps={DOLLY_STEPS}")
-    models: dict[str, object] = {"Before": SMOL}
-    for name, rank in (("LoRA of rank 8", 8), ("All weights", 0)):
-        models[name] = _train(bench, SMOL, DOLLY, *INSTRUCT, *settings, f"lora.rank={rank}")[0].path
-    for name, model in models.items():
+    run, _ = _train(bench, SMOL, DOLLY, *INSTRUCT, *settings, "lora.rank=8")
+    for name, model in (("Before", SMOL), ("With LoRA of rank 8", run.path)):
         command = ("score", model, held_out, *INSTRUCT, "--json")
         whole = bench.lm(*command).answer
         some = bench.lm(*command, "--generate", "--max-tokens", 200, "--limit", 48).answer
