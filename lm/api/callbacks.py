@@ -50,7 +50,7 @@ def sample_prompt(config: Config, template: Template | None) -> str:
 def sample_text(model: Model, prompt: str) -> str:
     """With a fixed seed, so that samples from different steps can be compared."""
     max_tokens = min(120, model.context * 3 // 4)
-    if model._template:  # The answer goes below its input.
+    if model._prompting.template:  # The answer goes below its input.
         return "\n" + model.generate(prompt, max_tokens=max_tokens, temperature=0)
     return model.generate(prompt, max_tokens=max_tokens, top_k=40, seed=0)
 

@@ -2,34 +2,24 @@
 
 import itertools
 import os
-import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from lm.api.options import GenerationOptions, check_options, with_options
+from lm.api.options import GenerationOptions, check_options
+from lm.api.prompting import Prompt, Prompting
 from lm.config.base import Precision
 from lm.data.readers.templates import Template
-from lm.data.records import split_prompt
-from lm.errors import UserError, log
+from lm.errors import UserError
 from lm.inference.engine import Engine
 from lm.inference.pool import KeptCache
-from lm.inference.requests import FinishReason, GenerationRequest, Sampling, Score, score_request
+from lm.inference.requests import FinishReason, Score, score_request
 from lm.model.parameters import assemble, count_parameters
 from lm.runtime.devices import Device, compute_dtype, local_devices
 from lm.storage.models import StoredModel, find_model
-from lm.tokenizer.chat import cut_points, encode_chat
-from lm.zeroshot.prompts import Prompter
-from lm.zeroshot.wrapping import TaskPrompt
-
-MAX_TOKENS = 200
-SAMPLING = Sampling(temperature=0.8)
-
-Messages = Sequence[Mapping[str, str]]  # each with a role and its content
-Prompt = str | Messages
 
 
 @dataclass(frozen=True)
@@ -59,10 +49,9 @@ class Model:
         scores_in_float32: bool = True,
         template: Template | None = None,
     ):
-        self.name, self._template = name, template
+        self.name, self._prompting = name, Prompting(engine.tokenizer, engine.context, template)
         self._engine, self._scores_in_float32 = engine, scores_in_float32
         self._conversation = KeptCache()
-        self._noted: set[str] = set()
 
     def __repr__(self) -> str:
         return f"<lm.Model {self.name}: {self.parameter_count:,} parameters>"
@@ -86,9 +75,9 @@ class Model:
     def stream(self, prompt: Prompt = "", **options: Unpack[GenerationOptions]) -> Iterator[str]:
         """The same text as `generate`, in pieces as it is made. A task's answer is one piece."""
         task_prompt = check_options(options)
-        request = next(self._requests(prompt, options, task_prompt))
+        request = next(self._prompting.requests(prompt, options, task_prompt))
         pieces = self._engine.stream(request, self._kept_for(prompt))
-        if self._answers(prompt, options):
+        if self._prompting.gets_an_answer(prompt, options):
             return _without_first_spaces(pieces)
         return iter([task_prompt.answer("".join(pieces))]) if task_prompt else pieces
 
@@ -127,17 +116,19 @@ class Model:
         """In order. In groups, they appear as they are made, and any number fits in memory."""
         at_once = self._engine.busy_requests if in_groups else None
         task_prompt = check_options(options, count)
+        requests_for = partial(self._prompting.requests, options=options, task_prompt=task_prompt)
         waiting = (
             (prompt, request)
             for prompt in prompts
-            for _, request in zip(range(count), self._requests(prompt, options, task_prompt))  # noqa: B905
+            for _, request in zip(range(count), requests_for(prompt), strict=False)
         )
         while group := list(itertools.islice(waiting, at_once)):
             started, requests = time.perf_counter(), [request for _, request in group]
             answers = dict(self._engine.generate(requests, kept=self._kept_for(group[0][0])))
             speed = sum(len(a.tokens) for a in answers.values()) / (time.perf_counter() - started)
             for (prompt, _), (_, answer) in zip(group, sorted(answers.items()), strict=True):
-                text = answer.text.lstrip(" ") if self._answers(prompt, options) else answer.text
+                is_answer = self._prompting.gets_an_answer(prompt, options)
+                text = answer.text.lstrip(" ") if is_answer else answer.text
                 yield Sample(
                     prompt if isinstance(prompt, str) else prompt[-1]["content"],
                     task_prompt.answer(text) if task_prompt else text,
@@ -147,99 +138,8 @@ class Model:
                     list(answer.logprobs),
                 )
 
-    def _answers(self, prompt: Prompt, options: GenerationOptions) -> bool:
-        """Whether the text is put as the run's examples were, and so gets an answer."""
-        is_raw = options.get("raw") or options.get("task")
-        return bool(
-            self._template and not is_raw and (isinstance(prompt, str) or not self._template.prompt)
-        )
-
     def _kept_for(self, prompt: Prompt) -> KeptCache | None:
         return None if isinstance(prompt, str) else self._conversation
-
-    def _requests(
-        self, prompt: Prompt, options: GenerationOptions, task_prompt: TaskPrompt | None
-    ) -> Iterator[GenerationRequest]:
-        """For the first sample of a prompt, the second, and so on."""
-        tokenizer, max_tokens = self._engine.tokenizer, options.get("max_tokens")
-        template = (
-            self._template if isinstance(prompt, str) and self._answers(prompt, options) else None
-        )
-        if template and not template.prompt:
-            prompt = [{"role": "user", "content": str(prompt)}]
-        if not isinstance(prompt, str):
-            is_chat = isinstance(prompt, Sequence) and all(isinstance(m, Mapping) for m in prompt)
-            if not is_chat:
-                raise UserError(
-                    "A prompt must be a string, or a list of messages. For several at once, give "
-                    "Model.sample a list of them."
-                )
-            if task_prompt:
-                raise UserError("A task takes a text, and not a conversation.")
-            tokens = self._chat_tokens(prompt, max_tokens or MAX_TOKENS)
-            request = GenerationRequest(tokens, max_tokens or MAX_TOKENS, SAMPLING)
-            room = self.context + 1 - len(tokens)  # A sliding window would lose the turns' marks.
-            request = replace(request, max_tokens=min(request.max_tokens, room))
-        elif template:
-            if template.columns[1:] and not prompt.lstrip().startswith("{"):
-                first, *others = template.columns
-                self._note(f"a text fills {first}. To fill {', '.join(others)} too, give JSON.")
-            tokens = tokenizer.encode_prompt(
-                split_prompt(template.prompt_for(prompt), tokenizer)[0]
-            )
-            if len(tokens) > self.context:
-                raise UserError(
-                    f"The input takes {len(tokens):,} tokens with the run's template, and the "
-                    f"context holds {self.context:,}. Shorten it."
-                )
-            room = self.context + 1 - len(tokens)  # A sliding window would lose the prompt.
-            request = GenerationRequest(tokens, min(max_tokens or MAX_TOKENS, room), SAMPLING)
-        elif task_prompt:
-            query = task_prompt.ask(prompt, Prompter(tokenizer, self.context), max_tokens)
-            assert isinstance(query.request, GenerationRequest)
-            request = query.request
-            if "cut_text" in query.shortened:
-                self._note(f"the text's end is cut, to fit the context of {self.context} tokens.")
-            elif "dropped_examples" in query.shortened:
-                self._note(f"not all solved examples fit the context of {self.context} tokens.")
-        else:
-            tokens = tokenizer.encode_prompt(prompt)
-            request = GenerationRequest(tokens, max_tokens or MAX_TOKENS, SAMPLING)
-            if tokenizer.kind == "bpe" and prompt.endswith(" "):
-                self._note("a last space changes tokenization, and often spoils what follows.")
-        request = with_options(request, options)
-        if len(request.prompt) + request.max_tokens > self.context + 1:
-            if request.beams > 1:
-                self._note(f"a search ends when it fills the context of {self.context} tokens.")
-            if request.beams == 1 or len(request.prompt) > self.context:
-                self._note(
-                    f"whenever the text outgrows the context of {self.context} tokens, its last "
-                    f"{self.context // 2} are kept."
-                )
-        seed = secrets.randbits(63) if options.get("seed") is None else request.seed[0]
-        return (replace(request, seed=(seed, n)) for n in itertools.count())
-
-    def _chat_tokens(self, messages: Messages, max_tokens: int) -> tuple[int, ...]:
-        """The oldest turns make room for the reply. A system message stays."""
-        tokenizer, room = self._engine.tokenizer, self.context - min(max_tokens, self.context // 2)
-        tokens = encode_chat(tokenizer, messages)
-        system = [message for message in messages[:1] if message["role"] == "system"]
-        for start in cut_points(tokenizer, messages, self.context // 4):
-            if len(tokens) <= room:
-                break
-            self._note(f"the oldest turns are left out, to fit the context of {self.context}.")
-            tokens = encode_chat(tokenizer, [*system, *messages[start:]])
-        if len(tokens) > self.context:
-            raise UserError(
-                f"The message takes {len(tokens):,} tokens with its template, and the context "
-                f"holds {self.context:,}. Shorten it."
-            )
-        return tuple(tokens)
-
-    def _note(self, text: str) -> None:
-        if text not in self._noted:
-            self._noted.add(text)
-            log.info("Note: %s", text)
 
 
 def _without_first_spaces(pieces: Iterator[str]) -> Iterator[str]:

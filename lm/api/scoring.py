@@ -58,7 +58,7 @@ def score(
     settings["data.sources"] = listed(sources or ())
     settings["data.pairs"] = listed(reading.get("pairs") or ()) or None
     name, found = find(model)
-    template = model._template if isinstance(model, Model) else getattr(found, "template", None)
+    template = getattr(model._prompting if isinstance(model, Model) else found, "template", None)
     if template and reading.get("answer") and not (reading.get("prompt") or reading.get("pairs")):
         settings["data.prompt"] = template.prompt
     scored = _read(Config().changed(settings, "the options").data, template, name, found, limit)

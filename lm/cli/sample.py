@@ -164,7 +164,7 @@ def _print_samples(
 ) -> str:
     """Returns the last sample's text."""
     is_task, as_json, text = bool(options.get("task")), as_json or logprobs, ""
-    echoes = not (is_task or model._answers("", options)) and all(
+    echoes = not (is_task or model._prompting.gets_an_answer("", options)) and all(
         isinstance(prompt, str) for prompt in prompts
     )
     if len(prompts) == count == 1 and not as_json:

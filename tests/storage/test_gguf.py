@@ -32,7 +32,7 @@ def changed(model, **changes):
 
 def stored(config=MODERN, tokenizer=BYTES, parameters=None, name="mine"):
     return StoredModel(
-        name, config, tokenizer, lambda _: (None, parameters or random_parameters(config))
+        name, config, tokenizer, lambda _: (None, parameters or random_parameters(config)), None
     )
 
 

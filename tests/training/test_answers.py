@@ -136,7 +136,7 @@ def test_a_tuned_run_fills_in_its_template_and_stops(shouter):
     assert (sample.text, sample.finish_reason) == ("CD!", "end_of_text")
     assert "".join(model.stream('{"kind": "n3", "word": "ab"}', **greedy)) == "AB!"
     assert model.generate("n3 ab>", raw=True, **greedy) == " AB!"
-    with pytest.raises(UserError, match="with the run's template"):
+    with pytest.raises(UserError, match="with its template"):
         model.generate("x" * 40)
 
 

@@ -1,0 +1,120 @@
+"""From a prompt to requests: as text, a conversation, a task, or a tuned run's input."""
+
+import itertools
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from lm.api.options import GenerationOptions, with_options
+from lm.data.readers.templates import Template
+from lm.data.records import split_prompt
+from lm.errors import UserError, log
+from lm.inference.requests import GenerationRequest, Sampling
+from lm.tokenizer.base import Tokenizer
+from lm.tokenizer.chat import cut_points, encode_chat
+from lm.zeroshot.prompts import Prompter
+from lm.zeroshot.wrapping import TaskPrompt
+
+MAX_TOKENS = 200
+SAMPLING = Sampling(temperature=0.8)
+
+Messages = Sequence[Mapping[str, str]]  # each with a role and its content
+Prompt = str | Messages
+
+
+@dataclass
+class Prompting:
+    tokenizer: Tokenizer
+    context: int
+    template: Template | None = None  # of a run that was tuned on examples
+    _noted: set[str] = field(default_factory=set)
+
+    def gets_an_answer(self, prompt: Prompt, options: GenerationOptions) -> bool:
+        """Whether it is put as the run's examples were."""
+        if self.template is None or options.get("raw") or options.get("task"):
+            return False
+        return isinstance(prompt, str) or not self.template.prompt
+
+    def requests(
+        self, prompt: Prompt, options: GenerationOptions, task_prompt: TaskPrompt | None
+    ) -> Iterator[GenerationRequest]:
+        """For the first sample of a prompt, the second, and so on."""
+        max_tokens = options.get("max_tokens") or MAX_TOKENS
+        if not isinstance(prompt, str):
+            _check_conversation(prompt, task_prompt)
+            request = self._within_context(self._chat_tokens(prompt, max_tokens), max_tokens)
+        elif task_prompt:
+            request = self._task(task_prompt, prompt, options.get("max_tokens"))
+        elif self.template and self.gets_an_answer(prompt, options):
+            tokens = self._input_tokens(self.template, prompt, max_tokens)
+            request = self._within_context(tokens, max_tokens)
+        else:
+            request = GenerationRequest(self.tokenizer.encode_prompt(prompt), max_tokens, SAMPLING)
+            if self.tokenizer.kind == "bpe" and prompt.endswith(" "):
+                self._note("a last space changes tokenization, and often spoils what follows.")
+        request = with_options(request, options)
+        if len(request.prompt) + request.max_tokens > self.context + 1:
+            if request.beams > 1:
+                self._note(f"a search ends when it fills the context of {self.context} tokens.")
+            if request.beams == 1 or len(request.prompt) > self.context:
+                self._note(
+                    f"whenever the text outgrows the context of {self.context} tokens, its last "
+                    f"{self.context // 2} are kept."
+                )
+        seed = secrets.randbits(63) if options.get("seed") is None else request.seed[0]
+        return (replace(request, seed=(seed, n)) for n in itertools.count())
+
+    def _within_context(self, tokens: Sequence[int], max_tokens: int) -> GenerationRequest:
+        """A sliding window would lose the template's marks."""
+        if len(tokens) > self.context:
+            raise UserError(
+                f"The message takes {len(tokens):,} tokens with its template, and the context "
+                f"holds {self.context:,}. Shorten it."
+            )
+        room = self.context + 1 - len(tokens)
+        return GenerationRequest(tuple(tokens), min(max_tokens, room), SAMPLING)
+
+    def _task(self, task: TaskPrompt, text: str, max_tokens: int | None) -> GenerationRequest:
+        query = task.ask(text, Prompter(self.tokenizer, self.context), max_tokens)
+        assert isinstance(query.request, GenerationRequest)
+        if "cut_text" in query.shortened:
+            self._note(f"the text's end is cut, to fit the context of {self.context} tokens.")
+        elif "dropped_examples" in query.shortened:
+            self._note(f"not all solved examples fit the context of {self.context} tokens.")
+        return query.request
+
+    def _input_tokens(self, template: Template, text: str, max_tokens: int) -> Sequence[int]:
+        if not template.prompt:
+            return self._chat_tokens([{"role": "user", "content": text}], max_tokens)
+        first, *others = template.columns
+        if others and not text.lstrip().startswith("{"):
+            self._note(f"a text fills {first}. To fill {', '.join(others)} too, give JSON.")
+        prompt, _ = split_prompt(template.prompt_for(text), self.tokenizer)
+        return self.tokenizer.encode_prompt(prompt)
+
+    def _chat_tokens(self, messages: Messages, max_tokens: int) -> Sequence[int]:
+        """The oldest turns make room for the reply. A system message stays."""
+        tokenizer, room = self.tokenizer, self.context - min(max_tokens, self.context // 2)
+        tokens = encode_chat(tokenizer, messages)
+        system = [message for message in messages[:1] if message["role"] == "system"]
+        for start in cut_points(tokenizer, messages, self.context // 4):
+            if len(tokens) <= room:
+                break
+            self._note(f"the oldest turns are left out, to fit the context of {self.context}.")
+            tokens = encode_chat(tokenizer, [*system, *messages[start:]])
+        return tokens
+
+    def _note(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            log.info("Note: %s", text)
+
+
+def _check_conversation(prompt: object, task_prompt: TaskPrompt | None) -> None:
+    if not (isinstance(prompt, Sequence) and all(isinstance(m, Mapping) for m in prompt)):
+        raise UserError(
+            "A prompt must be a string, or a list of messages. For several at once, give "
+            "Model.sample a list of them."
+        )
+    if task_prompt:
+        raise UserError("A task takes a text, and not a conversation.")
