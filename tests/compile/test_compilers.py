@@ -97,7 +97,7 @@ def test_answers_alone_compile_with_the_fused_kernel(hardware, how):
     shape = ModelConfig(layers=2, vocab_size=50_304)
     RunFolder(Path("base")).create(Config(model=shape), byte_tokenizer(), {})
     save_arrays(RunFolder(Path("base")), 1, {"parameters": {"only its shape is read": np.ones(1)}})
-    write_rows("a.jsonl", [{"prompt": "a", "completion": "b"}])
+    write_rows("a.jsonl", [{"prompt": prompt, "completion": "c"} for prompt in "ab"])
     settings = {"train.init": "base", "data.sources": "a.jsonl", "train.batch_size": 256} | how
     ratio, hlo = compile_plan(hardware, "instruct", settings)
     assert ("fmha" if hardware == "h100x8" else "splash_mha_fwd") in hlo and " conditional(" in hlo
