@@ -28,7 +28,7 @@ DESCRIBE = ("--prompt", r"{mr}\n", "--answer", "{references}")
 INSTRUCT = ("--prompt", r"{instruction}\n{context}\nAnswer:", "--answer", " {response}")
 SHORT_ROWS = ("train.sequence_length=128", "train.batch_size=4")  # No E2E example needs more.
 NO_PAUSES = ("train.patience=0", "train.eval_every=0", "train.final_eval_tokens=2048")
-TIMED_STEPS, WARM_UP, E2E_STEPS, DOLLY_STEPS, BEAMS = 23, 3, 300, 60, 4
+TIMED_STEPS, WARM_UP, E2E_STEPS, DOLLY_STEPS, BEAMS = 23, 3, 300, 40, 4
 
 
 def _train(bench: Workbench, model: str, data: str, *more: object) -> tuple[RunFolder, Finished]:
