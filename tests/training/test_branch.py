@@ -95,13 +95,13 @@ def test_a_cooldown_falls_from_the_parents_rate_and_the_report_draws_it_from_the
 
 
 def test_it_keeps_its_place_in_the_same_data_and_starts_other_data_from_the_first(monkeypatch):
-    read, drawn = Batches._read, []
+    read, drawn = Batches._batch, []
 
-    def noting(self, indices, draws, rows):
+    def noting(self, examples, draws, rows):
         drawn.extend(draws.tolist() if "validation" not in self.dataset.fingerprint else [])
-        return read(self, indices, draws, rows)
+        return read(self, examples, draws, rows)
 
-    monkeypatch.setattr(Batches, "_read", noting)
+    monkeypatch.setattr(Batches, "_batch", noting)
     branch(**{"train.batch_size": 2, "checkpoint.every": 1})
     assert drawn == list(range(12, 18))
     branch("twig", "branch/checkpoints/5", **{"train.batch_size": 4})

@@ -53,7 +53,9 @@ def _one_file(name: str) -> Path:
 
 
 def label(name: Name) -> str:
-    return name if isinstance(name, str) else " and ".join(name)
+    """As UTF-8 in any locale, since it names a curve."""
+    text = name if isinstance(name, str) else " and ".join(name)
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
 
 
 def _local(path: str, exclude: Sequence[str], listener: Listener) -> list[Found]:
