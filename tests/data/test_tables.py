@@ -128,6 +128,12 @@ def test_a_table_that_earlier_releases_passed_over_does_not_stop_a_folder(name):
         prepare(f"notes/{name}")
 
 
+@pytest.mark.parametrize("text", ["```csv\nid,text\n1,a\n2,b\n```\n", f"// saved\n{LINES}"])
+def test_a_doubtful_table_that_is_read_as_prose_is_named(text):
+    store = prepare(write("export", text))
+    assert texts_of(store) == [text] and "Files (1): export" in store.summary.notes()[0]
+
+
 def test_each_text_in_a_named_list_is_a_document():
     squad = {"data": [{"title": "A", "paragraphs": [{"context": text} for text in TEXTS]}]}
     assert (

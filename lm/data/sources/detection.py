@@ -35,8 +35,9 @@ def table_kind(
         kind = sniff_format(
             start, columns.named(config) or ["text"] * (suffix not in _USUALLY_PROSE)
         )
-        if kind == ".csv":
-            return kind if _is_csv(path, config) else None
+        if kind == ".csv" and not _is_csv(path, config):
+            tally.note("What may be a table was read as prose; if it is one, add --column", path)
+            return None
         if kind != ".json" or _is_json_table(path, config):
             return kind
         if not suffix and len(_first_objects(path, config)) > 1:
