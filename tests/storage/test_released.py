@@ -16,7 +16,8 @@ from tests.helpers import ROOT, column, prepare, read_rows, texts_of
 
 RELEASES = sorted(path.name for path in (ROOT / "tests/released").iterdir() if path.is_dir())
 runs = pytest.mark.parametrize("run", ["muon", "adamw"])
-only_the_latest = pytest.mark.parametrize("expected", ["6641f10"], indirect=True)
+with_two_sources = pytest.mark.parametrize("expected", ["6641f10"], indirect=True)
+with_examples = pytest.mark.parametrize("expected", ["02684ca"], indirect=True)
 
 
 @pytest.fixture(params=RELEASES, autouse=True)
@@ -29,10 +30,27 @@ def test_a_store_opens_and_is_what_the_same_text_gives_today():
     old, new = open_store(Path("store")), prepare("corpus.txt", tokenizer="bpe:280")
     assert texts_of(old) == [Path("corpus.txt").read_text("utf-8")]
     assert (new.fingerprint, new.tokenizer) == (old.fingerprint, old.tokenizer)
-    assert prepare("corpus.txt", tokenizer="bpe:280", recipe=1).key == old.key
+    assert old.key in (new.key, prepare("corpus.txt", tokenizer="bpe:280", recipe=1).key)
 
 
-@only_the_latest
+@with_examples
+def test_a_store_of_examples_opens_and_is_what_the_same_pairs_give_today():
+    old = open_store(Path("examples"))
+    new = prepare(pairs=("pairs.source", "pairs.target"), tokenizer="muon")
+    assert (new.key, new.fingerprint, new.template) == (old.key, old.fingerprint, old.template)
+
+
+@with_examples
+@pytest.mark.slow
+def test_a_lora_run_finds_its_base_and_resumes(expected):
+    test_a_run_and_its_tokenizer_open(expected, "lora")
+    then = expected["lora"]
+    done = lm.train("instruct", init="muon", out="lora", overrides=then["overrides"], devices=1)
+    np.testing.assert_allclose(column("lora", "loss"), then["losses"], atol=1e-4)
+    assert done.val_loss == pytest.approx(then["val_loss"], abs=1e-4)
+
+
+@with_two_sources
 def test_a_store_of_several_sources_keeps_its_split_when_its_command_is_repeated(capsys):
     old = open_store(Path("two-sources"))
     assert prepare("corpus.txt", "more", out="two-sources").fingerprint == old.fingerprint
@@ -42,7 +60,7 @@ def test_a_store_of_several_sources_keeps_its_split_when_its_command_is_repeated
     assert len(prepare("corpus.txt", "more", out="two-sources", tokenizer="char").by_source()) == 2
 
 
-@only_the_latest
+@with_two_sources
 @pytest.mark.slow
 def test_a_run_on_several_sources_keeps_its_split_and_batches(expected):
     test_a_run_resumes_to_the_losses_that_its_release_reached(expected, "joined")
@@ -80,7 +98,7 @@ def test_results_open_and_their_answers_are_reused(capsys):
     assert new == old and read_rows(predictions) == rows
 
 
-@only_the_latest
+@with_two_sources
 @pytest.mark.slow
 def test_a_branch_of_such_a_run_keeps_its_split_under_other_paths(expected):
     data = ["./corpus.txt", Path("more").absolute()]
