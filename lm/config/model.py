@@ -3,7 +3,7 @@
 from typing import Annotated, Literal, Self
 
 import pydantic
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from lm.config.base import MAX_LAYERS, MAX_SIZE, BelowOne, Section, Size
 
@@ -22,11 +22,15 @@ ROPE_SETTINGS: dict[str, tuple[str, ...]] = {
     ),
 }
 
+NOISE = ("dropout", "attention_dropout")  # These act in training alone, so a model may change them.
+
 
 class ModelConfig(Section):
-    """The decoder's shape. The defaults are GPT-2 124M."""
+    """The model's shape. The defaults are GPT-2 124M."""
 
     layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)] = 12
+    encoder_layers: Annotated[int, Field(ge=0, le=MAX_LAYERS)] = 0
+    start_id: NonNegativeInt | None = None
     width: Size = 768
     heads: Size = 12
     kv_heads: Size | None = None
@@ -50,16 +54,45 @@ class ModelConfig(Section):
     norm_position: Literal["pre", "post"] = "pre"
     norm_eps: PositiveFloat = 1e-5
     qk_norm: bool = False
-    activation: Literal["gelu", "swiglu", "relu"] = "gelu"
+    activation: Literal["gelu", "swiglu", "relu", "gelu_erf", "silu"] = "gelu"
     bias: bool = True
     qkv_bias: bool | None = None
     mlp_bias: bool | None = None
     tied_head: bool = True
+    head_bias: bool = False
     scale_embeddings: bool = False
     embedding_norm: bool = False
     zero_init: bool = False
     head_std: NonNegativeFloat | None = None
     dropout: BelowOne = 0.0
+    attention_dropout: BelowOne | None = None
+
+    def shallow(self) -> Self:
+        """With one block in each stack, which stands for all."""
+        return self.model_copy(update={"layers": 1, "encoder_layers": min(1, self.encoder_layers)})
+
+    def copies_of(self, parameter: str) -> int:
+        """How many parameters one of the shallow model's stands for."""
+        if parameter.startswith("encoder.blocks."):
+            return self.encoder_layers
+        return self.layers if parameter.startswith("blocks.") else 1
+
+    def first_input(self, end_id: int) -> int:
+        """The id that stands before each target of an encoder-decoder."""
+        return end_id if self.start_id is None else self.start_id
+
+    @property
+    def blocks(self) -> int:
+        return self.layers + self.encoder_layers
+
+    @property
+    def attention_layers(self) -> int:
+        """With an encoder, each of the decoder's blocks has two."""
+        return self.blocks + self.layers * (self.encoder_layers > 0)
+
+    @property
+    def attention_dropout_rate(self) -> float:
+        return self.dropout if self.attention_dropout is None else self.attention_dropout
 
     @property
     def key_heads(self) -> int:
@@ -101,6 +134,8 @@ class ModelConfig(Section):
             raise ValueError(
                 f"rotary positions need an even model.head_size, not {self.head_width}"
             )
+        if self.start_id is not None and self.start_id >= (self.vocab_size or MAX_SIZE):
+            raise ValueError(f"model.start_id ({self.start_id}) is beyond the vocabulary")
         if self.positions == "sinusoidal_concat" and self.width < 4:
             raise ValueError("concatenated positions need a model.width of at least 4")
         return self

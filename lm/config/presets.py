@@ -35,6 +35,19 @@ def own_settings(preset: str | Path) -> dict[str, Any]:
 
 def load_config(preset: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
     """Reads a preset by name or a TOML file by path, then applies `overrides`."""
+    config = _read(preset).changed(dotted(overrides or {}))
+    model, objective = config.model, config.train.objective
+    if objective == "seq2seq" and not model.encoder_layers:
+        return config.changed({"model.encoder_layers": model.layers})
+    if objective != "seq2seq" and model.encoder_layers and not config.train.init:
+        raise UserError(
+            f"train.objective={objective} trains no encoder. Set train.objective=seq2seq, or "
+            "model.encoder_layers=0."
+        )
+    return config
+
+
+def _read(preset: str | Path) -> Config:
     path = presets().get(str(preset), Path(preset).expanduser())
     if not path.is_file():
         raise UserError(
@@ -44,5 +57,4 @@ def load_config(preset: str | Path, overrides: Mapping[str, Any] | None = None) 
     base = table.pop("preset", None)
     if base is not None and str(base) not in presets():
         raise UserError(f"{path} names the unknown preset {base}. {suggest(str(base), presets())}")
-    start = load_config(base) if base else Config()
-    return start.changed(dotted(table), str(path)).changed(dotted(overrides or {}))
+    return (_read(base) if base else Config()).changed(dotted(table), str(path))

@@ -37,11 +37,18 @@ class DataConfig(Section):
     weights: Annotated[tuple[NonNegativeFloat, ...], pydantic.BeforeValidator(by_commas)] = ()
     # The rules by which files are read and split. A stored run that names none has the first.
     recipe: Annotated[int, Field(ge=1, le=2)] = 2
+    # No setting: `Config` derives it. A prompt and its answer are then two texts, and not one.
+    for_encoder: bool = Field(default=False, exclude=True)
 
     @property
     def has_examples(self) -> bool:
         """Whether the rows are prompts with answers, and not documents."""
-        return bool(self.answers_only or self.prompt or self.pairs or self.val_pairs)
+        return bool(self.answers_only or self.prompt or self.has_pairs)
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether the templates may be left out, for the columns `source` and `target`."""
+        return bool(self.pairs or self.val_pairs or self.for_encoder)
 
     @property
     def training(self) -> list[Name]:
@@ -57,7 +64,7 @@ class DataConfig(Section):
 
     @pydantic.model_validator(mode="after")
     def _check_examples(self) -> Self:
-        if (self.prompt is None) != (self.answer is None) and not (self.pairs or self.val_pairs):
+        if (self.prompt is None) != (self.answer is None) and not self.has_pairs:
             raise ValueError("--prompt and --answer go together")
         for key in ("template", "split_on", "extract", *["column"] * bool(self.prompt)):
             if getattr(self, key) and self.has_examples:
@@ -75,7 +82,7 @@ class DataConfig(Section):
 
 
 class TrainConfig(Section):
-    objective: Literal["causal"] = "causal"
+    objective: Literal["causal", "seq2seq"] = "causal"
     steps: Annotated[int, Field(gt=0, lt=2**63)] = 1000
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
     batch_size: Size = 16
@@ -92,6 +99,7 @@ class TrainConfig(Section):
     attention: Literal["auto", "plain", "cudnn", "splash"] = "auto"
     loss_chunks: PositiveInt | None = None
     z_loss: NonNegativeFloat = 0.0
+    label_smoothing: BelowOne = 0.0
     patience: NonNegativeInt = 0
     eval_every: NonNegativeInt = 250
     eval_tokens: PositiveInt = 32_768
@@ -113,7 +121,7 @@ class OptimizerConfig(Section):
     muon_steps: Annotated[int, Field(ge=1, le=5)] = 5
     weight_decay: NonNegativeFloat = 0.1
     clip_norm: NonNegativeFloat = 1.0
-    schedule: Literal["cosine", "wsd"] = "cosine"
+    schedule: Literal["cosine", "wsd", "inverse_sqrt"] = "cosine"
     warmup_steps: NonNegativeInt = 0
     decay_fraction: Fraction = 0.6
     decay_steps: PositiveInt | None = None
@@ -123,6 +131,8 @@ class OptimizerConfig(Section):
     def _check_decay(self) -> Self:
         if self.decay_steps and self.schedule != "wsd":
             raise ValueError("optimizer.decay_steps needs optimizer.schedule=wsd")
+        if self.schedule == "inverse_sqrt" and not self.warmup_steps:
+            raise ValueError("optimizer.schedule=inverse_sqrt needs optimizer.warmup_steps")
         return self
 
 
@@ -170,7 +180,7 @@ class LogConfig(Section):
 
 class Config(Section):
     model: ModelConfig = ModelConfig()
-    data: DataConfig = DataConfig()
+    data: DataConfig = Field(default=DataConfig(), validate_default=True)
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     lora: LoraConfig = LoraConfig()
@@ -190,6 +200,12 @@ class Config(Section):
     def has_segments(self) -> bool:
         """Whether what is packed into one sequence is kept apart."""
         return self.train.isolate_documents or self.data.has_examples
+
+    @pydantic.field_validator("data")
+    @classmethod
+    def _read_for_the_model(cls, data: DataConfig, known: pydantic.ValidationInfo) -> DataConfig:
+        for_encoder = "model" in known.data and known.data["model"].encoder_layers > 0
+        return DataConfig.model_validate(dict(data) | {"for_encoder": for_encoder})
 
     @pydantic.model_validator(mode="after")
     def _check_lora(self) -> Self:

@@ -43,8 +43,8 @@ def datasets_of(store: Store, config: Config) -> Datasets:
     check_weights(weights, [source.name for source in trained])
     everything = SourceTokens("all", store.train, store.validation, marks=store.marks)
     training, held_out = (
-        _training(everything, store, length),
-        _validation(everything, store, length),
+        _training(everything, store, config),
+        _validation(everything, store, config),
     )
     if isinstance(training, Packed) and isinstance(held_out.dataset, Packed):
         notes = _check_examples(training, held_out.dataset, store, config)
@@ -52,12 +52,12 @@ def datasets_of(store: Store, config: Config) -> Datasets:
         windows_of(store, length)  # which refuses too little text
         notes = []
 
-    apart = [_training(source, store, length) for source in trained] if trained[1:] else [training]
+    apart = [_training(source, store, config) for source in trained] if trained[1:] else [training]
     sizes = {
         source.name: len(rows) * length if source.marks else len(source.train)
         for source, rows in zip(trained, apart, strict=True)
     }
-    sets = _validation_sets(store, length, dict(zip(sizes, weights, strict=False))) or [held_out]
+    sets = _validation_sets(store, config, dict(zip(sizes, weights, strict=False))) or [held_out]
     if len(weights) < 2:
         return Datasets(training, sets, sizes, notes)
     for source, rows, weight in zip(trained, apart, weights, strict=True):
@@ -66,27 +66,30 @@ def datasets_of(store: Store, config: Config) -> Datasets:
     return Datasets(Mixture(apart, weights), sets, sizes, notes)
 
 
-def _training(source: SourceTokens, store: Store, length: int) -> Dataset:
-    identity = f"{store.fingerprint}/{len(source.train)}"
+def _training(source: SourceTokens, store: Store, config: Config) -> Dataset:
+    identity, length = f"{store.fingerprint}/{len(source.train)}", config.sequence_length
     if source.marks:
-        return Packed(source.train, source.marks.train, length, identity)
+        return Packed(source.train, source.marks.train, length, identity, config.data.for_encoder)
     return Windows(source.train, length, identity)
 
 
-def _validation(source: SourceTokens, store: Store, length: int) -> ValidationSet:
+def _validation(source: SourceTokens, store: Store, config: Config) -> ValidationSet:
     identity, tokens = f"{store.fingerprint}/validation", len(source.validation) - 1
+    length, two_sided = config.sequence_length, config.data.for_encoder
     if not source.marks:
         windows = Windows(source.validation, length, identity, keep_remainder=True)
         return ValidationSet(source.name, windows, tokens, length, tokens)
-    rows = Packed(source.validation, source.marks.validation, length, identity)
+    rows = Packed(source.validation, source.marks.validation, length, identity, two_sided)
     return ValidationSet(
         source.name, rows, rows.scored, rows.scored / max(1, len(rows)), rows.scored
     )
 
 
-def _validation_sets(store: Store, length: int, weights: dict[str, float]) -> list[ValidationSet]:
+def _validation_sets(
+    store: Store, config: Config, weights: dict[str, float]
+) -> list[ValidationSet]:
     """One for each source, or none if they are too many."""
-    sets = [_validation(source, store, length) for source in store.by_source()]
+    sets = [_validation(source, store, config) for source in store.by_source()]
     sets = [each for each in sets if each.tokens > 0]
     if all(each.name in weights for each in sets) and any(weights[each.name] for each in sets):
         return [each._replace(weight=weights[each.name]) for each in sets]
@@ -98,9 +101,9 @@ def _check_examples(training: Packed, held_out: Packed, store: Store, config: Co
     length, context, warnings = training.length, config.model.context, []
     if count := training.too_long + held_out.too_long:
         longest = [(size - 1, place) for size, place in store.summary.longest]
-        places = [f"{place}, with {size:,}" for size, place in longest if size > length]
-        if longest[0][0] <= context:
-            advice = f"train.sequence_length={longest[0][0]} would hold them all"
+        places = [f"{place}, with {size:,}" for size, place in longest if size > length][:count]
+        if (needed := max(training.longest, held_out.longest)) <= context:
+            advice = f"train.sequence_length={needed} would hold them all"
         elif length < context:
             advice = f"train.sequence_length={context}, the model's context, would hold more"
         else:
@@ -113,12 +116,15 @@ def _check_examples(training: Packed, held_out: Packed, store: Store, config: Co
         side = "validation" if len(training) else "training"
         why = warnings[0] if warnings else "Add one with another prompt, or name a set with --val."
         raise UserError(f"No example is left for {side}. {why}")
-    examples, rows = len(training.fitting), len(training)
+    examples, rows, filled = len(training.fitting), len(training), training.filled
+    scored = f"{training.scored / filled:.0%} of their tokens are scored"
+    full = f"{filled / rows / length:.0%} full, and {scored}"
+    if config.data.for_encoder:
+        sources, targets = (n / rows / length for n in (filled - training.scored, training.scored))
+        full = f"{sources:.0%} full of sources, and {targets:.0%} of targets"
     return [
         f"Examples: {examples:,} for training and {len(held_out.fitting):,} for validation; about "
-        f"{examples / rows * config.train.batch_size:,.1f} a step. Sequences are "
-        f"{training.filled / rows / length:.0%} full, and {training.scored / training.filled:.0%} "
-        "of their tokens are scored.",
+        f"{examples / rows * config.train.batch_size:,.1f} a step. Sequences are {full}.",
         *warnings,
     ]
 

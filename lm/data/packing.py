@@ -18,10 +18,15 @@ PACKED_AT_ONCE = 4096  # More would fill rows a little better.
 class Packed:
     """A record takes one place fewer than it has tokens, since its last is only a target.
 
+    With `two_sided`, for an encoder and a decoder, prompts and answers each have such a row, and
+    a record takes the places of its longer side, with the end token.
+
     Those that fit no row are left out. Only their places are in memory, and never their tokens.
     """
 
-    def __init__(self, tokens: Tokens, marks: Tokens, length: int, fingerprint: str):
+    def __init__(
+        self, tokens: Tokens, marks: Tokens, length: int, fingerprint: str, two_sided: bool = False
+    ):
         self._tokens, self._marks, self.length, self.fingerprint = (
             tokens,
             marks,
@@ -35,11 +40,13 @@ class Packed:
             answers.append(answered + so_far[here])
             offset, answered = offset + len(block), answered + int(so_far[-1])
         self._starts = np.concatenate([*starts, [offset]])
-        sizes = np.diff(self._starts) - 1
+        places, scored = np.diff(self._starts) - 1, np.diff(np.concatenate([*answers, [answered]]))
+        sizes = np.maximum(places + 2 - scored, scored) if two_sided else places
         self.fitting = np.flatnonzero(sizes <= length)
         self.too_long, self._sizes = len(sizes) - len(self.fitting), sizes
-        self.scored = int(np.diff(np.concatenate([*answers, [answered]]))[self.fitting].sum())
-        self.filled = int(sizes[self.fitting].sum())
+        self.longest = int(sizes.max(initial=0))
+        self.scored = int(scored[self.fitting].sum())
+        self.filled = int((places + 2 * two_sided)[self.fitting].sum())
 
     def record(self, number: int) -> TokenRecord:
         start, end = self._starts[number : number + 2].tolist()

@@ -101,6 +101,7 @@ class _Corpus:
         not_options = {"sources", "val", "pairs", "val_pairs", "tokenizer", "weights", "recipe"}
         not_options |= {"exclude"} if config.recipe == 1 else set()  # It reaches into archives.
         options = config.model_dump(exclude=not_options, exclude_defaults=True)
+        options |= {"for_encoder": True} if config.for_encoder else {}
         self.content = digest(
             [config.recipe, *(i.identity(config.recipe) for i in (training, held_out)), options]
         )
@@ -189,6 +190,8 @@ class _Corpus:
         if not (train or held):
             nothing = "There are no examples in" if template else "There is no text in"
             notes = self.listing.notes() + summary.notes()
+            if config.for_encoder and not config.pairs:
+                notes.append("For two text files, line by line, give --pairs SOURCES TARGETS.")
             raise UserError("\n".join([f"{nothing} {', '.join(config.names)}.", *notes]))
         if not train and config.held_out:
             raise UserError("Nothing is left for training: all the text is in the --val set too.")

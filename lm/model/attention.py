@@ -86,26 +86,35 @@ class Attention(nnx.Module):
         cache: KVCache | None = None,
         dropout: Dropout = NO_DROPOUT,
         attend: Attend = attend,
-        kv: tuple[Float[Array, "batch*slots width"], Positions] | None = None,
+        kv: tuple[Float[Array, "batch*slots width"], Positions] | KVCache | None = None,
     ) -> tuple[Float[Array, "batch*time width"], KVCache]:
-        """Self-attention, or with `kv`, cross-attention to those tokens at those positions."""
-        source, source_positions = kv or (x, positions)
-        batch = len(x) // positions.shape[1]
+        """Self-attention, or with `kv`, cross-attention: to those tokens, or to cached keys."""
+        if not isinstance(kv, KVCache):
+            kv = self.keys_and_values(*kv or (x, positions), cache)
+        q = self._split_heads(self.query(x), positions)
+        q = self._norm_and_rotate(self.query_norm, q, positions)
+        dropout = dropout.with_rate(self.config.attention_dropout)
+        heads = attend(q, kv.keys, kv.values, mask, dropout, self.similarity)
+        # Concatenate the heads, and project them back into the residual stream.
+        return self.output(heads.swapaxes(1, 2).reshape(len(x), -1)), kv
 
-        def split_heads(y: Float[Array, "batch*time _"]) -> Heads:
-            return y.reshape(batch, len(y) // batch, -1, self.head_size).swapaxes(1, 2)
+    def keys_and_values(
+        self, x: Float[Array, "batch*slots width"], positions: Positions, cache: KVCache | None
+    ) -> KVCache:
+        # K = x Wk and V = x Wv. Under one jit, their gradients are summed inside the matmul.
+        k, v = jax.jit(lambda key, value: (key(x), value(x)))(self.key, self.value)
+        k, v = self._split_heads(k, positions), self._split_heads(v, positions)
+        k = self._norm_and_rotate(self.key_norm, k, positions)
+        return KVCache(k, v) if cache is None else cache.append(k, v)
 
+    def _split_heads(self, y: Float[Array, "batch*time _"], positions: Positions) -> Heads:
+        time = positions.shape[1]
+        return y.reshape(len(y) // time, time, -1, self.head_size).swapaxes(1, 2)
+
+    def _norm_and_rotate(self, norm: Norm | None, y: Heads, positions: Positions) -> Heads:
         @jax.checkpoint  # The backward pass does this again, which is quicker than storing it.
-        def norm_and_rotate(norm: Norm | None, y: Heads, at: Positions) -> Heads:
+        def both(norm: Norm | None, y: Heads, at: Positions) -> Heads:
             y = y if norm is None else norm(y)
             return rotate(y, at, self.config) if self.config.positions == "rotary" else y
 
-        # K = x Wk and V = x Wv. Under one jit, their gradients are summed inside the matmul.
-        k, v = jax.jit(lambda key, value: (key(source), value(source)))(self.key, self.value)
-        q = norm_and_rotate(self.query_norm, split_heads(self.query(x)), positions)
-        k, v = norm_and_rotate(self.key_norm, split_heads(k), source_positions), split_heads(v)
-
-        cache = KVCache(k, v) if cache is None else cache.append(k, v)
-        heads = attend(q, cache.keys, cache.values, mask, dropout, self.similarity)
-        # Concatenate the heads, and project them back into the residual stream.
-        return self.output(heads.swapaxes(1, 2).reshape(len(x), -1)), cache
+        return both(norm, y, positions)  # type: ignore[no-any-return]

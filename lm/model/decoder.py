@@ -5,7 +5,9 @@ residual stream is a matrix with a row for each token of the batch: XLA multipli
 than stacks of them, and only attention cares which sequence a token is in.
 """
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from jaxtyping import Array, Float, Int
 from lm.config.model import ModelConfig
 from lm.model.attention import Attend, Attention, Positions, attend
 from lm.model.cache import KVCache
+from lm.model.cross_attention import CrossAttention, Source
 from lm.model.layers import NO_DROPOUT, Dropout, FeedForward, Norm, embedding, norm, normalise
 from lm.model.masks import CAUSAL, Mask
 from lm.model.positions import sinusoids
@@ -27,10 +30,11 @@ class Block(nnx.Module):
     learn, and gradients have a straight path down through any depth (He et al. 2015).
     """
 
-    def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
+    def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs, cross: bool = False):
         self.norm_first = config.norm_position == "pre"
         self.attention_norm = norm(config)
         self.attention = Attention(config, dtype, rngs)
+        self.cross = CrossAttention(config, dtype, rngs) if cross else None  # to an encoder
         self.feed_forward_norm = norm(config)
         self.feed_forward = FeedForward(config, dtype, rngs)
 
@@ -42,17 +46,47 @@ class Block(nnx.Module):
         cache: KVCache | None = None,
         dropout: Dropout = NO_DROPOUT,
         attend: Attend = attend,
+        source: Source | None = None,
     ) -> tuple[Float[Array, "batch*time width"], KVCache]:
         if self.norm_first:  # Pre-norm, from GPT-2 on: the stream itself is never normalised.
             normed = normalise(self.attention_norm, x)
             mixed, cache = self.attention(normed, positions, mask, cache, dropout.at(0), attend)
             x = x + dropout.at(1)(mixed)
+            x = self.cross(x, positions, mask, cache, dropout, attend, source) if self.cross else x
             x = x + dropout.at(2)(self.feed_forward(normalise(self.feed_forward_norm, x)))
         else:  # Post-norm, the 2017 paper's "Add & Norm", which needs a warm-up to train.
             mixed, cache = self.attention(x, positions, mask, cache, dropout.at(0), attend)
             x = normalise(self.attention_norm, x + dropout.at(1)(mixed))
+            x = self.cross(x, positions, mask, cache, dropout, attend, source) if self.cross else x
             x = normalise(self.feed_forward_norm, x + dropout.at(2)(self.feed_forward(x)))
         return x, cache
+
+
+RunBlock = Callable[..., tuple[Array, KVCache]]  # Training wraps a block, to save time and memory.
+
+
+def run_blocks(
+    blocks: Sequence[Block],
+    x: Float[Array, "batch*time width"],
+    positions: Positions,
+    mask: Mask,
+    dropout: Dropout,
+    run_block: RunBlock,
+    scan: bool,
+) -> Float[Array, "batch*time width"]:
+    """With `scan`, one block holds all layers' weights (`stacking.py`), and runs in a loop."""
+
+    def layer(x: Array, numbered: tuple[int | Array, Block]) -> tuple[Array, None]:
+        depth, block = numbered
+        return run_block(block, x, positions, mask, dropout=dropout.at(depth))[0], None
+
+    if scan:
+        (stacked,) = blocks
+        depths = 1 + jnp.arange(len(stacked.attention_norm.scale))
+        return jax.lax.scan(layer, x, (depths, stacked))[0]
+    for numbered in enumerate(blocks, start=1):
+        x, _ = layer(x, numbered)
+    return x
 
 
 class Decoder(nnx.Module):
@@ -63,16 +97,17 @@ class Decoder(nnx.Module):
             raise ValueError("A decoder needs model.vocab_size.")
         self.config, self.dtype = config, dtype
 
-        learned = config.positions == "learned"
+        learned, cross = config.positions == "learned", config.encoder_layers > 0
         self.tokens = embedding(config.vocab_size, config.token_width, rngs)
         self.embedding_norm = (
             Norm(config.token_width, config.norm_eps) if config.embedding_norm else None
         )
         self.positions = embedding(config.context, config.width, rngs) if learned else None
-        self.blocks = nnx.List([Block(config, dtype, rngs) for _ in range(config.layers)])
+        self.blocks = nnx.List([Block(config, dtype, rngs, cross) for _ in range(config.layers)])
         self.final_norm = norm(config) if config.norm_position == "pre" else None
         # Weight tying: the matrix that turns ids into vectors can also turn vectors into logits.
         self.head = None if config.tied_head else embedding(config.vocab_size, config.width, rngs)
+        self.head_bias = nnx.Param(jnp.zeros(config.vocab_size)) if config.head_bias else None
 
     def embed(
         self, ids: Int[Array, "batch time"], positions: Positions
@@ -97,28 +132,16 @@ class Decoder(nnx.Module):
         ids: Int[Array, "batch time"],
         mask: Mask = CAUSAL,
         dropout: Dropout = NO_DROPOUT,
-        run_block: Callable[..., tuple[Array, KVCache]] = Block.__call__,
+        run_block: RunBlock = operator.call,
         scan: bool = False,
         positions: Positions | None = None,
+        source: Source | None = None,
     ) -> Float[Array, "batch*time width"]:
-        """Embeds, then runs every block. Training wraps `run_block` to save time and memory.
-
-        With `scan`, one block holds all layers' weights (`stacking.py`), and runs in a loop.
-        """
+        """Embeds, then runs every block."""
         positions = jnp.arange(ids.shape[1])[None] if positions is None else positions
         x = dropout.at(0)(self.embed(ids, positions)).astype(self.dtype)
-
-        def layer(x: Array, numbered: tuple[int | Array, Block]) -> tuple[Array, None]:
-            depth, block = numbered
-            return run_block(block, x, positions, mask, dropout=dropout.at(depth))[0], None
-
-        if scan:
-            (stacked,) = self.blocks
-            depths = 1 + jnp.arange(len(stacked.attention_norm.scale))
-            return jax.lax.scan(layer, x, (depths, stacked))[0]
-        for numbered in enumerate(self.blocks, start=1):
-            x, _ = layer(x, numbered)
-        return x
+        run_block = partial(run_block, source=source)
+        return run_blocks(self.blocks, x, positions, mask, dropout, run_block, scan)
 
     @property
     def output_embedding(self) -> Float[Array, "vocab embedding_width"]:
@@ -134,9 +157,18 @@ class Decoder(nnx.Module):
     def unembed(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens vocab"]:
         """A token's logit is its embedding's dot product with x; a softmax gives probabilities."""
         x, table = self.final_hidden(x), self.output_embedding.astype(self.dtype)
-        return jnp.einsum("tw,vw->tv", x, table, preferred_element_type=jnp.float32)
+        return self.biased(jnp.einsum("tw,vw->tv", x, table, preferred_element_type=jnp.float32))
+
+    def biased(self, logits: Float[Array, "tokens vocab"]) -> Float[Array, "tokens vocab"]:
+        return logits if self.head_bias is None else logits + self.head_bias[...]
 
     def __call__(
-        self, ids: Int[Array, "batch time"], mask: Mask = CAUSAL, dropout: Dropout = NO_DROPOUT
+        self,
+        ids: Int[Array, "batch time"],
+        mask: Mask = CAUSAL,
+        dropout: Dropout = NO_DROPOUT,
+        source: Source | None = None,
     ) -> Float[Array, "batch time vocab"]:
-        return self.unembed(self.transform(ids, mask, dropout)).reshape(*ids.shape, -1)
+        return self.unembed(self.transform(ids, mask, dropout, source=source)).reshape(
+            *ids.shape, -1
+        )

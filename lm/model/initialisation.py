@@ -37,9 +37,9 @@ def draw_parameters(
 
 
 def _deviation(config: ModelConfig, name: str, shape: tuple[int, ...]) -> float:
-    *_, layer, kind = name.split(".")
-    if kind == "bias":
+    if name.endswith("bias"):
         return 0
+    layer = name.split(".")[-2]
     if layer == "head" and config.head_std is not None:
         return config.head_std
     if layer == "similarity":

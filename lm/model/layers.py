@@ -15,7 +15,9 @@ from lm.config.model import ModelConfig
 EMPTY = nnx.initializers.zeros
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": partial(jax.nn.gelu, approximate=True),
+    "gelu_erf": partial(jax.nn.gelu, approximate=False),
     "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
     "swiglu": jax.nn.silu,
 }
 
@@ -96,9 +98,12 @@ class Dropout:
 
     def at(self, place: int | Int[Array, ""]) -> "Dropout":
         """Independent noise for another place in the model."""
-        if self.keys is None or self.rate == 0:
+        if self.keys is None:
             return self
         return Dropout(self.rate, jax.vmap(jax.random.fold_in, (0, None))(self.keys, place))
+
+    def with_rate(self, rate: float | None) -> "Dropout":
+        return self if self.keys is None or rate is None else Dropout(rate, self.keys)
 
     def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         if self.keys is None or self.rate == 0:

@@ -4,7 +4,6 @@ B starts at zero, so training starts from the very model that it was given.
 """
 
 from collections.abc import Iterator, Mapping
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -54,8 +53,10 @@ def draw_adapters(
 def attach(decoder: Decoder, parameters: Parameters, lora: LoraConfig) -> None:
     """For training. In a scan, one block stands for all."""
     for layer in (name.removesuffix(A) for name in parameters if name.endswith(A)):
-        _, depth, *path, name = layer.replace("*", "0").split(".")
-        owner = reduce(getattr, path, decoder.blocks[int(depth)])
+        *path, name = layer.replace("*", "0").split(".")
+        owner: Any = decoder
+        for part in path:
+            owner = owner[int(part)] if part.isdecimal() else getattr(owner, part)
         a, b = parameters[layer + A], lora.scale * parameters[layer + B]
         setattr(
             owner, name, Adapted(getattr(owner, name), *(x.astype(decoder.dtype) for x in (a, b)))

@@ -21,16 +21,28 @@ class Mask:
     causal: bool = field(default=False, metadata={"static": True})
     # Documents that are packed into one row see only themselves.
     segment_ids: Int[Array, "batch time"] | None = None
-    # Any other pattern. Only this can tell of keys that are not the queries' own tokens.
+    # Any other pattern.
     dense: Bool[Array | np.ndarray, "#batch queries keys"] | None = None
+    # In cross-attention, the keys are other tokens than the queries, with ids of their own.
+    key_segment_ids: Int[Array, "batch keys"] | None = None
+
+    @property
+    def segments(self) -> tuple[Int[Array, "batch time"], Int[Array, "batch keys"]] | None:
+        """The ids of the queries, and of the keys."""
+        if (ids := self.segment_ids) is None:
+            if self.key_segment_ids is not None:
+                raise ValueError("Keys that have segment ids need queries that have them too.")
+            return None
+        return ids, ids if self.key_segment_ids is None else self.key_segment_ids
 
     def matrix(self, queries: int, keys: int) -> Bool[Array, "#batch queries keys"]:
-        if queries != keys and (self.causal or self.segment_ids is not None):
+        segments = self.segments
+        if (self.causal and queries != keys) or (segments and segments[1].shape[1] != keys):
             raise ValueError(f"{queries} queries on {keys} keys need a dense mask.")
         visible = jnp.tri(keys, dtype=bool) if self.causal else jnp.ones((queries, keys), bool)
         visible = visible[None]
-        if self.segment_ids is not None:
-            visible &= self.segment_ids[:, :, None] == self.segment_ids[:, None, :]
+        if segments:
+            visible &= segments[0][:, :, None] == segments[1][:, None, :]
         return visible if self.dense is None else visible & self.dense
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike
 
 from lm.config.model import ModelConfig
 from lm.model.decoder import Decoder
+from lm.model.encoder import EncoderDecoder
 from lm.model.stacking import is_stacked, stacked_name
 
 Parameters = dict[str, Array]  # by dotted name, such as "blocks.0.attention.query.kernel"
@@ -27,10 +28,12 @@ def parameters_of(decoder: Decoder) -> Parameters:
 @cache
 def _abstract_decoder(config: ModelConfig, dtype: jnp.dtype) -> Decoder:
     """A decoder with shapes in place of arrays. Tracing is slow, so one block stands for all."""
-    shallow = config.model_copy(update={"layers": 1})
-    abstract: Decoder = jax.eval_shape(lambda: Decoder(shallow, dtype, nnx.Rngs(0)))
+    kind = EncoderDecoder if config.encoder_layers else Decoder
+    abstract: Decoder = jax.eval_shape(lambda: kind(config.shallow(), dtype, nnx.Rngs(0)))
     abstract.config = config
     abstract.blocks = nnx.List([abstract.blocks[0]] * config.layers)
+    if isinstance(abstract, EncoderDecoder):
+        abstract.encoder.blocks = nnx.List([abstract.encoder.blocks[0]] * config.encoder_layers)
     return abstract
 
 
@@ -43,10 +46,9 @@ def parameter_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 @cache
 def count_parameters(config: ModelConfig, suffix: str = "") -> int:
     """With the suffix ".kernel", only those in the blocks' matrices."""
-    shapes = parameter_shapes(config.model_copy(update={"layers": 1}))
     return sum(
-        math.prod(shape) * (config.layers if name.startswith("blocks.") else 1)
-        for name, shape in shapes.items()
+        math.prod(shape) * config.copies_of(name)
+        for name, shape in parameter_shapes(config.shallow()).items()
         if name.endswith(suffix)
     )
 
@@ -56,9 +58,7 @@ def assemble(
 ) -> Decoder:
     """The decoder that has these parameters. Nothing is copied, so it is free under `jit`."""
     stacked = any(map(is_stacked, parameters))  # One block then holds all layers' weights.
-    abstract = _abstract_decoder(
-        config.model_copy(update={"layers": 1}) if stacked else config, dtype
-    )
+    abstract = _abstract_decoder(config.shallow() if stacked else config, dtype)
     leaves = [parameters[stacked_name(n) if stacked else n] for n in parameters_of(abstract)]
     decoder: Decoder = jax.tree.unflatten(jax.tree.structure(abstract), leaves)
     return decoder

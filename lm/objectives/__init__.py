@@ -2,5 +2,9 @@
 
 from lm.objectives.base import Objective
 from lm.objectives.causal import Causal
+from lm.objectives.seq2seq import Seq2Seq
 
-OBJECTIVES: dict[str, type[Objective]] = {"causal": Causal}  # by `train.objective`
+OBJECTIVES: dict[str, type[Objective]] = {  # by `train.objective`
+    "causal": Causal,
+    "seq2seq": Seq2Seq,
+}

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from lm.config.schema import Config
 from lm.data.batches import Batch, Seeds
 from lm.data.datasets import Example
+from lm.model.cross_attention import Source
 from lm.model.layers import Dropout
 from lm.model.lora import is_adapter
 from lm.model.masks import Mask
@@ -25,8 +26,15 @@ class Forward(Protocol):
     """The model as the step runs it: in its precision, with its kernels and its sharding."""
 
     def hidden_states(
-        self, ids: Ids, mask: Mask, dropout: Dropout, positions: Ids | None = None
+        self,
+        ids: Ids,
+        mask: Mask,
+        dropout: Dropout,
+        positions: Ids | None = None,
+        source: Source | None = None,
     ) -> Float[Array, "rows time width"]: ...
+
+    def encode(self, ids: Ids, segment_ids: Ids, dropout: Dropout, positions: Ids) -> Source: ...
 
     def logits(self, hidden: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]: ...
 

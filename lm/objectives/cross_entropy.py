@@ -34,6 +34,7 @@ class LossSettings:
     # Where many tokens are not scored, a chunk is compiled at this many sizes, to leave those out.
     sizes: int = 0
     trains_embedding: bool = True
+    smoothing: float = 0.0  # the share of a target's probability that is spread over all ids
 
 
 def cross_entropy(
@@ -80,7 +81,8 @@ def _forward(
     mean = embedding.mean(axis=0) if dtype != exact else jnp.zeros(embedding.shape[1], exact)
     padding = ((0, settings.padded_ids - len(embedding)), (0, 0))
     centred = jnp.pad((embedding - mean).astype(dtype), padding)
-    ids = jnp.arange(settings.padded_ids)
+    ids, smoothing = jnp.arange(settings.padded_ids), settings.smoothing
+    mean_row = centred.sum(axis=0, dtype=exact) / len(embedding)
 
     def chunk(x: Array, target: Array, weights: Array) -> Chunk:
         rounded = jnp.einsum("tw,vw->tv", x, centred)
@@ -90,13 +92,16 @@ def _forward(
         )
         losses = log_sum - jnp.take_along_axis(rounded, target[:, None], axis=1)[:, 0]
         log_z = log_sum + (x * mean).sum(axis=1)
-        both = losses + settings.z_loss * log_z**2, losses
-        loss = Loss(*(_weighted(each, weights).sum() for each in both))
+        total, wanted = losses + settings.z_loss * log_z**2, ids == target[:, None]
+        if smoothing:  # Label smoothing (Szegedy et al. 2016): no token is worth being sure of.
+            total += smoothing * (log_sum - (x * mean_row).sum(axis=1) - losses)
+            wanted = (1 - smoothing) * wanted.astype(exact) + smoothing / len(embedding)
+        loss = Loss(*(_weighted(each, weights).sum() for each in (total, losses)))
 
-        # log(Z)'s gradient is the softmax. The cross-entropy's is that, minus 1 at the target.
+        # log(Z)'s gradient is the softmax. The cross-entropy's is that, minus what was wanted.
         d_log_z = (2 * settings.z_loss * log_z)[:, None]
         softmax = jnp.exp(logits - log_sum[:, None])
-        d_logits = softmax * (1 + d_log_z) - (ids == target[:, None])
+        d_logits = softmax * (1 + d_log_z) - wanted
         d_logits = _weighted(d_logits, weights[:, None]).astype(dtype)
         d_x = d_logits @ centred
         if settings.z_loss:

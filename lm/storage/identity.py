@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lm.config.model import ModelConfig
+from lm.config.model import NOISE, ModelConfig
 from lm.config.schema import Config
 from lm.model.parameters import parameter_shapes
 from lm.storage.checkpoints.folder import AnotherModel, ForeignCheckpoint
@@ -19,7 +19,7 @@ def check_identity(folder: Path, manifest: Manifest, run: RunRecord, config: Con
             raise ForeignCheckpoint(f"{foreign} it names no run, and this one did not write it.")
         return
     for key, value in config.model:
-        if key != "dropout" and (found := getattr(theirs.model, key)) != value:
+        if key not in NOISE and (found := getattr(theirs.model, key)) != value:
             raise AnotherModel(f"{foreign} its model.{key} is {found}, and {settings} has {value}.")
     if run.tokenizer and theirs.tokenizer != run.tokenizer:
         raise AnotherModel(f"{foreign} it was trained with another tokenizer.")

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -113,10 +113,11 @@ class RunFolder:
     def record(self) -> RunRecord:
         return read_record(self.settings, RunRecord, FORMAT_VERSION)
 
-    def config(self, sections: Iterable[str] = Config.model_fields) -> Config:
+    def config(self, sections: Collection[str] = Config.model_fields) -> Config:
         self.record()  # which refuses a later format
         stored = read_json(self.settings)
-        settings = {"data.recipe": 1} | dotted({n: stored.get(n, {}) for n in sections})
+        unnamed = {"data.recipe": 1} if "data" in sections else {}
+        settings = unnamed | dotted({n: stored.get(n, {}) for n in sections})
         return Config().changed(settings, str(self.settings))
 
     def tokenizer(self) -> Tokenizer:

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from lm.model import lora
-from lm.model.decoder import Block
+from lm.model.cross_attention import Source
+from lm.model.decoder import Block, RunBlock
+from lm.model.encoder import EncoderDecoder
 from lm.model.kernels import find_kernel
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
@@ -36,6 +38,7 @@ class TrainingForward:
             config.train.z_loss,
             sizes=chunk_sizes(config, layout),
             trains_embedding=not config.lora.rank,
+            smoothing=config.train.label_smoothing,
         )
         # Mixed precision: matmuls take a bfloat16 copy, and gradients flow back through the cast
         # to the float32 weights, in which a small update is not rounded away.
@@ -51,15 +54,48 @@ class TrainingForward:
         lora.attach(self._decoder, parameters, config.lora)
 
     def hidden_states(
-        self, ids: Ids, mask: Mask, dropout: Dropout, positions: Ids | None = None
+        self,
+        ids: Ids,
+        mask: Mask,
+        dropout: Dropout,
+        positions: Ids | None = None,
+        source: Source | None = None,
     ) -> Float[Array, "rows time width"]:
+        decoder, scan = self._decoder, self._layout.scan
+        x = decoder.transform(ids, mask, dropout, self._run_block(), scan, positions, source)
+        return decoder.final_hidden(self._collectives.shard_rows(x)).reshape(*ids.shape, -1)
+
+    def encode(self, ids: Ids, segment_ids: Ids, dropout: Dropout, positions: Ids) -> Source:
+        model, scan = self._decoder, self._layout.scan
+        assert isinstance(model, EncoderDecoder)
+        source = model.encode(ids, segment_ids, dropout, self._run_block(), scan, positions)
+        assert source.states is not None
+        return source._replace(states=self._collectives.shard_rows(source.states))
+
+    def logits(self, hidden: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]:
+        hidden, table = self._with_bias(hidden)
+        table = table[: self._layout.real_ids].astype(hidden.dtype)
+        return jnp.matmul(hidden, table.T, preferred_element_type=FLOAT32)
+
+    def cross_entropy(self, hidden: Array, targets: Array, loss_mask: Array) -> Loss:
+        loss = self._collectives.shard_loss(partial(cross_entropy, self._loss_settings))
+        return loss(*self._with_bias(hidden), targets, loss_mask)
+
+    def _with_bias(self, hidden: Array) -> tuple[Array, Float[Array, "vocab width"]]:
+        """The logits' bias is one more column of the output embedding, which meets a 1."""
+        table, bias = self._decoder.output_embedding, self._decoder.head_bias
+        if bias is None:
+            return hidden, table
+        return jnp.append(hidden, jnp.ones_like(hidden[..., :1]), -1), jnp.c_[table, bias[...]]
+
+    def _run_block(self) -> RunBlock:
         layout, collectives = self._layout, self._collectives
         attend = find_kernel(layout.attention)
         if layout.attention != "plain":
             attend = collectives.shard_attention(attend)
 
-        def run(block: Block, x: Array, positions: Array, mask: Mask, dropout: Dropout) -> Any:
-            return block(collectives.shard_rows(x), positions, mask, None, dropout, attend)
+        def run(block: Block, x: Array, positions: Array, mask: Mask, **named: Any) -> Any:
+            return block(collectives.shard_rows(x), positions, mask, attend=attend, **named)
 
         def rematerialised(block: Block, x: Array, *others: Any, **named: Any) -> Any:
             """Keeps only the block's input, and runs it again for its gradients."""
@@ -68,17 +104,7 @@ class TrainingForward:
             return jax.checkpoint(run)(*jax.lax.optimization_barrier((block, x)), *others, **named)
 
         # Under its own `jit`, a block is traced and differentiated once, not once for each layer.
-        run_block = jax.jit(rematerialised if layout.remat else run)
-        x = self._decoder.transform(ids, mask, dropout, run_block, layout.scan, positions)
-        return self._decoder.final_hidden(collectives.shard_rows(x)).reshape(*ids.shape, -1)
-
-    def logits(self, hidden: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]:
-        table = self._decoder.output_embedding[: self._layout.real_ids].astype(hidden.dtype)
-        return jnp.matmul(hidden, table.T, preferred_element_type=FLOAT32)
-
-    def cross_entropy(self, hidden: Array, targets: Array, loss_mask: Array) -> Loss:
-        loss = self._collectives.shard_loss(partial(cross_entropy, self._loss_settings))
-        return loss(hidden, self._decoder.output_embedding, targets, loss_mask)
+        return jax.jit(rematerialised if layout.remat else run)
 
 
 def fold_norms(parameters: Parameters) -> Parameters:

@@ -20,6 +20,9 @@ def build_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     It rises while the optimizer's averages are young. At the end it falls, by a cosine or after a
     plateau (warmup-stable-decay), so that the weights settle into the minimum that they circled.
     """
+    if config.schedule == "inverse_sqrt":  # The 2017 paper's, which needs to know of no end.
+        peak = config.warmup_steps
+        return lambda done: jnp.minimum((done + 1) / peak, jnp.sqrt(peak / (done + 1)))
     warmup = min(config.warmup_steps, steps - 1)
     rest = steps - warmup
     if config.schedule == "cosine":
@@ -101,6 +104,6 @@ def _groups(parameters: Parameters) -> dict[str, str]:
             return "adapters"
         if name.startswith(("tokens.", "positions.")):
             return "embeddings"
-        return "vectors" if name.endswith((".scale", ".bias")) else "others"
+        return "vectors" if name.endswith((".scale", "bias")) else "others"
 
     return {name: group(name) for name in parameters}

@@ -35,7 +35,7 @@ class StepMetrics(NamedTuple):
 
 def initial_state(objective: Objective, parameters: Parameters) -> TrainState:
     def trains(name: str) -> bool:  # In a scan, one array holds all layers, named by a *.
-        layers = range(objective.config.model.layers)
+        layers = range(objective.config.model.copies_of(name))
         answer, *others = {objective.trains(name.replace("*", str(n))) for n in layers}
         if others:
             raise UserError(f"A scan cannot freeze only some of {name}. Set train.scan=false.")
@@ -85,7 +85,9 @@ def _loss_and_gradients(
         # A row's dropout depends on its place in the batch, not on the device that it landed on.
         keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, microbatch["example_index"])
         model = TrainingForward(context, parameters | state.frozen)
-        loss = objective.summed_loss(model, microbatch, Dropout(config.model.dropout, keys))
+        drops = config.model.dropout or config.model.attention_dropout
+        dropout = Dropout(config.model.dropout, keys) if drops else NO_DROPOUT
+        loss = objective.summed_loss(model, microbatch, dropout)
         # Dividing by the whole batch's count makes the micro-batches' shares add up to its mean.
         return loss.total / tokens, loss.logged / tokens
 

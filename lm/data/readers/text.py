@@ -44,11 +44,11 @@ def short_text(data: bytes) -> str | None:
 
 
 @contextmanager
-def open_text(path: File, encoding: str) -> Iterator[TextIO]:
-    """The file's text, with LF line endings and no byte-order mark."""
+def open_text(path: File, encoding: str, newline: str | None = None) -> Iterator[TextIO]:
+    """The file's text, with no byte-order mark, and by default with LF line endings."""
     with open_bytes(path) as file:
         try:
-            yield io.TextIOWrapper(file, encoding=encoding, newline=None)
+            yield io.TextIOWrapper(file, encoding=encoding, newline=newline)
         except UnicodeError as error:
             raise UserError(
                 f"{path} is not valid {encoding} ({getattr(error, 'reason', error)}). Repair it, "

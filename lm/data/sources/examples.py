@@ -1,22 +1,16 @@
-"""Prompts with their answers: from a table's rows, a conversation, or two aligned files."""
+"""Prompts with their answers: from a table's rows, or from a conversation."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
-from pathlib import Path
 
 from lm.config.schema import DataConfig
 from lm.data.readers import chats
-from lm.data.readers.rows import BrokenRow, Row
+from lm.data.readers.rows import Row
 from lm.data.readers.templates import as_input, columns_of, fill
-from lm.data.readers.text import bounded_lines, find_encoding, open_text
-from lm.data.sources.base import Document, Part, TextSource
-from lm.data.store.checksums import sha256
-from lm.data.store.tally import Tally
-from lm.errors import UserError, some
-
-PAIR_COLUMNS = ("source", "target")
+from lm.data.sources.base import Document
+from lm.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -31,8 +25,10 @@ class Example(Document):
 
 def templates_of(config: DataConfig) -> tuple[str, str] | None:
     """The prompt's and the answer's. With none, rows are conversations."""
-    if config.pairs or config.val_pairs:
-        return config.prompt or "{source}\n", config.answer or "{target}"
+    if config.has_pairs:
+        return config.prompt or "{source}" + "\n" * (
+            not config.for_encoder
+        ), config.answer or "{target}"
     return (config.prompt, config.answer) if config.prompt and config.answer else None
 
 
@@ -53,7 +49,7 @@ def example_maker(
                     f"{rows[0].place}: there is no column {column} {has}. {nearest}Correct "
                     "--prompt or --answer."
                 )
-        return used, partial(_from_templates, *templates)
+        return used, partial(_from_templates, *templates, config.for_encoder)
     named = (config.column,) if config.column else ()
     if used_by_chat := named or next(filter(None, map(chats.chat_columns, rows)), None):
         return used_by_chat, partial(_from_conversation, used_by_chat)
@@ -66,14 +62,14 @@ def example_maker(
 def template_warnings(config: DataConfig) -> list[str]:
     prompt, answer = templates_of(config) or ("", "")
     warnings = []
-    if prompt.endswith("}") and answer.startswith("{"):
+    if prompt.endswith("}") and answer.startswith("{") and not config.for_encoder:
         warnings.append("nothing stands between the prompt and the answer. End --prompt with \\n.")
     if answer and set(columns_of(answer)) <= set(columns_of(prompt)):
         warnings.append("the prompt gives away the answer, since it has the same columns.")
     return warnings
 
 
-def _from_templates(prompt_template: str, answer_template: str, row: Row) -> Example:
+def _from_templates(prompt_template: str, answer_template: str, apart: bool, row: Row) -> Example:
     prompt, columns = fill(prompt_template, row), columns_of(answer_template)
     lists = {column: texts for column in columns if (texts := _listed(row, column)) is not None}
     if len(lists) > 1:
@@ -90,7 +86,9 @@ def _from_templates(prompt_template: str, answer_template: str, row: Row) -> Exa
     inputs = {name: row.text(name, may_be_empty=True) for name in columns_of(prompt_template)}
     if not "".join(inputs.values()).strip():
         raise row.error(f"the prompt is empty, since {' and '.join(inputs)} has no text")
-    texts = [prompt + answer for answer in answers]
+    if apart:
+        prompt, answers = prompt.strip(), [answer.strip() for answer in answers]
+    texts = [prompt + "\n" * apart + answer for answer in answers]
     return Example(row.place, lambda: texts, prompt, answers, input=as_input(inputs))
 
 
@@ -123,47 +121,3 @@ def _from_conversation(columns: tuple[str, ...], row: Row) -> Example:
         raise row.error("the prompt is empty")
     prompt, text = chats.transcript(messages[:first]), chats.transcript(messages) + "\n\n"
     return Example(row.place, lambda: [text], prompt, (), messages, messages[first - 1]["content"])
-
-
-@dataclass(frozen=True)
-class Pairs(TextSource):
-    """Line n of one file is the prompt for line n of the other."""
-
-    paths: tuple[Path, Path]
-
-    def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
-        yield partial(self._examples, config, tally)
-
-    def identity(self) -> object:
-        return ["pairs", *map(sha256, self.paths)]
-
-    def walk(self, listener: object) -> Iterator[str]:
-        return map(str, self.paths)
-
-    def _examples(self, config: DataConfig, tally: Tally) -> Iterator[Document]:
-        encodings = [find_encoding(path, config.encoding, tally) for path in self.paths]
-        # Blank lines at the end are an editor's, and shift nothing.
-        counts = [
-            max((n for n, line in enumerate(lines, start=1) if line.strip()), default=0)
-            for lines in map(_lines, self.paths, encodings)
-        ]
-        if counts[0] != counts[1]:
-            raise UserError(
-                f"{self.paths[0]} has {some(counts[0], 'line')} and {self.paths[1]} has "
-                f"{counts[1]:,}. Pairs go by line, so the files must be equally long."
-            )
-        make, sides = None, map(_lines, self.paths, encodings)
-        for number, pair in enumerate(zip(*sides, strict=False), start=1):
-            place = f"{self.paths[0]} and {self.paths[1]}, line {number}"
-            if "".join(pair).strip():
-                row = Row(dict(zip(PAIR_COLUMNS, pair, strict=True)), place)
-                make = make or example_maker([row], config)[1]
-                try:
-                    yield make(row)
-                except BrokenRow as error:
-                    tally.broken(error)
-
-
-def _lines(path: Path, encoding: str) -> Iterator[str]:
-    with open_text(path, encoding) as file:
-        yield from (line.removesuffix("\n") for line in bounded_lines(path, file))

@@ -111,6 +111,8 @@ def check_kind(store: Store, config: DataConfig, is_used_alone: bool) -> None:
             f"{store.folder} is a store of documents, which have no answers. Give the table that "
             "it was made from."
         )
+    if store.template and config.for_encoder and not store.template.prompt:
+        raise UserError(f"{store.folder} holds conversations, and an encoder-decoder needs pairs.")
     if store.template and config.prompt and templates_of(config) != store.template.both:
         raise UserError(
             f"{store.folder} was made with other templates. Leave out --prompt and --answer, or "

@@ -15,9 +15,9 @@ from lm.data.readers.text import SAMPLE
 from lm.data.sources import token_files
 from lm.data.sources.base import TextSource
 from lm.data.sources.builtin import PythonManual, python_modules
-from lm.data.sources.examples import Pairs
 from lm.data.sources.files import Files
 from lm.data.sources.hub import HubDataset
+from lm.data.sources.pairs import Pairs
 from lm.data.store.manifest import is_store
 from lm.errors import UserError
 from lm.files import full_path

@@ -30,7 +30,8 @@ def choose_kernel(config: Config, device: Device, dtype: jnp.dtype) -> tuple[str
     if name is None:
         return "plain", "a CPU has no fused kernel"
     needs = FUSED[name].needs(config, device, dtype)
-    needs["model.dropout to be 0"] = config.model.dropout == 0
+    key = "dropout" if config.model.attention_dropout is None else "attention_dropout"
+    needs[f"model.{key} to be 0"] = config.model.attention_dropout_rate == 0
     needs["model.similarity to be scaled_dot"] = config.model.similarity == "scaled_dot"
     unmet = next((need for need, met in needs.items() if not met), None)
     if unmet is None:

@@ -20,7 +20,7 @@ def attend(
     if dropout.rate or similarity is not scaled_dot:
         raise ValueError("cuDNN's attention takes no dropout, and only the scaled dot product.")
     time, slots, matrix = q.shape[2], k.shape[2], None
-    if mask.segment_ids is not None or mask.dense is not None or time != slots:
+    if mask.segments or mask.dense is not None or time != slots:
         matrix = mask.matrix(time, slots)[:, None]  # cuDNN adds it to the scores, as a bias
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     return jax.nn.dot_product_attention(

@@ -36,8 +36,7 @@ def attend(
         splash.MultiHeadMask([pattern] * heads),
         block_sizes=splash.BlockSizes(**blocks, use_fused_bwd_kernel=True),  # type: ignore[arg-type]
     )
-    ids = mask.segment_ids
-    segments = None if ids is None else splash.SegmentIds(ids, ids)
+    segments = mask.segments and splash.SegmentIds(*mask.segments)
     return jax.vmap(kernel)(q * head_size**-0.5, k, v, segments)  # type: ignore[no-any-return]
 
 

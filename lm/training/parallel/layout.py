@@ -79,7 +79,7 @@ def choose_layout(
     train, device = config.train, devices[0]
     dtype = compute_dtype(train.precision, device)
     tile = 1 if device.platform == "cpu" else VOCABULARY_TILE
-    scan_pays = device.platform != "cpu" and config.model.layers > MAX_UNROLLED_LAYERS
+    scan_pays = device.platform != "cpu" and config.model.blocks > MAX_UNROLLED_LAYERS
     base = Layout(
         devices,
         dtype,
@@ -155,14 +155,17 @@ def _least_padded(fitting: Sequence[Layout]) -> Layout:
 
 
 def flops_per_token(config: Config) -> int:
-    """Forward and backward: 6 for each weight in a matmul, or 4 if it is frozen, and attention."""
+    """Forward and backward: 6 for each weight in a matmul, or 4 if it is frozen, and attention.
+
+    With an encoder, that is for a target's token together with a source's.
+    """
     model = config.model
     weights = count_parameters(model, ".kernel") + (model.vocab_size or 0) * model.width
     per_weight = 4 if config.lora.rank else 6
     return (
         per_weight * weights
         + 6 * adapter_count(config)
-        + 12 * model.layers * model.heads * model.head_width * config.sequence_length
+        + 12 * model.attention_layers * model.heads * model.head_width * config.sequence_length
     )
 
 
@@ -198,7 +201,8 @@ def _loss_chunks(config: Config, layout: Layout, rows: int) -> int:
 def chunk_sizes(config: Config, layout: Layout) -> int:
     tokens = layout.microbatch_size * scored_length(config) // layout.loss_chunks
     step, most = CHUNK_SIZES.get(layout.platform, CHUNK_SIZES_ELSEWHERE)
-    return min(most, _divide_up(tokens, step)) if config.data.has_examples else 0
+    has_prompts = config.data.has_examples and not config.model.encoder_layers
+    return min(most, _divide_up(tokens, step)) if has_prompts else 0
 
 
 @cache

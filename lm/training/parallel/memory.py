@@ -21,8 +21,8 @@ TPU_CODE_BYTES = 20_000_000  # of its program, for each layer that is compiled
 
 
 def adapter_count(config: Config) -> int:
-    shapes = adapter_shapes(config.model.model_copy(update={"layers": 1}), config.lora)
-    return config.model.layers * sum(map(math.prod, shapes.values()))
+    shapes = adapter_shapes(config.model.shallow(), config.lora)
+    return sum(config.model.copies_of(name) * math.prod(shape) for name, shape in shapes.items())
 
 
 def state_bytes(config: Config) -> tuple[int, int]:
@@ -45,7 +45,7 @@ def memory_needed(config: Config, layout: "Layout") -> int:
     held += is_frozen * 4 * count_parameters(model) / shards
     held += 9 * tokens * layout.microbatches  # the batch
     if layout.platform == "tpu":
-        held += TPU_CODE_BYTES * (1 + (1 if layout.scan else model.layers))
+        held += TPU_CODE_BYTES * (1 + (model.shallow() if layout.scan else model).blocks)
 
     # Throughout: the sum of the micro-batches' gradients, and the matrices in the compute type.
     gradient_sum = accumulates * parameters / shards
@@ -53,10 +53,11 @@ def memory_needed(config: Config, layout: "Layout") -> int:
     weights = (size < 4) * matrices / shards
     if on_mesh:  # Unrolled, what the forward pass gathers is kept for the backward pass.
         is_kept = not (layout.scan or layout.remat)
-        weights += matrices / layout.tensor * (0.75 * is_kept + 0.25 / model.layers)
+        weights += matrices / layout.tensor * (0.75 * is_kept + 0.25 / model.blocks)
     kept, working = (tokens * count for count in _activations_per_token(config, layout))
     if config.has_segments and layout.attention != "splash":  # One mask serves all layers.
-        kept += tokens * config.sequence_length * (size if layout.attention == "cudnn" else 1)
+        masks = model.shallow().attention_layers * (size if layout.attention == "cudnn" else 1)
+        kept += tokens * config.sequence_length * masks
     common, embedding = gradient_sum + weights + kept, 4 * layout.padded_ids * model.width
 
     # The logits and their gradient; the cast embedding, its gradient, and a mesh's copy.
@@ -82,18 +83,23 @@ def _activations_per_token(config: Config, layout: "Layout") -> tuple[float, flo
     gated, drops = model.activation == "swiglu", model.dropout > 0
 
     # Each norm's input and output; queries, keys, values and their mix; the feed-forward layer.
-    block = 4 * stream + (2 + model.qk_norm) * heads + (2 + gated) * hidden
-    block += 2 * model.width * drops
+    layer = 2 * stream + model.width * drops
+    attention, feed_forward = layer + (2 + model.qk_norm) * heads, layer + (2 + gated) * hidden
     widest = (2.5 + gated) * hidden
     if layout.attention == "plain":  # It holds a score and a weight for each pair of tokens.
         pairs = model.heads * config.sequence_length / layout.tensor
         if model.similarity == "additive":  # and here a vector
             pairs *= 1 + model.head_width
-        block += pairs * (4 + size * (size < 4 or drops) + drops)
-        widest = max(widest, (0.5 + 0.35 / model.layers) * pairs * (4 + size))
-    remat = layout.saves_by_remat
+        drops = model.attention_dropout_rate > 0
+        attention += pairs * (4 + size * (size < 4 or drops) + drops)
+        widest = max(widest, (0.5 + 0.35 / model.attention_layers) * pairs * (4 + size))
+    remat, block = (
+        layout.saves_by_remat,
+        feed_forward + attention * (1 + bool(model.encoder_layers)),
+    )
+    everything = model.blocks * feed_forward + model.attention_layers * attention
     working = widest + 3.25 * stream + block * (1 if remat else 0.75 * layout.scan)
-    return model.layers * (stream if remat else block), working
+    return model.blocks * stream if remat else everything, working
 
 
 def _update(config: Config, layout: "Layout") -> float:

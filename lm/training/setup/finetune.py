@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from itertools import chain
 
-from lm.config.model import ModelConfig
+from lm.config.model import NOISE, ModelConfig
 from lm.config.schema import Config
 from lm.data.store.manifest import Store
 from lm.errors import UserError
@@ -20,7 +20,15 @@ def adopt_shape(
     """
     ours, init = config.flat(), config.train.init
     theirs = {f"model.{key}": value for key, value in shape.model_dump().items()}
-    theirs |= {"model.dropout": config.model.dropout, "data.tokenizer": tokenizer or init}
+    theirs |= {f"model.{key}": getattr(config.model, key) for key in NOISE}
+    theirs["data.tokenizer"] = tokenizer or init
+    if shape.encoder_layers:
+        theirs["train.objective"] = "seq2seq"
+    elif config.train.objective == "seq2seq":
+        raise UserError(
+            f"{init} has no encoder, so train.objective=seq2seq cannot train it. To teach it "
+            "pairs, use the instruct preset."
+        )
     if "model.context" in asked and config.model.context <= shape.context:
         theirs["model.context"] = config.model.context
     for key in asked:

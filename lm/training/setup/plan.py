@@ -19,6 +19,7 @@ from lm.training.parallel.memory import memory_needed, state_bytes
 
 # Repeated text is worth nearly as much as new text for about four epochs (Muennighoff et al. 2023).
 MEMORISING_EPOCHS = 4
+MEMORISING_EPOCHS_OF_PAIRS = 50  # Translators are trained for tens of epochs, under dropout.
 MAX_PADDING = 0.1  # of the rows that a step computes, before it is worth a warning
 USUAL_MFU = 0.4  # the share of the peak that a well-tuned run reaches, for want of a measurement
 
@@ -68,12 +69,16 @@ def describe_plan(
     if len(config.data.weights) > 1:
         passes = f"from {len(corpus.sources)} sources"
     to_store = f", and about {decimal(size)} for tokens" if (size := corpus.bytes_to_store) else ""
+    layers, unit = some(model.layers, "layer"), "tokens"
+    if model.encoder_layers:
+        layers += f" in the decoder and {model.encoder_layers} in the encoder"
+        unit += " on each side"
     lines = [
-        f"Model: {count_parameters(model):,} parameters; {some(model.layers, 'layer')}, "
+        f"Model: {count_parameters(model):,} parameters; {layers}, "
         f"width {model.width}, context {model.context}.",
         *_adapters(config),
         f"Plan: {some(steps, 'step')} of {train.batch_size} x {config.sequence_length} "
-        f"tokens; {tokens:,} in all, {passes}; {flops:.2e} FLOPs.",
+        f"{unit}; {tokens:,} in all, {passes}; {flops:.2e} FLOPs.",
         *_sources(config, corpus, tokens),
         f"Devices: {len(layout.devices)} x {layout.devices[0].device_kind} in {layout.dtype}, "
         f"on {some(layout.hosts, 'host')}; {_arrangement(config, layout)}.",
@@ -165,19 +170,20 @@ def _sources(config: Config, corpus: CorpusSize, tokens: int) -> list[str]:
 def _repetition_warnings(
     config: Config, corpus: CorpusSize, tokens: int, first_step: int
 ) -> list[str]:
+    most = MEMORISING_EPOCHS_OF_PAIRS if config.model.encoder_layers else MEMORISING_EPOCHS
     if len(config.data.weights) > 1:
         each = zip(corpus.sources, source_figures(config, corpus, tokens), strict=True)
         return [
             f"Warning: in {epochs:,.2f} epochs the model will start to memorise {source.name}. "
             "Lower its weight, or add text to it."
             for source, figures in each
-            if source.is_whole and (epochs := figures["epochs"] or 0) > MEMORISING_EPOCHS
+            if source.is_whole and (epochs := figures["epochs"] or 0) > most
         ]
     total = corpus.total
     epochs = tokens / total.train_tokens if total.train_tokens else 0
-    if epochs <= MEMORISING_EPOCHS or config.train.patience or not total.is_whole:
+    if epochs <= most or config.train.patience or not total.is_whole:
         return []
-    enough = max(1, int((config.train.steps - first_step) * MEMORISING_EPOCHS / epochs))
+    enough = max(1, int((config.train.steps - first_step) * most / epochs))
     return [
         f"Warning: in {epochs:,.2f} epochs the model will start to memorise this text. "
         f"Add more, or set train.steps={first_step + enough}."

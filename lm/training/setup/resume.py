@@ -20,6 +20,7 @@ from lm.training.parallel.layout import Layout
 _FIXED = (
     *("model.", "optimizer.", "lora.", "data.tokenizer", "data.weights", "train.isolate_documents"),
     *("train.seed", "train.batch_size", "train.sequence_length", "train.z_loss", "train.objective"),
+    "train.label_smoothing",
 )
 # These belong to the machine or to whoever is watching, so each command decides them anew.
 OF_THE_COMMAND = (

@@ -1,0 +1,74 @@
+"""Examples from two files that are aligned by line."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
+from pathlib import Path
+
+from lm.config.schema import DataConfig
+from lm.data.readers.rows import BrokenRow, Row
+from lm.data.readers.text import SAMPLE, bounded_lines, find_encoding, open_text
+from lm.data.sources.base import Document, Part, TextSource
+from lm.data.sources.examples import example_maker
+from lm.data.store.checksums import sha256
+from lm.data.store.tally import Tally
+from lm.errors import UserError, some
+
+PAIR_COLUMNS = ("source", "target")
+
+
+@dataclass(frozen=True)
+class Pairs(TextSource):
+    """Line n of one file is the prompt for line n of the other."""
+
+    paths: tuple[Path, Path]
+
+    def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
+        yield partial(self._examples, config, tally)
+
+    def identity(self) -> object:
+        return ["pairs", *map(sha256, self.paths)]
+
+    def walk(self, listener: object) -> Iterator[str]:
+        return map(str, self.paths)
+
+    def _examples(self, config: DataConfig, tally: Tally) -> Iterator[Document]:
+        encodings = [find_encoding(path, config.encoding, tally) for path in self.paths]
+        self._check_lengths(encodings)
+        make = None
+        for number, pair in self._numbered(encodings):
+            place = f"{self.paths[0]} and {self.paths[1]}, line {number}"
+            if "".join(pair).strip():
+                row = Row(dict(zip(PAIR_COLUMNS, pair, strict=True)), place)
+                make = make or example_maker([row], config)[1]
+                try:
+                    yield make(row)
+                except BrokenRow as error:
+                    tally.broken(error)
+
+    def _numbered(self, encodings: list[str]) -> Iterator[tuple[int, tuple[str, ...]]]:
+        return enumerate(zip_longest(*map(_lines, self.paths, encodings), fillvalue=""), start=1)
+
+    def _check_lengths(self, encodings: list[str]) -> None:
+        """Blank lines at the end are an editor's, and shift nothing."""
+        counts, lone = [0, 0], None
+        for number, pair in self._numbered(encodings):
+            has_text = [bool(line.strip()) for line in pair]
+            counts = [number if has else count for has, count in zip(has_text, counts, strict=True)]
+            if lone is None and has_text[0] != has_text[1]:
+                lone = f"Line {number} of {self.paths[has_text[1]]} is the first with no partner."
+        if counts[0] != counts[1]:
+            raise UserError(
+                f"{self.paths[0]} has {some(counts[0], 'line')} and {self.paths[1]} has "
+                f"{counts[1]:,}. Pairs go by line, so the files must be equally long. {lone}"
+            )
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    """Where lines end in LF, a stray CR within one is a space, or all later pairs would shift."""
+    with open_text(path, encoding, "") as file:
+        start = file.read(SAMPLE)
+    ends_in_cr = start.rstrip().count("\r") - start.count("\r\n") > start.count("\n")
+    with open_text(path, encoding, None if ends_in_cr else "\n") as file:
+        yield from (line.rstrip("\r\n").replace("\r", " ") for line in bounded_lines(path, file))

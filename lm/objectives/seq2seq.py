@@ -1,0 +1,61 @@
+"""Sequence to sequence, as in the 2017 Transformer: given a source, predict its target."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from lm.data.batches import Batch, Seeds
+from lm.data.datasets import Example
+from lm.data.records import ANSWER, START
+from lm.model.layers import Dropout
+from lm.model.masks import Mask
+from lm.objectives.base import Forward, Objective
+from lm.objectives.cross_entropy import Loss
+from lm.tokenizer.base import Tokenizer
+
+_IDS = ("source", "source_segment_ids", "source_positions", "inputs", "segment_ids", "positions")
+
+
+class Seq2Seq(Objective):
+    """A row has several pairs: their sources end to end, and beside those, their targets."""
+
+    def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
+        shape = (rows, self.config.sequence_length)
+        return {
+            **dict.fromkeys((*_IDS, "targets"), jax.ShapeDtypeStruct(shape, np.int32)),
+            "loss_mask": jax.ShapeDtypeStruct(shape, bool),
+            "text_bytes": jax.ShapeDtypeStruct((rows,), np.int32),
+        }
+
+    def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
+        batch, end = self.empty_batch(len(examples)), tokenizer.eos
+        start = self.config.model.first_input(end)
+        for row, example in enumerate(examples):
+            tokens, marks = example["tokens"], example["marks"]
+            pair, is_target = np.cumsum(marks == START), marks == ANSWER
+            # A pair is stored as its source, its target and the end token, which ends both.
+            is_source = ~is_target | (np.diff(pair, append=0) != 0)
+            sides = {"source_": pair[is_source], "": pair[is_target]}
+            for side, ids in sides.items():
+                places = np.arange(len(ids)) - np.searchsorted(ids, ids)
+                batch[f"{side}segment_ids"][row, : len(ids)] = ids
+                batch[f"{side}positions"][row, : len(ids)] = places
+            source, targets = tokens[is_source], tokens[is_target]
+            batch["source"][row, : len(source)] = source
+            batch["targets"][row, : len(targets)] = targets
+            batch["loss_mask"][row, : len(targets)] = True
+            batch["text_bytes"][row] = tokenizer.byte_lengths[targets].sum()
+        # Teacher forcing: the decoder is given the right target so far, and not its own guesses.
+        batch["inputs"][:] = np.where(batch["positions"], np.roll(batch["targets"], 1, 1), start)
+        # Padding joins the last target, which cannot see it, so that it too has a source to see.
+        batch["segment_ids"] = np.maximum.accumulate(batch["segment_ids"], axis=1)
+        return batch
+
+    def summed_loss(self, model: Forward, batch: Batch, dropout: Dropout) -> Loss:
+        ids, segment_ids, positions = (batch[name] for name in _IDS[:3])
+        source = model.encode(ids, segment_ids, dropout.at(0), positions)
+        mask = Mask(causal=True, segment_ids=batch["segment_ids"])
+        inputs, positions = batch["inputs"], batch["positions"]
+        hidden = model.hidden_states(inputs, mask, dropout.at(1), positions, source)
+        return model.cross_entropy(hidden, batch["targets"], batch["loss_mask"])
