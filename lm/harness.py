@@ -45,6 +45,11 @@ class HarnessModel(LM):  # type: ignore[misc]
         model = (
             pretrained if isinstance(pretrained, Model) else load(pretrained, precision=precision)
         )
+        if model._prompting.translates:
+            raise UserError(
+                "The harness's tasks are for models that continue text. Measure an encoder-decoder "
+                "with `lm score --generate`."
+            )
         self._engine, self._seed = model._scorer, seed
         # The harness passes 1 when the user said nothing, and 1 would share no prefix.
         chosen = int(str(batch_size)) if str(batch_size).isdecimal() else 0

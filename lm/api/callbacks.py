@@ -21,6 +21,7 @@ from lm.storage.metrics import MetricsLog
 from lm.storage.run import RunFolder
 from lm.training.logs.monitor import Callback
 from lm.training.parallel.layout import Layout
+from lm.zeroshot import supervised
 from lm.zeroshot.datasets import DEMO_FOLDER, load_benchmarks
 from lm.zeroshot.task import TaskOptions
 from lm.zeroshot.tasks import find_task
@@ -28,9 +29,12 @@ from lm.zeroshot.tasks import find_task
 
 def check_tasks(config: Config) -> None:
     """A task with no data is refused now, and not at its first turn."""
-    tasks = [find_task(name) for name in config.log.tasks]
+    tasks, options = [find_task(name) for name in config.log.tasks], TaskOptions()
     try:
-        load_benchmarks(tasks, TaskOptions(), _data_dir(config), config.log.tasks_limit)
+        if config.model.encoder_layers:
+            supervised.check_tasks(tasks)
+            options = TaskOptions(shots=0)
+        load_benchmarks(tasks, options, _data_dir(config), config.log.tasks_limit)
     except UserError as error:
         message = (
             str(error).replace("--data-dir DIR", "log.data_dir=DIR").replace("--tasks", "log.tasks")

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lm.api.model import Model, find
+from lm.api.model import Model, find, template_of
+from lm.data.readers.templates import Template
 from lm.errors import UserError, log
 from lm.files import full_path
 from lm.inference.engine import Engine
@@ -24,6 +25,7 @@ class Entrant:
     source: str
     model: StoredModel | Engine
     checkpoint: Checkpoint | None = None
+    source_template: Template | None = None  # if it is an encoder-decoder
 
     @property
     def run(self) -> str | None:
@@ -72,6 +74,8 @@ def find_entrants(models: Sequence[AnyModel], earlier: Sequence[Result]) -> list
                 continue
         else:
             entrant = Entrant(name, source, parts)
+        if parts.config.encoder_layers:
+            entrant = replace(entrant, source_template=template_of(model, parts))
         known = [] if entrant.checkpoint else [result["model"] for result in earlier]
         entrant = replace(entrant, name=_unused(entrant.name, [*found, *known]))
         found[entrant.name.lower()] = entrant

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from lm.runtime.progress import Activity, ProgressBar
 from lm.storage.checkpoints.manifest import UnusableCheckpoint
 from lm.storage.models import StoredModel
 from lm.tokenizer.base import UnknownCharacters
-from lm.zeroshot import runner
+from lm.zeroshot import runner, supervised
 from lm.zeroshot.cache import ResponseCache
 from lm.zeroshot.datasets import DEMO_FOLDER, Benchmark, load_benchmarks
 from lm.zeroshot.eta import EtaEstimator
@@ -80,10 +81,16 @@ def evaluate(
     documents = CorpusText(corpus)
     local = DEMO_FOLDER if demo else None if data_dir is None else Path(data_dir).expanduser()
     options = TaskOptions(shots, greedy, baselines, stride, seed)
-    benchmarks = load_benchmarks(chosen, options, local, limit, encoding)
     start = partial(start_engine, precision=precision, devices=local_devices(devices))
     named = [models] if isinstance(models, Model | str | os.PathLike) else list(models)
     found = find_entrants(named, folder.read_curves() if folder else [])
+    if all(entrant.source_template for entrant in found):
+        chosen = [find_task(name) for name in supervised.DEFAULT_TASKS] if tasks is None else chosen
+        supervised.check_tasks(chosen)
+        if shots:
+            raise UserError("An encoder-decoder takes no solved examples. Leave out --shots.")
+        options = replace(options, shots=0)
+    benchmarks = load_benchmarks(chosen, options, local, limit, encoding)
     if corpus.sources:
         log.info("Searching %s for the tasks' 8-grams.", ", ".join(corpus.sources))
     with Activity("searching"):
@@ -109,7 +116,7 @@ def _run(
     batch_size: int | None,
     folder: ResultsFolder | None,
 ) -> list[Result]:
-    costs = [[_cost_per_row(entrant.model, b) for b in benchmarks] for entrant in entrants]
+    costs = [[_cost_per_row(entrant, b) for b in benchmarks] for entrant in entrants]
     total = sum(
         cost * len(b.cases) for row in costs for cost, b in zip(row, benchmarks, strict=True)
     )
@@ -131,14 +138,13 @@ def _run(
                 continue
             model_info = describe_model(name, entrant.source, engine, entrant.checkpoint)
             responses = folder.responses(engine.fingerprint) if folder else ResponseCache(None)
-            for benchmark, cost in zip(benchmarks, row_costs, strict=True):
-                task = benchmark.task.name
+            for shared, cost in zip(benchmarks, row_costs, strict=True):
+                task, benchmark = shared.task.name, _as_taken_by(entrant, shared)
                 eta.begin(f"{name} on {task}", cost)
                 try:
-                    predictions = runner.predict(
-                        benchmark, engine, responses, batch_size, eta.advance
-                    )
-                except UnknownCharacters as error:
+                    how = responses, batch_size, eta.advance, entrant.source_template
+                    predictions = runner.predict(benchmark, engine, *how)
+                except (UnknownCharacters, supervised.NoTranslation) as error:
                     result, predictions = not_run(model_info, benchmark, str(error)), []
                     board.add(result)
                 else:
@@ -163,19 +169,26 @@ def _restore_curves(
 ) -> None:
     names = {entrant.name for entrant in entrants}
     points = [point for point in folder.read_curves() if point["model"] not in names]
-    for run, model in {entrant.run: entrant.model for entrant in entrants if entrant.run}.items():
+    for run, entrant in {entrant.run: entrant for entrant in entrants if entrant.run}.items():
         earlier = [point for point in points if point["checkpoint"]["run"] == run]
         for benchmark in benchmarks:
-            board.restore(folder, earlier, benchmark, model.tokenizer.fingerprint)
+            tokenizer = entrant.model.tokenizer.fingerprint
+            board.restore(folder, earlier, _as_taken_by(entrant, benchmark), tokenizer)
+
+
+def _as_taken_by(entrant: Entrant, benchmark: Benchmark) -> Benchmark:
+    return supervised.for_translator(benchmark) if entrant.source_template else benchmark
 
 
 def _listed(names: str | Path | Sequence[str | Path]) -> list[str]:
     return [str(name) for name in ([names] if isinstance(names, str | Path) else names)]
 
 
-def _cost_per_row(model: StoredModel | Engine, benchmark: Benchmark) -> float:
+def _cost_per_row(entrant: Entrant, benchmark: Benchmark) -> float:
+    model = entrant.model
     try:
-        tokens = runner.tokens_per_row(benchmark, Prompter(model.tokenizer, model.config.context))
-    except UnknownCharacters:
+        prompter = Prompter(model.tokenizer, model.config.context, entrant.source_template)
+        tokens = runner.tokens_per_row(benchmark, prompter)
+    except (UnknownCharacters, supervised.NoTranslation):
         return 0
     return tokens * count_parameters(model.config)

@@ -91,3 +91,5 @@ def _export_folder(model: str | Path, destination: Path, results: str | Path | N
     card = model_card(stored, step, scores)
     write_export(stored.config, parameters, stored.tokenizer, card, destination)
     log.info("Exported as %s, and read back with the same logits.", architecture.class_name)
+    if stored.config.encoder_layers and stored.template and not stored.template.is_bare:
+        log.info("Note: in Transformers, put each source in its prompt: %r", stored.template.prompt)

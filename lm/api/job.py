@@ -100,6 +100,10 @@ def _from_preset(run: RunFolder | None, preset: str | Path, asked: Mapping[str, 
     config = load_config(preset, asked)
     if config.train.init == "":
         raise UserError(f"{preset} needs a model to start from, such as --init gpt2.")
+    if not config.data.names and config.data.for_encoder:
+        raise UserError(
+            f"{preset} needs pairs. Give --pairs SOURCES TARGETS, or a table as --data."
+        )
     if not config.data.names:
         raise UserError(f"{preset} needs text to train on. Name a file or a folder with --data.")
     run = run or RunFolder(Path("runs", f"{Path(preset).stem}-{short_name(config.data.names)}"))

@@ -12,7 +12,7 @@ from typing import Any, Unpack
 from lm.api.options import GenerationOptions, check_options
 from lm.api.prompting import Prompt, Prompting
 from lm.config.base import Precision
-from lm.data.readers.templates import Template
+from lm.data.readers.templates import BARE, Template
 from lm.errors import UserError
 from lm.inference.engine import Engine
 from lm.inference.pool import KeptCache
@@ -49,7 +49,8 @@ class Model:
         scores_in_float32: bool = True,
         template: Template | None = None,
     ):
-        self.name, self._prompting = name, Prompting(engine.tokenizer, engine.context, template)
+        template = template or (BARE if engine.config.encoder_layers else None)
+        self.name, self._prompting = name, Prompting(engine.tokenizer, engine.config, template)
         self._engine, self._scores_in_float32 = engine, scores_in_float32
         self._conversation = KeptCache()
 
@@ -68,7 +69,8 @@ class Model:
     def generate(self, prompt: Prompt = "", **options: Unpack[GenerationOptions]) -> str:
         """What follows a text, the reply to a list of messages, or a tuned run's answer.
 
-        Temperature 0 is greedy; with no seed, each call differs.
+        Temperature 0 is greedy; with no seed, each call differs. An encoder-decoder gives the
+        text's translation, and is greedy by default.
         """
         return self.sample([prompt], **options)[0].text
 
@@ -95,7 +97,10 @@ class Model:
         return list(self._samples(listed, num_samples, options, in_groups=False))
 
     def score(self, pairs: Iterable[tuple[str, str]]) -> list[Score]:
-        """How likely each (context, continuation) pair's continuation is."""
+        """How likely each (context, continuation) pair's continuation is.
+
+        For an encoder-decoder, those are a source and its target.
+        """
         requests = []
         for pair in pairs:
             if isinstance(pair, str) or not all(isinstance(text, str) for text in pair):
@@ -179,3 +184,11 @@ def find(model: Model | str | os.PathLike[str]) -> tuple[str, StoredModel | Engi
         return model.name, model._scorer
     stored = find_model(os.fspath(model))
     return stored.name, stored
+
+
+def template_of(model: object, found: StoredModel | Engine) -> Template | None:
+    """Of a model that `find` has found."""
+    if isinstance(found, StoredModel):
+        return found.template
+    assert isinstance(model, Model)
+    return model._prompting.template

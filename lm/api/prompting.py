@@ -5,8 +5,9 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from lm.api.options import GenerationOptions, with_options
-from lm.data.readers.templates import Template
+from lm.api.options import DRAWING, GenerationOptions, with_options
+from lm.config.model import ModelConfig
+from lm.data.readers.templates import BARE, Template
 from lm.data.records import split_prompt
 from lm.errors import UserError, log
 from lm.inference.requests import GenerationRequest, Sampling
@@ -25,12 +26,22 @@ Prompt = str | Messages
 @dataclass
 class Prompting:
     tokenizer: Tokenizer
-    context: int
+    config: ModelConfig
     template: Template | None = None  # of a run that was tuned on examples
     _noted: set[str] = field(default_factory=set)
 
+    @property
+    def context(self) -> int:
+        return self.config.context
+
+    @property
+    def translates(self) -> bool:
+        return self.config.encoder_layers > 0
+
     def gets_an_answer(self, prompt: Prompt, options: GenerationOptions) -> bool:
         """Whether it is put as the run's examples were."""
+        if self.translates:
+            return True
         if self.template is None or options.get("raw") or options.get("task"):
             return False
         return isinstance(prompt, str) or not self.template.prompt
@@ -39,6 +50,32 @@ class Prompting:
         self, prompt: Prompt, options: GenerationOptions, task_prompt: TaskPrompt | None
     ) -> Iterator[GenerationRequest]:
         """For the first sample of a prompt, the second, and so on."""
+        if self.translates:
+            request = with_options(self._translation(prompt, options), options)
+        else:
+            request = self._continuation(prompt, options, task_prompt)
+        seed = secrets.randbits(63) if options.get("seed") is None else request.seed[0]
+        return (replace(request, seed=(seed, n)) for n in itertools.count())
+
+    def _translation(self, text: Prompt, options: GenerationOptions) -> GenerationRequest:
+        """It is greedy, unless an option says how to draw."""
+        check_translator(options.get("task"), is_chat=not isinstance(text, str))
+        assert isinstance(text, str)
+        if not text.strip():
+            raise UserError("An encoder-decoder needs a text to translate.")
+        if options.get("task"):
+            self._note(
+                "an encoder-decoder translates as it was trained to, whatever the languages."
+            )
+        template = BARE if options.get("raw") else self.template or BARE
+        draws = any(options.get(name) is not None for name in DRAWING)
+        tokens = tuple(self._input_tokens(template, text, 0))
+        max_tokens = options.get("max_tokens") or self.context
+        return GenerationRequest(tokens, max_tokens, SAMPLING if draws else Sampling())
+
+    def _continuation(
+        self, prompt: Prompt, options: GenerationOptions, task_prompt: TaskPrompt | None
+    ) -> GenerationRequest:
         max_tokens = options.get("max_tokens") or MAX_TOKENS
         if not isinstance(prompt, str):
             _check_conversation(prompt, task_prompt)
@@ -61,8 +98,7 @@ class Prompting:
                     f"whenever the text outgrows the context of {self.context} tokens, its last "
                     f"{self.context // 2} are kept."
                 )
-        seed = secrets.randbits(63) if options.get("seed") is None else request.seed[0]
-        return (replace(request, seed=(seed, n)) for n in itertools.count())
+        return request
 
     def _within_context(self, tokens: Sequence[int], max_tokens: int) -> GenerationRequest:
         """A sliding window would lose the template's marks."""
@@ -89,7 +125,7 @@ class Prompting:
         first, *others = template.columns
         if others and not text.lstrip().startswith("{"):
             self._note(f"a text fills {first}. To fill {', '.join(others)} too, give JSON.")
-        prompt, _ = split_prompt(template.prompt_for(text), self.tokenizer)
+        prompt, _ = split_prompt(template.prompt_for(text, self.translates), self.tokenizer)
         return self.tokenizer.encode_prompt(prompt)
 
     def _chat_tokens(self, messages: Messages, max_tokens: int) -> Sequence[int]:
@@ -108,6 +144,14 @@ class Prompting:
         if text not in self._noted:
             self._noted.add(text)
             log.info("Note: %s", text)
+
+
+def check_translator(task: str | None, is_chat: bool) -> None:
+    if is_chat or task not in (None, "translate"):
+        raise UserError(
+            f"An encoder-decoder cannot {'chat' if is_chat else task}: it turns a text into its "
+            "target, as it was trained to. Give that text alone, as in: lm sample MODEL TEXT"
+        )
 
 
 def _check_conversation(prompt: object, task_prompt: TaskPrompt | None) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lm.api import scoring_inputs as inputs
 from lm.api.job import Sources, listed
-from lm.api.model import Model, find, start_engine
+from lm.api.model import Model, find, start_engine, template_of
 from lm.config.base import Precision
 from lm.config.schema import Config, DataConfig
 from lm.data.readers.templates import Template
@@ -58,7 +58,10 @@ def score(
     settings["data.sources"] = listed(sources or ())
     settings["data.pairs"] = listed(reading.get("pairs") or ()) or None
     name, found = find(model)
-    template = getattr(model._prompting if isinstance(model, Model) else found, "template", None)
+    template = template_of(model, found)
+    settings["model.encoder_layers"] = (
+        found.config.encoder_layers
+    )  # which decides how pairs are read
     if template and reading.get("answer") and not (reading.get("prompt") or reading.get("pairs")):
         settings["data.prompt"] = template.prompt
     scored = _read(Config().changed(settings, "the options").data, template, name, found, limit)
@@ -73,7 +76,8 @@ def score(
         log.info("%s", note)
     if empty := [source for source, each in measured.items() if not each.windows.count]:
         nothing = "There are no examples in" if scored.has_examples else "There is no text in"
-        raise UserError(f"{nothing} {', '.join(empty)}.")
+        hint = " An encoder-decoder needs a table, or --pairs." * bool(engine.config.encoder_layers)
+        raise UserError(f"{nothing} {', '.join(empty)}.{hint}")
     protocol = {"scoring": scored.protocol, "context": engine.context, "limit": limit}
     result = {
         "model": name,
@@ -102,9 +106,9 @@ def _read(
     limit: int | None,
 ) -> inputs.Scored:
     own = found.run if isinstance(found, StoredModel) else None
-    how = found.tokenizer, found.config.context, limit
+    how = found.tokenizer, found.config, limit
     if not config.names:
-        if config != DataConfig():
+        if config != DataConfig(for_encoder=config.for_encoder):
             raise UserError("The reading options need a SOURCE to read.")
         if own is None:
             raise UserError(f"{name} is no run folder, so it has no validation set. Name a SOURCE.")
@@ -116,8 +120,7 @@ def _read(
         if RunFolder(path).exists():
             return inputs.of_run(RunFolder(path), *how)
         if store and store.marks:
-            settings = Config(model=found.config)
-            return inputs.of_validation(open_store(path), settings, found.tokenizer, limit)
+            return inputs.of_validation(open_store(path), Config(model=found.config), *how)
     config = inputs.with_template(config, template) if template else config
     if not config.has_examples:
         return inputs.of_text(config, *how)

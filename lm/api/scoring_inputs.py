@@ -6,6 +6,7 @@ from itertools import islice, pairwise
 
 import numpy as np
 
+from lm.config.model import ModelConfig
 from lm.config.schema import Config, DataConfig
 from lm.data.corpus import ValidationSet, datasets_of
 from lm.data.packing import Packed
@@ -63,9 +64,11 @@ def with_template(config: DataConfig, template: Template) -> DataConfig:
     tuned, tally = config.model_copy(update=own), Tally(skip_broken=True)
     try:
         found = documents(Inputs(config.sources, tuned, tally).text, tuned, tally)
-        if any(isinstance(document, Example) for document in islice(found, 100)):
+        if any(isinstance(each, Example) for each in islice(found, 100)) or config.for_encoder:
             return tuned
     except UserError as error:
+        if config.for_encoder:
+            raise
         raise UserError(f"{error} To score a table as plain text, name its --column.") from None
     log.info("Note: there is no table here, so the run's template is not used.")
     return config
@@ -86,16 +89,16 @@ def count_trained_on(run: RunFolder, examples: Sequence[Sequence[TokenRecord]]) 
 
 
 def of_examples(
-    config: DataConfig, tokenizer: Tokenizer, context: int, limit: int | None
+    config: DataConfig, tokenizer: Tokenizer, model: ModelConfig, limit: int | None
 ) -> Scored:
-    tally = Tally(config.skip_broken)
+    tally, context = Tally(config.skip_broken), model.context
     tokenizer = tokenizer if templates_of(config) else with_chat_template(tokenizer)
 
     def fitting(inputs: Inputs) -> Iterator[TokenRecord]:
         for source in inputs.sources:
             for example, records in read_examples(source, config, tally, tokenizer):
                 for record in records:
-                    if len(record.tokens) <= context + 1:
+                    if record.places(config.for_encoder) <= context:
                         yield record
                     else:
                         tally.skipped(f"examples beyond the context of {context:,}", example.place)
@@ -121,7 +124,9 @@ def _examples(
     return Scored(windows, protocol, size, weights, notes, everything, "prompt")
 
 
-def of_text(config: DataConfig, tokenizer: Tokenizer, context: int, limit: int | None) -> Scored:
+def of_text(
+    config: DataConfig, tokenizer: Tokenizer, model: ModelConfig, limit: int | None
+) -> Scored:
     tally = Tally(config.skip_broken)
     inputs = {name: Inputs([name], config, tally) for name in config.sources}
 
@@ -131,7 +136,7 @@ def of_text(config: DataConfig, tokenizer: Tokenizer, context: int, limit: int |
 
     def windows(source: Inputs) -> Iterator[Window]:
         for pieces in islice(all_text(source, config, tally, tokenizer), limit):
-            yield from likelihood.document_windows(pieces, tokenizer, context)
+            yield from likelihood.document_windows(pieces, tokenizer, model.context)
 
     def notes() -> list[str]:
         tally.summary.warnings = tally.summary.unused_options(config)
@@ -145,7 +150,7 @@ def of_text(config: DataConfig, tokenizer: Tokenizer, context: int, limit: int |
     )
 
 
-def of_run(run: RunFolder, tokenizer: Tokenizer, context: int, limit: int | None) -> Scored:
+def of_run(run: RunFolder, tokenizer: Tokenizer, model: ModelConfig, limit: int | None) -> Scored:
     config, record = run.config(), run.record()
     if (store := resume.stored_corpus(record.corpus)) is None:
         try:
@@ -157,13 +162,20 @@ def of_run(run: RunFolder, tokenizer: Tokenizer, context: int, limit: int | None
                 f"The tokens of {run.path} are gone, and cannot be made again: {error} Name some "
                 "text to score."
             ) from None
-    shorter = config.changed({"train.sequence_length": min(config.sequence_length, context)})
-    return of_validation(resume.with_known_names(store, record.corpus), shorter, tokenizer, limit)
+    return of_validation(
+        resume.with_known_names(store, record.corpus), config, tokenizer, model, limit
+    )
 
 
-def of_validation(store: Store, config: Config, tokenizer: Tokenizer, limit: int | None) -> Scored:
+def of_validation(
+    store: Store, config: Config, tokenizer: Tokenizer, model: ModelConfig, limit: int | None
+) -> Scored:
     if store.tokenizer.fingerprint != tokenizer.fingerprint:
         raise UserError(f"The tokens in {store.folder} are another tokenizer's. Score their text.")
+    if model.encoder_layers and not (store.template and store.template.prompt):
+        raise UserError(f"{store.folder} holds no pairs, which an encoder-decoder needs.")
+    length, sides = min(config.sequence_length, model.context), model.encoder_layers
+    config = config.changed({"train.sequence_length": length, "model.encoder_layers": sides})
     datasets = datasets_of(store, config)
     sets, weighted = (
         datasets.validation,

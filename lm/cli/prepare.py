@@ -31,6 +31,9 @@ def prepare(
     pairs: reading.Pairs = None,
     val_pairs: reading.ValPairs = None,
     answers_only: reading.AnswersOnly = False,
+    seq2seq: Annotated[
+        bool, Option("--seq2seq", help="For an encoder-decoder: no newline ends a source.")
+    ] = False,
     encoding: reading.Encoding = None,
     split_on: reading.SplitOn = None,
     exclude: reading.Exclude = None,
@@ -44,7 +47,7 @@ def prepare(
 
     if not (sources or pairs):
         raise UserError("Name a SOURCE to prepare, such as a file or a folder.")
-    settings = reading.data_settings(sources, context)
+    settings = reading.data_settings(sources, context) | {"model.encoder_layers": int(seq2seq)}
     store = prepare_corpus(Config().changed(settings, "the options").data, out.expanduser())
     train, validation = len(store.train), len(store.validation)
     if as_json:
@@ -61,4 +64,5 @@ def prepare(
         start = ["instruct", "--init", tokenizer or "MODEL"] if store.marks else ["small"]
         if store.marks and (tokenizer in (None, "bytes") or is_learned(tokenizer or "")):
             start = ["small", "--answers-only", "--tokenizer", str(out)]
+        start = ["translator"] if seq2seq else start
         show(f"  {command_line('train', *start, '--data', str(out))}")

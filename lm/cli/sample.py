@@ -25,7 +25,9 @@ def sample(
     model: reading.ModelName,
     prompt: Annotated[
         str | None,
-        Argument(metavar="[PROMPT]", help="Text to continue; by default, what is piped in."),
+        Argument(
+            metavar="[PROMPT]", help="Text to continue or translate; by default, what is piped in."
+        ),
     ] = None,
     max_tokens: Annotated[
         int | None, Option(metavar="N", help="The most tokens to add (200).")
@@ -110,8 +112,9 @@ def sample(
     tune_process()
     from lm.api.model import open_model
     from lm.api.options import GenerationOptions, check_options
+    from lm.api.prompting import check_translator
     from lm.data.readers.prompts import read_prompts, read_whole
-    from lm.storage.models import find_model, find_run
+    from lm.storage.models import find_model
     from lm.tokenizer.chat import encode_chat
 
     if passage_file:
@@ -124,10 +127,12 @@ def sample(
     check_options(options, num_samples)  # A bad value is refused before a long load.
     if any("\\n" in text for text in stop or []):
         log.info("Note: --stop takes \\n as it is. For a newline, write $'\\n' in most shells.")
+    stored = find_model(model)
+    if translates := stored.config.encoder_layers > 0:
+        check_translator(task, chat)
     if prompts:
-        run = None if raw or task or chat else find_run(model)
-        template = run and run[0].template()
-        texts = read_prompts(prompts, encoding, template.columns if template else ())
+        template = None if raw or task or chat else stored.template
+        texts = read_prompts(prompts, encoding, template.columns if template else (), translates)
     elif prompt == "-" or (prompt is None and not interactive and reading.is_piped()):
         texts = [read_whole(Path("-"), encoding)]
     else:
@@ -136,7 +141,6 @@ def sample(
         if task and text and os.path.isfile(text):
             log.info("Note: %s is taken as text. For the file, write %s %s", text, how, text)
 
-    stored = find_model(model)
     messages = [] if system is None else [_message("system", typed_text(system))]
     if chat:  # A model with no template is refused before its weights are read.
         encode_chat(stored.tokenizer, [*messages, _message("user", "Hello")])
@@ -177,6 +181,14 @@ def _print_samples(
         finally:
             show("")
         return text
+    if model._prompting.translates and len(prompts) > 1:
+        given = [prompt for prompt in prompts if prompt.strip()]
+        if not as_json:  # A line for each line, blank ones too, so that the two files align.
+            made = model._samples(given, count, options, in_groups=True)
+            for prompt in (prompt for prompt in prompts for _ in range(count)):
+                show(" ".join(next(made).text.splitlines()) if prompt.strip() else "", exact=True)
+            return text
+        prompts = given
     for n, result in enumerate(model._samples(prompts, count, options, in_groups=True)):
         text = result.text
         if as_json:

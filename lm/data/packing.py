@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from lm.data.datasets import Example
-from lm.data.records import ANSWER, START, TokenRecord
+from lm.data.records import ANSWER, START, TokenRecord, places_taken
 from lm.data.shuffling import shuffled
 from lm.data.store.tokens import Tokens
 from lm.runtime.progress import Activity
@@ -16,12 +16,9 @@ PACKED_AT_ONCE = 4096  # More would fill rows a little better.
 
 
 class Packed:
-    """A record takes one place fewer than it has tokens, since its last is only a target.
+    """Records that fit no row are left out. Only their places are in memory, never their tokens.
 
-    With `two_sided`, for an encoder and a decoder, prompts and answers each have such a row, and
-    a record takes the places of its longer side, with the end token.
-
-    Those that fit no row are left out. Only their places are in memory, and never their tokens.
+    With `two_sided`, prompts fill an encoder's row, and answers a decoder's.
     """
 
     def __init__(
@@ -40,13 +37,13 @@ class Packed:
             answers.append(answered + so_far[here])
             offset, answered = offset + len(block), answered + int(so_far[-1])
         self._starts = np.concatenate([*starts, [offset]])
-        places, scored = np.diff(self._starts) - 1, np.diff(np.concatenate([*answers, [answered]]))
-        sizes = np.maximum(places + 2 - scored, scored) if two_sided else places
+        counts, scored = np.diff(self._starts), np.diff(np.concatenate([*answers, [answered]]))
+        sizes = np.asarray(places_taken(counts, scored, two_sided))
         self.fitting = np.flatnonzero(sizes <= length)
         self.too_long, self._sizes = len(sizes) - len(self.fitting), sizes
         self.longest = int(sizes.max(initial=0))
         self.scored = int(scored[self.fitting].sum())
-        self.filled = int((places + 2 * two_sided)[self.fitting].sum())
+        self.filled = int((counts + 1 if two_sided else sizes)[self.fitting].sum())
 
     def record(self, number: int) -> TokenRecord:
         start, end = self._starts[number : number + 2].tolist()

@@ -14,7 +14,7 @@ from jaxtyping import Bool, UInt64
 from lm.config.schema import DataConfig
 from lm.data.readers.rows import BrokenRow
 from lm.data.readers.templates import Template
-from lm.data.records import ANSWER, TokenRecord, encode
+from lm.data.records import TokenRecord, encode
 from lm.data.sources.base import documents
 from lm.data.sources.examples import Example, templates_of
 from lm.data.sources.inputs import Inputs, Source
@@ -113,9 +113,7 @@ class RecordBuilder:
                     writer.write(values)
                 self._prompts.append(prompt)
                 self._lengths.append(len(record.tokens))
-                size, answer = len(record.tokens), int((record.marks == ANSWER).sum())
-                if self._config.for_encoder:  # Each side has a row of its own.
-                    size = 1 + max(size - answer + 1, answer)
+                size = 1 + record.places(self._config.for_encoder)
                 _keep_largest(self._longest, (size, example.place))
             activity.text = f"tokenizing: {len(self._lengths):,} examples"
 

@@ -13,16 +13,28 @@ from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.chat import encode_replies
 
 PROMPT, ANSWER, START = range(3)  # The start is a prompt's first token.
+Counts = Int[np.ndarray, " records"] | int
 
 
 class TokenRecord(NamedTuple):
     tokens: Int[np.ndarray, " tokens"]
     marks: UInt8[np.ndarray, " tokens"]
 
+    def places(self, two_sided: bool) -> int:
+        return int(places_taken(len(self.tokens), int((self.marks == ANSWER).sum()), two_sided))
+
     def answers(self) -> list[tuple[int, int]]:
         """Where each starts and ends. A conversation has several."""
         edges = np.flatnonzero(np.diff(self.marks == ANSWER, append=False)) + 1
         return [(start, end) for start, end in edges.reshape(-1, 2).tolist()]
+
+
+def places_taken(tokens: Counts, scored: Counts, two_sided: bool) -> Counts:
+    """The places that records take in a row. The last token takes none, since it is only a target.
+
+    An encoder and a decoder each have a row, and the longer side decides. Both have the end token.
+    """
+    return np.maximum(tokens - scored + 1, scored) if two_sided else tokens - 1
 
 
 def split_prompt(prompt: str, tokenizer: Tokenizer) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from lm.config.model import ModelConfig
 from lm.inference import programs
 from lm.inference.planning import Demand
 from lm.inference.pool import Pool
@@ -27,8 +28,10 @@ class Beam(NamedTuple):
 
 
 class BeamSearch:
-    def __init__(self, index: int, request: GenerationRequest, tokenizer: Tokenizer, context: int):
-        first = SequenceState(request, tokenizer, context)
+    def __init__(
+        self, index: int, request: GenerationRequest, tokenizer: Tokenizer, config: ModelConfig
+    ):
+        first = SequenceState(request, tokenizer, config)
         first.request = replace(request, max_tokens=first.steps_left)  # A full context ends it.
         self.index, self.request, self._demand = index, request, first.demand(request.beams)
         # With this many candidates, enough are left even if every beam could end in every way.
@@ -41,7 +44,8 @@ class BeamSearch:
 
     def start(self, slots: Slots) -> None:
         [(_, first)] = self.beams
-        first.slots, self._spare = np.split(slots, [len(first.window)])
+        first.start(slots)
+        first.slots, self._spare = np.split(first.slots, [len(first.window)])
 
     def is_running(self) -> bool:
         return bool(self.beams)

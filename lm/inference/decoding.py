@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 import jax
 import numpy as np
 
+from lm.config.model import ModelConfig
 from lm.inference import programs
 from lm.inference.planning import Demand
 from lm.inference.pool import Pool
@@ -50,7 +51,7 @@ def run(
         # A prefill reads all the weights however little it has to do, so it waits for a few rows.
         if 4 * free_rows >= pool.plan.rows:
             while waiting and (demand := waiting[0].demand()).rows <= free_rows:
-                if (slots := pool.place(demand.prompt[:-1], demand.slots)) is None:
+                if (slots := pool.place(demand.prompt[:-1], demand.slots, demand.source)) is None:
                     break
                 job, free_rows = waiting.popleft(), free_rows - demand.rows
                 job.start(slots)
@@ -74,16 +75,18 @@ def run(
 class Draw:
     """A request whose tokens are drawn one by one, or greedily chosen."""
 
-    def __init__(self, index: int, request: GenerationRequest, tokenizer: Tokenizer, context: int):
+    def __init__(
+        self, index: int, request: GenerationRequest, tokenizer: Tokenizer, config: ModelConfig
+    ):
         self.index, self.key = index, random_key(request)
-        self.state = SequenceState(request, tokenizer, context)
+        self.state = SequenceState(request, tokenizer, config)
 
     def demand(self) -> Demand:
         self.state.slide()
         return self.state.demand()
 
     def start(self, slots: Slots) -> None:
-        self.state.slots = slots
+        self.state.start(slots)
 
     def is_running(self) -> bool:
         return self.state.steps_left > 0
@@ -118,7 +121,7 @@ class DrawingStep:
         # A row that runs out of slots before the last step goes on as padding.
         positions = np.zeros((steps, rows), np.int32)
         slots = np.full((steps, rows), pool.plan.slots, np.int32)
-        for row, (_, start, path) in enumerate(spans):
+        for row, (_, start, path, _) in enumerate(spans):
             positions[:, row] = np.minimum(start + np.arange(steps), len(path) - 1)
             slots[: len(path) - start, row] = path[start:]
 
@@ -130,7 +133,7 @@ class DrawingStep:
             drawn.append((tokens, logprobs))
             if n + 1 < steps:
                 following = replica.put((positions[n + 1], slots[n + 1]))
-                inputs = programs.Inputs(tokens, *following, inputs.table)
+                inputs = programs.Inputs(tokens, *following, inputs.table, inputs.source_table)
 
         for tokens, logprobs in jax.device_get(drawn):
             for state, token, logprob in zip(states, tokens, logprobs, strict=False):

@@ -4,6 +4,7 @@ import copy
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -18,7 +19,7 @@ from lm.inference import beams, decoding, matmuls, planning, scoring, threads
 from lm.inference.planning import Plan
 from lm.inference.pool import KeptCache, Pool
 from lm.inference.replica import PAGE_SIZE, Replica
-from lm.inference.requests import Generation, GenerationRequest, Score, ScoreRequest
+from lm.inference.requests import Generation, GenerationRequest, Score, ScoreRequest, split_source
 from lm.model.decoder import Decoder
 from lm.model.parameters import FLOAT32, assemble, parameters_of
 from lm.runtime.allocator import reserve_huge_pages
@@ -95,9 +96,9 @@ class Engine:
         for index, request in enumerate(requests):
             self.check_ids(request.prompt)
             if request.beams == 1:
-                draws.append(decoding.Draw(index, request, self.tokenizer, self.context))
+                draws.append(decoding.Draw(index, request, self.tokenizer, self.config))
             else:
-                searches.append(beams.BeamSearch(index, request, self.tokenizer, self.context))
+                searches.append(beams.BeamSearch(index, request, self.tokenizer, self.config))
         step = decoding.DrawingStep([job.state.request for job in draws])
         if len(draws) == 1:
             for finished in self._draw_alone(draws[0], step, kept):
@@ -113,7 +114,7 @@ class Engine:
             yield from (answer.text for _, answer in self.generate([request]) if answer.text)
             return
         self.check_ids(request.prompt)
-        job = decoding.Draw(0, request, self.tokenizer, self.context)
+        job = decoding.Draw(0, request, self.tokenizer, self.config)
         for _ in self._draw_alone(job, decoding.DrawingStep([request], streams=True), kept):
             if job.state.pieces[-1]:
                 yield job.state.pieces[-1]
@@ -125,13 +126,16 @@ class Engine:
         windows: list[scoring.Window] = []
         for index, request in enumerate(requests):
             self.check_ids(request.tokens)
-            windows += scoring.windows(index, request, self.context)
+            given = len(request.tokens) - request.scored
+            source, first = split_source(request.tokens[:given], self.tokenizer, self.config)
+            for_decoder = replace(request, tokens=(*first, *request.tokens[given:]))
+            windows += scoring.windows(index, for_decoder, self.context, source)
             if not request.scored:
                 yield index, scoring.combine([])
         if not windows:
             return
         windows.sort(key=lambda window: window.inputs)
-        lengths = [len(window.inputs) for window in windows]
+        lengths = [window.slots for window in windows]
         plan = planning.plan_scoring(lengths, batch_size, self._shapes, *self._limits())
         expected, arrived = Counter(window.index for window in windows), defaultdict(list)
         for window, part in self._spread(scoring.score, windows, plan):

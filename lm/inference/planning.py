@@ -37,6 +37,7 @@ class Demand(NamedTuple):
     slots: int  # in all, by the time it ends
     steps: float  # expected
     rows: int = 1
+    source: Sequence[int] = ()  # for an encoder; `slots` counts it
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ def plan_generation(
     slots, steps, widths = np.array([(each.slots, each.steps, each.rows) for each in demands]).T
     gathered = (GATHER_COST + QUERY_COST * GROUP_ROWS) * (lengths - shared + steps / 2)
     extra = (steps * (gathered - lengths - steps)).sum()
-    shares = bool(widths.max() > 1 or PREFILL_COST * shared.sum() > max(0, extra))
+    needs_slot_table = widths.max() > 1 or bool(demands[0].source)
+    shares = bool(needs_slot_table or PREFILL_COST * shared.sum() > max(0, extra))
 
     most = batch_size or (shapes.rows if shares else shapes.separate_rows)
     needs = slots - shared if shares else -(-slots // PAGE_SIZE) * PAGE_SIZE

@@ -1,5 +1,6 @@
 """One KV cache on a device, and the host's account of which sequence has which slots."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,15 +8,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from lm.inference import planning, tables
+from lm.inference import planning, programs, tables
 from lm.inference.planning import GROUP_ROWS, Plan, common_prefix
 from lm.inference.programs import Inputs
 from lm.inference.replica import PAGE_SIZE, Replica
 from lm.inference.tables import GROUP_SEQUENCES, Slots, Span
 from lm.model.cache import KVCache
+from lm.model.kernels.paged import SlotTable
 
 T = TypeVar("T")
 SMALLEST_TABLE = 16_384  # slots
+SMALLEST_ENCODING = 64  # tokens
 
 
 @dataclass
@@ -41,13 +44,15 @@ class Pool:
         self._last_tokens: Sequence[int] = kept.tokens if kept else ()
         self._last_slots: Slots = np.arange(0)
         self._waiting: deque[Span] = deque()  # for `prefill`
+        self._sources: deque[Span] = deque()  # which are encoded before that
 
-    def place(self, tokens: Sequence[int], length: int) -> Slots | None:
+    def place(self, tokens: Sequence[int], length: int, source: Sequence[int] = ()) -> Slots | None:
         """Reserves `length` slots, the first of them for `tokens`, or gives None if it is full.
 
-        What `tokens` has in common with the last ones placed is not run or stored again.
+        What `tokens` has in common with the last ones placed is not run or stored again. With a
+        `source`, which takes the last slots, each token depends on that, so nothing is in common.
         """
-        known = common_prefix(self._last_tokens, tokens)
+        known = 0 if source else common_prefix(self._last_tokens, tokens)
         if self.plan.shares:
             self.release(self._last_slots[known:])
             self._last_tokens, self._last_slots = tokens[:known], self._last_slots[:known]
@@ -63,8 +68,11 @@ class Pool:
         if self.plan.shares:  # These stay, even if their sequence ends before the next comes.
             self._users[slots[known : len(tokens)]] += 1
             self._last_slots = slots[: len(tokens)]
+        for_source = slots[length - len(source) :]
+        if source:
+            self._sources.append(Span(source, 0, for_source))
         if known < len(tokens):
-            self._waiting.append(Span(tokens[known:], known, slots[: len(tokens)]))
+            self._waiting.append(Span(tokens[known:], known, slots[: len(tokens)], for_source))
         return slots
 
     def release(self, slots: Slots) -> None:
@@ -76,6 +84,7 @@ class Pool:
 
     def prefill(self, program: Callable[..., tuple[list[KVCache], T]]) -> Iterator[tuple[Slots, T]]:
         """Runs what has been placed, a chunk at a time. Yields each one's slots and result."""
+        self._encode()
         while self._waiting:
             count, chunks = sum(len(span.tokens) for span in self._waiting), self._shapes.chunks
             mostly_full = [shape for shape in chunks if count >= 0.6 * shape[0] * shape[1]]
@@ -93,26 +102,51 @@ class Pool:
         longest = max(sum(len(span.slots) for span in each) for each in groups)
         gathered = width // group * (longest + self._shapes.block_size)
         cost = planning.GATHER_COST + planning.QUERY_COST * group
-        if self.plan.shares or gathered * cost < size:
+        if self.plan.shares or len(spans[0].source) or gathered * cost < size:
             return self._gathering(groups, (width // group, group))
         return tables.padded_inputs([spans], (1, width), size, tables.page_table(spans, size))
+
+    def _encode(self) -> None:
+        """A source's tokens all see one another, so it is never cut between two chunks."""
+        while self._sources:
+            chunk, count = list[Span](), 0
+            while self._sources:
+                size = len(self._sources[0].tokens)
+                if chunk and count + size > math.prod(self._shapes.chunks[-1]):
+                    break
+                chunk.append(self._sources.popleft())
+                count += size
+            size = planning.bucket(count, SMALLEST_ENCODING)
+            sources = tables.source_inputs(chunk, size, self.plan.slots)
+            self.replica.run(programs.encode, self.layers, self.replica.put(sources))
 
     def _take(self, room: int) -> list[Span]:
         group: list[Span] = []
         while self._waiting and room and len(group) < GROUP_SEQUENCES:
-            tokens, start, slots = self._waiting.popleft()
+            tokens, start, slots, source = self._waiting.popleft()
             if len(tokens) > room:
-                self._waiting.appendleft(Span(tokens[room:], start + room, slots))
-            group.append(Span(tokens[:room], start, slots[: start + room]))
+                self._waiting.appendleft(Span(tokens[room:], start + room, slots, source))
+            group.append(Span(tokens[:room], start, slots[: start + room], source))
             room -= len(group[-1].tokens)
         return group
 
     def _gathering(self, groups: Sequence[Sequence[Span]], shape: tuple[int, int]) -> Inputs:
-        context, size = self.replica.config.context, self.plan.slots
-        most_seen = min(size, max(GROUP_ROWS * context, context + self._shapes.chunks[-1][1]))
+        context = self.replica.config.context
+        most_seen = max(GROUP_ROWS * context, context + self._shapes.chunks[-1][1])
+        table = self._slot_table(groups, shape, most_seen)
+        inputs = tables.padded_inputs(groups, shape, self.plan.slots, table)
+        if not self.replica.config.encoder_layers:
+            return inputs
+        sources = [[span._replace(slots=span.source) for span in group] for group in groups]
+        return inputs._replace(
+            source_table=self._slot_table(sources, shape, GROUP_SEQUENCES * context)
+        )
+
+    def _slot_table(
+        self, groups: Sequence[Sequence[Span]], shape: tuple[int, int], most_seen: int
+    ) -> SlotTable:
         # A table is sent with each call, so a long context must not make it large by itself.
         seen = max(sum(len(span.slots) for span in group) for group in groups)
-        most_seen = min(most_seen, planning.bucket(seen, SMALLEST_TABLE))
-        block_size = min(size, self._shapes.block_size)
-        table = tables.slot_table(groups, shape, -(-most_seen // block_size), block_size)
-        return tables.padded_inputs(groups, shape, size, table)
+        most_seen = min(most_seen, self.plan.slots, planning.bucket(seen, SMALLEST_TABLE))
+        block_size = min(self.plan.slots, self._shapes.block_size)
+        return tables.slot_table(groups, shape, -(-most_seen // block_size), block_size)

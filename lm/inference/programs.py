@@ -1,4 +1,4 @@
-"""What runs on the device: prefill, a step of decoding, a step of beam search, and scoring.
+"""What runs on the device: encoding, prefill, a step of decoding or of beam search, and scoring.
 
 Each is built from a few compiled parts, and a block is compiled once for all layers. A new shape
 then costs a fraction of what the whole stack would. `Replica` may fuse the parts into one program.
@@ -16,9 +16,11 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from lm.inference import matmuls
 from lm.inference.sampling import Logits, Rules, draw, penalised
 from lm.model.cache import KVCache
+from lm.model.cross_attention import CACHED
 from lm.model.decoder import Block, Decoder
+from lm.model.encoder import EncoderDecoder
 from lm.model.kernels.paged import PageTable, SlotTable
-from lm.model.masks import CAUSAL
+from lm.model.masks import CAUSAL, Mask
 
 M = TypeVar("M")
 Hidden = Float[Array, "tokens width"]
@@ -62,6 +64,7 @@ class Embeddings:
         decoder = self.decoder.module
         if matmuls.is_faster(decoder.dtype, self.platform):
             logits = matmuls.project(decoder.final_hidden(x), decoder.output_embedding)
+            logits = decoder.biased(logits)
         else:
             logits = decoder.unembed(x)
         return logits[:, : self.vocab_size]  # Rows beyond the tokenizer's ids get no probability.
@@ -70,6 +73,7 @@ class Embeddings:
 class Weights(NamedTuple):
     embeddings: Embeddings
     blocks: list[Flat[Block]]
+    encoder: list[Flat[Block]]
 
 
 class Inputs(NamedTuple):
@@ -79,6 +83,16 @@ class Inputs(NamedTuple):
     positions: Int[Array, " tokens"]
     slots: Int[Array, " tokens"]  # where their keys and values go
     table: SlotTable | PageTable
+    source_table: SlotTable | None = None  # for cross-attention
+
+
+class Sources(NamedTuple):
+    """What an encoder is to read, end to end."""
+
+    tokens: Int[Array, " tokens"]
+    positions: Int[Array, " tokens"]
+    slots: Int[Array, " tokens"]
+    segment_ids: Int[Array, " tokens"]
 
 
 class Randomness(NamedTuple):
@@ -100,11 +114,20 @@ class Candidates(NamedTuple):
     logprobs: Float[Array, "rows count"]
 
 
+def encode(weights: Weights, caches: list[KVCache], sources: Sources) -> tuple[list[KVCache], None]:
+    """Runs the encoder, and caches the keys and values that each block's cross-attention reads."""
+    x = _embed(weights.embeddings, sources.tokens, sources.positions)
+    for block in weights.encoder:
+        x = _encoder_block(block, x, sources)
+    layers = zip(weights.blocks, caches, strict=True)
+    return [_cache_source(weights.embeddings, block, x, sources, c) for block, c in layers], None
+
+
 def prefill(weights: Weights, caches: list[KVCache], inputs: Inputs) -> tuple[list[KVCache], None]:
     """Only fills the cache, for which the last block need not be finished."""
     *blocks, last = weights.blocks
-    filled, x = forward(Weights(weights.embeddings, blocks), caches[:-1], inputs)
-    return [*filled, _keys_and_values(last, x, *inputs[1:], caches[-1])], None
+    filled, x = forward(weights._replace(blocks=blocks), caches[:-1], inputs)
+    return [*filled, _keys_and_values(last, x, inputs, caches[-1])], None
 
 
 def forward(
@@ -112,7 +135,7 @@ def forward(
 ) -> tuple[list[KVCache], Hidden]:
     x, updated = _embed(weights.embeddings, inputs.tokens, inputs.positions), []
     for block, cache in zip(weights.blocks, caches, strict=True):
-        x, cache = _block(block, x, *inputs[1:], cache)
+        x, cache = _block(block, x, inputs, cache)
         updated.append(cache)
     return updated, x
 
@@ -154,22 +177,36 @@ def _embed(
 
 
 @partial(jax.jit, donate_argnames="cache")
-def _block(
-    block: Flat[Block],
-    x: Hidden,
-    positions: Int[Array, " tokens"],
-    slots: Int[Array, " tokens"],
-    table: SlotTable | PageTable,
-    cache: KVCache,
-) -> tuple[Hidden, KVCache]:
-    positions, cache = (
-        positions.reshape(table.shape),
-        cache._replace(slots=slots.reshape(table.shape)),
+def _block(block: Flat[Block], x: Hidden, inputs: Inputs, cache: KVCache) -> tuple[Hidden, KVCache]:
+    positions, slots = (
+        each.reshape(inputs.table.shape) for each in (inputs.positions, inputs.slots)
     )
-    return block.module(x, positions, CAUSAL, cache, attend=partial(table.attend, positions))
+
+    def attend(q: Array, k: Array, v: Array, mask: Mask, *others: Any) -> Array:
+        table = inputs.table if mask.causal else inputs.source_table
+        assert table is not None
+        return table.attend(positions, q, k, v, mask, *others)
+
+    cache = cache._replace(slots=slots)
+    return block.module(x, positions, CAUSAL, cache, attend=attend, source=CACHED)
 
 
-@partial(jax.jit, donate_argnums=5)
+@jax.jit
+def _encoder_block(block: Flat[Block], x: Hidden, sources: Sources) -> Hidden:
+    return block.module(x, sources.positions[None], Mask(segment_ids=sources.segment_ids[None]))[0]
+
+
+@partial(jax.jit, donate_argnames="cache")
+def _cache_source(
+    embeddings: Embeddings, block: Flat[Block], x: Hidden, sources: Sources, cache: KVCache
+) -> KVCache:
+    model, cross = embeddings.decoder.module, block.module.cross
+    assert isinstance(model, EncoderDecoder) and cross
+    x, cache = model.encoder.final_hidden(x), cache._replace(slots=sources.slots[None])
+    return cross.attention.keys_and_values(x, sources.positions[None], cache)
+
+
+@partial(jax.jit, donate_argnums=3)
 def _keys_and_values(*arguments: object) -> KVCache:
     """The compiler drops whatever the result does not need."""
     return _block(*arguments)[1]  # type: ignore[no-any-return]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.tokenizer.base import Tokenizer
 
@@ -38,7 +39,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    prompt: tuple[int, ...]
+    prompt: tuple[int, ...]  # With an encoder, this is the source.
     max_tokens: int
     sampling: Sampling = Sampling()
     stop: tuple[str, ...] = ()
@@ -73,7 +74,7 @@ class Generation:
 @dataclass(frozen=True)
 class ScoreRequest:
     tokens: tuple[int, ...]
-    scored: int  # how many of the last tokens count
+    scored: int  # how many of the last tokens count. With an encoder, the rest are the source.
     stride: int | None = None  # tokens between windows, where the context cannot hold them all
 
 
@@ -97,3 +98,23 @@ def score_request(
     trimmed = context.rstrip() if continuation else context
     scored = tokenizer.encode(context[len(trimmed) :] + continuation)
     return ScoreRequest((*tokenizer.encode_prompt(trimmed), *scored), len(scored), stride)
+
+
+def split_source(
+    prompt: tuple[int, ...], tokenizer: Tokenizer, config: ModelConfig
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """What the encoder reads, if there is one, and what the decoder starts from."""
+    if not config.encoder_layers:
+        return (), prompt
+    if len(prompt) >= config.context:
+        raise UserError(
+            f"The text {tokenizer.decode(prompt[:8])!r}... has {len(prompt):,} tokens, and the "
+            f"encoder reads at most {config.context - 1:,}. Give it a sentence at a time, as "
+            "--prompts FILE does with a file's lines."
+        )
+    return (*prompt, tokenizer.eos), (config.first_input(tokenizer.eos),)
+
+
+def room_after(prompt: Sequence[int], config: ModelConfig) -> int:
+    """How many tokens can be generated before the context is full."""
+    return config.context if config.encoder_layers else config.context + 1 - len(prompt)

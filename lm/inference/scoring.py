@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from lm.errors import UserError
 from lm.inference import programs
 from lm.inference.pool import Pool
 from lm.inference.requests import Score, ScoreRequest
@@ -24,16 +25,27 @@ class Window:
     inputs: tuple[int, ...]
     targets: tuple[int, ...]  # what follows each of the last inputs
     is_last: bool
+    source: tuple[int, ...] = ()  # for an encoder
+
+    @property
+    def slots(self) -> int:
+        return len(self.inputs) + len(self.source)
 
 
-def windows(index: int, request: ScoreRequest, context: int) -> Iterator[Window]:
+def windows(
+    index: int, request: ScoreRequest, context: int, source: tuple[int, ...] = ()
+) -> Iterator[Window]:
     """Covers each scored token once, with as much of the text before it as its window holds."""
+    if source and request.scored > context:
+        raise UserError(
+            f"A target has {request.scored:,} tokens, and the context holds {context:,}."
+        )
     tokens, stride = request.tokens, min(request.stride or context, context)
     done = len(tokens) - request.scored
     while done < len(tokens):
         end = min(len(tokens), max(done + stride, context + 1))
         inputs = tokens[max(0, end - 1 - context) : end - 1]
-        yield Window(index, inputs, tokens[done:end], end == len(tokens))
+        yield Window(index, inputs, tokens[done:end], end == len(tokens), source)
         done = end
 
 
@@ -45,10 +57,11 @@ def score(pool: Pool, parts: Sequence[Window]) -> Iterator[tuple[Window, Score]]
         places: list[Slots] = []
         pool.clear()  # A shared prefix's activations last for one batch only.
         while waiting and len(batch) < pool.plan.rows:
-            if (slots := pool.place(waiting[0].inputs, len(waiting[0].inputs))) is None:
+            window = waiting[0]
+            if (slots := pool.place(window.inputs, window.slots, window.source)) is None:
                 break
             batch.append(waiting.popleft())
-            places.append(slots[-len(batch[-1].targets) :])
+            places.append(slots[: len(window.inputs)][-len(window.targets) :])
         targets = np.concatenate([window.targets for window in batch])
         logprobs, hits = _look_up(pool, np.concatenate(places), targets)
         ends = np.cumsum([len(window.targets) for window in batch])

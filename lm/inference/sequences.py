@@ -2,22 +2,28 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
+from lm.config.model import ModelConfig
 from lm.inference.planning import Demand
-from lm.inference.requests import FinishReason, Generation, GenerationRequest
+from lm.inference.requests import FinishReason, Generation, GenerationRequest, split_source
 from lm.inference.tables import Slots, Span
 from lm.inference.text import TextStream
 from lm.tokenizer.base import Tokenizer
 
 
 class SequenceState:
-    def __init__(self, request: GenerationRequest, tokenizer: Tokenizer, context: int):
-        self.request, self.context = request, context
-        self.window = list(request.prompt)  # what the model gets to see
+    def __init__(self, request: GenerationRequest, tokenizer: Tokenizer, config: ModelConfig):
+        self.source, first = split_source(request.prompt, tokenizer, config)
+        if self.source:  # A target must not slide out of step with its source.
+            request = replace(request, max_tokens=min(request.max_tokens, config.context))
+        self.request, self.context = request, config.context
+        self.window = list(first)  # what the decoder gets to see
         self.slots: Slots = np.arange(0)  # in the KV cache, by position
+        self._source_slots = self.slots
         self.tokens: list[int] = []
         self.pieces: list[str] = []
         self.logprobs: list[float] = []  # of an end token too, if one was drawn
@@ -37,12 +43,15 @@ class SequenceState:
     def demand(self, rows: int = 1) -> Demand:
         steps = self.steps_left
         expected = steps / 4 if self.request.stop else steps
-        return Demand(self.window, len(self.window) - 1 + rows * steps, expected, rows)
+        slots = len(self.window) - 1 + rows * steps + len(self.source)
+        return Demand(self.window, slots, expected, rows, self.source)
+
+    def start(self, slots: Slots) -> None:
+        self.slots, self._source_slots = np.split(slots, [len(slots) - len(self.source)])
 
     def span(self, steps: int) -> Span:
-        return Span(
-            self.window[-1:], len(self.window) - 1, self.slots[: len(self.window) - 1 + steps]
-        )
+        position = len(self.window) - 1
+        return Span(self.window[-1:], position, self.slots[: position + steps], self._source_slots)
 
     def slide(self) -> None:
         """Keeping half of a full context, not all, means one prefill for each half a context."""

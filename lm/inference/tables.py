@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from lm.inference.programs import Inputs
+from lm.inference.programs import Inputs, Sources
 from lm.inference.replica import PAGE_SIZE
 from lm.model.kernels.paged import PageTable, SlotTable
 
@@ -21,6 +21,7 @@ class Span(NamedTuple):
     tokens: Sequence[int]
     start: int  # the first one's position
     slots: Slots  # by position, of all that they and any further steps will see
+    source: Slots = np.arange(0)  # with an encoder: those of its source's keys and values
 
 
 def padded_inputs(
@@ -30,7 +31,7 @@ def padded_inputs(
     arrays[2] = cache_size  # Padding writes nowhere.
     for row, spans in enumerate(groups):
         column = 0
-        for tokens, start, slots in spans:
+        for tokens, start, slots, _ in spans:
             end = start + len(tokens)
             arrays[:, row, column : column + len(tokens)] = (
                 tokens,
@@ -40,6 +41,12 @@ def padded_inputs(
             column += len(tokens)
     flat: Any = arrays.reshape(3, -1)
     return Inputs(flat[0], flat[1], flat[2], table)
+
+
+def source_inputs(sources: Sequence[Span], size: int, cache_size: int) -> Sources:
+    """Whole sources, end to end. Each is a segment, and so is the padding."""
+    tokens, positions, slots, *_ = padded_inputs([sources], (1, size), cache_size, None)
+    return Sources(tokens, positions, slots, np.cumsum(positions == 0, dtype=np.int32))  # type: ignore[arg-type]
 
 
 def slot_table(

@@ -20,13 +20,13 @@ from lm.zeroshot.results import Result
 _HEAD = """\
 ---
 library_name: {library}
-pipeline_tag: text-generation
+pipeline_tag: {tag}
 ---
 
 # {name}
 
-A causal language model of {parameters:,} parameters, with a context of {context:,} tokens.
-It continues text. It can be wrong or offensive, and can repeat what it was trained on.
+{kind} of {parameters:,} parameters, with a context of {context:,} tokens.
+{does}. It can be wrong or offensive, and can repeat what it was trained on.
 
 ```python
 {imports}
@@ -35,16 +35,8 @@ folder = "."  # the one that holds this file, or its name on the hub
 model = {loader}.from_pretrained(folder)
 tokenizer = AutoTokenizer.from_pretrained(folder)
 ```"""
-_TRANSFORMERS = {
-    "library": "transformers",
-    "imports": "from transformers import AutoModelForCausalLM, AutoTokenizer",
-    "loader": "AutoModelForCausalLM",
-}
-_PEFT = {
-    "library": "peft",
-    "imports": "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer",
-    "loader": "AutoPeftModelForCausalLM",
-}
+_CAUSAL = {"tag": "text-generation", "kind": "A causal language model", "does": "It continues text"}
+_SEQ2SEQ = {"tag": "translation", "kind": "An encoder-decoder", "does": "It translates a text"}
 _PRIVATE = ("log.", "checkpoint.", "data.", "train.init", "train.sample_prompt")
 
 
@@ -54,8 +46,11 @@ def model_card(
     shape = model.config.model_copy(update={"vocab_size": model.tokenizer.vocab_size})
     name = re.sub(r"([^\w .-]|_)", r"\\\1", escape(" ".join(model.name.split())))
     sizes = {"parameters": count_parameters(shape), "context": shape.context}
-    parts = [_HEAD.format(name=name, **sizes, **(_PEFT if adapter else _TRANSFORMERS))]
-    if (template := model.template) and template.prompt:
+    about = _SEQ2SEQ if shape.encoder_layers else _CAUSAL
+    parts = [_HEAD.format(name=name, **sizes, **about, **_loading(shape.encoder_layers, adapter))]
+    if (template := model.template) and shape.encoder_layers and template.is_bare:
+        parts.append("Give it the source alone. The tokenizer adds the end token.")
+    elif template and template.prompt:
         how = "It was tuned to answer this prompt, with each `{column}` filled in, and then to end:"
         parts += [how, _verbatim(json.dumps(template.prompt.rstrip(" "), ensure_ascii=False))]
     elif template:
@@ -84,6 +79,14 @@ def model_card(
         _verbatim(format_table(results)) if results else "No zero-shot scores were given."
     )
     return "\n\n".join([*parts, "## Scores", *scores]) + "\n"
+
+
+def _loading(encoder_layers: int, adapter: bool) -> dict[str, str]:
+    loader = f"Auto{'Peft' * adapter}ModelFor{'Seq2SeqLM' if encoder_layers else 'CausalLM'}"
+    imports = f"from transformers import {loader}, AutoTokenizer"
+    if adapter:
+        imports = f"from peft import {loader}\nfrom transformers import AutoTokenizer"
+    return {"library": "peft" if adapter else "transformers", "imports": imports, "loader": loader}
 
 
 def _training(config: Config, record: RunRecord, step: int, stopped_at: int | None) -> list[str]:

@@ -12,6 +12,7 @@ from lm.reports.paper import paper_scores
 from lm.reports.rendering import page
 from lm.zeroshot.results import Result
 from lm.zeroshot.series import last_of_each, place_of, series_of
+from lm.zeroshot.supervised import is_supervised
 from lm.zeroshot.task import Prediction
 
 _WORTH_FOLDING = 120  # characters of a prompt that repeat what is shown above it
@@ -60,6 +61,7 @@ def render_page(
         number=table.number,
         verdict=_verdict,
         last_of_each=last_of_each,
+        is_supervised=is_supervised,
         examples=lambda result: _examples(predictions_of(result)),
     )
 

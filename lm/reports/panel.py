@@ -14,6 +14,7 @@ from lm.reports.paper import PARAMETERS, paper_scores
 from lm.reports.rendering import clipped, short
 from lm.zeroshot.results import Result
 from lm.zeroshot.series import place_of, series_of
+from lm.zeroshot.supervised import is_supervised
 
 Style = dict[str, Any]
 PAPER: Style = {"color": "#777777", "marker": "s", "markersize": 8, "linewidth": 1}
@@ -27,10 +28,10 @@ _LARGEST = 1e100  # A logarithmic axis overflows on the way to its ticks.
 
 def series_name(result: Result, by_step: bool) -> str:
     """What the legend calls a result's line or marker."""
-    place = place_of(result)
-    if not place:
-        return str(result["model"])
-    return f"{place.run}, by step" if by_step else f"{place.run} at step {place.step:,}"
+    name = str(result["model"])
+    if place := place_of(result):
+        name = f"{place.run}, by step" if by_step else f"{place.run} at step {place.step:,}"
+    return name + " (supervised)" * is_supervised(result)
 
 
 class Panel:

@@ -8,6 +8,7 @@ from typing import Any
 
 from lm.zeroshot.results import Result
 from lm.zeroshot.series import in_order, last_of_each, place_of, series_of
+from lm.zeroshot.supervised import SETTING, is_supervised
 
 DEMO_NOTICE = "This is a smoke test on a few model-written examples, not a benchmark."
 HEADINGS = ("task", "model", "n", "metric", "score", "95% interval")
@@ -33,7 +34,7 @@ class Line:
     @property
     def label(self) -> str:
         return {
-            "score": self.model,
+            "score": self.model + f" ({self.detail})" * bool(self.detail),
             "baseline": f"baseline: {self.detail}",
             "difference": f"{self.model} - {self.detail}",
             "source": f"{self.model} on {self.detail}",
@@ -54,7 +55,9 @@ def number(value: float | None) -> str:
 
 
 def lines(result: Result) -> Iterator[Line]:
-    groups: list[tuple[str, str, Mapping[str, Any]]] = [("score", "", result)]
+    groups: list[tuple[str, str, Mapping[str, Any]]] = [
+        ("score", SETTING * is_supervised(result), result)
+    ]
     for kind, key in (("difference", "versus"), ("baseline", "baselines"), ("source", "by_source")):
         groups += [(kind, detail, scores) for detail, scores in result.get(key, {}).items()]
     if result.get("overlap"):
@@ -96,7 +99,7 @@ def main_lines(results: Sequence[Result]) -> list[Line]:
 def notes(results: Sequence[Result]) -> list[str]:
     """What a reader must know about one task's scores."""
     found = []
-    if shots := results[0]["protocol"]["shots"]:
+    if shots := max(result["protocol"]["shots"] for result in results):
         found.append(f"few-shot, with {shots} solved examples in the prompt.")
     cramped: dict[str, list[str]] = {}  # Models that lost the same share one note.
     for series in series_of(results):  # A run's checkpoints share a tokenizer and a context.
@@ -104,6 +107,11 @@ def notes(results: Sequence[Result]) -> list[str]:
         name = place.run if place and len(series) > 1 else result["model"]
         if "not_run" in result:
             found.append(f"not run on {name}. {result['not_run']}")
+        elif is_supervised(result):
+            found.append(
+                f"the score of {name} is supervised, not zero-shot: it is an encoder-decoder that "
+                "was trained on translated pairs, and it gets the source alone."
+            )
         if counts := result.get("shortened"):
             changes = ", ".join(f"{n:,} {_SHORTENED[kind]}" for kind, n in sorted(counts.items()))
             context = result["protocol"].get("context")

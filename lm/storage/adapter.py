@@ -10,6 +10,8 @@ from lm.config.schema import Config
 from lm.files import write_json
 from lm.model.lora import A, B
 from lm.model.parameters import parameter_shapes
+from lm.storage import marian
+from lm.storage.architectures import MARIAN
 from lm.storage.checkpoints import Arrays
 from lm.storage.export import exportable_as, save_tensors, write_tokenizer
 from lm.tokenizer.base import Tokenizer
@@ -20,32 +22,32 @@ def write_adapter(
 ) -> None:
     architecture, shapes = exportable_as(config.model), parameter_shapes(config.model)
     tensors, ranks = dict[str, np.ndarray](), {}
-    for module, parts in architecture.inner.items():
-        for n in range(config.model.layers):
-            layers = [f"blocks.{n}.{part}" for part in parts]
-            if chosen := [layer for layer in layers if layer + A in adapters]:
-                # GPT-2 has queries, keys and values in one matrix. Their adapters lie side by side
-                # in one of a higher rank, whose B is zero outside each one's own block.
-                a = np.concatenate([adapters[layer + A] for layer in chosen], axis=1)
-                b = np.block(
+    if architecture is MARIAN:
+        adapters = {name: marian.reordered(name, weight) for name, weight in adapters.items()}
+    for block, module, layers in architecture.block_modules(config.model):
+        if chosen := [layer for layer in layers if layer + A in adapters]:
+            # GPT-2 has queries, keys and values in one matrix. Their adapters lie side by side
+            # in one of a higher rank, whose B is zero outside each one's own block.
+            a = np.concatenate([adapters[layer + A] for layer in chosen], axis=1)
+            b = np.block(
+                [
                     [
-                        [
-                            adapters[own + B]
-                            if own == layer
-                            else np.zeros((config.lora.rank, shapes[f"{layer}.kernel"][1]), "f4")
-                            for layer in layers
-                        ]
-                        for own in chosen
+                        adapters[own + B]
+                        if own == layer
+                        else np.zeros((config.lora.rank, shapes[f"{layer}.kernel"][1]), "f4")
+                        for layer in layers
                     ]
-                )
-                name = f"base_model.model.{architecture.prefix}{architecture.blocks}.{n}.{module}"
-                tensors |= {f"{name}.lora_A.weight": a.T, f"{name}.lora_B.weight": b.T}
-                ranks[module] = len(b)
+                    for own in chosen
+                ]
+            )
+            name = f"base_model.model.{architecture.prefix}{block}.{module}"
+            tensors |= {f"{name}.lora_A.weight": a.T, f"{name}.lora_B.weight": b.T}
+            ranks[module] = len(b)
     save_tensors(tensors, folder / "adapter_model.safetensors")
     wider = {module: rank for module, rank in ranks.items() if rank != config.lora.rank}
     record: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_2_SEQ_LM" if architecture is MARIAN else "CAUSAL_LM",
         "base_model_name_or_path": base,
         "target_modules": list(ranks),
         "r": config.lora.rank,
@@ -58,5 +60,5 @@ def write_adapter(
         "inference_mode": True,
     }
     write_json(folder / "adapter_config.json", record)
-    write_tokenizer(tokenizer, folder, config.model.context)
+    write_tokenizer(tokenizer, folder, config.model)
     shutil.copymode(folder / "adapter_config.json", folder / "adapter_model.safetensors")

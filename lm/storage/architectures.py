@@ -1,10 +1,13 @@
-"""Transformers' GPT-2, Llama and Qwen as settings of our decoder: their config keys and names."""
+"""Transformers' GPT-2, Llama, Qwen and Marian as settings of our stack: their keys and names."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from lm.config.model import ModelConfig
+
+LOGITS_BIAS = "final_logits_bias"  # Marian's, of the shape [1, vocab]
 
 
 @dataclass(frozen=True)
@@ -21,24 +24,39 @@ class Architecture:
     inner: Mapping[str, tuple[str, ...]]  # in a block; several of ours lie side by side in theirs
     buffers: tuple[str, ...]  # in a block; stored by old versions, and computed by us
     transposed: bool  # Kernels are [out, in].
+    encoder_blocks: str = ""
+
+    def block_modules(self, config: ModelConfig) -> Iterator[tuple[str, str, list[str]]]:
+        """Their block, a module's name in it, and our layers that the module holds."""
+        stacks = [(self.blocks, "blocks", config.layers)]
+        stacks.append((self.encoder_blocks, "encoder.blocks", config.encoder_layers))
+        for theirs, ours, layers in stacks:
+            for n, (module, parts) in product(range(layers), self.inner.items()):
+                if ours == "blocks" or not parts[0].startswith("cross."):
+                    yield f"{theirs}.{n}", module, [f"{ours}.{n}.{part}" for part in parts]
 
     def tensor_names(self, config: ModelConfig) -> dict[str, list[str]]:
         """For each tensor that may be stored, without `prefix`, the parameters that it holds."""
         modules = {theirs: [ours] for theirs, ours in self.outer.items()}
         names: dict[str, list[str]] = {}
-        for n in range(config.layers):
-            names |= {f"{self.blocks}.{n}.{buffer}": [] for buffer in self.buffers}
-            for theirs, parts in self.inner.items():
-                modules[f"{self.blocks}.{n}.{theirs}"] = [f"blocks.{n}.{part}" for part in parts]
+        for block, module, layers in self.block_modules(config):
+            names |= {f"{block}.{buffer}": [] for buffer in self.buffers}
+            modules[f"{block}.{module}"] = layers
         for theirs, ours in modules.items():
             is_table = theirs in self.outer and not ours[0].endswith("norm")
             kind = "embedding" if is_table else "scale" if ours[0].endswith("norm") else "kernel"
             names[f"{theirs}.weight"] = [f"{part}.{kind}" for part in ours]
             names[f"{theirs}.bias"] = [f"{part}.bias" for part in ours]
+        if self.encoder_blocks:
+            for side in ("encoder", "decoder"):  # Older files store these too.
+                names[f"{side}.embed_tokens.weight"] = ["tokens.embedding"]
+                names[f"{side}.embed_positions.weight"] = []
+            names[LOGITS_BIAS] = ["head_bias"]
         return names
 
 
 _ALL_HAVE = {"similarity": "scaled_dot", "norm_position": "pre", "scale_embeddings": False}
+_ALL_HAVE |= {"head_bias": False}
 
 GPT2 = Architecture(
     model_type="gpt2",
@@ -154,11 +172,51 @@ MISTRAL = replace(  # Without its sliding window it is a Llama, and is exported 
     biases={"bias": False},
 )
 
-BY_TYPE = {kind.model_type: kind for kind in (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3)}
+_PROJECTIONS = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "out_proj": "output"}
+
+MARIAN = Architecture(  # `marian.py` has what a table cannot say of it.
+    model_type="marian",
+    class_name="MarianMTModel",
+    sizes={
+        "layers": ("decoder_layers", 12),
+        "encoder_layers": ("encoder_layers", 12),
+        "width": ("d_model", 1024),
+        "heads": ("decoder_attention_heads", 16),
+        "hidden": ("decoder_ffn_dim", 4096),
+        "context": ("max_position_embeddings", 1024),
+        "vocab_size": ("vocab_size", 58101),
+        "scale_embeddings": ("scale_embedding", False),
+        "start_id": ("decoder_start_token_id", 58100),
+    },
+    layout={"similarity": "scaled_dot", "norm_position": "post", "positions": "sinusoidal"}
+    | {"norm": "layer", "norm_eps": 1e-5, "qk_norm": False}
+    | {"tied_head": True, "embedding_norm": False},
+    biases={"bias": True, "head_bias": True},
+    only={"share_encoder_decoder_embeddings": (True,), "tie_word_embeddings": (True,)},
+    prefix="model.",
+    outer={"shared": "tokens", "lm_head": "head"},
+    blocks="decoder.layers",
+    encoder_blocks="encoder.layers",
+    inner={
+        **{f"self_attn.{a}": (f"attention.{b}",) for a, b in _PROJECTIONS.items()},
+        "self_attn_layer_norm": ("attention_norm",),
+        **{f"encoder_attn.{a}": (f"cross.attention.{b}",) for a, b in _PROJECTIONS.items()},
+        "encoder_attn_layer_norm": ("cross.norm",),
+        "fc1": ("feed_forward.up",),
+        "fc2": ("feed_forward.down",),
+        "final_layer_norm": ("feed_forward_norm",),
+    },
+    buffers=(),
+    transposed=True,
+)
+
+BY_TYPE = {kind.model_type: kind for kind in (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, MARIAN)}
 
 
 def architecture_of(config: ModelConfig) -> Architecture:
     """The nearest one, which may still be unable to express `config`."""
+    if config.encoder_layers:
+        return MARIAN
     if config.positions == "learned" or (config.positions != "rotary" and config.norm == "layer"):
         return GPT2
     if config.qk_norm:

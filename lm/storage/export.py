@@ -10,14 +10,25 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array, Float, Int
 from safetensors.numpy import save_file
 
 from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.files import write_json, write_text
 from lm.model.decoder import Decoder
+from lm.model.encoder import EncoderDecoder
 from lm.model.parameters import assemble, parameter_shapes
-from lm.storage.architectures import GPT2, LLAMA, QWEN3, Architecture, architecture_of
+from lm.storage import marian
+from lm.storage.architectures import (
+    GPT2,
+    LLAMA,
+    LOGITS_BIAS,
+    MARIAN,
+    QWEN3,
+    Architecture,
+    architecture_of,
+)
 from lm.storage.checkpoints import Arrays
 from lm.storage.huggingface_config import rope_scaling_record
 from lm.storage.models import find_model
@@ -31,7 +42,9 @@ _WRITTEN_LAST = ("config.json", "adapter_config.json")  # by which a folder is k
 def exportable_as(config: ModelConfig) -> Architecture:
     architecture = architecture_of(config)
     needs = {key: (getattr(config, key), value) for key, value in architecture.layout.items()}
-    if architecture is GPT2:
+    if architecture is MARIAN and config.activation not in marian.ACTIVATIONS:
+        needs["activation"] = (config.activation, "relu")
+    if architecture in (GPT2, MARIAN):
         needs["kv_heads"] = (config.key_heads, config.heads)
         needs["head_size"] = (config.head_width, config.width / config.heads)
     elif architecture is LLAMA and config.width % config.heads:
@@ -39,7 +52,8 @@ def exportable_as(config: ModelConfig) -> Architecture:
     elif architecture is QWEN3:
         needs["bias" if config.mlp_bias is None else "mlp_bias"] = (config.has_mlp_bias, False)
     if unmet := {key: pair for key, pair in needs.items() if pair[0] != pair[1]}:
-        is_2017 = (config.positions, config.norm_position) == ("sinusoidal", "post")
+        layout = (config.positions, config.norm_position, config.encoder_layers)
+        is_2017 = layout == ("sinusoidal", "post", 0)
         raise UserError(
             f"No stock architecture has {'the transformer-2017' if is_2017 else 'this'} layout, so "
             f"it cannot be exported. The nearest, {architecture.class_name}, has: "
@@ -103,7 +117,7 @@ def fold_embedding_norm(config: ModelConfig, parameters: Arrays) -> tuple[ModelC
 
 def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:
     architecture, rows = exportable_as(config), exported_ids(config, tokenizer)
-    write_tokenizer(tokenizer, folder, config.context)
+    write_tokenizer(tokenizer, folder, config)
     assert isinstance(tokenizer, BpeTokenizer)
     # Transformers would sample padding ids, so they go. Its GPT-2 has biases, so none are zeros.
     stock = config.model_copy(
@@ -111,11 +125,12 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
             "vocab_size": rows,
             "bias": config.bias or config.has_qkv_bias,
             "qkv_bias": None,
-            "mlp_bias": None if architecture is GPT2 else config.has_mlp_bias,
+            "mlp_bias": None if architecture in (GPT2, MARIAN) else config.has_mlp_bias,
             **architecture.biases,
             "kv_heads": config.key_heads,
             "head_size": config.head_width,
             "hidden": config.hidden_width,
+            "start_id": config.first_input(tokenizer.eos),
         }
     )
     ours = {
@@ -123,9 +138,12 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
         for name, shape in parameter_shapes(stock).items()
     }
     tensors = {}
+    if architecture is MARIAN:
+        tensors[LOGITS_BIAS] = ours.pop("head_bias")[None]
+        ours = {name: marian.reordered(name, weight) for name, weight in ours.items()}
     for name, parts in architecture.tensor_names(stock).items():
-        if parts and parts[0] in ours:
-            joined = np.concatenate([ours[part] for part in parts], axis=-1)
+        if parts and parts[0] in ours:  # Each is stored once, under its first name.
+            joined = np.concatenate([ours.pop(part) for part in parts], axis=-1)
             flip = architecture.transposed and parts[0].endswith(".kernel")
             prefix = "" if name.startswith("lm_head") else architecture.prefix
             tensors[prefix + name] = joined.T if flip else joined
@@ -150,8 +168,12 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
         record["n_ctx"] = config.context  # llama.cpp's converter reads this older name.
     if config.rope_scaling != "none":
         record["rope_scaling"] = rope_scaling_record(config)
+    generation: dict[str, Any] = ids | {"pad_token_id": pad}
+    if architecture is MARIAN:
+        record |= marian.settings_record(stock, pad)
+        generation |= {"decoder_start_token_id": stock.start_id, "max_length": config.context + 1}
     write_json(folder / "config.json", record | ids)
-    write_json(folder / "generation_config.json", ids | {"pad_token_id": pad})
+    write_json(folder / "generation_config.json", generation)
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
 
@@ -164,10 +186,10 @@ def save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
         raise UserError(f"Could not write the weights in {path.parent.parent} ({error}).") from None
 
 
-def write_tokenizer(tokenizer: Tokenizer, folder: Path, context: int) -> None:
+def write_tokenizer(tokenizer: Tokenizer, folder: Path, config: ModelConfig) -> None:
     if not isinstance(tokenizer, BpeTokenizer):
         raise UserError(f"lm cannot export a {tokenizer.kind} tokenizer.")
-    write_huggingface_tokenizer(tokenizer, folder, context)
+    write_huggingface_tokenizer(tokenizer, folder, config.context, config.encoder_layers > 0)
 
 
 def exported_ids(config: ModelConfig, tokenizer: Tokenizer) -> int:
@@ -175,12 +197,17 @@ def exported_ids(config: ModelConfig, tokenizer: Tokenizer) -> int:
     return min(tokenizer.vocab_size, config.vocab_size or tokenizer.vocab_size)
 
 
+@jax.jit
+def _logits(model: Decoder, ids: Int[Array, "1 time"]) -> Float[Array, "1 time vocab"]:
+    return model(ids, source=model.encode(ids) if isinstance(model, EncoderDecoder) else None)
+
+
 def _check(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:
     copy, rows = find_model(folder), exported_ids(config, tokenizer)
     ids = np.random.default_rng(0).integers(rows, size=(1, min(16, config.context)))
     with jax.default_matmul_precision("highest"):
         before, after = (
-            np.asarray(jax.jit(Decoder.__call__)(assemble(c, p), ids))[..., :rows]
+            np.asarray(_logits(assemble(c, p), ids))[..., :rows]
             for c, p in ((config, parameters), (copy.config, copy.read_parameters()))
         )
     is_same = copy.tokenizer == tokenizer and copy.tokenizer.end_ids == tokenizer.end_ids

@@ -17,7 +17,8 @@ from lm.files import read_json
 from lm.model.parameters import parameter_shapes
 from lm.network import hub
 from lm.runtime import hosts
-from lm.storage.architectures import architecture_of
+from lm.storage import marian
+from lm.storage.architectures import LOGITS_BIAS, MARIAN, architecture_of
 from lm.storage.huggingface_config import read_config as read_config
 from lm.storage.placement import Placement
 
@@ -35,7 +36,7 @@ _OTHER_TASKS = re.compile(
 
 def with_stored_head(folder: Path, config: ModelConfig) -> ModelConfig:
     """As in Transformers, a stored head that differs from the embedding is not tied to it."""
-    if not config.tied_head:
+    if not config.tied_head or config.encoder_layers:
         return config
     with suppress(UserError):  # What is wrong with the weights is said when they are read.
         if (head := _tensor(folder, HEAD)) is not None:
@@ -62,7 +63,7 @@ def read_weights(folder: Path, config: ModelConfig, placement: Placement | None 
 
 def _parameters(folder: Path, config: ModelConfig, tensors: Tensors) -> Tensors:
     architecture, shapes = architecture_of(config), parameter_shapes(config)
-    names = architecture.tensor_names(config)
+    names, is_marian = architecture.tensor_names(config), architecture is MARIAN
     first: dict[str, str] = {}  # by parameter, the tensor that gave it
     unused: set[str] = set()
     for name, tensor in tensors:
@@ -77,6 +78,7 @@ def _parameters(folder: Path, config: ModelConfig, tensors: Tensors) -> Tensors:
         if tensor.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
             raise UserError(f"In {folder}, {name} is {tensor.dtype}; lm reads plain floats.")
         flip = architecture.transposed and ours[0].endswith(".kernel")
+        tensor = tensor.ravel() if bare == LOGITS_BIAS else tensor
         parts = np.array_split(tensor.T if flip else tensor, len(ours), axis=-1)
         for part, array in zip(ours, parts, strict=True):
             part = part if part in shapes else "tokens.embedding"  # A tied head is that table.
@@ -85,13 +87,20 @@ def _parameters(folder: Path, config: ModelConfig, tensors: Tensors) -> Tensors:
                     f"In {folder}, {part} is {array.shape}; its config needs {shapes[part]}."
                 )
             if part not in first:
-                yield part, np.asarray(array, "f4")
+                array = np.asarray(array, "f4")
+                yield part, marian.reordered(part, array, back=True) if is_marian else array
                 first[part] = name
             elif not np.array_equal(array, next(_tensors(folder, only=first[part]))[1]):
+                if is_marian:
+                    raise UserError(
+                        f"In {folder}, {name} is not {first[part]}; lm needs it shared."
+                    )
                 raise UserError(
                     f"{folder} sets tie_word_embeddings, yet its lm_head is its own. Repeat the "
                     "command: now that the weights are here, it is read as untied."
                 )
+    if is_marian and first.setdefault("head_bias", "") == "":  # Transformers takes it to be 0.
+        yield "head_bias", np.zeros(shapes["head_bias"], "f4")
     for name in shapes:
         if name not in first:
             raise UserError(f"In {folder}, {name} is missing; its config needs {shapes[name]}.")

@@ -14,7 +14,17 @@ from lm.config.model import ROPE_SETTINGS, ModelConfig
 from lm.errors import UserError, explain, log
 from lm.files import read_json
 from lm.model.positions import yarn_attention_factor
-from lm.storage.architectures import BY_TYPE, GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, Architecture
+from lm.storage import marian
+from lm.storage.architectures import (
+    BY_TYPE,
+    GPT2,
+    LLAMA,
+    MARIAN,
+    MISTRAL,
+    QWEN2,
+    QWEN3,
+    Architecture,
+)
 
 _LACKING = ("quantization_config", "per_layer_config", "pruned_heads", "kv_sharing_modes")
 # Transformers' own classes never read these, but the code that trained the model may have.
@@ -77,6 +87,8 @@ def _take_settings(
     """It removes from `theirs` each key that it reads."""
     ours = {key: theirs.pop(name, default) for key, (name, default) in architecture.sizes.items()}
     ours |= {**architecture.layout, **architecture.biases}
+    if architecture is MARIAN:
+        return ours | marian.take_settings(theirs, ours, path)
     if architecture is GPT2:
         for key in ("width", "context", "heads", "layers"):  # Llama's names for these come first.
             ours[key] = theirs.pop(LLAMA.sizes[key][0], ours[key])

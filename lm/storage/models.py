@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lm.config.model import ModelConfig
-from lm.data.readers.templates import Template
+from lm.data.readers.templates import BARE, Template
 from lm.data.store.checksums import remembered, sha256
 from lm.data.vocabulary import is_learned
 from lm.errors import UserError
@@ -42,7 +42,8 @@ class StoredModel:
 
     @property
     def template(self) -> Template | None:
-        return self.run.template() if self.run else None
+        own = self.run.template() if self.run else None
+        return own or (BARE if self.config.encoder_layers else None)
 
     def as_base(self, of: Path) -> Base:
         """How the LoRA run in a folder will find it, and know it again."""

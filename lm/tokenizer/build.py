@@ -49,7 +49,7 @@ def hub_tokenizer(name: str) -> Tokenizer:
     if name in GPT2_FAMILY:  # Their files are known, so nothing more is fetched or checked.
         folder = hub.model_files(name, ["merges.txt"], ["vocab.json"])
         return read_huggingface_tokenizer(folder, check_merges=False)
-    vocabularies = ["tokenizer.json", "merges.txt", "tokenizer.model"]
+    vocabularies = ["tokenizer.json", "merges.txt", "tokenizer.model", "source.spm"]
     others = ["vocab.json", *SIDE_FILES]
     return read_huggingface_tokenizer(hub.model_files(name, vocabularies, others))
 

@@ -9,7 +9,11 @@ from lm.tokenizer.huggingface import GPT2_PATTERN, STEPS, spell
 from lm.tokenizer.metadata import TEMPLATE_FILE
 
 
-def write_huggingface_tokenizer(tokenizer: BpeTokenizer, folder: Path, context: int) -> None:
+def write_huggingface_tokenizer(
+    tokenizer: BpeTokenizer, folder: Path, context: int, for_encoder: bool = False
+) -> None:
+    """An encoder's texts get the end token after them."""
+    around = tokenizer.prefix, (tokenizer.eos,) * for_encoder
     is_char = tokenizer.kind == "char"
     spellings = [
         token.decode() if is_char or i in tokenizer.special else spell(token)
@@ -32,7 +36,7 @@ def write_huggingface_tokenizer(tokenizer: BpeTokenizer, folder: Path, context: 
         ],
         "normalizer": tokenizer.normalizer and {"type": tokenizer.normalizer},
         "pre_tokenizer": None if is_char else {"type": "Sequence", "pretokenizers": steps},
-        "post_processor": _template(tokenizer.prefix, spellings) if tokenizer.prefix else None,
+        "post_processor": _template(*around, spellings) if any(around) else None,
         "decoder": {"type": "Fuse"} if is_char else steps[-1],
         "model": {
             "type": "BPE",
@@ -64,11 +68,17 @@ def named_tokens(tokenizer: BpeTokenizer) -> dict[str, int]:
     return {"eos_token": end, "pad_token": end, **named}
 
 
-def _template(prefix: tuple[int, ...], spellings: list[str]) -> dict[str, Any]:
-    before = [{"SpecialToken": {"id": spellings[i], "type_id": 0}} for i in prefix]
-    first, second = ([*before, {"Sequence": {"id": name, "type_id": 0}}] for name in "AB")
+def _template(
+    prefix: tuple[int, ...], suffix: tuple[int, ...], spellings: list[str]
+) -> dict[str, Any]:
+    before, after = (
+        [{"SpecialToken": {"id": spellings[i], "type_id": 0}} for i in ids]
+        for ids in (prefix, suffix)
+    )
+    first, second = ([*before, {"Sequence": {"id": name, "type_id": 0}}, *after] for name in "AB")
     named = {
-        spellings[i]: {"id": spellings[i], "ids": [i], "tokens": [spellings[i]]} for i in prefix
+        spellings[i]: {"id": spellings[i], "ids": [i], "tokens": [spellings[i]]}
+        for i in prefix + suffix
     }
     return {
         "type": "TemplateProcessing",

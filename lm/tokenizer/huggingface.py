@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
-from lm.errors import UserError
+from lm.errors import UserError, log
 from lm.files import read_json
 from lm.tokenizer.base import END_OF_TEXT, SEPARATORS
 from lm.tokenizer.bpe import BpeTokenizer, Normalizer, byte_tokenizer, character_tokenizer
@@ -103,7 +103,7 @@ def _check_merges(model: Mapping[str, Any], folder: Path) -> None:
 
 
 def _from_two_files(folder: Path) -> dict[str, Any]:
-    if (folder / "tokenizer.model").exists():
+    if any((folder / name).exists() for name in ("tokenizer.model", "source.spm")):
         raise UserError(f"{folder} has a SentencePiece tokenizer. lm reads only byte-level BPEs.")
     if not (folder / "vocab.json").exists() or not (folder / "merges.txt").exists():
         raise NoTokenizer(f"{folder} has no tokenizer.json, and no vocab.json with merges.txt.")
@@ -168,9 +168,13 @@ def _from_record(record: Mapping[str, Any], path: Path) -> BpeTokenizer:
     if len(normalizers) > 1 or not set(normalizers) <= set(get_args(Normalizer)):
         raise refuse("normalizer", record["normalizer"])
     steps = [_essentials(step) for step in _flat(record.get("pre_tokenizer"), "pretokenizers")]
-    prefix = _prefix(record.get("post_processor"))
-    if prefix is None:
+    is_marian = read_table(path.with_name("config.json")).get("model_type") == "marian"
+    ends = tuple(declared_ends(path.parent, len(spellings))[:1]) if is_marian else ()
+    prefix, suffix = _around(record.get("post_processor")) or ((), None)
+    if suffix not in ((), ends):
         raise refuse("post_processor", record["post_processor"])
+    if suffix != ends:
+        log.warning("Warning: %s puts no end token after a source. lm does, as Marian needs.", path)
     # Beside a tokenizer.json, Transformers passes over add_bos_token and add_eos_token.
     for key in ("add_prefix_space", *([] if path.exists() else ["add_eos_token"])):
         if settings.get(key):
@@ -221,16 +225,21 @@ def _essentials(step: Mapping[str, Any]) -> dict[str, Any]:
     return defaults | {key: value for key, value in step.items() if key != "trim_offsets"}
 
 
-def _prefix(post_processor: Mapping[str, Any] | None) -> tuple[int, ...] | None:
-    """The ids that go before each text, or None if it does anything more than that."""
-    prefix: list[int] = []
+def _around(post_processor: Mapping[str, Any] | None) -> tuple[tuple[int, ...], ...] | None:
+    """The ids that go before each text and after it, or None if it does anything more than that."""
+    sides: tuple[list[int], list[int]] = [], []
     for step in _flat(post_processor, "processors"):
-        if step["type"] == "TemplateProcessing" and "Sequence" in step["single"][-1]:
-            for part in step["single"][:-1]:
-                prefix += step["special_tokens"][part["SpecialToken"]["id"]]["ids"]
+        if step["type"] == "TemplateProcessing":
+            texts = [n for n, part in enumerate(step["single"]) if "Sequence" in part]
+            if len(texts) != 1:
+                return None
+            for n, part in enumerate(step["single"]):
+                if n != texts[0]:
+                    ids = step["special_tokens"][part["SpecialToken"]["id"]]["ids"]
+                    sides[n > texts[0]].extend(ids)
         elif step["type"] != "ByteLevel":
             return None
-    return tuple(prefix)
+    return tuple(map(tuple, sides))
 
 
 def _end_of_text(vocabulary: Mapping[str, int], added: Mapping[str, int], folder: Path) -> str:

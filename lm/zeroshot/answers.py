@@ -6,7 +6,7 @@ from typing import Any
 
 from lm.data.records import TokenRecord
 from lm.inference.engine import Engine
-from lm.inference.requests import Generation, GenerationRequest, ScoreRequest
+from lm.inference.requests import Generation, GenerationRequest, ScoreRequest, room_after
 from lm.tokenizer.base import Tokenizer
 from lm.zeroshot import metrics
 from lm.zeroshot.likelihood import Window
@@ -50,7 +50,7 @@ def generate_and_judge(
     # One limit for all, so that none tells of its own reference's length.
     max_tokens = max_tokens or 8 + max(len(ids) for group in answers for ids in group) * 3 // 2
     requests = [
-        GenerationRequest(prompt, min(max_tokens, engine.context + 1 - len(prompt)), beams=beams)
+        GenerationRequest(prompt, min(max_tokens, room_after(prompt, engine.config)), beams=beams)
         for prompt in prompts
     ]
     made: dict[int, Generation] = {}

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lm.data.readers.templates import Template
+from lm.data.records import split_prompt
 from lm.inference.requests import GenerationRequest, Sampling, ScoreRequest, score_request
 from lm.tokenizer.base import Tokenizer
 
@@ -20,6 +22,16 @@ class Query:
 class Prompter:
     tokenizer: Tokenizer
     context: int
+    source_template: Template | None = None  # of an encoder-decoder, and of no other model
+
+    def translation(self, text: str) -> Query:
+        """The target has the decoder's whole context, since the source takes none of it."""
+        assert self.source_template
+        prompt, _ = split_prompt(self.source_template.prompt_for(text, strip=True), self.tokenizer)
+        tokens = self.tokenizer.encode_prompt(prompt)
+        kept = tokens[: self.context - 1]
+        changes = _names(cut_text=kept != tokens)
+        return Query(GenerationRequest(kept, self.context), self.tokenizer.decode(kept), changes)
 
     def budget(self, max_tokens: int) -> int:
         return min(max_tokens, self.context // 2)

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from lm.data.readers.templates import Template
 from lm.inference.engine import Engine
 from lm.inference.planning import distinct_tokens
 from lm.inference.requests import GenerationRequest, ScoreRequest
+from lm.zeroshot import supervised
 from lm.zeroshot.cache import AnyRequest, Response, ResponseCache
 from lm.zeroshot.datasets import Benchmark
-from lm.zeroshot.prompts import Prompter
-from lm.zeroshot.task import Prediction
+from lm.zeroshot.prompts import Prompter, Query
+from lm.zeroshot.task import Case, Prediction
 
 ROWS_AT_ONCE = 256  # enough to batch by length, and few enough to keep their tokens in memory
 _GENERATED_TOKEN_COST = 6  # in prompt tokens
@@ -21,13 +23,14 @@ def predict(
     responses: ResponseCache,
     batch_size: int | None,
     advance: Callable[[float, bool], None],
+    source_template: Template | None = None,
 ) -> list[Prediction]:
     """A prediction for each row. `advance(rows, reused)` hears of each answer."""
-    task, prompter = benchmark.task, Prompter(engine.tokenizer, engine.context)
+    task, prompter = benchmark.task, Prompter(engine.tokenizer, engine.context, source_template)
     predictions = []
     for start in range(0, len(benchmark.cases), ROWS_AT_ONCE):
         cases = benchmark.cases[start : start + ROWS_AT_ONCE]
-        asked = [task.ask(case, prompter) for case in cases]
+        asked = [_ask(benchmark, case, prompter) for case in cases]
         requests = [query.request for queries in asked for query in queries]
         answers: dict[int, Response] = {}
         for index, answer, reused in _answer(requests, engine, responses, batch_size):
@@ -40,6 +43,12 @@ def predict(
             shortened = sorted({change for query in queries for change in query.shortened})
             predictions.append({"row": case.row, **judged, "shortened": shortened})
     return predictions
+
+
+def _ask(benchmark: Benchmark, case: Case[Any], prompter: Prompter) -> list[Query]:
+    if prompter.source_template:
+        supervised.check_tasks([benchmark.task])
+    return benchmark.task.ask(case, prompter)
 
 
 def _answer(
@@ -62,11 +71,11 @@ def tokens_per_row(benchmark: Benchmark, prompter: Prompter) -> float:
     """A rough cost, from a sample of the rows, so that the time left can span unlike tasks."""
     cases = benchmark.cases[:: max(1, len(benchmark.cases) // 16)]
     sequences, generated = [], 0.0
-    for query in (query for case in cases for query in benchmark.task.ask(case, prompter)):
+    for query in (query for case in cases for query in _ask(benchmark, case, prompter)):
         request = query.request
         if isinstance(request, GenerationRequest):
             sequences.append(request.prompt)
-            generated += request.max_tokens / (4 if request.stop else 1)
+            generated += request.max_tokens / (4 if request.stop or prompter.source_template else 1)
         else:
             reads = prompter.context / min(request.stride or prompter.context, prompter.context)
             sequences.append(request.tokens * round(reads))

@@ -53,6 +53,7 @@ class Task(ABC, Generic[Example, Answer]):
     columns: tuple[str, ...]
     shot_data: Split | Path | None = None  # for a task whose prompt holds solved examples
     default_shots = 0
+    is_translation = False  # If so, `ask` also serves an encoder-decoder.
     # For reports: the skill that it tests, its data set's name, and what the model has to do.
     title = ""
     dataset = ""

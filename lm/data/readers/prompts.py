@@ -10,7 +10,7 @@ from lm.data.readers.json_rows import as_rows, json_lines
 from lm.data.readers.rows import LONGEST_ROW, STRICT, ReadOptions, Row
 from lm.data.readers.tables import read_rows, table_format
 from lm.data.readers.templates import as_input
-from lm.data.readers.text import bounded_lines, find_encoding, open_text
+from lm.data.readers.text import aligned_lines, bounded_lines, find_encoding, open_text
 from lm.errors import UserError
 
 MAX_PIPED = 64_000_000
@@ -25,8 +25,13 @@ def read_whole(path: Path, encoding: str | None = None) -> str:
     return text.removesuffix("\n")
 
 
-def read_prompts(path: Path, encoding: str | None = None, columns: Sequence[str] = ()) -> list[str]:
-    """`columns` are a tuned run's. A table may have those in place of `prompt`."""
+def read_prompts(
+    path: Path, encoding: str | None = None, columns: Sequence[str] = (), aligned: bool = False
+) -> list[str]:
+    """`columns` are a tuned run's. A table may have those in place of `prompt`.
+
+    With `aligned`, blank lines stay, so that answer n is that of line n.
+    """
 
     def prompt_of(row: Row) -> str:
         if not columns or (row.lacks(columns[0]) and row.has("prompt")):
@@ -37,7 +42,7 @@ def read_prompts(path: Path, encoding: str | None = None, columns: Sequence[str]
         if table_format(saved):
             prompts = list(map(prompt_of, read_rows(saved, [*columns, "prompt"], encoding)))
         else:
-            with open_text(saved, find_encoding(saved, encoding)) as file:
+            with open_text(saved, found := find_encoding(saved, encoding)) as file:
                 lines = list(bounded_lines(saved, file))
             prompts = [line.removesuffix("\n") for line in lines if line.strip()]
             # A pipe has no name to say that it is JSON Lines, so its first line must.
@@ -45,6 +50,8 @@ def read_prompts(path: Path, encoding: str | None = None, columns: Sequence[str]
                 options = ReadOptions(["prompt"], encoding, STRICT, guessing=False)
                 rows = as_rows(json_lines(saved, lines, STRICT), options)
                 prompts = [row.text("prompt", may_be_empty=True) for row in rows]
+            elif prompts and aligned:
+                prompts = list(aligned_lines(saved, found))
         if not prompts:
             raise UserError(f"{saved} holds no prompts.")
     return prompts

@@ -11,9 +11,14 @@ from lm.records import Record
 FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
-def fill(template: str, row: Row) -> str:
+def fill(template: str, row: Row, strip: bool = False) -> str:
     """Puts each `{column}`'s text in its place, and does nothing else. `{{` and `}}` are braces."""
-    return FIELD.sub(lambda m: row.text(m[1], may_be_empty=True) if m[1] else m[0][0], template)
+
+    def cell(found: re.Match[str]) -> str:
+        text = row.text(found[1], may_be_empty=True) if found[1] else found[0][0]
+        return text.strip() if strip else text
+
+    return FIELD.sub(cell, template)
 
 
 def columns_of(template: str) -> list[str]:
@@ -47,7 +52,12 @@ class Template(Record):
     def columns(self) -> list[str]:
         return list(dict.fromkeys(columns_of(self.prompt or "")))
 
-    def prompt_for(self, text: str) -> str:
+    @property
+    def is_bare(self) -> bool:
+        """Whether the prompt is one cell, with nothing around it."""
+        return bool(FIELD.fullmatch(self.prompt or ""))
+
+    def prompt_for(self, text: str, strip: bool = False) -> str:
         """A text fills the first column, and a JSON object of columns fills those."""
         columns = self.columns
         cells = Row({"input": text}, "The input").nested("input")
@@ -63,4 +73,7 @@ class Template(Record):
             if fold(name) not in known:
                 raise UserError(f"The template has no column {name}. {suggest(name, columns)}")
         blanks = dict.fromkeys(filter(given.lacks, columns), "")
-        return fill(self.prompt or "", Row({**given.values, **blanks}, given.place))
+        return fill(self.prompt or "", Row({**given.values, **blanks}, given.place), strip)
+
+
+BARE = Template(prompt="{source}", answer="{target}")  # An encoder needs nothing to part the two.

@@ -68,6 +68,15 @@ def bounded_lines(path: File, file: TextIO, start: str = "") -> Iterator[str]:
             yield line.removeprefix("\ufeff")  # Joined files keep each part's byte-order mark.
 
 
+def aligned_lines(path: File, encoding: str) -> Iterator[str]:
+    """Where lines end in LF, a stray CR within one is a space, or all later pairs would shift."""
+    with open_text(path, encoding, "") as file:
+        start = file.read(SAMPLE)
+    ends_in_cr = start.rstrip().count("\r") - start.count("\r\n") > start.count("\n")
+    with open_text(path, encoding, None if ends_in_cr else "\n") as file:
+        yield from (line.rstrip("\r\n").replace("\r", " ") for line in bounded_lines(path, file))
+
+
 def check_encoding(name: str | None) -> None:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding=name or "utf-8")

@@ -70,7 +70,8 @@ def template_warnings(config: DataConfig) -> list[str]:
 
 
 def _from_templates(prompt_template: str, answer_template: str, apart: bool, row: Row) -> Example:
-    prompt, columns = fill(prompt_template, row), columns_of(answer_template)
+    """`apart` is for an encoder, to which the spaces around a cell would be tokens of no use."""
+    prompt, columns = fill(prompt_template, row, apart), columns_of(answer_template)
     lists = {column: texts for column in columns if (texts := _listed(row, column)) is not None}
     if len(lists) > 1:
         raise row.error(f"{' and '.join(lists)} hold lists, and an answer may have only one")
@@ -82,12 +83,10 @@ def _from_templates(prompt_template: str, answer_template: str, apart: bool, row
     for values in choices or [cells]:
         if not "".join(values.values()).strip():
             raise row.error(f"the answer is empty, since {' and '.join(values)} has no text")
-        answers.append(fill(answer_template, Row(values, row.place)))
+        answers.append(fill(answer_template, Row(values, row.place), apart))
     inputs = {name: row.text(name, may_be_empty=True) for name in columns_of(prompt_template)}
     if not "".join(inputs.values()).strip():
         raise row.error(f"the prompt is empty, since {' and '.join(inputs)} has no text")
-    if apart:
-        prompt, answers = prompt.strip(), [answer.strip() for answer in answers]
     texts = [prompt + "\n" * apart + answer for answer in answers]
     return Example(row.place, lambda: texts, prompt, answers, input=as_input(inputs))
 

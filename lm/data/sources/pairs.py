@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lm.config.schema import DataConfig
 from lm.data.readers.rows import BrokenRow, Row
-from lm.data.readers.text import SAMPLE, bounded_lines, find_encoding, open_text
+from lm.data.readers.text import aligned_lines, find_encoding
 from lm.data.sources.base import Document, Part, TextSource
 from lm.data.sources.examples import example_maker
 from lm.data.store.checksums import sha256
@@ -48,7 +48,9 @@ class Pairs(TextSource):
                     tally.broken(error)
 
     def _numbered(self, encodings: list[str]) -> Iterator[tuple[int, tuple[str, ...]]]:
-        return enumerate(zip_longest(*map(_lines, self.paths, encodings), fillvalue=""), start=1)
+        return enumerate(
+            zip_longest(*map(aligned_lines, self.paths, encodings), fillvalue=""), start=1
+        )
 
     def _check_lengths(self, encodings: list[str]) -> None:
         """Blank lines at the end are an editor's, and shift nothing."""
@@ -63,12 +65,3 @@ class Pairs(TextSource):
                 f"{self.paths[0]} has {some(counts[0], 'line')} and {self.paths[1]} has "
                 f"{counts[1]:,}. Pairs go by line, so the files must be equally long. {lone}"
             )
-
-
-def _lines(path: Path, encoding: str) -> Iterator[str]:
-    """Where lines end in LF, a stray CR within one is a space, or all later pairs would shift."""
-    with open_text(path, encoding, "") as file:
-        start = file.read(SAMPLE)
-    ends_in_cr = start.rstrip().count("\r") - start.count("\r\n") > start.count("\n")
-    with open_text(path, encoding, None if ends_in_cr else "\n") as file:
-        yield from (line.rstrip("\r\n").replace("\r", " ") for line in bounded_lines(path, file))

@@ -47,13 +47,14 @@ class SlotTable(NamedTuple):
         similarity: Similarity,
     ) -> Heads:
         _refuse(mask, dropout)
+        reach = positions[..., None] if mask.causal else jnp.inf
 
         def add_block(n: Array, sums: tuple[PerQuery, PerQuery, Heads]) -> tuple[Array, ...]:
             highest, total, mixed = sums
             index = rows_of(k, self.slots[n])
             keys, values = (as_rows(pages).at[index].get(mode="clip") for pages in (k, v))
             is_own = (self.readers[n][:, None] & self.sequences[..., None]) != 0
-            is_earlier = self.positions[n][:, None] <= positions[..., None]
+            is_earlier = self.positions[n][:, None] <= reach
             scores = masked_scores(q, keys, is_own & is_earlier, similarity)
             new_highest = jnp.maximum(highest, scores.max(axis=-1, keepdims=True))
             weights, shrink = jnp.exp(scores - new_highest), jnp.exp(highest - new_highest)
@@ -90,6 +91,8 @@ class PageTable(NamedTuple):
         similarity: Similarity,
     ) -> Heads:
         _refuse(mask, dropout)
+        if not mask.causal:
+            raise ValueError("A table of pages is causal.")
         rows, count = self.readers, len(q)
         visible = self.positions[:, None] + jnp.arange(k.shape[2]) <= positions[rows]
         scores = masked_scores(q[rows], k, visible[:, None], similarity)
@@ -107,5 +110,5 @@ def _mix(weights: Float[Array, "batch heads time slots"], v: Pages) -> Heads:
 
 
 def _refuse(mask: Mask, dropout: Dropout) -> None:
-    if not mask.causal or jax.tree.leaves(mask) or dropout.rate:
-        raise ValueError("Paged attention is causal within each sequence, and has no dropout.")
+    if jax.tree.leaves(mask) or dropout.rate:
+        raise ValueError("Paged attention sees each sequence alone, and has no dropout.")

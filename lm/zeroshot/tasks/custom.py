@@ -59,6 +59,7 @@ class _Generation(ShortAnswer):
         self.file = file
         self.columns = (*columns_of(file.prompt), file.answer)
         self.template = file.prompt.rstrip(" ")  # A last space would split from its word's token.
+        self.is_translation = file.metric == "bleu" and len(columns_of(file.prompt)) == 1
 
     def words(self, text: str) -> list[str]:
         is_squad = self.file.normalize == "squad"
@@ -72,6 +73,11 @@ class _Generation(ShortAnswer):
         return Question(fill(self.template, row), row.texts(self.file.answer), cue)
 
     def ask(self, case: Case[Question], prompter: Prompter) -> list[Query]:
+        if prompter.source_template:  # It gets the one cell, without the words around it.
+            field = next(match for match in FIELD.finditer(self.template) if match[1])
+            lead = fill(self.template[: field.start()], Row({}, ""))
+            text = case.example.text.removeprefix(lead).removesuffix(case.example.cue)
+            return [prompter.translation(text)]
         space = "" if self.template[-1:].isspace() else " "
         solved = [f"{shot.text}{space}{shot.answers[0]}\n\n" for shot in case.shots]
         cue, limit, stop = case.example.cue, self.file.max_tokens, self.file.stop

@@ -22,6 +22,7 @@ class Translation(Task[Pair, Generation]):
     shot_data = Split("wmt14_fr_en", "validation", "wmt/wmt14", "fr-en")
     default_shots = 8
     max_tokens = 128
+    is_translation = True
 
     def __init__(self, source: str, target: str):
         self.name = f"wmt14_{source}_{target}"
@@ -42,6 +43,8 @@ class Translation(Task[Pair, Generation]):
         return pool[:: min(100, len(pool) // count)][:count]
 
     def ask(self, case: Case[Pair], prompter: Prompter) -> list[Query]:
+        if prompter.source_template:
+            return [prompter.translation(case.example.source)]
         if not case.shots:
             return [prompter.answer(self.label + case.example.source, self.cue, self.max_tokens)]
         solved = [f"{shot.source} = {shot.target}\n" for shot in case.shots]
