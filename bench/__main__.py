@@ -28,6 +28,7 @@ from bench import (
     recipe,
     shakespeare,
     throughput,
+    translation,
     tuning,
     zeroshot,
 )
@@ -59,6 +60,8 @@ STUDIES: dict[str, Callable[[Workbench, int], str]] = {
     "quantization": quantization.quantization,
     "e2e": tuning.e2e,
     "dolly": tuning.dolly,
+    "translation": translation.race,
+    "translation-long": translation.long_run,
     "compiled": compiled.compiled,
     "estimate": compiled.estimate,
     "gpu": gpu.gpu,
@@ -75,6 +78,7 @@ NEEDS_DATA = {
     "tuning": tuning.E2E,
     "e2e": tuning.E2E,
     "dolly": tuning.DOLLY,
+    **dict.fromkeys(["translation", "translation-long"], translation.MULTI30K),
 }
 
 
@@ -124,7 +128,7 @@ def _check_needs(part: str, bench: Workbench) -> None:
     if part in NEEDS_LLAMA_CPP:
         llama_cpp_program(NEEDS_LLAMA_CPP[part])
     peers = ("torch", "transformers", "lm_eval", "peft")
-    if (part in CONTESTS or part == "e2e") and not all(map(find_spec, peers)):
+    if (part in CONTESTS or part in ("e2e", "translation")) and not all(map(find_spec, peers)):
         raise UserError(f"{part} needs the peers. Run `make install EXTRAS=parity`.")
 
 

@@ -22,6 +22,7 @@ if _TYPE_CHECKING:
     from lm.errors import UserError as UserError
     from lm.inference.maps import AttentionMaps as AttentionMaps
     from lm.inference.requests import Score as Score
+    from lm.inference.translation_maps import TranslationMaps as TranslationMaps
     from lm.runtime.tuning import tune_process as tune_process
 
 _HOMES = {
@@ -36,6 +37,7 @@ _HOMES = {
     "lm.errors": ["UserError"],
     "lm.inference.maps": ["AttentionMaps"],
     "lm.inference.requests": ["Score"],
+    "lm.inference.translation_maps": ["TranslationMaps"],
     "lm.runtime.tuning": ["tune_process"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)

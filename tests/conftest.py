@@ -96,6 +96,21 @@ def trained_run(shared_folder, session_cache):
     return run
 
 
+@pytest.fixture(scope="session")
+def translator(shared_folder, session_cache):
+    """A run that has learned `helpers.write_pairs`' languages. Tests must not change it."""
+    import lm
+
+    run = shared_folder / "translator" / "toy"
+    with FileLock(shared_folder / "translator.lock"):
+        if not run.exists():
+            pairs = helpers.write_pairs(600, run.with_name("train"))
+            overrides = helpers.QUICK_PAIRS | {"data.pairs": pairs, "train.steps": 250}
+            overrides |= {"model.width": 32, "train.batch_size": 8, "data.tokenizer": "bpe:300"}
+            lm.train("translator", out=run, overrides=overrides, devices=1)
+    return run
+
+
 @pytest.fixture
 def gpu():
     if jax.default_backend() != "gpu":

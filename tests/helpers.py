@@ -35,6 +35,15 @@ MODERN = ModelConfig(
     tied_head=False,
     zero_init=True,
 )
+TRANSLATOR = ModelConfig(
+    **_SIZE,
+    encoder_layers=3,
+    hidden=48,
+    positions="sinusoidal",
+    scale_embeddings=True,
+    norm_position="post",
+    activation="relu",
+)
 LAYOUTS = {"gpt2": GPT2, "modern": MODERN}
 
 # Changes to the tiny preset that make a run take a second or two.
@@ -48,6 +57,10 @@ QUICK = {
     "train.steps": 6,
     "train.batch_size": 4,
 }
+
+
+QUICK_PAIRS = QUICK | {"model.encoder_layers": 1, "model.context": 32, "train.sequence_length": 32}
+QUICK_PAIRS |= {"optimizer.warmup_steps": 2}
 
 
 def random_parameters(config, seed=0):
@@ -164,6 +177,15 @@ def prose(words, seed=0):
     choose = random.Random(seed).choice
     vocabulary = ["the", "cat", "sat", "on", "a", "mat", "and", "dog", "ran", "home.", "then\n"]
     return " ".join(choose(vocabulary) for _ in range(words))
+
+
+def write_pairs(count, stem="train", seed=0):
+    """A toy language pair: each word has its own translation, and their order is reversed."""
+    words, draw = {"un": "A", "chat": "CAT", "été": "SUN", "dort": "NAPS"}, random.Random(seed)
+    sources = [draw.choices(list(words), k=draw.randint(1, 4)) for _ in range(count)]
+    write(f"{stem}.fr", "".join(" ".join(source) + "\n" for source in sources))
+    write(f"{stem}.en", "".join(" ".join(map(words.get, s[::-1])) + "\n" for s in sources))
+    return f"{stem}.fr", f"{stem}.en"
 
 
 def write(path, content):

@@ -1,13 +1,15 @@
-"""The decoder from its formulas, in float64 NumPy, a head at a time and with no cache."""
+"""The model from its formulas, in float64 NumPy, a head at a time and with no cache."""
+
+from functools import partial
 
 import numpy as np
-from scipy.special import expit, log_softmax, softmax
+from scipy.special import expit, log_softmax, ndtr, softmax
 
 
-def logits(config, parameters, ids, maps=None):
-    """Each head's attention weights are appended to `maps`."""
+def logits(config, parameters, ids, maps=None, source=None):
+    """Each head's attention weights are appended to `maps`. `source` is what an encoder reads."""
     p = {name: np.asarray(value, np.float64) for name, value in parameters.items()}
-    time, size = len(ids), config.head_size or config.width // config.heads
+    size = config.head_size or config.width // config.heads
 
     def linear(x, name):
         return x @ p[f"{name}.kernel"] + p.get(f"{name}.bias", 0)
@@ -18,11 +20,11 @@ def logits(config, parameters, ids, maps=None):
         return x * p[f"{name}.scale"] + p.get(f"{name}.bias", 0)
 
     def rotary(x):
-        turns = np.outer(range(time), config.rope_theta ** (-np.arange(0, size, 2) / size))
+        turns = np.outer(range(len(x)), config.rope_theta ** (-np.arange(0, size, 2) / size))
         z = (x[:, : size // 2] + 1j * x[:, size // 2 :]) * np.exp(1j * turns)
         return np.hstack([z.real, z.imag])
 
-    def sinusoids(count):
+    def sinusoids(time, count):
         angles = np.outer(range(time), 10_000.0 ** (-np.arange(0, count, 2) / count))
         return np.dstack([np.sin(angles), np.cos(angles)]).reshape(time, -1)[:, :count]
 
@@ -38,19 +40,21 @@ def logits(config, parameters, ids, maps=None):
         }[config.similarity]
         return np.array([[formula(query, key) for key in k] for query in q])
 
-    def attention(x, name):
+    def attention(x, name, keys=None, causal=True):
         outputs = []
         for head in range(config.heads):
             group = head * (config.kv_heads or config.heads) // config.heads
             q, k, v = (
-                linear(x, f"{name}.{part}")[:, n * size : (n + 1) * size]
+                linear(x if keys is None or part == "query" else keys, f"{name}.{part}")[
+                    :, n * size : (n + 1) * size
+                ]
                 for part, n in (("query", head), ("key", group), ("value", group))
             )
             if config.qk_norm:
                 q, k = norm(q, f"{name}.query_norm", "rms"), norm(k, f"{name}.key_norm", "rms")
             if config.positions == "rotary":
                 q, k = rotary(q), rotary(k)
-            future = np.triu(np.full((time, time), -np.inf), 1)
+            future = np.triu(np.full((len(q), len(k)), -np.inf if causal else 0), 1)
             weights = softmax(scores(q, k, f"{name}.similarity.", group) + future, axis=1)
             outputs.append(weights @ v)
             if maps is not None:
@@ -64,36 +68,57 @@ def logits(config, parameters, ids, maps=None):
             return linear(gate * expit(gate) * up, f"{name}.down")
         if config.activation == "relu":
             return linear(np.maximum(up, 0), f"{name}.down")
+        if config.activation in ("silu", "gelu_erf"):
+            return linear(up * (expit if config.activation == "silu" else ndtr)(up), f"{name}.down")
         gelu = up / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (up + 0.044715 * up**3)))
         return linear(gelu, f"{name}.down")
 
-    x = p["tokens.embedding"][list(ids)]
-    if config.embedding_norm:
-        x = norm(x, "embedding_norm", "rms")
-    if config.scale_embeddings:
-        x = x * np.sqrt(x.shape[1])
-    if config.positions == "learned":
-        x = x + p["positions.embedding"][:time]
-    if config.positions == "sinusoidal":
-        x = x + sinusoids(config.width)
-    if config.positions == "sinusoidal_concat":
-        x = np.hstack([x, sinusoids(config.width // 4)])
-    for block in (f"blocks.{n}" for n in range(config.layers)):
-        for layer in (attention, feed_forward):
-            name = f"{block}.{layer.__name__}"
-            if config.norm_position == "pre":
-                x = x + layer(norm(x, f"{name}_norm"), name)
-            else:
-                x = norm(x + layer(x, name), f"{name}_norm")
-    x = norm(x, "final_norm") if config.norm_position == "pre" else x
+    def stack(ids, prefix, layers, sublayers):
+        x, time = p["tokens.embedding"][list(ids)], len(ids)
+        if config.embedding_norm:
+            x = norm(x, "embedding_norm", "rms")
+        if config.scale_embeddings:
+            x = x * np.sqrt(x.shape[1])
+        if config.positions == "learned":
+            x = x + p["positions.embedding"][:time]
+        if config.positions == "sinusoidal":
+            x = x + sinusoids(time, config.width)
+        if config.positions == "sinusoidal_concat":
+            x = np.hstack([x, sinusoids(time, config.width // 4)])
+        for block in (f"{prefix}blocks.{n}" for n in range(layers)):
+            for name, layer in sublayers.items():
+                its_norm = f"{block}.cross.norm" if "cross" in name else f"{block}.{name}_norm"
+                if config.norm_position == "pre":
+                    x = x + layer(norm(x, its_norm), f"{block}.{name}")
+                else:
+                    x = norm(x + layer(x, f"{block}.{name}"), its_norm)
+        return norm(x, f"{prefix}final_norm") if config.norm_position == "pre" else x
+
+    sublayers = {"attention": attention}
+    if source is not None:
+        unmasked = {"attention": partial(attention, causal=False), "feed_forward": feed_forward}
+        encoded = stack(source, "encoder.", config.encoder_layers, unmasked)
+        sublayers["cross.attention"] = partial(attention, keys=encoded, causal=False)
+    x = stack(ids, "", config.layers, sublayers | {"feed_forward": feed_forward})
     table = p["tokens.embedding" if config.tied_head else "head.embedding"]
-    return x[:, : table.shape[1]] @ table.T
+    return x[:, : table.shape[1]] @ table.T + p.get("head_bias", 0)
 
 
-def logprobs(config, parameters, ids):
+def logprobs(config, parameters, ids, source=None):
     """Of each id after the first."""
-    table = log_softmax(logits(config, parameters, ids[:-1]), axis=1)
+    table = log_softmax(logits(config, parameters, ids[:-1], source=source), axis=1)
     return table[range(len(table)), list(ids[1:])]
+
+
+def translation(config, parameters, source, count, end=256):
+    """Greedy, of a source with no end token yet."""
+    made = [end if config.start_id is None else config.start_id]
+    while len(made) <= count:
+        token = int(logits(config, parameters, made, source=[*source, end])[-1].argmax())
+        if token == end:
+            break
+        made.append(token)
+    return made[1:]
 
 
 def greedy(config, parameters, prompt, count, end_of_text=256):

@@ -1,9 +1,22 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
 from examples.scaling_ladder import fit
+from examples.translation_from_text import documents
 
 
 def test_the_fit_recovers_a_known_law():
     parameters = np.geomspace(1e5, 1e7, 5)
     assert fit(parameters, 2.5 + 40 * parameters**-0.3) == pytest.approx((2.5, 40, 0.3), rel=0.02)
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_every_share_of_pairs_has_the_same_sentences(share):
+    pairs = [(f"fr{n}", f"en{n}") for n in range(100)]
+    texts = [text.split(" = ") for text in documents(pairs, share)]
+    assert sorted(part for text in texts for part in text) == sorted(np.ravel(pairs))
+    assert sum(tuple(text) in pairs for text in texts) == 100 * share
+    lone = [text[0][2:] for text in texts if len(text) == 1]
+    assert sum(a == b for a, b in pairwise(lone)) < 5  # The others' halves lie apart.

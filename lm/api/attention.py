@@ -1,13 +1,19 @@
 """`lm.attention`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lm.api.entrants import checkpoint_name, holding_run
-from lm.api.model import Model, find, start_engine
+from lm.api.model import Model, find, start_engine, template_of
+from lm.api.prompting import Prompting
 from lm.config.base import Precision
 from lm.errors import UserError
 from lm.files import output_kind, write_bytes, write_text
-from lm.inference.maps import AttentionMaps, attention_maps, check_length
+from lm.inference.engine import Engine
+from lm.inference.maps import AttentionMaps, attention_maps, check_length, longest_text
+from lm.inference.translation_maps import TranslationMaps, translation_maps
 from lm.runtime.devices import local_devices
 
 
@@ -19,10 +25,12 @@ def attention(
     layer: int = 0,
     head: int = 0,
     precision: Precision = "float32",
+    target: str | None = None,
 ) -> AttentionMaps:
     """Every head's weights on `text`. `out` gets a page (.html) or a figure (.png or .svg).
 
-    `layer` and `head`, counted from 0, choose the head that is shown large.
+    `layer` and `head`, counted from 0, choose the head that is shown large. An encoder-decoder
+    gives `TranslationMaps`, of its own translation of `text`, or else of `target`.
     """
     path = None if out is None else Path(out).expanduser()
     kind = path and output_kind(path, ("html", "png", "svg"))
@@ -31,19 +39,49 @@ def attention(
     name, found = find(model)
     if (run := holding_run(model)) and name.isdecimal():
         name = checkpoint_name(run.path.name, name)
-    config, ids = found.config, list(found.tokenizer.encode_prompt(text))
-    check_length(len(ids), config)
-    for what, number, count in (("layer", layer, config.layers), ("head", head, config.heads)):
+    config, layers = found.config, max(found.config.layers, found.config.encoder_layers)
+    for what, number, count in (("layer", layer, layers), ("head", head, config.heads)):
         if not 0 <= number < count:
             raise UserError(f"There is no {what} {number}: the model has {count}, counted from 0.")
 
-    maps = attention_maps(name, start_engine(found, precision, local_devices()), ids)
+    start = partial(start_engine, found, precision, local_devices())
+    if config.encoder_layers:
+        prompting = Prompting(found.tokenizer, config, template_of(model, found))
+        maps = _of_translation(name, start, prompting, text, target)
+    elif target is not None:
+        raise UserError("--target is for an encoder-decoder. Give this model one text.")
+    else:
+        check_length(len(ids := list(found.tokenizer.encode_prompt(text))), config)
+        maps = attention_maps(name, start(), ids)
     if path and kind:
-        from lm.reports.attention import attention_page, draw_attention
-        from lm.reports.rendering import figure_files
-
-        if kind == "html":
-            write_text(path, attention_page(maps, text, layer, head))
-        else:
-            write_bytes(path, figure_files(lambda: draw_attention(maps, layer, head), kind)[kind])
+        _write(maps, text, layer, head, path, kind)
     return maps
+
+
+def _of_translation(
+    name: str, start: Callable[[], Engine], prompting: Prompting, text: str, target: str | None
+) -> AttentionMaps:
+    request = next(prompting.requests(text, {}, None))
+    check_length(len(request.prompt) + 1, prompting.config)
+    engine = start()
+    if target is None:
+        [(_, answer)] = engine.generate([request])
+        ids = answer.tokens[: longest_text(engine.config) - 1]  # One that never ends is cut.
+    else:
+        ids = engine.tokenizer.encode(target.strip())
+        check_length(len(ids) + 1, engine.config, "target")
+    return translation_maps(name, engine, request.prompt, ids)
+
+
+def _write(maps: AttentionMaps, text: str, layer: int, head: int, path: Path, kind: str) -> None:
+    from lm.reports import alignment, attention
+    from lm.reports.rendering import figure_files
+
+    page: Callable[..., str] = attention.attention_page
+    draw: Callable[..., Any] = attention.draw_attention
+    if isinstance(maps, TranslationMaps):
+        page, draw = alignment.alignment_page, alignment.draw_alignment
+    if kind == "html":
+        write_text(path, page(maps, text, layer, head))
+    else:
+        write_bytes(path, figure_files(lambda: draw(maps, layer, head), kind)[kind])

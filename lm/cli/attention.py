@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -24,6 +24,10 @@ def attention(
     ],
     layer: Annotated[int, Option(metavar="N", help="Of the head shown large, from 0.")] = 0,
     head: Annotated[int, Option(metavar="N", help="That head, from 0.")] = 0,
+    target: Annotated[
+        str | None,
+        Option(metavar="TEXT", help="For an encoder-decoder: this translation, and not its own."),
+    ] = None,
     encoding: reading.Encoding = None,
     precision: reading.PrecisionName = "float32",
 ) -> None:
@@ -35,6 +39,10 @@ def attention(
     if os.path.isfile(text):
         log.info("Note: %s is taken as text. For the file, write - < %s", text, text)
     text = read_whole(Path("-"), encoding) if text == "-" else typed_text(text)
-    maps = lm.attention(model, text, out=out, layer=layer, head=head, precision=precision)
+    chosen: Any = {"layer": layer, "head": head, "target": target and typed_text(target)}
+    maps = lm.attention(model, text, out=out, precision=precision, **chosen)
+    if isinstance(maps, lm.TranslationMaps):
+        show(f"{out} shows the encoder's, the decoder's and cross-attention for: {maps.target}")
+        return
     layers, heads, count, _ = maps.weights.shape
     show(f"{out} shows {some(layers, 'layer')} of {some(heads, 'head')} on {some(count, 'token')}.")

@@ -3,13 +3,16 @@
 import hashlib
 import re
 import unicodedata
+from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 
 from lm.errors import log, some
@@ -19,11 +22,11 @@ from lm.reports.rendering import COLOURS, TEMPLATES, clipped, page
 LABELLED_TOKENS = 64  # Beyond this, a figure labels only some.
 LONGEST_LABEL = 22
 TILE_PIXELS = 1000  # across the grid of all heads
+_BLUES = colormaps["Blues"].with_extremes(bad="white")
 
 
 def attention_page(maps: AttentionMaps, text: str, layer: int, head: int) -> str:
     layers, heads, count, _ = maps.weights.shape
-    script = (TEMPLATES / "attention.js").read_text("utf-8")
     triangles = maps.weights[..., *np.tril_indices(count)]
     kinds = [unicodedata.bidirectional(character) for character in "".join(maps.tokens)]
     return page(
@@ -42,10 +45,19 @@ def attention_page(maps: AttentionMaps, text: str, layer: int, head: int) -> str
             "heads": heads,
             "head": layer * heads + head,
         },
-        weights=np.rint(65535 * triangles.clip(0, 1)).astype("<u2").tobytes(),
-        script=script,
-        script_hash=hashlib.sha256(script.encode()).digest(),
+        weights=packed(triangles),
+        **scripted("attention.js"),
     )
+
+
+def packed(weights: Float[np.ndarray, "..."]) -> bytes:
+    return bytes(np.rint(65535 * weights.clip(0, 1)).astype("<u2").tobytes())
+
+
+def scripted(name: str) -> dict[str, object]:
+    """A page's script, and the hash by which it alone may run."""
+    script = "".join((TEMPLATES / each).read_text("utf-8") for each in ("weights.js", name))
+    return {"script": script, "script_hash": hashlib.sha256(script.encode()).digest()}
 
 
 def draw_attention(maps: AttentionMaps, layer: int, head: int) -> Figure:
@@ -54,28 +66,11 @@ def draw_attention(maps: AttentionMaps, layer: int, head: int) -> Figure:
     height = float(np.clip(8 * layers / heads, 8, 20))
     figure = Figure(figsize=(17, height + 2), layout="constrained")
     axes = figure.subplot_mosaic([["all", "one"], ["all", "surprise"]], height_ratios=[3, 1])
-    colours = colormaps["Blues"].with_extremes(bad="white")
     shown = np.where(np.tri(count, dtype=bool), maps.weights, np.nan)
+    show_heads(axes["all"], shown, layer, head)
+    axes["all"].set_title(f"Attention in {drawable(clipped(maps.model, 50))}: a map for every head")
 
-    # A pixel shows its largest weight, or a long text's thin diagonals would be lost.
-    tiles, starts = shown, np.arange(0, count, -(-count * max(heads, layers) // TILE_PIXELS))
-    for axis in (2, 3):
-        tiles = np.fmax.reduceat(tiles, starts, axis=axis)
-    gap = max(1, len(starts) // 12)
-    tiles = np.pad(tiles, [(0, 0), (0, 0), (gap, gap), (gap, gap)], constant_values=np.nan)
-    grid = tiles.swapaxes(1, 2).reshape(layers * tiles.shape[2], -1)
-    extent = (-0.5, heads - 0.5, layers - 0.5, -0.5)
-    scale = PowerNorm(0.5, 0, 1)
-    axes["all"].imshow(grid, colours, scale, extent=extent, interpolation="nearest")
-    axes["all"].set(xticks=range(heads), yticks=range(layers), xlabel="head", ylabel="layer")
-    axes["all"].add_patch(Rectangle((head - 0.5, layer - 0.5), 1, 1, fill=False, clip_on=False))
-    axes["all"].set_title(
-        f"Attention in {_drawable(clipped(maps.model, 50))}: a map for every head"
-    )
-
-    image = axes["one"].imshow(
-        shown[layer, head], colours, scale, aspect="auto", interpolation="nearest"
-    )
+    image = show_map(axes["one"], shown[layer, head])
     axes["one"].set_title(f"Layer {layer}, head {head}: each row shows where a token looks")
     axes["one"].set(xlabel="the token that it looks at", ylabel="token")
     figure.colorbar(image, ax=axes["one"], label="share of its attention", shrink=0.7)
@@ -83,29 +78,57 @@ def draw_attention(maps: AttentionMaps, layer: int, head: int) -> Figure:
     axes["surprise"].set(xlim=(-0.5, count - 0.5), ylim=(0, None), ylabel="surprise, in bits")
     axes["surprise"].set_title("How unlikely the model found each token: n bits is 1 in 2ⁿ")
     _label(axes["one"], axes["surprise"], maps.tokens)
+    note_missing_glyphs(maps.tokens)
     for each in axes.values():
         each.spines[["top", "right"]].set_visible(False)
     return figure
 
 
+def show_map(axes: Axes, weights: Float[np.ndarray, "rows columns"], **more: Any) -> AxesImage:
+    more.setdefault("aspect", "auto")
+    return axes.imshow(weights, _BLUES, PowerNorm(0.5, 0, 1), interpolation="nearest", **more)
+
+
+def show_heads(
+    axes: Axes, tiles: Float[np.ndarray, "layers heads rows columns"], layer: int, head: int
+) -> None:
+    """All in small, with a frame around one."""
+    layers, heads = tiles.shape[:2]
+    for axis in (2, 3):  # A pixel shows its largest weight, or thin diagonals would be lost.
+        count = tiles.shape[axis]
+        starts = np.arange(0, count, -(-count * max(heads, layers) // TILE_PIXELS))
+        tiles = np.fmax.reduceat(tiles, starts, axis=axis)
+    gaps = [(max(1, size // 12),) * 2 for size in tiles.shape[2:]]
+    tiles = np.pad(tiles, [(0, 0), (0, 0), *gaps], constant_values=np.nan)
+    grid = tiles.swapaxes(1, 2).reshape(layers * tiles.shape[2], -1)
+    show_map(axes, grid, aspect="equal", extent=(-0.5, heads - 0.5, layers - 0.5, -0.5))
+    axes.set(xticks=range(heads), yticks=range(layers), xlabel="head", ylabel="layer")
+    axes.add_patch(Rectangle((head - 0.5, layer - 0.5), 1, 1, fill=False, clip_on=False))
+
+
 def _label(head: Axes, surprise: Axes, tokens: list[str]) -> None:
     surprise.set_xlabel("· is a space, ↵ a newline, and 1/2 a part of a character")
-    every = -(-len(tokens) // LABELLED_TOKENS)
-    places, tokens = range(0, len(tokens), every), tokens[::every]
-    if every > 1:
-        head.set_ylabel(f"token (1 in {every} is labelled)")
-    texts = [_drawable(token) for token in tokens]
-    if texts != tokens:
-        log.info("Note: the figure's font lacks some characters, so it has their codes. Try .html.")
-    texts = [text.replace("␣", "·") for text in texts]  # This font hangs ␣ into the next line.
-    texts = [t if len(t) <= LONGEST_LABEL else t[: LONGEST_LABEL - 1] + "…" for t in texts]
-    size = min(10, 380 / len(tokens))
+    places, texts = tick_labels(tokens)
+    if places.step > 1:
+        head.set_ylabel(f"token (1 in {places.step} is labelled)")
+    size = min(10, 380 / len(texts))
     head.set_yticks(places, texts, fontsize=size)
     for axes in (head, surprise):
         axes.set_xticks(places, texts, fontsize=size, rotation=90)
 
 
-def _drawable(text: str) -> str:
+def tick_labels(tokens: list[str]) -> tuple[range, list[str]]:
+    places = range(0, len(tokens), -(-len(tokens) // LABELLED_TOKENS))
+    texts = [drawable(tokens[n]).replace("␣", "·") for n in places]  # ␣ hangs into the next line.
+    return places, [t if len(t) <= LONGEST_LABEL else t[: LONGEST_LABEL - 1] + "…" for t in texts]
+
+
+def note_missing_glyphs(tokens: list[str]) -> None:
+    if drawable(text := "".join(tokens)) != text:
+        log.info("Note: the figure's font lacks some characters, so it has their codes. Try .html.")
+
+
+def drawable(text: str) -> str:
     """A character that the font lacks is written as its code, and not as an empty box."""
     font = get_font(findfont(FontProperties()))
     return "".join(c if font.get_char_index(ord(c)) else f"⟨U+{ord(c):04X}⟩" for c in text)

@@ -34,7 +34,8 @@ def main(hardware, model):
 
     def gathering(shape):
         table = tables.slot_table([spans], shape, 16, shapes.block_size)
-        return tables.padded_inputs([spans], shape, SLOTS, table)
+        inputs = tables.padded_inputs([spans], shape, SLOTS, table)
+        return inputs._replace(source_table=table if config.encoder_layers else None)
 
     in_place = tables.padded_inputs([spans], (1, ROWS), SLOTS, tables.page_table(spans, SLOTS))
     randomness = programs.Randomness(np.zeros((ROWS, 2), np.uint32), np.zeros(ROWS, np.int32))
@@ -44,9 +45,12 @@ def main(hardware, model):
         randomness,
     )
     answers = {}
+    first = {"decode": (programs.decode, in_place, *drawing)}
+    if config.encoder_layers:
+        first = {"encode": (programs.encode, tables.source_inputs(spans, 2048, SLOTS))}
     for name, (program, *arguments) in {
+        **first,
         "prefill": (programs.prefill, gathering(shapes.chunks[-1])),
-        "decode": (programs.decode, in_place, *drawing),
         "decode with shared prefixes": (programs.decode, gathering((4, ROWS // 4)), *drawing),
     }.items():
         abstract = jax.tree.map(

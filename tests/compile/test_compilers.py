@@ -12,7 +12,7 @@ from lm.config.model import ModelConfig
 from lm.config.schema import Config
 from lm.storage.run import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
-from tests.helpers import NO_LIBTPU, save_arrays, write_rows
+from tests.helpers import NO_LIBTPU, save_arrays, write_pairs, write_rows
 
 ATTENTION = {
     "h100x8": ["__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"],
@@ -102,6 +102,16 @@ def test_answers_alone_compile_with_the_fused_kernel(hardware, how):
     ratio, hlo = compile_plan(hardware, "instruct", settings)
     assert ("fmha" if hardware == "h100x8" else "splash_mha_fwd") in hlo and " conditional(" in hlo
     assert 1 <= ratio <= 1.6
+
+
+@pytest.mark.parametrize("hardware", ATTENTION)
+@pytest.mark.parametrize("mode", [{}, MESH | {"parallel.tensor": 2}], ids=["pmap", "mesh"])
+def test_the_2017_base_model_compiles_with_the_fused_kernel(hardware, mode, capsys):
+    ratio, hlo = compile_plan(hardware, "transformer-base", {"data.pairs": write_pairs(20)} | mode)
+    assert ("fmhaScaleBiasSoftmaxBackward" if hardware == "h100x8" else "splash_mha_dkv") in hlo
+    assert matmul_inputs(hlo) == {"bf16"} and "all-reduce" in collectives(hlo)
+    assert "reshard" not in capsys.readouterr().err
+    assert 1 <= ratio <= 1.3
 
 
 def test_float32_shows_as_float32_on_another_card():

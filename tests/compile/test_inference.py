@@ -16,7 +16,7 @@ from tests.compile.test_compilers import matmul_inputs, skip_without_libtpu
 
 
 @pytest.mark.parametrize("hardware", ["h100x1", "v5e-1"])
-@pytest.mark.parametrize("preset", ["gpt2-124m", "fast-124m"])
+@pytest.mark.parametrize("preset", ["gpt2-124m", "fast-124m", "transformer-base"])
 def test_prefill_and_decoding_update_the_cache_in_place(hardware, preset, tmp_path):
     skip_without_libtpu(hardware)
     config = load_config(preset, {"model.layers": 2, "model.vocab_size": 50304})

@@ -33,6 +33,10 @@ MASKS = {  # and what each should let a query see
     "full": (Mask(), EARLIER | True),
     "documents": (Mask(causal=True, segment_ids=DOCUMENTS), EARLIER & TOGETHER),
     "whole documents": (Mask(segment_ids=DOCUMENTS), TOGETHER),
+    "sources": (
+        Mask(segment_ids=DOCUMENTS, key_segment_ids=DOCUMENTS[:, ::-1]),
+        DOCUMENTS[:, :, None] == DOCUMENTS[:, None, ::-1],
+    ),
     "dense": (Mask(dense=SCATTERED), SCATTERED),
 }
 masks = pytest.mark.parametrize("name", MASKS)
@@ -81,14 +85,21 @@ def test_a_kernel_honours_the_mask(on_a_cpu, kernel, name):
     check(kernel, name)
 
 
-@pytest.mark.parametrize("table", [paged.SlotTable(*[None] * 5), paged.PageTable(None, None)])
-@pytest.mark.parametrize("mask", [Mask(), Mask(True, segment_ids=np.zeros((2, TIME)))])
-def test_paged_attention_refuses_any_mask_but_the_causal_one(table, mask):
-    with pytest.raises(ValueError, match="causal"):
+@pytest.mark.parametrize(
+    ("table", "mask"),
+    [
+        (paged.SlotTable(*[None] * 5), MASKS["documents"][0]),
+        (paged.SlotTable(*[None] * 5), MASKS["dense"][0]),
+        (paged.PageTable(None, None), MASKS["documents"][0]),
+        (paged.PageTable(None, None), Mask()),
+    ],
+)
+def test_paged_attention_refuses_a_mask_that_its_table_cannot_tell(table, mask):
+    with pytest.raises(ValueError, match=r"causal|each sequence alone"):
         table.attend(None, Q, K, V, mask, NO_DROPOUT, scaled_dot)
 
 
-@pytest.mark.parametrize("name", ["causal", "full", "documents", "whole documents"])
+@pytest.mark.parametrize("name", ["causal", "full", "documents", "whole documents", "sources"])
 def test_splash_honours_the_mask_when_interpreted(on_a_cpu, name):
     check(splash.attend, name)
 
@@ -99,7 +110,7 @@ def test_cudnn_honours_the_mask_on_a_gpu(gpu, name):
     check(cudnn.attend, name, "bfloat16", 5e-2)
 
 
-@pytest.mark.parametrize("name", ["documents", "dense"])
+@pytest.mark.parametrize("name", ["documents", "sources", "dense"])
 def test_a_mesh_gives_each_device_its_own_rows_of_the_mask(name):
     mesh = Mesh(np.reshape(jax.devices(), (1, 2, 2)), AXES)
     check(MeshHints(mesh).shard_attention(attend), name)

@@ -19,13 +19,21 @@ from tests.helpers import GPT2, MODERN, in_order, make_engine, random_parameters
 SIZE = {"layers": 2, "width": 32, "heads": 4, "hidden": 48, "context": 64, "vocab_size": 257}
 VARIANTS = {
     "2017": (load_config("transformer-2017").model, SIZE),
-    "dot": (GPT2, {"similarity": "dot", "positions": "none"}),
+    "dot": (GPT2, {"similarity": "dot", "positions": "none", "activation": "gelu_erf"}),
     "general": (MODERN, {"similarity": "general", "norm_position": "post"}),
     "additive": (
         MODERN,
         {"similarity": "additive", "positions": "learned", "embedding_norm": True},
     ),
-    "gaussian": (GPT2, {"similarity": "gaussian", "positions": "sinusoidal_concat"}),
+    "gaussian": (
+        GPT2,
+        {
+            "similarity": "gaussian",
+            "positions": "sinusoidal_concat",
+            "activation": "silu",
+            "head_bias": True,
+        },
+    ),
 }
 MODELS = {name: base.model_copy(update=changes) for name, (base, changes) in VARIANTS.items()}
 variants = pytest.mark.parametrize("config", MODELS.values(), ids=MODELS)

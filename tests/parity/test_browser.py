@@ -170,3 +170,27 @@ def test_a_run_report_switches_its_axis(trained_run, visit):
         shown = page.locator("img:visible")
         assert shown.get_attribute("alt").endswith(axis) and shown.evaluate("i => i.naturalWidth")
         page.locator("input:checked").press("ArrowRight")
+
+
+def test_an_encoder_decoders_three_maps(translator, visit):
+    maps = lm.attention(translator, "un <b>été", target="SUN </script>", out="maps.html")
+    page = visit("maps.html")
+    kinds = [
+        (maps.alignment, maps.target_words, maps.source_words),
+        (maps.encoder_weights, maps.source_tokens, maps.source_tokens),
+        (maps.weights, maps.tokens, maps.tokens),
+    ]
+    for section, (weights, targets, sources) in zip(
+        page.locator("section").all(), kinds, strict=True
+    ):
+        assert section.locator("tbody th").all_inner_texts() == targets
+        assert section.locator("thead th").all_inner_texts() == sources
+        section.get_by_label("The mean of all heads").check()
+        for expected in (weights.mean(axis=(0, 1)), weights[0, 0]):
+            section.locator("tbody tr").nth(2).locator("td").nth(1).hover()
+            said = section.locator("figcaption").inner_text()
+            share = float(said.split(" gives ")[1].split("%")[0])
+            assert share == pytest.approx(100 * expected[2, 1], abs=0.06)
+            section.get_by_label("The mean of all heads").press("ArrowRight")
+    assert not page.locator("b").count()
+    assert visit("maps.html", 390).evaluate("document.documentElement.scrollWidth") <= 390

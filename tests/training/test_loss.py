@@ -19,11 +19,13 @@ REAL_IDS = 37
 TARGETS, SCORED = RANDOM.integers(REAL_IDS, size=(3, 8)), RANDOM.random((3, 8)) < 0.7
 
 
-def plain(x, table, z_loss, weights=SCORED):
+def plain(x, table, z_loss, weights=SCORED, smoothing=0):
     logits = x @ table[:REAL_IDS].T
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, TARGETS)
     penalty = z_loss * jax.nn.logsumexp(logits, axis=-1) ** 2
-    return 0.3 * jnp.sum((losses + penalty) * weights), jnp.sum(losses * weights)
+    wanted = optax.smooth_labels(jax.nn.one_hot(TARGETS, REAL_IDS, dtype=logits.dtype), smoothing)
+    smoothed = optax.softmax_cross_entropy(logits, wanted)
+    return 0.3 * jnp.sum((smoothed + penalty) * weights), jnp.sum(losses * weights)
 
 
 def ours(x, table, settings, weights=SCORED):
@@ -35,32 +37,44 @@ def with_gradients(function, *arguments):
     return jax.tree.leaves(jax.value_and_grad(function, (0, 1), has_aux=True)(*arguments))
 
 
-@pytest.mark.parametrize("z_loss", [0, 0.05])
+@pytest.mark.parametrize(("z_loss", "smoothing"), [(0, 0), (0.05, 0), (0.05, 0.1)])
 @pytest.mark.parametrize(
     ("padded_ids", "chunks", "weights"),
     [(40, 1, SCORED), (128, 4, SCORED), (40, 2, SCORED * RANDOM.random(SCORED.shape))],
     ids=["whole", "padded chunks", "weighted"],
 )
-def test_the_value_and_gradients_are_autodiffs_in_float64(padded_ids, chunks, weights, z_loss):
+def test_the_value_and_gradients_are_autodiffs_in_float64(
+    padded_ids, chunks, weights, z_loss, smoothing
+):
     with jax.enable_x64():
         x, table = jnp.asarray(X), jnp.asarray(TABLE)
         found = with_gradients(
-            ours, x, table, LossSettings(REAL_IDS, padded_ids, chunks, z_loss), weights
+            ours,
+            x,
+            table,
+            LossSettings(REAL_IDS, padded_ids, chunks, z_loss, smoothing=smoothing),
+            weights,
         )
         for value, expected in zip(
-            found, with_gradients(plain, x, table, z_loss, weights), strict=True
+            found, with_gradients(plain, x, table, z_loss, weights, smoothing), strict=True
         ):
             assert value.dtype == jnp.float64
             np.testing.assert_allclose(value, expected, rtol=1e-11, atol=1e-12)
 
 
-@pytest.mark.parametrize("z_loss", [0, 1e-4])
-def test_bfloat16_keeps_its_digits_when_all_logits_are_near_minus_100_as_gpt2s_are(z_loss):
+@pytest.mark.parametrize(("z_loss", "smoothing"), [(0, 0), (1e-4, 0), (0, 0.1)])
+def test_bfloat16_keeps_its_digits_when_all_logits_are_near_minus_100_as_gpt2s_are(
+    z_loss, smoothing
+):
     x, table = jnp.asarray(0.3 * X, "bfloat16").at[..., 0].set(10), TABLE.astype("f4")
     table[:, 0] = -10
-    found = with_gradients(ours, x, table, LossSettings(REAL_IDS, 128, 2, z_loss))
+    found = with_gradients(
+        ours, x, table, LossSettings(REAL_IDS, 128, 2, z_loss, smoothing=smoothing)
+    )
     with jax.enable_x64():
-        exact = with_gradients(plain, np.asarray(x, float), table.astype(float), z_loss)
+        exact = with_gradients(
+            plain, np.asarray(x, float), table.astype(float), z_loss, SCORED, smoothing
+        )
     for value, expected in zip(found, map(np.asarray, exact), strict=True):
         assert np.linalg.norm(np.asarray(value, float) - expected) < 0.01 * np.linalg.norm(expected)
 

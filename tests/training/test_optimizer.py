@@ -3,6 +3,7 @@ import numpy as np
 import optax
 import pytest
 
+from lm.config.presets import load_config
 from lm.config.schema import OptimizerConfig
 from lm.training.optimizer import build_optimizer, build_schedule, orthogonalise
 from tests.helpers import MODERN, random_parameters
@@ -62,3 +63,10 @@ def test_three_newton_schulz_steps_keep_the_directions_and_even_out_their_length
     found = left.T @ orthogonalise(update, steps=3) @ right.T / max(1, shape[1] / shape[0]) ** 0.5
     np.testing.assert_allclose(found, np.diag(np.diag(found)), atol=1e-4)
     assert np.diag(found).min() > 0.65 and np.diag(found).max() < 1.25
+
+
+def test_the_2017_schedule_is_the_papers_formula():
+    settings = load_config("transformer-base").optimizer
+    steps = np.array([1, 2, 3999, 4000, 4001, 100_000])
+    rates = settings.learning_rate * build_schedule(settings, 100_000)(steps - 1)
+    np.testing.assert_allclose(rates, 512**-0.5 * np.minimum(steps**-0.5, steps / 4000**1.5), 1e-5)

@@ -1,4 +1,3 @@
-"use strict";
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const count = data.tokens.length;
@@ -12,18 +11,10 @@ const LARGEST_CELL = 34;
 const labels = ["rows", "columns"].map((id) => [...byId(id).children]);
 const MAX_SURPRISE = 16; // bits, at which an underline is solid
 
-// Each head's lower triangle, row by row, in little-endian 65535ths.
+// Each head's lower triangle, row by row.
 const bytes = atob(byId("weights").textContent);
 function weight(head, from, to) {
-  if (to > from) return 0;
-  const at = head * count * (count + 1) + from * (from + 1) + 2 * to;
-  return (bytes.charCodeAt(at) + 256 * bytes.charCodeAt(at + 1)) / 65535;
-}
-
-// From white to a dark blue.
-function colour(share) {
-  const depth = Math.sqrt(share);
-  return [255 - 247 * depth, 255 - 191 * depth, 255 - 115 * depth];
+  return to > from ? 0 : stored(bytes, (head * count * (count + 1) + from * (from + 1)) / 2 + to);
 }
 
 // Where there are more tokens than pixels, a pixel shows its largest weight: thin lines survive.
@@ -42,14 +33,6 @@ function draw(canvas, head, size) {
     image.data.set(share < 0 ? [240, 240, 240, 255] : [...colour(share), 255], 4 * at);
   });
   canvas.getContext("2d").putImageData(image, 0, 0);
-}
-
-function isolated(text) {
-  return Object.assign(document.createElement("bdi"), { textContent: text });
-}
-
-function percent(share) {
-  return `${(100 * share).toFixed(1)}%`;
 }
 
 function fill(table, rows) {

@@ -1,0 +1,47 @@
+"""Learning to translate Multi30k from French to English, beside Transformers' Marian."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.contest import table
+from bench.workbench import TUNED_ALLOCATOR, Workbench
+from lm.zeroshot.measures import Measure, paired_interval
+from lm.zeroshot.metrics import translation_measures
+
+MULTI30K, BEAMS = "supervised/multi30k", 4
+HEADINGS = ["", "BLEU (95% interval)", "chrF", "Seconds to train", "Seconds to translate"]
+
+
+def _files(bench: Workbench, split: str) -> list[Path]:
+    return [bench.input(MULTI30K) / f"{split}.{language}" for language in ("fr", "en")]
+
+
+def _row(
+    bench: Workbench, name: str, texts: Sequence[str], *seconds: float
+) -> tuple[list[object], Measure]:
+    references = _files(bench, "test2016")[1].read_text("utf-8").splitlines()
+    scores = translation_measures(texts, references)
+    bleu = "{:.1f} ({:.1f} to {:.1f})".format(scores["bleu"].value, *scores["bleu"].interval())
+    return [name, bleu, f"{scores['chrf'].value:.1f}", *map(round, seconds)], scores["bleu"]
+
+
+def _ours(bench: Workbench, preset: str) -> tuple[list[object], Measure]:
+    """Both are whole commands, from a cold start."""
+    run, sources = bench.folder() / "run", _files(bench, "test2016")[0]
+    trained = bench.lm("train", preset, "--pairs", *_files(bench, "train"), "--out", run, cold=True)
+    made = bench.lm("sample", run, "--prompts", sources, "--beams", BEAMS, cold=True)
+    return _row(bench, f"`{preset}`", made.text.splitlines(), trained.seconds, made.seconds)
+
+
+def race(bench: Workbench, rounds: int) -> str:
+    """One run each. The peer's times are those of its loops alone."""
+    ours, bleu = _ours(bench, "translator")
+    files = {"training": _files(bench, "train"), "test": _files(bench, "test2016")[0]}
+    peer = bench.worker("torch_marian.learn", TUNED_ALLOCATOR, beams=BEAMS, **files).answer
+    theirs, their_bleu = _row(bench, "Transformers' Marian", peer["texts"], *peer["seconds"])
+    difference = "\n\n- lm's BLEU less the peer's: {:.1f} to {:.1f}"
+    return table(HEADINGS, [ours, theirs]) + difference.format(*paired_interval(bleu, their_bleu))
+
+
+def long_run(bench: Workbench, rounds: int) -> str:
+    return table(HEADINGS, [_ours(bench, "translator-long")[0]])
