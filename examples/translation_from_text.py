@@ -69,16 +69,15 @@ def main() -> None:
         corpus.write_text("".join(json.dumps({"text": t}) + "\n" for t in documents(pairs, share)))
         overrides = shared | {"data.tokenizer": str(translator.path), "train.sample_prompt": ""}
         run = lm.train("tiny", data=corpus, out=corpus.with_suffix(""), overrides=overrides)
-        prompted = {"prompt": "{source}" + CUE, "answer": " {target}"}
+        prompted: Any = {"prompt": "{source}" + CUE, "answer": " {target}"}
         decoders[share] = lm.score(run.path, pairs=test, generate=True, **prompted)
 
     rows = {f"Decoder, {s:.0%} ({round(s * len(pairs)):,} pairs)": d for s, d in decoders.items()}
     print("| Model | BLEU (95% interval) | chrF | Its first answer |\n|---|---|---|---|")
     for name, scores in (rows | {"Encoder-decoder": ceiling}).items():
         bleu = "{:.1f} ({:.1f} to {:.1f})".format(scores["bleu"], *scores["intervals"]["bleu"])
-        print(
-            f"| {name} | {bleu} | {scores['chrf']:.1f} | {scores['generations'][0]['generation']!r} |"
-        )
+        first = scores["generations"][0]["generation"]
+        print(f"| {name} | {bleu} | {scores['chrf']:.1f} | {first!r} |")
     draw(decoders, ceiling, options.out / "bleu.png")
     print(f"\nThe figure is {options.out / 'bleu.png'}")
 

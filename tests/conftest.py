@@ -105,8 +105,12 @@ def translator(shared_folder, session_cache):
     with FileLock(shared_folder / "translator.lock"):
         if not run.exists():
             pairs = helpers.write_pairs(600, run.with_name("train"))
-            overrides = helpers.QUICK_PAIRS | {"data.pairs": pairs, "train.steps": 250}
+            overrides = helpers.QUICK_PAIRS | {"data.pairs": pairs}
             overrides |= {"model.width": 32, "train.batch_size": 8, "data.tokenizer": "bpe:300"}
+            overrides |= {"model.heads": 4, "model.encoder_layers": 2, "train.steps": 600}
+            held_out = {"val.fr": "dort été un un chat", "val.en": "CAT A A SUN NAPS"}
+            paths = [helpers.write(run.with_name(name), text) for name, text in held_out.items()]
+            overrides["data.val_pairs"] = list(map(str, paths))  # so that all others are learned
             lm.train("translator", out=run, overrides=overrides, devices=1)
     return run
 

@@ -13,6 +13,7 @@ from lm.config.presets import load_config, presets, request_for
 from lm.config.schema import Config, Request
 from lm.config.toml import dotted
 from lm.data.estimate import CorpusSize
+from lm.data.packing import Packed
 from lm.data.prepare import prepare_corpus
 from lm.data.sources.names import short_name
 from lm.data.store.manifest import Store
@@ -25,6 +26,7 @@ from lm.training.setup import branch as branches
 from lm.training.setup import finetune, resume
 
 Sources = str | Path | Sequence[str | Path]
+MOST_LEFT_OUT = 0.002  # of the pairs, for being too long. Longer rows are slower.
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,23 @@ def corpus_for(job: Job, once_listed: Callable[[], None]) -> Store:
         raise resume.corpus_refusal(
             job.run.path, job.run.record().corpus, f"the corpus has changed ({error})"
         ) from None
+
+
+def with_longer_rows(job: Job, store: Store) -> Config:
+    """A new translator's preset gives way to long sentences: as many tokens, in fewer rows."""
+    config = job.config
+    is_asked = not {"train.sequence_length", "train.batch_size"}.isdisjoint(job.request.keys)
+    if is_asked or job.fork or job.run.has_begun() or not (config.data.for_encoder and store.marks):
+        return config
+    length, rows, context = config.sequence_length, config.train.batch_size, config.model.context
+    pairs = Packed(store.train, store.marks.train, context, "", two_sided=True)
+    sizes = pairs.sizes[pairs.fitting]
+    spared = MOST_LEFT_OUT * len(sizes)
+    while (sizes > length).sum() > spared and rows % 2 == 0 and 2 * length <= context:
+        length, rows = 2 * length, rows // 2
+    if length == config.sequence_length:
+        return config
+    return config.changed({"train.sequence_length": length, "train.batch_size": rows})
 
 
 def with_epochs(job: Job, config: Config, corpus: CorpusSize) -> Config:

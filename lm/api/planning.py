@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from lm.api.job import Sources, resolve_job, with_epochs, with_vocabulary
+from lm.api.job import Job, Sources, resolve_job, with_epochs, with_longer_rows, with_vocabulary
 from lm.config.schema import Config
 from lm.data.corpus import datasets_of
 from lm.data.estimate import CorpusSize, estimate_corpus
@@ -19,7 +19,6 @@ from lm.network.downloads import no_downloads
 from lm.runtime import devices as runtime
 from lm.runtime.hardware import MAX_DEVICES, Hardware, find_hardware
 from lm.runtime.progress import Activity
-from lm.tokenizer.base import Tokenizer
 from lm.training.compilation.compilers import compile_for
 from lm.training.compilation.lowering import compile_step, fit_to_compiler, lower_step
 from lm.training.parallel.layout import Layout, choose_layout
@@ -76,7 +75,7 @@ def plan(
         corpus = estimate_corpus(job.config.data, job.tokenizer)
     config, notes = with_vocabulary(job.config, corpus.vocab_size), list[str]()
     if config.data.has_examples and job.tokenizer and corpus.is_small:
-        corpus, notes = _pack_examples(config, job.tokenizer, corpus)
+        config, corpus, notes = _pack_examples(replace(job, config=config), corpus)
     if corpus.total.is_exact or not job.run.has_begun():  # A run knows its steps better.
         config = with_epochs(job, config, corpus)
     if rented:
@@ -111,18 +110,16 @@ def plan(
     return Plan("\n".join(lines), figures)
 
 
-def _pack_examples(
-    config: Config, tokenizer: Tokenizer, corpus: CorpusSize
-) -> tuple[CorpusSize, list[str]]:
+def _pack_examples(job: Job, corpus: CorpusSize) -> tuple[Config, CorpusSize, list[str]]:
     """Only their tokens show which examples are too long, and how many sequences the rest fill."""
-    is_stored = is_store(Path(config.data.names[0]).expanduser())
+    data = job.config.data
+    is_stored = is_store(Path(data.names[0]).expanduser())
     with tempfile.TemporaryDirectory() as folder, no_downloads():
-        store = prepare_corpus(
-            config.data, None if is_stored else Path(folder), tokenizer, quiet=True
-        )
+        store = prepare_corpus(data, None if is_stored else Path(folder), job.tokenizer, quiet=True)
+        config = with_longer_rows(job, store)
         datasets = datasets_of(store, config)
     sizes = CorpusSize.exactly(corpus.vocab_size, datasets.sizes).sources
-    return replace(corpus, sources=sizes), [*store.summary.notes(), *datasets.notes]
+    return config, replace(corpus, sources=sizes), [*store.summary.notes(), *datasets.notes]
 
 
 def _check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:

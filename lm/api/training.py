@@ -12,7 +12,15 @@ from typing import Any
 import jax
 
 from lm.api.callbacks import callbacks, check_tasks
-from lm.api.job import Job, Sources, corpus_for, resolve_job, with_epochs, with_vocabulary
+from lm.api.job import (
+    Job,
+    Sources,
+    corpus_for,
+    resolve_job,
+    with_epochs,
+    with_longer_rows,
+    with_vocabulary,
+)
 from lm.api.model import Model, load
 from lm.config.schema import Config
 from lm.data.batches import Batches
@@ -173,16 +181,16 @@ def _prepare(job: Job, local: list[Device]) -> tuple[Config, Layout, Store, Data
         log.setLevel(logging.ERROR)
     megabytes = int(cluster.gather((memory_bytes(local) or 0) >> 20).min())
 
-    def lay_out(ids: int) -> tuple[Config, Layout]:
-        sized = with_vocabulary(job.config, ids)
+    def lay_out(config: Config, ids: int) -> tuple[Config, Layout]:
+        sized = with_vocabulary(config, ids)
         return sized, choose_layout(sized, everywhere, megabytes << 20, ids)
 
     # What cannot work with any vocabulary is refused before a corpus takes hours to prepare.
-    plan.check_memory(*lay_out(1))
+    plan.check_memory(*lay_out(job.config, 1))
     store = corpus_for(job, once_listed=cluster.wait_for_all)
     if job.run.has_begun():
         store = resume.with_known_names(store, job.run.record().corpus)
-    config, layout = lay_out(store.tokenizer.vocab_size)
+    config, layout = lay_out(with_longer_rows(job, store), store.tokenizer.vocab_size)
     finetune.check_ids(config, store)
     datasets = datasets_of(store, config)
     size = CorpusSize.exactly(store.tokenizer.vocab_size, datasets.sizes)

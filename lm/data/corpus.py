@@ -102,7 +102,7 @@ def _check_examples(training: Packed, held_out: Packed, store: Store, config: Co
     if count := training.too_long + held_out.too_long:
         longest = [(size - 1, place) for size, place in store.summary.longest]
         places = [f"{place}, with {size:,}" for size, place in longest if size > length][:count]
-        if (needed := max(training.longest, held_out.longest)) <= context:
+        if (needed := max(rows.sizes.max(initial=0) for rows in (training, held_out))) <= context:
             advice = f"train.sequence_length={needed} would hold them all"
         elif length < context:
             advice = f"train.sequence_length={context}, the model's context, would hold more"

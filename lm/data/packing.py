@@ -40,8 +40,7 @@ class Packed:
         counts, scored = np.diff(self._starts), np.diff(np.concatenate([*answers, [answered]]))
         sizes = np.asarray(places_taken(counts, scored, two_sided))
         self.fitting = np.flatnonzero(sizes <= length)
-        self.too_long, self._sizes = len(sizes) - len(self.fitting), sizes
-        self.longest = int(sizes.max(initial=0))
+        self.too_long, self.sizes = len(sizes) - len(self.fitting), sizes
         self.scored = int(scored[self.fitting].sum())
         self.filled = int((counts + 1 if two_sided else sizes)[self.fitting].sum())
 
@@ -67,7 +66,7 @@ class Packed:
         count = len(self.fitting)
         order = self.fitting[shuffled(np.arange(count), max(1, count), 0, np.zeros(count, int))]
         with Activity("packing examples"):
-            rows = best_fit(self._sizes[order], self.length)
+            rows = best_fit(self.sizes[order], self.length)
         return order[np.argsort(rows, kind="stable")], np.cumsum([0, *np.bincount(rows)])
 
 

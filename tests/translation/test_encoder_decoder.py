@@ -31,8 +31,8 @@ variants = pytest.mark.parametrize("config", MODELS.values(), ids=MODELS)
 RANDOM = np.random.default_rng(0)
 SOURCE, TARGET = (RANDOM.integers(256, size=(2, length)) for length in (9, 12))
 PARAMETERS = random_parameters(TRANSLATOR)
-# Random weights that are tied would only repeat a token, whatever the source.
-UNTIED = TRANSLATOR.model_copy(update={"tied_head": False, "scale_embeddings": False})
+# Random weights that are tied, or have biases, would only repeat a token, whatever the source.
+UNTIED = TRANSLATOR.model_copy(update={"tied_head": False, "bias": False, "encoder_layers": 1})
 
 
 @jax.jit
@@ -86,7 +86,8 @@ def test_the_engine_decodes_and_scores_by_the_formula(config):
     scores = in_order(engine.score([ScoreRequest(p + target, len(target)) for p in prompts]))
     for prompt, answer, score in zip(prompts, made, scores, strict=True):
         assert answer.tokens == reference.translation(config, parameters, prompt, 6)
-        for ids, found in ((answer.tokens, sum(answer.logprobs)), (target, score.logprob)):
+        drawn = answer.tokens + [END] * (answer.finish_reason == "end_of_text")
+        for ids, found in ((drawn, answer.logprob), (target, score.logprob)):
             expected = reference.logprobs(config, parameters, [start, *ids], [*prompt, END])
             assert found == pytest.approx(expected.sum(), abs=2e-3)
 
@@ -99,7 +100,7 @@ def test_many_sources_are_each_translated_as_if_alone(batch_size, devices):
     requests = [GenerationRequest(prompt, 3 + n % 9) for n, prompt in enumerate(prompts)]
     made = [answer.tokens for answer in in_order(engine.generate(requests, batch_size))]
     expected = [reference.translation(UNTIED, parameters, r.prompt, r.max_tokens) for r in requests]
-    assert made == expected and len({tokens[1] for tokens in made}) > 3
+    assert made == expected and len({tuple(tokens[:3]) for tokens in made}) > 10
 
 
 def test_a_search_as_wide_as_the_likely_tokens_finds_the_best_two():

@@ -252,3 +252,19 @@ def test_the_base_preset_has_the_papers_shape():
     assert count_parameters(config.model) == expected
     plan = lm.plan("transformer-base", overrides={"data.pairs": write_pairs(20)}, hardware="h100x8")
     assert plan.figures["attention"] == "cudnn" and "6 in the encoder" in plan
+
+
+@pytest.mark.slow
+def test_long_sentences_get_longer_rows_and_the_run_resumes(capsys):
+    write("train.fr", "".join(f"{'un ' * n}chat\n" for n in range(1, 41)))
+    write("train.en", "cat\n" * 40)
+    overrides = {key: v for key, v in QUICK_PAIRS.items() if key.startswith(("model.", "data."))}
+    overrides |= {"model.context": 256, "data.pairs": ("train.fr", "train.en"), "train.steps": 4}
+    for stop_at in (2, None):
+        run = lm.train("translator", out="run", overrides=overrides, stop_at=stop_at, devices=1)
+    config, preset = RunFolder(run.path).config(), load_config("translator")
+    assert (run.step, config.sequence_length) == (
+        4,
+        128,
+    ) and "left out" not in capsys.readouterr().err
+    assert config.tokens_per_step == preset.tokens_per_step
