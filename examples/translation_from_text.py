@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 
 import lm
 
-SHARES = (0, 0.03, 0.1, 0.3, 1)
+SHARES = (0, 0.1, 0.3, 1)
 CUE = " ="  # as in the GPT-2 paper's prompt
 Scores = dict[str, Any]
 
@@ -51,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name in ("sources", "targets", "test_sources", "test_targets"):
         parser.add_argument(name, type=Path, help="UTF-8, with a sentence a line")
-    parser.add_argument("--epochs", type=float, default=2.5, help="of every model")
+    parser.add_argument("--epochs", type=float, default=2, help="of every model")
     parser.add_argument("--out", type=Path, default=Path("runs/pairs-in-text"))
     options = parser.parse_args()
     lm.tune_process()

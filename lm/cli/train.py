@@ -16,7 +16,8 @@ from lm.runtime.tuning import tune_process
 
 _PRESETS = (
     "tiny by default; small, shakespeare, shakespeare-long, finetune, instruct, transformer-2017, "
-    "fast-124m, gpt2-124m, gpt2-355m, gpt2-774m, gpt2-1558m, translator, transformer-base"
+    "fast-124m, gpt2-124m, gpt2-355m, gpt2-774m, gpt2-1558m, translator, translator-long, "
+    "transformer-base"
 )
 
 
