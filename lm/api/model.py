@@ -12,14 +12,15 @@ from typing import Any, Unpack
 from lm.api.options import GenerationOptions, check_options
 from lm.api.prompting import Prompt, Prompting
 from lm.config.base import Precision
-from lm.data.readers.templates import BARE, Template
+from lm.data.readers.templates import Template
 from lm.errors import UserError
 from lm.inference.engine import Engine
 from lm.inference.pool import KeptCache
-from lm.inference.requests import FinishReason, Score, score_request
+from lm.inference.requests import FinishReason, Score
 from lm.model.parameters import assemble, count_parameters
 from lm.runtime.devices import Device, compute_dtype, local_devices
 from lm.storage.models import StoredModel, find_model
+from lm.zeroshot.wrapping import TaskPrompt
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,6 @@ class Model:
         scores_in_float32: bool = True,
         template: Template | None = None,
     ):
-        template = template or (BARE if engine.config.encoder_layers else None)
         self.name, self._prompting = name, Prompting(engine.tokenizer, engine.config, template)
         self._engine, self._scores_in_float32 = engine, scores_in_float32
         self._conversation = KeptCache()
@@ -99,7 +99,7 @@ class Model:
     def score(self, pairs: Iterable[tuple[str, str]]) -> list[Score]:
         """How likely each (context, continuation) pair's continuation is.
 
-        For an encoder-decoder, those are a source and its target.
+        For an encoder-decoder, those are a source and its target, less its end token.
         """
         requests = []
         for pair in pairs:
@@ -107,7 +107,7 @@ class Model:
                 raise UserError(
                     'score takes a list of pairs of strings, such as [("It is", " blue")].'
                 )
-            requests.append(score_request(self._engine.tokenizer, *pair))
+            requests.append(self._prompting.to_score(*pair))
         scores = dict(self._scorer.score(requests))
         return [scores[n] for n in range(len(requests))]
 
@@ -116,11 +116,27 @@ class Model:
         return self._engine.in_float32() if self._scores_in_float32 else self._engine
 
     def _samples(
-        self, prompts: Iterable[Prompt], count: int, options: GenerationOptions, in_groups: bool
+        self, prompts: Sequence[Prompt], count: int, options: GenerationOptions, in_groups: bool
     ) -> Iterator[Sample]:
         """In order. In groups, they appear as they are made, and any number fits in memory."""
+        task_prompt, is_blank = check_options(options, count), self._prompting.is_blank
+        if self._prompting.translates:
+            self._prompting.check_sources(prompts, options)
+        given = itertools.filterfalse(is_blank, prompts)
+        made = self._generated(given, count, options, task_prompt, in_groups)
+        for prompt in prompts:
+            for _ in range(count):
+                yield Sample(str(prompt), "", [], "stop", 0, []) if is_blank(prompt) else next(made)
+
+    def _generated(
+        self,
+        prompts: Iterable[Prompt],
+        count: int,
+        options: GenerationOptions,
+        task_prompt: TaskPrompt | None,
+        in_groups: bool,
+    ) -> Iterator[Sample]:
         at_once = self._engine.busy_requests if in_groups else None
-        task_prompt = check_options(options, count)
         requests_for = partial(self._prompting.requests, options=options, task_prompt=task_prompt)
         waiting = (
             (prompt, request)

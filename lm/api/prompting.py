@@ -8,9 +8,15 @@ from dataclasses import dataclass, field, replace
 from lm.api.options import DRAWING, GenerationOptions, with_options
 from lm.config.model import ModelConfig
 from lm.data.readers.templates import BARE, Template
-from lm.data.records import split_prompt
+from lm.data.records import encode_input
 from lm.errors import UserError, log
-from lm.inference.requests import GenerationRequest, Sampling
+from lm.inference.requests import (
+    GenerationRequest,
+    Sampling,
+    ScoreRequest,
+    score_request,
+    split_source,
+)
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.chat import cut_points, encode_chat
 from lm.zeroshot.prompts import Prompter
@@ -29,6 +35,9 @@ class Prompting:
     config: ModelConfig
     template: Template | None = None  # of a run that was tuned on examples
     _noted: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.template = self.template or (BARE if self.translates else None)
 
     @property
     def context(self) -> int:
@@ -57,6 +66,27 @@ class Prompting:
         seed = secrets.randbits(63) if options.get("seed") is None else request.seed[0]
         return (replace(request, seed=(seed, n)) for n in itertools.count())
 
+    def to_score(self, context: str, continuation: str) -> ScoreRequest:
+        if not self.translates:
+            return score_request(self.tokenizer, context, continuation)
+        target = self.tokenizer.encode(continuation.strip())
+        return ScoreRequest((*self._translation(context, {}).prompt, *target), len(target))
+
+    def is_blank(self, prompt: Prompt) -> bool:
+        """Such a line of a file has a blank translation, so that the others keep their places."""
+        return self.translates and isinstance(prompt, str) and not prompt.strip()
+
+    def check_sources(self, texts: Sequence[Prompt], options: GenerationOptions) -> None:
+        """Before the first is translated."""
+        for number, text in enumerate(texts, start=1):
+            try:
+                if not self.is_blank(text):
+                    self._translation(text, options)
+            except UserError as error:
+                raise UserError(
+                    f"Line or row {number:,}: " * (len(texts) > 1) + str(error)
+                ) from None
+
     def _translation(self, text: Prompt, options: GenerationOptions) -> GenerationRequest:
         """It is greedy, unless an option says how to draw."""
         check_translator(options.get("task"), is_chat=not isinstance(text, str))
@@ -67,9 +97,10 @@ class Prompting:
             self._note(
                 "an encoder-decoder translates as it was trained to, whatever the languages."
             )
-        template = BARE if options.get("raw") else self.template or BARE
+        template = self.template if self.template and not options.get("raw") else BARE
         draws = any(options.get(name) is not None for name in DRAWING)
         tokens = tuple(self._input_tokens(template, text, 0))
+        split_source(tokens, self.tokenizer, self.config)  # which refuses too long a one
         max_tokens = options.get("max_tokens") or self.context
         return GenerationRequest(tokens, max_tokens, SAMPLING if draws else Sampling())
 
@@ -125,8 +156,7 @@ class Prompting:
         first, *others = template.columns
         if others and not text.lstrip().startswith("{"):
             self._note(f"a text fills {first}. To fill {', '.join(others)} too, give JSON.")
-        prompt, _ = split_prompt(template.prompt_for(text, self.translates), self.tokenizer)
-        return self.tokenizer.encode_prompt(prompt)
+        return encode_input(text, template, self.tokenizer, self.translates)
 
     def _chat_tokens(self, messages: Messages, max_tokens: int) -> Sequence[int]:
         """The oldest turns make room for the reply. A system message stays."""

@@ -59,9 +59,8 @@ def score(
     settings["data.pairs"] = listed(reading.get("pairs") or ()) or None
     name, found = find(model)
     template = template_of(model, found)
-    settings["model.encoder_layers"] = (
-        found.config.encoder_layers
-    )  # which decides how pairs are read
+    # An encoder reads pairs in its own way.
+    settings["model.encoder_layers"] = found.config.encoder_layers
     if template and reading.get("answer") and not (reading.get("prompt") or reading.get("pairs")):
         settings["data.prompt"] = template.prompt
     scored = _read(Config().changed(settings, "the options").data, template, name, found, limit)

@@ -30,7 +30,8 @@ def sample(
         ),
     ] = None,
     max_tokens: Annotated[
-        int | None, Option(metavar="N", help="The most tokens to add (200).")
+        int | None,
+        Option(metavar="N", help="The most tokens to add (200; in a translation, no limit)."),
     ] = None,
     temperature: Annotated[float | None, Option(metavar="T", help="0 is greedy (0.8).")] = None,
     top_k: Annotated[int | None, Option(metavar="K", help="Draw from the K likeliest.")] = None,
@@ -181,19 +182,13 @@ def _print_samples(
         finally:
             show("")
         return text
-    if model._prompting.translates and len(prompts) > 1:
-        given = [prompt for prompt in prompts if prompt.strip()]
-        if not as_json:  # A line for each line, blank ones too, so that the two files align.
-            made = model._samples(given, count, options, in_groups=True)
-            for prompt in (prompt for prompt in prompts for _ in range(count)):
-                show(" ".join(next(made).text.splitlines()) if prompt.strip() else "", exact=True)
-            return text
-        prompts = given
     for n, result in enumerate(model._samples(prompts, count, options, in_groups=True)):
         text = result.text
         if as_json:
             fields = asdict(result).items()
             show(json.dumps({k: v for k, v in fields if logprobs or k != "logprobs"}))
+        elif model._prompting.translates:  # A line for each line, so that the two files align.
+            show(" ".join(text.splitlines()), exact=True)
         else:
             rule = "-" * 40 + "\n" if n and not is_task else ""
             show(rule + (result.prompt if echoes else "") + text, exact=True)

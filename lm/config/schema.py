@@ -201,11 +201,11 @@ class Config(Section):
         """Whether what is packed into one sequence is kept apart."""
         return self.train.isolate_documents or self.data.has_examples
 
-    @pydantic.field_validator("data")
+    @pydantic.field_validator("data", mode="before")
     @classmethod
-    def _read_for_the_model(cls, data: DataConfig, known: pydantic.ValidationInfo) -> DataConfig:
+    def _read_for_the_model(cls, data: Any, known: pydantic.ValidationInfo) -> dict[str, Any]:
         for_encoder = "model" in known.data and known.data["model"].encoder_layers > 0
-        return DataConfig.model_validate(dict(data) | {"for_encoder": for_encoder})
+        return dict(data) | {"for_encoder": for_encoder}
 
     @pydantic.model_validator(mode="after")
     def _check_lora(self) -> Self:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Int, UInt8
 
 from lm.data.readers.rows import BrokenRow
+from lm.data.readers.templates import Template
 from lm.data.sources.examples import Example
 from lm.errors import UserError
 from lm.tokenizer.base import Tokenizer
@@ -41,6 +42,14 @@ def split_prompt(prompt: str, tokenizer: Tokenizer) -> tuple[str, str]:
     """A BPE's tokens carry the space before a word, so a prompt's last spaces join its answer."""
     kept = prompt.rstrip(" ") if tokenizer.kind == "bpe" else prompt
     return kept, prompt[len(kept) :]
+
+
+def encode_input(
+    text: str, template: Template, tokenizer: Tokenizer, for_encoder: bool
+) -> tuple[int, ...]:
+    """A user's text, put as a run's prompts were."""
+    prompt, _ = split_prompt(template.prompt_for(text, strip=for_encoder), tokenizer)
+    return tokenizer.encode_prompt(prompt)
 
 
 def encode(example: Example, tokenizer: Tokenizer) -> Iterator[TokenRecord]:

@@ -109,8 +109,8 @@ def split_source(
     if len(prompt) >= config.context:
         raise UserError(
             f"The text {tokenizer.decode(prompt[:8])!r}... has {len(prompt):,} tokens, and the "
-            f"encoder reads at most {config.context - 1:,}. Give it a sentence at a time, as "
-            "--prompts FILE does with a file's lines."
+            f"encoder reads at most {config.context - 1:,}. Split it into sentences, and give "
+            "--prompts a file with one on each line."
         )
     return (*prompt, tokenizer.eos), (config.first_input(tokenizer.eos),)
 

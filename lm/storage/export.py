@@ -164,7 +164,8 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
         **{key: values[0] for key, values in architecture.only.items()},
     }
     if architecture is GPT2:
-        record |= {f"{place}_pdrop": config.dropout for place in ("embd", "attn", "resid")}
+        record |= {f"{place}_pdrop": config.dropout for place in ("embd", "resid")}
+        record["attn_pdrop"] = config.attention_dropout_rate
         record["n_ctx"] = config.context  # llama.cpp's converter reads this older name.
     if config.rope_scaling != "none":
         record["rope_scaling"] = rope_scaling_record(config)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lm.data.readers.templates import Template
-from lm.data.records import split_prompt
+from lm.data.records import encode_input
 from lm.inference.requests import GenerationRequest, Sampling, ScoreRequest, score_request
 from lm.tokenizer.base import Tokenizer
 
@@ -27,8 +27,7 @@ class Prompter:
     def translation(self, text: str) -> Query:
         """The target has the decoder's whole context, since the source takes none of it."""
         assert self.source_template
-        prompt, _ = split_prompt(self.source_template.prompt_for(text, strip=True), self.tokenizer)
-        tokens = self.tokenizer.encode_prompt(prompt)
+        tokens = encode_input(text, self.source_template, self.tokenizer, for_encoder=True)
         kept = tokens[: self.context - 1]
         changes = _names(cut_text=kept != tokens)
         return Query(GenerationRequest(kept, self.context), self.tokenizer.decode(kept), changes)

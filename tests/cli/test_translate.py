@@ -21,9 +21,13 @@ def test_sample_prints_the_translation_alone(lm, translator, options):
 def test_a_file_is_translated_line_for_line(lm, translator):
     write("a.fr", "\nun chat dort\r\n\r\nété\r\nchat un\rété dort")
     out = lm("sample", translator, "--prompts", "a.fr", "--beams", 2)[1]
-    assert out == "\nNAPS CAT A\n\nSUN\nNAPS SUN A CAT\n"
+    expected = "\nNAPS CAT A\n\nSUN\nNAPS SUN A CAT\n"
+    assert out == expected
     out = lm("sample", translator, "--prompts", "a.fr", "--json")[1]
-    assert {row["prompt"]: row["text"] for row in map(json.loads, out.splitlines())} == PAIRS
+    assert [json.loads(line)["text"] for line in out.splitlines()] == expected.splitlines()
+    write("a.fr", "un\n" * 300 + "un " * 40)
+    status, out, err = lm("sample", translator, "--prompts", "a.fr")
+    assert (status, out) == (2, "") and "Line or row 301: " in err
 
 
 def test_it_is_greedy_unless_told_how_to_draw(translator):
@@ -31,7 +35,7 @@ def test_it_is_greedy_unless_told_how_to_draw(translator):
     assert len({sample.text for sample in model.sample("un dort", num_samples=30)}) == 1
     drawn = model.sample("un dort", num_samples=30, temperature=2, seed=0)
     assert len({sample.text for sample in drawn}) > 1
-    right, wrong = model.score([("un chat", "CAT A"), ("chat un", "CAT A")])
+    right, wrong = model.score([("un chat \n", "CAT A\n"), ("chat un", "CAT A")])
     assert right.greedy and right.logprob > wrong.logprob + 2
 
 

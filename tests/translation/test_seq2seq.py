@@ -137,6 +137,8 @@ def test_a_table_gives_the_same_pairs_and_no_warning(capsys):
     assert stored(**settings) == CLEAN and "Warning" not in capsys.readouterr().err
     write_rows("a.jsonl", [{"source": source, "target": target} for source, target in CLEAN])
     assert stored(**{"data.sources": "a.jsonl"}) == CLEAN
+    tagged = stored(**{"data.sources": "a.jsonl", "data.prompt": "en: {source}"})
+    assert tagged == [(f"en: {source}", target) for source, target in CLEAN]
 
 
 def one_step(model="2017", devices=1, **settings):

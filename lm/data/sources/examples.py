@@ -26,9 +26,8 @@ class Example(Document):
 def templates_of(config: DataConfig) -> tuple[str, str] | None:
     """The prompt's and the answer's. With none, rows are conversations."""
     if config.has_pairs:
-        return config.prompt or "{source}" + "\n" * (
-            not config.for_encoder
-        ), config.answer or "{target}"
+        source = "{source}" if config.for_encoder else "{source}\n"
+        return config.prompt or source, config.answer or "{target}"
     return (config.prompt, config.answer) if config.prompt and config.answer else None
 
 

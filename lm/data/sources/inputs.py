@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lm.config.schema import DataConfig, Name
 from lm.data.readers import extraction
-from lm.data.readers.templates import check_template
+from lm.data.readers.templates import BARE, check_template
 from lm.data.readers.text import check_encoding
 from lm.data.sources.base import TextSource
 from lm.data.sources.examples import templates_of
@@ -16,7 +16,7 @@ from lm.data.sources.names import label, resolve
 from lm.data.sources.token_files import is_validation
 from lm.data.store.manifest import SourceTokens, Store, open_store
 from lm.data.store.tally import Tally
-from lm.errors import UserError
+from lm.errors import UserError, log
 from lm.runtime.progress import Activity
 
 Item = TextSource | Store | list[Path]
@@ -113,6 +113,8 @@ def check_kind(store: Store, config: DataConfig, is_used_alone: bool) -> None:
         )
     if store.template and config.for_encoder and not store.template.prompt:
         raise UserError(f"{store.folder} holds conversations, and an encoder-decoder needs pairs.")
+    if store.template and store.template.both == BARE.both and not config.for_encoder:
+        log.warning("Warning: nothing stands between %s's sources and targets.", store.folder)
     if store.template and config.prompt and templates_of(config) != store.template.both:
         raise UserError(
             f"{store.folder} was made with other templates. Leave out --prompt and --answer, or "

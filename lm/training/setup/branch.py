@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lm.config.model import NOISE
 from lm.config.presets import load_config, own_settings, presets, request_for
 from lm.config.schema import Config, DataConfig, Request
 from lm.data.mixture import count_draws, quotas
@@ -22,7 +23,7 @@ _INHERITED = (
     *("model.", "lora.", "data.tokenizer", "optimizer.name"),
     *("train.objective", "train.init", "train.epochs"),
 )
-_READING = DataConfig.model_fields.keys() - {"sources", "tokenizer", "val", "weights", "recipe"}
+_READING = DataConfig().model_dump().keys() - {"sources", "tokenizer", "val", "weights", "recipe"}
 _READING -= {"prompt", "answer", "answers_only"}  # The task stays, and other rows teach it.
 
 
@@ -102,7 +103,8 @@ def settings(
 def check_settings(fork: Fork, config: Config) -> None:
     old, new = fork.run.config().flat(), config.flat()
     for key in old:
-        if key.startswith(_INHERITED) and key != "model.dropout" and old[key] != new[key]:
+        is_noise = key.removeprefix("model.") in NOISE
+        if key.startswith(_INHERITED) and not is_noise and old[key] != new[key]:
             advice = " To start a fresh optimizer, use --init." * (key == "optimizer.name")
             advice += " To train for longer, set train.steps." * (key == "train.epochs")
             raise UserError(

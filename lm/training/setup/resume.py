@@ -71,6 +71,10 @@ def settings_to_resume(
         asked.data.weights or asked.data.extract or asked.data.has_examples
     ):
         asked = asked.changed({"data.recipe": stored.data.recipe})
+    if asked.model.encoder_layers and asked.tokens_per_step == stored.tokens_per_step:
+        rows = {"train.sequence_length", "train.batch_size"}  # They may have grown for its pairs.
+        if rows.isdisjoint(request.keys):
+            asked = asked.changed({key: stored.flat()[key] for key in rows})
     old, new, changed = stored.flat(), asked.flat(), _changed_keys(stored, asked)
     is_same_run = not any(key.startswith(_FIXED) for key in changed)
     keys = {*request.keys, *(key for key in new if key.startswith(OF_THE_COMMAND))}
