@@ -98,6 +98,8 @@ def estimate_corpus(config: DataConfig, tokenizer: Tokenizer | None) -> CorpusSi
             room -= new + stored
         kept = 1 if config.held_out else 0.99 if is_remote or count >= ENOUGH_DOCUMENTS else 0.9
         tokens = None if is_remote and room is None else stored + int(kept * new)
+        if tokens and config.for_encoder:  # A step's tokens are counted on one side.
+            tokens //= 2
         sizes.append(SourceSize(source.name, tokens, False, is_whole))
         written += new
     is_small = not any(remote for _, remote in found) and all(size.is_whole for size in sizes)

@@ -247,6 +247,14 @@ def test_the_objective_alone_gives_any_preset_an_encoder():
     assert (model.encoder_layers, model.positions) == (2, "rotary")
 
 
+def test_a_plan_counts_epochs_on_one_side():
+    settings = {"data.pairs": write_pairs(2000), "data.tokenizer": "bytes", "train.epochs": 2}
+    config = load_config("translator", settings)
+    rows = len(datasets_of(prepare_corpus(config.data), config).training)
+    planned = lm.plan("translator", overrides=settings).figures["tokens"]
+    assert planned == pytest.approx(2 * rows * config.sequence_length, rel=0.3)
+
+
 def test_the_base_preset_has_the_papers_shape():
     config = load_config("transformer-base", {"model.vocab_size": 37_000})
     attention, feed_forward, norm = 4 * 513 * 512, 2 * 512 * 2048 + 2048 + 512, 2 * 512
