@@ -51,23 +51,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name in ("sources", "targets", "test_sources", "test_targets"):
         parser.add_argument(name, type=Path, help="UTF-8, with a sentence a line")
-    parser.add_argument("--epochs", type=float, default=2, help="of every model")
+    parser.add_argument("--epochs", type=float, default=2, help="of each decoder")
     parser.add_argument("--out", type=Path, default=Path("runs/pairs-in-text"))
     options = parser.parse_args()
     lm.tune_process()
     logging.getLogger("lm").setLevel(logging.WARNING)
     files, test = (options.sources, options.targets), (options.test_sources, options.test_targets)
-    shared = {"train.epochs": options.epochs, "train.eval_every": 0}
 
-    overrides = shared | {"data.pairs": [str(file) for file in files]}
+    overrides: dict[str, Any] = {"data.pairs": [str(file) for file in files]}
     translator = lm.train("translator", out=options.out / "translator", overrides=overrides)
     ceiling, decoders = lm.score(translator.path, pairs=test, generate=True), {}
     lines = [file.read_bytes().decode("utf-8-sig").split("\n") for file in files]
     pairs = [(a.strip(), b.strip()) for a, b in zip(*lines, strict=False) if a.strip()]
+    overrides = {"data.tokenizer": str(translator.path), "train.epochs": options.epochs}
     for share in SHARES:
         corpus = options.out / f"share-{share:g}.jsonl"
         corpus.write_text("".join(json.dumps({"text": t}) + "\n" for t in documents(pairs, share)))
-        overrides = shared | {"data.tokenizer": str(translator.path), "train.sample_prompt": ""}
         run = lm.train("tiny", data=corpus, out=corpus.with_suffix(""), overrides=overrides)
         prompted: Any = {"prompt": "{source}" + CUE, "answer": " {target}"}
         decoders[share] = lm.score(run.path, pairs=test, generate=True, **prompted)
