@@ -75,7 +75,8 @@ def score(
         log.info("%s", note)
     if empty := [source for source, each in measured.items() if not each.windows.count]:
         nothing = "There are no examples in" if scored.has_examples else "There is no text in"
-        hint = " An encoder-decoder needs a table, or --pairs." * bool(engine.config.encoder_layers)
+        hint = " An encoder-decoder needs a table, or --pairs SOURCES TARGETS."
+        hint *= bool(engine.config.encoder_layers)
         raise UserError(f"{nothing} {', '.join(empty)}.{hint}")
     protocol = {"scoring": scored.protocol, "context": engine.context, "limit": limit}
     result = {

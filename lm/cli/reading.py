@@ -6,13 +6,21 @@ import stat
 import sys
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Context, Option
+from typer import Argument, BadParameter, Context, Option
 
 from lm.cli.process import typed_text
 
 _TEXTS = ("data.column", "data.split_on", "train.sample_prompt")
 _TEMPLATES = ("data.template", "data.prompt", "data.answer")
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+
+
+def _two_files(names: tuple[str, str] | None) -> tuple[str, str] | None:
+    """After one file, the next option would be taken for the second."""
+    if names and names[1].startswith("--") and not os.path.exists(names[1]):
+        raise BadParameter(f"it takes two files, not {names[1]}. A table is a SOURCE by itself.")
+    return names
+
 
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A run folder, a Hugging Face folder, or a hub name.")
@@ -46,10 +54,15 @@ Answer = Annotated[
 ]
 Pairs = Annotated[
     tuple[str, str] | None,
-    Option(metavar="SOURCES TARGETS", help="Prompts and answers from two files, line by line."),
+    Option(
+        metavar="SOURCES TARGETS",
+        callback=_two_files,
+        help="Prompts and answers from two files, line by line.",
+    ),
 ]
 ValPairs = Annotated[
-    tuple[str, str] | None, Option(metavar="SOURCES TARGETS", help="The same, for validation.")
+    tuple[str, str] | None,
+    Option(metavar="SOURCES TARGETS", callback=_two_files, help="The same, for validation."),
 ]
 AnswersOnly = Annotated[
     bool, Option("--answers-only", help="Of chat rows, score only the assistant's turns.")

@@ -131,15 +131,18 @@ def sample(
     stored = find_model(model)
     if translates := stored.config.encoder_layers > 0:
         check_translator(task, chat)
+    is_piped = prompt is None and not interactive and reading.is_piped()
+    if translates and is_piped:  # It learned from lines, and would garble several as one.
+        prompts = prompts or Path("-")
     if prompts:
         template = None if raw or task or chat else stored.template
         texts = read_prompts(prompts, encoding, template.columns if template else (), translates)
-    elif prompt == "-" or (prompt is None and not interactive and reading.is_piped()):
+    elif prompt == "-" or is_piped:
         texts = [read_whole(Path("-"), encoding)]
     else:
         texts = [typed_text(prompt or "")]
-    for text, how in ((prompt, "<"), (passage, "--passage-file")):
-        if task and text and os.path.isfile(text):
+    for text, how in ((prompt, "--prompts" if translates else "<"), (passage, "--passage-file")):
+        if (task or translates) and text and os.path.isfile(text):
             log.info("Note: %s is taken as text. For the file, write %s %s", text, how, text)
 
     messages = [] if system is None else [_message("system", typed_text(system))]

@@ -110,9 +110,12 @@ def train(
         else:
             presets.append(argument)
     if len(presets) > 1:
+        may_be_pairs = len(presets) == 3 and not (data or pairs)
         raise UserError(
             f"{presets[1]} is no section.key=value. Give each source its own --data, and put "
             "quotation marks around a glob."
+            + " For two files that translate each other, write --pairs before them."
+            * may_be_pairs
         )
     overrides |= reading.data_settings(data, context)
     overrides |= {"log.profile": "true"} if profile else {}

@@ -8,7 +8,8 @@ from lm.config.schema import DataConfig
 from lm.data.mixture import check_weights
 from lm.data.sources import token_files
 from lm.data.sources.base import documents
-from lm.data.sources.inputs import Inputs, Source, check_kind
+from lm.data.sources.examples import Example
+from lm.data.sources.inputs import Inputs, Source, check_kind, nothing_in
 from lm.data.sources.names import label
 from lm.data.store.splits import ENOUGH_DOCUMENTS
 from lm.data.store.tally import Tally
@@ -82,6 +83,9 @@ def estimate_corpus(config: DataConfig, tokenizer: Tokenizer | None) -> CorpusSi
             else _read(source, config, tally, MAX_READ // len(found), characters)
             for source, is_remote in found
         ]
+    is_unread = any(remote or each.stored or each.token_files for each, remote in found)
+    if not (is_unread or any(size for size, _ in read)):
+        raise nothing_in(config, tally.summary.notes())
     kind, vocab_size = _vocabulary(config.tokenizer, tokenizer, characters)
     sizes, written, room = [], 0, config.max_tokens
     for (source, is_remote), (text_bytes, count) in zip(found, read, strict=True):
@@ -110,8 +114,9 @@ def _read(
     source: Source, config: DataConfig, tally: Tally, limit: int, characters: set[str]
 ) -> tuple[int, int]:
     """The bytes and documents of the text, or of its start."""
-    size, count = 0, 0
-    for count, document in enumerate(documents(source.text, config, tally), start=1):
+    size, count, found = 0, 0, documents(source.text, config, tally)
+    usable = (each for each in found if isinstance(each, Example) or not config.has_examples)
+    for count, document in enumerate(usable, start=1):
         for piece in document.pieces():
             size += len(piece.encode())
             characters.update(piece if config.tokenizer == "char" else ())

@@ -16,7 +16,7 @@ from lm.data.record_builder import RecordBuilder
 from lm.data.sources import token_files
 from lm.data.sources.examples import template_warnings, templates_of
 from lm.data.sources.files import exclusion
-from lm.data.sources.inputs import Inputs, check_kind
+from lm.data.sources.inputs import Inputs, check_kind, nothing_in
 from lm.data.store.manifest import (
     WORK_FILE,
     DamagedStore,
@@ -188,11 +188,7 @@ class _Corpus:
         summary.warnings += _warnings(config, summary)
         train, held = joined([s.train for s in sources]), joined([s.validation for s in sources])
         if not (train or held):
-            nothing = "There are no examples in" if template else "There is no text in"
-            notes = self.listing.notes() + summary.notes()
-            if config.for_encoder and not config.pairs:
-                notes.append("For two text files, line by line, give --pairs SOURCES TARGETS.")
-            raise UserError("\n".join([f"{nothing} {', '.join(config.names)}.", *notes]))
+            raise nothing_in(config, self.listing.notes() + summary.notes())
         if not train and config.held_out:
             raise UserError("Nothing is left for training: all the text is in the --val set too.")
         counts = [source.counts() for source in sources if config.recipe > 1]

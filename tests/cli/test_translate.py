@@ -30,6 +30,30 @@ def test_a_file_is_translated_line_for_line(lm, translator):
     assert (status, out) == (2, "") and "Line or row 301: " in err
 
 
+def test_a_pipe_is_translated_line_for_line(lm, translator, monkeypatch):
+    for arguments, lines in (([], 3), (["-"], 1)):
+        with open(write("a.fr", "un chat dort\n\nété\n")) as piped:
+            monkeypatch.setattr("sys.stdin", piped)
+            out = lm("sample", translator, *arguments)[1]
+        assert len(out.splitlines()) == lines and (arguments or out == "NAPS CAT A\n\nSUN\n")
+
+
+def test_the_name_of_a_file_is_pointed_out(lm, translator):
+    assert "write --prompts a" in lm("sample", translator, write("a", "un chat"))[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["a.fr", "a.en"], "write --pairs before them"),
+        (["--pairs", "a.tsv", "--out", "run"], "takes two files, not --out"),
+    ],
+)
+def test_pairs_that_are_given_wrongly_are_explained(lm, arguments, message):
+    status, _, err = lm("train", "translator", *arguments)
+    assert status == 2 and message in err
+
+
 def test_it_is_greedy_unless_told_how_to_draw(translator):
     model = api.load(translator)
     assert len({sample.text for sample in model.sample("un dort", num_samples=30)}) == 1

@@ -110,7 +110,7 @@ def test_a_prefilled_token_sees_exactly_its_own_sequence(texts, shares):
     held, seen = {}, []
 
     def run(_, caches, inputs):
-        tokens, positions, slots, table = inputs
+        tokens, positions, slots, table, _ = inputs
         held.update(zip(slots, tokens, strict=True))
         columns = [part[: table.blocks, 0].ravel() for part in table[:3]]
         for position, bit in zip(positions, table.sequences[0], strict=True):
@@ -119,7 +119,8 @@ def test_a_prefilled_token_sees_exactly_its_own_sequence(texts, shares):
             )
             seen.extend([tuple(held[slot] for at, slot in rows if at <= position)] * bool(bit))
 
-    device, config = SimpleNamespace(platform="cpu"), SimpleNamespace(context=6, similarity="dot")
+    device = SimpleNamespace(platform="cpu")
+    config = SimpleNamespace(context=6, similarity="dot", encoder_layers=0)
     replica = SimpleNamespace(device=device, config=config, run=run, put=lambda arrays: arrays)
     replica.new_caches = lambda *_: []
     pool = Pool(replica, Plan(128 * len(texts), len(texts), shares))

@@ -20,7 +20,7 @@ SIZE = {"layers": 2, "width": 32, "heads": 4, "hidden": 48, "context": 64, "voca
 VARIANTS = {
     "2017": (load_config("transformer-2017").model, SIZE),
     "dot": (GPT2, {"similarity": "dot", "positions": "none", "activation": "gelu_erf"}),
-    "general": (MODERN, {"similarity": "general", "norm_position": "post"}),
+    "general": (MODERN, {"similarity": "general", "norm_position": "post", "activation": "gelu"}),
     "additive": (
         MODERN,
         {"similarity": "additive", "positions": "learned", "embedding_norm": True},

@@ -112,8 +112,8 @@ def test_no_character_within_a_line_shifts_the_pairs():
     [
         ("a\nb\nc\n", "1\n2\n", r"a.fr has 3 lines and a.en has 2.*Line 3 of a.fr is the first"),
         ("a\n\nb\nc\n", "1\n2\n3\n", r"Line 2 of a.en is the first with no partner"),
-        ("a\n \nc\n", "1\n2\n3\n", "line 2: the prompt is empty"),
-        ("a\nb\nc\n", "1\n\n3\n", "line 2: the answer is empty"),
+        ("a\n \nc\n", "1\n2\n3\n", r"\.fr, line 2: it is blank, but that of \S+en is not"),
+        ("a\nb\nc\n", "1\n\n3\n", r"\.en, line 2: it is blank, but that of \S+fr is not"),
     ],
 )
 def test_a_line_with_no_partner_is_named(french, english, message):
@@ -238,8 +238,11 @@ def test_what_cannot_be_trained_is_refused(trained_run):
         train("run", **{"train.objective": "causal"})
     with pytest.raises(lm.UserError, match="needs pairs"):
         lm.train("translator")
-    with pytest.raises(lm.UserError, match="give --pairs SOURCES TARGETS"):
-        lm.train("translator", data=write("a.txt", "some prose"))
+    for command in (lm.train, lm.plan):
+        with pytest.raises(lm.UserError, match="give --pairs SOURCES TARGETS"):
+            command("translator", data=["train.fr", "train.en"])
+        with pytest.raises(lm.UserError, match="a header that names source and target"):
+            command("translator", data=write("a.tsv", "un\tone\ndeux\ttwo\n"))
 
 
 def test_the_objective_alone_gives_any_preset_an_encoder():

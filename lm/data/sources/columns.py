@@ -12,7 +12,7 @@ from lm.data.readers import chats
 from lm.data.readers.rows import BrokenRow, Row, fold
 from lm.data.readers.templates import columns_of, fill
 from lm.data.sources.base import Document
-from lm.data.sources.examples import example_maker, templates_of
+from lm.data.sources.examples import example_maker, template_advice, templates_of
 from lm.data.store.tally import Tally
 from lm.errors import UserError
 
@@ -37,7 +37,7 @@ def wanted(config: DataConfig) -> Sequence[str]:
 def advice(config: DataConfig, column: str = "NAME") -> str:
     """For a table that the options do not fit."""
     if config.has_examples:
-        way = "Correct --prompt or --answer"
+        way = template_advice(config)
     elif config.column:
         way = f"If tables differ, name each one's column, as in --column '{config.column}|{column}'"
     elif config.template:

@@ -45,8 +45,8 @@ def example_maker(
                     f"Did you mean {n}? " for n in get_close_matches(column, present, 1)
                 )
                 raise UserError(
-                    f"{rows[0].place}: there is no column {column} {has}. {nearest}Correct "
-                    "--prompt or --answer."
+                    f"{rows[0].place}: there is no column {column} {has}. {nearest}"
+                    f"{template_advice(config)}."
                 )
         return used, partial(_from_templates, *templates, config.for_encoder)
     named = (config.column,) if config.column else ()
@@ -56,6 +56,13 @@ def example_maker(
         f"{rows[0].place}: this is no conversation {has}. Say which columns to learn from, as in "
         "--prompt 'Q: {COLUMN}\\nA:' --answer ' {OTHER}'."
     )
+
+
+def template_advice(config: DataConfig) -> str:
+    """For a table that lacks a column of the templates."""
+    if config.has_pairs and not config.prompt:
+        return "Give it a header that names source and target, or give --prompt and --answer"
+    return "Correct --prompt or --answer"
 
 
 def template_warnings(config: DataConfig) -> list[str]:

@@ -120,3 +120,12 @@ def check_kind(store: Store, config: DataConfig, is_used_alone: bool) -> None:
             f"{store.folder} was made with other templates. Leave out --prompt and --answer, or "
             "give the table that it was made from."
         )
+
+
+def nothing_in(config: DataConfig, notes: Sequence[str]) -> UserError:
+    """`notes` say what was passed over."""
+    nothing = "There are no examples in" if config.has_examples else "There is no text in"
+    lines = [f"{nothing} {', '.join(config.names)}.", *notes]
+    if config.for_encoder and not config.pairs:
+        lines.append("For two text files, line by line, give --pairs SOURCES TARGETS.")
+    return UserError("\n".join(lines))

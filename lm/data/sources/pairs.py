@@ -45,7 +45,13 @@ class Pairs(TextSource):
                 try:
                     yield make(row)
                 except BrokenRow as error:
-                    tally.broken(error)
+                    tally.broken(self._blank(number, pair) or error)
+
+    def _blank(self, number: int, pair: tuple[str, ...]) -> BrokenRow | None:
+        for path, other, line in zip(self.paths, self.paths[::-1], pair, strict=True):
+            if not line.strip():
+                return BrokenRow(f"{path}, line {number}: it is blank, but that of {other} is not.")
+        return None
 
     def _numbered(self, encodings: list[str]) -> Iterator[tuple[int, tuple[str, ...]]]:
         return enumerate(
