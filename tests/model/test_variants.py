@@ -19,8 +19,9 @@ from tests.helpers import GPT2, MODERN, in_order, make_engine, random_parameters
 SIZE = {"layers": 2, "width": 32, "heads": 4, "hidden": 48, "context": 64, "vocab_size": 257}
 VARIANTS = {
     "2017": (load_config("transformer-2017").model, SIZE),
-    "dot": (GPT2, {"similarity": "dot", "positions": "none", "activation": "gelu_erf"}),
-    "general": (MODERN, {"similarity": "general", "norm_position": "post", "activation": "gelu"}),
+    "dot": (GPT2, {"similarity": "dot", "positions": "none"}),
+    "exact_gelu": (GPT2, {"activation": "gelu_erf"}),
+    "general": (MODERN, {"similarity": "general", "norm_position": "post"}),
     "additive": (
         MODERN,
         {"similarity": "additive", "positions": "learned", "embedding_norm": True},
