@@ -11,6 +11,7 @@ import transformers
 from peft import AutoPeftModelForSeq2SeqLM
 
 import lm
+from lm.config.presets import load_config, presets
 from lm.config.schema import Config
 from lm.data.records import ANSWER, PROMPT, START
 from lm.model.layers import NO_DROPOUT
@@ -130,11 +131,19 @@ def test_an_export_translates_in_transformers_as_the_run_does(translator, beams)
     assert assert_same_translations(translator, "exported", texts, beams)[0] == "NAPS CAT A"
 
 
+SMALL = {"width": 32, "heads": 4, "hidden": 48, "context": 64, "vocab_size": 257}
+PRESETS = [model for name in presets() if (model := load_config(name).model).encoder_layers]
+
+
 @pytest.mark.parametrize(
-    "changes", [{}, {"bias": False, "activation": "gelu", "head_bias": True}], ids=str
+    "model",
+    [
+        TRANSLATOR.model_copy(update={"bias": False, "activation": "gelu", "head_bias": True}),
+        *(model.model_copy(update=SMALL) for model in PRESETS),
+    ],
 )
-def test_an_exports_attention_is_transformers(changes):
-    random_run("run", TRANSLATOR.model_copy(update=changes), byte_tokenizer())
+def test_an_exports_attention_is_transformers(model):
+    random_run("run", model, byte_tokenizer())
     lm.export("run", "exported")
     theirs, report = transformers.MarianMTModel.from_pretrained(
         "exported", attn_implementation="eager", output_loading_info=True
