@@ -126,7 +126,7 @@ def test_pairs_go_by_line():
         ({"a.jsonl": '{"prompt": "", "completion": "y"}'}, {"answers_only": True}, "prompt is"),
         ({"a.txt": "prose"}, QA, "(?s)no examples in a.txt.*no tables"),
         ({"a": "1\n2\n3\n", "b": "1\n2\n"}, {"pairs": ("a", "b")}, "a has 3 lines and b has 2"),
-        ({"a": "1\n2\n3\n", "b": "1\n\n3\n"}, {"pairs": ("a", "b")}, "a and b, line 2: the answer"),
+        ({"a": "1\n2\n3\n", "b": "1\n\n3\n"}, {"pairs": ("a", "b")}, "b, line 2: it is blank"),
         ({"a": "1"}, {"pairs": ("a", "b")}, "b is not a file"),
     ],
 )
