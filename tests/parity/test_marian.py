@@ -138,6 +138,7 @@ PRESETS = [model for name in presets() if (model := load_config(name).model).enc
 @pytest.mark.parametrize(
     "model",
     [
+        TRANSLATOR,
         TRANSLATOR.model_copy(update={"bias": False, "activation": "gelu", "head_bias": True}),
         *(model.model_copy(update=SMALL) for model in PRESETS),
     ],

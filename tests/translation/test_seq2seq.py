@@ -239,8 +239,9 @@ def test_what_cannot_be_trained_is_refused(trained_run):
     with pytest.raises(lm.UserError, match="needs pairs"):
         lm.train("translator")
     for command in (lm.train, lm.plan):
-        with pytest.raises(lm.UserError, match="give --pairs SOURCES TARGETS"):
-            command("translator", data=["train.fr", "train.en"])
+        for data in (write("a.txt", "some prose"), ["train.fr", "train.en"]):
+            with pytest.raises(lm.UserError, match="give --pairs SOURCES TARGETS"):
+                command("translator", data=data)
         with pytest.raises(lm.UserError, match="a header that names source and target"):
             command("translator", data=write("a.tsv", "un\tone\ndeux\ttwo\n"))
 
