@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from lm.api.attention import attention as attention
+    from lm.api.classifying import classify as classify
     from lm.api.evaluation import evaluate as evaluate
     from lm.api.export import export as export
+    from lm.api.filling import fill as fill
     from lm.api.model import Model as Model
     from lm.api.model import Sample as Sample
     from lm.api.model import load as load
@@ -27,8 +29,10 @@ if _TYPE_CHECKING:
 
 _HOMES = {
     "lm.api.attention": ["attention"],
+    "lm.api.classifying": ["classify"],
     "lm.api.evaluation": ["evaluate"],
     "lm.api.export": ["export"],
+    "lm.api.filling": ["fill"],
     "lm.api.model": ["Model", "Sample", "load"],
     "lm.api.planning": ["Plan", "plan"],
     "lm.api.report": ["report"],

@@ -11,6 +11,7 @@ from typing import Any
 
 from lm.api.model import Model, load
 from lm.config.base import Precision
+from lm.config.uses import check_use
 from lm.errors import UserError
 from lm.inference.requests import GenerationRequest, Sampling, Score, score_request
 
@@ -45,6 +46,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         model = (
             pretrained if isinstance(pretrained, Model) else load(pretrained, precision=precision)
         )
+        check_use(model.name, model._engine.config, "continue text")
         if model._prompting.translates:
             raise UserError(
                 "The harness's tasks are for models that continue text. Measure an encoder-decoder "

@@ -12,9 +12,16 @@ from lm.config.base import Precision
 from lm.errors import UserError
 from lm.files import output_kind, write_bytes, write_text
 from lm.inference.engine import Engine
-from lm.inference.maps import AttentionMaps, attention_maps, check_length, longest_text
+from lm.inference.maps import (
+    AttentionMaps,
+    attention_maps,
+    check_length,
+    longest_text,
+    two_sided_maps,
+)
 from lm.inference.translation_maps import TranslationMaps, translation_maps
 from lm.runtime.devices import local_devices
+from lm.tokenizer.framing import with_masks
 
 
 def attention(
@@ -50,6 +57,10 @@ def attention(
         maps = _of_translation(name, start, prompting, text, target)
     elif target is not None:
         raise UserError("--target is for an encoder-decoder. Give this model one text.")
+    elif not config.is_causal:
+        ids, blanks = with_masks(text, config.family, found.tokenizer)
+        check_length(len(ids), config)
+        maps = two_sided_maps(name, start(), ids, blanks)
     else:
         check_length(len(ids := list(found.tokenizer.encode_prompt(text))), config)
         maps = attention_maps(name, start(), ids)

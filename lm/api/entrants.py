@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lm.api.model import Model, find, template_of
+from lm.config.uses import check_use
 from lm.data.readers.templates import Template
 from lm.errors import UserError, log
 from lm.files import full_path
@@ -61,6 +62,7 @@ def find_entrants(models: Sequence[AnyModel], earlier: Sequence[Result]) -> list
                 raise
             problems.append((run.path, os.fspath(model), error))
             continue
+        check_use(name, parts.config, "continue text")
         source = name if isinstance(model, Model) else os.fspath(model)
         if run and isinstance(parts, StoredModel):
             if first := runs.get(run.path):  # One copy of the tokenizer serves them all.

@@ -54,6 +54,8 @@ def _export_adapter(model: str | Path, destination: Path) -> None:
     if run is None or run.record().base is None:
         raise UserError(f"{model} was not trained with lora.rank, so it has no adapter.")
     stored, base = find_model(model), find_base(run)
+    if stored.config.labels or not stored.config.is_causal:
+        raise UserError("--adapter is for models that write text. Leave it out, to merge this one.")
     name = base.locate()[0]
     step, adapters = run.load_parameters(step)
     with appearing_whole(destination, model_card(stored, step, [], adapter=True)) as folder:
@@ -90,6 +92,7 @@ def _export_folder(model: str | Path, destination: Path, results: str | Path | N
         raise UserError(f"{results} has no scores of these weights, other than a demo's.")
     card = model_card(stored, step, scores)
     write_export(stored.config, parameters, stored.tokenizer, card, destination)
-    log.info("Exported as %s, and read back with the same logits.", architecture.class_name)
+    kind = architecture.class_for(stored.config)
+    log.info("Exported as %s, and read back with the same logits.", kind)
     if stored.config.encoder_layers and stored.template and not stored.template.is_bare:
         log.info("Note: in Transformers, put each source in its prompt: %r", stored.template.prompt)

@@ -12,6 +12,7 @@ from typing import Any
 from lm.config.presets import load_config, presets, request_for
 from lm.config.schema import Config, Request
 from lm.config.toml import dotted
+from lm.config.uses import check_objective
 from lm.data.estimate import CorpusSize
 from lm.data.packing import Packed
 from lm.data.prepare import prepare_corpus
@@ -89,11 +90,14 @@ def resolve_job(
         job = _branch(run, branch, preset, asked)
     else:
         job = _from_preset(run, preset or _default_preset(asked), asked)
+    check_objective(job.config)
     check_trackers(job.config)
     return job
 
 
 def _default_preset(asked: Mapping[str, Any]) -> str:
+    if asked.get("data.label"):
+        return "classify"
     has_examples = any(asked.get(f"data.{key}") for key in ("prompt", "pairs", "answers_only"))
     return "tiny" if not asked.get("train.init") else "instruct" if has_examples else "finetune"
 
@@ -101,7 +105,10 @@ def _default_preset(asked: Mapping[str, Any]) -> str:
 def _from_preset(run: RunFolder | None, preset: str | Path, asked: Mapping[str, Any]) -> Job:
     config = load_config(preset, asked)
     if config.train.init == "":
-        raise UserError(f"{preset} needs a model to start from, such as --init gpt2.")
+        example = (
+            "google-bert/bert-base-uncased" if config.train.objective == "classify" else "gpt2"
+        )
+        raise UserError(f"{preset} needs a model to start from, such as --init {example}.")
     if not config.data.names and config.data.for_encoder:
         raise UserError(
             f"{preset} needs pairs. Give --pairs SOURCES TARGETS, or a table as --data."
@@ -201,7 +208,8 @@ def with_epochs(job: Job, config: Config, corpus: CorpusSize) -> Config:
     return config.changed({"train.steps": math.ceil(epochs * tokens / config.tokens_per_step)})
 
 
-def with_vocabulary(config: Config, ids: int) -> Config:
+def with_vocabulary(config: Config, ids: int, has_mask: bool = False) -> Config:
+    ids += config.train.objective == "masked" and not has_mask  # [MASK] follows the tokenizer's.
     size = config.model.vocab_size or ids
     if size < ids and not config.train.init:  # `finetune.check_ids` sees to such a model.
         raise UserError(

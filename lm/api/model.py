@@ -12,6 +12,7 @@ from typing import Any, Unpack
 from lm.api.options import GenerationOptions, check_options
 from lm.api.prompting import Prompt, Prompting
 from lm.config.base import Precision
+from lm.config.uses import check_use
 from lm.data.readers.templates import Template
 from lm.errors import UserError
 from lm.inference.engine import Engine
@@ -76,6 +77,7 @@ class Model:
 
     def stream(self, prompt: Prompt = "", **options: Unpack[GenerationOptions]) -> Iterator[str]:
         """The same text as `generate`, in pieces as it is made. A task's answer is one piece."""
+        check_use(self.name, self._engine.config, "continue text")
         task_prompt = check_options(options)
         request = next(self._prompting.requests(prompt, options, task_prompt))
         pieces = self._engine.stream(request, self._kept_for(prompt))
@@ -101,6 +103,7 @@ class Model:
 
         For an encoder-decoder, those are a source and its target, less its end token.
         """
+        check_use(self.name, self._engine.config, "continue text")
         requests = []
         for pair in pairs:
             if isinstance(pair, str) or not all(isinstance(text, str) for text in pair):
@@ -119,6 +122,7 @@ class Model:
         self, prompts: Sequence[Prompt], count: int, options: GenerationOptions, in_groups: bool
     ) -> Iterator[Sample]:
         """In order. In groups, they appear as they are made, and any number fits in memory."""
+        check_use(self.name, self._engine.config, "continue text")
         task_prompt, is_blank = check_options(options, count), self._prompting.is_blank
         if self._prompting.translates:
             self._prompting.check_sources(prompts, options)

@@ -11,6 +11,7 @@ from lm.api.job import Job, Sources, resolve_job, with_epochs, with_longer_rows,
 from lm.config.schema import Config
 from lm.data.corpus import datasets_of
 from lm.data.estimate import CorpusSize, estimate_corpus
+from lm.data.labelled import with_labels
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import is_store
 from lm.errors import UserError, log
@@ -73,9 +74,12 @@ def plan(
         job = resolve_job(preset, data, out, init, overrides, branch)
     with job.explaining_sources():
         corpus = estimate_corpus(job.config.data, job.tokenizer)
-    config, notes = with_vocabulary(job.config, corpus.vocab_size), list[str]()
+    config, notes = with_vocabulary(job.config, corpus.vocab_size, corpus.has_mask), list[str]()
     if config.data.has_examples and job.tokenizer and corpus.is_small:
         config, corpus, notes = _pack_examples(replace(job, config=config), corpus)
+    elif config.data.label and not config.model.labels:
+        config = config.changed({"model.labels": ["0", "1"]})
+        notes = ["Note: the table is not read, so this takes two labels, and texts of full length."]
     if corpus.total.is_exact or not job.run.has_begun():  # A run knows its steps better.
         config = with_epochs(job, config, corpus)
     if rented:
@@ -116,7 +120,7 @@ def _pack_examples(job: Job, corpus: CorpusSize) -> tuple[Config, CorpusSize, li
     is_stored = is_store(Path(data.names[0]).expanduser())
     with tempfile.TemporaryDirectory() as folder, no_downloads():
         store = prepare_corpus(data, None if is_stored else Path(folder), job.tokenizer, quiet=True)
-        config = with_longer_rows(job, store)
+        config = with_labels(with_longer_rows(job, store), store)
         datasets = datasets_of(store, config)
     sizes = CorpusSize.exactly(corpus.vocab_size, datasets.sizes).sources
     return config, replace(corpus, sources=sizes), [*store.summary.notes(), *datasets.notes]

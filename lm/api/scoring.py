@@ -5,9 +5,11 @@ from typing import Any
 
 from lm.api import scoring_inputs as inputs
 from lm.api.job import Sources, listed
+from lm.api.label_scoring import score_labels
 from lm.api.model import Model, find, start_engine, template_of
 from lm.config.base import Precision
 from lm.config.schema import Config, DataConfig
+from lm.config.uses import check_use
 from lm.data.readers.templates import Template
 from lm.data.store.manifest import is_store, open_store
 from lm.errors import UserError, log, suggest
@@ -22,7 +24,7 @@ from lm.zeroshot import answers, likelihood
 
 READING = (
     *("column", "template", "extract", "encoding", "split_on", "exclude", "skip_broken"),
-    *("prompt", "answer", "pairs", "answers_only"),
+    *("prompt", "answer", "pairs", "answers_only", "second_column", "label"),
 )
 
 
@@ -44,6 +46,8 @@ def score(
     `reading` takes the options of `lm prepare`, such as `column`, or `prompt` and `answer`. With
     `generate`, the model's own answers are scored too. `limit` keeps the first documents or prompts
     of each source. The result is what `lm score --json` prints.
+
+    A classifier gets its accuracy, F1 and Matthews' correlation, on a table's `column` and `label`.
     """
     counts = {"limit": limit, "batch-size": batch_size, "beams": beams, "max-tokens": max_tokens}
     for name, value in counts.items():
@@ -59,6 +63,11 @@ def score(
     settings["data.pairs"] = listed(reading.get("pairs") or ()) or None
     name, found = find(model)
     template = template_of(model, found)
+    if found.config.labels and not generate:
+        return score_labels(name, found, template, settings, limit, batch_size, precision, devices)
+    check_use(
+        name, found.config, "classify" if reading.get("label") and not generate else "continue text"
+    )
     # An encoder reads pairs in its own way.
     settings["model.encoder_layers"] = found.config.encoder_layers
     if template and reading.get("answer") and not (reading.get("prompt") or reading.get("pairs")):

@@ -151,6 +151,10 @@ def of_text(
 
 
 def of_run(run: RunFolder, tokenizer: Tokenizer, model: ModelConfig, limit: int | None) -> Scored:
+    return of_validation(store_of(run), run.config(), tokenizer, model, limit)
+
+
+def store_of(run: RunFolder) -> Store:
     config, record = run.config(), run.record()
     if (store := resume.stored_corpus(record.corpus)) is None:
         try:
@@ -162,9 +166,7 @@ def of_run(run: RunFolder, tokenizer: Tokenizer, model: ModelConfig, limit: int 
                 f"The tokens of {run.path} are gone, and cannot be made again: {error} Name some "
                 "text to score."
             ) from None
-    return of_validation(
-        resume.with_known_names(store, record.corpus), config, tokenizer, model, limit
-    )
+    return resume.with_known_names(store, record.corpus)
 
 
 def of_validation(
@@ -172,10 +174,15 @@ def of_validation(
 ) -> Scored:
     if store.tokenizer.fingerprint != tokenizer.fingerprint:
         raise UserError(f"The tokens in {store.folder} are another tokenizer's. Score their text.")
+    if store.labels:
+        raise UserError(
+            f"{store.folder} holds labelled texts, which only a classifier is scored on."
+        )
     if model.encoder_layers and not (store.template and store.template.prompt):
         raise UserError(f"{store.folder} holds no pairs, which an encoder-decoder needs.")
     length, sides = min(config.sequence_length, model.context), model.encoder_layers
-    config = config.changed({"train.sequence_length": length, "model.encoder_layers": sides})
+    settings = {"train.sequence_length": length, "model.encoder_layers": sides}
+    config = config.changed(settings | {"train.objective": "causal"})  # It may be a BERT's text.
     datasets = datasets_of(store, config)
     sets, weighted = (
         datasets.validation,

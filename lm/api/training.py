@@ -26,6 +26,7 @@ from lm.config.schema import Config
 from lm.data.batches import Batches
 from lm.data.corpus import Datasets, datasets_of
 from lm.data.estimate import CorpusSize
+from lm.data.labelled import with_labels
 from lm.data.store.manifest import Store
 from lm.errors import UserError, log
 from lm.locks import locked
@@ -55,7 +56,7 @@ class Run:
     path: Path
     step: int
     val_loss: float
-    """In nats a token, of the model that `load` gives."""
+    """In nats a token, or for a classifier an example, of the model that `load` gives."""
     best_step: int | None = None
     """If the run stopped early, the step that `load` gives."""
 
@@ -80,9 +81,9 @@ def train(
     """Trains a preset or a TOML file's settings, or resumes the run that `out` holds.
 
     The preset is `tiny` by default, or with `init`, `finetune` for text and `instruct` for
-    examples. `overrides` changes settings by their dotted names, as in `{"train.steps": 100}`.
-    With `branch`, another run's checkpoint, a new run goes on from there, and the settings that are
-    changed are that run's.
+    examples; with labels, it is `classify`. `overrides` changes settings by their dotted names, as
+    in `{"train.steps": 100}`. With `branch`, another run's checkpoint, a new run goes on from
+    there, and the settings that are changed are that run's.
     """
     job = partial(resolve_job, preset, data, out, init, overrides, branch)
     with set_up(job, stop_at, devices, coordinator, hosts, host_id) as trainer:
@@ -128,12 +129,12 @@ def set_up(
                 _open_run(job, config, store, last_step)
         record = _shared_record(run, config)
         datasets = datasets.after(record.parent.by_source if record.parent else ())
-        offset = record.examples_by(0, settings.batch_size)
+        offset = record.examples_by(0, config.batch_rows)
         trainer = Trainer(
             run,
             parallel,
             starting_point(run, parallel, job.origin, job.fork),
-            Batches(datasets.training, make_batch, settings.batch_size, settings.seed, offset),
+            Batches(datasets.training, make_batch, config.batch_rows, settings.seed, offset),
             Validation(datasets.validation, make_batch),
             last_step=last_step,
             record_start=record_start,
@@ -181,16 +182,17 @@ def _prepare(job: Job, local: list[Device]) -> tuple[Config, Layout, Store, Data
         log.setLevel(logging.ERROR)
     megabytes = int(cluster.gather((memory_bytes(local) or 0) >> 20).min())
 
-    def lay_out(config: Config, ids: int) -> tuple[Config, Layout]:
-        sized = with_vocabulary(config, ids)
+    def lay_out(config: Config, ids: int, has_mask: bool) -> tuple[Config, Layout]:
+        sized = with_vocabulary(config, ids, has_mask)
         return sized, choose_layout(sized, everywhere, megabytes << 20, ids)
 
     # What cannot work with any vocabulary is refused before a corpus takes hours to prepare.
-    plan.check_memory(*lay_out(job.config, 1))
+    plan.check_memory(*lay_out(job.config, 1, True))
     store = corpus_for(job, once_listed=cluster.wait_for_all)
     if job.run.has_begun():
         store = resume.with_known_names(store, job.run.record().corpus)
-    config, layout = lay_out(with_longer_rows(job, store), store.tokenizer.vocab_size)
+    config, tokenizer = with_labels(with_longer_rows(job, store), store), store.tokenizer
+    config, layout = lay_out(config, tokenizer.vocab_size, tokenizer.has_mask)
     finetune.check_ids(config, store)
     datasets = datasets_of(store, config)
     size = CorpusSize.exactly(store.tokenizer.vocab_size, datasets.sizes)
@@ -235,9 +237,8 @@ def outcome(trainer: Trainer) -> Run:
     else:
         row = trainer.monitor.metrics.last
         loss, scored = row["val_loss"], row["val_tokens"]
-        log.info(
-            "Validation scored %s of %s tokens.", f"{scored:,}", f"{trainer.validation.tokens:,}"
-        )
+        unit = "examples" if trainer.config.model.labels else "tokens"
+        log.info("Validation scored %s.", f"{scored:,} of {trainer.validation.tokens:,} {unit}")
         run = Run(path, trainer.step, math.nan if loss is None else loss)
     if best and best.val_loss > trainer.initial_loss:
         log.warning("Warning: no step beat the model that it started from. Try lower rates.")

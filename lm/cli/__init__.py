@@ -4,7 +4,18 @@ from collections.abc import Callable
 
 import typer
 
-from lm.cli import attention, export, prepare, report, sample, score, train, zeroshot
+from lm.cli import (
+    attention,
+    classify,
+    export,
+    fill,
+    prepare,
+    report,
+    sample,
+    score,
+    train,
+    zeroshot,
+)
 from lm.cli.process import run
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -16,6 +27,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "export": export.export,
     "attention": attention.attention,
     "report": report.report,
+    "fill": fill.fill,
+    "classify": classify.classify,
 }
 
 

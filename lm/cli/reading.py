@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 from typer import Argument, BadParameter, Context, Option
 
 from lm.cli.process import typed_text
+from lm.errors import UserError
 
-_TEXTS = ("data.column", "data.split_on", "train.sample_prompt")
+_TEXTS = ("data.column", "data.second_column", "data.label", "data.split_on", "train.sample_prompt")
 _TEMPLATES = ("data.template", "data.prompt", "data.answer")
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
@@ -37,6 +38,10 @@ Column = Annotated[
     list[str] | None,
     Option(metavar="NAME", help="The column that holds a table's text, or A|B if tables differ."),
 ]
+SecondColumn = Annotated[
+    str | None, Option(metavar="NAME", help="For a classifier of pairs: the other text's column.")
+]
+Label = Annotated[str | None, Option(metavar="NAME", help="For a classifier: the labels' column.")]
 Template = Annotated[
     str | None,
     Option(
@@ -107,6 +112,8 @@ def data_settings(sources: list[str] | None, context: Context) -> dict[str, Any]
         if len(columns) > 1:
             from lm.data.sources.columns import several_columns
 
+            if "label" in given:
+                raise UserError("For a pair of texts, give --column and --second-column.")
             raise several_columns(columns)
         given["column"] = columns[0]
     return {f"data.{name}": typed_setting(f"data.{name}", v) for name, v in given.items()}

@@ -114,6 +114,7 @@ def sample(
     from lm.api.model import open_model
     from lm.api.options import GenerationOptions, check_options
     from lm.api.prompting import check_translator
+    from lm.config.uses import check_use
     from lm.data.readers.prompts import read_prompts, read_whole
     from lm.storage.models import find_model
     from lm.tokenizer.chat import encode_chat
@@ -129,6 +130,7 @@ def sample(
     if any("\\n" in text for text in stop or []):
         log.info("Note: --stop takes \\n as it is. For a newline, write $'\\n' in most shells.")
     stored = find_model(model)
+    check_use(stored.name, stored.config, "continue text")
     if translates := stored.config.encoder_layers > 0:
         check_translator(task, chat)
     is_piped = prompt is None and not interactive and reading.is_piped()

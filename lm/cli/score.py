@@ -45,6 +45,8 @@ def score(
         Option(metavar="N", help="Only the first N documents or prompts of each source."),
     ] = None,
     column: reading.Column = None,
+    second_column: reading.SecondColumn = None,
+    label: reading.Label = None,
     template: reading.Template = None,
     extract: reading.Extract = False,
     prompt: reading.Prompt = None,
@@ -60,14 +62,30 @@ def score(
     devices: reading.Devices = None,
     as_json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
-    """Measure a model's loss, perplexity and bits a byte on any text, or on answers."""
+    """Measure loss, perplexity and bits a byte on text or answers, or a classifier's accuracy."""
     use_own_tpus_only()
     tune_process()
     settings = reading.data_settings(sources, context)
     options = {key.removeprefix("data."): value for key, value in settings.items()}
     names = ("generate", "beams", "max_tokens", "limit", "batch_size", "precision", "devices")
     result = lm.score(model, **options | {name: context.params[name] for name in names})
-    show(json.dumps(result) if as_json else "\n".join(_lines(result)))
+    lines = _label_lines if "accuracy" in result else _lines
+    show(json.dumps(result) if as_json else "\n".join(lines(result)))
+
+
+def _label_lines(result: dict[str, Any]) -> list[str]:
+    lines, protocol = [], result["protocol"]
+    for scores in [result, *(result["sources"] if result["sources"][1:] else ())]:
+        name, commonest = scores.get("name", result["model"]), scores["commonest"]
+        lines.append(f"{name}: {some(scores['examples'], 'example')}")
+        for key, title in {"accuracy": "Accuracy, %", "f1": "F1", "matthews": "Matthews"}.items():
+            low, high = scores["intervals"][key]
+            lines.append(
+                f"  {title:<12}{scores[key]:>7.2f}  (95% interval {low:.2f} to {high:.2f}); "
+                f"always answering {commonest['label']} gives {commonest[key]:.2f}"
+            )
+        lines.append("")
+    return [*lines, f"Scored: {protocol['scoring']}. F1 is {protocol['f1']}."]
 
 
 def _lines(result: dict[str, Any]) -> list[str]:

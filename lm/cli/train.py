@@ -17,7 +17,7 @@ from lm.runtime.tuning import tune_process
 _PRESETS = (
     "tiny by default; small, shakespeare, shakespeare-long, finetune, instruct, transformer-2017, "
     "fast-124m, gpt2-124m, gpt2-355m, gpt2-774m, gpt2-1558m, translator, translator-long, "
-    "transformer-base"
+    "transformer-base, bert-small, bert-base, xlnet-small, classify"
 )
 
 
@@ -90,6 +90,8 @@ def train(
     val: reading.Val = None,
     max_tokens: reading.MaxTokens = None,
     column: reading.Column = None,
+    second_column: reading.SecondColumn = None,
+    label: reading.Label = None,
     template: reading.Template = None,
     extract: reading.Extract = False,
     prompt: reading.Prompt = None,
@@ -152,12 +154,33 @@ def train(
 
 
 def _conclude(run: "lm.Run") -> None:
+    from lm.storage.run import RunFolder
+
+    config = RunFolder(run.path).config()
+    unit = "an example" if config.model.labels else "a token"
+    if run.best_step:
+        show(f"Stopped early at step {run.step}. The run stands for its best step.")
+    show(f"Validation loss at step {run.best_step or run.step}: {run.val_loss:.4f} nats {unit}.")
+    folder = f"./{run.path}" if str(run.path).startswith("-") else str(run.path)
+    if config.model.labels:
+        second = ["--second", "THE OTHER TEXT"] * bool(config.data.second_column)
+        commands = [["score", folder], ["classify", folder, "YOUR TEXT", *second]]
+    elif not config.model.is_causal:
+        table = ["--data", "TABLE", "--column", "NAME", "--label", "NAME"]
+        commands = [["fill", folder, "It was a [MASK] day."]]
+        commands.append(["train", "classify", "--init", folder, *table])
+    else:
+        commands = _show_a_sample(run, folder)
+    show(f"\nThe run is in {run.path}. Try next:")
+    for command in [*commands, ["report", folder]]:
+        show(f"  {command_line(*command)}")
+
+
+def _show_a_sample(run: "lm.Run", folder: str) -> list[list[str]]:
+    """Returns the commands to suggest."""
     from lm.api.callbacks import keep_last_sample, sample_prompt, sample_text
     from lm.storage.run import RunFolder
 
-    if run.best_step:
-        show(f"Stopped early at step {run.step}. The run stands for its best step.")
-    show(f"Validation loss at step {run.best_step or run.step}: {run.val_loss:.4f} nats a token.")
     template = RunFolder(run.path).template()
     prompt = sample_prompt(RunFolder(run.path).config(), template)
     try:
@@ -167,10 +190,6 @@ def _conclude(run: "lm.Run") -> None:
     else:
         show(f"\nA sample:\n\n{prompt}{text}", exact=True)
         keep_last_sample(RunFolder(run.path), run.step, run.best_step, prompt, text)
-    folder = f"./{run.path}" if str(run.path).startswith("-") else str(run.path)
-    show(f"\nThe run is in {run.path}. Try next:")
     typed = "YOUR INPUT" if template and (len(prompt) > 200 or prompt[:1] == "-") else prompt
-    show(f"  {command_line('sample', folder, *([typed] if typed else []))}")
-    measure = ("score", folder, "--generate") if template else ("zeroshot", folder, "--demo")
-    show(f"  {command_line(*measure)}")
-    show(f"  {command_line('report', folder)}")
+    measure = ["score", folder, "--generate"] if template else ["zeroshot", folder, "--demo"]
+    return [["sample", folder, *([typed] if typed else [])], measure]

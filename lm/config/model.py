@@ -22,12 +22,15 @@ ROPE_SETTINGS: dict[str, tuple[str, ...]] = {
     ),
 }
 
+Family = Literal["causal", "masked", "permutation"]  # GPT's, BERT's and XLNet's
+MAX_LABELS = 1000
 NOISE = ("dropout", "attention_dropout")  # These act in training alone, so a model may change them.
 
 
 class ModelConfig(Section):
     """The model's shape. The defaults are GPT-2 124M."""
 
+    family: Family = "causal"
     layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)] = 12
     encoder_layers: Annotated[int, Field(ge=0, le=MAX_LAYERS)] = 0
     start_id: NonNegativeInt | None = None
@@ -39,7 +42,10 @@ class ModelConfig(Section):
     context: Annotated[int, Field(ge=2, le=MAX_SIZE)] = 1024
     vocab_size: Size | None = None
     similarity: Literal["scaled_dot", "dot", "general", "additive", "gaussian"] = "scaled_dot"
-    positions: Literal["learned", "rotary", "sinusoidal", "sinusoidal_concat", "none"] = "learned"
+    positions: Literal[
+        "learned", "rotary", "sinusoidal", "sinusoidal_concat", "relative", "none"
+    ] = "learned"
+    token_types: Annotated[int, Field(ge=0, le=1024)] = 0
     rope_theta: PositiveFloat = 10_000.0
     rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
     rope_factor: PositiveFloat = 1.0
@@ -60,8 +66,12 @@ class ModelConfig(Section):
     mlp_bias: bool | None = None
     tied_head: bool = True
     head_bias: bool = False
+    head_transform: bool = False
+    lm_head: bool = True
+    labels: Annotated[tuple[str, ...], Field(max_length=MAX_LABELS)] = ()
     scale_embeddings: bool = False
     embedding_norm: bool = False
+    input_norm: bool = False
     zero_init: bool = False
     head_std: NonNegativeFloat | None = None
     dropout: BelowOne = 0.0
@@ -80,6 +90,15 @@ class ModelConfig(Section):
     def first_input(self, end_id: int) -> int:
         """The id that stands before each target of an encoder-decoder."""
         return end_id if self.start_id is None else self.start_id
+
+    @property
+    def is_causal(self) -> bool:
+        return self.family == "causal"
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """A classifier has given up that head, and some imported models come without one."""
+        return self.lm_head and not self.labels
 
     @property
     def blocks(self) -> int:
@@ -108,7 +127,12 @@ class ModelConfig(Section):
 
     @property
     def has_qkv_bias(self) -> bool:
-        return self.bias if self.qkv_bias is None else self.qkv_bias
+        return self.has_output_bias if self.qkv_bias is None else self.qkv_bias
+
+    @property
+    def has_output_bias(self) -> bool:
+        """Relative attention brings biases of its own, and its projections have none."""
+        return self.bias and self.positions != "relative"
 
     @property
     def has_mlp_bias(self) -> bool:
@@ -138,6 +162,17 @@ class ModelConfig(Section):
             raise ValueError(f"model.start_id ({self.start_id}) is beyond the vocabulary")
         if self.positions == "sinusoidal_concat" and self.width < 4:
             raise ValueError("concatenated positions need a model.width of at least 4")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_family(self) -> Self:
+        if self.positions == "relative":
+            if self.key_heads != self.heads or self.similarity != "scaled_dot":
+                raise ValueError("relative positions take no model.kv_heads or model.similarity")
+            if self.width % 2:
+                raise ValueError("relative positions need an even model.width")
+        if len(self.labels) == 1 or len(set(self.labels)) < len(self.labels):
+            raise ValueError("model.labels needs two or more, each named once")
         return self
 
     @pydantic.model_validator(mode="after")

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from lm.config.model import Family
 from lm.config.schema import Config, Request
 from lm.config.toml import dotted, read_toml
 from lm.errors import UserError, suggest
@@ -44,6 +45,8 @@ def load_config(preset: str | Path, overrides: Mapping[str, Any] | None = None) 
             f"train.objective={objective} trains no encoder. Set train.objective=seq2seq, or "
             "model.encoder_layers=0."
         )
+    if objective in get_args(Family) and not config.train.init:
+        return config.changed({"model.family": objective})
     return config
 
 

@@ -1,5 +1,6 @@
 """Every setting of a run, and how values from TOML or the command line are checked."""
 
+import math
 import re
 from collections.abc import Mapping
 from decimal import Decimal
@@ -34,6 +35,8 @@ class DataConfig(Section):
     pairs: tuple[str, str] | None = None
     val_pairs: tuple[str, str] | None = None
     answers_only: bool = False
+    second_column: str | None = None
+    label: str | None = None
     weights: Annotated[tuple[NonNegativeFloat, ...], pydantic.BeforeValidator(by_commas)] = ()
     # The rules by which files are read and split. A stored run that names none has the first.
     recipe: Annotated[int, Field(ge=1, le=2)] = 2
@@ -42,8 +45,13 @@ class DataConfig(Section):
 
     @property
     def has_examples(self) -> bool:
-        """Whether the rows are prompts with answers, and not documents."""
-        return bool(self.answers_only or self.prompt or self.has_pairs)
+        """Whether the rows are prompts with answers, or texts with labels, and not documents."""
+        return bool(self.answers_only or self.prompt or self.has_pairs or self.label)
+
+    @property
+    def text_columns(self) -> tuple[str, ...]:
+        """Of a classifier's one text, or its pair."""
+        return tuple(filter(None, (self.column, self.second_column)))
 
     @property
     def has_pairs(self) -> bool:
@@ -66,6 +74,12 @@ class DataConfig(Section):
     def _check_examples(self) -> Self:
         if (self.prompt is None) != (self.answer is None) and not self.has_pairs:
             raise ValueError("--prompt and --answer go together")
+        if self.second_column and not self.label:
+            raise ValueError("--second-column is for a classifier, so it needs --label")
+        for key in ("prompt", "pairs", "val_pairs", "answers_only", "template", "split_on"):
+            if self.label and getattr(self, key):
+                flag = key.replace("_", "-")
+                raise ValueError(f"with --label, texts come from --column, and not from --{flag}")
         for key in ("template", "split_on", "extract", *["column"] * bool(self.prompt)):
             if getattr(self, key) and self.has_examples:
                 flag = key.replace("_", "-")
@@ -82,12 +96,15 @@ class DataConfig(Section):
 
 
 class TrainConfig(Section):
-    objective: Literal["causal", "seq2seq"] = "causal"
+    objective: Literal["causal", "seq2seq", "masked", "permutation", "classify"] = "causal"
     steps: Annotated[int, Field(gt=0, lt=2**63)] = 1000
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
     batch_size: Size = 16
     sequence_length: Annotated[int, Field(ge=2)] | None = None
     isolate_documents: bool = False
+    predicted_share: Annotated[float, Field(gt=0, lt=1)] = 0.15
+    row_examples: Size | None = None
+    row_length: Size | None = None
     init: str | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     precision: Precision = "auto"
@@ -189,17 +206,47 @@ class Config(Section):
     log: LogConfig = LogConfig()
 
     @property
-    def sequence_length(self) -> int:
+    def longest_input(self) -> int:
         return min(self.train.sequence_length or self.model.context, self.model.context)
 
     @property
+    def sequence_length(self) -> int:
+        """Of a batch's rows. A classifier's hold several texts, and may outgrow the context."""
+        return self.train.row_length or self.longest_input
+
+    @property
+    def batch_rows(self) -> int:
+        """A classifier's `train.batch_size` counts examples, and any other's counts rows."""
+        return -(-self.train.batch_size // (self.train.row_examples or 1))
+
+    @property
     def tokens_per_step(self) -> int:
-        return self.train.batch_size * self.sequence_length
+        return self.batch_rows * self.sequence_length
+
+    @property
+    def window_length(self) -> int:
+        """How much of the corpus a row holds. BERT's also has [CLS] and [SEP]."""
+        return self.sequence_length - 2 * (self.train.objective == "masked")
+
+    @property
+    def predictions(self) -> int:
+        """The most that a row makes. Where only some tokens are, it is rounded to divide well."""
+        if self.train.objective == "classify":
+            return self.train.row_examples or 1
+        if self.train.objective in ("masked", "permutation"):
+            return 4 * math.ceil(self.train.predicted_share * self.window_length / 4)
+        return self.sequence_length
+
+    @property
+    def stream_length(self) -> int:
+        """What the blocks see of a row. XLNet's query stream follows the tokens."""
+        return self.sequence_length + self.predictions * (self.train.objective == "permutation")
 
     @property
     def has_segments(self) -> bool:
         """Whether what is packed into one sequence is kept apart."""
-        return self.train.isolate_documents or self.data.has_examples
+        is_padded = self.data.has_examples or self.train.objective == "masked"
+        return self.train.isolate_documents or is_padded
 
     @pydantic.field_validator("data", mode="before")
     @classmethod

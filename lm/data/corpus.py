@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from lm.config.schema import Config
 from lm.data.datasets import Dataset, Windows, windows_of
+from lm.data.labelled import LabelledRows
 from lm.data.mixture import Mixture, check_weights
 from lm.data.packing import Packed
 from lm.data.store.manifest import SourceTokens, Store
@@ -38,7 +39,7 @@ class Datasets:
 
 
 def datasets_of(store: Store, config: Config) -> Datasets:
-    length, weights = config.sequence_length, config.data.weights
+    length, weights = config.window_length, config.data.weights
     trained = [source for source in store.by_source() if not source.is_held_out]
     check_weights(weights, [source.name for source in trained])
     everything = SourceTokens("all", store.train, store.validation, marks=store.marks)
@@ -48,6 +49,8 @@ def datasets_of(store: Store, config: Config) -> Datasets:
     )
     if isinstance(training, Packed) and isinstance(held_out.dataset, Packed):
         notes = _check_examples(training, held_out.dataset, store, config)
+    elif isinstance(training, LabelledRows) and isinstance(held_out.dataset, LabelledRows):
+        notes = _check_labelled(training, held_out.dataset, config)
     else:
         windows_of(store, length)  # which refuses too little text
         notes = []
@@ -67,7 +70,9 @@ def datasets_of(store: Store, config: Config) -> Datasets:
 
 
 def _training(source: SourceTokens, store: Store, config: Config) -> Dataset:
-    identity, length = f"{store.fingerprint}/{len(source.train)}", config.sequence_length
+    identity, length = f"{store.fingerprint}/{len(source.train)}", config.window_length
+    if source.marks and store.labels:
+        return LabelledRows(source.train, source.marks.train, store, config, identity)
     if source.marks:
         return Packed(source.train, source.marks.train, length, identity, config.data.for_encoder)
     return Windows(source.train, length, identity)
@@ -75,10 +80,14 @@ def _training(source: SourceTokens, store: Store, config: Config) -> Dataset:
 
 def _validation(source: SourceTokens, store: Store, config: Config) -> ValidationSet:
     identity, tokens = f"{store.fingerprint}/validation", len(source.validation) - 1
-    length, two_sided = config.sequence_length, config.data.for_encoder
+    length, two_sided = config.window_length, config.data.for_encoder
     if not source.marks:
         windows = Windows(source.validation, length, identity, keep_remainder=True)
         return ValidationSet(source.name, windows, tokens, length, tokens)
+    if store.labels:
+        texts = LabelledRows(source.validation, source.marks.validation, store, config, identity)
+        count = len(texts.sizes)
+        return ValidationSet(source.name, texts, count, count / max(1, len(texts)), count)
     rows = Packed(source.validation, source.marks.validation, length, identity, two_sided)
     return ValidationSet(
         source.name, rows, rows.scored, rows.scored / max(1, len(rows)), rows.scored
@@ -127,6 +136,23 @@ def _check_examples(training: Packed, held_out: Packed, store: Store, config: Co
         f"{examples / rows * config.train.batch_size:,.1f} a step. Sequences are {full}.",
         *warnings,
     ]
+
+
+def _check_labelled(training: LabelledRows, held_out: LabelledRows, config: Config) -> list[str]:
+    if not len(held_out):
+        raise UserError("No example is left for validation. Add more, or name a set with --val.")
+    labels, filled = config.model.labels, training.sizes.sum() / len(training)
+    notes = [
+        f"Labels ({len(labels):,}): {', '.join(labels):.300}.",
+        f"Examples: {len(training.sizes):,} for training and {len(held_out.sizes):,} for "
+        f"validation; {config.train.batch_size:,} a step, in sequences of "
+        f"{config.predictions} that are {filled / config.sequence_length:.0%} full.",
+    ]
+    if cut := training.cut + held_out.cut:
+        how = "the model's context"
+        how = how if training.limit == config.model.context else "as train.sequence_length says"
+        notes.append(f"Warning: long texts are cut to {training.limit:,} tokens, {how} ({cut:,}).")
+    return notes
 
 
 def _too_small(source: SourceTokens, store: Store, length: int) -> UserError:

@@ -42,6 +42,7 @@ class CorpusSize:
     sources: Sequence[SourceSize]  # those that are trained on
     bytes_to_store: int = 0
     is_small: bool = False  # All of it is here, and was read.
+    has_mask: bool = False  # The tokenizer has a [MASK] of its own.
 
     @staticmethod
     def exactly(vocab_size: int, tokens: Mapping[str, int]) -> "CorpusSize":
@@ -86,7 +87,7 @@ def estimate_corpus(config: DataConfig, tokenizer: Tokenizer | None) -> CorpusSi
     is_unread = any(remote or each.stored or each.token_files for each, remote in found)
     if not (is_unread or any(size for size, _ in read)):
         raise nothing_in(config, tally.summary.notes())
-    kind, vocab_size = _vocabulary(config.tokenizer, tokenizer, characters)
+    kind, vocab_size, has_mask = _vocabulary(config.tokenizer, tokenizer, characters)
     sizes, written, room = [], 0, config.max_tokens
     for (source, is_remote), (text_bytes, count) in zip(found, read, strict=True):
         training = (path for path in source.token_files if not token_files.is_validation(path))
@@ -94,7 +95,7 @@ def estimate_corpus(config: DataConfig, tokenizer: Tokenizer | None) -> CorpusSi
         stored += sum(len(part.train) for part in source.stored)
         is_whole = text_bytes <= MAX_READ // len(found)
         text_bytes = text_bytes if is_whole else max(text_bytes, source.text_bytes)
-        new = int(text_bytes / (BYTES_PER_BPE_TOKEN if kind == "bpe" else 1))
+        new = int(text_bytes / (BYTES_PER_BPE_TOKEN if kind in ("bpe", "wordpiece") else 1))
         if room is not None:
             if is_remote or new + stored >= room:
                 stored = min(stored, room)
@@ -107,7 +108,8 @@ def estimate_corpus(config: DataConfig, tokenizer: Tokenizer | None) -> CorpusSi
         sizes.append(SourceSize(source.name, tokens, False, is_whole))
         written += new
     is_small = not any(remote for _, remote in found) and all(size.is_whole for size in sizes)
-    return CorpusSize(vocab_size, sizes, written * (2 if vocab_size <= 1 << 16 else 4), is_small)
+    to_store = written * (2 if vocab_size <= 1 << 16 else 4)
+    return CorpusSize(vocab_size, sizes, to_store, is_small, has_mask)
 
 
 def _read(
@@ -125,12 +127,14 @@ def _read(
     return size, count
 
 
-def _vocabulary(name: str, tokenizer: Tokenizer | None, characters: set[str]) -> tuple[str, int]:
+def _vocabulary(
+    name: str, tokenizer: Tokenizer | None, characters: set[str]
+) -> tuple[str, int, bool]:
     if tokenizer is None:
         if name == "char":
-            return "char", (len(characters) or 256) + 1
+            return "char", (len(characters) or 256) + 1, False
         if is_learned(name) or name in GPT2_FAMILY:
-            return "bpe", bpe_size(name) if is_learned(name) else GPT2_VOCAB_SIZE
+            return "bpe", bpe_size(name) if is_learned(name) else GPT2_VOCAB_SIZE, False
         with no_downloads():
             tokenizer = named_tokenizer(name)
-    return tokenizer.kind, tokenizer.vocab_size
+    return tokenizer.kind, tokenizer.vocab_size, tokenizer.has_mask

@@ -15,21 +15,11 @@ from lm.runtime.progress import Activity
 PACKED_AT_ONCE = 4096  # More would fill rows a little better.
 
 
-class Packed:
-    """Records that fit no row are left out. Only their places are in memory, never their tokens.
+class Records:
+    """The examples in a store's split. Only their places are in memory, never their tokens."""
 
-    With `two_sided`, prompts fill an encoder's row, and answers a decoder's.
-    """
-
-    def __init__(
-        self, tokens: Tokens, marks: Tokens, length: int, fingerprint: str, two_sided: bool = False
-    ):
-        self._tokens, self._marks, self.length, self.fingerprint = (
-            tokens,
-            marks,
-            length,
-            fingerprint,
-        )
+    def __init__(self, tokens: Tokens, marks: Tokens):
+        self._tokens, self._marks = tokens, marks
         starts, answers, offset, answered = [], [], 0, 0
         for block in marks.blocks():
             here, so_far = np.flatnonzero(block == START), np.cumsum(block == ANSWER)
@@ -37,16 +27,31 @@ class Packed:
             answers.append(answered + so_far[here])
             offset, answered = offset + len(block), answered + int(so_far[-1])
         self._starts = np.concatenate([*starts, [offset]])
-        counts, scored = np.diff(self._starts), np.diff(np.concatenate([*answers, [answered]]))
+        self.counts = np.diff(self._starts)
+        self.answer_counts = np.diff(np.concatenate([*answers, [answered]]))
+
+    def record(self, number: int) -> TokenRecord:
+        start, end = self._starts[number : number + 2].tolist()
+        return TokenRecord(self._tokens.read(start, end), self._marks.read(start, end))
+
+
+class Packed(Records):
+    """Records that fit no row are left out.
+
+    With `two_sided`, prompts fill an encoder's row, and answers a decoder's.
+    """
+
+    def __init__(
+        self, tokens: Tokens, marks: Tokens, length: int, fingerprint: str, two_sided: bool = False
+    ):
+        super().__init__(tokens, marks)
+        self.length, self.fingerprint = length, fingerprint
+        counts, scored = self.counts, self.answer_counts
         sizes = np.asarray(places_taken(counts, scored, two_sided))
         self.fitting = np.flatnonzero(sizes <= length)
         self.too_long, self.sizes = len(sizes) - len(self.fitting), sizes
         self.scored = int(scored[self.fitting].sum())
         self.filled = int((counts + 1 if two_sided else sizes)[self.fitting].sum())
-
-    def record(self, number: int) -> TokenRecord:
-        start, end = self._starts[number : number + 2].tolist()
-        return TokenRecord(self._tokens.read(start, end), self._marks.read(start, end))
 
     def __len__(self) -> int:
         return len(self._rows[1]) - 1

@@ -11,6 +11,7 @@ from lm.config.schema import DataConfig
 from lm.data import vocabulary
 from lm.data.assembly import assemble
 from lm.data.builder import Builder
+from lm.data.label_builder import LabelBuilder
 from lm.data.mixture import check_weights
 from lm.data.record_builder import RecordBuilder
 from lm.data.sources import token_files
@@ -113,7 +114,7 @@ class _Corpus:
             check_kind(source, config, only_a_store and out is None)
         if only_a_store and self.stores[0].marks:
             return self.stores[0].up_to(config.max_tokens)  # with the chat template that made it
-        if config.has_examples and not templates_of(config):
+        if config.has_examples and not (templates_of(config) or config.label):
             tokenizer = with_chat_template(tokenizer)
         if only_a_store and out is None and (self.stores[0].validation or not config.max_tokens):
             return replace(self.stores[0].up_to(config.max_tokens), tokenizer=tokenizer)
@@ -177,9 +178,8 @@ class _Corpus:
     def _build(self, folder: Path, key: str, tokenizer: Tokenizer) -> Store:
         config, inputs, template = self.config, (self.training, self.held_out), None
         if config.has_examples:
-            sources, summary, template = RecordBuilder(folder, key, tokenizer, config).build(
-                *inputs
-            )
+            builder = LabelBuilder if config.label else RecordBuilder
+            sources, summary, template = builder(folder, key, tokenizer, config).build(*inputs)
         else:
             written, summary = Builder(folder, key, tokenizer, config).build(*inputs)
             sources = assemble(*inputs, written, config, tokenizer.vocab_size, summary)

@@ -30,20 +30,25 @@ from lm.tokenizer.base import Tokenizer
 ENOUGH_PROMPTS = 200  # A tenth is held out up to this many, and a hundredth once that is more.
 
 
-def read_examples(
-    source: Source, config: DataConfig, tally: Tally, tokenizer: Tokenizer
-) -> Iterator[tuple[Example, list[TokenRecord]]]:
+def examples_in(source: Source, config: DataConfig, tally: Tally) -> Iterator[Example]:
     if source.stored or source.token_files:
         raise UserError(
             f"{source.name} holds tokens, and examples come from tables. A store of examples "
             "cannot stand beside other sources."
         )
     for document in documents(source.text, config, tally):
-        if not isinstance(document, Example):
+        if isinstance(document, Example):
+            yield document
+        else:
             tally.skipped("files that are no tables, and so hold no examples", document.place)
-            continue
+
+
+def read_examples(
+    source: Source, config: DataConfig, tally: Tally, tokenizer: Tokenizer
+) -> Iterator[tuple[Example, list[TokenRecord]]]:
+    for example in examples_in(source, config, tally):
         try:
-            yield document, list(encode(document, tokenizer))
+            yield example, list(encode(example, tokenizer))
         except BrokenRow as error:
             tally.broken(error)
 
@@ -86,8 +91,14 @@ class RecordBuilder:
             )
         held = set(np.array(self._prompts, np.uint64)[is_held].tolist())
         _, sample = min((found[1:] for found in self._likely if -found[0] in held), default=(0, ""))
+        return tokens, summary, self._template(sample)
+
+    def _template(self, sample: str) -> Template:
         prompt, answer = templates_of(self._config) or (None, None)
-        return tokens, summary, Template(prompt=prompt, answer=answer, sample=sample)
+        return Template(prompt=prompt, answer=answer, sample=sample)
+
+    def _read(self, source: Source) -> Iterator[tuple[Example, list[TokenRecord]]]:
+        return read_examples(source, self._config, self._tally, self._tokenizer)
 
     def _writers(self, side: str) -> tuple[ShardWriter, ShardWriter]:
         name, size = f"{self._key[:8]}-{side}", self._tokenizer.vocab_size
@@ -99,7 +110,7 @@ class RecordBuilder:
         self, source: Source, to: tuple[ShardWriter, ShardWriter], has_val: bool, activity: Activity
     ) -> None:
         tally, budget = self._tally, self._config.max_tokens
-        for example, records in read_examples(source, self._config, tally, self._tokenizer):
+        for example, records in self._read(source):
             if budget and to[0].count >= budget and not tally.is_validation:
                 tally.summary.reached_max_tokens = True
                 return

@@ -1,4 +1,7 @@
-"""An example as token ids, each marked as the start, part of a prompt, or part of an answer."""
+"""An example as token ids, each marked as the start, part of a prompt, or part of an answer.
+
+A labelled text is a prompt, perhaps a second text, and an answer of one id: its label's number.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +16,7 @@ from lm.errors import UserError
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.chat import encode_replies
 
-PROMPT, ANSWER, START = range(3)  # The start is a prompt's first token.
+PROMPT, ANSWER, START, SECOND = range(4)  # The start is a prompt's first token.
 Counts = Int[np.ndarray, " records"] | int
 
 
@@ -28,6 +31,10 @@ class TokenRecord(NamedTuple):
         """Where each starts and ends. A conversation has several."""
         edges = np.flatnonzero(np.diff(self.marks == ANSWER, append=False)) + 1
         return [(start, end) for start, end in edges.reshape(-1, 2).tolist()]
+
+    def labelled(self, is_pair: bool) -> tuple[list[Int[np.ndarray, " _"]], int]:
+        texts = [self.tokens[self.marks == mark] for mark in (PROMPT, SECOND)[: 1 + is_pair]]
+        return texts, int(self.tokens[-1])
 
 
 def places_taken(tokens: Counts, scored: Counts, two_sided: bool) -> Counts:
@@ -65,6 +72,15 @@ def encode(example: Example, tokenizer: Tokenizer) -> Iterator[TokenRecord]:
             yield _record([*ids, *reply], [PROMPT] * len(ids) + [ANSWER] * len(reply))
     except UserError as error:
         raise BrokenRow(f"{example.place}: {error}") from None
+
+
+def encode_labelled(texts: Sequence[str], label: int, tokenizer: Tokenizer) -> TokenRecord:
+    """It has none of the special tokens that go around the texts, since those differ by model."""
+    tokens, marks = [tokenizer.end_of_text], [START]
+    for text, mark in zip(texts, (PROMPT, SECOND), strict=False):
+        tokens += tokenizer.encode(text)
+        marks += [mark] * (len(tokens) - len(marks))
+    return _record([*tokens, label], [*marks, ANSWER])
 
 
 def _conversation(example: Example, tokenizer: Tokenizer) -> Iterator[TokenRecord]:

@@ -13,8 +13,9 @@ from lm.errors import UserError, log
 from lm.files import cache_folder, digest
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer, chunks
-from lm.tokenizer.bpe import character_tokenizer, load_tokenizer
+from lm.tokenizer.bpe import character_tokenizer
 from lm.tokenizer.build import LARGEST_BPE, SMALLEST_BPE, train_bpe
+from lm.tokenizer.stored import load_tokenizer
 
 SAMPLE_CHARACTERS = 16_000_000  # what a BPE is trained on
 READ_FROM_FILES = 1_000_000_000  # characters of each source that the sample is drawn from

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from lm.config.model import ModelConfig
 from lm.errors import UserError
+from lm.inference.encoding import hidden_logprobs, shown
 from lm.inference.engine import Engine
 from lm.inference.planning import bucket
 from lm.model.attention import Positions, attend, attention_weights
@@ -19,6 +20,7 @@ from lm.model.layers import Dropout
 from lm.model.masks import CAUSAL, Mask
 from lm.model.similarity import Similarity
 from lm.runtime.devices import true_precision
+from lm.tokenizer.base import MASK
 from lm.tokenizer.labels import label, labels
 
 MAX_TOKENS = 256
@@ -37,9 +39,17 @@ class AttentionMaps:
     weights: Float[np.ndarray, "layers heads tokens tokens"]
     """`weights[layer, head, i, j]` is how much token i attends to token j."""
     surprise: list[float | None]
-    """Of each token, in bits, given those before it. The first has none."""
+    """Of each token, in bits, given those before it. The first has none.
+
+    BERT's and XLNet's is given all the others, with that token alone hidden.
+    """
     predictions: list[list[tuple[str, float]]]
-    """After each token, the likeliest next ones and their probabilities."""
+    """After each token, the likeliest next ones and their probabilities.
+
+    BERT's and XLNet's are the likeliest in its place. A classifier has none, and no surprise.
+    """
+    causal: bool = True
+    """Whether each token sees only those before it."""
 
 
 def longest_text(config: ModelConfig) -> int:
@@ -60,9 +70,42 @@ def attention_maps(name: str, engine: Engine, ids: list[int]) -> AttentionMaps:
     engine.check_ids(ids)
     with true_precision(engine.decoder.dtype, engine.devices[0].platform):
         x, layers = watched(engine.decoder.blocks, *padded(engine, ids), CAUSAL)
-        expected = predictions_of(name, engine, x, ids)
+        is_classifier = bool(engine.config.labels)
+        expected = _nothing(ids) if is_classifier else predictions_of(name, engine, x, ids)
     weights = np.stack([layer[:, : len(ids), : len(ids)] for layer in layers])
     return AttentionMaps(name, ids, labels(engine.tokenizer, ids), weights, *expected)
+
+
+def two_sided_maps(name: str, engine: Engine, ids: list[int], blanks: list[int]) -> AttentionMaps:
+    """For BERT, and XLNet's content stream. `blanks` are the places of [MASK]."""
+    count, tokenizer = len(ids), engine.tokenizer
+    readable = [tokenizer.end_of_text if n in blanks else i for n, i in enumerate(ids)]
+    engine.check_ids(readable)
+    hidden = np.isin(np.arange(min(bucket(count, 16), engine.context)), blanks)[None]
+    row, positions, mask, _ = shown(engine, readable, hidden, np.zeros((1, 0), np.int32))
+    with true_precision(engine.decoder.dtype, engine.devices[0].platform):
+        x = jax.jit(Decoder.embed)(engine.decoder, row, positions)
+        _, layers = watched(engine.decoder.blocks, x, positions, mask)
+    surprise, predictions = _nothing(ids)
+    places = [n for n, i in enumerate(readable) if n in blanks or i not in tokenizer.special_ids]
+    if places and engine.config.predicts_tokens and count > len(blanks) + 1:
+        each = np.eye(count, dtype=bool)[places] | hidden[:, :count]  # a pass for each token
+        own = np.eye(count, dtype=bool)[places][each]
+        for n, logprobs in zip(places, hidden_logprobs(engine, readable, each)[own], strict=True):
+            surprise[n] = None if n in blanks else float(-logprobs[ids[n]] / np.log(2))
+            predictions[n] = _likeliest(engine, logprobs)
+    tokens = [MASK if n in blanks else text for n, text in enumerate(labels(tokenizer, readable))]
+    weights = np.stack([layer[:, :count, :count] for layer in layers])
+    return AttentionMaps(name, ids, tokens, weights, surprise, predictions, causal=False)
+
+
+def _nothing(ids: list[int]) -> tuple[list[float | None], list[list[tuple[str, float]]]]:
+    return [None] * len(ids), [[] for _ in ids]
+
+
+def _likeliest(engine: Engine, logprobs: Float[np.ndarray, " vocab"]) -> list[tuple[str, float]]:
+    best = np.argsort(-logprobs)[:PREDICTIONS]
+    return [(label(engine.tokenizer.piece(i)), float(np.exp(logprobs[i]))) for i in best]
 
 
 def padded(engine: Engine, ids: Sequence[int]) -> tuple[Float[Array, "time width"], Positions]:
@@ -109,8 +152,5 @@ def predictions_of(
     logprobs = np.asarray(jax.nn.log_softmax(logits))[: len(ids)]
     if not np.isfinite(logprobs).all():
         raise UserError(f"{name} gives numbers that are not finite, so its weights are damaged.")
-    likeliest = np.argsort(-logprobs, axis=1)[:, :PREDICTIONS]
-    return [None, *(-logprobs[range(len(ids) - 1), ids[1:]] / np.log(2)).tolist()], [
-        [(label(engine.tokenizer.piece(i)), float(np.exp(row[i]))) for i in best]
-        for row, best in zip(logprobs, likeliest, strict=True)
-    ]
+    surprise = -logprobs[range(len(ids) - 1), ids[1:]] / np.log(2)
+    return [None, *surprise.tolist()], [_likeliest(engine, row) for row in logprobs]

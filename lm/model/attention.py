@@ -16,6 +16,7 @@ from lm.model.cache import KVCache
 from lm.model.layers import NO_DROPOUT, Dropout, Norm, linear
 from lm.model.masks import Mask
 from lm.model.positions import rotate
+from lm.model.relative import Relative
 from lm.model.similarity import Similarity, scaled_dot, similarity
 
 MASKED = -1e30  # Its softmax is 0. Minus infinity would make a row that sees nothing NaN.
@@ -23,6 +24,7 @@ MASKED = -1e30  # Its softmax is 0. Minus infinity would make a row that sees no
 Heads = Float[Array, "batch heads time head_size"]
 KVHeads = Float[Array, "batch kv_heads slots head_size"]  # a slot for each token that can be seen
 Positions = Int[Array, "#batch time"]
+TokenTypes = Int[Array, "batch time"] | None  # 0, or 1 in the second text of a pair
 
 
 def masked_scores(
@@ -72,8 +74,9 @@ class Attention(nnx.Module):
         self.query = linear(width, config.heads * size, config.has_qkv_bias, dtype, rngs)
         self.key = linear(width, config.key_heads * size, config.has_qkv_bias, dtype, rngs)
         self.value = linear(width, config.key_heads * size, config.has_qkv_bias, dtype, rngs)
-        self.output = linear(config.heads * size, width, config.bias, dtype, rngs)
+        self.output = linear(config.heads * size, width, config.has_output_bias, dtype, rngs)
         self.similarity = similarity(config)
+        self.relative = Relative(config, dtype, rngs) if config.positions == "relative" else None
         self.query_norm, self.key_norm = (
             Norm(size, config.norm_eps) if config.qk_norm else None for _ in range(2)
         )
@@ -87,6 +90,7 @@ class Attention(nnx.Module):
         dropout: Dropout = NO_DROPOUT,
         attend: Attend = attend,
         kv: tuple[Float[Array, "batch*slots width"], Positions] | KVCache | None = None,
+        token_types: TokenTypes = None,
     ) -> tuple[Float[Array, "batch*time width"], KVCache]:
         """Self-attention, or with `kv`, cross-attention: to those tokens, or to cached keys."""
         if not isinstance(kv, KVCache):
@@ -94,7 +98,8 @@ class Attention(nnx.Module):
         q = self._split_heads(self.query(x), positions)
         q = self._norm_and_rotate(self.query_norm, q, positions)
         dropout = dropout.with_rate(self.config.attention_dropout)
-        heads = attend(q, kv.keys, kv.values, mask, dropout, self.similarity)
+        scores = self.relative.similarity(positions, token_types) if self.relative else None
+        heads = attend(q, kv.keys, kv.values, mask, dropout, scores or self.similarity)
         # Concatenate the heads, and project them back into the residual stream.
         return self.output(heads.swapaxes(1, 2).reshape(len(x), -1)), kv
 

@@ -1,8 +1,9 @@
 """The decoder: embed the tokens, pass them through a stack of blocks, and read off the logits.
 
-The 2017 Transformer's decoder, GPT-2 and Llama are settings of this one stack. Between blocks, the
-residual stream is a matrix with a row for each token of the batch: XLA multiplies matrices faster
-than stacks of them, and only attention cares which sequence a token is in.
+The 2017 Transformer's decoder, GPT-2 and Llama are settings of this one stack, and so, under other
+masks, are BERT and XLNet. Between blocks, the residual stream is a matrix with a row for each token
+of the batch: XLA multiplies matrices faster than stacks of them, and only attention cares which
+sequence a token is in.
 """
 
 import operator
@@ -15,12 +16,14 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from lm.config.model import ModelConfig
-from lm.model.attention import Attend, Attention, Positions, attend
+from lm.model.attention import Attend, Attention, Positions, TokenTypes, attend
 from lm.model.cache import KVCache
 from lm.model.cross_attention import CrossAttention, Source
+from lm.model.heads import Classifier, Transform
 from lm.model.layers import NO_DROPOUT, Dropout, FeedForward, Norm, embedding, norm, normalise
 from lm.model.masks import CAUSAL, Mask
 from lm.model.positions import sinusoids
+from lm.model.streams import QUERY
 
 
 class Block(nnx.Module):
@@ -47,15 +50,17 @@ class Block(nnx.Module):
         dropout: Dropout = NO_DROPOUT,
         attend: Attend = attend,
         source: Source | None = None,
+        token_types: TokenTypes = None,
     ) -> tuple[Float[Array, "batch*time width"], KVCache]:
+        attention = partial(self.attention, attend=attend, token_types=token_types)
         if self.norm_first:  # Pre-norm, from GPT-2 on: the stream itself is never normalised.
             normed = normalise(self.attention_norm, x)
-            mixed, cache = self.attention(normed, positions, mask, cache, dropout.at(0), attend)
+            mixed, cache = attention(normed, positions, mask, cache, dropout.at(0))
             x = x + dropout.at(1)(mixed)
             x = self.cross(x, positions, mask, cache, dropout, attend, source) if self.cross else x
             x = x + dropout.at(2)(self.feed_forward(normalise(self.feed_forward_norm, x)))
         else:  # Post-norm, the 2017 paper's "Add & Norm", which needs a warm-up to train.
-            mixed, cache = self.attention(x, positions, mask, cache, dropout.at(0), attend)
+            mixed, cache = attention(x, positions, mask, cache, dropout.at(0))
             x = normalise(self.attention_norm, x + dropout.at(1)(mixed))
             x = self.cross(x, positions, mask, cache, dropout, attend, source) if self.cross else x
             x = normalise(self.feed_forward_norm, x + dropout.at(2)(self.feed_forward(x)))
@@ -106,14 +111,25 @@ class Decoder(nnx.Module):
         self.blocks = nnx.List([Block(config, dtype, rngs, cross) for _ in range(config.layers)])
         self.final_norm = norm(config) if config.norm_position == "pre" else None
         # Weight tying: the matrix that turns ids into vectors can also turn vectors into logits.
-        self.head = None if config.tied_head else embedding(config.vocab_size, config.width, rngs)
-        self.head_bias = nnx.Param(jnp.zeros(config.vocab_size)) if config.head_bias else None
+        predicts, ids, width = config.predicts_tokens, config.vocab_size, config.width
+        self.head = embedding(ids, width, rngs) if predicts and not config.tied_head else None
+        self.head_bias = nnx.Param(jnp.zeros(ids)) if predicts and config.head_bias else None
+
+        # The rest is for BERT, XLNet and classifiers.
+        self.types = embedding(config.token_types, width, rngs) if config.token_types else None
+        self.input_norm = norm(config) if config.input_norm else None
+        has_blank, transforms = config.family == "permutation", predicts and config.head_transform
+        self.blank = embedding(1, config.token_width, rngs) if has_blank else None
+        self.head_transform = Transform(config, dtype, rngs) if transforms else None
+        self.classifier = Classifier(config, dtype, rngs) if config.labels else None
 
     def embed(
-        self, ids: Int[Array, "batch time"], positions: Positions
+        self, ids: Int[Array, "batch time"], positions: Positions, token_types: TokenTypes = None
     ) -> Float[Array, "batch*time width"]:
         """Attention is blind to order, so a token's vector is also told its position."""
         config, x = self.config, self.tokens(ids)
+        if self.blank is not None:
+            x = jnp.where((ids == QUERY)[..., None], self.blank.embedding[0], x)
         if self.embedding_norm is not None:
             x = self.embedding_norm(x)
         if config.scale_embeddings:
@@ -125,7 +141,10 @@ class Decoder(nnx.Module):
         elif config.positions == "sinusoidal_concat":
             places = jnp.broadcast_to(positions, ids.shape)
             x = jnp.concatenate([x, sinusoids(places, config.width - config.token_width)], axis=-1)
-        return x.reshape(ids.size, -1)
+        if self.types is not None:
+            x = x + (self.types.embedding[0] if token_types is None else self.types(token_types))
+        x = x.reshape(ids.size, -1)
+        return x if self.input_norm is None else normalise(self.input_norm, x)
 
     def transform(
         self,
@@ -136,11 +155,12 @@ class Decoder(nnx.Module):
         scan: bool = False,
         positions: Positions | None = None,
         source: Source | None = None,
+        token_types: TokenTypes = None,
     ) -> Float[Array, "batch*time width"]:
         """Embeds, then runs every block."""
         positions = jnp.arange(ids.shape[1])[None] if positions is None else positions
-        x = dropout.at(0)(self.embed(ids, positions)).astype(self.dtype)
-        run_block = partial(run_block, source=source)
+        x = dropout.at(0)(self.embed(ids, positions, token_types)).astype(self.dtype)
+        run_block = partial(run_block, source=source, token_types=token_types)
         return run_blocks(self.blocks, x, positions, mask, dropout, run_block, scan)
 
     @property
@@ -152,6 +172,9 @@ class Decoder(nnx.Module):
     ) -> Float[Array, "tokens embedding_width"]:
         """What meets the output embedding, which if tied, has no columns for concatenated waves."""
         x = x if self.final_norm is None else normalise(self.final_norm, x)
+        if self.classifier is not None:
+            return x.astype(self.dtype)
+        x = x if self.head_transform is None else self.head_transform(x)
         return x[:, : self.output_embedding.shape[1]].astype(self.dtype)
 
     def unembed(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens vocab"]:

@@ -1,7 +1,7 @@
 """The values that parameters start from. NumPy draws them, so nothing has to be compiled."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 from jaxtyping import Float
@@ -17,7 +17,7 @@ def initial_parameters(config: ModelConfig, seed: int) -> dict[str, Float[np.nda
 
 
 def draw_parameters(
-    config: ModelConfig, seed: int
+    config: ModelConfig, seed: int, but: Container[str] = ()
 ) -> Iterator[tuple[str, Float[np.ndarray, "..."]]]:
     """One at a time, so that a host can keep just its own shard of each."""
     random = np.random.default_rng(seed)
@@ -33,7 +33,8 @@ def draw_parameters(
             return std * random.standard_normal(shape, np.float32)
         return np.zeros(shape, np.float32)
 
-    return ((name, start(name, shape)) for name, shape in sorted(parameter_shapes(config).items()))
+    shapes = sorted(parameter_shapes(config).items())
+    return ((name, start(name, shape)) for name, shape in shapes if name not in but)
 
 
 def _deviation(config: ModelConfig, name: str, shape: tuple[int, ...]) -> float:
@@ -44,9 +45,11 @@ def _deviation(config: ModelConfig, name: str, shape: tuple[int, ...]) -> float:
         return config.head_std
     if layer == "similarity":
         return 1 / math.sqrt(shape[-1])
-    if layer == "tokens" and config.scale_embeddings:
+    if layer in ("relative", "types", "labels", "pooler"):
+        return GPT2_STD
+    if layer in ("tokens", "blank") and config.scale_embeddings:
         return 1 / math.sqrt(shape[-1])
-    if layer in ("tokens", "positions"):
+    if layer in ("tokens", "blank", "positions"):
         # A table that also makes the logits must start small. Others match the sinusoids' size.
         is_large = config.zero_init or config.positions.startswith("sinusoidal")
         return 1 if is_large and not config.tied_head else GPT2_STD

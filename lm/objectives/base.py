@@ -13,6 +13,7 @@ from lm.config.schema import Config
 from lm.data.batches import Batch, Seeds
 from lm.data.datasets import Example
 from lm.model.cross_attention import Source
+from lm.model.heads import is_classifier
 from lm.model.layers import Dropout
 from lm.model.lora import is_adapter
 from lm.model.masks import Mask
@@ -32,7 +33,14 @@ class Forward(Protocol):
         dropout: Dropout,
         positions: Ids | None = None,
         source: Source | None = None,
-    ) -> Float[Array, "rows time width"]: ...
+        token_types: Ids | None = None,
+        at: Int[Array, "rows chosen"] | None = None,
+    ) -> Float[Array, "rows time width"]:
+        """With `at`, only those places of each row go through the head."""
+
+    def label_logits(
+        self, hidden: Float[Array, "rows texts width"], dropout: Dropout
+    ) -> Float[Array, "rows texts labels"]: ...
 
     def encode(self, ids: Ids, segment_ids: Ids, dropout: Dropout, positions: Ids) -> Source: ...
 
@@ -63,7 +71,7 @@ class Objective(ABC):
 
     def trains(self, parameter: str) -> bool:
         """The others are frozen: they get no gradient, and no state in the optimizer."""
-        return is_adapter(parameter) or not self.config.lora.rank
+        return is_adapter(parameter) or is_classifier(parameter) or not self.config.lora.rank
 
     def empty_batch(self, rows: int) -> Batch:
         return {name: np.zeros(x.shape, x.dtype) for name, x in self.batch_spec(rows).items()}

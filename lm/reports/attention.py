@@ -27,7 +27,7 @@ _BLUES = colormaps["Blues"].with_extremes(bad="white")
 
 def attention_page(maps: AttentionMaps, text: str, layer: int, head: int) -> str:
     layers, heads, count, _ = maps.weights.shape
-    triangles = maps.weights[..., *np.tril_indices(count)]
+    visible = maps.weights[..., *np.tril_indices(count)] if maps.causal else maps.weights
     kinds = [unicodedata.bidirectional(character) for character in "".join(maps.tokens)]
     return page(
         "attention.html",
@@ -36,16 +36,18 @@ def attention_page(maps: AttentionMaps, text: str, layer: int, head: int) -> str
         layers=layers,
         heads=heads,
         some=some,
+        predicts=any(maps.predictions),
         has_parts=any(re.search(r" \d+/\d+$|\\x", token) for token in maps.tokens),
         direction="rtl" if kinds.count("R") + kinds.count("AL") > kinds.count("L") else "ltr",
         data={
             "tokens": maps.tokens,
             "surprise": maps.surprise,
             "predictions": maps.predictions,
+            "causal": maps.causal,
             "heads": heads,
             "head": layer * heads + head,
         },
-        weights=packed(triangles),
+        weights=packed(visible),
         **scripted("attention.js"),
     )
 
@@ -66,7 +68,7 @@ def draw_attention(maps: AttentionMaps, layer: int, head: int) -> Figure:
     height = float(np.clip(8 * layers / heads, 8, 20))
     figure = Figure(figsize=(17, height + 2), layout="constrained")
     axes = figure.subplot_mosaic([["all", "one"], ["all", "surprise"]], height_ratios=[3, 1])
-    shown = np.where(np.tri(count, dtype=bool), maps.weights, np.nan)
+    shown = np.where(np.tri(count, dtype=bool) | (not maps.causal), maps.weights, np.nan)
     show_heads(axes["all"], shown, layer, head)
     axes["all"].set_title(f"Attention in {drawable(clipped(maps.model, 50))}: a map for every head")
 
@@ -76,7 +78,9 @@ def draw_attention(maps: AttentionMaps, layer: int, head: int) -> Figure:
     figure.colorbar(image, ax=axes["one"], label="share of its attention", shrink=0.7)
     axes["surprise"].bar(range(count), [bits or 0 for bits in maps.surprise], color=COLOURS[1])
     axes["surprise"].set(xlim=(-0.5, count - 0.5), ylim=(0, None), ylabel="surprise, in bits")
-    axes["surprise"].set_title("How unlikely the model found each token: n bits is 1 in 2ⁿ")
+    what = "each token" if maps.causal else "each token when it was hidden"
+    title = f"How unlikely the model found {what}: n bits is 1 in 2ⁿ"
+    axes["surprise"].set_title(title if any(maps.predictions) else "This model predicts no tokens")
     _label(axes["one"], axes["surprise"], maps.tokens)
     note_missing_glyphs(maps.tokens)
     for each in axes.values():

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from lm.config.model import ModelConfig
 from lm.config.schema import Config
 from lm.errors import escape
 from lm.model.parameters import count_parameters
@@ -35,20 +36,40 @@ folder = "."  # the one that holds this file, or its name on the hub
 model = {loader}.from_pretrained(folder)
 tokenizer = AutoTokenizer.from_pretrained(folder)
 ```"""
-_CAUSAL = {"tag": "text-generation", "kind": "A causal language model", "does": "It continues text"}
-_SEQ2SEQ = {"tag": "translation", "kind": "An encoder-decoder", "does": "It translates a text"}
+_KINDS = {  # the hub's tag, what it is, what it does, and the end of its class's name
+    "causal": ("text-generation", "A causal language model", "It continues text", "ForCausalLM"),
+    "seq2seq": ("translation", "An encoder-decoder", "It translates a text", "ForSeq2SeqLM"),
+    "masked": ("fill-mask", "A masked language model", "It fills in [MASK]", "ForMaskedLM"),
+    "permutation": (
+        *("text-generation", "A permutation language model"),
+        *("It predicts the tokens that `perm_mask` hides", "ForCausalLM"),
+    ),
+    "classify": (
+        *("text-classification", "A classifier"),
+        *("It labels a text", "ForSequenceClassification"),
+    ),
+    "body": ("feature-extraction", "An encoder", "It gives each token a vector", ""),
+}
 _PRIVATE = ("log.", "checkpoint.", "data.", "train.init", "train.sample_prompt")
 
 
 def model_card(
     model: StoredModel, step: int | None, results: Sequence[Result], adapter: bool = False
 ) -> str:
-    shape = model.config.model_copy(update={"vocab_size": model.tokenizer.vocab_size})
+    is_masked = model.config.family == "masked"
+    ids = model.tokenizer.vocab_size + (is_masked and not model.tokenizer.has_mask)
+    shape = model.config.model_copy(update={"vocab_size": ids})
     name = re.sub(r"([^\w .-]|_)", r"\\\1", escape(" ".join(model.name.split())))
     sizes = {"parameters": count_parameters(shape), "context": shape.context}
-    about = _SEQ2SEQ if shape.encoder_layers else _CAUSAL
-    parts = [_HEAD.format(name=name, **sizes, **about, **_loading(shape.encoder_layers, adapter))]
-    if (template := model.template) and shape.encoder_layers and template.is_bare:
+    template, parts = model.template, [_HEAD.format(name=name, **sizes, **_about(shape, adapter))]
+    if shape.labels:
+        pair = "a pair of texts" if template and template.texts[1:] else "one text"
+        labels = _verbatim(json.dumps(shape.labels, ensure_ascii=False))
+        parts += [
+            f"It was trained to give {pair} one of these labels:" if template else "Its labels:",
+            labels,
+        ]
+    elif template and shape.encoder_layers and template.is_bare:
         parts.append("Give it the source alone. The tokenizer adds the end token.")
     elif template and template.prompt:
         how = "It was tuned to answer this prompt, with each `{column}` filled in, and then to end:"
@@ -71,22 +92,30 @@ def model_card(
         per_byte = (
             f" ({row['val_bits_per_byte']:.3f} bits a byte)" if row.get("val_bits_per_byte") else ""
         )
+        each, units = ("an example", "examples") if shape.labels else ("a token", "tokens")
         scores.append(
-            f"Validation loss: {row['val_loss']:.4f} nats a token{per_byte}, on "
-            f"{row.get('val_tokens', 0):,} held-out tokens."
+            f"Validation loss: {row['val_loss']:.4f} nats {each}{per_byte}, on "
+            f"{row.get('val_tokens', 0):,} held-out {units}."
         )
-    scores.append(
-        _verbatim(format_table(results)) if results else "No zero-shot scores were given."
-    )
-    return "\n\n".join([*parts, "## Scores", *scores]) + "\n"
+    if shape.is_causal and not shape.labels:
+        none = "No zero-shot scores were given."
+        scores.append(_verbatim(format_table(results)) if results else none)
+    return "\n\n".join([*parts, *["## Scores"] * bool(scores), *scores]) + "\n"
 
 
-def _loading(encoder_layers: int, adapter: bool) -> dict[str, str]:
-    loader = f"Auto{'Peft' * adapter}ModelFor{'Seq2SeqLM' if encoder_layers else 'CausalLM'}"
+def _about(shape: ModelConfig, adapter: bool) -> dict[str, str]:
+    key = "seq2seq" if shape.encoder_layers else shape.family if shape.lm_head else "body"
+    tag, kind, does, task = _KINDS["classify" if shape.labels else key]
+    loader = f"Auto{'Peft' * adapter}Model{task}"
     imports = f"from transformers import {loader}, AutoTokenizer"
     if adapter:
         imports = f"from peft import {loader}\nfrom transformers import AutoTokenizer"
-    return {"library": "peft" if adapter else "transformers", "imports": imports, "loader": loader}
+    loading = {
+        "library": "peft" if adapter else "transformers",
+        "imports": imports,
+        "loader": loader,
+    }
+    return loading | {"tag": tag, "kind": kind, "does": does}
 
 
 def _training(config: Config, record: RunRecord, step: int, stopped_at: int | None) -> list[str]:

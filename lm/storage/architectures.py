@@ -1,62 +1,14 @@
-"""Transformers' GPT-2, Llama, Qwen and Marian as settings of our stack: their keys and names."""
+"""Transformers' architectures as settings of our stack: their keys, and their tensors' names."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from itertools import product
-from typing import Any
+from dataclasses import replace
 
 from lm.config.model import ModelConfig
-
-LOGITS_BIAS = "final_logits_bias"  # Marian's, of the shape [1, vocab]
-
-
-@dataclass(frozen=True)
-class Architecture:
-    model_type: str
-    class_name: str
-    sizes: Mapping[str, tuple[str, Any]]  # our key: their key, and its default in Transformers
-    layout: Mapping[str, Any]  # our settings that it always has
-    biases: Mapping[str, bool]  # our settings for those that its config has no key for
-    only: Mapping[str, tuple[Any, ...]]  # their other settings, with the values that we implement
-    prefix: str  # of the names of all tensors but the head
-    outer: Mapping[str, str]  # their module's name: ours
-    blocks: str
-    inner: Mapping[str, tuple[str, ...]]  # in a block; several of ours lie side by side in theirs
-    buffers: tuple[str, ...]  # in a block; stored by old versions, and computed by us
-    transposed: bool  # Kernels are [out, in].
-    encoder_blocks: str = ""
-
-    def block_modules(self, config: ModelConfig) -> Iterator[tuple[str, str, list[str]]]:
-        """Their block, a module's name in it, and our layers that the module holds."""
-        stacks = [(self.blocks, "blocks", config.layers)]
-        stacks.append((self.encoder_blocks, "encoder.blocks", config.encoder_layers))
-        for theirs, ours, layers in stacks:
-            for n, (module, parts) in product(range(layers), self.inner.items()):
-                if ours == "blocks" or not parts[0].startswith("cross."):
-                    yield f"{theirs}.{n}", module, [f"{ours}.{n}.{part}" for part in parts]
-
-    def tensor_names(self, config: ModelConfig) -> dict[str, list[str]]:
-        """For each tensor that may be stored, without `prefix`, the parameters that it holds."""
-        modules = {theirs: [ours] for theirs, ours in self.outer.items()}
-        names: dict[str, list[str]] = {}
-        for block, module, layers in self.block_modules(config):
-            names |= {f"{block}.{buffer}": [] for buffer in self.buffers}
-            modules[f"{block}.{module}"] = layers
-        for theirs, ours in modules.items():
-            is_table = theirs in self.outer and not ours[0].endswith("norm")
-            kind = "embedding" if is_table else "scale" if ours[0].endswith("norm") else "kernel"
-            names[f"{theirs}.weight"] = [f"{part}.{kind}" for part in ours]
-            names[f"{theirs}.bias"] = [f"{part}.bias" for part in ours]
-        if self.encoder_blocks:
-            for side in ("encoder", "decoder"):  # Older files store these too.
-                names[f"{side}.embed_tokens.weight"] = ["tokens.embedding"]
-                names[f"{side}.embed_positions.weight"] = []
-            names[LOGITS_BIAS] = ["head_bias"]
-        return names
-
+from lm.storage.architecture import Architecture
 
 _ALL_HAVE = {"similarity": "scaled_dot", "norm_position": "pre", "scale_embeddings": False}
 _ALL_HAVE |= {"head_bias": False}
+_NOT_BERT = {"token_types": 0, "input_norm": False, "head_transform": False}
+_ALL_HAVE |= _NOT_BERT
 
 GPT2 = Architecture(
     model_type="gpt2",
@@ -190,7 +142,7 @@ MARIAN = Architecture(  # `marian.py` has what a table cannot say of it.
     },
     layout={"similarity": "scaled_dot", "norm_position": "post", "positions": "sinusoidal"}
     | {"norm": "layer", "norm_eps": 1e-5, "qk_norm": False}
-    | {"tied_head": True, "embedding_norm": False},
+    | {"tied_head": True, "embedding_norm": False, **_NOT_BERT},
     biases={"bias": True, "head_bias": True},
     only={"share_encoder_decoder_embeddings": (True,), "tie_word_embeddings": (True,)},
     prefix="model.",
@@ -210,13 +162,126 @@ MARIAN = Architecture(  # `marian.py` has what a table cannot say of it.
     transposed=True,
 )
 
-BY_TYPE = {kind.model_type: kind for kind in (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, MARIAN)}
+_BOTH_SIDES = {"similarity": "scaled_dot", "norm_position": "post", "norm": "layer"} | {
+    **dict.fromkeys(("qk_norm", "scale_embeddings", "embedding_norm"), False),
+    "tied_head": True,
+}
+
+
+def _layer(theirs: str, ours: str, weight: str = "kernel") -> dict[str, str]:
+    return {f"{theirs}.weight": f"{ours}.{weight}", f"{theirs}.bias": f"{ours}.bias"}
+
+
+BERT = Architecture(  # `bidirectional.py` has what a table cannot say of it, and of XLNet.
+    model_type="bert",
+    class_name="BertForMaskedLM",
+    sizes={
+        "layers": ("num_hidden_layers", 12),
+        "width": ("hidden_size", 768),
+        "heads": ("num_attention_heads", 12),
+        "hidden": ("intermediate_size", 3072),
+        "context": ("max_position_embeddings", 512),
+        "vocab_size": ("vocab_size", 30522),
+        "token_types": ("type_vocab_size", 2),
+        "norm_eps": ("layer_norm_eps", 1e-12),
+    },
+    layout=_BOTH_SIDES
+    | {"family": "masked", "positions": "learned", "input_norm": True, "head_transform": True},
+    biases={"bias": True, "head_bias": True},
+    only={
+        "position_embedding_type": ("absolute",),
+        "is_decoder": (False,),
+        "tie_word_embeddings": (True,),
+    },
+    prefix="bert.",
+    outer={
+        "embeddings.word_embeddings": "tokens",
+        "embeddings.position_embeddings": "positions",
+        "embeddings.token_type_embeddings": "types",
+        "embeddings.LayerNorm": "input_norm",
+    },
+    blocks="encoder.layer",
+    inner={
+        **{f"attention.self.{n}": (f"attention.{n}",) for n in ("query", "key", "value")},
+        "attention.output.dense": ("attention.output",),
+        "attention.output.LayerNorm": ("attention_norm",),
+        "intermediate.dense": ("feed_forward.up",),
+        "output.dense": ("feed_forward.down",),
+        "output.LayerNorm": ("feed_forward_norm",),
+    },
+    buffers=(),
+    transposed=True,
+    others=_layer("pooler.dense", "classifier.pooler"),
+    heads={
+        **_layer("cls.predictions.transform.dense", "head_transform.dense"),
+        **_layer("cls.predictions.transform.LayerNorm", "head_transform.norm", "scale"),
+        "cls.predictions.bias": "head_bias",
+        "cls.predictions.decoder.bias": "head_bias",
+        "cls.predictions.decoder.weight": "head.embedding",
+        "classifier.weight": "classifier.labels.embedding",
+        "classifier.bias": "classifier.bias",
+    },
+)
+
+XLNET = Architecture(
+    model_type="xlnet",
+    class_name="XLNetLMHeadModel",
+    sizes={
+        "layers": ("n_layer", 24),
+        "width": ("d_model", 1024),
+        "heads": ("n_head", 16),
+        "hidden": ("d_inner", 4096),
+        "context": ("lm_context", 512),  # It has no limit of its own.
+        "vocab_size": ("vocab_size", 32000),
+        "norm_eps": ("layer_norm_eps", 1e-12),
+    },
+    layout=_BOTH_SIDES | {"family": "permutation", "positions": "relative", **_NOT_BERT},
+    biases={"bias": True, "head_bias": True},
+    only={
+        "attn_type": ("bi",),
+        "bi_data": (False,),
+        "clamp_len": (-1, 0),
+        "tie_word_embeddings": (True,),
+    },
+    prefix="transformer.",
+    outer={"word_embedding": "tokens"},
+    blocks="layer",
+    inner={
+        "rel_attn.layer_norm": ("attention_norm",),
+        "ff.layer_1": ("feed_forward.up",),
+        "ff.layer_2": ("feed_forward.down",),
+        "ff.layer_norm": ("feed_forward_norm",),
+    },
+    buffers=(),
+    transposed=True,
+    others={"mask_emb": "blank.embedding"},
+    inner_others={
+        **{f"rel_attn.{a[0]}": f"attention.{b}.kernel" for a, b in _PROJECTIONS.items()},
+        "rel_attn.r": "attention.relative.project.kernel",
+        "rel_attn.r_w_bias": "attention.relative.content_bias",
+        "rel_attn.r_r_bias": "attention.relative.position_bias",
+        "rel_attn.r_s_bias": "attention.relative.type_bias",
+        "rel_attn.seg_embed": "attention.relative.types",
+    },
+    heads={
+        "lm_loss.bias": "head_bias",
+        "lm_loss.weight": "head.embedding",
+        **_layer("sequence_summary.summary", "classifier.pooler"),
+        "logits_proj.weight": "classifier.labels.embedding",
+        "logits_proj.bias": "classifier.bias",
+    },
+)
+
+_ALL = (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, MARIAN, BERT, XLNET)
+BY_TYPE = {kind.model_type: kind for kind in _ALL}
 
 
 def architecture_of(config: ModelConfig) -> Architecture:
     """The nearest one, which may still be unable to express `config`."""
     if config.encoder_layers:
         return MARIAN
+    if not config.is_causal:
+        return BERT if config.family == "masked" else XLNET
     if config.positions == "learned" or (config.positions != "rotary" and config.norm == "layer"):
         return GPT2
     if config.qk_norm:

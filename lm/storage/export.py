@@ -5,6 +5,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,23 +19,18 @@ from lm.errors import UserError
 from lm.files import write_json, write_text
 from lm.model.decoder import Decoder
 from lm.model.encoder import EncoderDecoder
+from lm.model.masks import Mask
 from lm.model.parameters import assemble, parameter_shapes
-from lm.storage import marian
-from lm.storage.architectures import (
-    GPT2,
-    LLAMA,
-    LOGITS_BIAS,
-    MARIAN,
-    QWEN3,
-    Architecture,
-    architecture_of,
-)
+from lm.storage import bidirectional, marian
+from lm.storage.architecture import LOGITS_BIAS, Architecture
+from lm.storage.architectures import BERT, GPT2, LLAMA, MARIAN, QWEN3, XLNET, architecture_of
 from lm.storage.checkpoints import Arrays
 from lm.storage.huggingface_config import rope_scaling_record
 from lm.storage.models import find_model
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.bpe import BpeTokenizer
 from lm.tokenizer.export import named_tokens, write_huggingface_tokenizer
+from lm.tokenizer.wordpiece import WordPieceTokenizer
 
 _WRITTEN_LAST = ("config.json", "adapter_config.json")  # by which a folder is known as a model
 
@@ -42,9 +38,13 @@ _WRITTEN_LAST = ("config.json", "adapter_config.json")  # by which a folder is k
 def exportable_as(config: ModelConfig) -> Architecture:
     architecture = architecture_of(config)
     needs = {key: (getattr(config, key), value) for key, value in architecture.layout.items()}
-    if architecture is MARIAN and config.activation not in marian.ACTIVATIONS:
-        needs["activation"] = (config.activation, "relu")
-    if architecture in (GPT2, MARIAN):
+    if architecture in (MARIAN, BERT, XLNET) and config.activation not in marian.ACTIVATIONS:
+        needs["activation"] = (config.activation, "relu" if config.is_causal else "gelu_erf")
+    if architecture is BERT and not config.token_types:
+        needs["token_types"] = (0, 2)
+    if architecture is XLNET:
+        needs["qkv_bias"] = (config.has_qkv_bias, False)
+    if architecture in (GPT2, MARIAN, BERT, XLNET):
         needs["kv_heads"] = (config.key_heads, config.heads)
         needs["head_size"] = (config.head_width, config.width / config.heads)
     elif architecture is LLAMA and config.width % config.heads:
@@ -118,14 +118,14 @@ def fold_embedding_norm(config: ModelConfig, parameters: Arrays) -> tuple[ModelC
 def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:
     architecture, rows = exportable_as(config), exported_ids(config, tokenizer)
     write_tokenizer(tokenizer, folder, config)
-    assert isinstance(tokenizer, BpeTokenizer)
+    rows += config.family == "masked" and rows == tokenizer.mask_id < (config.vocab_size or 0)
     # Transformers would sample padding ids, so they go. Its GPT-2 has biases, so none are zeros.
     stock = config.model_copy(
         update={
             "vocab_size": rows,
             "bias": config.bias or config.has_qkv_bias,
             "qkv_bias": None,
-            "mlp_bias": None if architecture in (GPT2, MARIAN) else config.has_mlp_bias,
+            "mlp_bias": config.has_mlp_bias if config.positions == "rotary" else None,
             **architecture.biases,
             "kv_heads": config.key_heads,
             "head_size": config.head_width,
@@ -141,26 +141,36 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
     if architecture is MARIAN:
         tensors[LOGITS_BIAS] = ours.pop("head_bias")[None]
         ours = {name: marian.reordered(name, weight) for name, weight in ours.items()}
+    if architecture is BERT and config.predicts_tokens:
+        ours = bidirectional.with_mask_row(ours, tokenizer.vocab_size)
     for name, parts in architecture.tensor_names(stock).items():
         if parts and parts[0] in ours:  # Each is stored once, under its first name.
             joined = np.concatenate([ours.pop(part) for part in parts], axis=-1)
             flip = architecture.transposed and parts[0].endswith(".kernel")
-            prefix = "" if name.startswith("lm_head") else architecture.prefix
-            tensors[prefix + name] = joined.T if flip else joined
+            tensor = joined.T if flip else joined
+            if architecture is XLNET:
+                tensor = bidirectional.to_xlnet(parts[0], tensor, config.heads)
+            tensors[architecture.full_name(name, config)] = tensor
     save_tensors(tensors, folder / "model.safetensors")
+    _write_config(stock, architecture, tokenizer, folder)
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
+
+def _write_config(
+    config: ModelConfig, architecture: Architecture, tokenizer: Tokenizer, folder: Path
+) -> None:
     named, ends = named_tokens(tokenizer), tokenizer.metadata.ends
-    ids = {
+    ids: dict[str, Any] = {
         "bos_token_id": named.get("bos_token", (*tokenizer.prefix, tokenizer.end_of_text)[0]),
         "eos_token_id": list(ends) if len(ends) > 1 else tokenizer.eos,
     }
     # Generation feeds the pad id to the model, so it must have an embedding.
-    pad = named["pad_token"] if named["pad_token"] < rows else tokenizer.eos
+    pad = named["pad_token"] if named["pad_token"] < (config.vocab_size or 0) else tokenizer.eos
     record: dict[str, Any] = {
         "model_type": architecture.model_type,
-        "architectures": [architecture.class_name],
+        "architectures": [architecture.class_for(config)],
         "dtype": "float32",
-        **{theirs: getattr(stock, key) for key, (theirs, _) in architecture.sizes.items()},
+        **{theirs: getattr(config, key) for key, (theirs, _) in architecture.sizes.items()},
         **{key: values[0] for key, values in architecture.only.items()},
     }
     if architecture is GPT2:
@@ -171,11 +181,17 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
         record["rope_scaling"] = rope_scaling_record(config)
     generation: dict[str, Any] = ids | {"pad_token_id": pad}
     if architecture is MARIAN:
-        record |= marian.settings_record(stock, pad)
-        generation |= {"decoder_start_token_id": stock.start_id, "max_length": config.context + 1}
+        record |= marian.settings_record(config, pad)
+        generation |= {"decoder_start_token_id": config.start_id, "max_length": config.context + 1}
+    if config.labels:  # A causal one finds the end of a text by its padding.
+        record |= bidirectional.labels_record(config) | {"pad_token_id": pad}
+    if not config.is_causal:
+        record |= bidirectional.settings_record(config)
+        # BERT would never train the pad id's embedding, which must then be for nothing else.
+        ids = dict.fromkeys(ids) | {"pad_token_id": None if pad == tokenizer.eos else pad}
     write_json(folder / "config.json", record | ids)
-    write_json(folder / "generation_config.json", generation)
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")
+    if config.is_causal and not config.labels:
+        write_json(folder / "generation_config.json", generation)
 
 
 def save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
@@ -188,9 +204,10 @@ def save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path, config: ModelConfig) -> None:
-    if not isinstance(tokenizer, BpeTokenizer):
-        raise UserError(f"lm cannot export a {tokenizer.kind} tokenizer.")
-    write_huggingface_tokenizer(tokenizer, folder, config.context, config.encoder_layers > 0)
+    is_berts = isinstance(tokenizer, WordPieceTokenizer) and not config.is_causal
+    if not (isinstance(tokenizer, BpeTokenizer) or is_berts):
+        raise UserError(f"lm cannot export a {tokenizer.kind} tokenizer with this model.")
+    write_huggingface_tokenizer(tokenizer, folder, config)
 
 
 def exported_ids(config: ModelConfig, tokenizer: Tokenizer) -> int:
@@ -199,8 +216,10 @@ def exported_ids(config: ModelConfig, tokenizer: Tokenizer) -> int:
 
 
 @jax.jit
-def _logits(model: Decoder, ids: Int[Array, "1 time"]) -> Float[Array, "1 time vocab"]:
-    return model(ids, source=model.encode(ids) if isinstance(model, EncoderDecoder) else None)
+def _logits(model: Decoder, ids: Int[Array, "1 time"]) -> Float[Array, "time logits"]:
+    source = model.encode(ids) if isinstance(model, EncoderDecoder) else None
+    x = model.transform(ids, Mask(model.config.is_causal), source=source)
+    return model.classifier(model.final_hidden(x)) if model.classifier else model.unembed(x)
 
 
 def _check(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:
@@ -211,6 +230,8 @@ def _check(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
             np.asarray(_logits(assemble(c, p), ids))[..., :rows]
             for c, p in ((config, parameters), (copy.config, copy.read_parameters()))
         )
+    if isinstance(tokenizer, BpeTokenizer) and not config.is_causal:
+        tokenizer = replace(tokenizer, prefix=())  # Only a causal model's texts start with it.
     is_same = copy.tokenizer == tokenizer and copy.tokenizer.end_ids == tokenizer.end_ids
     if not (is_same and np.allclose(before, after, rtol=1e-4, atol=1e-4)):
         part = "logits" if is_same else "tokenizer"

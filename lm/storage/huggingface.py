@@ -17,8 +17,9 @@ from lm.files import read_json
 from lm.model.parameters import parameter_shapes
 from lm.network import hub
 from lm.runtime import hosts
-from lm.storage import marian
-from lm.storage.architectures import LOGITS_BIAS, MARIAN, architecture_of
+from lm.storage import bidirectional, marian
+from lm.storage.architecture import LOGITS_BIAS
+from lm.storage.architectures import BERT, MARIAN, XLNET, architecture_of
 from lm.storage.huggingface_config import read_config as read_config
 from lm.storage.placement import Placement
 
@@ -34,9 +35,13 @@ _OTHER_TASKS = re.compile(
 )
 
 
+def may_hide_a_head(config: ModelConfig) -> bool:
+    return config.tied_head and config.is_causal and not (config.encoder_layers or config.labels)
+
+
 def with_stored_head(folder: Path, config: ModelConfig) -> ModelConfig:
     """As in Transformers, a stored head that differs from the embedding is not tied to it."""
-    if not config.tied_head or config.encoder_layers:
+    if not may_hide_a_head(config):
         return config
     with suppress(UserError):  # What is wrong with the weights is said when they are read.
         if (head := _tensor(folder, HEAD)) is not None:
@@ -66,12 +71,16 @@ def _parameters(folder: Path, config: ModelConfig, tensors: Tensors) -> Tensors:
     names, is_marian = architecture.tensor_names(config), architecture is MARIAN
     first: dict[str, str] = {}  # by parameter, the tensor that gave it
     unused: set[str] = set()
+    other_tasks = _OTHER_TASKS if config.is_causal else bidirectional.OTHER_TASKS
+    known = {*shapes, *["head.embedding"] * (config.is_causal or config.predicts_tokens)}
     for name, tensor in tensors:
-        if other := _OTHER_TASKS.fullmatch(bare := name.removeprefix(architecture.prefix)):
-            unused.add(other[1] or other[2])
-            continue
+        bare = name.removeprefix(architecture.prefix)
+        bare = bidirectional.current_name(bare) if architecture is BERT else bare
         ours = [] if bare == "rotary_emb.inv_freq" else names.get(bare)
-        if ours is None or not set(ours) <= {*shapes, "head.embedding"}:
+        if ours is None or not set(ours) <= known:
+            if other := other_tasks.fullmatch(bare):
+                unused.update(filter(None, other.groups()))
+                continue
             raise UserError(f"{folder} has the tensor {name}, which its config does not explain.")
         if not ours:
             continue
@@ -79,6 +88,7 @@ def _parameters(folder: Path, config: ModelConfig, tensors: Tensors) -> Tensors:
             raise UserError(f"In {folder}, {name} is {tensor.dtype}; lm reads plain floats.")
         flip = architecture.transposed and ours[0].endswith(".kernel")
         tensor = tensor.ravel() if bare == LOGITS_BIAS else tensor
+        tensor = bidirectional.from_xlnet(ours[0], tensor) if architecture is XLNET else tensor
         parts = np.array_split(tensor.T if flip else tensor, len(ours), axis=-1)
         for part, array in zip(ours, parts, strict=True):
             part = part if part in shapes else "tokens.embedding"  # A tied head is that table.
@@ -91,7 +101,7 @@ def _parameters(folder: Path, config: ModelConfig, tensors: Tensors) -> Tensors:
                 yield part, marian.reordered(part, array, back=True) if is_marian else array
                 first[part] = name
             elif not np.array_equal(array, next(_tensors(folder, only=first[part]))[1]):
-                if is_marian:
+                if is_marian or not config.is_causal:
                     raise UserError(
                         f"In {folder}, {name} is not {first[part]}; lm needs it shared."
                     )
@@ -104,8 +114,19 @@ def _parameters(folder: Path, config: ModelConfig, tensors: Tensors) -> Tensors:
     for name in shapes:
         if name not in first:
             raise UserError(f"In {folder}, {name} is missing; its config needs {shapes[name]}.")
-    if unused:
+    if unused := unused - {"pooler", *["cls"] * config.predicts_tokens}:  # Most BERTs have those.
         log.info("Left out of %s, as no logit needs it: %s.", folder, ", ".join(sorted(unused)))
+
+
+def read_pooler(folder: Path, config: ModelConfig) -> Weights:
+    """Pretraining may have left a BERT with one, which a classifier then starts from."""
+    found, width = {}, config.width
+    for theirs, ours in BERT.others.items() if config.family == "masked" else ():
+        for name in (theirs, BERT.prefix + theirs):
+            tensor = _tensor(folder, name)
+            if tensor is not None and tensor.shape == (width,) * (1 + ours.endswith("kernel")):
+                found[ours] = np.asarray(tensor, "f4").T
+    return found
 
 
 def download_weights(name: str) -> Path:

@@ -14,7 +14,8 @@ from lm.config.model import ROPE_SETTINGS, ModelConfig
 from lm.errors import UserError, explain, log
 from lm.files import read_json
 from lm.model.positions import yarn_attention_factor
-from lm.storage import marian
+from lm.storage import bidirectional, marian
+from lm.storage.architecture import Architecture
 from lm.storage.architectures import (
     BY_TYPE,
     GPT2,
@@ -23,7 +24,6 @@ from lm.storage.architectures import (
     MISTRAL,
     QWEN2,
     QWEN3,
-    Architecture,
 )
 
 _LACKING = ("quantization_config", "per_layer_config", "pruned_heads", "kv_sharing_modes")
@@ -49,7 +49,7 @@ def read_config(folder: Path) -> ModelConfig:
     except ValidationError as error:
         raise UserError(f"{path} describes no model that lm can build: {explain(error)}.") from None
 
-    for key, implemented in {**architecture.only, "is_causal": (True,)}.items():
+    for key, implemented in {**architecture.only, "is_causal": (config.is_causal,)}.items():
         if key in theirs and theirs[key] not in implemented:
             raise _lacking(path, key, theirs[key])
     for key in _LACKING:
@@ -89,6 +89,10 @@ def _take_settings(
     ours |= {**architecture.layout, **architecture.biases}
     if architecture is MARIAN:
         return ours | marian.take_settings(theirs, ours, path)
+    if family := ours.get("family"):
+        return ours | bidirectional.take_settings(theirs, family, path)
+    if theirs.get("lm_classifier"):
+        ours["labels"] = bidirectional.read_labels(theirs, path)
     if architecture is GPT2:
         for key in ("width", "context", "heads", "layers"):  # Llama's names for these come first.
             ours[key] = theirs.pop(LLAMA.sizes[key][0], ours[key])

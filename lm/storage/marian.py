@@ -34,14 +34,17 @@ def reordered(name: str, weight: Weight, *, back: bool = False) -> Weight:
     return weight.take(order.argsort() if back else order, axis)
 
 
+def read_activation(theirs: dict[str, Any], key: str, path: Path) -> str:
+    if str(activation := theirs.get(key, "gelu")) not in _READ_AS:
+        raise UserError(
+            f"{path} sets {key} to {json.dumps(activation):.60}, which lm does not implement."
+        )
+    return _READ_AS[activation]
+
+
 def take_settings(theirs: dict[str, Any], ours: dict[str, Any], path: Path) -> dict[str, Any]:
     """Beyond `ours`, which the table of sizes gave."""
-    activation = theirs.get("activation_function", "gelu")
-    if str(activation) not in _READ_AS:
-        raise UserError(
-            f"{path} sets activation_function to {json.dumps(activation):.60}, which lm does not "
-            "implement."
-        )
+    activation = read_activation(theirs, "activation_function", path)
     for key, default, setting in _AS_THE_DECODERS:
         if theirs.get(key, default) != ours[setting]:
             raise UserError(
@@ -49,7 +52,7 @@ def take_settings(theirs: dict[str, Any], ours: dict[str, Any], path: Path) -> d
             )
     if not ours["encoder_layers"]:
         raise UserError(f"{path} describes a Marian model with no encoder.")
-    return {"activation": _READ_AS[activation]}
+    return {"activation": activation}
 
 
 def settings_record(config: ModelConfig, pad_id: int) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from lm.data.vocabulary import is_learned
 from lm.errors import UserError
 from lm.files import digest, full_path
 from lm.model import lora
+from lm.model.parameters import parameter_shapes
 from lm.network import hub
 from lm.runtime.progress import Activity
 from lm.storage import huggingface
@@ -39,6 +40,7 @@ class StoredModel:
     locate: Callable[[], tuple[str, list[Path]]]
     run: RunFolder | None = None
     borrows_tokenizer: bool = False  # It has none of its own.
+    read_pooler: Callable[[], Arrays] = dict
 
     @property
     def template(self) -> Template | None:
@@ -89,21 +91,23 @@ def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredM
         tokenizer = hub_tokenizer(name) if name else read_huggingface_tokenizer(path)
     except NoTokenizer as error:
         tokenizer, is_borrowed = _borrow_tokenizer(folder, spare_tokenizer, error), True
-    if config.tied_head and (stored := huggingface.weights_with_head(name) if name else path):
+    if huggingface.may_hide_a_head(config) and (
+        stored := huggingface.weights_with_head(name) if name else path
+    ):
         config = huggingface.with_stored_head(stored, config)
 
-    def read_weights(placement: Placement | None) -> tuple[None, dict[str, Any]]:
-        weights = huggingface.download_weights(name) if name else path
-        return None, huggingface.read_weights(weights, config, placement)
+    def weights() -> Path:
+        return huggingface.download_weights(name) if name else path
 
-    def locate() -> tuple[str, list[Path]]:
-        weights = huggingface.download_weights(name) if name else path
-        full_name = hub.MODEL_ALIASES.get(name, name) if name else str(path)
-        return full_name, huggingface.weight_paths(weights)
-
-    short = name.split("/")[-1] if name else path.name
+    full_name = hub.MODEL_ALIASES.get(name, name) if name else str(path)
     return StoredModel(
-        short, config, tokenizer, read_weights, locate, borrows_tokenizer=is_borrowed
+        name.split("/")[-1] if name else path.name,
+        config,
+        tokenizer,
+        read=lambda placement: (None, huggingface.read_weights(weights(), config, placement)),
+        locate=lambda: (full_name, huggingface.weight_paths(weights())),
+        borrows_tokenizer=is_borrowed,
+        read_pooler=lambda: huggingface.read_pooler(weights(), config),
     )
 
 
@@ -136,6 +140,7 @@ def _read_merged(
     config, parameters = run.config(), find_base(run).read_parameters()
     step, adapters = run.load_parameters(step)
     merged = lora.merge({**parameters, **adapters}, config.lora)
+    merged = {name: merged[name] for name in parameter_shapes(config.model)}  # Its head may be new.
     if "positions.embedding" in merged:  # It may have been tuned with a shorter context.
         merged["positions.embedding"] = merged["positions.embedding"][: config.model.context]
     return step, placement.take(merged.items()) if placement else merged

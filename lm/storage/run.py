@@ -23,7 +23,7 @@ from lm.storage.placement import Placement
 from lm.storage.run_records import FORMAT_VERSION, Base, Best, Corpus, Parent, RunRecord, Start
 from lm.tokenizer.base import FILE_NAME as TOKENIZER_FILE
 from lm.tokenizer.base import Tokenizer
-from lm.tokenizer.bpe import load_tokenizer
+from lm.tokenizer.stored import load_tokenizer
 
 WHOLE_STATE = ("parameters", "optimizer")
 

@@ -15,6 +15,7 @@ from lm.errors import UserError
 
 FILE_NAME = "lm-tokenizer.json"
 END_OF_TEXT = "<|endoftext|>"
+MASK = "[MASK]"
 SEPARATORS = (END_OF_TEXT, "<|end_of_text|>")  # of documents, in imported vocabularies
 
 # tiktoken's regex engine overflows its stack on very long runs of white space.
@@ -61,6 +62,20 @@ class Tokenizer(ABC):
     def added_tokens(self) -> Mapping[str, int]:
         """The ids that a chat template writes by their spelling."""
         return {self.decode([self.end_of_text]): self.end_of_text}
+
+    @property
+    def special_ids(self) -> frozenset[int]:
+        """Those that mark a place, and stand for no text."""
+        return frozenset([self.end_of_text])
+
+    @property
+    def mask_id(self) -> int:
+        """Of [MASK]. Most have none, and a masked model then has one more embedding for it."""
+        return self.metadata.named.get("mask_token", self.vocab_size)
+
+    @property
+    def has_mask(self) -> bool:
+        return self.mask_id < self.vocab_size
 
     @property
     def vocab_size(self) -> int:

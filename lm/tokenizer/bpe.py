@@ -18,7 +18,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from lm.errors import log
 from lm.files import digest, write_json
-from lm.records import Record, read_record
+from lm.records import Record, validated
 from lm.tokenizer.base import END_OF_TEXT, FILE_NAME, Metadata, Tokenizer, UnknownCharacters, chunks
 
 FORMAT_VERSION = 1
@@ -54,6 +54,10 @@ class BpeTokenizer(Tokenizer):
     def added_tokens(self) -> Mapping[str, int]:
         named = self.special.intersection(self.metadata.named.values())
         return {self.decode([i]): i for i in {self.end_of_text, *self.added, *named}}
+
+    @property
+    def special_ids(self) -> frozenset[int]:
+        return self.special - self.metadata.not_special
 
     def encode_ordinary(self, text: str) -> list[int]:
         return [i for chunk in chunks([text]) for i in self._encode_plain(chunk).tolist()]
@@ -214,8 +218,8 @@ class _Stored(Record):
         return self
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
-    stored = dict(read_record(folder / FILE_NAME, _Stored, FORMAT_VERSION))
+def stored_bpe(record: object, path: Path) -> BpeTokenizer:
+    stored = dict(validated(record, _Stored, path))
     metadata = Metadata(**{key: stored.pop(key) for key in vars(Metadata())})
     return BpeTokenizer(**stored, metadata=metadata)
 

@@ -6,9 +6,15 @@ from pathlib import Path
 from lm.errors import UserError
 from lm.network import hub
 from lm.tokenizer.base import FILE_NAME, Tokenizer
-from lm.tokenizer.bpe import byte_tokenizer, load_tokenizer, with_end_of_text
-from lm.tokenizer.huggingface import GPT2_PATTERN, read_huggingface_tokenizer, unspell
+from lm.tokenizer.bpe import byte_tokenizer, with_end_of_text
+from lm.tokenizer.huggingface import (
+    GPT2_PATTERN,
+    SENTENCEPIECE_FILES,
+    read_huggingface_tokenizer,
+    unspell,
+)
 from lm.tokenizer.metadata import SIDE_FILES
+from lm.tokenizer.stored import load_tokenizer
 
 SMALLEST_BPE = 257
 LARGEST_BPE = 1_000_000
@@ -49,7 +55,7 @@ def hub_tokenizer(name: str) -> Tokenizer:
     if name in GPT2_FAMILY:  # Their files are known, so nothing more is fetched or checked.
         folder = hub.model_files(name, ["merges.txt"], ["vocab.json"])
         return read_huggingface_tokenizer(folder, check_merges=False)
-    vocabularies = ["tokenizer.json", "merges.txt", "tokenizer.model", "source.spm"]
+    vocabularies = ["tokenizer.json", "merges.txt", "vocab.txt", *SENTENCEPIECE_FILES]
     others = ["vocab.json", *SIDE_FILES]
     return read_huggingface_tokenizer(hub.model_files(name, vocabularies, others))
 

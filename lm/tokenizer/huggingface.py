@@ -1,4 +1,4 @@
-"""Reading tokenizers in Hugging Face's format: byte-level BPEs, and our characters."""
+"""Reading tokenizers in Hugging Face's format: byte-level BPEs, WordPiece, our characters."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from lm.errors import UserError, log
 from lm.files import read_json
-from lm.tokenizer.base import END_OF_TEXT, SEPARATORS
+from lm.tokenizer.base import END_OF_TEXT, SEPARATORS, Tokenizer
 from lm.tokenizer.bpe import BpeTokenizer, Normalizer, byte_tokenizer, character_tokenizer
 from lm.tokenizer.metadata import (
     declared_ends,
@@ -18,6 +18,7 @@ from lm.tokenizer.metadata import (
     read_table,
     spelling_of,
 )
+from lm.tokenizer.wordpiece import is_wordpiece, read_wordpiece
 
 # How text is split into words before merging. tiktoken takes one expression, where Hugging Face
 # takes a list of steps, so each supported list is paired with the expression that equals it.
@@ -38,6 +39,8 @@ STEPS: dict[str, list[dict[str, Any]]] = {
         for pattern in (QWEN_PATTERN, LLAMA_PATTERN)
     },
 }
+SENTENCEPIECE_FILES = ("tokenizer.model", "source.spm", "spiece.model")
+_FRAME = ("cls", "sep")
 _LARGEST_GAP = 65_536  # of ids with no token
 
 # Vocabulary files spell each byte as a visible character: itself if it is one, else U+0100 and up.
@@ -59,11 +62,14 @@ def unspell(spelling: str) -> bytes:
     return spelling.translate(_UNSPELLING).encode("latin-1")
 
 
-def read_huggingface_tokenizer(folder: Path, *, check_merges: bool = True) -> BpeTokenizer:
-    """From `tokenizer.json`, or else from GPT-2's `vocab.json` and `merges.txt`."""
+def read_huggingface_tokenizer(folder: Path, *, check_merges: bool = True) -> Tokenizer:
+    """From tokenizer.json, or else GPT-2's vocab.json and merges.txt, or BERT's vocab.txt."""
     path = folder / "tokenizer.json"
     try:
-        record = read_json(path) if path.exists() else _from_two_files(folder)
+        record = read_json(path) if path.exists() else None
+        if (path.exists() or not (folder / "merges.txt").exists()) and is_wordpiece(folder, record):
+            return read_wordpiece(folder, record)
+        record = _without_mask(record, folder) if path.exists() else _from_two_files(folder)
         tokenizer = _from_record(record, path)
         if check_merges and not record["model"].get("ignore_merges"):
             _check_merges(record["model"], folder)
@@ -82,6 +88,22 @@ def read_huggingface_tokenizer(folder: Path, *, check_merges: bool = True) -> Bp
         return replace(tokenizer, metadata=metadata)
     except (AttributeError, LookupError, TypeError, UnicodeError) as error:
         raise UserError(f"The tokenizer in {folder} is damaged ({error!r:.80}).") from None
+
+
+def _model_type(folder: Path) -> object:
+    return read_table(folder / "config.json").get("model_type")
+
+
+def _without_mask(record: Any, folder: Path) -> Any:
+    """A BERT's [MASK] that follows the whole vocabulary is the model's, as `mask_id` has it."""
+    added, mask = record.get("added_tokens", []), read_settings(folder).get("mask_token")
+    others = [token for token in added if token["content"] != spelling_of(mask)]
+    if _model_type(folder) != "bert" or others == added:
+        return record
+    last = max([*record["model"]["vocab"].values(), *(token["id"] for token in others)])
+    if max(token["id"] for token in added) == last + 1:
+        return record | {"added_tokens": others}
+    return record
 
 
 def _pairs(model: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -103,8 +125,10 @@ def _check_merges(model: Mapping[str, Any], folder: Path) -> None:
 
 
 def _from_two_files(folder: Path) -> dict[str, Any]:
-    if any((folder / name).exists() for name in ("tokenizer.model", "source.spm")):
-        raise UserError(f"{folder} has a SentencePiece tokenizer. lm reads only byte-level BPEs.")
+    if any((folder / name).exists() for name in SENTENCEPIECE_FILES):
+        raise UserError(
+            f"{folder} has a SentencePiece tokenizer. lm reads only byte-level BPEs and WordPiece."
+        )
     if not (folder / "vocab.json").exists() or not (folder / "merges.txt").exists():
         raise NoTokenizer(f"{folder} has no tokenizer.json, and no vocab.json with merges.txt.")
     kind = family(folder)  # These files do not say how text is split.
@@ -168,9 +192,16 @@ def _from_record(record: Mapping[str, Any], path: Path) -> BpeTokenizer:
     if len(normalizers) > 1 or not set(normalizers) <= set(get_args(Normalizer)):
         raise refuse("normalizer", record["normalizer"])
     steps = [_essentials(step) for step in _flat(record.get("pre_tokenizer"), "pretokenizers")]
-    is_marian = read_table(path.with_name("config.json")).get("model_type") == "marian"
-    ends = tuple(declared_ends(path.parent, len(spellings))[:1]) if is_marian else ()
+    kind = _model_type(path.parent)
+    ends = tuple(declared_ends(path.parent, len(spellings))[:1]) if kind == "marian" else ()
     prefix, suffix = _around(record.get("post_processor")) or ((), None)
+    if kind in ("bert", "xlnet"):  # `framing.py` puts these around a text.
+        end = vocabulary[_end_of_text(vocabulary, added, path.parent)]
+        cls, sep = (vocabulary.get(spelling_of(settings.get(f"{n}_token")), end) for n in _FRAME)
+        if (prefix, suffix) == ((cls,) * (kind == "bert"), (sep,)):
+            prefix = suffix = ()
+        elif prefix or kind == "bert":
+            raise refuse("post_processor", record.get("post_processor"))
     if suffix not in ((), ends):
         raise refuse("post_processor", record["post_processor"])
     if suffix != ends:
@@ -244,7 +275,8 @@ def _around(post_processor: Mapping[str, Any] | None) -> tuple[tuple[int, ...], 
 
 def _end_of_text(vocabulary: Mapping[str, int], added: Mapping[str, int], folder: Path) -> str:
     """What separates documents. A chat model's `eos_token` only ends a turn, so it comes last."""
-    for spelling in (*SEPARATORS, spelling_of(read_settings(folder).get("eos_token"))):
+    named = map(read_settings(folder).get, ("eos_token", "sep_token"))
+    for spelling in (*SEPARATORS, *map(spelling_of, named)):
         if spelling in vocabulary:
             return str(spelling)
     spellings = {i: spelling for spelling, i in added.items()}

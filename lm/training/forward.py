@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from lm.model import lora
 from lm.model.cross_attention import Source
@@ -60,10 +60,23 @@ class TrainingForward:
         dropout: Dropout,
         positions: Ids | None = None,
         source: Source | None = None,
+        token_types: Ids | None = None,
+        at: Int[Array, "#rows chosen"] | None = None,
     ) -> Float[Array, "rows time width"]:
-        decoder, scan = self._decoder, self._layout.scan
-        x = decoder.transform(ids, mask, dropout, self._run_block(), scan, positions, source)
-        return decoder.final_hidden(self._collectives.shard_rows(x)).reshape(*ids.shape, -1)
+        decoder, how = self._decoder, (self._run_block(), self._layout.scan)
+        x = decoder.transform(ids, mask, dropout, *how, positions, source, token_types)
+        if at is not None:
+            rows = self._collectives.shard_rows(x).reshape(*ids.shape, -1)
+            x = jnp.take_along_axis(rows, at[..., None], axis=1).reshape(-1, x.shape[1])
+        hidden = decoder.final_hidden(self._collectives.shard_rows(x))
+        return hidden.reshape(len(ids), -1, hidden.shape[1])
+
+    def label_logits(
+        self, hidden: Float[Array, "rows texts width"], dropout: Dropout
+    ) -> Float[Array, "rows texts labels"]:
+        assert self._decoder.classifier is not None
+        logits = self._decoder.classifier(hidden.reshape(-1, hidden.shape[2]), dropout)
+        return logits.reshape(*hidden.shape[:2], -1)
 
     def encode(self, ids: Ids, segment_ids: Ids, dropout: Dropout, positions: Ids) -> Source:
         model, scan = self._decoder, self._layout.scan

@@ -102,7 +102,7 @@ def _groups(parameters: Parameters) -> dict[str, str]:
             return "matrices"
         if is_adapter(name):
             return "adapters"
-        if name.startswith(("tokens.", "positions.")):
+        if name.startswith(("tokens.", "positions.", "types.", "blank.")):
             return "embeddings"
         return "vectors" if name.endswith((".scale", "bias")) else "others"
 

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lm
+from lm.config.model import ModelConfig
 from lm.model.parameters import assemble
 from lm.storage.models import find_model
 from lm.tokenizer.bpe import byte_tokenizer
@@ -44,7 +45,7 @@ def save(kind, changes=(), auto=AutoModelForCausalLM, rows=257):
     write(
         "theirs/config.json", json.dumps(settings | {"model_type": kind, "architectures": classes})
     )
-    write_huggingface_tokenizer(byte_tokenizer(), Path("theirs"), 128)
+    write_huggingface_tokenizer(byte_tokenizer(), Path("theirs"), ModelConfig(context=128))
 
 
 def their_logits(folder):
@@ -185,7 +186,7 @@ def test_a_tokenizer_in_two_files(kind, settings):
 
 
 def test_flags_beside_a_tokenizer_file_add_no_token():
-    write_huggingface_tokenizer(byte_tokenizer(), Path("one"), 128)
+    write_huggingface_tokenizer(byte_tokenizer(), Path("one"), ModelConfig(context=128))
     settings = json.loads(Path("one/tokenizer_config.json").read_text())
     flags = {"add_bos_token": True, "add_eos_token": True}
     write("one/tokenizer_config.json", json.dumps(settings | flags))

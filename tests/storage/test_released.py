@@ -10,7 +10,7 @@ import pytest
 import lm
 from lm.data.store.manifest import open_store
 from lm.reports.evaluation import write_reports
-from lm.tokenizer.bpe import load_tokenizer
+from lm.tokenizer.stored import load_tokenizer
 from lm.zeroshot.folder import ResultsFolder
 from tests.helpers import ROOT, column, prepare, read_rows, texts_of
 

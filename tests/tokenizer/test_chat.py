@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.tokenizer.base import FILE_NAME, Metadata
-from lm.tokenizer.bpe import byte_tokenizer, load_tokenizer
+from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.chat import encode_chat
 from lm.tokenizer.export import write_huggingface_tokenizer
 from lm.tokenizer.huggingface import GPT2_PATTERN, read_huggingface_tokenizer
+from lm.tokenizer.stored import load_tokenizer
 from tests.helpers import prepare, write
 
 END, TURN, THINK = 256, 257, 258
@@ -76,7 +78,7 @@ def test_metadata_is_stored_and_exported_but_is_no_part_of_the_fingerprint():
     assert ours.fingerprint == replace(ours, metadata=Metadata()).fingerprint
     ours.save(Path())
     assert load_tokenizer(Path()).metadata == ours.metadata
-    write_huggingface_tokenizer(ours, Path("out"), 64)
+    write_huggingface_tokenizer(ours, Path("out"), ModelConfig(context=64))
     named = {"eos_token": TURN, "pad_token": END}
     assert read_huggingface_tokenizer(Path("out")).metadata == replace(ours.metadata, named=named)
     write(FILE_NAME, json.dumps(json.loads(Path(FILE_NAME).read_text()) | {"ends": [999]}))
@@ -85,7 +87,7 @@ def test_metadata_is_stored_and_exported_but_is_no_part_of_the_fingerprint():
 
 
 def test_end_ids_and_templates_are_read_from_every_place():
-    write_huggingface_tokenizer(chat_tokenizer("from the file"), Path(), 64)
+    write_huggingface_tokenizer(chat_tokenizer("from the file"), Path(), ModelConfig(context=64))
     listed = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "listed"}]
     settings = {"eos_token": {"content": "<turn>"}, "chat_template": listed}
     write("tokenizer_config.json", json.dumps(settings))

@@ -11,15 +11,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers, processors
 
+from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.tokenizer import base
-from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer, load_tokenizer
+from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer
 from lm.tokenizer.export import write_huggingface_tokenizer
 from lm.tokenizer.huggingface import (
     LLAMA_PATTERN,
     QWEN_PATTERN,
     read_huggingface_tokenizer,
 )
+from lm.tokenizer.stored import load_tokenizer
 from tests.helpers import prepare, prose, write
 from tests.tokenizer.test_tokenizers import BPE
 
@@ -76,7 +78,7 @@ def test_an_export_gives_the_same_ids_and_reads_back_the_same(name, tmp_path):
     text = "".join(CORPUS + PARTS)
     own = {"bpe": BPE, "bytes": byte_tokenizer(), "char": character_tokenizer([text])}
     ours = own.get(name) or family(name)[1]
-    write_huggingface_tokenizer(ours, tmp_path, 64)
+    write_huggingface_tokenizer(ours, tmp_path, ModelConfig(context=64))
     ours.save(tmp_path)
     assert read_huggingface_tokenizer(tmp_path) == load_tokenizer(tmp_path) == ours
     theirs = tokenizers.Tokenizer.from_file("tokenizer.json")

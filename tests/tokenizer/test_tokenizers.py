@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from lm.errors import UserError
 from lm.tokenizer import base
 from lm.tokenizer.base import chunks
-from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer, load_tokenizer
+from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer
 from lm.tokenizer.build import named_tokenizer, train_bpe
+from lm.tokenizer.stored import load_tokenizer
 from tests.helpers import prose
 
 CORPUS = [prose(2000), "café 日本語 🙂 it's   12 345\n\n\n  x" * 20]

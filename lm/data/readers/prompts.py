@@ -57,6 +57,28 @@ def read_prompts(
     return prompts
 
 
+def read_texts(
+    path: Path, encoding: str | None, columns: Sequence[str], is_named: bool
+) -> list[list[str]]:
+    """For a classifier: each line, or each row's `columns`. Unless `is_named`, `text` will do."""
+    spare = [] if is_named or columns[1:] else ["text", "prompt"]
+
+    def texts_of(row: Row) -> list[str]:
+        present = [[name] for name in (*columns, *spare) if spare and not row.lacks(name)]
+        return [row.text(n, may_be_empty=True) for n in (*present, columns or spare[:1])[0]]
+
+    with _on_disk(path) as saved:
+        if table_format(saved):
+            texts = list(map(texts_of, read_rows(saved, [*columns, *spare], encoding)))
+        elif is_named or columns[1:]:
+            raise UserError(f"{saved} is no table, so it has no column {' and '.join(columns)}.")
+        else:
+            texts = [[line] for line in aligned_lines(saved, find_encoding(saved, encoding))]
+        if not any(text.strip() for parts in texts for text in parts):
+            raise UserError(f"{saved} holds no texts.")
+    return texts
+
+
 @contextmanager
 def _on_disk(path: Path) -> Iterator[Path]:
     """Finding an encoding takes more than one pass, so `-` and pipes are copied to a file."""

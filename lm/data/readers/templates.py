@@ -38,11 +38,15 @@ def as_input(cells: Mapping[str, str]) -> str:
 
 
 class Template(Record):
-    """How a run's examples were made. With no `prompt`, they were conversations."""
+    """How a run's examples were made. With no `prompt` or `label`, they were conversations."""
 
     prompt: str | None = None
     answer: str | None = None
     sample: str = ""  # a held-out example's input
+    # For a classifier: the columns of its texts and of its label, and the labels as a store counts.
+    texts: tuple[str, ...] = ()
+    label: str | None = None
+    labels: tuple[str, ...] = ()
 
     @property
     def both(self) -> tuple[str | None, str | None]:

@@ -12,7 +12,7 @@ from lm.data.readers import chats
 from lm.data.readers.rows import BrokenRow, Row, fold
 from lm.data.readers.templates import columns_of, fill
 from lm.data.sources.base import Document
-from lm.data.sources.examples import example_maker, template_advice, templates_of
+from lm.data.sources.examples import example_columns, example_maker, template_advice, templates_of
 from lm.data.store.tally import Tally
 from lm.errors import UserError
 
@@ -25,6 +25,8 @@ _NOT_TEXT_VALUE = re.compile(r"[\d\s.,:/+%eE-]*")
 
 def named(config: DataConfig) -> list[str]:
     """The columns that the options name. A list of them counts too, so that it is refused."""
+    if config.label:
+        return example_columns(config)
     listed = [config.column, *re.split(r"[,;\t|]", config.column)] if config.column else []
     templates = templates_of(config) or [config.template or ""]
     return list(dict.fromkeys([*chain(*map(columns_of, templates)), *filter(None, listed)]))

@@ -1,4 +1,4 @@
-"""Prompts with their answers: from a table's rows, or from a conversation."""
+"""Prompts with their answers, from a table's rows or a conversation; and texts with labels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,6 +23,12 @@ class Example(Document):
     input: str = ""  # what a user would type to get this prompt
 
 
+@dataclass(frozen=True)
+class Labelled(Example):
+    texts: Sequence[str] = ()  # one, or a pair
+    label: str = ""
+
+
 def templates_of(config: DataConfig) -> tuple[str, str] | None:
     """The prompt's and the answer's. With none, rows are conversations."""
     if config.has_pairs:
@@ -31,23 +37,28 @@ def templates_of(config: DataConfig) -> tuple[str, str] | None:
     return (config.prompt, config.answer) if config.prompt and config.answer else None
 
 
+def example_columns(config: DataConfig) -> list[str]:
+    if config.label:
+        return [*config.text_columns, config.label]
+    return [column for template in templates_of(config) or () for column in columns_of(template)]
+
+
 def example_maker(
     rows: Sequence[Row], config: DataConfig
 ) -> tuple[Sequence[str], Callable[[Row], Example]]:
     """The columns that a table's examples come from, and how. `rows` are its first."""
     present = list(dict.fromkeys(str(name) for row in rows for name in row.values))
     has = f"(it has {', '.join(present):.200})"
+    for column in (used := example_columns(config)):
+        if all(row.lacks(column) for row in rows):
+            nearest = "".join(f"Did you mean {n}? " for n in get_close_matches(column, present, 1))
+            raise UserError(
+                f"{rows[0].place}: there is no column {column} {has}. {nearest}"
+                f"{template_advice(config)}."
+            )
+    if config.label:
+        return config.text_columns, partial(_with_label, config.text_columns, config.label)
     if templates := templates_of(config):
-        used = columns_of(templates[0]) + columns_of(templates[1])
-        for column in used:
-            if all(row.lacks(column) for row in rows):
-                nearest = "".join(
-                    f"Did you mean {n}? " for n in get_close_matches(column, present, 1)
-                )
-                raise UserError(
-                    f"{rows[0].place}: there is no column {column} {has}. {nearest}"
-                    f"{template_advice(config)}."
-                )
         return used, partial(_from_templates, *templates, config.for_encoder)
     named = (config.column,) if config.column else ()
     if used_by_chat := named or next(filter(None, map(chats.chat_columns, rows)), None):
@@ -60,6 +71,8 @@ def example_maker(
 
 def template_advice(config: DataConfig) -> str:
     """For a table that lacks a column of the templates."""
+    if config.label:
+        return "Correct --column or --label"
     if config.has_pairs and not config.prompt:
         return "Give it a header that names source and target, or give --prompt and --answer"
     return "Correct --prompt or --answer"
@@ -95,6 +108,17 @@ def _from_templates(prompt_template: str, answer_template: str, apart: bool, row
         raise row.error(f"the prompt is empty, since {' and '.join(inputs)} has no text")
     texts = [prompt + "\n" * apart + answer for answer in answers]
     return Example(row.place, lambda: texts, prompt, answers, input=as_input(inputs))
+
+
+def _with_label(columns: Sequence[str], label_column: str, row: Row) -> Labelled:
+    texts, label = (
+        [row.text(name).strip() for name in columns],
+        row.text(label_column, may_be_empty=True),
+    )
+    if not label.strip():
+        raise row.error(f"the label is missing, since {label_column} is empty")
+    joined = "\n".join(texts)
+    return Labelled(row.place, lambda: [joined], joined, texts=texts, label=label.strip())
 
 
 def _listed(row: Row, column: str) -> list[str] | None:

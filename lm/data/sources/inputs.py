@@ -101,6 +101,16 @@ def _take_stock(name: str, items: Sequence[Item], tally: Tally) -> Source:
 
 
 def check_kind(store: Store, config: DataConfig, is_used_alone: bool) -> None:
+    if store.labels and not (config.label and is_used_alone):
+        raise UserError(
+            f"{store.folder} holds labelled texts. It must be a classifier's only source."
+        )
+    if config.label and not store.labels:
+        raise UserError(f"{store.folder} holds no labels. Give the table that has them.")
+    if store.template and store.labels and store.template.texts != config.text_columns:
+        raise UserError(
+            f"{store.folder} was made from the column {' and '.join(store.template.texts)}."
+        )
     if store.marks and not (config.has_examples and is_used_alone):
         raise UserError(
             f"{store.folder} is a store of examples. It must be a run's only source, with the "

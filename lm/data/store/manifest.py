@@ -18,9 +18,9 @@ from lm.files import digest, write_json
 from lm.records import NewerFormat, Record, read_record
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
-from lm.tokenizer.bpe import load_tokenizer
+from lm.tokenizer.stored import load_tokenizer
 
-FORMAT_VERSION = 2  # A store of text needs only 1, and is written as that.
+FORMAT_VERSION = 3  # for labels. A store of text is written as 1, and one of answers as 2.
 MANIFEST = "lm-store.json"
 WORK_FILE = "lm-unfinished.sqlite"
 SOURCES_SHOWN = 20
@@ -114,6 +114,10 @@ class Store:
     is_truncated: bool = False
     template: Template | None = None  # This and the marks are for a store of examples.
     marks: Marks | None = None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.template.labels if self.template else ()
 
     def by_source(self) -> list[SourceTokens]:
         """A store of the first recipe is one source, whatever it was made from."""
@@ -217,7 +221,7 @@ def write_store(store: Store) -> None:
     with Activity("writing checksums", sum(path.stat().st_size for path in paths)) as activity:
         files = {name(path): described(path) for path in paths}
     manifest = {
-        "format_version": FORMAT_VERSION if store.marks else 1,
+        "format_version": FORMAT_VERSION if store.labels else 2 if store.marks else 1,
         "key": store.key,
         "fingerprint": store.fingerprint,
         "tokenizer": store.tokenizer.fingerprint,

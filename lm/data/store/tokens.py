@@ -18,7 +18,7 @@ from jaxtyping import Int
 from lm.errors import UserError
 from lm.runtime.progress import Activity
 
-MARK_KINDS = 3  # A store of examples has a byte beside each token, which says what it is part of.
+MARK_KINDS = 4  # A store of examples has a byte beside each token, which says what it is part of.
 _BLOCK_TOKENS = 1 << 20
 _OPEN_FILES = 200  # macOS allows 256.
 _SAMPLE_BYTES = 4096

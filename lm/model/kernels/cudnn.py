@@ -35,6 +35,6 @@ def needs(config: Config, device: Device, dtype: jnp.dtype) -> dict[str, bool]:
         "an NVIDIA GPU of the A100's generation or later": generation >= 8,
         "bfloat16": dtype == jnp.bfloat16,
         f"a head size that is a multiple of 8, up to {largest}": size % 8 == 0 and size <= largest,
-        "sequences of an even length": config.sequence_length % 2 == 0,
+        "sequences of an even length": config.stream_length % 2 == 0,
         "train.deterministic to be off": not config.train.deterministic,
     }

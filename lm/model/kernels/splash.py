@@ -46,4 +46,5 @@ def needs(config: Config, device: Device, dtype: jnp.dtype) -> dict[str, bool]:
         "a TPU, v4 or later": device.platform == "tpu" and not is_old,
         f"sequences of a multiple of {BLOCK} tokens": config.sequence_length % BLOCK == 0,
         "a head size that is a multiple of 64": config.model.head_width % 64 == 0,
+        "an objective with no dense mask": config.train.objective != "permutation",
     }

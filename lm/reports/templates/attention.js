@@ -11,9 +11,13 @@ const LARGEST_CELL = 34;
 const labels = ["rows", "columns"].map((id) => [...byId(id).children]);
 const MAX_SURPRISE = 16; // bits, at which an underline is solid
 
-// Each head's lower triangle, row by row.
+const lastSeen = (token) => (data.causal ? token : count - 1);
+const predicts = data.predictions.some((likeliest) => likeliest.length);
+
+// Each head's weights, row by row. Under a causal mask, that is only the lower triangle.
 const bytes = atob(byId("weights").textContent);
 function weight(head, from, to) {
+  if (!data.causal) return stored(bytes, (head * count + from) * count + to);
   return to > from ? 0 : stored(bytes, (head * count * (count + 1) + from * (from + 1)) / 2 + to);
 }
 
@@ -23,7 +27,7 @@ function draw(canvas, head, size) {
   const largest = new Float32Array(size * size).fill(-1);
   const pixel = (token) => Math.floor((token * size) / count);
   for (let from = 0; from < count; from++) {
-    for (let to = 0; to <= from; to++) {
+    for (let to = 0; to <= lastSeen(from); to++) {
       const at = pixel(from) * size + pixel(to);
       largest[at] = Math.max(largest[at], weight(head, from, to));
     }
@@ -61,22 +65,25 @@ function chooseToken(token) {
   mark(tokens, token);
   const shares = tokens.map((_, to) => weight(chosen.head, token, to));
   tokens.forEach(({ style }, to) => {
-    style.background = to > token ? "#f0f0f0" : `rgb(${colour(shares[to])})`;
-    style.color = to > token ? "#666" : shares[to] > 0.5 ? "#fff" : "#000";
+    style.background = to > lastSeen(token) ? "#f0f0f0" : `rgb(${colour(shares[to])})`;
+    style.color = to > lastSeen(token) ? "#666" : shares[to] > 0.5 ? "#fff" : "#000";
   });
   byId("place").textContent = token;
   byId("token").textContent = data.tokens[token];
-  byId("surprise").textContent = token ? bits(token) : "the first, which nothing predicts";
-  const seen = shares.slice(0, token + 1).map((share, to) => [data.tokens[to], share, to]);
+  const unscored = data.causal ? "the first, which nothing predicts" : "no text, so no surprise";
+  if (predicts) byId("surprise").textContent = data.surprise[token] === null ? unscored : bits(token);
+  const seen = shares.slice(0, lastSeen(token) + 1).map((share, to) => [data.tokens[to], share, to]);
   const shown = seen.filter(([, share]) => share >= 0.0005).sort((a, b) => b[1] - a[1]);
   fill(byId("attended"), shown.slice(0, ATTENDED));
   fill(byId("predicted"), data.predictions[token]);
   const next = token + 1;
-  byId("followed").replaceChildren(
-    ...(next < count
-      ? ["What follows is ", isolated(data.tokens[next]), `, with ${bits(next)}.`]
-      : ["The text ends here."]),
-  );
+  if (data.causal && predicts) {
+    byId("followed").replaceChildren(
+      ...(next < count
+        ? ["What follows is ", isolated(data.tokens[next]), `, with ${bits(next)}.`]
+        : ["The text ends here."]),
+    );
+  }
   labels[0].forEach((label, n) => label.classList.toggle("chosen", n === token));
   Object.assign(byId("row").style, { top: `${(100 * token) / count}%`, height: `${100 / count}%` });
 }
@@ -123,7 +130,7 @@ function pointAtCell({ clientX, clientY }) {
   // The text above the map may have wrapped anew, and the map must stay under the pointer.
   scrollBy(0, byId("large").getBoundingClientRect().top - top);
   const how =
-    to > from
+    to > lastSeen(from)
       ? " cannot see the later "
       : ` gives ${percent(weight(chosen.head, from, to))} of its attention to `;
   byId("cell").replaceChildren(isolated(data.tokens[from]), how, isolated(data.tokens[to]));

@@ -34,6 +34,8 @@ def architecture_name(config: ModelConfig) -> str:
     """llama.cpp's name for this layout. One that it cannot run is refused."""
     if config.encoder_layers:
         raise UserError("llama.cpp runs no Marian model. Export an encoder-decoder to a folder.")
+    if config.labels or not config.is_causal:
+        raise UserError("lm writes GGUF only for models that continue text. Export to a folder.")
     name = exportable_as(config).model_type
     has_own_head_size = config.heads * config.head_width != config.width
     if name == "qwen2" and (has_own_head_size or _needs_frequency_table(config)):

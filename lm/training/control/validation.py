@@ -32,7 +32,7 @@ class Validation:
     ) -> dict[str, float]:
         """All hosts must call it."""
         totals = np.zeros((len(self.sets), 3))
-        budgets, batch_size = share_budget(self.sets, max_tokens), parallel.config.train.batch_size
+        budgets, batch_size = share_budget(self.sets, max_tokens), parallel.config.batch_rows
         with Activity("validating", sum(budgets)) as activity:
             for each, budget, total in zip(self.sets, budgets, totals, strict=True):
                 examples = math.ceil(budget / each.tokens_a_row)

@@ -79,7 +79,7 @@ class Parallel(ABC):
     def rows(self) -> list[int]:
         """The rows of a batch that this host reads."""
         each = self.layout.microbatches * self.layout.microbatch_size
-        batch = range(self.config.train.batch_size)
+        batch = range(self.config.batch_rows)
         return [row for shard in self._shards for row in batch[shard * each :][:each]]
 
     @cached_property

@@ -12,7 +12,7 @@ from lm.errors import UserError
 from lm.model.kernels import choose_kernel
 from lm.model.parameters import count_parameters
 from lm.runtime.devices import Device, compute_dtype
-from lm.training.parallel.memory import adapter_count, memory_needed
+from lm.training.parallel.memory import adapter_count, logits_width, memory_needed
 
 VOCABULARY_TILE = 128  # Accelerators multiply fastest in whole tiles.
 MAX_LOGITS = {"cpu": 1 << 25}
@@ -120,7 +120,7 @@ def fits(config: Config, layout: Layout, error: float = 1) -> bool:
 
 def _largest_first(config: Config, base: Layout) -> list[Layout]:
     """Each way to divide a device's shard of the batch that the settings leave open."""
-    train, share = config.train, _divide_up(config.train.batch_size, base.data_parallel_size)
+    train, share = config.train, _divide_up(config.batch_rows, base.data_parallel_size)
     # Either the micro-batches or their rows are few, which spares trying every count.
     few = range(1, math.isqrt(share) + 2)
     sizes = {*(_divide_up(share, count) for count in few), *few}
@@ -160,13 +160,11 @@ def flops_per_token(config: Config) -> int:
     With an encoder, that is for a target's token together with a source's.
     """
     model = config.model
-    weights = count_parameters(model, ".kernel") + (model.vocab_size or 0) * model.width
-    per_weight = 4 if config.lora.rank else 6
-    return (
-        per_weight * weights
-        + 6 * adapter_count(config)
-        + 12 * model.attention_layers * model.heads * model.head_width * config.sequence_length
-    )
+    length, per_weight = config.stream_length, 4 if config.lora.rank else 6
+    blocks = per_weight * count_parameters(model, ".kernel") + 6 * adapter_count(config)
+    blocks += 12 * model.attention_layers * model.heads * model.head_width * length
+    head = per_weight * logits_width(config, model.vocab_size or 0) * model.width
+    return (blocks * length + head * config.predictions) // config.sequence_length
 
 
 def _mesh_sizes(config: Config, devices: int) -> tuple[int, int]:
@@ -194,7 +192,9 @@ def _loss_chunks(config: Config, layout: Layout, rows: int) -> int:
     """The next divisor of what a device scores of a sequence, so that all chunks have one shape."""
     length = scored_length(config)
     most = MAX_LOGITS.get(layout.platform, MAX_LOGITS_ELSEWHERE)
-    wanted = config.train.loss_chunks or _divide_up(rows * length * layout.padded_ids, most)
+    wanted = config.train.loss_chunks or _divide_up(
+        rows * length * logits_width(config, layout.padded_ids), most
+    )
     return next((count for count in _divisors(length) if count >= wanted), length)
 
 
@@ -213,7 +213,7 @@ def _divisors(number: int) -> list[int]:
 
 def scored_length(config: Config) -> int:
     """Devices that split a layer divide each sequence's tokens for the loss, if they can."""
-    length, tensor = config.sequence_length, config.parallel.tensor
+    length, tensor = config.predictions, config.parallel.tensor
     return length if length % tensor else length // tensor
 
 

@@ -9,8 +9,9 @@ import math
 from typing import TYPE_CHECKING
 
 from lm.config.schema import Config
+from lm.model.heads import is_classifier
 from lm.model.lora import adapter_shapes
-from lm.model.parameters import count_parameters
+from lm.model.parameters import count_parameters, parameter_shapes
 
 if TYPE_CHECKING:
     from lm.training.parallel.layout import Layout
@@ -25,10 +26,16 @@ def adapter_count(config: Config) -> int:
     return sum(config.model.copies_of(name) * math.prod(shape) for name, shape in shapes.items())
 
 
+def logits_width(config: Config, ids: int) -> int:
+    return max(2, len(config.model.labels)) if config.train.objective == "classify" else ids
+
+
 def state_bytes(config: Config) -> tuple[int, int]:
     """Of the trained parameters, and of the optimizer's averages: two for Adam, one for Muon."""
     if config.lora.rank:
-        return 4 * adapter_count(config), 8 * adapter_count(config)
+        shapes = parameter_shapes(config.model.shallow()).items()
+        count = adapter_count(config) + sum(math.prod(s) for n, s in shapes if is_classifier(n))
+        return 4 * count, 8 * count
     count = count_parameters(config.model)
     by_muon = count_parameters(config.model, ".kernel") if config.optimizer.name == "muon" else 0
     return 4 * count, 4 * (2 * count - by_muon)
@@ -38,7 +45,7 @@ def memory_needed(config: Config, layout: "Layout") -> int:
     """One device's peak, in bytes."""
     model, size = config.model, _itemsize(layout)
     parameters, optimizer = state_bytes(config)
-    shards, tokens = layout.fsdp * layout.tensor, layout.microbatch_size * config.sequence_length
+    shards, tokens = layout.fsdp * layout.tensor, layout.microbatch_size * config.stream_length
     on_mesh, accumulates = shards > 1, layout.microbatches > 1
     held = parameters / shards + optimizer / _optimizer_shards(config, layout)
     is_frozen = config.lora.rank > 0
@@ -55,13 +62,15 @@ def memory_needed(config: Config, layout: "Layout") -> int:
         is_kept = not (layout.scan or layout.remat)
         weights += matrices / layout.tensor * (0.75 * is_kept + 0.25 / model.blocks)
     kept, working = (tokens * count for count in _activations_per_token(config, layout))
-    if config.has_segments and layout.attention != "splash":  # One mask serves all layers.
+    has_matrix = config.has_segments or not model.is_causal
+    if has_matrix and layout.attention != "splash":  # One mask serves all layers.
         masks = model.shallow().attention_layers * (size if layout.attention == "cudnn" else 1)
-        kept += tokens * config.sequence_length * masks
+        kept += tokens * config.stream_length * masks
     common, embedding = gradient_sum + weights + kept, 4 * layout.padded_ids * model.width
 
     # The logits and their gradient; the cast embedding, its gradient, and a mesh's copy.
-    loss = 2 * size * tokens / layout.tensor / layout.loss_chunks * layout.padded_ids
+    logits = layout.microbatch_size * config.predictions * logits_width(config, layout.padded_ids)
+    loss = 2 * size * logits / layout.tensor / layout.loss_chunks
     copies = ((not is_frozen) + 1.25 * on_mesh) * (1 if layout.loss_chunks > 1 else 0.35)
     loss += embedding * (size / 4 + copies)
     loss += 3 * tokens * size * model.width
@@ -87,11 +96,13 @@ def _activations_per_token(config: Config, layout: "Layout") -> tuple[float, flo
     attention, feed_forward = layer + (2 + model.qk_norm) * heads, layer + (2 + gated) * hidden
     widest = (2.5 + gated) * hidden
     if layout.attention == "plain":  # It holds a score and a weight for each pair of tokens.
-        pairs = model.heads * config.sequence_length / layout.tensor
+        pairs = model.heads * config.stream_length / layout.tensor
         if model.similarity == "additive":  # and here a vector
             pairs *= 1 + model.head_width
         drops = model.attention_dropout_rate > 0
         attention += pairs * (4 + size * (size < 4 or drops) + drops)
+        if model.positions == "relative":  # and a score for each distance, twice as many
+            widest, attention = max(widest, 4 * 4 * pairs), attention + heads
         widest = max(widest, (0.5 + 0.35 / model.attention_layers) * pairs * (4 + size))
     remat, block = (
         layout.saves_by_remat,

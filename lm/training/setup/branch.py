@@ -22,6 +22,7 @@ from lm.training.setup import resume
 _INHERITED = (
     *("model.", "lora.", "data.tokenizer", "optimizer.name"),
     *("train.objective", "train.init", "train.epochs"),
+    *("train.row_examples", "train.row_length"),
 )
 _READING = DataConfig().model_dump().keys() - {"sources", "tokenizer", "val", "weights", "recipe"}
 _READING -= {"prompt", "answer", "answers_only"}  # The task stays, and other rows teach it.
@@ -159,7 +160,7 @@ def parent_record(fork: Fork, config: Config, request: Request, store: Store) ->
     is_same_data = store.is_known_as(record.corpus.get("fingerprint"))
     if not is_same_data and not any(key.startswith("data.") for key in request.keys):
         raise other_text(fork, f"{', '.join(before.data.names)} has changed.")
-    examples = record.examples_by(fork.step, before.train.batch_size)
+    examples = record.examples_by(fork.step, before.batch_rows)
     by_source, weights = record.parent.by_source if record.parent else (), before.data.weights
     is_same_data &= config.sequence_length == before.sequence_length
     if not is_same_data or len(config.data.weights) != len(weights):

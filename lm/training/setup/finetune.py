@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 from itertools import chain
+from typing import get_args
 
-from lm.config.model import NOISE, ModelConfig
+from lm.config.model import NOISE, Family, ModelConfig
 from lm.config.schema import Config
 from lm.data.store.manifest import Store
 from lm.errors import UserError
@@ -19,16 +20,13 @@ def adopt_shape(
     `tokenizer` names the one that a model with none of its own is given.
     """
     ours, init = config.flat(), config.train.init
+    objective = _objective_for(config, shape)
+    if objective != "classify":  # A model that came with no head gets a new one.
+        shape = shape.model_copy(update={"lm_head": True})
     theirs = {f"model.{key}": value for key, value in shape.model_dump().items()}
     theirs |= {f"model.{key}": getattr(config.model, key) for key in NOISE}
     theirs["data.tokenizer"] = tokenizer or init
-    if shape.encoder_layers:
-        theirs["train.objective"] = "seq2seq"
-    elif config.train.objective == "seq2seq":
-        raise UserError(
-            f"{init} has no encoder, so train.objective=seq2seq cannot train it. To teach it "
-            "pairs, use the instruct preset."
-        )
+    theirs["train.objective"] = objective
     if "model.context" in asked and config.model.context <= shape.context:
         theirs["model.context"] = config.model.context
     for key in asked:
@@ -44,9 +42,37 @@ def adopt_shape(
     return config.changed(theirs | {"train.sequence_length": length})
 
 
+def _objective_for(config: Config, shape: ModelConfig) -> str:
+    """A model goes on under the objective that it was made for, or becomes a classifier."""
+    init, wanted = config.train.init, config.train.objective
+    if shape.encoder_layers:
+        if wanted == "classify":
+            raise UserError(f"{init} is an encoder-decoder. Classify with a GPT, BERT or XLNet.")
+        return "seq2seq"
+    if wanted == "classify":
+        return wanted
+    if shape.labels:
+        raise UserError(f"{init} is a classifier, which only `lm train classify` can go on from.")
+    if not shape.lm_head and config.lora.rank:
+        raise UserError(f"{init} has no head to predict tokens with, and LoRA trains none.")
+    if wanted == "seq2seq":
+        raise UserError(
+            f"{init} has no encoder, so train.objective=seq2seq cannot train it. To teach it "
+            "pairs, use the instruct preset."
+        )
+    if wanted not in (shape.family, "causal") and wanted in get_args(Family):
+        raise UserError(
+            f"{init} is a {shape.family} model, so train.objective={wanted} cannot train it. To "
+            "go on with its own objective, use the finetune preset."
+        )
+    return wanted if shape.is_causal else shape.family
+
+
 def check_ids(config: Config, store: Store) -> None:
     """A model may have no embedding for a token that was added to its tokenizer."""
     rows = config.model.vocab_size or 0
+    if config.train.objective == "masked" and store.tokenizer.mask_id >= rows:
+        raise UserError(f"{config.train.init} has no embedding for [MASK], so it cannot be masked.")
     if rows >= store.tokenizer.vocab_size:
         return
     with Activity("checking the ids against the model's embeddings"):

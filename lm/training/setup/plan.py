@@ -19,7 +19,8 @@ from lm.training.parallel.memory import memory_needed, state_bytes
 
 # Repeated text is worth nearly as much as new text for about four epochs (Muennighoff et al. 2023).
 MEMORISING_EPOCHS = 4
-MEMORISING_EPOCHS_OF_PAIRS = 50  # Translators are trained for tens of epochs, under dropout.
+# Translators are trained for tens of epochs under dropout, and so is BERT, with fresh masks.
+MEMORISING_EPOCHS_BY_OBJECTIVE = {"seq2seq": 50, "masked": 40, "permutation": 40, "classify": 10}
 MAX_PADDING = 0.1  # of the rows that a step computes, before it is worth a warning
 USUAL_MFU = 0.4  # the share of the peak that a well-tuned run reaches, for want of a measurement
 
@@ -69,15 +70,18 @@ def describe_plan(
     if len(config.data.weights) > 1:
         passes = f"from {len(corpus.sources)} sources"
     to_store = f", and about {decimal(size)} for tokens" if (size := corpus.bytes_to_store) else ""
+    is_packed = config.has_segments and train.objective != "masked"
     layers, unit = some(model.layers, "layer"), "tokens"
     if model.encoder_layers:
         layers += f" in the decoder and {model.encoder_layers} in the encoder"
         unit += " on each side"
+    chunks = f"; logits in {some(layout.loss_chunks, 'chunk')}"
+    chunks += f", padded to {layout.padded_ids:,} ids" * (layout.padded_ids != model.vocab_size)
     lines = [
         f"Model: {count_parameters(model):,} parameters; {layers}, "
         f"width {model.width}, context {model.context}.",
         *_adapters(config),
-        f"Plan: {some(steps, 'step')} of {train.batch_size} x {config.sequence_length} "
+        f"Plan: {some(steps, 'step')} of {config.batch_rows} x {config.sequence_length} "
         f"{unit}; {tokens:,} in all, {passes}; {flops:.2e} FLOPs.",
         *_sources(config, corpus, tokens),
         f"Devices: {len(layout.devices)} x {layout.devices[0].device_kind} in {layout.dtype}, "
@@ -86,11 +90,10 @@ def describe_plan(
         "(micro-batches x rows)"
         + ", rematerialised" * layout.remat
         + "; layers in a scan" * layout.scan
-        + f"; logits in {some(layout.loss_chunks, 'chunk')}"
-        + f", padded to {layout.padded_ids:,} ids" * (layout.padded_ids != model.vocab_size)
+        + chunks * (train.objective != "classify")
         + ".",
         f"Attention: {layout.attention}, because {layout.attention_reason}"
-        + "; its mask keeps documents apart" * (config.has_segments and layout.attention == "plain")
+        + "; its mask keeps documents apart" * (is_packed and layout.attention == "plain")
         + ".",
         describe_memory(config, layout),
         *_time_and_cost(numbers, price),
@@ -106,10 +109,11 @@ def describe_plan(
             f"{train.steps // 10}."
         )
     rows = layout.data_parallel_size * layout.microbatches * layout.microbatch_size
-    if rows - train.batch_size > MAX_PADDING * rows:
+    if rows - config.batch_rows > MAX_PADDING * rows:
+        size = rows * (train.row_examples or 1)
         lines.append(
-            f"Warning: a step computes {rows:,} sequences for a batch of {train.batch_size:,}, and "
-            f"the rest are padding. train.batch_size={rows} would cost no more a step."
+            f"Warning: a step computes {rows:,} sequences for a batch of {config.batch_rows:,}, "
+            f"and the rest are padding. train.batch_size={size} would cost no more a step."
         )
     if not fits(config, layout):
         lines.append(f"Warning: {memory_advice(config, layout)}")
@@ -170,7 +174,7 @@ def _sources(config: Config, corpus: CorpusSize, tokens: int) -> list[str]:
 def _repetition_warnings(
     config: Config, corpus: CorpusSize, tokens: int, first_step: int
 ) -> list[str]:
-    most = MEMORISING_EPOCHS_OF_PAIRS if config.model.encoder_layers else MEMORISING_EPOCHS
+    most = MEMORISING_EPOCHS_BY_OBJECTIVE.get(config.train.objective, MEMORISING_EPOCHS)
     if len(config.data.weights) > 1:
         each = zip(corpus.sources, source_figures(config, corpus, tokens), strict=True)
         return [

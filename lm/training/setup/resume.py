@@ -20,8 +20,9 @@ from lm.training.parallel.layout import Layout
 _FIXED = (
     *("model.", "optimizer.", "lora.", "data.tokenizer", "data.weights", "train.isolate_documents"),
     *("train.seed", "train.batch_size", "train.sequence_length", "train.z_loss", "train.objective"),
-    "train.label_smoothing",
+    *("train.label_smoothing", "train.predicted_share", "train.row_"),
 )
+_FROM_EXAMPLES = ("model.labels", "train.row_examples", "train.row_length")
 # These belong to the machine or to whoever is watching, so each command decides them anew.
 OF_THE_COMMAND = (
     *("parallel.", "log.", "train.microbatches", "train.memory_gb", "train.remat", "train.scan"),
@@ -75,6 +76,10 @@ def settings_to_resume(
         rows = {"train.sequence_length", "train.batch_size"}  # They may have grown for its pairs.
         if rows.isdisjoint(request.keys):
             asked = asked.changed({key: stored.flat()[key] for key in rows})
+    if asked.train.objective == stored.train.objective == "classify":
+        asked = asked.changed(
+            {k: stored.flat()[k] for k in _FROM_EXAMPLES if k not in request.keys}
+        )
     old, new, changed = stored.flat(), asked.flat(), _changed_keys(stored, asked)
     is_same_run = not any(key.startswith(_FIXED) for key in changed)
     keys = {*request.keys, *(key for key in new if key.startswith(OF_THE_COMMAND))}

@@ -1,9 +1,11 @@
 """Where a run's state comes from: its own checkpoint, its parent's, another model, or the seed."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from lm.model.initialisation import draw_parameters
 from lm.model.lora import draw_adapters
+from lm.model.parameters import parameter_shapes
 from lm.runtime import hosts
 from lm.storage.checkpoints.load import Loaded
 from lm.storage.metrics import read_metrics
@@ -37,7 +39,7 @@ def starting_point(
         if config.lora.rank:
             with hosts.together():
                 base = find_base(run)
-            groups["parameters"] |= base.read(placement)[1]
+            groups["parameters"] = _weights_of(base, parallel) | groups["parameters"]
         return groups
 
     if seen[0] and not fork:
@@ -58,13 +60,25 @@ def starting_point(
         adapters = draw_adapters(config.model, config.lora, config.train.seed)
         groups = with_base({"parameters": placement.take(adapters)})
     elif origin:
-        groups = {"parameters": origin.read(placement)[1]}
+        groups = {"parameters": _weights_of(origin, parallel)}
     else:
         groups = {"parameters": placement.take(draw_parameters(config.model, config.train.seed))}
     with hosts.together():
         if hosts.is_first():
             checkpoints.clear_unfinished()
     return StartingPoint(first_step, groups, True, first_step)
+
+
+def _weights_of(origin: StoredModel, parallel: Parallel) -> dict[str, Any]:
+    """For another task, a model's head is left behind, and a new one is drawn."""
+    ours, theirs, placement = parallel.config.model, origin.config, parallel.placement
+    if (ours.labels, ours.predicts_tokens) == (theirs.labels, theirs.predicts_tokens):
+        return origin.read(placement)[1]
+    with hosts.together():
+        stored = {**origin.read_pooler(), **origin.read_parameters()}
+    usable = parameter_shapes(ours).keys() - {"classifier.labels.embedding", "classifier.bias"}
+    kept = {name: value for name, value in stored.items() if name in usable}
+    return placement.take([*kept.items(), *draw_parameters(ours, parallel.config.train.seed, kept)])
 
 
 def _best_logged(run: RunFolder, step: int, parallel: Parallel) -> Best | None:

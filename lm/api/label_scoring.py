@@ -1,0 +1,116 @@
+"""`lm.score` for a classifier: which labelled texts it reads, and what it gives back."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from lm.api.classifying import check_sides, probabilities_of
+from lm.api.model import start_engine
+from lm.api.scoring_inputs import store_of
+from lm.config.base import Precision
+from lm.config.schema import Config, DataConfig
+from lm.data.label_builder import unseen_label
+from lm.data.packing import Records
+from lm.data.readers.templates import Template
+from lm.data.record_builder import examples_in
+from lm.data.sources.examples import Labelled
+from lm.data.sources.inputs import Inputs, nothing_in
+from lm.data.sources.names import label
+from lm.data.store.tally import Tally
+from lm.errors import UserError, log
+from lm.inference.engine import Engine
+from lm.runtime.devices import local_devices
+from lm.runtime.progress import Activity
+from lm.storage.models import StoredModel
+from lm.tokenizer.framing import Ids
+from lm.zeroshot import classification
+
+Item = tuple[list[Ids], int]  # the texts' ids, and the number of their label in the model
+
+
+def score_labels(
+    name: str,
+    found: StoredModel | Engine,
+    template: Template | None,
+    settings: Mapping[str, Any],
+    limit: int | None,
+    batch_size: int | None,
+    precision: Precision,
+    devices: int | None,
+) -> dict[str, Any]:
+    given = {key: value for key, value in settings.items() if value and key.startswith("data.")}
+    if given.keys() & {"data.sources", "data.pairs"}:
+        config = _with_columns(name, template, given)
+        sources, what = _of_tables(config, found, limit), "each row's likeliest label"
+    elif given:
+        raise UserError("The reading options need a SOURCE to read.")
+    else:
+        sources, what = _of_run(name, found, limit), "the validation set's likeliest labels"
+    engine, labels = start_engine(found, precision, local_devices(devices)), found.config.labels
+    texts, truth = zip(*(item for items in sources.values() for item in items), strict=True)
+    probabilities, true = probabilities_of(engine, texts, batch_size), np.array(truth)
+    scores = classification.summarise(probabilities, true, labels)
+    ends = np.cumsum([len(items) for items in sources.values()])[:-1]
+    parts = zip(sources, np.split(probabilities, ends), np.split(true, ends), strict=True)
+    each = [
+        {"name": source} | (classification.summarise(*part, labels) if ends.size else scores)
+        for source, *part in parts
+    ]
+    protocol = {"scoring": what, "f1": classification.describe_f1(labels), "limit": limit}
+    protocol |= {"context": engine.context, "precision": str(engine.decoder.dtype)}
+    return {"model": name, **scores, "sources": each, "protocol": protocol}
+
+
+def _with_columns(name: str, template: Template | None, given: dict[str, Any]) -> DataConfig:
+    """A run reads tables as it did in training, unless the options say otherwise."""
+    if template:
+        columns = dict(zip(("data.column", "data.second_column"), template.texts, strict=False))
+        given = columns | {"data.label": template.label} | given
+    if not given.keys() >= {"data.column", "data.label"}:
+        raise UserError(f"{name} is a classifier. Name the table's --column and --label.")
+    config = Config().changed(given, "the options").data
+    check_sides(name, template, len(config.text_columns), "--second-column")
+    return config
+
+
+def _of_tables(
+    config: DataConfig, found: StoredModel | Engine, limit: int | None
+) -> dict[str, list[Item]]:
+    tally, labels = Tally(config.skip_broken), found.config.labels
+
+    def items(name: str) -> Iterator[Item]:
+        for source in Inputs([name], config, tally).sources:
+            for example in examples_in(source, config, tally):
+                assert isinstance(example, Labelled)
+                if example.label in labels:
+                    yield [*map(found.tokenizer.encode, example.texts)], labels.index(example.label)
+                else:
+                    tally.broken(unseen_label(example, labels))
+
+    sources = {}
+    with Activity("reading the examples"):
+        for name in config.sources:
+            sources[label(name)] = list(islice(items(name), limit))
+            if not sources[label(name)]:
+                raise nothing_in(
+                    config.model_copy(update={"sources": [name]}), tally.summary.notes()
+                )
+    for note in tally.summary.notes():
+        log.info("%s", note)
+    return sources
+
+
+def _of_run(name: str, found: StoredModel | Engine, limit: int | None) -> dict[str, list[Item]]:
+    if not (isinstance(found, StoredModel) and found.run):
+        raise UserError(f"{name} is no run folder, so it has no validation set. Name a SOURCE.")
+    store, sources = store_of(found.run), {}
+    is_pair = bool(store.template and store.template.texts[1:])
+    numbers = [found.config.labels.index(each) for each in store.labels]
+    for source in store.by_source():
+        if source.marks and source.validation:
+            records = Records(source.validation, source.marks.validation)
+            read = (records.record(n).labelled(is_pair) for n in range(len(records.counts))[:limit])
+            sources[source.name] = [(list[Ids](texts), numbers[n]) for texts, n in read]
+    return sources

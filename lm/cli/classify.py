@@ -1,0 +1,73 @@
+"""`lm classify`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import lm
+from lm.cli import reading
+from lm.cli.process import show, typed_text
+from lm.errors import UserError, log
+from lm.runtime.machine import use_own_tpus_only
+from lm.runtime.tuning import tune_process
+
+
+def classify(
+    model: reading.ModelName,
+    text: Annotated[
+        str | None, Argument(metavar="[TEXT]", help="One text; - reads all of stdin as one.")
+    ] = None,
+    second: Annotated[str | None, Option(metavar="TEXT", help="The other text of a pair.")] = None,
+    prompts: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Many texts: one a line, or a table. A pipe needs no option."),
+    ] = None,
+    column: Annotated[
+        str | None, Option(metavar="NAME", help="That table's column; by default, as in training.")
+    ] = None,
+    second_column: reading.SecondColumn = None,
+    encoding: reading.Encoding = None,
+    batch_size: reading.BatchSize = None,
+    precision: reading.PrecisionName = "auto",
+    as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each text.")] = False,
+) -> None:
+    """Label texts with a classifier: a line for each, with its label and probability."""
+    if text is None and prompts is None and reading.is_piped():
+        prompts = Path("-")
+    if (text is None) == (prompts is None):
+        raise UserError("Give a TEXT, or --prompts FILE, and not both.")
+    if (second is not None and prompts) or ((column or second_column) and not prompts):
+        raise UserError("--second goes with a TEXT; --column and --second-column with --prompts.")
+    if second_column and not column:
+        raise UserError("--second-column needs --column.")
+    use_own_tpus_only()
+    tune_process()
+    from lm.api.model import open_model
+    from lm.config.uses import check_use
+    from lm.data.readers.prompts import read_texts, read_whole
+    from lm.storage.models import find_model
+
+    stored = find_model(model)
+    check_use(stored.name, stored.config, "classify")
+    texts: list[Any]
+    if prompts:
+        named = [typed_text(name) for name in (column, second_column) if name]
+        own = stored.template.texts if stored.template else ()
+        texts = read_texts(prompts, encoding, named or own, is_named=bool(named))
+    else:
+        if text and os.path.isfile(text):
+            log.info("Note: %s is taken as text. For the file, write --prompts %s", text, text)
+        first = read_whole(Path("-"), encoding) if text == "-" else typed_text(text or "")
+        texts = [[first, *([] if second is None else [typed_text(second)])]]
+    # A blank line keeps its place, so that answer n is that of text n.
+    is_blank = [bool(prompts) and not all(map(str.strip, parts)) for parts in texts]
+    wanted = [parts for parts, blank in zip(texts, is_blank, strict=True) if not blank]
+    loaded = open_model(stored, "float32" if precision == "auto" else precision)
+    answers = iter(lm.classify(loaded, wanted, batch_size=batch_size))
+    for blank in is_blank:
+        answer = {"label": None, "probability": None} if blank else next(answers)
+        line = "" if blank else f"{' '.join(answer['label'].split())}\t{answer['probability']:.4f}"
+        show(json.dumps(answer) if as_json else line)

@@ -1,0 +1,39 @@
+"""`lm fill`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import lm
+from lm.cli import reading
+from lm.cli.process import show, typed_text
+from lm.runtime.machine import use_own_tpus_only
+from lm.runtime.tuning import tune_process
+
+
+def fill(
+    model: reading.ModelName,
+    text: Annotated[
+        str, Argument(metavar="TEXT", help="With [MASK] for each hidden token; - reads stdin.")
+    ],
+    top_k: Annotated[int, Option(metavar="K", help="How many candidates to give.")] = 5,
+    encoding: reading.Encoding = None,
+    precision: reading.PrecisionName = "auto",
+    as_json: Annotated[
+        bool, Option("--json", help="Print a line of JSON for each [MASK].")
+    ] = False,
+) -> None:
+    """Ask a BERT or an XLNet what each [MASK] in a text hides."""
+    use_own_tpus_only()
+    tune_process()
+    from lm.data.readers.prompts import read_whole
+
+    text = read_whole(Path("-"), encoding) if text == "-" else typed_text(text)
+    for number, blank in enumerate(lm.fill(model, text, top_k=top_k, precision=precision), start=1):
+        lines = [
+            f"  {each['probability']:7.2%}  {json.dumps(each['token'], ensure_ascii=False)}"
+            for each in blank["candidates"]
+        ]
+        show(json.dumps(blank) if as_json else "\n".join([f"[MASK] {number}:", *lines]))

@@ -1,0 +1,107 @@
+"""A classifier's rows. Each has the same number of texts, so a batch has exactly its size.
+
+Padding each text to the longest would waste most of a step. So long texts share a row with short
+ones, until all rows are about equally long.
+"""
+
+import heapq
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Int
+
+from lm.config.schema import Config
+from lm.data.datasets import Example
+from lm.data.packing import Records
+from lm.data.shuffling import mix
+from lm.data.store.manifest import Store
+from lm.data.store.tokens import Tokens
+from lm.errors import UserError
+from lm.tokenizer.framing import frame_for
+
+Sizes = Int[np.ndarray, " records"]
+MOST_IN_A_ROW = 64
+ROW_TILE = 8  # Rows are a multiple of this long.
+
+
+class LabelledRows(Records):
+    def __init__(self, tokens: Tokens, marks: Tokens, store: Store, config: Config, name: str = ""):
+        super().__init__(tokens, marks)
+        self.fingerprint, self._config, self._labels = name, config, store.labels
+        self._frame = frame_for(config.model.family, store.tokenizer)
+        self._is_pair = bool(store.template and store.template.texts[1:])
+        self.limit = min(config.longest_input, config.sequence_length)
+        whole = self._frame.size(self.counts - 2, self._is_pair)  # less the start and the label
+        self.sizes, self.cut = whole.clip(1, self.limit), int((whole > self.limit).sum())
+
+    def __len__(self) -> int:
+        return len(self._rows[1]) - 1
+
+    def __getitem__(self, index: int) -> Example:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        numbers, starts = self._rows
+        records = map(self.record, numbers[starts[index] : starts[index + 1]])
+        texts, labels = zip(*(record.labelled(self._is_pair) for record in records), strict=True)
+        framed = [self._frame.around(each, self.limit) for each in texts]
+        return {
+            "tokens": np.concatenate([each.ids for each in framed]),
+            "token_types": np.concatenate([each.token_types for each in framed]),
+            "sizes": np.array([len(each.ids) for each in framed]),
+            "read_at": np.array([each.read_at for each in framed]),
+            "labels": np.array([self._config.model.labels.index(self._labels[n]) for n in labels]),
+        }
+
+    @cached_property
+    def _rows(self) -> tuple[Int[np.ndarray, " records"], Int[np.ndarray, " rows"]]:
+        """A validation set's texts may be longer, and then need more rows, with fewer in each."""
+        sizes, each, length = self.sizes, self._config.predictions, self._config.sequence_length
+        count = max(-(-len(sizes) // each), -(-int(sizes.sum()) // length))
+        while np.bincount(rows := deal(sizes, count, each), sizes).max(initial=0) > length:
+            count += 1 + count // 50
+        return np.argsort(rows, kind="stable"), np.cumsum([0, *np.bincount(rows)])
+
+
+def deal(sizes: Sizes, count: int, each: int) -> Int[np.ndarray, " records"]:
+    """Each one's row, of `count`. The longest go first, each into the emptiest that has a place."""
+    rows, open_rows = np.zeros(len(sizes), np.int64), [(0, row, 0) for row in range(count)]
+    ties = mix(np.arange(len(sizes), dtype=np.uint64))  # Neighbours in a file are parted.
+    for n in np.lexsort((ties, -sizes)).tolist():
+        load, rows[n], held = heapq.heappop(open_rows)
+        if held + 1 < each:
+            heapq.heappush(open_rows, (load + int(sizes[n]), int(rows[n]), held + 1))
+    return rows
+
+
+def with_labels(config: Config, store: Store) -> Config:
+    """A classifier's labels, and the shape of its rows, come from its examples."""
+    if not (store.labels and store.marks):
+        return config
+    config, train = config.changed({"model.labels": in_order(store.labels)}), config.train
+    splits = zip((store.train, store.validation), store.marks, strict=True)
+    sizes, held_out = (LabelledRows(*split, store, config).sizes for split in splits)
+    longest = int(max(sizes.max(initial=1), held_out.max(initial=1)))
+
+    def tiled(length: float) -> int:
+        return int(ROW_TILE * -(-max(length, longest) // ROW_TILE))
+
+    def cost(each: int) -> float:
+        """Of an example. Attention's share of the work grows with the row."""
+        length = tiled(each * sizes.sum() / max(1, len(sizes)))
+        return length / each * (1 + length / (2 * config.model.width))
+
+    choices = (n for n in range(1, MOST_IN_A_ROW + 1) if train.batch_size % n == 0)
+    each = train.row_examples or min(choices, key=cost)
+    if train.batch_size % each:
+        raise UserError(f"train.batch_size must be a multiple of train.row_examples, {each}.")
+    length = train.row_length or tiled(
+        np.bincount(deal(sizes, -(-len(sizes) // each), each), sizes).max(initial=0)
+    )
+    return config.changed({"train.row_examples": each, "train.row_length": length})
+
+
+def in_order(labels: Sequence[str]) -> list[str]:
+    """As people count them, with 2 before 10, so that the labels 0 and 1 have those numbers."""
+    return sorted(labels, key=lambda label: re.sub(r"\d+", lambda n: n[0].zfill(20), label) + label)

@@ -1,0 +1,51 @@
+"""Relative positions (Dai et al. 2019), as XLNet has them: a score knows how far away a key is."""
+
+import math
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Int
+
+from lm.config.model import ModelConfig
+from lm.model.layers import linear
+from lm.model.positions import sinusoids
+from lm.model.similarity import Keys, Queries, Scores, Similarity, dot
+
+
+class Relative(nnx.Module):
+    """Query i scores key j by what j says, where it is, and which text of a pair it is in:
+
+    (q + u)'k  +  (q + v)'W sinusoid(i - j)  +  (q + b)'s, with one s for its own text, and another.
+    """
+
+    def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
+        self.width, shape = config.width, (config.heads, config.head_width)
+        self.project = linear(config.width, math.prod(shape), False, dtype, rngs)
+        self.content_bias = nnx.Param(jnp.zeros(shape))
+        self.position_bias = nnx.Param(jnp.zeros(shape))
+        self.type_bias = nnx.Param(jnp.zeros(shape))
+        self.types = nnx.Param(jnp.zeros((2, *shape)))
+
+    def similarity(
+        self, positions: Int[Array, "#batch time"], token_types: Int[Array, "batch time"] | None
+    ) -> Similarity:
+        def scores(q: Queries, k: Keys) -> Scores:
+            def times(bias: nnx.Param[Array], table: Array) -> Scores:
+                biased, table = q + bias[...][:, None].astype(q.dtype), table.astype(q.dtype)
+                return jnp.einsum("bhqd,nhd->bhqn", biased, table, preferred_element_type="float32")
+
+            _, heads, time, size = q.shape
+            total = dot(q + self.content_bias[...][:, None].astype(q.dtype), k)
+            # Each query scores every distance once, and each key then looks up its own.
+            waves = sinusoids(jnp.arange(1 - time, time), self.width)
+            waves = jnp.concatenate([waves[:, ::2], waves[:, 1::2]], axis=1)  # sines, then cosines
+            by_distance = times(self.position_bias, self.project(waves).reshape(-1, heads, size))
+            distances = positions[:, None, :, None] - positions[:, None, None, :]
+            total += jnp.take_along_axis(by_distance, distances + time - 1, axis=3, mode="clip")
+            if token_types is not None:
+                by_type = times(self.type_bias, self.types[...])
+                is_same = token_types[:, None, :, None] == token_types[:, None, None, :]
+                total += jnp.where(is_same, by_type[..., :1], by_type[..., 1:])
+            return total / math.sqrt(size)
+
+        return scores

@@ -1,0 +1,55 @@
+"""Masked language modelling, as in BERT: hide some tokens, and predict them from both sides."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from lm.data.batches import Batch, Seeds
+from lm.data.datasets import Example
+from lm.model.layers import Dropout
+from lm.model.masks import Mask
+from lm.objectives.base import Forward, Objective
+from lm.objectives.choice import choose, uniform
+from lm.objectives.cross_entropy import Loss
+from lm.tokenizer.base import Tokenizer
+from lm.tokenizer.framing import frame_for
+
+MASKED, REPLACED = 0.8, 0.1  # of the chosen tokens. The rest stay as they are.
+
+
+class Masked(Objective):
+    def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
+        row, chosen = (rows, self.config.sequence_length), (rows, self.config.predictions)
+        return {
+            **dict.fromkeys(("inputs", "segment_ids"), jax.ShapeDtypeStruct(row, np.int32)),
+            **dict.fromkeys(("places", "targets"), jax.ShapeDtypeStruct(chosen, np.int32)),
+            "loss_mask": jax.ShapeDtypeStruct(chosen, bool),
+        }
+
+    def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
+        batch, frame = self.empty_batch(len(examples)), frame_for("masked", tokenizer)
+        inputs, segment_ids = batch["inputs"], batch["segment_ids"]
+        for row, example in enumerate(examples):  # A window's first token ended the one before.
+            ids = np.concatenate([frame.before, example["tokens"][1:], frame.after])
+            inputs[row, : len(ids)], segment_ids[row, : len(ids)] = ids, 1
+        places, is_used = choose(self.config, inputs, segment_ids > 0, seeds, tokenizer)
+        targets = np.take_along_axis(inputs, places, axis=1)
+
+        # No [MASK] is in the texts that the model will be fine-tuned on. So some chosen tokens
+        # look ordinary, and it must stay wary of them all.
+        ordinary = np.ones(min(tokenizer.vocab_size, self.config.model.vocab_size or 0), bool)
+        ordinary[[i for i in tokenizer.special_ids if i < len(ordinary)]] = False
+        fate, pick = (uniform(seeds, purpose, places.shape[1]) for purpose in (2, 3))
+        random = np.flatnonzero(ordinary)[(pick * ordinary.sum()).astype(int)]
+        shown = np.select(
+            [fate < MASKED, fate < MASKED + REPLACED], [tokenizer.mask_id, random], targets
+        )
+        inputs[is_used.nonzero()[0], places[is_used]] = shown[is_used]
+        return batch | {"places": places, "targets": targets, "loss_mask": is_used}
+
+    def summed_loss(self, model: Forward, batch: Batch, dropout: Dropout) -> Loss:
+        # With no causal mask, each token sees the whole row. Only padding is kept apart.
+        mask = Mask(segment_ids=batch["segment_ids"])
+        hidden = model.hidden_states(batch["inputs"], mask, dropout, at=batch["places"])
+        return model.cross_entropy(hidden, batch["targets"], batch["loss_mask"])

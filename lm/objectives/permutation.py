@@ -1,0 +1,50 @@
+"""Permutation language modelling, as in XLNet: predict tokens one by one, in a random order.
+
+Only the last few of the order are predicted, since the first have too little to go on. The text is
+never changed: the order lies in the mask alone.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lm.data.batches import Batch, Seeds
+from lm.data.datasets import Example
+from lm.model.layers import Dropout
+from lm.model.streams import UNSEEN, two_streams
+from lm.objectives.base import Forward, Objective
+from lm.objectives.choice import choose
+from lm.objectives.cross_entropy import Loss
+from lm.tokenizer.base import Tokenizer
+
+
+class Permutation(Objective):
+    def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
+        row, chosen = (rows, self.config.sequence_length), (rows, self.config.predictions)
+        return {
+            **dict.fromkeys(("inputs", "ranks"), jax.ShapeDtypeStruct(row, np.int32)),
+            **dict.fromkeys(("places", "targets"), jax.ShapeDtypeStruct(chosen, np.int32)),
+            "loss_mask": jax.ShapeDtypeStruct(chosen, bool),
+        }
+
+    def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
+        batch = self.empty_batch(len(examples))
+        inputs, ranks = batch["inputs"], batch["ranks"]
+        for row, example in enumerate(examples):
+            ids = example["tokens"][: inputs.shape[1]]
+            inputs[row, : len(ids)], ranks[row, len(ids) :] = ids, UNSEEN
+        places, is_used = choose(self.config, inputs, ranks == 0, seeds, tokenizer)
+        # A query that saw nothing would attend to everything, so one token is always given.
+        is_used &= np.arange(1, places.shape[1] + 1) < (ranks == 0).sum(axis=1, keepdims=True)
+        rows, turns = is_used.nonzero()
+        ranks[rows, places[is_used]] = turns + 1
+        targets = np.take_along_axis(inputs, places, axis=1)
+        return batch | {"places": places, "targets": targets, "loss_mask": is_used}
+
+    def summed_loss(self, model: Forward, batch: Batch, dropout: Dropout) -> Loss:
+        ids, positions, mask = two_streams(batch["inputs"], batch["ranks"], batch["places"])
+        queries = jnp.arange(batch["inputs"].shape[1], ids.shape[1])[None]
+        hidden = model.hidden_states(ids, mask, dropout, positions, at=queries)
+        return model.cross_entropy(hidden, batch["targets"], batch["loss_mask"])
