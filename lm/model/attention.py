@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from lm.config.model import ModelConfig
 from lm.model.cache import KVCache
-from lm.model.layers import NO_DROPOUT, Dropout, Norm, linear
+from lm.model.layers import NO_DROPOUT, Dropout, Norm, linear, pick
 from lm.model.masks import Mask
 from lm.model.positions import rotate
 from lm.model.relative import Relative
@@ -25,6 +25,7 @@ Heads = Float[Array, "batch heads time head_size"]
 KVHeads = Float[Array, "batch kv_heads slots head_size"]  # a slot for each token that can be seen
 Positions = Int[Array, "#batch time"]
 TokenTypes = Int[Array, "batch time"] | None  # 0, or 1 in the second text of a pair
+Places = Int[Array, "batch chosen"] | None  # the only tokens whose results are wanted, or all
 
 
 def masked_scores(
@@ -91,14 +92,18 @@ class Attention(nnx.Module):
         attend: Attend = attend,
         kv: tuple[Float[Array, "batch*slots width"], Positions] | KVCache | None = None,
         token_types: TokenTypes = None,
+        at: Places = None,
     ) -> tuple[Float[Array, "batch*time width"], KVCache]:
         """Self-attention, or with `kv`, cross-attention: to those tokens, or to cached keys."""
         if not isinstance(kv, KVCache):
             kv = self.keys_and_values(*kv or (x, positions), cache)
+        scores = self.relative.similarity(positions, token_types, at) if self.relative else None
+        if at is not None:
+            x, mask = pick(x, at), mask.of_queries(at, positions.shape[1])
+            positions = jnp.take_along_axis(positions, at, axis=1)
         q = self._split_heads(self.query(x), positions)
         q = self._norm_and_rotate(self.query_norm, q, positions)
         dropout = dropout.with_rate(self.config.attention_dropout)
-        scores = self.relative.similarity(positions, token_types) if self.relative else None
         heads = attend(q, kv.keys, kv.values, mask, dropout, scores or self.similarity)
         # Concatenate the heads, and project them back into the residual stream.
         return self.output(heads.swapaxes(1, 2).reshape(len(x), -1)), kv

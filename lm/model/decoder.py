@@ -16,11 +16,11 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from lm.config.model import ModelConfig
-from lm.model.attention import Attend, Attention, Positions, TokenTypes, attend
+from lm.model.attention import Attend, Attention, Places, Positions, TokenTypes, attend
 from lm.model.cache import KVCache
 from lm.model.cross_attention import CrossAttention, Source
 from lm.model.heads import Classifier, Transform
-from lm.model.layers import NO_DROPOUT, Dropout, FeedForward, Norm, embedding, norm, normalise
+from lm.model.layers import NO_DROPOUT, Dropout, FeedForward, Norm, embedding, norm, normalise, pick
 from lm.model.masks import CAUSAL, Mask
 from lm.model.positions import sinusoids
 from lm.model.streams import QUERY
@@ -51,17 +51,18 @@ class Block(nnx.Module):
         attend: Attend = attend,
         source: Source | None = None,
         token_types: TokenTypes = None,
+        at: Places = None,
     ) -> tuple[Float[Array, "batch*time width"], KVCache]:
-        attention = partial(self.attention, attend=attend, token_types=token_types)
+        attention = partial(self.attention, attend=attend, token_types=token_types, at=at)
         if self.norm_first:  # Pre-norm, from GPT-2 on: the stream itself is never normalised.
             normed = normalise(self.attention_norm, x)
             mixed, cache = attention(normed, positions, mask, cache, dropout.at(0))
-            x = x + dropout.at(1)(mixed)
+            x = pick(x, at) + dropout.at(1)(mixed)
             x = self.cross(x, positions, mask, cache, dropout, attend, source) if self.cross else x
             x = x + dropout.at(2)(self.feed_forward(normalise(self.feed_forward_norm, x)))
         else:  # Post-norm, the 2017 paper's "Add & Norm", which needs a warm-up to train.
             mixed, cache = attention(x, positions, mask, cache, dropout.at(0))
-            x = normalise(self.attention_norm, x + dropout.at(1)(mixed))
+            x = normalise(self.attention_norm, pick(x, at) + dropout.at(1)(mixed))
             x = self.cross(x, positions, mask, cache, dropout, attend, source) if self.cross else x
             x = normalise(self.feed_forward_norm, x + dropout.at(2)(self.feed_forward(x)))
         return x, cache
@@ -78,19 +79,27 @@ def run_blocks(
     dropout: Dropout,
     run_block: RunBlock,
     scan: bool,
+    at: Places = None,
 ) -> Float[Array, "batch*time width"]:
-    """With `scan`, one block holds all layers' weights (`stacking.py`), and runs in a loop."""
+    """With `scan`, one block holds all layers' weights (`stacking.py`), and runs in a loop.
 
-    def layer(x: Array, numbered: tuple[int | Array, Block]) -> tuple[Array, None]:
+    With `at`, the last block needs no more of the other tokens than their keys and values.
+    """
+
+    def layer(
+        x: Array, numbered: tuple[int | Array, Block], at: Places = None
+    ) -> tuple[Array, None]:
         depth, block = numbered
-        return run_block(block, x, positions, mask, dropout=dropout.at(depth))[0], None
+        return run_block(block, x, positions, mask, dropout=dropout.at(depth), at=at)[0], None
 
     if scan:
-        (stacked,) = blocks
-        depths = 1 + jnp.arange(len(stacked.attention_norm.scale))
-        return jax.lax.scan(layer, x, (depths, stacked))[0]
-    for numbered in enumerate(blocks, start=1):
-        x, _ = layer(x, numbered)
+        layers = 1 + jnp.arange(len(blocks[0].attention_norm.scale)), blocks[0]
+        if at is None:
+            return jax.lax.scan(layer, x, layers)[0]
+        x, _ = jax.lax.scan(layer, x, jax.tree.map(lambda each: each[:-1], layers))
+        return layer(x, jax.tree.map(lambda each: each[-1], layers), at)[0]
+    for depth, block in enumerate(blocks, start=1):
+        x, _ = layer(x, (depth, block), at if depth == len(blocks) else None)
     return x
 
 
@@ -156,12 +165,13 @@ class Decoder(nnx.Module):
         positions: Positions | None = None,
         source: Source | None = None,
         token_types: TokenTypes = None,
+        at: Places = None,
     ) -> Float[Array, "batch*time width"]:
         """Embeds, then runs every block."""
         positions = jnp.arange(ids.shape[1])[None] if positions is None else positions
         x = dropout.at(0)(self.embed(ids, positions, token_types)).astype(self.dtype)
         run_block = partial(run_block, source=source, token_types=token_types)
-        return run_blocks(self.blocks, x, positions, mask, dropout, run_block, scan)
+        return run_blocks(self.blocks, x, positions, mask, dropout, run_block, scan, at)
 
     @property
     def output_embedding(self) -> Float[Array, "vocab embedding_width"]:

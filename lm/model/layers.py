@@ -56,6 +56,16 @@ def normalise(norm: Norm, x: Float[Array, "tokens width"]) -> Float[Array, "toke
     return jax.checkpoint(Norm.__call__)(norm, x)  # type: ignore[no-any-return]
 
 
+def pick(
+    x: Float[Array, "batch*time width"], at: Int[Array, "batch chosen"] | None
+) -> Float[Array, "batch*chosen width"]:
+    """The tokens at those places of each sequence, or with no places, all."""
+    if at is None:
+        return x
+    sequences = x.reshape(len(at), -1, x.shape[1])
+    return jnp.take_along_axis(sequences, at[..., None], axis=1).reshape(at.size, -1)
+
+
 def norm(config: ModelConfig) -> Norm:
     is_layer = config.norm == "layer"
     return Norm(config.width, config.norm_eps, centre=is_layer, bias=is_layer and config.bias)

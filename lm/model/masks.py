@@ -45,5 +45,9 @@ class Mask:
             visible &= segments[0][:, :, None] == segments[1][:, None, :]
         return visible if self.dense is None else visible & self.dense
 
+    def of_queries(self, at: Int[Array, "batch chosen"], keys: int) -> "Mask":
+        """For only some tokens as queries, with all of them as keys."""
+        return Mask(dense=jnp.take_along_axis(self.matrix(keys, keys), at[..., None], axis=1))
+
 
 CAUSAL = Mask(causal=True)

@@ -27,25 +27,32 @@ class Relative(nnx.Module):
         self.types = nnx.Param(jnp.zeros((2, *shape)))
 
     def similarity(
-        self, positions: Int[Array, "#batch time"], token_types: Int[Array, "batch time"] | None
+        self,
+        positions: Int[Array, "#batch time"],
+        token_types: Int[Array, "batch time"] | None,
+        at: Int[Array, "batch queries"] | None,
     ) -> Similarity:
+        def differences(values: Int[Array, "#batch time"]) -> Int[Array, "#batch 1 queries time"]:
+            own = values if at is None else jnp.take_along_axis(values, at, axis=1)
+            return own[:, None, :, None] - values[:, None, None, :]
+
         def scores(q: Queries, k: Keys) -> Scores:
             def times(bias: nnx.Param[Array], table: Array) -> Scores:
                 biased, table = q + bias[...][:, None].astype(q.dtype), table.astype(q.dtype)
                 return jnp.einsum("bhqd,nhd->bhqn", biased, table, preferred_element_type="float32")
 
-            _, heads, time, size = q.shape
+            _, heads, time, size = k.shape
             total = dot(q + self.content_bias[...][:, None].astype(q.dtype), k)
             # Each query scores every distance once, and each key then looks up its own.
             waves = sinusoids(jnp.arange(1 - time, time), self.width)
             waves = jnp.concatenate([waves[:, ::2], waves[:, 1::2]], axis=1)  # sines, then cosines
             by_distance = times(self.position_bias, self.project(waves).reshape(-1, heads, size))
-            distances = positions[:, None, :, None] - positions[:, None, None, :]
-            total += jnp.take_along_axis(by_distance, distances + time - 1, axis=3, mode="clip")
+            total += jnp.take_along_axis(by_distance, differences(positions) + time - 1, 3, "clip")
             if token_types is not None:
                 by_type = times(self.type_bias, self.types[...])
-                is_same = token_types[:, None, :, None] == token_types[:, None, None, :]
-                total += jnp.where(is_same, by_type[..., :1], by_type[..., 1:])
+                total += jnp.where(
+                    differences(token_types) == 0, by_type[..., :1], by_type[..., 1:]
+                )
             return total / math.sqrt(size)
 
         return scores

@@ -45,6 +45,6 @@ class Permutation(Objective):
 
     def summed_loss(self, model: Forward, batch: Batch, dropout: Dropout) -> Loss:
         ids, positions, mask = two_streams(batch["inputs"], batch["ranks"], batch["places"])
-        queries = jnp.arange(batch["inputs"].shape[1], ids.shape[1])[None]
+        queries = jnp.tile(jnp.arange(batch["inputs"].shape[1], ids.shape[1]), (len(ids), 1))
         hidden = model.hidden_states(ids, mask, dropout, positions, at=queries)
         return model.cross_entropy(hidden, batch["targets"], batch["loss_mask"])

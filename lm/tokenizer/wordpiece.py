@@ -1,6 +1,6 @@
 """BERT's tokenizer, run by `tokenizers`: each word is cut into the longest pieces that it knows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -79,8 +79,11 @@ class WordPieceTokenizer(Tokenizer):
         return {found.tokens[i]: i for i in (*found.special, *found.added)}
 
     def encode_chunk(self, chunk: str) -> UInt32[np.ndarray, " tokens"]:
-        texts = [without_surrogates(chunk)]  # Only the batch call lets other threads run.
-        return np.array(self.backend.encode_batch_fast(texts)[0].ids, np.uint32)
+        return self.encode_chunks([chunk])[0]
+
+    def encode_chunks(self, texts: Sequence[str]) -> list[UInt32[np.ndarray, " _"]]:
+        encoded = self.backend.encode_batch_fast(list(map(without_surrogates, texts)))
+        return [np.array(each.ids, np.uint32) for each in encoded]
 
     def piece(self, token: int) -> bytes:
         spelling = self.definition.tokens[token]

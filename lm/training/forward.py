@@ -61,13 +61,10 @@ class TrainingForward:
         positions: Ids | None = None,
         source: Source | None = None,
         token_types: Ids | None = None,
-        at: Int[Array, "#rows chosen"] | None = None,
+        at: Int[Array, "rows chosen"] | None = None,
     ) -> Float[Array, "rows time width"]:
         decoder, how = self._decoder, (self._run_block(), self._layout.scan)
-        x = decoder.transform(ids, mask, dropout, *how, positions, source, token_types)
-        if at is not None:
-            rows = self._collectives.shard_rows(x).reshape(*ids.shape, -1)
-            x = jnp.take_along_axis(rows, at[..., None], axis=1).reshape(-1, x.shape[1])
+        x = decoder.transform(ids, mask, dropout, *how, positions, source, token_types, at)
         hidden = decoder.final_hidden(self._collectives.shard_rows(x))
         return hidden.reshape(len(ids), -1, hidden.shape[1])
 
@@ -108,7 +105,8 @@ class TrainingForward:
             attend = collectives.shard_attention(attend)
 
         def run(block: Block, x: Array, positions: Array, mask: Mask, **named: Any) -> Any:
-            return block(collectives.shard_rows(x), positions, mask, attend=attend, **named)
+            kernel = attend if named["at"] is None else find_kernel("plain")  # for few queries
+            return block(collectives.shard_rows(x), positions, mask, attend=kernel, **named)
 
         def rematerialised(block: Block, x: Array, *others: Any, **named: Any) -> Any:
             """Keeps only the block's input, and runs it again for its gradients."""

@@ -183,7 +183,7 @@ class Trainer:
         elif self.step:
             verb = "Resuming" if self.steps else "Nothing is left to train in"
             log.info("%s %s, at step %d.", verb, path, self.step)
-        elif self.config.train.init:
+        elif self.config.train.init and not self.config.model.labels:  # A new head knows nothing.
             self.initial_loss = self.validate(self.config.train.eval_tokens)["val_loss"]
             log.info("Before fine-tuning, the validation loss is %.4f.", self.initial_loss)
 

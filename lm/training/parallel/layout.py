@@ -164,7 +164,10 @@ def flops_per_token(config: Config) -> int:
     blocks = per_weight * count_parameters(model, ".kernel") + 6 * adapter_count(config)
     blocks += 12 * model.attention_layers * model.heads * model.head_width * length
     head = per_weight * logits_width(config, model.vocab_size or 0) * model.width
-    return (blocks * length + head * config.predictions) // config.sequence_length
+    # Of a token that predicts nothing, the last block computes only the key and the value.
+    keys_and_values = 2 * per_weight * model.width * model.key_heads * model.head_width
+    spared = (blocks // model.layers - keys_and_values) * (length - config.predictions)
+    return (blocks * length - spared + head * config.predictions) // config.sequence_length
 
 
 def _mesh_sizes(config: Config, devices: int) -> tuple[int, int]:

@@ -1,0 +1,70 @@
+"""BERT in Transformers: float32, fused AdamW, and each batch padded to its longest text."""
+
+import csv
+import random
+import time
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from bench.workers import serve
+
+
+def _update(model: Any, optimizer: Any, loss: Any) -> None:
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def classify(
+    model_name: str, files: list[str], steps: int, warmup: int, rate: float, seed: int
+) -> dict[str, float]:
+    """On SST-2's training and validation files. The seconds are those of its steps alone."""
+    torch.manual_seed(seed)
+    tokenizer = AutoTokenizer.from_pretrained(model_name)
+    model = AutoModelForSequenceClassification.from_pretrained(model_name, num_labels=2).train()
+    tables = []
+    for path in files:
+        with open(path, encoding="utf-8") as file:
+            tables.append(list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)))
+
+    def batch(rows: list[dict[str, str]]) -> dict[str, Any]:
+        inputs = tokenizer([row["sentence"] for row in rows], padding=True, return_tensors="pt")
+        return {**inputs, "labels": torch.tensor([int(row["label"]) for row in rows])}
+
+    optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=0.01, fused=True)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, warmup, steps)
+    rows, started = random.Random(seed).sample(tables[0], 32 * steps), time.perf_counter()
+    for step in range(steps):
+        _update(model, optimizer, model(**batch(rows[32 * step :][:32])).loss)
+        schedule.step()
+    seconds, hits = time.perf_counter() - started, 0
+    held_out = sorted(tables[1], key=lambda row: len(row["sentence"]))
+    with torch.inference_mode():
+        for first in range(0, len(held_out), 32):
+            inputs = batch(held_out[first : first + 32])
+            hits += int((model.eval()(**inputs).logits.argmax(-1) == inputs["labels"]).sum())
+    return {"seconds": seconds, "accuracy": 100 * hits / len(held_out)}
+
+
+def pretrain(folder: str, batches: str) -> dict[str, Any]:
+    """Goes on from an export, on batches that are masked already."""
+    model, arrays = AutoModelForMaskedLM.from_pretrained(folder).train(), np.load(batches)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    seconds, losses = [], []
+    for ids, labels in zip(
+        *(torch.from_numpy(arrays[n]).long() for n in ("ids", "labels")), strict=True
+    ):
+        started = time.perf_counter()
+        _update(model, optimizer, loss := model(input_ids=ids, labels=labels).loss)
+        seconds.append(time.perf_counter() - started)
+        losses.append(loss.item())
+    return {"seconds": seconds, "loss": losses[0]}
+
+
+if __name__ == "__main__":
+    serve(classify, pretrain)
