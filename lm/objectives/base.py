@@ -36,7 +36,7 @@ class Forward(Protocol):
         token_types: Ids | None = None,
         at: Int[Array, "rows chosen"] | None = None,
     ) -> Float[Array, "rows time width"]:
-        """With `at`, it gives only those places of each row, and computes no more than they need."""
+        """With `at`, it gives only those places of each row, and computes only what they need."""
 
     def label_logits(
         self, hidden: Float[Array, "rows texts width"], dropout: Dropout
