@@ -115,6 +115,21 @@ def translator(shared_folder, session_cache):
     return run
 
 
+@pytest.fixture(scope="session")
+def classifier(shared_folder, session_cache):
+    """A BERT that has learned `helpers.reviews`. Its base is beside it. Change neither."""
+    import lm
+
+    run, base = (shared_folder / "classifier" / name for name in ("moods", "base"))
+    with FileLock(shared_folder / "classifier.lock"):
+        if not run.exists():
+            corpus = helpers.write(run.with_name("corpus.txt"), helpers.prose(3000))
+            overrides = helpers.QUICK | {"model.context": 32, "optimizer.warmup_steps": 1}
+            lm.train("bert-small", data=corpus, out=base, overrides=overrides, devices=1)
+            helpers.train_classifier(base, run, train__steps=120)
+    return run
+
+
 @pytest.fixture
 def gpu():
     if jax.default_backend() != "gpu":

@@ -44,6 +44,16 @@ TRANSLATOR = ModelConfig(
     norm_position="post",
     activation="relu",
 )
+_POST_NORM = {"hidden": 48, "norm_position": "post", "activation": "gelu_erf", "head_bias": True}
+BERT = ModelConfig(
+    **_SIZE | {"vocab_size": 258},  # with [MASK]
+    **_POST_NORM,
+    family="masked",
+    token_types=2,
+    input_norm=True,
+    head_transform=True,
+)
+XLNET = ModelConfig(**_SIZE, **_POST_NORM, family="permutation", positions="relative")
 LAYOUTS = {"gpt2": GPT2, "modern": MODERN}
 
 # Changes to the tiny preset that make a run take a second or two.
@@ -186,6 +196,35 @@ def write_pairs(count, stem="train", seed=0):
     write(f"{stem}.fr", "".join(" ".join(source) + "\n" for source in sources))
     write(f"{stem}.en", "".join(" ".join(map(words.get, s[::-1])) + "\n" for s in sources))
     return f"{stem}.fr", f"{stem}.en"
+
+
+def reviews(count, seed=0):
+    """One word of each text decides its label."""
+    draw, words = random.Random(seed), {"großartig": "yum", "bad, sadly": "zzz"}
+    labels = draw.choices(list(words), k=count)
+    texts = ([words[label], *draw.choices("abcdefg", k=draw.randint(1, 5))] for label in labels)
+    return [
+        {"review": " ".join(draw.sample(text, len(text))), "mood": label}
+        for text, label in zip(texts, labels, strict=True)
+    ]
+
+
+def train_classifier(init, out, rows=None, stop_at=None, **changes):
+    import lm
+
+    table = write_rows(Path(out).with_name("reviews.jsonl"), rows or reviews(300))
+    overrides = {"data.column": "review", "data.label": "mood", "train.batch_size": 8}
+    overrides |= {"optimizer.learning_rate": 3e-3, "train.steps": 4, "optimizer.warmup_steps": 1}
+    overrides |= {key.replace("__", "."): value for key, value in changes.items()}
+    return lm.train(init=init, data=table, out=out, overrides=overrides, stop_at=stop_at, devices=1)
+
+
+def write_wordpiece(folder):
+    """The files of BERT's tokenizer, with a few words."""
+    words = "[PAD] [UNK] [CLS] [SEP] [MASK] the cat sat ##s . [ ] sep cafe yum zzz a b c d e f g"
+    write(Path(folder, "vocab.txt"), words.replace(" ", "\n") + "\n")
+    write(Path(folder, "config.json"), '{"model_type": "bert"}')
+    return Path(folder)
 
 
 def write(path, content):

@@ -1,7 +1,7 @@
 """One pass over a text that keeps what attention usually throws away: its weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ class AttentionMaps:
 
     BERT's and XLNet's are the likeliest in its place. A classifier has none, and no surprise.
     """
-    causal: bool = True
+    causal: bool = field(default=True, kw_only=True)
     """Whether each token sees only those before it."""
 
 

@@ -12,7 +12,7 @@ from lm.config.model import ModelConfig
 from lm.config.schema import Config
 from lm.storage.run import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
-from tests.helpers import NO_LIBTPU, save_arrays, write_pairs, write_rows
+from tests.helpers import NO_LIBTPU, reviews, save_arrays, write_pairs, write_rows
 
 ATTENTION = {
     "h100x8": ["__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"],
@@ -112,6 +112,24 @@ def test_the_2017_base_model_compiles_with_the_fused_kernel(hardware, mode, caps
     assert matmul_inputs(hlo) == {"bf16"} and "all-reduce" in collectives(hlo)
     assert "reshard" not in capsys.readouterr().err
     assert 1 <= ratio <= 1.3
+
+
+@pytest.mark.parametrize("hardware", ATTENTION)
+@pytest.mark.parametrize("mode", [{}, MESH | {"parallel.tensor": 2}], ids=["pmap", "mesh"])
+@pytest.mark.parametrize("objective", ["masked", "permutation", "classify"])
+def test_the_other_objectives_compile(hardware, mode, objective, capsys):
+    preset, settings = "bert-base", {"data.tokenizer": "gpt2"} | mode
+    if objective == "permutation":
+        settings |= {"model.positions": "relative", "model.token_types": 0}
+    elif objective == "classify":
+        table = str(write_rows("a.jsonl", reviews(20)))
+        settings |= {"data.sources": table, "data.column": "review", "data.label": "mood"}
+    ratio, hlo = compile_plan(hardware, preset, settings | {"train.objective": objective})
+    fused = "fmhaScaleBiasSoftmaxBackward" if hardware == "h100x8" else "splash_mha_dkv"
+    assert (fused in hlo) == (objective != "permutation")
+    assert matmul_inputs(hlo) == {"bf16"} and "all-reduce" in collectives(hlo)
+    assert "reshard" not in capsys.readouterr().err
+    assert 1 <= ratio <= 2
 
 
 def test_float32_shows_as_float32_on_another_card():

@@ -62,6 +62,17 @@ def assert_shows(page, maps, layer, head, token):
         assert page.inner_text("#surprise").startswith(f"{maps.surprise[token]:.2f} bits")
 
 
+def test_a_berts_page_looks_both_ways_and_a_classifiers_predicts_nothing(visit, classifier):
+    maps = lm.attention(classifier.with_name("base"), "the [MASK]at", out="maps.html")
+    page = visit("maps.html")
+    page.locator("#tokens button").nth(2).hover()
+    assert_shows(page, maps, 0, 0, 2)
+    assert "cannot see" not in page.inner_text("main")
+    lm.attention(classifier, "a yum", out="labels.html")
+    text = visit("labels.html").inner_text("main").lower()
+    assert "surprise" not in text and "expects" not in text and "attends most to" in text
+
+
 def test_pointing_at_a_token_in_any_script(gpt2, visit):
     maps = lm.attention(gpt2, TEXT, out="maps.html")
     page = visit("maps.html")

@@ -18,7 +18,7 @@ from tests.helpers import GPT2, MODERN, random_run, train_quickly, write
 MARKS = "ab '’st19\n\t .é日🙂\u00a0"
 NOISE = ["".join(random.Random(n).choices(MARKS, k=40)) for n in range(200)]
 TEXT = topics["types"][:20_000]
-DECODERS = [name for name in presets() if not load_config(name).model.encoder_layers]
+DECODERS = [name for name in presets() if load_config(name).train.objective == "causal"]
 EXPORTABLE = [name for name in DECODERS if name != "transformer-2017"]
 TOKENIZERS = {
     "bytes": byte_tokenizer,

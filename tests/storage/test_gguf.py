@@ -43,12 +43,15 @@ def exported(model, quantize=None):
     return settings, {tensor.name: tensor for tensor in reader.tensors}
 
 
-def test_every_preset_but_those_of_2017_has_an_architecture():
+def test_every_preset_that_continues_text_but_2017s_has_an_architecture():
     models = {name: load_config(name).model for name in presets()}
     with pytest.raises(lm.UserError, match="transformer-2017 layout"):
         architecture_name(models.pop("transformer-2017"))
     for name in ("translator", "translator-long", "transformer-base"):
         with pytest.raises(lm.UserError, match="runs no Marian"):
+            architecture_name(models.pop(name))
+    for name in ("bert-small", "bert-base", "xlnet-small"):
+        with pytest.raises(lm.UserError, match="only for models that continue text"):
             architecture_name(models.pop(name))
     assert set(map(architecture_name, models.values())) == {"gpt2", "qwen3"}
 

@@ -1,0 +1,185 @@
+"""Labelled texts: reading them, packing them, learning from them, and scoring."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lm
+from lm.config.schema import Config
+from lm.data.corpus import datasets_of
+from lm.data.labelled import deal, in_order, with_labels
+from lm.tokenizer.bpe import byte_tokenizer
+from lm.zeroshot.classification import summarise
+from tests.helpers import (
+    BERT,
+    GPT2,
+    MODERN,
+    XLNET,
+    column,
+    prepare,
+    random_run,
+    reviews,
+    saved,
+    train_classifier,
+    write,
+    write_rows,
+)
+
+COLUMNS = {"column": "review", "label": "mood"}
+
+
+def rows_of(store, **settings):
+    settings |= {"train.objective": "classify", "train.batch_size": 8}
+    config = with_labels(Config(model=BERT).changed(settings), store)
+    return config, datasets_of(store, config)
+
+
+def unpacked(rows, config):
+    for row in map(rows.__getitem__, range(len(rows))):
+        assert len(row["tokens"]) <= config.sequence_length
+        texts = np.split(row["tokens"], row["sizes"].cumsum()[:-1])
+        for ids, label in zip(texts, row["labels"], strict=True):
+            yield byte_tokenizer().decode(ids[1:-1]), config.model.labels[label]
+
+
+def test_an_epoch_has_each_example_once_and_a_batch_exactly_its_size():
+    train = [row | {"review": f"{row['review']}{n}"} for n, row in enumerate(reviews(400))]
+    longer = [row | {"review": row["review"] * 4} for row in reviews(30, seed=1)]
+    val = [str(write_rows("val.jsonl", longer))]
+    config, datasets = rows_of(prepare(write_rows("a.jsonl", train), val=val, **COLUMNS))
+    for rows, table in ((datasets.training, train), (datasets.validation[0].dataset, longer)):
+        assert Counter(unpacked(rows, config)) == Counter(tuple(row.values()) for row in table)
+    assert config.predictions > 1 and config.predictions * config.batch_rows == 8
+    assert {len(row["labels"]) for row in datasets.training} == {config.predictions}
+
+
+@given(st.lists(st.integers(1, 99), min_size=1, max_size=60), st.integers(1, 9))
+def test_dealing_fills_no_row_beyond_its_places(sizes, each):
+    count = -(-len(sizes) // each)
+    held = np.bincount(deal(np.array(sizes), count, each))
+    assert len(held) == count and held.min() >= 1 and held.max() <= each
+
+
+def test_long_texts_are_cut_with_a_warning():
+    table = write_rows("a.jsonl", [*reviews(60), {"review": "x" * 500, "mood": "großartig"}])
+    config, datasets = rows_of(prepare(table, **COLUMNS))
+    everything = [datasets.training, datasets.validation[0].dataset]
+    assert max(len(text) for rows in everything for text, _ in unpacked(rows, config)) == 62
+    assert "cut to 64 tokens, the model's context (1)" in datasets.notes[-1]
+
+
+def test_labels_are_counted_as_people_count():
+    assert in_order(["10", "2", "b", "1", "a 10", "a 9"]) == ["1", "2", "10", "a 9", "a 10", "b"]
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "message"),
+    [
+        ("a,x\nb,\nc,y", None, r"a.csv, line 3: the label is missing.*--skip-broken"),
+        ("a,x\n ,y", None, "line 3: review is empty"),
+        ("a,x\nb,x ", None, "Every training text has the label 'x'"),
+        ("a,x\nb,x", "c,y", "Every training text has the label 'x'"),
+        ("a,x\nb,y", "c,x\nd,z", "val.csv, line 3: the label 'z' was not seen in training"),
+        ("a,x\nb,y", "b,y", "label 'y' is in the --val set too"),
+        ("\n".join(f"a{n},{n}" for n in range(300)), None, "Is it the column of labels"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_labels_that_cannot_be_learned(train, val, message):
+    held_out = [str(write("val.csv", f"review,mood\n{val}\n"))] if val else []
+    with pytest.raises(lm.UserError, match=message):
+        prepare(write("a.csv", f"review,mood\n{train}\n"), val=held_out, **COLUMNS)
+
+
+def test_a_missing_column_is_named_and_near_spellings_get_a_warning():
+    table = write("a.csv", "review,moods\na,Yes\nb,yes\nc,1\nd,1.0\n")
+    with pytest.raises(lm.UserError, match=r"no column mood .*Did you mean moods"):
+        prepare(table, **COLUMNS)
+    warnings = prepare(table, column="review", label="moods").summary.warnings
+    assert "'Yes' and 'yes'" in warnings[0] and "'1' and '1.0'" in warnings[1]
+
+
+def test_a_rare_label_is_never_held_out_altogether():
+    rare = [{"review": f"text {n}", "mood": f"label {n}"} for n in range(100)]
+    config, datasets = rows_of(prepare(write_rows("a.jsonl", rare + reviews(300)), **COLUMNS))
+    assert len({label for _, label in unpacked(datasets.training, config)}) == 102
+
+
+def test_the_scores_are_their_formulas():
+    true, said = np.array([1] * 6 + [0] * 4), np.array([1, 1, 1, 1, 0, 0, 1, 0, 0, 0])
+    scores = summarise(0.1 + 0.8 * np.eye(2)[said], true, ["no", "yes"])
+    assert (scores["accuracy"], scores["f1"]) == pytest.approx((70, 100 * 8 / 11))
+    assert scores["matthews"] == pytest.approx(100 * np.corrcoef(true, said)[0, 1])
+    assert scores["loss"] == pytest.approx(-0.7 * np.log(0.9) - 0.3 * np.log(0.1))
+    assert scores["commonest"] == {"label": "yes", "accuracy": 60, "f1": 75, "matthews": 0}
+    assert all(low < scores[name] < high for name, (low, high) in scores["intervals"].items())
+
+
+def test_it_learns_and_scores_as_it_validated(classifier):
+    own = lm.score(classifier)
+    assert own["loss"] == pytest.approx(column(classifier, "val_loss")[-1], abs=1e-5)
+    rows = reviews(50, seed=5)
+    found = lm.classify(classifier, [row["review"] for row in rows])
+    assert [each["label"] for each in found] == [row["mood"] for row in rows]
+    assert lm.score(classifier, write_rows("new.jsonl", rows))["accuracy"] == 100
+    alone = lm.classify(lm.load(classifier), rows[7]["review"], batch_size=1)[0]
+    assert alone["probabilities"] == pytest.approx(found[7]["probabilities"], abs=1e-5)
+
+
+def test_scoring_refuses_a_label_that_training_never_had(classifier):
+    table = write_rows("new.jsonl", [*reviews(3), {"review": "a", "mood": "so-so"}])
+    with pytest.raises(lm.UserError, match="line 4: the label 'so-so' was not seen in training"):
+        lm.score(classifier, table)
+    assert lm.score(classifier, table, skip_broken=True)["examples"] == 3
+
+
+def test_an_export_keeps_the_labels_and_the_answers(classifier):
+    config = json.loads((lm.export(classifier, "out") / "config.json").read_text("utf-8"))
+    assert config["id2label"] == {"0": "bad, sadly", "1": "großartig"}
+    before, after = (lm.classify(model, "a yum")[0] for model in (classifier, "out"))
+    assert before["probabilities"] == pytest.approx(after["probabilities"], abs=1e-5)
+    assert "text-classification" in Path("out/README.md").read_text("utf-8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "rank"),
+    [(GPT2, 0), (MODERN, 2), (BERT, 2), (XLNET, 0), (XLNET, 2)],
+    ids=lambda v: getattr(v, "positions", v),
+)
+def test_each_family_learns_pairs_resumes_exactly_and_scores_as_it_validated(model, rank):
+    base = random_run("base", model, byte_tokenizer())
+    rows = [row | {"other": row["review"][::-1]} for row in reviews(100)]
+    settings = {"lora__rank": rank, "data__second_column": "other"}
+    for out, stop_at in (("whole", None), ("parts", 2), ("parts", None)):
+        run = train_classifier("base", out, rows, stop_at, **settings)
+    jax.tree.map(np.testing.assert_array_equal, saved("whole"), saved("parts"))
+    assert lm.score("parts")["loss"] == pytest.approx(run.val_loss, abs=1e-4)
+    trained = saved("whole")[1]["parameters"]
+    assert "classifier.labels.embedding" in trained and "head_bias" not in trained
+    if rank:
+        assert not trained.keys() & base.keys()
+    else:
+        assert 0 < np.abs(trained["tokens.embedding"] - base["tokens.embedding"]).max() < 0.02
+    before, after = (
+        lm.classify(m, [("a", "b c")])[0] for m in ("whole", lm.export("whole", "out"))
+    )
+    assert before["probabilities"] == pytest.approx(after["probabilities"], abs=1e-4)
+    with pytest.raises(lm.UserError, match="trained on pairs"):
+        lm.classify("whole", "a")
+
+
+@pytest.mark.slow
+def test_a_classifier_takes_new_labels_and_a_run_refuses_to_change_its_own(classifier):
+    rows = [row | {"mood": str(n % 3)} for n, row in enumerate(reviews(60))]
+    train_classifier(classifier, "three", rows, stop_at=2)
+    assert list(lm.classify("three", "a")[0]["probabilities"]) == ["0", "1", "2"]
+    renamed = [row | {"mood": f"kind {row['mood']}"} for row in rows]
+    with pytest.raises(lm.UserError, match=r"model\.labels was"):
+        train_classifier(classifier, "three", renamed)
