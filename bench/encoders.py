@@ -1,7 +1,7 @@
 """BERT beside Transformers': masked pretraining, and fine-tuning on two of GLUE's tasks."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,7 @@ def masked(bench: Workbench) -> Iterator[Contest]:
         seconds = statistics.median(done.answer["seconds"][WARM_UP_STEPS:])
         return Lap(seconds, done.peak_bytes, [done.answer["loss"]], tokens)
 
-    contestants = {
+    contestants: dict[str, Callable[[int], Lap]] = {
         "lm, with Muon": partial(ours, "muon"),
         "lm, with AdamW": partial(ours, "adamw"),
         "BertForMaskedLM, with AdamW": theirs,

@@ -21,7 +21,7 @@ from lm.tokenizer.framing import Ids, frame_for
 
 def classify(
     model: Model | str | os.PathLike[str],
-    texts: str | Iterable[str | tuple[str, str]],
+    texts: str | Iterable[str | Sequence[str]],
     *,
     batch_size: int | None = None,
     precision: Precision = "auto",

@@ -55,8 +55,8 @@ def score_labels(
     ends = np.cumsum([len(items) for items in sources.values()])[:-1]
     parts = zip(sources, np.split(probabilities, ends), np.split(true, ends), strict=True)
     each = [
-        {"name": source} | (classification.summarise(*part, labels) if ends.size else scores)
-        for source, *part in parts
+        {"name": source} | (classification.summarise(p, t, labels) if ends.size else scores)
+        for source, p, t in parts
     ]
     protocol = {"scoring": what, "f1": classification.describe_f1(labels), "limit": limit}
     protocol |= {"context": engine.context, "precision": str(engine.decoder.dtype)}

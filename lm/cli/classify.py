@@ -68,6 +68,6 @@ def classify(
     loaded = open_model(stored, "float32" if precision == "auto" else precision)
     answers = iter(lm.classify(loaded, wanted, batch_size=batch_size))
     for blank in is_blank:
-        answer = {"label": None, "probability": None} if blank else next(answers)
+        answer: dict[str, Any] = {"label": None, "probability": None} if blank else next(answers)
         line = "" if blank else f"{' '.join(answer['label'].split())}\t{answer['probability']:.4f}"
         show(json.dumps(answer) if as_json else line)

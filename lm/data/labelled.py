@@ -14,7 +14,7 @@ from jaxtyping import Int
 
 from lm.config.schema import Config
 from lm.data.datasets import Example
-from lm.data.packing import Records
+from lm.data.packing import Rows
 from lm.data.shuffling import mix
 from lm.data.store.manifest import Store
 from lm.data.store.tokens import Tokens
@@ -26,24 +26,18 @@ MOST_IN_A_ROW = 64
 ROW_TILE = 8  # Rows are a multiple of this long.
 
 
-class LabelledRows(Records):
+class LabelledRows(Rows):
     def __init__(self, tokens: Tokens, marks: Tokens, store: Store, config: Config, name: str = ""):
         super().__init__(tokens, marks)
         self.fingerprint, self._config, self._labels = name, config, store.labels
         self._frame = frame_for(config.model.family, store.tokenizer)
         self._is_pair = bool(store.template and store.template.texts[1:])
         self.limit = min(config.longest_input, config.sequence_length)
-        whole = self._frame.size(self.counts - 2, self._is_pair)  # less the start and the label
+        whole = self.counts - 2 + self._frame.size(self._is_pair)  # less the start and the label
         self.sizes, self.cut = whole.clip(1, self.limit), int((whole > self.limit).sum())
 
-    def __len__(self) -> int:
-        return len(self._rows[1]) - 1
-
     def __getitem__(self, index: int) -> Example:
-        if not 0 <= index < len(self):
-            raise IndexError(index)
-        numbers, starts = self._rows
-        records = map(self.record, numbers[starts[index] : starts[index + 1]])
+        records = self.records_in(index)
         texts, labels = zip(*(record.labelled(self._is_pair) for record in records), strict=True)
         framed = [self._frame.around(each, self.limit) for each in texts]
         return {

@@ -1,5 +1,6 @@
 """Examples packed side by side into rows of one length, so that little of a batch is padding."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left, insort
 from functools import cached_property
 
@@ -35,7 +36,25 @@ class Records:
         return TokenRecord(self._tokens.read(start, end), self._marks.read(start, end))
 
 
-class Packed(Records):
+class Rows(Records, ABC):
+    """Records side by side, in the rows that `_rows` gives them."""
+
+    @cached_property
+    @abstractmethod
+    def _rows(self) -> tuple[Int[np.ndarray, " records"], Int[np.ndarray, " rows"]]:
+        """The records row by row, and where each row starts."""
+
+    def __len__(self) -> int:
+        return len(self._rows[1]) - 1
+
+    def records_in(self, index: int) -> list[TokenRecord]:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        numbers, starts = self._rows
+        return [self.record(number) for number in numbers[starts[index] : starts[index + 1]]]
+
+
+class Packed(Rows):
     """Records that fit no row are left out.
 
     With `two_sided`, prompts fill an encoder's row, and answers a decoder's.
@@ -53,21 +72,13 @@ class Packed(Records):
         self.scored = int(scored[self.fitting].sum())
         self.filled = int((counts + 1 if two_sided else sizes)[self.fitting].sum())
 
-    def __len__(self) -> int:
-        return len(self._rows[1]) - 1
-
     def __getitem__(self, index: int) -> Example:
-        if not 0 <= index < len(self):
-            raise IndexError(index)
-        numbers, starts = self._rows
-        tokens, marks = zip(
-            *map(self.record, numbers[starts[index] : starts[index + 1]]), strict=True
-        )
+        tokens, marks = zip(*self.records_in(index), strict=True)
         return {"tokens": np.concatenate(tokens), "marks": np.concatenate(marks)}
 
     @cached_property
     def _rows(self) -> tuple[Int[np.ndarray, " records"], Int[np.ndarray, " rows"]]:
-        """The records row by row, and where each row starts. Neighbours in a file are parted."""
+        """Neighbours in a file are parted."""
         count = len(self.fitting)
         order = self.fitting[shuffled(np.arange(count), max(1, count), 0, np.zeros(count, int))]
         with Activity("packing examples"):

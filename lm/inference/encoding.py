@@ -83,8 +83,8 @@ def shown(
     row = np.broadcast_to(np.pad(ids, (0, length - len(ids))), hidden.shape).astype(np.int32)
     is_text = np.broadcast_to(np.arange(length) < len(ids), hidden.shape)
     if engine.config.family == "permutation":  # All come last in the order, so none sees another.
-        streams = jax.jit(two_streams)(row, np.where(is_text, hidden, UNSEEN), places)
-        return *streams, np.tile(length + np.arange(places.shape[1]), (len(places), 1))
+        both, at, mask = jax.jit(two_streams)(row, np.where(is_text, hidden, UNSEEN), places)
+        return both, at, mask, np.tile(length + np.arange(places.shape[1]), (len(places), 1))
     if hidden.any() and mask_id >= (engine.config.vocab_size or 0):
         raise UserError("The model has no embedding for [MASK], since its tokenizer names none.")
     mask, positions = Mask(segment_ids=jnp.asarray(is_text, "int32")), np.arange(length)[None]

@@ -73,5 +73,14 @@ class Objective(ABC):
         """The others are frozen: they get no gradient, and no state in the optimizer."""
         return is_adapter(parameter) or is_classifier(parameter) or not self.config.lora.rank
 
+    def spec_with_places(self, rows: int, *per_token: str) -> dict[str, jax.ShapeDtypeStruct]:
+        """For an objective that predicts `targets` at only some `places` of a row."""
+        tokens, chosen = (rows, self.config.sequence_length), (rows, self.config.predictions)
+        return {
+            **dict.fromkeys(per_token, jax.ShapeDtypeStruct(tokens, np.int32)),
+            **dict.fromkeys(("places", "targets"), jax.ShapeDtypeStruct(chosen, np.int32)),
+            "loss_mask": jax.ShapeDtypeStruct(chosen, bool),
+        }
+
     def empty_batch(self, rows: int) -> Batch:
         return {name: np.zeros(x.shape, x.dtype) for name, x in self.batch_spec(rows).items()}

@@ -19,7 +19,7 @@ class Choice(NamedTuple):
 def uniform(seeds: Seeds, purpose: int, count: int) -> Float[np.ndarray, "rows count"]:
     """Numbers from 0 up to 1, which depend on a row's seed and their purpose alone."""
     bits = mix(mix(seeds + np.uint64(purpose))[:, None] + np.arange(count, dtype=np.uint64))
-    return (bits >> np.uint64(11)) / 2**53
+    return np.asarray((bits >> np.uint64(11)) / 2**53)
 
 
 def choose(

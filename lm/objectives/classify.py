@@ -21,12 +21,7 @@ class Classify(Objective):
     """A row has several texts, end to end. `places` has the token at which each is read."""
 
     def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
-        row, texts = (rows, self.config.sequence_length), (rows, self.config.predictions)
-        return {
-            **dict.fromkeys(_IDS, jax.ShapeDtypeStruct(row, np.int32)),
-            **dict.fromkeys(("places", "targets"), jax.ShapeDtypeStruct(texts, np.int32)),
-            "loss_mask": jax.ShapeDtypeStruct(texts, bool),
-        }
+        return self.spec_with_places(rows, *_IDS)
 
     def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
         batch = self.empty_batch(len(examples))

@@ -20,12 +20,7 @@ MASKED, REPLACED = 0.8, 0.1  # of the chosen tokens. The rest stay as they are.
 
 class Masked(Objective):
     def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
-        row, chosen = (rows, self.config.sequence_length), (rows, self.config.predictions)
-        return {
-            **dict.fromkeys(("inputs", "segment_ids"), jax.ShapeDtypeStruct(row, np.int32)),
-            **dict.fromkeys(("places", "targets"), jax.ShapeDtypeStruct(chosen, np.int32)),
-            "loss_mask": jax.ShapeDtypeStruct(chosen, bool),
-        }
+        return self.spec_with_places(rows, "inputs", "segment_ids")
 
     def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
         batch, frame = self.empty_batch(len(examples)), frame_for("masked", tokenizer)

@@ -22,12 +22,7 @@ from lm.tokenizer.base import Tokenizer
 
 class Permutation(Objective):
     def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
-        row, chosen = (rows, self.config.sequence_length), (rows, self.config.predictions)
-        return {
-            **dict.fromkeys(("inputs", "ranks"), jax.ShapeDtypeStruct(row, np.int32)),
-            **dict.fromkeys(("places", "targets"), jax.ShapeDtypeStruct(chosen, np.int32)),
-            "loss_mask": jax.ShapeDtypeStruct(chosen, bool),
-        }
+        return self.spec_with_places(rows, "inputs", "ranks")
 
     def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
         batch = self.empty_batch(len(examples))

@@ -96,6 +96,7 @@ def _template(
     tokenizer: Tokenizer, model: ModelConfig, spellings: list[str]
 ) -> dict[str, Any] | None:
     """What goes around a text, and a pair. An encoder's texts get the end token after them."""
+    between: tuple[int, ...]
     if model.labels or model.family == "masked":
         frame = frame_for(model.family, tokenizer)
         before, between, after = frame.before, (frame.between,), frame.after

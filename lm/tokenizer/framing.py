@@ -9,7 +9,7 @@ A tokenizer with no [CLS] or [SEP] uses end-of-text for both, so that one serves
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -18,7 +18,6 @@ from lm.config.model import Family
 from lm.tokenizer.base import MASK, Tokenizer
 
 Ids = Sequence[int] | Int[np.ndarray, " tokens"]
-Count = TypeVar("Count", int, np.ndarray)
 
 
 class Framed(NamedTuple):
@@ -35,13 +34,13 @@ class Frame:
     after: tuple[int, ...]
     reads_first: bool
 
-    def size(self, tokens: Count, is_pair: bool) -> Count:
-        """Of texts with so many tokens, once framed."""
-        return tokens + len(self.before) + is_pair + len(self.after)
+    def size(self, is_pair: bool) -> int:
+        """The tokens that it adds."""
+        return len(self.before) + is_pair + len(self.after)
 
     def around(self, texts: Sequence[Ids], limit: int) -> Framed:
         """Texts that are too long lose their ends, and of a pair, the longer goes first."""
-        room, sizes = limit - self.size(0, len(texts) > 1), [len(text) for text in texts]
+        room, sizes = limit - self.size(len(texts) > 1), [len(text) for text in texts]
         if is_cut := sum(sizes) > room:
             shorter = int(np.argmin(sizes))
             kept = min(sizes[shorter], room // len(sizes))

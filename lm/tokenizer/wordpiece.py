@@ -156,7 +156,7 @@ def read_wordpiece(folder: Path, record: Mapping[str, Any] | None) -> WordPieceT
 
 
 def _check_steps(record: Mapping[str, Any], path: Path) -> None:
-    needs = {
+    needs: dict[str, dict[str, object]] = {
         "normalizer": {"type": "BertNormalizer", "clean_text": True},
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "model": {"continuing_subword_prefix": INSIDE, "max_input_chars_per_word": 100},

@@ -17,7 +17,7 @@ def summarise(
     labels: Sequence[str],
 ) -> dict[str, Any]:
     measures = _measures(true, probabilities.argmax(axis=1), len(labels))
-    commonest = np.bincount(true).argmax()
+    commonest = int(np.bincount(true).argmax())
     baseline = _measures(true, np.full_like(true, commonest), len(labels))
     return {
         "examples": len(true),

@@ -14,7 +14,7 @@ from lm.tokenizer.stored import load_tokenizer
 from lm.zeroshot.folder import ResultsFolder
 from tests.helpers import ROOT, column, prepare, read_rows, texts_of
 
-RELEASES = sorted(path.name for path in (ROOT / "tests/released").iterdir() if path.is_dir())
+RELEASES = sorted(path.parent.name for path in ROOT.glob("tests/released/*/store"))
 runs = pytest.mark.parametrize("run", ["muon", "adamw"])
 with_two_sources = pytest.mark.parametrize("expected", ["6641f10"], indirect=True)
 with_examples = pytest.mark.parametrize("expected", ["02684ca"], indirect=True)
@@ -48,6 +48,15 @@ def test_a_lora_run_finds_its_base_and_resumes(expected):
     done = lm.train("instruct", init="muon", out="lora", overrides=then["overrides"], devices=1)
     np.testing.assert_allclose(column("lora", "loss"), then["losses"], atol=1e-4)
     assert done.val_loss == pytest.approx(then["val_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("expected", ["8c8992b"], indirect=True)
+@pytest.mark.slow
+def test_a_translator_opens_and_resumes(expected):
+    test_a_run_and_its_tokenizer_open(expected, "translator")
+    then = expected["translator"]
+    lm.train("translator", out="translator", overrides=then["overrides"], devices=1)
+    np.testing.assert_allclose(column("translator", "loss"), then["losses"], atol=1e-4)
 
 
 @with_two_sources
