@@ -12,7 +12,6 @@ from typing import Any
 from lm.config.presets import load_config, presets, request_for
 from lm.config.schema import Config, Request
 from lm.config.toml import dotted
-from lm.config.uses import check_objective
 from lm.data.estimate import CorpusSize
 from lm.data.packing import Packed
 from lm.data.prepare import prepare_corpus
@@ -25,6 +24,7 @@ from lm.tokenizer.base import Tokenizer, UnknownCharacters
 from lm.training.logs.trackers import check_trackers
 from lm.training.setup import branch as branches
 from lm.training.setup import finetune, resume
+from lm.training.setup.objective import check_objective
 
 Sources = str | Path | Sequence[str | Path]
 MOST_LEFT_OUT = 0.002  # of the pairs, for being too long. Longer rows are slower.

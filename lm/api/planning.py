@@ -73,13 +73,17 @@ def plan(
     with no_downloads():
         job = resolve_job(preset, data, out, init, overrides, branch)
     with job.explaining_sources():
-        corpus = estimate_corpus(job.config.data, job.tokenizer)
+        corpus = estimate_corpus(
+            job.config.data, job.tokenizer, job.config.sequence_length // job.config.predictions
+        )
     config, notes = with_vocabulary(job.config, corpus.vocab_size, corpus.has_mask), list[str]()
     if config.data.has_examples and job.tokenizer and corpus.is_small:
         config, corpus, notes = _pack_examples(replace(job, config=config), corpus)
     elif config.data.label and not config.model.labels:
         config = config.changed({"model.labels": ["0", "1"]})
-        notes = ["Note: the table is not read, so this takes two labels, and texts of full length."]
+        notes = [
+            "Note: the table is not tokenized, so this takes two labels, and texts of full length."
+        ]
     if corpus.total.is_exact or not job.run.has_begun():  # A run knows its steps better.
         config = with_epochs(job, config, corpus)
     if rented:

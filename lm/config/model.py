@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from lm.config.base import MAX_LAYERS, MAX_SIZE, BelowOne, Section, Size
+from lm.config.base import MAX_LAYERS, MAX_SIZE, BelowOne, Section, Size, by_commas
 
 # The settings that each kind of `model.rope_scaling` reads.
 _STRETCH = ("rope_factor", "rope_original_context")
@@ -68,7 +68,9 @@ class ModelConfig(Section):
     head_bias: bool = False
     head_transform: bool = False
     lm_head: bool = True
-    labels: Annotated[tuple[str, ...], Field(max_length=MAX_LABELS)] = ()
+    labels: Annotated[
+        tuple[str, ...], Field(max_length=MAX_LABELS), pydantic.BeforeValidator(by_commas)
+    ] = ()
     scale_embeddings: bool = False
     embedding_norm: bool = False
     input_norm: bool = False

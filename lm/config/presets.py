@@ -46,6 +46,10 @@ def load_config(preset: str | Path, overrides: Mapping[str, Any] | None = None) 
             "model.encoder_layers=0."
         )
     if objective in get_args(Family) and not config.train.init:
+        if model.family != objective and "model.family" in dotted(overrides or {}):
+            raise UserError(
+                f"model.family follows the objective. Set train.objective={model.family}."
+            )
         return config.changed({"model.family": objective})
     return config
 

@@ -74,6 +74,8 @@ class DataConfig(Section):
     def _check_examples(self) -> Self:
         if (self.prompt is None) != (self.answer is None) and not self.has_pairs:
             raise ValueError("--prompt and --answer go together")
+        if self.label and self.label in self.text_columns:
+            raise ValueError(f"{self.label} cannot be the column of both the texts and the labels")
         if self.second_column and not self.label:
             raise ValueError("--second-column is for a classifier, so it needs --label")
         for key in ("prompt", "pairs", "val_pairs", "answers_only", "template", "split_on"):

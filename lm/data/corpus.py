@@ -149,8 +149,9 @@ def _check_labelled(training: LabelledRows, held_out: LabelledRows, config: Conf
         f"{config.predictions} that are {filled / config.sequence_length:.0%} full.",
     ]
     if cut := training.cut + held_out.cut:
-        how = "the model's context"
-        how = how if training.limit == config.model.context else "as train.sequence_length says"
+        limits = {config.sequence_length: "as train.row_length says"}
+        limits[config.longest_input] = "as train.sequence_length says"
+        how = (limits | {config.model.context: "the model's context"})[training.limit]
         notes.append(f"Warning: long texts are cut to {training.limit:,} tokens, {how} ({cut:,}).")
     return notes
 

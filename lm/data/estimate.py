@@ -54,8 +54,13 @@ class CorpusSize:
         return SourceSize("all", None if None in counts else sum(counts), all(exact), all(whole))
 
 
-def estimate_corpus(config: DataConfig, tokenizer: Tokenizer | None) -> CorpusSize:
-    """`tokenizer`, if given, stands in for the one that `config` names."""
+def estimate_corpus(
+    config: DataConfig, tokenizer: Tokenizer | None, padded_to: int = 0
+) -> CorpusSize:
+    """`tokenizer`, if given, stands in for the one that `config` names.
+
+    A labelled text counts as `padded_to` tokens.
+    """
     tally = Tally(config.skip_broken)
     found: list[tuple[Source, bool]] = []  # with whether it must be downloaded
     for name in config.training:
@@ -94,7 +99,8 @@ def estimate_corpus(config: DataConfig, tokenizer: Tokenizer | None) -> CorpusSi
         stored = sum(token_files.span_of(path).count for path in training)
         stored += sum(len(part.train) for part in source.stored)
         is_whole = text_bytes <= MAX_READ // len(found)
-        text_bytes = text_bytes if is_whole else max(text_bytes, source.text_bytes)
+        scale = 1 if is_whole else max(1, source.text_bytes / text_bytes)
+        text_bytes = round(text_bytes * scale)
         new = int(text_bytes / (BYTES_PER_BPE_TOKEN if kind in ("bpe", "wordpiece") else 1))
         if room is not None:
             if is_remote or new + stored >= room:
@@ -105,6 +111,8 @@ def estimate_corpus(config: DataConfig, tokenizer: Tokenizer | None) -> CorpusSi
         tokens = None if is_remote and room is None else stored + int(kept * new)
         if tokens and config.for_encoder:  # A step's tokens are counted on one side.
             tokens //= 2
+        if config.label and count:
+            tokens = max(1, int(kept * count * scale)) * padded_to
         sizes.append(SourceSize(source.name, tokens, False, is_whole))
         written += new
     is_small = not any(remote for _, remote in found) and all(size.is_whole for size in sizes)

@@ -70,10 +70,16 @@ def deal(sizes: Sizes, count: int, each: int) -> Int[np.ndarray, " records"]:
 
 
 def with_labels(config: Config, store: Store) -> Config:
-    """A classifier's labels, and the shape of its rows, come from its examples."""
+    """A new classifier's labels, and the shape of its rows, come from its examples."""
     if not (store.labels and store.marks):
         return config
-    config, train = config.changed({"model.labels": in_order(store.labels)}), config.train
+    labels, train = config.model.labels or in_order(store.labels), config.train
+    if unknown := [label for label in store.labels if label not in labels]:
+        raise UserError(
+            f"The table has the label {unknown[0]!r:.60}, and model.labels has only "
+            f"{', '.join(labels):.300}. For other labels, start a new run, with --init if you like."
+        )
+    config = config.changed({"model.labels": labels})
     splits = zip((store.train, store.validation), store.marks, strict=True)
     sizes, held_out = (LabelledRows(*split, store, config).sizes for split in splits)
     longest = int(max(sizes.max(initial=1), held_out.max(initial=1)))

@@ -195,6 +195,8 @@ class _Corpus:
         each = [source.marks for source in sources if source.marks]
         marks = Marks(*map(joined, zip(*each, strict=True))) if each else None
         identity = fingerprint(train, held, *marks or ())
+        if template and template.labels:  # The tokens have only their numbers.
+            identity = digest([identity, template.labels])
         store = Store(folder, key, tokenizer, train, held, identity, summary, config.names, counts)
         return replace(store, template=template, marks=marks)
 

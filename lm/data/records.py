@@ -12,11 +12,12 @@ from jaxtyping import Int, UInt8
 from lm.data.readers.rows import BrokenRow
 from lm.data.readers.templates import Template
 from lm.data.sources.examples import Example
+from lm.data.store.tokens import MARK_KINDS
 from lm.errors import UserError
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.chat import encode_replies
 
-PROMPT, ANSWER, START, SECOND = range(4)  # The start is a prompt's first token.
+PROMPT, ANSWER, START, SECOND = range(MARK_KINDS)  # The start is a prompt's first token.
 Counts = Int[np.ndarray, " records"] | int
 
 

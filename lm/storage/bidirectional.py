@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from lm.config.model import ModelConfig
 from lm.errors import UserError
-from lm.storage.marian import ACTIVATIONS, Weight, read_activation
+from lm.storage.common_keys import ACTIVATIONS, read_activation, read_labels
 
+Weight = Float[np.ndarray, "..."]
 NEVER = -1e4  # a logit whose probability is 0, even in half precision
 # The heads of Transformers' other classes, and buffers that old versions stored.
 OTHER_TASKS = re.compile(
@@ -63,29 +65,9 @@ def take_settings(theirs: dict[str, Any], family: str, path: Path) -> dict[str, 
     return ours
 
 
-def read_labels(theirs: dict[str, Any], path: Path) -> list[str]:
-    names = theirs.get("id2label") or {str(n): f"LABEL_{n}" for n in range(2)}
-    if theirs.get("problem_type") not in (None, "single_label_classification"):
-        return []
-    try:
-        return [str(names[str(n)]) for n in range(len(names))] * (len(names) > 1)
-    except (KeyError, TypeError):
-        raise UserError(f"In {path}, id2label should name the labels from 0 up.") from None
-
-
 def settings_record(config: ModelConfig) -> dict[str, Any]:
     record: dict[str, Any] = {_ACTIVATION[config.family]: ACTIVATIONS[config.activation]}
     if config.family == "permutation":
         return record | _SUMMARY | {"dropout": config.dropout, "use_mems_eval": False}
     rates = config.dropout, config.attention_dropout_rate
     return record | {"hidden_dropout_prob": rates[0], "attention_probs_dropout_prob": rates[1]}
-
-
-def labels_record(config: ModelConfig) -> dict[str, Any]:
-    return {
-        "id2label": dict(enumerate(config.labels)),
-        "label2id": {label: n for n, label in enumerate(config.labels)},
-        "problem_type": "single_label_classification",
-        # lm reads another causal classifier as the language model that it was made from.
-        "lm_classifier": True,
-    }

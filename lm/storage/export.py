@@ -25,6 +25,7 @@ from lm.storage import bidirectional, marian
 from lm.storage.architecture import LOGITS_BIAS, Architecture
 from lm.storage.architectures import BERT, GPT2, LLAMA, MARIAN, QWEN3, XLNET, architecture_of
 from lm.storage.checkpoints import Arrays
+from lm.storage.common_keys import ACTIVATIONS, labels_record
 from lm.storage.huggingface_config import rope_scaling_record
 from lm.storage.models import find_model
 from lm.tokenizer.base import Tokenizer
@@ -38,7 +39,7 @@ _WRITTEN_LAST = ("config.json", "adapter_config.json")  # by which a folder is k
 def exportable_as(config: ModelConfig) -> Architecture:
     architecture = architecture_of(config)
     needs = {key: (getattr(config, key), value) for key, value in architecture.layout.items()}
-    if architecture in (MARIAN, BERT, XLNET) and config.activation not in marian.ACTIVATIONS:
+    if architecture in (MARIAN, BERT, XLNET) and config.activation not in ACTIVATIONS:
         needs["activation"] = (config.activation, "relu" if config.is_causal else "gelu_erf")
     if architecture is BERT and not config.token_types:
         needs["token_types"] = (0, 2)
@@ -184,7 +185,7 @@ def _write_config(
         record |= marian.settings_record(config, pad)
         generation |= {"decoder_start_token_id": config.start_id, "max_length": config.context + 1}
     if config.labels:  # A causal one finds the end of a text by its padding.
-        record |= bidirectional.labels_record(config) | {"pad_token_id": pad}
+        record |= labels_record(config) | {"pad_token_id": pad}
     if not config.is_causal:
         record |= bidirectional.settings_record(config)
         # BERT would never train the pad id's embedding, which must then be for nothing else.

@@ -25,6 +25,7 @@ from lm.storage.architectures import (
     QWEN2,
     QWEN3,
 )
+from lm.storage.common_keys import read_labels
 
 _LACKING = ("quantization_config", "per_layer_config", "pruned_heads", "kv_sharing_modes")
 # Transformers' own classes never read these, but the code that trained the model may have.
@@ -92,7 +93,7 @@ def _take_settings(
     if family := ours.get("family"):
         return ours | bidirectional.take_settings(theirs, family, path)
     if theirs.get("lm_classifier"):
-        ours["labels"] = bidirectional.read_labels(theirs, path)
+        ours["labels"] = read_labels(theirs, path)
     if architecture is GPT2:
         for key in ("width", "context", "heads", "layers"):  # Llama's names for these come first.
             ours[key] = theirs.pop(LLAMA.sizes[key][0], ours[key])

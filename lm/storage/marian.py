@@ -1,6 +1,5 @@
 """Where Transformers' Marian differs from our encoder-decoder in more than its names."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +8,9 @@ from jaxtyping import Float
 
 from lm.config.model import ModelConfig
 from lm.errors import UserError
+from lm.storage.common_keys import ACTIVATIONS, read_activation
 
 Weight = Float[np.ndarray, "..."]
-ACTIVATIONS = {"relu": "relu", "gelu": "gelu_new", "gelu_erf": "gelu", "silu": "swish"}
-_READ_AS = {theirs: ours for ours, theirs in ACTIVATIONS.items()}
-_READ_AS |= {"silu": "silu", "gelu_pytorch_tanh": "gelu", "gelu_fast": "gelu"}
 # Our two stacks have one shape of block: their key for the encoder, its default, and our setting.
 _AS_THE_DECODERS = [("encoder_attention_heads", 16, "heads"), ("encoder_ffn_dim", 4096, "hidden")]
 
@@ -32,14 +29,6 @@ def reordered(name: str, weight: Weight, *, back: bool = False) -> Weight:
     entries = np.arange(weight.shape[axis])
     order = np.concatenate([entries[::2], entries[1::2]])
     return weight.take(order.argsort() if back else order, axis)
-
-
-def read_activation(theirs: dict[str, Any], key: str, path: Path) -> str:
-    if str(activation := theirs.get(key, "gelu")) not in _READ_AS:
-        raise UserError(
-            f"{path} sets {key} to {json.dumps(activation):.60}, which lm does not implement."
-        )
-    return _READ_AS[activation]
 
 
 def take_settings(theirs: dict[str, Any], ours: dict[str, Any], path: Path) -> dict[str, Any]:

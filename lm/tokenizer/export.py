@@ -33,7 +33,7 @@ def write_huggingface_tokenizer(tokenizer: Tokenizer, folder: Path, model: Model
         assert isinstance(tokenizer, BpeTokenizer)
         record, spellings = _bpe_record(tokenizer)
     settings |= {name: spellings[i] for name, i in named_tokens(tokenizer).items()}
-    if model.family == "masked" and tokenizer.mask_id == len(spellings):
+    if model.family == "masked" and tokenizer.mask_id == len(spellings) < (model.vocab_size or 0):
         mask = {"id": len(spellings), "content": MASK, "special": True} | _AS_IT_IS
         record["added_tokens"].append(mask | {"lstrip": tokenizer.kind == "bpe"})
         settings["mask_token"] = MASK

@@ -65,7 +65,8 @@ def with_masks(text: str, family: Family, tokenizer: Tokenizer) -> tuple[list[in
     """A text's ids as in pretraining, and the places of each [MASK] in it."""
     frame, (*parts, last) = frame_for(family, tokenizer), text.split(MASK)
     ids, places = list(frame.before), []
-    for part in parts:  # A BPE's tokens carry the space before a word, so the hidden one has it.
+    for part in parts:
+        # A BPE's token carries the space before its word. As in RoBERTa, [MASK] takes all of it.
         ids += tokenizer.encode(part.rstrip() if tokenizer.kind == "bpe" else part)
         places.append(len(ids))
         ids.append(tokenizer.mask_id if family == "masked" else tokenizer.end_of_text)

@@ -40,7 +40,7 @@ STEPS: dict[str, list[dict[str, Any]]] = {
     },
 }
 SENTENCEPIECE_FILES = ("tokenizer.model", "source.spm", "spiece.model")
-_FRAME = ("cls", "sep")
+_FRAME, _TWO_SIDED = ("cls", "sep"), ("bert", "xlnet")
 _LARGEST_GAP = 65_536  # of ids with no token
 
 # Vocabulary files spell each byte as a visible character: itself if it is one, else U+0100 and up.
@@ -195,7 +195,7 @@ def _from_record(record: Mapping[str, Any], path: Path) -> BpeTokenizer:
     kind = _model_type(path.parent)
     ends = tuple(declared_ends(path.parent, len(spellings))[:1]) if kind == "marian" else ()
     prefix, suffix = _around(record.get("post_processor")) or ((), None)
-    if kind in ("bert", "xlnet"):  # `framing.py` puts these around a text.
+    if kind in _TWO_SIDED:  # `framing.py` puts these around a text.
         end = vocabulary[_end_of_text(vocabulary, added, path.parent)]
         cls, sep = (vocabulary.get(spelling_of(settings.get(f"{n}_token")), end) for n in _FRAME)
         if (prefix, suffix) == ((cls,) * (kind == "bert"), (sep,)):
@@ -275,8 +275,8 @@ def _around(post_processor: Mapping[str, Any] | None) -> tuple[tuple[int, ...], 
 
 def _end_of_text(vocabulary: Mapping[str, int], added: Mapping[str, int], folder: Path) -> str:
     """What separates documents. A chat model's `eos_token` only ends a turn, so it comes last."""
-    named = map(read_settings(folder).get, ("eos_token", "sep_token"))
-    for spelling in (*SEPARATORS, *map(spelling_of, named)):
+    keys = ["eos_token", *["sep_token"] * (_model_type(folder) in _TWO_SIDED)]
+    for spelling in (*SEPARATORS, *(spelling_of(read_settings(folder).get(key)) for key in keys)):
         if spelling in vocabulary:
             return str(spelling)
     spellings = {i: spelling for spelling, i in added.items()}

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -180,6 +181,32 @@ def test_a_classifier_takes_new_labels_and_a_run_refuses_to_change_its_own(class
     rows = [row | {"mood": str(n % 3)} for n, row in enumerate(reviews(60))]
     train_classifier(classifier, "three", rows, stop_at=2)
     assert list(lm.classify("three", "a")[0]["probabilities"]) == ["0", "1", "2"]
-    renamed = [row | {"mood": f"kind {row['mood']}"} for row in rows]
-    with pytest.raises(lm.UserError, match=r"model\.labels was"):
-        train_classifier(classifier, "three", renamed)
+    for names, message in (("xyz", "has the label 'x'"), ("102", "holds a different run")):
+        renamed = [row | {"mood": names[int(row["mood"])]} for row in rows]
+        with pytest.raises(lm.UserError, match=message):
+            train_classifier(classifier, "three", renamed)
+
+
+@pytest.mark.slow
+def test_a_branch_keeps_the_columns_and_labels_and_packs_its_own_texts(classifier, capsys):
+    branch = partial(lm.train, branch=classifier / "checkpoints/120", devices=1)
+    longer = [row | {"review": row["review"].ljust(30, "a")} for row in reviews(60)]
+    branch(data=write_rows("a.jsonl", longer), out="branch", overrides={"train.steps": 121})
+    assert "are cut" not in capsys.readouterr().err
+    assert lm.classify("branch", "a yum")[0]["label"] == "großartig"
+    others = write_rows("b.jsonl", [row | {"mood": str(n % 2)} for n, row in enumerate(longer)])
+    with pytest.raises(lm.UserError, match="has the label '0'"):
+        branch(data=others, out="other", overrides={"train.steps": 121})
+
+
+def test_a_plan_that_has_no_tokenizer_yet_counts_examples():
+    overrides = {f"data.{key}": name for key, name in COLUMNS.items()}
+    overrides |= {"train.objective": "classify", "train.epochs": 2, "train.batch_size": 10}
+    table = write_rows("a.jsonl", reviews(100))
+    assert "Plan: 18 steps" in lm.plan("bert-small", data=table, overrides=overrides)
+
+
+def test_a_classifier_with_no_embedding_for_mask_exports_no_such_token():
+    shape = BERT.model_copy(update={"vocab_size": 257, "labels": ("a", "b")})
+    random_run("run", shape, byte_tokenizer())
+    assert "[MASK]" not in (lm.export("run", "out") / "tokenizer.json").read_text("utf-8")

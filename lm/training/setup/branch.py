@@ -22,10 +22,10 @@ from lm.training.setup import resume
 _INHERITED = (
     *("model.", "lora.", "data.tokenizer", "optimizer.name"),
     *("train.objective", "train.init", "train.epochs"),
-    *("train.row_examples", "train.row_length"),
 )
 _READING = DataConfig().model_dump().keys() - {"sources", "tokenizer", "val", "weights", "recipe"}
-_READING -= {"prompt", "answer", "answers_only"}  # The task stays, and other rows teach it.
+_READING -= {"prompt", "answer", "answers_only", "label", "second_column"}  # The task stays.
+_PACKED_BY = ("data.", "train.batch_size", "train.sequence_length", "train.row_")
 
 
 class Fork(NamedTuple):
@@ -89,7 +89,7 @@ def settings(
     sources = {key: value for key, value in values.items() if key == "data.sources"}
     was, now = stored.data.sources, stored.changed(sources).data.sources
     if now != was:
-        fresh = set(_READING)
+        fresh = _READING - {"column"} if stored.data.label else set(_READING)
         # The same names in another folder are the same text, which must keep its split.
         if not is_resuming and [Path(name).name for name in now] != [Path(n).name for n in was]:
             fresh |= {"weights", "recipe"}
@@ -98,6 +98,8 @@ def settings(
         anew |= {f"data.{key}": getattr(DataConfig(), key) for key in fresh}
     if any(values.get(f"data.{key}") for key in ("weights", "extract", "prompt", "answers_only")):
         anew["data.recipe"] = DataConfig().recipe
+    if not is_resuming and any(key.startswith(_PACKED_BY) for key in values):
+        anew |= {"train.row_examples": None, "train.row_length": None}
     return stored.changed(anew | values), Request(preset, tuple(sorted(values)))
 
 
@@ -163,6 +165,7 @@ def parent_record(fork: Fork, config: Config, request: Request, store: Store) ->
     examples = record.examples_by(fork.step, before.batch_rows)
     by_source, weights = record.parent.by_source if record.parent else (), before.data.weights
     is_same_data &= config.sequence_length == before.sequence_length
+    is_same_data &= config.train.row_examples == before.train.row_examples
     if not is_same_data or len(config.data.weights) != len(weights):
         log.info("Note: the examples are not the parent's, so the branch starts at their first.")
         examples, by_source = 0, ()

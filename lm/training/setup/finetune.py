@@ -24,7 +24,7 @@ def adopt_shape(
     if objective != "classify":  # A model that came with no head gets a new one.
         shape = shape.model_copy(update={"lm_head": True})
     theirs = {f"model.{key}": value for key, value in shape.model_dump().items()}
-    theirs |= {f"model.{key}": getattr(config.model, key) for key in NOISE}
+    theirs |= {f"model.{key}": getattr(config.model, key) for key in (*NOISE, "labels")}
     theirs["data.tokenizer"] = tokenizer or init
     theirs["train.objective"] = objective
     if "model.context" in asked and config.model.context <= shape.context:
