@@ -36,7 +36,7 @@ def classify(
     check_use(name, found.config, "classify")
     template, encoded = template_of(model, found), []
     for number, given in enumerate([texts] if isinstance(texts, str) else texts, start=1):
-        parts = list(given) if isinstance(given, tuple | list) else [given]
+        parts: list[Any] = list(given) if isinstance(given, tuple | list) else [given]
         if len(parts) not in (1, 2) or not all(isinstance(part, str) for part in parts):
             raise UserError("classify takes a list of texts, or of pairs of texts.")
         check_sides(name, template, len(parts), "--second")
