@@ -10,6 +10,7 @@ from jaxtyping import Float
 from lm.api.model import Model, find, start_engine, template_of
 from lm.config.base import Precision
 from lm.config.uses import check_use
+from lm.data.labelled import cut_warning
 from lm.data.readers.templates import Template
 from lm.errors import UserError, log
 from lm.inference.encoding import label_probabilities
@@ -70,7 +71,6 @@ def probabilities_of(
     frame = frame_for(engine.config.family, engine.tokenizer)
     framed = [frame.around(texts, engine.context) for texts in examples]
     if cut := sum(each.is_cut for each in framed):
-        counts = f"{engine.context:,}", f"{cut:,}"
-        log.warning("Warning: long texts are cut to %s tokens, the model's context (%s).", *counts)
+        log.warning("%s", cut_warning(cut, len(framed), engine.context, "the model's context"))
     with Activity("classifying", len(framed)) as activity:
         return label_probabilities(engine, framed, batch_size, activity.advance)

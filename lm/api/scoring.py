@@ -65,9 +65,10 @@ def score(
     template = template_of(model, found)
     if found.config.labels and not generate:
         return score_labels(name, found, template, settings, limit, batch_size, precision, devices)
-    check_use(
-        name, found.config, "classify" if reading.get("label") and not generate else "continue text"
-    )
+    if reading.get("label") and not generate:
+        check_use(name, found.config, "classify")
+    purpose = "" if generate else "give a whole text a probability, which a perplexity needs"
+    check_use(name, found.config, "continue text", purpose)
     # An encoder reads pairs in its own way.
     settings["model.encoder_layers"] = found.config.encoder_layers
     if template and reading.get("answer") and not (reading.get("prompt") or reading.get("pairs")):

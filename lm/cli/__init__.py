@@ -35,7 +35,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
 def main(only: str | None = None) -> None:
     """Runs `lm`, or for a script such as train.py, only one of its commands."""
     app = typer.Typer(
-        help="Pretrain a GPT-style language model, sample from it, and measure it zero-shot.",
+        help="Pretrain a GPT-style language model, sample from it, and measure it zero-shot. "
+        "Translators, BERT, XLNet and classifiers train in the same way.",
         add_completion=False,
         no_args_is_help=True,
         rich_markup_mode=None,

@@ -23,7 +23,7 @@ def classify(
     second: Annotated[str | None, Option(metavar="TEXT", help="The other text of a pair.")] = None,
     prompts: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Many texts: one a line, or a table. A pipe needs no option."),
+        Option(metavar="FILE", help="Many texts: one a line, or a table. Either may be piped."),
     ] = None,
     column: Annotated[
         str | None, Option(metavar="NAME", help="That table's column; by default, as in training.")

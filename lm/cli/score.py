@@ -84,6 +84,8 @@ def _label_lines(result: dict[str, Any]) -> list[str]:
                 f"  {title:<12}{scores[key]:>7.2f}  (95% interval {low:.2f} to {high:.2f}); "
                 f"always answering {commonest['label']} gives {commonest[key]:.2f}"
             )
+        if commonest["accuracy"] == 100:
+            lines.append("  All have one label, so there is no correlation, and it is given as 0.")
         lines.append("")
     return [*lines, f"Scored: {protocol['scoring']}. F1 is {protocol['f1']}."]
 

@@ -16,7 +16,8 @@ def use_of(model: ModelConfig) -> Use | None:
     return "continue text" if model.is_causal else "fill in [MASK]"
 
 
-def check_use(name: str, model: ModelConfig, wanted: Use) -> None:
+def check_use(name: str, model: ModelConfig, wanted: Use, purpose: str = "") -> None:
+    """`purpose` says what the use is wanted for, where a command's name does not."""
     if (use := use_of(model)) == wanted:
         return
     train = "`lm train classify --init MODEL --data TABLE --column NAME --label NAME`"
@@ -24,6 +25,8 @@ def check_use(name: str, model: ModelConfig, wanted: Use) -> None:
         kind, advice = "a classifier", "Use `lm classify` on new text, or `lm score` on a table."
     elif use is None:
         kind, advice = "a model with no head", f"Train it one with {train}."
+        if wanted != "classify":
+            advice = "Train it one for tokens with `lm train --init MODEL --data TEXT`."
     elif use == "continue text":
         kind = "an encoder-decoder" if model.encoder_layers else "a causal model, as GPT is"
         advice = "Use `lm sample`."
@@ -32,4 +35,4 @@ def check_use(name: str, model: ModelConfig, wanted: Use) -> None:
         advice = 'Use `lm fill MODEL "It was a [MASK] day."`, or fine-tune it with ' + train + "."
     if wanted == "classify" and not model.encoder_layers:
         advice = f"Teach it labels first, with {train}."
-    raise UserError(f"{name} is {kind}, so it cannot {wanted}. {advice}")
+    raise UserError(f"{name} is {kind}, so it cannot {purpose or wanted}. {advice}")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lm.config.schema import Config
 from lm.data.datasets import Dataset, Windows, windows_of
-from lm.data.labelled import LabelledRows
+from lm.data.labelled import LabelledRows, cut_warning
 from lm.data.mixture import Mixture, check_weights
 from lm.data.packing import Packed
 from lm.data.store.manifest import SourceTokens, Store
@@ -142,17 +142,26 @@ def _check_labelled(training: LabelledRows, held_out: LabelledRows, config: Conf
     if not len(held_out):
         raise UserError("No example is left for validation. Add more, or name a set with --val.")
     labels, filled = config.model.labels, training.sizes.sum() / len(training)
+    trained, validated = training.label_counts(), held_out.label_counts()
+    counted = ", ".join(f"{label!r} ({trained[label]:,})" for label in labels)
     notes = [
-        f"Labels ({len(labels):,}): {', '.join(labels):.300}.",
+        f"Labels, {len(labels):,} in all, with their training examples: {counted:.300}.",
         f"Examples: {len(training.sizes):,} for training and {len(held_out.sizes):,} for "
-        f"validation; {config.train.batch_size:,} a step, in sequences of "
-        f"{config.predictions} that are {filled / config.sequence_length:.0%} full.",
+        f"validation; {config.train.batch_size:,} a step, and {config.predictions} in each "
+        f"sequence, which they fill to {filled / config.sequence_length:.0%}.",
     ]
+    if unscored := [repr(label) for label in labels if trained[label] and not validated[label]]:
+        notes.append(
+            f"Note: validation has no example of {', '.join(unscored):.300}, so its scores say "
+            "nothing of those. --val names a table of your own."
+        )
     if cut := training.cut + held_out.cut:
         limits = {config.sequence_length: "as train.row_length says"}
         limits[config.longest_input] = "as train.sequence_length says"
         how = (limits | {config.model.context: "the model's context"})[training.limit]
-        notes.append(f"Warning: long texts are cut to {training.limit:,} tokens, {how} ({cut:,}).")
+        notes.append(
+            cut_warning(cut, len(training.sizes) + len(held_out.sizes), training.limit, how)
+        )
     return notes
 
 

@@ -6,6 +6,7 @@ ones, until all rows are about equally long.
 
 import heapq
 import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -48,6 +49,9 @@ class LabelledRows(Rows):
             "labels": np.array([self._config.model.labels.index(self._labels[n]) for n in labels]),
         }
 
+    def label_counts(self) -> Counter[str]:
+        return Counter(dict(zip(self._labels, np.bincount(self.last_tokens()), strict=False)))
+
     @cached_property
     def _rows(self) -> tuple[Int[np.ndarray, " records"], Int[np.ndarray, " rows"]]:
         """A validation set's texts may be longer, and then need more rows, with fewer in each."""
@@ -76,8 +80,9 @@ def with_labels(config: Config, store: Store) -> Config:
     labels, train = config.model.labels or in_order(store.labels), config.train
     if unknown := [label for label in store.labels if label not in labels]:
         raise UserError(
-            f"The table has the label {unknown[0]!r:.60}, and model.labels has only "
-            f"{', '.join(labels):.300}. For other labels, start a new run, with --init if you like."
+            f"The table has the label {unknown[0]!r:.60}, and this run's model.labels are "
+            f"{', '.join(map(repr, labels)):.300}. For other labels, start a new run with another "
+            "--out, and with --init if you like."
         )
     config = config.changed({"model.labels": labels})
     splits = zip((store.train, store.validation), store.marks, strict=True)
@@ -100,6 +105,12 @@ def with_labels(config: Config, store: Store) -> Config:
         np.bincount(deal(sizes, -(-len(sizes) // each), each), sizes).max(initial=0)
     )
     return config.changed({"train.row_examples": each, "train.row_length": length})
+
+
+def cut_warning(cut: int, total: int, limit: int, why: str) -> str:
+    return (
+        f"Warning: long texts are cut to {limit:,} tokens, {why}. That cuts {cut:,} of {total:,}."
+    )
 
 
 def in_order(labels: Sequence[str]) -> list[str]:

@@ -35,6 +35,14 @@ class Records:
         start, end = self._starts[number : number + 2].tolist()
         return TokenRecord(self._tokens.read(start, end), self._marks.read(start, end))
 
+    def last_tokens(self) -> Int[np.ndarray, " records"]:
+        places, found, offset = self._starts[1:] - 1, [np.zeros(0, np.int64)], 0
+        for block in self._tokens.blocks():
+            first, last = np.searchsorted(places, [offset, offset + len(block)])
+            found.append(block[places[first:last] - offset])
+            offset += len(block)
+        return np.concatenate(found)
+
 
 class Rows(Records, ABC):
     """Records side by side, in the rows that `_rows` gives them."""

@@ -21,7 +21,7 @@ from lm.model.masks import CAUSAL, Mask
 from lm.model.similarity import Similarity
 from lm.runtime.devices import true_precision
 from lm.tokenizer.base import MASK
-from lm.tokenizer.labels import label, labels
+from lm.tokenizer.labels import label_of, labels
 
 MAX_TOKENS = 256
 MAX_WEIGHTS = 40_000_000  # A page of more than some 50 MB opens too slowly.
@@ -105,7 +105,7 @@ def _nothing(ids: list[int]) -> tuple[list[float | None], list[list[tuple[str, f
 
 def _likeliest(engine: Engine, logprobs: Float[np.ndarray, " vocab"]) -> list[tuple[str, float]]:
     best = np.argsort(-logprobs)[:PREDICTIONS]
-    return [(label(engine.tokenizer.piece(i)), float(np.exp(logprobs[i]))) for i in best]
+    return [(label_of(engine.tokenizer, i), float(np.exp(logprobs[i]))) for i in best]
 
 
 def padded(engine: Engine, ids: Sequence[int]) -> tuple[Float[Array, "time width"], Positions]:

@@ -38,6 +38,7 @@ def attention_page(maps: AttentionMaps, text: str, layer: int, head: int) -> str
         some=some,
         predicts=any(maps.predictions),
         has_parts=any(re.search(r" \d+/\d+$|\\x", token) for token in maps.tokens),
+        has_pieces=any(t.startswith("##") for t in maps.tokens) and "␣" not in "".join(maps.tokens),
         direction="rtl" if kinds.count("R") + kinds.count("AL") > kinds.count("L") else "ltr",
         data={
             "tokens": maps.tokens,
@@ -80,7 +81,8 @@ def draw_attention(maps: AttentionMaps, layer: int, head: int) -> Figure:
     axes["surprise"].set(xlim=(-0.5, count - 0.5), ylim=(0, None), ylabel="surprise, in bits")
     what = "each token" if maps.causal else "each token when it was hidden"
     title = f"How unlikely the model found {what}: n bits is 1 in 2ⁿ"
-    axes["surprise"].set_title(title if any(maps.predictions) else "This model predicts no tokens")
+    axes["surprise"].set_title(title)
+    axes["surprise"].set_visible(any(maps.predictions))
     _label(axes["one"], axes["surprise"], maps.tokens)
     note_missing_glyphs(maps.tokens)
     for each in axes.values():

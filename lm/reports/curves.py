@@ -76,8 +76,18 @@ def _title(column: str) -> str:
     return f"Validation loss of\n{shown}"
 
 
+def _panels(groups: Sequence[Group]) -> dict[str, str]:
+    has_bits = any(group.has_bits for group in groups)
+    units = {"an example" if group.runs[0].config.model.labels else "a token" for group in groups}
+    return {
+        column: title.replace("a token", " or ".join(sorted(units)))
+        for column, title in PANELS.items()
+        if has_bits or "bits" not in column
+    } | {column: _title(column) for column in source_columns(groups)}
+
+
 def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
-    panels = PANELS | {column: _title(column) for column in source_columns(groups)}
+    panels = _panels(groups)
     rows = -(-len(panels) // ACROSS)
     figure = Figure(figsize=(14, 3.4 * rows + 0.25 * (len(groups) // 3)), layout="constrained")
     styles: list[dict[str, Any]] = [

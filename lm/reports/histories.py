@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from lm.config.schema import Config
+from lm.config.uses import use_of
 from lm.errors import UserError
 from lm.model.parameters import count_parameters
 from lm.storage.metrics import read_metrics, seconds_by_step
@@ -81,6 +82,11 @@ class Group:
     def parameters(self) -> int | None:
         model = self.runs[0].config.model
         return count_parameters(model) if model.vocab_size else None
+
+    @property
+    def has_bits(self) -> bool:
+        """Only a model that predicts every token has bits a byte."""
+        return use_of(self.runs[0].config.model) == "continue text"
 
     def last(self, column: str) -> tuple[int, float, float | None] | None:
         """The last step at which all have a value, with its mean and standard deviation."""

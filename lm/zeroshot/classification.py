@@ -29,7 +29,9 @@ def summarise(
 
 
 def describe_f1(labels: Sequence[str]) -> str:
-    return "the mean over the labels that occur" if labels[2:] else f"of the label {labels[1]}"
+    if labels[2:]:
+        return "the mean over the labels that any row has or is given"
+    return f"of the label {labels[1]}"
 
 
 def f1(hits: Counts, true: Counts, said: Counts) -> float:

@@ -1,5 +1,6 @@
 """`lm fill`, `lm classify`, and what each command says to a model that it does not suit."""
 
+import io
 import json
 
 import numpy as np
@@ -67,6 +68,16 @@ def test_classify_keeps_the_order_and_the_blank_lines_of_a_file(lm, classifier):
     assert json.loads(lm("classify", classifier, "a yum", "--json")[1]) == json.loads(out)
 
 
+@pytest.mark.parametrize(
+    "piped",
+    ['id,review\n1,"a, yum"\n', "\ufeffreview\r\na yum\r\n", '{"review": "a yum"}\n', "a, yum\n"],
+)
+def test_a_pipe_may_hold_a_table(lm, classifier, monkeypatch, piped):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped.encode())))
+    status, out, _ = lm("classify", classifier, "--prompts", "-", "--json")
+    assert (status, json.loads(out)["label"]) == (0, "großartig")
+
+
 def test_score_shows_the_commonest_label_beside_each_score(lm, classifier):
     rows = [{"a": row["review"], "b": row["mood"]} for row in reviews(20, seed=3)]
     status, out, _ = lm(
@@ -80,7 +91,7 @@ def test_score_shows_the_commonest_label_beside_each_score(lm, classifier):
     [
         ("sample BERT hello", "Use `lm fill"),
         ("zeroshot BERT --demo", "Use `lm fill"),
-        ("score BERT", "Use `lm fill"),
+        ("score BERT", "which a perplexity needs. Use `lm fill"),
         ("classify BERT hello", "lm train classify --init"),
         ("classify GPT hello", "lm train classify --init"),
         ("score GPT a.csv --column a --label b", "lm train classify --init"),
@@ -91,7 +102,7 @@ def test_score_shows_the_commonest_label_beside_each_score(lm, classifier):
         ("train --init MOODS --data a.csv", "only `lm train classify`"),
         (
             "train classify --init BERT --data a.csv --column a",
-            "needs --column, with the texts, and --label",
+            "as --label, for the labels",
         ),
         (
             "train classify --init BERT --data a.csv --column a --column b --label c",

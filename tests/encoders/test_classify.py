@@ -15,7 +15,11 @@ import lm
 from lm.config.schema import Config
 from lm.data.corpus import datasets_of
 from lm.data.labelled import deal, in_order, with_labels
+from lm.reports.curves import draw_curves
+from lm.reports.histories import by_seed, read_histories
+from lm.storage.run import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
+from lm.training.setup.resume import check_settings
 from lm.zeroshot.classification import summarise
 from tests.helpers import (
     BERT,
@@ -72,7 +76,7 @@ def test_long_texts_are_cut_with_a_warning():
     config, datasets = rows_of(prepare(table, **COLUMNS))
     everything = [datasets.training, datasets.validation[0].dataset]
     assert max(len(text) for rows in everything for text, _ in unpacked(rows, config)) == 62
-    assert "cut to 64 tokens, the model's context (1)" in datasets.notes[-1]
+    assert "cut to 64 tokens, the model's context. That cuts 1 of 61." in datasets.notes[-1]
 
 
 def test_labels_are_counted_as_people_count():
@@ -88,7 +92,8 @@ def test_labels_are_counted_as_people_count():
         ("a,x\nb,x", "c,y", "Every training text has the label 'x'"),
         ("a,x\nb,y", "c,x\nd,z", "val.csv, line 3: the label 'z' was not seen in training"),
         ("a,x\nb,y", "b,y", "label 'y' is in the --val set too"),
-        ("\n".join(f"a{n},{n}" for n in range(300)), None, "Is it the column of labels"),
+        ("\n".join(f"a{n},{n}" for n in range(300)), None, "over 257 .*Is it the column of labels"),
+        ("a,1\nb,2\nc,3", None, "No two rows have the same mood. Is it the column of labels"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -99,7 +104,7 @@ def test_labels_that_cannot_be_learned(train, val, message):
 
 
 def test_a_missing_column_is_named_and_near_spellings_get_a_warning():
-    table = write("a.csv", "review,moods\na,Yes\nb,yes\nc,1\nd,1.0\n")
+    table = write("a.csv", "review,moods\na,Yes\nb,yes\nc,1\nd,1.0\ne,1\n")
     with pytest.raises(lm.UserError, match=r"no column mood .*Did you mean moods"):
         prepare(table, **COLUMNS)
     warnings = prepare(table, column="review", label="moods").summary.warnings
@@ -110,6 +115,17 @@ def test_a_rare_label_is_never_held_out_altogether():
     rare = [{"review": f"text {n}", "mood": f"label {n}"} for n in range(100)]
     config, datasets = rows_of(prepare(write_rows("a.jsonl", rare + reviews(300)), **COLUMNS))
     assert len({label for _, label in unpacked(datasets.training, config)}) == 102
+    assert "validation has no example of 'label 0', 'label 1', " in datasets.notes[2]
+
+
+def test_the_plan_counts_each_labels_examples(monkeypatch):
+    monkeypatch.setattr("lm.data.store.tokens._BLOCK_TOKENS", 7)
+    rows, val = reviews(90), [{"review": "new", "mood": "großartig"}]
+    store = prepare(write_rows("a.jsonl", rows), val=[str(write_rows("b.jsonl", val))], **COLUMNS)
+    notes = rows_of(store)[1].notes
+    for label, count in Counter(row["mood"] for row in rows).items():
+        assert f"{label!r} ({count})" in notes[0]
+    assert "no example of 'bad, sadly', so" in notes[2]
 
 
 def test_the_scores_are_their_formulas():
@@ -204,6 +220,25 @@ def test_a_plan_that_has_no_tokenizer_yet_counts_examples():
     overrides |= {"train.objective": "classify", "train.epochs": 2, "train.batch_size": 10}
     table = write_rows("a.jsonl", reviews(100))
     assert "Plan: 18 steps" in lm.plan("bert-small", data=table, overrides=overrides)
+
+
+def test_a_plan_refuses_to_resume_with_another_column(classifier):
+    config = RunFolder(classifier).config()
+    with pytest.raises(lm.UserError, match=r"data\.column was review and is now other"):
+        check_settings(classifier, config, config.changed({"data.column": "other"}), 0)
+
+
+@pytest.mark.parametrize(("epochs", "warns"), [(10, False), (11, True)])
+def test_a_last_step_that_goes_beyond_the_epochs_brings_no_warning(classifier, epochs, warns):
+    overrides = {f"data.{key}": name for key, name in COLUMNS.items()} | {"train.epochs": epochs}
+    base, table = classifier.with_name("base"), write_rows("a.jsonl", reviews(100))
+    assert ("memorise" in lm.plan("classify", data=table, init=base, overrides=overrides)) == warns
+
+
+def test_a_report_gives_a_classifiers_loss_by_the_example(classifier):
+    figure = draw_curves(by_seed(read_histories([classifier])), "steps")
+    titles = [axes.get_title() for axes in figure.axes]
+    assert "Validation loss, nats an example" in titles and "bits" not in "".join(titles)
 
 
 def test_a_classifier_with_no_embedding_for_mask_exports_no_such_token():

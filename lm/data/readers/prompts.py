@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from lm.data.readers.compression import read_start
 from lm.data.readers.json_rows import as_rows, json_lines
 from lm.data.readers.rows import LONGEST_ROW, STRICT, ReadOptions, Row
-from lm.data.readers.tables import read_rows, table_format
+from lm.data.readers.tables import SNIFFED_BYTES, read_rows, sniff_format, table_format
 from lm.data.readers.templates import as_input
 from lm.data.readers.text import aligned_lines, bounded_lines, find_encoding, open_text
 from lm.errors import UserError
@@ -68,8 +69,13 @@ def read_texts(
         return [row.text(n, may_be_empty=True) for n in (*present, columns or spare[:1])[0]]
 
     with _on_disk(path) as saved:
-        if table_format(saved):
-            texts = list(map(texts_of, read_rows(saved, [*columns, *spare], encoding)))
+        wanted, kind = [*columns, *spare], table_format(saved)
+        if not (kind or saved.suffix):  # A pipe has no name to say that it is a table.
+            start = read_start(saved, SNIFFED_BYTES)
+            header, _, rest = start.partition(b"\n")
+            kind = sniff_format(start, ()) or sniff_format(header, wanted if rest else ())
+        if kind:
+            texts = list(map(texts_of, read_rows(saved, wanted, encoding, kind=kind)))
         elif is_named or columns[1:]:
             raise UserError(f"{saved} is no table, so it has no column {' and '.join(columns)}.")
         else:

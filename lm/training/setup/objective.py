@@ -11,8 +11,9 @@ def check_objective(config: Config) -> None:
     model, train, data = config.model, config.train, config.data
     objective = train.objective
     if objective == "classify":
-        if not (data.column and data.label):
-            raise UserError("A classifier needs --column, with the texts, and --label.")
+        needs = {"--column, for the texts": data.column, "--label, for the labels": data.label}
+        if missing := [option for option, name in needs.items() if not name]:
+            raise UserError(f"A classifier needs a column's name as {', and '.join(missing)}.")
     elif data.label:
         raise UserError("--label trains a classifier: `lm train classify --init MODEL ...`.")
     elif model.labels or train.row_examples or train.row_length or not model.lm_head:

@@ -185,7 +185,10 @@ def _repetition_warnings(
         ]
     total = corpus.total
     epochs = tokens / total.train_tokens if total.train_tokens else 0
-    if epochs <= most or config.train.patience or not total.is_whole:
+    # Whole steps go a little beyond train.epochs.
+    if min(epochs, max(config.train.epochs or epochs, int(epochs))) <= most:
+        return []
+    if config.train.patience or not total.is_whole:
         return []
     enough = max(1, int((config.train.steps - first_step) * most / epochs))
     return [

@@ -22,6 +22,7 @@ _FIXED = (
     *("train.seed", "train.batch_size", "train.sequence_length", "train.z_loss", "train.objective"),
     *("train.label_smoothing", "train.predicted_share", "train.row_"),
 )
+_COLUMNS = ("data.column", "data.second_column", "data.label")  # fixed for a classifier
 _FROM_EXAMPLES = ("model.labels", "train.row_examples", "train.row_length")
 # These belong to the machine or to whoever is watching, so each command decides them anew.
 OF_THE_COMMAND = (
@@ -134,7 +135,8 @@ def saved_step(run: RunFolder) -> int:
 
 def check_settings(folder: Path, before: Config, now: Config, saved_step: int) -> None:
     old, new = before.flat(), now.flat()
-    if fixed := [key for key in _changed_keys(before, now) if key.startswith(_FIXED)]:
+    prefixes = (*_FIXED, *(_COLUMNS if before.data.label else ()))
+    if fixed := [key for key in _changed_keys(before, now) if key.startswith(prefixes)]:
         raise refusal(folder, "; ".join(f"{k} was {old[k]} and is now {new[k]}" for k in fixed))
     if now.train.steps < saved_step:
         raise refusal(folder, f"it is at step {saved_step}, beyond train.steps={now.train.steps}")
