@@ -14,7 +14,7 @@ from lm.model.initialisation import initial_parameters
 from lm.model.parameters import assemble
 from lm.model.positions import sinusoids
 from tests import reference
-from tests.helpers import GPT2, MODERN, in_order, make_engine, random_parameters
+from tests.helpers import GPT2, MODERN, XLNET, in_order, make_engine, random_parameters
 
 SIZE = {"layers": 2, "width": 32, "heads": 4, "hidden": 48, "context": 64, "vocab_size": 257}
 VARIANTS = {
@@ -44,7 +44,8 @@ IDS = np.random.default_rng(0).integers(256, size=(2, 12))
 @pytest.mark.parametrize("key", ["similarity", "positions", "norm_position", "activation"])
 def test_no_value_is_left_out(key):
     values = get_args(ModelConfig.model_fields[key].annotation)
-    assert {getattr(config, key) for config in MODELS.values()} == set(values)
+    two_sided = [XLNET]  # Its relative positions are tested beside its objective.
+    assert {getattr(config, key) for config in [*MODELS.values(), *two_sided]} == set(values)
 
 
 @variants

@@ -58,7 +58,7 @@ def test_prefixes_shards_and_bfloat16_give_the_same_weights():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "bert"),
+        ({"model_type": "roberta"}, "roberta"),
         ({"activation_function": "gelu"}, "activation_function"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"is_causal": False}, "is_causal"),
