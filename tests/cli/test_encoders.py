@@ -70,7 +70,13 @@ def test_classify_keeps_the_order_and_the_blank_lines_of_a_file(lm, classifier):
 
 @pytest.mark.parametrize(
     "piped",
-    ['id,review\n1,"a, yum"\n', "\ufeffreview\r\na yum\r\n", '{"review": "a yum"}\n', "a, yum\n"],
+    [
+        'id,review\n1,"a, yum"\n',
+        "\ufeffreview\r\na yum\r\n",
+        '{"review": "a yum"}\n',
+        "a, yum\n",
+        "Report,\r\rid,review\r1,a yum\r",
+    ],
 )
 def test_a_pipe_may_hold_a_table(lm, classifier, monkeypatch, piped):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped.encode())))

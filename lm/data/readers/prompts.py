@@ -1,5 +1,6 @@
 """Prompts from files and pipes: one whole, one a line, or a table with a `prompt` column."""
 
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -69,12 +70,8 @@ def read_texts(
         return [row.text(n, may_be_empty=True) for n in (*present, columns or spare[:1])[0]]
 
     with _on_disk(path) as saved:
-        wanted, kind = [*columns, *spare], table_format(saved)
-        if not (kind or saved.suffix):  # A pipe has no name to say that it is a table.
-            start = read_start(saved, SNIFFED_BYTES)
-            header, _, rest = start.partition(b"\n")
-            kind = sniff_format(start, ()) or sniff_format(header, wanted if rest else ())
-        if kind:
+        wanted = [*columns, *spare]
+        if kind := table_format(saved) if saved.suffix else _piped_format(saved, wanted):
             texts = list(map(texts_of, read_rows(saved, wanted, encoding, kind=kind)))
         elif is_named or columns[1:]:
             raise UserError(f"{saved} is no table, so it has no column {' and '.join(columns)}.")
@@ -83,6 +80,14 @@ def read_texts(
         if not any(text.strip() for parts in texts for text in parts):
             raise UserError(f"{saved} holds no texts.")
     return texts
+
+
+def _piped_format(path: Path, columns: Sequence[str]) -> str | None:
+    """A line that is only a column's name is a text, unless it is the first of several."""
+    start = read_start(path, SNIFFED_BYTES)
+    lines = start.splitlines()
+    headers = lines[: len(lines) > 1] + [line for line in lines if re.search(rb"[,;\t|]", line)]
+    return sniff_format(start, ()) or sniff_format(b"\n".join(headers), columns)
 
 
 @contextmanager
