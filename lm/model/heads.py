@@ -6,6 +6,7 @@ from jaxtyping import Array, Float
 
 from lm.config.model import ModelConfig
 from lm.model.layers import ACTIVATIONS, NO_DROPOUT, Dropout, embedding, linear, norm, normalise
+from lm.model.products import wide_einsum
 
 
 class Transform(nnx.Module):
@@ -37,7 +38,7 @@ class Classifier(nnx.Module):
     ) -> Float[Array, "texts labels"]:
         x = x if self.pooler is None else dropout(jnp.tanh(self.pooler(x)))
         table = self.labels.embedding[...].astype(x.dtype)
-        logits = jnp.einsum("tw,lw->tl", x, table, preferred_element_type=jnp.float32)
+        logits = wide_einsum("tw,lw->tl", x, table)
         return logits if self.bias is None else logits + self.bias[...]
 
 

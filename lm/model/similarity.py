@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from lm.config.model import ModelConfig
+from lm.model.products import wide_einsum
 
 Queries = Float[Array, "batch heads queries head_size"]
 Keys = Float[Array, "batch heads keys head_size"]
@@ -17,7 +18,7 @@ Similarity = Callable[[Queries, Keys], Scores]
 
 def dot(q: Queries, k: Keys) -> Scores:
     """q'k"""
-    return jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
+    return wide_einsum("bhqd,bhkd->bhqk", q, k)
 
 
 def scaled_dot(q: Queries, k: Keys) -> Scores:

@@ -127,7 +127,8 @@ def test_the_other_objectives_compile(hardware, mode, objective, capsys):
     ratio, hlo = compile_plan(hardware, preset, settings | {"train.objective": objective})
     fused = "fmhaScaleBiasSoftmaxBackward" if hardware == "h100x8" else "splash_mha_dkv"
     assert (fused in hlo) == (objective != "permutation")
-    assert matmul_inputs(hlo) == {"bf16"} and "all-reduce" in collectives(hlo)
+    assert matmul_inputs(hlo) == {"bf16"}
+    assert ("all-reduce" if mode else "reduce-scatter") in collectives(hlo)
     assert "reshard" not in capsys.readouterr().err
     assert 1 <= ratio <= 2
 

@@ -109,6 +109,8 @@ def _activations_per_token(config: Config, layout: "Layout") -> tuple[float, flo
         feed_forward + attention * (1 + bool(model.encoder_layers)),
     )
     everything = model.blocks * feed_forward + model.attention_layers * attention
+    # Of a token that predicts nothing, the last block keeps only its input, key and value.
+    everything -= (block - layer - heads) * (1 - config.predictions / config.stream_length)
     working = widest + 3.25 * stream + block * (1 if remat else 0.75 * layout.scan)
     return model.blocks * stream if remat else everything, working
 
