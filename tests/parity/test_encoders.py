@@ -1,5 +1,6 @@
 """BERT, XLNet and the classifiers against Transformers', in both directions."""
 
+from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -29,10 +30,13 @@ from tests.helpers import (
     GPT2,
     MODERN,
     XLNET,
+    column,
     make_parallel,
     random_run,
+    reviews,
     saved,
     train_classifier,
+    write_rows,
     write_wordpiece,
 )
 
@@ -81,14 +85,18 @@ def test_the_real_berts_candidates_and_attention():
     )
 
 
-def test_a_classifier_starts_from_a_real_models_body_and_pooler():
+def test_a_sentence_encoder_has_no_head():
     with pytest.raises(lm.UserError, match="no head"):
         lm.fill(MINILM, "[MASK]")
-    train_classifier(MINILM, "run", train__steps=1, optimizer__learning_rate=1e-12)
+
+
+@pytest.mark.parametrize(("base", "width"), [(MINILM, 384), (UNCASED, 768)])
+def test_a_classifier_starts_from_a_real_models_body_and_pooler(base, width):
+    train_classifier(base, "run", train__steps=1, optimizer__learning_rate=1e-12)
     ours = opened(AutoModelForSequenceClassification, lm.export("run", "out")).bert.state_dict()
-    for name, weight in transformers.AutoModel.from_pretrained(MINILM).state_dict().items():
+    for name, weight in transformers.AutoModel.from_pretrained(base).state_dict().items():
         np.testing.assert_allclose(ours[name], weight, atol=1e-7, err_msg=name)
-    assert saved("run")[1]["parameters"]["classifier.labels.embedding"].shape == (2, 384)
+    assert saved("run")[1]["parameters"]["classifier.labels.embedding"].shape == (2, width)
 
 
 def stock(model, like):
@@ -209,6 +217,34 @@ def test_an_exported_classifier_labels_as_ours_does(model, kind):
             for each in lm.classify("run", zip(*sides, strict=True))
         ]
         np.testing.assert_allclose(found, theirs(**inputs).logits.softmax(-1), atol=1e-4)
+
+
+def test_fine_tuning_on_packed_pairs_follows_transformers_step_by_step():
+    """A batch is the whole table, so the order does not matter. Theirs is padded, not packed."""
+    rows = [row | {"other": other["review"]} for row, other in pairwise(reviews(17))]
+    val = write_rows("val.jsonl", [rows[0] | {"review": "new"}])
+    labels = ("bad, sadly", "großartig")
+    tokenizer = random_model(BERT, TOKENIZERS["wordpiece"](), labels=labels)
+    settings = {"data__second_column": "other", "data__val": [str(val)], "model__dropout": 0}
+    settings |= {"train__batch_size": 16, "train__steps": 12, "train__row_examples": 4}
+    settings |= {"optimizer__warmup_steps": 0, "optimizer__weight_decay": 0}
+    train_classifier("out", "tuned", rows, **settings)
+
+    theirs = opened(AutoModelForSequenceClassification, "out")
+    sides = ([row[name] for row in rows] for name in ("review", "other"))
+    inputs = tokenizer(*sides, return_tensors="pt", padding=True)
+    targets = torch.tensor([labels.index(row["mood"]) for row in rows])
+    optimizer = torch.optim.AdamW(theirs.parameters(), 3e-3, weight_decay=0)
+    schedule, losses = transformers.get_linear_schedule_with_warmup(optimizer, 0, 12), []
+    for _ in range(12):
+        (loss := theirs(**inputs, labels=targets).loss).backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        losses.append(loss.item())
+    assert losses[-1] < 0.8 * losses[0]
+    np.testing.assert_allclose(column("tuned", "loss"), losses, atol=1e-4)
 
 
 @pytest.mark.parametrize("count", [2, 5])
