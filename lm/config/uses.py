@@ -24,9 +24,8 @@ def check_use(name: str, model: ModelConfig, wanted: Use, purpose: str = "") -> 
     if use == "classify":
         kind, advice = "a classifier", "Use `lm classify` on new text, or `lm score` on a table."
     elif use is None:
-        kind, advice = "a model with no head", f"Train it one with {train}."
-        if wanted != "classify":
-            advice = "Train it one for tokens with `lm train --init MODEL --data TEXT`."
+        kind = "a model with no head"
+        advice = "Train it one for tokens with `lm train --init MODEL --data TEXT`."
     elif use == "continue text":
         kind = "an encoder-decoder" if model.encoder_layers else "a causal model, as GPT is"
         advice = "Use `lm sample`."

@@ -64,11 +64,12 @@ class LabelBuilder(RecordBuilder):
         self._check_classes()
         is_held, is_kept = super()._choose(ends, given, has_val)
         labels, prompts = np.array(self._labels), np.array(self._prompts, np.uint64)
-        if not has_val and len(self._numbers) == len(labels) > 0:
-            raise UserError(
-                f"No two rows have the same {self._config.label}. Is it the column of labels?"
-            )
-        if not has_val:  # A rare label must not be held out altogether.
+        if not has_val:
+            if len(self._numbers) == len(labels) > 0:
+                raise UserError(
+                    f"No two rows have the same {self._config.label}. Is it the column of labels?"
+                )
+            # A rare label must not be held out altogether.
             is_held &= ~np.isin(prompts, prompts[~np.isin(labels, labels[~is_held])])
         trained = set(labels[is_kept & ~is_held].tolist())
         for label, number in self._numbers.items():

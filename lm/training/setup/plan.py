@@ -186,9 +186,8 @@ def _repetition_warnings(
     total = corpus.total
     epochs = tokens / total.train_tokens if total.train_tokens else 0
     # Whole steps go a little beyond train.epochs.
-    if min(epochs, max(config.train.epochs or epochs, int(epochs))) <= most:
-        return []
-    if config.train.patience or not total.is_whole:
+    is_as_asked = 0 < (config.train.epochs or 0) <= most and epochs < most + 1
+    if epochs <= most or is_as_asked or config.train.patience or not total.is_whole:
         return []
     enough = max(1, int((config.train.steps - first_step) * most / epochs))
     return [
