@@ -52,7 +52,7 @@ class Scored:
 
 def with_template(config: DataConfig, template: Template) -> DataConfig:
     """A tuned run reads tables as it did in training, unless the options say otherwise."""
-    if config.prompt or config.column or config.template or config.split_on or config.extract:
+    if config.prompt or config.column or config.template or config.split_on:
         return config
     if config.pairs:
         if not (template.prompt and template.answer) or template.columns[1:]:

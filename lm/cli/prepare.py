@@ -25,7 +25,7 @@ def prepare(
     max_tokens: reading.MaxTokens = None,
     column: reading.Column = None,
     template: reading.Template = None,
-    extract: reading.Extract = False,
+    extract: reading.Extract = None,
     prompt: reading.Prompt = None,
     answer: reading.Answer = None,
     pairs: reading.Pairs = None,

@@ -49,7 +49,11 @@ Template = Annotated[
     ),
 ]
 Extract = Annotated[
-    bool, Option("--extract", help="Take the text out of HTML, PDF and Word files.")
+    bool | None,
+    Option(
+        "--extract/--no-extract",
+        help="Take the text out of web pages and notebooks, or read their markup as it is.",
+    ),
 ]
 Prompt = Annotated[
     str | None, Option(metavar="TEMPLATE", help='Makes each row a prompt: "Q: {question}\\nA:".')
@@ -108,6 +112,8 @@ def data_settings(sources: list[str] | None, context: Context) -> dict[str, Any]
 
     options: dict[str, Any] = context.params | {"sources": sources}
     given = {n: v for n, v in options.items() if n in DataConfig.model_fields and (v or v == "")}
+    if options.get("extract") is not None:
+        given["extract"] = options["extract"]
     if columns := list(dict.fromkeys(given.pop("column", ()))):
         if len(columns) > 1:
             from lm.data.sources.columns import several_columns

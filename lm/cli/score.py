@@ -48,7 +48,7 @@ def score(
     second_column: reading.SecondColumn = None,
     label: reading.Label = None,
     template: reading.Template = None,
-    extract: reading.Extract = False,
+    extract: reading.Extract = None,
     prompt: reading.Prompt = None,
     answer: reading.Answer = None,
     pairs: reading.Pairs = None,

@@ -93,7 +93,7 @@ def train(
     second_column: reading.SecondColumn = None,
     label: reading.Label = None,
     template: reading.Template = None,
-    extract: reading.Extract = False,
+    extract: reading.Extract = None,
     prompt: reading.Prompt = None,
     answer: reading.Answer = None,
     pairs: reading.Pairs = None,

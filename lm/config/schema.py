@@ -29,7 +29,7 @@ class DataConfig(Section):
     exclude: OneOrMany = ()
     skip_broken: bool = False
     template: str | None = None
-    extract: bool = False
+    extract: bool = True
     prompt: str | None = None
     answer: str | None = None
     pairs: tuple[str, str] | None = None
@@ -38,8 +38,6 @@ class DataConfig(Section):
     second_column: str | None = None
     label: str | None = None
     weights: Annotated[tuple[NonNegativeFloat, ...], pydantic.BeforeValidator(by_commas)] = ()
-    # The rules by which files are read and split. A stored run that names none has the first.
-    recipe: Annotated[int, Field(ge=1, le=2)] = 2
     # No setting: `Config` derives it. A prompt and its answer are then two texts, and not one.
     for_encoder: bool = Field(default=False, exclude=True)
 
@@ -82,7 +80,7 @@ class DataConfig(Section):
             if self.label and getattr(self, key):
                 flag = key.replace("_", "-")
                 raise ValueError(f"with --label, texts come from --column, and not from --{flag}")
-        for key in ("template", "split_on", "extract", *["column"] * bool(self.prompt)):
+        for key in ("template", "split_on", *["column"] * bool(self.prompt)):
             if getattr(self, key) and self.has_examples:
                 flag = key.replace("_", "-")
                 raise ValueError(f"--{flag} is for documents, and not for prompts and answers")
@@ -92,8 +90,6 @@ class DataConfig(Section):
     def _check_weights(self) -> Self:
         if self.weights and not any(self.weights):
             raise ValueError("data.weights are all 0")
-        if self.recipe == 1 and (self.weights or self.extract or self.has_examples):
-            raise ValueError("weights, examples and --extract need data.recipe=2")
         return self
 
 

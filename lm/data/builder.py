@@ -105,7 +105,7 @@ class Builder:
     def _divide(self, source: _Written, train: Tokens, held: Tokens) -> splits.Split:
         if source.placed is not None:
             return splits.redivide(train, held, source.placed)
-        if self._by_hash and self._config.recipe > 1:
+        if self._by_hash:
             return splits.top_up(train, held, source.longest)
         return splits.Split(train.spans, held.spans)
 

@@ -19,6 +19,7 @@ from lm.data.sources.examples import template_warnings, templates_of
 from lm.data.sources.files import exclusion
 from lm.data.sources.inputs import Inputs, check_kind, nothing_in
 from lm.data.store.manifest import (
+    READER,
     WORK_FILE,
     DamagedStore,
     Marks,
@@ -61,31 +62,10 @@ def prepare_corpus(
         raise UserError(f"{out} exists and is no token store. Choose a new or empty folder.")
     corpus = _Corpus(config)
     once_listed()
-    if out and (first := _first_recipe(config, tokenizer, out)):
-        log.info(
-            "Note: an earlier release made %s from this input. Runs may depend on its split, so it "
-            "stays. For today's reading and splitting, choose another --out.",
-            out,
-        )
-        corpus = first
     store = corpus.store(tokenizer, out)
     if not quiet:
         log.info("%s", "\n".join(store.describe()))
     return store
-
-
-def _first_recipe(config: DataConfig, given: Tokenizer | None, out: Path) -> "_Corpus | None":
-    """The corpus as the first recipe reads it, if that is what `out` holds."""
-    with suppress(DamagedStore):
-        store = open_store(out, verify=False)
-        if config.recipe > 1 and not (
-            store.counts or config.template or config.extract or config.has_examples
-        ):
-            first, theirs = _Corpus(config.model_copy(update={"recipe": 1})), store.tokenizer
-            is_same_input = store.key == digest([first.content, theirs.fingerprint])
-            if is_same_input and first.tokenizer(given).fingerprint == theirs.fingerprint:
-                return first
-    return None
 
 
 class _Corpus:
@@ -99,13 +79,10 @@ class _Corpus:
         check_weights(config.weights, [s.name for s in training.sources if not s.is_held_out])
         if config.val and (training.stores or training.token_files):
             log.warning("Warning: --val text is not looked for in tokens, so they may hold it.")
-        not_options = {"sources", "val", "pairs", "val_pairs", "tokenizer", "weights", "recipe"}
-        not_options |= {"exclude"} if config.recipe == 1 else set()  # It reaches into archives.
+        not_options = {"sources", "val", "pairs", "val_pairs", "tokenizer", "weights"}
         options = config.model_dump(exclude=not_options, exclude_defaults=True)
         options |= {"for_encoder": True} if config.for_encoder else {}
-        self.content = digest(
-            [config.recipe, *(i.identity(config.recipe) for i in (training, held_out)), options]
-        )
+        self.content = digest([READER, training.identity(), held_out.identity(), options])
 
     def store(self, given: Tokenizer | None, out: Path | None) -> Store:
         config, tokenizer = self.config, self.tokenizer(given)
@@ -191,7 +168,7 @@ class _Corpus:
             raise nothing_in(config, self.listing.notes() + summary.notes())
         if not train and config.held_out:
             raise UserError("Nothing is left for training: all the text is in the --val set too.")
-        counts = [source.counts() for source in sources if config.recipe > 1]
+        counts = [source.counts() for source in sources]
         each = [source.marks for source in sources if source.marks]
         marks = Marks(*map(joined, zip(*each, strict=True))) if each else None
         identity = fingerprint(train, held, *marks or ())

@@ -171,4 +171,4 @@ def differences(runs: Sequence[History]) -> list[str]:
     """The settings in which any differ. One corpus may go by several paths."""
     first = runs[0].settings
     keys = [key for key in first if any(run.settings[key] != first[key] for run in runs)]
-    return [key for key in keys if key not in ("data.sources", "data.recipe") or "corpus" in keys]
+    return [key for key in keys if key != "data.sources" or "corpus" in keys]

@@ -116,8 +116,8 @@ class RunFolder:
     def config(self, sections: Collection[str] = Config.model_fields) -> Config:
         self.record()  # which refuses a later format
         stored = read_json(self.settings)
-        unnamed = {"data.recipe": 1} if "data" in sections else {}
-        settings = unnamed | dotted({n: stored.get(n, {}) for n in sections})
+        settings = dotted({n: stored.get(n, {}) for n in sections})
+        settings.pop("data.recipe", None)
         return Config().changed(settings, str(self.settings))
 
     def tokenizer(self) -> Tokenizer:

@@ -39,9 +39,7 @@ class _Header(NamedTuple):
 
 
 def csv_rows(path: File, options: ReadOptions) -> Iterator[Row]:
-    with open_text(
-        path, find_encoding(path, options.encoding, options.listener, options.recipe)
-    ) as file:
+    with open_text(path, find_encoding(path, options.encoding, options.listener)) as file:
         yield from _rows(path, bounded_lines(path, file), options)
 
 
@@ -159,7 +157,7 @@ def _find_header(path: File, head: list[str], options: ReadOptions) -> _Header:
             "text's column with --column."
         )
     may_be_a_title = len(header.cells) == 1 and not rank(header)[0]
-    if guessing and may_be_a_title and options.recipe > 1:
+    if guessing and may_be_a_title:
         after = header.above + 1
         below = next((n for n in range(after, len(head)) if head[n].strip(_BLANK)), after)
         if below > after and any(line.above == below and line.has_names for line in readings):

@@ -41,7 +41,7 @@ def json_rows(path: File, options: ReadOptions) -> Iterator[Row]:
     values = read_json_values(path, options)
     first = list(islice(values, 1 if _is_by_line(path) else 2))
     is_alone = len(first) == 1 and not (first[0].is_item or _is_by_line(path))
-    if is_alone and options.recipe > 1 and isinstance(table := first[0].value, dict):
+    if is_alone and isinstance(table := first[0].value, dict):
         rows = json_shapes.unwrap(table, str(path), options.columns)
         if rows is not None:
             first = [Value(row, f"{path}, row {n}", True) for n, row in enumerate(rows, start=1)]
@@ -49,9 +49,7 @@ def json_rows(path: File, options: ReadOptions) -> Iterator[Row]:
 
 
 def read_json_values(path: File, options: ReadOptions) -> Iterator[Value]:
-    with open_text(
-        path, find_encoding(path, options.encoding, options.listener, options.recipe)
-    ) as file:
+    with open_text(path, find_encoding(path, options.encoding, options.listener)) as file:
         head = file.readline(LONGEST_ROW)
         while head.isspace() and len(head) < LONGEST_ROW and (more := file.readline(LONGEST_ROW)):
             head += more
@@ -132,11 +130,11 @@ def as_rows(values: Iterable[Value], options: ReadOptions) -> Iterator[Row]:
     for value, place, is_item in values:
         if isinstance(value, dict):
             yield Row(value, place)
-        elif isinstance(value, str) and not isinstance(value, Number) and options.recipe > 1:
+        elif isinstance(value, str) and not isinstance(value, Number):
             inner = Row({column: value}, place).nested(column)  # A row may be encoded twice.
             is_row = isinstance(inner, dict)
             yield Row(inner if is_row else {column: value}, place, is_named=is_row)
-        elif is_conversation(value) and options.recipe > 1:
+        elif is_conversation(value):
             yield Row({"messages": value}, place)
         elif isinstance(value, list) and not is_item and all(isinstance(v, dict) for v in value):
             yield from (Row(row, place) for row in value)

@@ -50,7 +50,6 @@ class ReadOptions(NamedTuple):
     encoding: str | None
     listener: Listener
     guessing: bool  # The user named no column, so `columns` are only the usual names.
-    recipe: int = 2  # Under 1, files are read as the runs of earlier releases need.
 
 
 def too_long(place: str) -> UserError:

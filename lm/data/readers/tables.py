@@ -51,9 +51,8 @@ def read_rows(
     listener: Listener = STRICT,
     guessing: bool = False,
     kind: str | None = None,
-    recipe: int = 2,
 ) -> Iterator[Row]:
     kind = kind or table_format(path) or sniff_format(read_start(path, SNIFFED_BYTES), columns)
     if kind is None:
         raise UserError(f"{path} is not a table that lm reads: {', '.join(FORMATS)}.")
-    return FORMATS[kind](path, ReadOptions(columns, encoding, listener, guessing, recipe))
+    return FORMATS[kind](path, ReadOptions(columns, encoding, listener, guessing))

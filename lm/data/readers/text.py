@@ -84,20 +84,14 @@ def check_encoding(name: str | None) -> None:
         raise UserError(f"{name} is no known encoding. Try cp1252 or shift_jis.") from None
 
 
-def find_encoding(
-    path: File, named: str | None = None, listener: Listener = STRICT, recipe: int = 2
-) -> str:
+def find_encoding(path: File, named: str | None = None, listener: Listener = STRICT) -> str:
     """`named` is for files that are neither marked nor UTF-8, so one folder may mix all three."""
     check_encoding(named)
     with open_bytes(path) as file:
         sample = file.read(SAMPLE)
     if (marked := identify_sig_or_bom(sample)[0]) in ("utf_8", "utf_16", "utf_32"):
         return "utf-8-sig" if marked == "utf_8" else marked
-    if (
-        recipe > 1
-        and sample.isascii()
-        and (shifting := _shifting_encoding(path, named, sample, listener))
-    ):
+    if sample.isascii() and (shifting := _shifting_encoding(path, named, sample, listener)):
         return shifting
     if _is_binary(sample):  # or UTF-16, in which Latin letters have a zero byte
         candidates = [] if sample.startswith(_BINARY_STARTS) else ["utf_16_le", "utf_16_be"]

@@ -45,6 +45,10 @@ class TextSource(ABC):
     def identity(self) -> object:
         """Anything that JSON can hold, and that changes with the text. It keys the token store."""
 
+    def by_split(self, listener: Listener) -> tuple["TextSource", "TextSource | None"]:
+        """What to train on, and what its own names set aside for validation, if anything."""
+        return self, None
+
     def walk(self, listener: Listener) -> Iterator[str]:
         """Its local files, if it has any."""
         return iter(())

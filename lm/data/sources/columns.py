@@ -97,7 +97,7 @@ def _choose(
     for name, value in (cell for row in rows for cell in row.values.items()):
         lengths[fold(name)] += 0 if _NOT_TEXT_NAME.fullmatch(fold(name)) else _text_length(value)
     guess, missing = _guess(rows, lengths), config.column
-    chat = next(filter(None, map(chats.chat_columns, rows)), None) if config.recipe > 1 else None
+    chat = next(filter(None, map(chats.chat_columns, rows)), None)
 
     if template := config.template:
         used = columns_of(template)
@@ -106,7 +106,7 @@ def _choose(
     if config.column:
         for column in (config.column, *config.column.split("|")):
             if not lacks(column):
-                return [column], _column_reader(rows, column, config.recipe)
+                return [column], _column_reader(rows, column)
         listed = [name.strip() for name in re.split(r"[,;\t]", config.column)]
         if not any(map(lacks, listed)):
             raise several_columns(listed)
@@ -117,7 +117,7 @@ def _choose(
     ):
         return chat, partial(_transcript, chat)
     elif guess and not template:
-        return [guess], partial(_cell, guess, config.recipe)
+        return [guess], partial(_cell, guess)
     problem = (
         f"there is no column {missing}" if missing else "it is ambiguous which column is the text"
     )
@@ -127,15 +127,13 @@ def _choose(
     raise UserError(f"{rows[0].place}: {problem} (it has {', '.join(lengths):.200}). {way_on}")
 
 
-def _column_reader(
-    rows: Sequence[Row], column: str, recipe: int
-) -> Callable[[Row], str | list[str]]:
-    holding = [row for row in rows if row.has(column)] if recipe > 1 else []
+def _column_reader(rows: Sequence[Row], column: str) -> Callable[[Row], str | list[str]]:
+    holding = [row for row in rows if row.has(column)]
     if any(chats.is_conversation(row.nested(column)) for row in holding):
         return partial(_transcript, (column,))
     if holding and all(isinstance(row.get(column), list) for row in holding):
         return lambda row: list(_items(row.get(column), column, row.place))
-    return partial(_cell, column, recipe)
+    return partial(_cell, column)
 
 
 def _items(value: object, column: str, place: str) -> Iterator[str]:
@@ -151,10 +149,8 @@ def several_columns(names: Sequence[str]) -> UserError:
     return UserError(f"--column takes one column. To join several, use --template '{template}'.")
 
 
-def _cell(column: str, recipe: int, row: Row) -> str:
-    text = row.text(column, may_be_empty=True)
-    is_nan = not text and recipe == 1 and isinstance(row.get(column), float)
-    return "nan" if is_nan else text  # as the first recipe read it
+def _cell(column: str, row: Row) -> str:
+    return row.text(column, may_be_empty=True)
 
 
 def _filled(template: str, used: Sequence[str], row: Row) -> str:

@@ -43,7 +43,7 @@ def file_documents(
     path: File, start: bytes, named: bool, config: DataConfig, tally: Tally
 ) -> Iterator[Document]:
     """`start` is its first bytes. If it was `named`, it is an error that it cannot be used."""
-    if config.recipe > 1 and not named and _describes_a_data_set(path, start):
+    if not named and _describes_a_data_set(path, start):
         tally.skipped("files that only describe a data set", str(path))
         return
     try:
@@ -66,25 +66,13 @@ def file_documents(
         tally.skipped(reason, str(path))
 
 
-def tolerates(config: DataConfig) -> bool:
-    """Whether a command of an earlier release could have had these options."""
-    return not (config.template or config.extract or config.has_examples)
-
-
 def _from_table(
     path: File, kind: str, named: bool, config: DataConfig, tally: Tally
 ) -> Iterator[Document]:
     wanted, guessing = columns.wanted(config), not columns.named(config)
-    rows = read_rows(path, wanted, config.encoding, tally, guessing, kind, config.recipe)
+    rows = read_rows(path, wanted, config.encoding, tally, guessing, kind)
     found = columns.row_documents(rows, config, tally, str(path))
-    try:
-        first = list(islice(found, 1))
-    except UserError as error:
-        # Earlier releases passed over such a file, so it must not stop a folder now.
-        if named or not tolerates(config) or detection.is_plain_table(path, config):
-            raise
-        tally.unreadable(error)
-        return
+    first = list(islice(found, 1))
     if not table_format(path):
         tally.note("Read as tables, by their content", path)
     yield from chain(first, found)
@@ -93,7 +81,7 @@ def _from_table(
 def _from_text(
     path: File, start: bytes, named: bool, config: DataConfig, tally: Tally
 ) -> Iterator[Document]:
-    kind = extraction.kind_of(path, start) if config.recipe > 1 else None
+    kind = extraction.kind_of(path, start)
     if kind and config.extract:
         yield from _extracted(path, kind, start, config, tally)
         return
@@ -105,7 +93,7 @@ def _from_text(
     if not is_shifting(config.encoding) and (text := short_text(start)) is not None:
         document = Document.of(text, str(path))
     else:
-        encoding = find_encoding(path, config.encoding, tally, config.recipe)
+        encoding = find_encoding(path, config.encoding, tally)
         document = Document(str(path), partial(_pieces, path, encoding))
     if kind:
         tally.note("HTML was read with its tags; for its text alone, add --extract", path)

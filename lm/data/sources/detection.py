@@ -29,9 +29,9 @@ def table_kind(
     if kind := table_format(path):
         if (named and kind == ".json") or is_plain_table(path, config):
             return kind
-        if config.recipe > 1 and (kind != ".json" or _is_json_table(path, config)):
+        if kind != ".json" or _is_json_table(path, config):
             return kind
-    elif config.recipe > 1 and _SAYS_NOTHING.fullmatch(suffix := content_suffix(path)):
+    elif _SAYS_NOTHING.fullmatch(suffix := content_suffix(path)):
         kind = sniff_format(
             start, columns.named(config) or ["text"] * (suffix not in _USUALLY_PROSE)
         )
@@ -48,7 +48,6 @@ def table_kind(
 
 
 def is_plain_table(path: File, config: DataConfig) -> bool:
-    """Whether it is one under every recipe."""
     if (kind := table_format(path)) != ".json":
         return kind not in (None, ".arrow", ".feather")
     rows, wanted = _first_objects(path, config), columns.named(config) or columns.TEXT_COLUMNS
@@ -58,7 +57,7 @@ def is_plain_table(path: File, config: DataConfig) -> bool:
 def _first_objects(path: File, config: DataConfig) -> list[Row]:
     rows: list[Row] = []
     with suppress(UserError):
-        options = ReadOptions((), config.encoding, Tally(False), False, config.recipe)
+        options = ReadOptions((), config.encoding, Tally(False), False)
         objects = takewhile(lambda f: isinstance(f.value, dict), read_json_values(path, options))
         rows.extend(Row(found.value, found.place) for found in islice(objects, 2))
     return rows

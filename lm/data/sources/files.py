@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cache, partial
@@ -16,7 +15,7 @@ from lm.data.readers.compression import name_suffix, read_start
 from lm.data.readers.members import File, Member
 from lm.data.readers.rows import STRICT, Listener
 from lm.data.sources.base import Document, Part, TextSource
-from lm.data.sources.contents import file_documents, tolerates
+from lm.data.sources.contents import file_documents
 from lm.data.store.checksums import remembered, sha256
 from lm.data.store.tally import Tally
 from lm.errors import UserError
@@ -41,15 +40,11 @@ class Files(TextSource):
 
     def _documents(self, path: Path, config: DataConfig, tally: Tally) -> Iterator[Document]:
         start = read_start(path, text.SHORT_FILE + 1)
-        if config.recipe == 1 or not archives.is_archive(path, start):
+        if not archives.is_archive(path, start):
             yield from _read(path, start, self.named, config, tally)
             return
-        # Earlier releases passed over an archive in a folder, so a bad one must not stop it now.
-        is_optional = not self.named and tolerates(config)
-        with _listing_errors(tally, is_optional):
-            for member, its_start in self._members(path, start, tally):
-                with _listing_errors(tally, is_optional):
-                    yield from _read(member, its_start, False, config, tally)
+        for member, its_start in self._members(path, start, tally):
+            yield from _read(member, its_start, False, config, tally)
 
     def _members(self, path: File, start: bytes, tally: Tally) -> Iterator[tuple[Member, bytes]]:
         """The files in an archive and in those that it holds, each with its first bytes."""
@@ -157,16 +152,6 @@ def _read(
         tally.opened(path)
         yield first
         yield from found
-
-
-@contextmanager
-def _listing_errors(tally: Tally, is_optional: bool) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        if not is_optional:
-            raise
-        tally.unreadable(error)
 
 
 def exclusion(pattern: str, in_archive: bool = False) -> str:

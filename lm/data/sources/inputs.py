@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lm.config.schema import DataConfig, Name
-from lm.data.readers import extraction
 from lm.data.readers.templates import BARE, check_template
 from lm.data.readers.text import check_encoding
 from lm.data.sources.base import TextSource
@@ -42,8 +41,6 @@ class Inputs:
         for option in ("template", "prompt", "answer"):
             if (template := getattr(config, option)) is not None:
                 check_template(template, f"--{option}")
-        if config.extract:
-            extraction.check_installed()
         self._by_name: list[list[Item]] = []
         self.sources: list[Source] = []
         for name in names:
@@ -57,16 +54,10 @@ class Inputs:
         self.token_files = [path for source in self.sources for path in source.token_files]
         self.text_bytes = sum(source.text_bytes for source in self.sources)
         self.is_one_store = len(self.items) == len(self.stores) == 1
-        if config.recipe == 1:
-            stored = [part for source in self.sources for part in source.stored]
-            joined = Source(
-                ", ".join(map(label, names)), self.text, stored, self.token_files, self.text_bytes
-            )
-            self.sources = [joined] if names else []
-        elif self.is_one_store and len(parts := self.sources[0].stored) > 1:
+        if self.is_one_store and len(parts := self.sources[0].stored) > 1:
             self.sources = [Source(p.name, stored=[p], is_held_out=p.is_held_out) for p in parts]
 
-    def identity(self, recipe: int) -> list[object]:
+    def identity(self) -> list[object]:
         def of(item: Item) -> object:
             if isinstance(item, Store):
                 return [item.fingerprint, len(item.train), str(item.folder), item.key]
@@ -75,8 +66,6 @@ class Inputs:
                 return [places, Files(places, named=True).content_hash()]
             return item.identity()
 
-        if recipe == 1:
-            return [of(item) for item in self.items]
         return [[of(item) for item in items] for items in self._by_name]
 
 

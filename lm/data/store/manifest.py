@@ -21,6 +21,8 @@ from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.stored import load_tokenizer
 
 FORMAT_VERSION = 3  # for labels. A store of text is written as 1, and one of answers as 2.
+# The rules by which text is read and split. Raise it when the same input would give other tokens.
+READER = 3
 MANIFEST = "lm-store.json"
 WORK_FILE = "lm-unfinished.sqlite"
 SOURCES_SHOWN = 20
@@ -114,6 +116,7 @@ class Store:
     is_truncated: bool = False
     template: Template | None = None  # This and the marks are for a store of examples.
     marks: Marks | None = None
+    reader: int = READER  # that made it
 
     @property
     def labels(self) -> tuple[str, ...]:

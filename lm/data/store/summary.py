@@ -37,6 +37,10 @@ class Summary(BaseModel):
     found_split_marker: bool = False
     split_names: dict[str, Places] = {}  # files that are named as "train", or as "held out"
     warnings: list[str] = []
+    # The tokens that were on both sides of the split, by what became of them.
+    moved_to_training: int = 0
+    moved_to_validation: int = 0
+    left_out_of_training: int = 0
     longest: list[tuple[int, str]] = []  # the tokens and places of the longest examples
 
     def notes(self) -> list[str]:
@@ -54,6 +58,16 @@ class Summary(BaseModel):
             lines.append(
                 f"{END_OF_TEXT} markers were kept as text ({self.markers:,}). To split documents "
                 f"at them, add --split-on '{END_OF_TEXT}'."
+            )
+        if self.moved_to_training or self.moved_to_validation:
+            lines.append(
+                f"To keep near-duplicates on one side of the split, {self.moved_to_training:,} "
+                f"tokens were moved to training and {self.moved_to_validation:,} to validation."
+            )
+        if self.left_out_of_training:
+            lines.append(
+                f"{self.left_out_of_training:,} tokens were left out of training, since the "
+                "validation set has the same text."
             )
         if self.reached_max_tokens:
             lines.append("Reading stopped at the token budget.")

@@ -23,7 +23,7 @@ _INHERITED = (
     *("model.", "lora.", "data.tokenizer", "optimizer.name"),
     *("train.objective", "train.init", "train.epochs"),
 )
-_READING = DataConfig().model_dump().keys() - {"sources", "tokenizer", "val", "weights", "recipe"}
+_READING = DataConfig().model_dump().keys() - {"sources", "tokenizer", "val", "weights"}
 _READING -= {"prompt", "answer", "answers_only", "label", "second_column"}  # The task stays.
 _PACKED_BY = ("data.", "train.batch_size", "train.sequence_length", "train.row_")
 
@@ -92,12 +92,10 @@ def settings(
         fresh = _READING - {"column"} if stored.data.label else set(_READING)
         # The same names in another folder are the same text, which must keep its split.
         if not is_resuming and [Path(name).name for name in now] != [Path(n).name for n in was]:
-            fresh |= {"weights", "recipe"}
+            fresh |= {"weights"}
         if values.get("data.pairs") and not stored.data.pairs:
             fresh |= {"prompt", "answer"}
         anew |= {f"data.{key}": getattr(DataConfig(), key) for key in fresh}
-    if any(values.get(f"data.{key}") for key in ("weights", "extract", "prompt", "answers_only")):
-        anew["data.recipe"] = DataConfig().recipe
     if not is_resuming and any(key.startswith(_PACKED_BY) for key in values):
         anew |= {"train.row_examples": None, "train.row_length": None}
     return stored.changed(anew | values), Request(preset, tuple(sorted(values)))

@@ -69,10 +69,6 @@ def settings_to_resume(
     stored: Config, began: Request | None, asked: Config, request: Request
 ) -> Config:
     """The run's own, with what the command itself sets. A preset's later changes stay out."""
-    if "data.recipe" not in request.keys and not (
-        asked.data.weights or asked.data.extract or asked.data.has_examples
-    ):
-        asked = asked.changed({"data.recipe": stored.data.recipe})
     if asked.model.encoder_layers and asked.tokens_per_step == stored.tokens_per_step:
         rows = {"train.sequence_length", "train.batch_size"}  # They may have grown for its pairs.
         if rows.isdisjoint(request.keys):
