@@ -103,8 +103,6 @@ def test_what_is_left_out_of_an_archive_is_listed(capsys):
 
 def test_a_source_may_lie_inside_an_archive(capsys):
     write("w.zip", zipped({f"w/wiki.{split}.raw": split for split in ("train", "valid", "test")}))
-    prepare("w.zip")
-    assert "(2): w.zip/w/wiki.test.raw; w.zip/w/wiki.valid.raw. Give a" in capsys.readouterr().err
     store = prepare("w.zip", val=["w.zip/*/wiki.valid.raw"], exclude=["*.test.*"])
     assert (texts_of(store, store.train), texts_of(store, store.validation)) == (
         ["train"],

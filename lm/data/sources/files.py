@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -140,7 +141,10 @@ class Files(TextSource):
             elif (reason := clutter.content_reason(start)) and not self._is_named_outright(path):
                 tally.skipped(reason, str(path))
             else:
-                yield from file_documents(path, start, named, config, tally)
+                for document in file_documents(path, start, named, config, tally):
+                    if config.skip_broken and len(start) > text.SHORT_FILE:
+                        deque(document.pieces(), maxlen=0)  # Later would be too late to skip it.
+                    yield document
         except BrokenRow as error:
             tally.broken(error, "files")
 
