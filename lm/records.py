@@ -1,7 +1,7 @@
 """Reading the JSON that lm has stored. Whatever is wrong, the error names the file and the key."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ import pydantic
 
 from lm.errors import UserError, explain
 from lm.files import read_json
+from lm.upgrades import Json
 
 T = TypeVar("T")
 
@@ -24,17 +25,20 @@ class Record(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
 
-def read_record(path: Path, kind: type[T], newest: int) -> T:
-    """`kind` is a `Record` or a `TypedDict`, and `newest` the last format that it describes."""
-    return validated(check_version(read_json(path), newest, path), kind, path)
+def read_record(
+    path: Path, kind: type[T], newest: int, upgrade: Callable[[Json], Json] = dict
+) -> T:
+    """`kind` is a `Record` or a `TypedDict` of format `newest`, which `upgrade` gives."""
+    return validated(upgrade(check_version(read_json(path), newest, path)), kind, path)
 
 
-def check_version(value: object, newest: int, path: Path) -> object:
-    version = value.get("format_version") if isinstance(value, dict) else None
-    if version is None:
+def check_version(value: object, newest: int, path: Path) -> Json:
+    if not isinstance(value, dict) or (version := value.get("format_version")) is None:
         raise UserError(f"{path} has no format_version, so lm did not write it.")
     if not isinstance(version, int):
         raise UserError(f"{path} is damaged: format_version is {version!r:.60}, not an integer.")
+    if version < 1:
+        raise UserError(f"{path} is damaged: format_version is {version}, and the first was 1.")
     if version > newest:
         raise NewerFormat(
             f"{path} has format {version}, and this release of lm reads up to {newest}. Upgrade lm "

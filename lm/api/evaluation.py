@@ -83,11 +83,7 @@ def evaluate(
     options = TaskOptions(shots, greedy, baselines, stride, seed)
     start = partial(start_engine, precision=precision, devices=local_devices(devices))
     named = [models] if isinstance(models, Model | str | os.PathLike) else list(models)
-    try:
-        found = find_entrants(named, folder.read_curves() if folder else [])
-    except UserError:
-        load_benchmarks(chosen, options, local, limit, encoding)  # The data's faults come first.
-        raise
+    found = find_entrants(named, folder.read_curves() if folder else [])
     if all(entrant.source_template for entrant in found):
         chosen = [find_task(name) for name in supervised.DEFAULT_TASKS] if tasks is None else chosen
         supervised.check_tasks(chosen)

@@ -17,13 +17,14 @@ from lm.data.packing import Packed
 from lm.data.prepare import prepare_corpus
 from lm.data.sources.names import short_name
 from lm.data.store.manifest import Store
-from lm.errors import UserError
+from lm.errors import UserError, log
 from lm.storage.models import StoredModel, find_model
 from lm.storage.run import RunFolder
+from lm.storage.run_records import Corpus
 from lm.tokenizer.base import Tokenizer, UnknownCharacters
 from lm.training.logs.trackers import check_trackers
 from lm.training.setup import branch as branches
-from lm.training.setup import finetune, resume
+from lm.training.setup import finetune, own_tokens, resume
 from lm.training.setup.objective import check_objective
 
 Sources = str | Path | Sequence[str | Path]
@@ -49,6 +50,22 @@ class Job:
             if self.fork and "data.sources" not in self.request.keys and type(error) is UserError:
                 raise branches.other_text(self.fork, error) from None
             raise
+
+    def earlier(self) -> list[Corpus]:
+        """The corpora that its starting weights were trained on, as far as runs record them."""
+        if self.run.has_begun():
+            return self.run.record().earlier
+        start = self.fork or self.origin
+        if start is None or start.run is None:
+            return []
+        record = start.run.record()
+        return [*record.earlier, record.corpus]
+
+    def own_store(self) -> Store | None:
+        """The store to go on with as it is: the run's own, or a new branch's parent's."""
+        if self.fork:
+            return own_tokens.own_store(self.fork.run, self.config.data)
+        return own_tokens.own_store(self.run, self.config.data) if self.run.has_begun() else None
 
     def notes(self) -> list[str]:
         return branches.describe(self.fork, self.config) if self.fork else []
@@ -126,7 +143,7 @@ def _from_preset(run: RunFolder | None, preset: str | Path, asked: Mapping[str, 
             borrowed = named if origin.borrows_tokenizer else None
             config = finetune.adopt_shape(config, origin.config, request.keys, borrowed)
         return Job(config, request, run, origin, origin.tokenizer if origin else None)
-    before, step, context = run.config(), resume.saved_step(run), config.model.context
+    before, step = run.config(), resume.saved_step(run)
     base, init = run.record().base, config.train.init
     if base and init and init != before.train.init:  # The same weights may have another name.
         with suppress(UserError):
@@ -138,8 +155,6 @@ def _from_preset(run: RunFolder | None, preset: str | Path, asked: Mapping[str, 
     borrowed = before.data.tokenizer if before.data.tokenizer != before.train.init else None
     if config.train.init:
         config = finetune.adopt_shape(config, before.model, request.keys, borrowed)
-        if not run.record().id or run.record().id_since:
-            config = finetune.keep_length(config, before, context)
     if config.train.epochs and "train.steps" not in request.keys:  # `with_epochs` comes later.
         config = config.changed({"train.steps": before.train.steps})
     config = resume.settings_to_resume(before, run.record().request, config, request)
@@ -169,15 +184,24 @@ def _branch(
 
 
 def corpus_for(job: Job, once_listed: Callable[[], None]) -> Store:
+    if store := job.own_store():
+        once_listed()
+        log.info("%s", "\n".join(store.describe()))
+        return store
     try:
         with job.explaining_sources():
-            return prepare_corpus(job.config.data, tokenizer=job.tokenizer, once_listed=once_listed)
+            store = prepare_corpus(
+                job.config.data, tokenizer=job.tokenizer, once_listed=once_listed
+            )
     except UnknownCharacters as error:
         if not job.run.has_begun():
             raise
         raise resume.corpus_refusal(
             job.run.path, job.run.record().corpus, f"the corpus has changed ({error})"
         ) from None
+    if job.run.has_begun():
+        own_tokens.check_made_again(job.run, job.config, store)
+    return store
 
 
 def with_longer_rows(job: Job, store: Store) -> Config:

@@ -13,7 +13,7 @@ from lm.data.corpus import datasets_of
 from lm.data.estimate import CorpusSize, estimate_corpus
 from lm.data.labelled import with_labels
 from lm.data.prepare import prepare_corpus
-from lm.data.store.manifest import is_store
+from lm.data.store.manifest import Store, is_store
 from lm.errors import UserError, log
 from lm.files import write_text
 from lm.network.downloads import no_downloads
@@ -72,12 +72,17 @@ def plan(
 
     with no_downloads():
         job = resolve_job(preset, data, out, init, overrides, branch)
-    with job.explaining_sources():
-        corpus = estimate_corpus(
-            job.config.data, job.tokenizer, job.config.sequence_length // job.config.predictions
-        )
+    own = job.own_store()
+    if own:
+        corpus = CorpusSize(own.tokenizer.vocab_size, (), has_mask=own.tokenizer.has_mask)
+    else:
+        padded_to = job.config.sequence_length // job.config.predictions
+        with job.explaining_sources():
+            corpus = estimate_corpus(job.config.data, job.tokenizer, padded_to)
     config, notes = with_vocabulary(job.config, corpus.vocab_size, corpus.has_mask), list[str]()
-    if config.data.has_examples and job.tokenizer and corpus.is_small:
+    if own:
+        config, corpus, notes = _measure(replace(job, config=config), corpus, own)
+    elif config.data.has_examples and job.tokenizer and corpus.is_small:
         config, corpus, notes = _pack_examples(replace(job, config=config), corpus)
     elif config.data.label and not config.model.labels:
         config = config.changed({"model.labels": ["0", "1"]})
@@ -124,8 +129,12 @@ def _pack_examples(job: Job, corpus: CorpusSize) -> tuple[Config, CorpusSize, li
     is_stored = is_store(Path(data.names[0]).expanduser())
     with tempfile.TemporaryDirectory() as folder, no_downloads():
         store = prepare_corpus(data, None if is_stored else Path(folder), job.tokenizer, quiet=True)
-        config = with_labels(with_longer_rows(job, store), store)
-        datasets = datasets_of(store, config)
+        return _measure(job, corpus, store)
+
+
+def _measure(job: Job, corpus: CorpusSize, store: Store) -> tuple[Config, CorpusSize, list[str]]:
+    config = with_labels(with_longer_rows(job, store), store)
+    datasets = datasets_of(store, config)
     sizes = CorpusSize.exactly(corpus.vocab_size, datasets.sizes).sources
     return config, replace(corpus, sources=sizes), [*store.summary.notes(), *datasets.notes]
 

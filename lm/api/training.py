@@ -216,7 +216,8 @@ def _open_run(job: Job, config: Config, store: Store, last_step: int) -> None:
         base = None
         if config.lora.rank and (origin := find_base(job.fork.run) if job.fork else job.origin):
             base = origin.as_base(run.path)
-        run.create(config, store.tokenizer, resume.corpus_record(store), job.request, parent, base)
+        corpus = resume.corpus_record(store)
+        run.create(config, store.tokenizer, corpus, job.request, parent, base, job.earlier())
     if last_step > step:
         plan.check_disk(config, run.path, step, len(run.steps()))
 

@@ -13,22 +13,21 @@ from lm.storage.run_records import RunRecord
 def check_identity(folder: Path, manifest: Manifest, run: RunRecord, config: Config) -> None:
     """`folder` is the checkpoint's, within the run's."""
     foreign, settings = f"{folder} is foreign to this run:", folder.parent.parent / "config.json"
-    if (theirs := manifest.identity) is None:
+    if (theirs := manifest.identity) == "anonymous":
         _check_shapes(foreign, settings, manifest, config.model)
-        if int(folder.name) > (run.id_since if run.id else config.train.steps):
+        if int(folder.name) > run.id_since:
             raise ForeignCheckpoint(f"{foreign} it names no run, and this one did not write it.")
         return
     for key, value in config.model:
         if key not in NOISE and (found := getattr(theirs.model, key)) != value:
             raise AnotherModel(f"{foreign} its model.{key} is {found}, and {settings} has {value}.")
-    if run.tokenizer and theirs.tokenizer != run.tokenizer:
+    if theirs.tokenizer != run.tokenizer:
         raise AnotherModel(f"{foreign} it was trained with another tokenizer.")
     if theirs.base != (run.base and run.base.fingerprint):
         raise AnotherModel(f"{foreign} it and {settings} differ in the model that LoRA adapts.")
     if theirs.run != run.id:
-        ours = f"the id {run.id:.8}" if run.id else "no id"
         raise ForeignCheckpoint(
-            f"{foreign} run {theirs.run:.8} wrote it, and {settings} has {ours}."
+            f"{foreign} run {theirs.run:.8} wrote it, and {settings} has the id {run.id:.8}."
         )
     if str(theirs.step) != folder.name:
         raise ForeignCheckpoint(f"{folder} is misnamed: it holds step {theirs.step}.")

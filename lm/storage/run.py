@@ -4,16 +4,17 @@ import os
 import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+from lm import upgrades
 from lm.config.schema import Config, Request
 from lm.config.toml import dotted
 from lm.data.readers.templates import Template
 from lm.errors import UserError, log
 from lm.files import read_json, write_json
-from lm.records import read_record
+from lm.records import check_version, read_record, validated
 from lm.storage import identity
 from lm.storage.checkpoints.folder import AnotherModel, Checkpoints
 from lm.storage.checkpoints.load import Loaded
@@ -76,6 +77,7 @@ class RunFolder:
         request: Request | None = None,
         parent: Parent | None = None,
         base: Base | None = None,
+        earlier: Sequence[Corpus] = (),
     ) -> None:
         has_tokenizer = (self.path / TOKENIZER_FILE).exists() and not self.exists()
         if has_tokenizer and load_tokenizer(self.path) != tokenizer:
@@ -86,7 +88,8 @@ class RunFolder:
             parent=parent,
             base=base,
             corpus=corpus,
-            request=request,
+            earlier=list(earlier),
+            request=request or Request(upgrades.UNKNOWN_PRESET, ()),
         )
         tokenizer.save(self.path)
         self._write(config, record)
@@ -96,9 +99,7 @@ class RunFolder:
         record = self.record()
         starts = [*(old for old in record.starts if old["step"] < start["step"]), start]
         changes: dict[str, Any] = {"corpus": corpus, "starts": starts, "request": request}
-        if record.id is None:
-            changes |= {"id": uuid.uuid4().hex, "tokenizer": self.tokenizer().fingerprint}
-            changes |= {"id_since": start["step"], "has_saved": start["step"] > 0}
+        changes["id_since"] = min(record.id_since, start["step"])  # Later ones will name the run.
         self._write(config, record.model_copy(update=changes))
 
     def mark_saved(self) -> None:
@@ -106,23 +107,28 @@ class RunFolder:
             self._write(self.config(), record.model_copy(update={"has_saved": True}))
 
     def _write(self, config: Config, record: RunRecord) -> None:
-        request = {"request": record.request and record.request._asdict()}
+        request = {"request": record.request._asdict()}
         first = {"format_version": FORMAT_VERSION, "id": record.id}
         write_json(self.settings, first | config.model_dump() | record.model_dump() | request)
 
+    def _read(self) -> upgrades.Json:
+        stored = check_version(read_json(self.settings), FORMAT_VERSION, self.settings)
+        return upgrades.run(stored, self._tokenizer_fingerprint)
+
+    def _tokenizer_fingerprint(self) -> str:
+        return _fingerprint(self.path.absolute(), (self.path / TOKENIZER_FILE).stat().st_mtime_ns)
+
     def record(self) -> RunRecord:
-        return read_record(self.settings, RunRecord, FORMAT_VERSION)
+        return validated(self._read(), RunRecord, self.settings)
 
     def config(self, sections: Collection[str] = Config.model_fields) -> Config:
-        self.record()  # which refuses a later format
-        stored = read_json(self.settings)
-        settings = dotted({n: stored.get(n, {}) for n in sections})
-        settings.pop("data.recipe", None)
+        stored = self._read()
+        settings = dotted({name: stored.get(name, {}) for name in sections})
         return Config().changed(settings, str(self.settings))
 
     def tokenizer(self) -> Tokenizer:
         tokenizer, known = load_tokenizer(self.path), self.record().tokenizer
-        if known and tokenizer.fingerprint != known:
+        if tokenizer.fingerprint != known:
             raise UserError(
                 f"{self.path / TOKENIZER_FILE} is not the tokenizer that {self.settings} names. "
                 "Put the run's own back; its token store has a copy."
@@ -135,9 +141,10 @@ class RunFolder:
 
     def identity_at(self, step: int) -> Identity:
         record, model = self.record(), self.config().model
-        tokenizer = record.tokenizer or self.tokenizer().fingerprint
         base = record.base.fingerprint if record.base else None
-        return Identity(run=record.id or "", step=step, model=model, tokenizer=tokenizer, base=base)
+        return Identity(
+            run=record.id, step=step, model=model, tokenizer=record.tokenizer, base=base
+        )
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / str(step)
@@ -201,3 +208,9 @@ class RunFolder:
 
     def mark_best(self, best: Best) -> None:
         write_json(self.path / "best.json", {"format_version": FORMAT_VERSION, **best.model_dump()})
+
+
+@lru_cache(maxsize=64)
+def _fingerprint(folder: Path, modified: int) -> str:
+    """A run's record is read many times, and a large tokenizer is slow to open."""
+    return load_tokenizer(folder).fingerprint

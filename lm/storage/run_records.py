@@ -7,7 +7,7 @@ from lm.config.schema import Request
 from lm.data.readers.templates import Template
 from lm.records import Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class SourceRecord(TypedDict):
@@ -21,6 +21,7 @@ class Corpus(TypedDict, total=False):
     train_tokens: NonNegativeInt
     validation_tokens: NonNegativeInt
     store: str
+    reader: int  # the rules by which its text was read and split
     sources: list[str]
     by_source: list[SourceRecord]
     template: Template
@@ -42,7 +43,7 @@ class Start(TypedDict):
 class Parent(Record):
     """The checkpoint that a branch began from, and what had been done by then."""
 
-    id: str | None
+    id: str | None  # if it had one then
     path: str  # of its run
     step: NonNegativeInt
     examples: NonNegativeInt  # drawn from the branch's own dataset
@@ -61,16 +62,16 @@ class Base(Record):
 
 class RunRecord(Record):
     format_version: int = FORMAT_VERSION
-    id: str | None = None  # Older runs get one when they are resumed.
-    tokenizer: str | None = None  # its fingerprint
+    id: str
+    tokenizer: str  # its fingerprint
     has_saved: bool = False
-    # Its checkpoints up to this step may be of format 1, and name no run.
-    id_since: NonNegativeInt = 0
+    id_since: NonNegativeInt = 0  # Anonymous checkpoints up to this step count as its own.
     parent: Parent | None = None
     base: Base | None = None
-    corpus: Corpus = Field(default=Corpus())
+    corpus: Corpus
+    earlier: list[Corpus]  # that its starting weights were trained on, with the first one first
     starts: list[Start] = Field(default=[])
-    request: Request | None = None
+    request: Request
 
     def examples_by(self, step: int, batch_size: int) -> int:
         before = self.parent

@@ -14,6 +14,7 @@ from jaxtyping import UInt32
 from lm.errors import UserError
 
 FILE_NAME = "lm-tokenizer.json"
+FORMAT_VERSION = 2
 END_OF_TEXT = "<|endoftext|>"
 MASK = "[MASK]"
 SEPARATORS = (END_OF_TEXT, "<|end_of_text|>")  # of documents, in imported vocabularies

@@ -19,9 +19,16 @@ from pydantic import BeforeValidator, Field, model_validator
 from lm.errors import log
 from lm.files import digest, write_json
 from lm.records import Record, validated
-from lm.tokenizer.base import END_OF_TEXT, FILE_NAME, Metadata, Tokenizer, UnknownCharacters, chunks
+from lm.tokenizer.base import (
+    END_OF_TEXT,
+    FILE_NAME,
+    FORMAT_VERSION,
+    Metadata,
+    Tokenizer,
+    UnknownCharacters,
+    chunks,
+)
 
-FORMAT_VERSION = 1
 Normalizer = Literal["NFC", "NFD", "NFKC", "NFKD"]
 
 

@@ -2,15 +2,16 @@
 
 from pathlib import Path
 
+from lm import upgrades
 from lm.files import read_json
 from lm.records import check_version, validated
 from lm.tokenizer import bpe, wordpiece
-from lm.tokenizer.base import FILE_NAME, Tokenizer
+from lm.tokenizer.base import FILE_NAME, FORMAT_VERSION, Tokenizer
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    record = read_json(path := folder / FILE_NAME)
-    if isinstance(record, dict) and record.get("kind") == "wordpiece":
-        check_version(record, wordpiece.FORMAT_VERSION, path)
+    path = folder / FILE_NAME
+    record = upgrades.tokenizer(check_version(read_json(path), FORMAT_VERSION, path))
+    if record.get("kind") == "wordpiece":
         return wordpiece.WordPieceTokenizer(validated(record, wordpiece.Definition, path))
-    return bpe.stored_bpe(check_version(record, bpe.FORMAT_VERSION, path), path)
+    return bpe.stored_bpe(record, path)

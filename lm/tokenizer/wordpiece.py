@@ -13,11 +13,10 @@ from pydantic import model_validator
 from lm.errors import UserError
 from lm.files import digest, write_json
 from lm.records import Record, validated
-from lm.tokenizer.base import FILE_NAME, Metadata, Tokenizer
+from lm.tokenizer.base import FILE_NAME, FORMAT_VERSION, Metadata, Tokenizer
 from lm.tokenizer.bpe import without_surrogates
 from lm.tokenizer.metadata import read_settings, read_table, spelling_of
 
-FORMAT_VERSION = 2  # of a stored tokenizer. A BPE needs only 1, and is written as that.
 INSIDE = "##"  # marks a piece that goes on with a word
 NAMED = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "cls", "sep", "pad", "mask")}
 # The normaliser's options, and their names in tokenizer_config.json.

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from lm import upgrades
 from lm.errors import UserError
 from lm.files import read_json, replacing, write_json
 from lm.records import check_version, numbered_lines, read_line, validated
@@ -81,11 +82,10 @@ class ResultsFolder:
 
 
 def _read_results(path: Path, kind: type[object]) -> list[Result]:
-    results: list[Result] = read_json(path)
-    if not (isinstance(results, list) and results):
+    stored = read_json(path)
+    if not (isinstance(stored, list) and stored):
         raise UserError(f"{path} is not from lm. Choose another --out.")
-    for result in results:
-        check_version(result, FORMAT_VERSION, path)
+    results = [upgrades.result(check_version(entry, FORMAT_VERSION, path)) for entry in stored]
     validated(results, kind, path)
     return results
 

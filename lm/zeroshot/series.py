@@ -1,6 +1,5 @@
 """A run's checkpoints as a series: their order, and which results are worth comparing."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,10 +16,7 @@ class Place(NamedTuple):
 def place_of(result: Result) -> Place | None:
     if checkpoint := result.get("checkpoint"):
         return Place(checkpoint["run"], int(checkpoint["step"]))
-    # Earlier releases named a checkpoint by its step alone, and kept the path.
-    source = str(result["protocol"].get("model_source"))
-    found = re.search(r"([^/]+)/checkpoints/(\d{1,18})/*$", source)
-    return Place(found[1], int(found[2])) if found else None
+    return None
 
 
 def series_of(results: Sequence[Result]) -> list[list[Result]]:

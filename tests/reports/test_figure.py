@@ -5,6 +5,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
+from lm import upgrades
 from lm.reports import glossary
 from lm.reports.figure import draw_figure
 from lm.reports.page import render_page
@@ -118,6 +119,7 @@ def test_checkpoints_that_an_earlier_release_named_by_step_are_a_curve_too():
     results = [result(str(step), "piqa", "acc", step) for step in (10, 5)]
     for each in results:
         each["protocol"]["model_source"] = f"runs/a/checkpoints/{each['model']}"
+    results = list(map(upgrades.result, results))
     assert lines(draw_figure(results).axes[0]) == [[[5, 5], [10, 10]]]
     assert [line.split()[0] for line in format_table(results).splitlines()[2:]] == ["5", "10"]
 

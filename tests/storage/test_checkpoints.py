@@ -135,9 +135,9 @@ def test_weights_that_are_not_finite_are_not_saved(run, monkeypatch, platform):
 
 
 def test_a_later_format_is_not_mistaken_for_damage(run):
-    write(run.checkpoint(2) / manifest.MANIFEST, json.dumps({"format_version": 3}))
+    write(run.checkpoint(2) / manifest.MANIFEST, json.dumps({"format_version": 99}))
     assert run.load_newest(["parameters"])[0] == 1  # Its checksum shows that this one is damage.
-    write(run.checkpoint(3) / manifest.MANIFEST, json.dumps({"format_version": 3}))
+    write(run.checkpoint(3) / manifest.MANIFEST, json.dumps({"format_version": 99}))
     with pytest.raises(lm.UserError, match="Upgrade lm"):
         run.load_newest(["parameters"])
 

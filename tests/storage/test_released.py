@@ -1,100 +1,110 @@
 """What each release really wrote, in `tests/released/`, opens and goes on as it did there."""
 
 import json
+import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import lm
-from lm.data.store.manifest import open_store
+from lm import cli
+from lm.api.job import resolve_job
+from lm.data.store.manifest import READER, open_store
 from lm.reports.evaluation import write_reports
-from lm.tokenizer.stored import load_tokenizer
+from lm.storage.run import RunFolder
 from lm.zeroshot.folder import ResultsFolder
-from tests.helpers import ROOT, column, prepare, read_rows, texts_of
+from tests.helpers import (
+    ROOT,
+    column,
+    edit_json,
+    prose,
+    read_rows,
+    saved,
+    snapshot,
+    texts_of,
+    write,
+)
 
-RELEASES = sorted(path.parent.name for path in ROOT.glob("tests/released/*/store"))
-runs = pytest.mark.parametrize("run", ["muon", "adamw"])
-with_two_sources = pytest.mark.parametrize("expected", ["6641f10"], indirect=True)
-with_examples = pytest.mark.parametrize("expected", ["02684ca"], indirect=True)
-
-
-@pytest.fixture(params=RELEASES, autouse=True)
-def expected(request):
-    shutil.copytree(ROOT / "tests/released" / request.param, ".", dirs_exist_ok=True)
-    return json.loads(Path("expected.json").read_text())
-
-
-def test_a_store_opens_and_is_what_the_same_text_gives_today():
-    old, new = open_store(Path("store")), prepare("corpus.txt", tokenizer="bpe:280")
-    assert texts_of(old) == [Path("corpus.txt").read_text("utf-8")]
-    assert (new.fingerprint, new.tokenizer) == (old.fingerprint, old.tokenizer)
-    assert old.key in (new.key, prepare("corpus.txt", tokenizer="bpe:280", recipe=1).key)
-
-
-@with_examples
-def test_a_store_of_examples_opens_and_is_what_the_same_pairs_give_today():
-    old = open_store(Path("examples"))
-    new = prepare(pairs=("pairs.source", "pairs.target"), tokenizer="muon")
-    assert (new.key, new.fingerprint, new.template) == (old.key, old.fingerprint, old.template)
+RELEASED = ROOT / "tests/released"
+RUNS = sorted(path.parts[-3:-1] for path in RELEASED.glob("*/*/metrics.jsonl"))
+# The first expected.json files name only the data and the overrides.
+COMMANDS = {
+    "lora": {"preset": "instruct", "init": "muon"},
+    "translator": {"preset": "translator"},
+    "joined": {"data": "two-sources"},  # Today's reader would split its text in another way.
+}
 
 
-@with_examples
+def having(folder):
+    return pytest.mark.parametrize(
+        "release", sorted(p.parent.name for p in RELEASED.glob(f"*/{folder}"))
+    )
+
+
+@pytest.fixture
+def unpack(monkeypatch):
+    """Copies a release's files here, with its cache, and returns its expected.json."""
+
+    def copy(release):
+        shutil.copytree(RELEASED / release, ".", dirs_exist_ok=True)
+        monkeypatch.setenv("LM_CACHE", str(Path("cache").absolute()))
+        return json.loads(Path("expected.json").read_text())
+
+    return copy
+
+
+def command(run, then):
+    given = {
+        key: then[key] for key in ("preset", "data", "init", "branch", "overrides") if key in then
+    }
+    return given | COMMANDS.get(run, {}) | {"out": run, "devices": 1}
+
+
+def test_every_store_and_run_opens_whole_and_nothing_is_written():
+    before, stores = snapshot(RELEASED), list(RELEASED.rglob("lm-store.json"))
+    for path in stores:
+        store = open_store(path.parent)
+        assert store.reader < READER and texts_of(store)
+    for release, name in RUNS:
+        run = RunFolder(RELEASED / release / name)
+        then = json.loads((RELEASED / release / "expected.json").read_text())[name]
+        assert run.tokenizer().encode("the café sat") == then["ids"]
+        step, groups = run.load_newest()
+        assert step == run.last_logged() and groups["parameters"] and groups["optimizer"]
+    assert len(stores) >= 10 and len(RUNS) >= 16 and snapshot(RELEASED) == before
+
+
+@having("store")
+def test_a_store_holds_its_text(release):
+    text = (RELEASED / release / "corpus.txt").read_text("utf-8")
+    assert texts_of(open_store(RELEASED / release / "store")) == [text]
+
+
+def test_a_store_of_labels_has_them():
+    stores = map(open_store, (RELEASED / "34ef3a0/cache/stores").iterdir())
+    assert [store.labels for store in stores if store.marks] == [("good", "bad")]
+
+
+@pytest.mark.parametrize(("release", "run"), RUNS)
 @pytest.mark.slow
-def test_a_lora_run_finds_its_base_and_resumes(expected):
-    test_a_run_and_its_tokenizer_open(expected, "lora")
-    then = expected["lora"]
-    done = lm.train("instruct", init="muon", out="lora", overrides=then["overrides"], devices=1)
-    np.testing.assert_allclose(column("lora", "loss"), then["losses"], atol=1e-4)
-    assert done.val_loss == pytest.approx(then["val_loss"], abs=1e-4)
-
-
-@pytest.mark.parametrize("expected", ["8c8992b"], indirect=True)
-@pytest.mark.slow
-def test_a_translator_opens_and_resumes(expected):
-    test_a_run_and_its_tokenizer_open(expected, "translator")
-    then = expected["translator"]
-    lm.train("translator", out="translator", overrides=then["overrides"], devices=1)
-    np.testing.assert_allclose(column("translator", "loss"), then["losses"], atol=1e-4)
-
-
-@with_two_sources
-def test_a_store_of_several_sources_keeps_its_split_when_its_command_is_repeated(capsys):
-    old = open_store(Path("two-sources"))
-    assert prepare("corpus.txt", "more", out="two-sources").fingerprint == old.fingerprint
-    assert "an earlier release made two-sources" in capsys.readouterr().err
-    assert prepare("corpus.txt", "more", recipe=1).fingerprint == old.fingerprint
-    assert prepare("corpus.txt", "more").fingerprint != old.fingerprint
-    assert len(prepare("corpus.txt", "more", out="two-sources", tokenizer="char").by_source()) == 2
-
-
-@with_two_sources
-@pytest.mark.slow
-def test_a_run_on_several_sources_keeps_its_split_and_batches(expected):
-    test_a_run_resumes_to_the_losses_that_its_release_reached(expected, "joined")
-    assert lm.score("joined")["loss"] == pytest.approx(expected["joined"]["val_loss"], abs=1e-4)
-
-
-@runs
-def test_a_run_and_its_tokenizer_open(expected, run):
-    assert load_tokenizer(Path(run)).encode("the café sat") == expected[run]["ids"]
-    [score] = lm.load(run).score([("the cat", " sat on")])
-    assert score.logprob == pytest.approx(expected[run]["logprob"], abs=1e-4)
-
-
-@runs
-@pytest.mark.slow
-def test_a_run_resumes_to_the_losses_that_its_release_reached(expected, run):
-    then = expected[run]
-    done = lm.train("tiny", data=then["data"], out=run, overrides=then["overrides"], devices=1)
-    assert column(run, "step") == [1, 2, 3, 4, 5, 6]
+def test_a_run_scores_and_resumes_as_in_its_release(unpack, release, run):
+    then = unpack(release)[run]
+    if "logprob" in then:
+        [score] = lm.load(run).score([("the cat", " sat on")])
+        assert score.logprob == pytest.approx(then["logprob"], abs=1e-4)
+    done = lm.train(**command(run, then))
     np.testing.assert_allclose(column(run, "loss"), then["losses"], atol=1e-4)
-    assert done.val_loss == pytest.approx(then["val_loss"], abs=1e-4)
+    if "val_loss" in then:
+        assert done.val_loss == pytest.approx(then["val_loss"], abs=1e-4)
 
 
+@having("results")
 @pytest.mark.slow
-def test_results_open_and_their_answers_are_reused(capsys):
+def test_results_open_and_their_answers_are_reused(unpack, release, capsys):
+    unpack(release)
     old, predictions = (
         ResultsFolder(Path("results")).read(),
         "results/predictions/muon/nq_open.jsonl",
@@ -107,13 +117,59 @@ def test_results_open_and_their_answers_are_reused(capsys):
     assert new == old and read_rows(predictions) == rows
 
 
-@with_two_sources
+def test_a_run_keeps_its_store_unless_the_command_asks_for_other_data(unpack):
+    then = unpack("34ef3a0")["mixture"]
+    corpus = RunFolder(Path("mixture")).record().corpus
+    moved = shutil.copytree(Path("cache/stores", Path(corpus["store"]).name), "moved")
+
+    def is_kept(data, **changes):
+        overrides = then["overrides"] | {f"data.{key}": value for key, value in changes.items()}
+        store = resolve_job("tiny", data, "mixture", None, overrides).own_store()
+        return store is not None and store.fingerprint == corpus["fingerprint"]
+
+    assert is_kept(then["data"]) and is_kept(moved)
+    assert not is_kept(then["data"][::-1]) and not is_kept(then["data"], extract=True)
+    assert not is_kept(moved, val="corpus.txt") and not is_kept(moved, max_tokens=500)
+    edit_json("mixture/config.json", "corpus.reader", READER)  # Its text is then read, to compare.
+    assert not is_kept(then["data"]) and is_kept(moved)
+
+
 @pytest.mark.slow
-def test_a_branch_of_such_a_run_keeps_its_split_under_other_paths(expected):
-    data = ["./corpus.txt", Path("more").absolute()]
+def test_a_run_is_planned_branched_resumed_and_scored_on_its_store_with_the_text_gone(unpack):
+    then = unpack("34ef3a0")["mixture"]
+    for name in then["data"]:
+        Path(name).unlink()
+    assert "resume mixture at step 3" in lm.plan(**command("mixture", then))
     for stop_at in (4, None):
-        lm.train(branch="joined/checkpoints/3", data=data, out="branch", stop_at=stop_at, devices=1)
-        data = ["corpus.txt", shutil.copytree("more", f"moved-{stop_at}")]
-    np.testing.assert_allclose(
-        column("branch", "loss"), expected["joined"]["losses"][3:], atol=1e-4
+        lm.train(branch="mixture/checkpoints/3", out="again", stop_at=stop_at, devices=1)
+    np.testing.assert_allclose(column("again", "loss"), then["losses"][3:], atol=1e-4)
+    assert RunFolder(Path("again")).record().earlier == [RunFolder(Path("mixture")).record().corpus]
+    assert lm.score("again")["loss"] == pytest.approx(then["val_loss"], abs=1e-3)
+
+
+@pytest.mark.parametrize(("release", "run"), [("6641f10", "joined"), ("8c8992b", "translator")])
+@pytest.mark.slow
+def test_a_run_whose_tokens_cannot_be_made_again_is_given_a_command_that_works(
+    unpack, release, run, monkeypatch
+):
+    then = unpack(release)[run]
+    if run == "translator":
+        for path in Path().glob("pairs.*"):
+            write(path, path.read_text("utf-8") + prose(2).strip() + "\n")
+    before = snapshot(run)
+    with pytest.raises(lm.UserError, match=r"store, .* is gone") as refusal:
+        lm.train(**command(run, then) | {"data": then.get("data")})
+
+    monkeypatch.setattr(
+        sys, "argv", [*shlex.split(str(refusal.value).splitlines()[-1]), "--devices", "1"]
+    )
+    monkeypatch.setattr("lm.cli.train.tune_process", lambda cache: None)
+    monkeypatch.setattr("lm.cli.train._conclude", lambda run: None)
+    with pytest.raises(SystemExit) as exit_:
+        cli.main()
+    branch = RunFolder(Path(f"{run}-from-3"))
+    assert exit_.value.code == 0 and column(branch.path, "step") == [4, 5, 6]
+    assert branch.record().corpus["reader"] == READER and snapshot(run) == before
+    np.testing.assert_equal(
+        branch.checkpoints().load(3, ["parameters", "optimizer"]), saved(run)[1]
     )

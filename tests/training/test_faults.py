@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import lm
-from lm.api.job import resolve_job
 from lm.cli.process import command_line
 from lm.config.presets import load_config
 from lm.data.store import checksums
@@ -24,7 +23,6 @@ from tests.helpers import (
     QUICK,
     ROOT,
     as_arguments,
-    edit_json,
     finish,
     prepare,
     prose,
@@ -165,18 +163,6 @@ def test_init_obeys_a_sequence_length_beyond_the_presets_context():
     random_run("long", GPT2.model_copy(update={"context": 8192}), byte_tokenizer())
     job = {"data": "corpus.txt", "init": "long", "overrides": {"train.sequence_length": 2048}}
     assert "x 2048 tokens" in lm.plan(**job)
-
-
-def test_a_run_whose_length_an_earlier_release_cut_still_resumes():
-    random_run("long", GPT2.model_copy(update={"context": 4096}), byte_tokenizer())
-    job = {"data": "corpus.txt", "init": "long", "out": "run"}
-    began = resolve_job(None, **job, overrides={"train.sequence_length": 1024})
-    began.run.create(began.config, began.tokenizer, {}, began.request)
-    write("run/metrics.jsonl", '{"step": 1}\n')
-    with pytest.raises(lm.UserError, match="was 1024 and is now 2048"):
-        lm.plan(**job, overrides={"train.sequence_length": 2048})
-    edit_json("run/config.json", "id", None)
-    assert "x 1024 tokens" in lm.plan(**job, overrides={"train.sequence_length": 2048})
 
 
 @pytest.mark.slow

@@ -126,13 +126,11 @@ def test_format_1_is_told_apart_by_its_shapes_and_its_step(capsys):
     assert set(run.checkpoints().listed()) - set(run.steps()) == {5, 60}
 
 
-def test_an_older_run_starts_again_only_if_it_was_killed_in_its_first_save():
+def test_a_run_that_did_not_record_whether_it_saved_is_never_started_again_in_place():
     shutil.copytree(ROOT / "tests/released/8f5e2ec/muon", "old")
     shutil.move("old/checkpoints", "elsewhere")
     with pytest.raises(lm.UserError, match="checkpoints are gone"):
         saved_step(RunFolder(Path("old")))
-    Path("old/checkpoints/.3.unfinished").mkdir(parents=True)
-    assert saved_step(RunFolder(Path("old"))) == 0
 
 
 def test_a_tokenizer_that_stands_alone_in_the_folder_is_not_written_over():

@@ -40,6 +40,7 @@ def as_released():
     """Releases 0.1 and 0.2 wrote neither the request nor these keys."""
     record = json.loads(Path("run/config.json").read_text())
     del record["request"]
+    record["format_version"] = 1
     for section, keys in NEW_KEYS.items():
         record[section] = {key: v for key, v in record[section].items() if key not in keys}
     write("run/config.json", json.dumps(record))
@@ -91,14 +92,6 @@ def test_another_preset_or_an_edited_file_of_ones_own_is_still_refused():
     as_released()
     with pytest.raises(lm.UserError, match=r"model\.layers was 1 and is now 4"):
         train("small", without=["model.layers"])
-
-
-@pytest.mark.slow
-def test_an_old_run_is_not_taken_for_another_presets_of_the_same_size():
-    train("shakespeare", stop_at=1)
-    as_released()
-    with pytest.raises(lm.UserError, match=r"muon_steps was 3 and is now 5"):
-        train("shakespeare-long")
 
 
 def test_a_changed_budget_on_a_store_is_refused_with_the_old_one():

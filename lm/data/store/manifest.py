@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from lm import upgrades
 from lm.data.readers.templates import Template
 from lm.data.store.checksums import remembered, sha256
 from lm.data.store.summary import Summary
@@ -20,7 +21,7 @@ from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.stored import load_tokenizer
 
-FORMAT_VERSION = 3  # for labels. A store of text is written as 1, and one of answers as 2.
+FORMAT_VERSION = 4
 # The rules by which text is read and split. Raise it when the same input would give other tokens.
 READER = 3
 MANIFEST = "lm-store.json"
@@ -76,15 +77,16 @@ class _Manifest(Record):
     key: str
     fingerprint: str
     tokenizer: str
-    sources: tuple[str, ...] = ()
-    by_source: tuple[SourceCounts, ...] = ()
+    reader: PositiveInt
+    sources: tuple[str, ...]
+    by_source: tuple[SourceCounts, ...]
     summary: Summary
     files: dict[str, _File]
     train: list[_Span]
     validation: list[_Span]
-    template: Template | None = None
-    train_marks: list[_Span] = Field(default=[])
-    validation_marks: list[_Span] = Field(default=[])
+    template: Template | None
+    train_marks: list[_Span]
+    validation_marks: list[_Span]
 
     @model_validator(mode="after")
     def _check_spans(self) -> Self:
@@ -97,7 +99,7 @@ class _Manifest(Record):
                 if span.tokens and end > getattr(self.files.get(span.file), "bytes", 0):
                     raise ValueError(f"{key}.{n} lies beyond what files has of {span.file}")
             counted = sum(getattr(source, f"{key}_tokens") for source in self.by_source)
-            if self.by_source and counted != sum(span.tokens for span in spans):
+            if counted != sum(span.tokens for span in spans):
                 raise ValueError(f"by_source does not add up to the tokens in {key}")
         return self
 
@@ -123,9 +125,6 @@ class Store:
         return self.template.labels if self.template else ()
 
     def by_source(self) -> list[SourceTokens]:
-        """A store of the first recipe is one source, whatever it was made from."""
-        if not self.counts:
-            return [SourceTokens(", ".join(self.sources), self.train, self.validation)]
         sources, train, held = [], (0, 0), (0, 0)
         for name, source in zip(_distinct([c.name for c in self.counts]), self.counts, strict=True):
             train = train[1], train[1] + source.train_tokens
@@ -157,7 +156,7 @@ class Store:
         )
 
     def is_known_as(self, recorded: str | None) -> bool:
-        """Older runs know a truncated store by the hash of its ids."""
+        """A truncated store is also known by the hash of its ids, as a copy of them would be."""
         if recorded == self.fingerprint or not self.is_truncated:
             return recorded == self.fingerprint
         log.info("Reading the store once, to compare it with the run's corpus.")
@@ -224,20 +223,21 @@ def write_store(store: Store) -> None:
     with Activity("writing checksums", sum(path.stat().st_size for path in paths)) as activity:
         files = {name(path): described(path) for path in paths}
     manifest = {
-        "format_version": FORMAT_VERSION if store.labels else 2 if store.marks else 1,
+        "format_version": FORMAT_VERSION,
         "key": store.key,
         "fingerprint": store.fingerprint,
         "tokenizer": store.tokenizer.fingerprint,
+        "reader": store.reader,
         "sources": list(store.sources),
         "by_source": [source.model_dump() for source in store.counts],
         "summary": store.summary.model_dump(),
         "files": files,
         "train": entries(store.train),
         "validation": entries(store.validation),
+        "template": store.template.model_dump() if store.template else None,
+        "train_marks": entries(store.marks.train) if store.marks else [],
+        "validation_marks": entries(store.marks.validation) if store.marks else [],
     }
-    if store.marks and store.template:
-        manifest["template"] = store.template.model_dump()
-        manifest["train_marks"], manifest["validation_marks"] = map(entries, store.marks)
     store.tokenizer.save(store.folder)
     write_json(store.folder / MANIFEST, manifest)
 
@@ -254,7 +254,7 @@ def open_store(folder: Path, *, under_lock: bool = False, verify: bool = True) -
         return Tokens(spans, kinds or tokenizer.vocab_size)
 
     try:
-        found = read_record(folder / MANIFEST, _Manifest, FORMAT_VERSION)
+        found = read_record(folder / MANIFEST, _Manifest, FORMAT_VERSION, upgrades.store)
         tokenizer = load_tokenizer(folder)
         if tokenizer.fingerprint != found.tokenizer:
             raise UserError(f"its tokenizer is not the one that {MANIFEST} names.")
@@ -269,7 +269,7 @@ def open_store(folder: Path, *, under_lock: bool = False, verify: bool = True) -
     if found.template:
         marks = Marks(*(tokens(m, MARK_KINDS) for m in (found.train_marks, found.validation_marks)))
         store = replace(store, template=found.template, marks=marks)
-    return replace(store, sources=found.sources, counts=found.by_source)
+    return replace(store, sources=found.sources, counts=found.by_source, reader=found.reader)
 
 
 def _verify(folder: Path, files: dict[str, _File]) -> None:

@@ -81,7 +81,7 @@ def _load_patiently(
 def _load(
     folder: Path, manifest: Manifest, groups: Sequence[str], placement: Placement | None
 ) -> Loaded:
-    if manifest.format_version > 1:
+    if manifest.checksums_of == "files":
         share = (jax.process_index(), jax.process_count()) if placement else (0, 1)
         verify(folder, manifest, groups, *share)
     loaded: Loaded = {group: {} for group in groups}
@@ -102,7 +102,7 @@ def _read(
 ) -> Iterator[tuple[str, Any]]:
     def target(name: str) -> Any:
         shape, dtype = stored[name].shape, stored[name].dtype
-        if placement and stored[name].crc32 is None:  # Format 1 can be checked only whole.
+        if placement and stored[name].crc32 is None:  # An array's own checksum needs it whole.
             return jax.ShapeDtypeStruct(shape, dtype, sharding=placement.sharding(name, shape))
         return np.broadcast_to(np.zeros((), dtype), shape)
 

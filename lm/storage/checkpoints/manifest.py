@@ -8,16 +8,17 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt
 
+from lm import upgrades
 from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.files import read_json, sync, write_json
 from lm.records import NewerFormat, Record, read_record, validated
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "lm-checkpoint.json"
 _CHECKSUMS = "lm-checksums"
 _BLOCK_BYTES = 1 << 20
@@ -42,20 +43,15 @@ class Identity(Record):
 class StoredArray(Record):
     shape: tuple[PositiveInt, ...]
     dtype: Annotated[str, Field(pattern=r"^(b?float|u?int)\d+$|^bool$")]
-    crc32: int | None = None  # Format 1 has this, and no checksums of files.
+    crc32: int | None = None  # where the manifest's checksums are of arrays
 
 
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
-    identity: Identity | None = None  # from format 2
-    hosts: PositiveInt = 1  # that wrote it
+    identity: Identity | Literal["anonymous"]
+    hosts: PositiveInt  # that wrote it
+    checksums_of: Literal["files", "arrays"]
     arrays: dict[str, dict[str, StoredArray]]  # by group, then by name
-
-    @model_validator(mode="after")
-    def _has_identity(self) -> Self:
-        if (self.identity is None) != (self.format_version == 1):
-            raise ValueError(f"identity does not fit format_version {self.format_version}")
-        return self
 
 
 class Checksum(Record):
@@ -74,7 +70,7 @@ def read_manifest(folder: Path) -> Manifest:
             known = _read_checksums(path).get(MANIFEST)
             if known and _checksum(folder / MANIFEST) != known:
                 raise UserError(f"{MANIFEST} fails its checksum")
-        return read_record(folder / MANIFEST, Manifest, FORMAT_VERSION)
+        return read_record(folder / MANIFEST, Manifest, FORMAT_VERSION, upgrades.checkpoint)
 
 
 def write_checksums(folder: Path, group: str, host: int) -> None:

@@ -57,7 +57,7 @@ class Save:
             for group, of in groups.items()
         }
         self._manifest = identity and Manifest(
-            identity=identity, hosts=jax.process_count(), arrays=described
+            identity=identity, hosts=jax.process_count(), checksums_of="files", arrays=described
         )
         with ExitStack() as stack:
             ocp = stack.enter_context(orbax())
@@ -83,7 +83,7 @@ class Save:
         """What this host adds to a group's arrays."""
         with self._sealing:
             if self._manifest and not (self._folder / MANIFEST).exists():
-                write_json(self._folder / MANIFEST, self._manifest.model_dump(exclude_none=True))
+                write_json(self._folder / MANIFEST, self._manifest.model_dump())
                 self._before_commit()
         write_checksums(self._folder, group, jax.process_index())
 

@@ -9,7 +9,7 @@ from lm.config.model import NOISE
 from lm.config.presets import load_config, own_settings, presets, request_for
 from lm.config.schema import Config, DataConfig, Request
 from lm.data.mixture import count_draws, quotas
-from lm.data.store.manifest import Store
+from lm.data.store.manifest import READER, Store
 from lm.errors import UserError, log
 from lm.files import full_path
 from lm.storage.metrics import read_metrics, seconds_by_step
@@ -17,6 +17,7 @@ from lm.storage.models import find_run
 from lm.storage.run import RunFolder
 from lm.storage.run_records import Parent
 from lm.training.setup import resume
+from lm.upgrades import UNKNOWN_PRESET
 
 # The weights and the optimizer's state make sense only with these.
 _INHERITED = (
@@ -78,12 +79,12 @@ def settings(
     if preset is not None:
         load_config(preset)  # which refuses a bad name or file
         values, named = own_settings(preset) | values, request_for(preset, {}).preset
-    if named and began and named != began.preset:
+    preset = named if began.preset == UNKNOWN_PRESET else began.preset
+    if named and named != preset:
         raise UserError(
             f"A branch has its parent's settings, which did not come from {named}. Leave the "
             "preset out, and give only the keys that change."
         )
-    preset = began.preset if began else named
     defaults = (load_config(preset) if preset and preset in presets() else Config()).flat()
     anew = {key: value for key, value in defaults.items() if key.startswith(resume.OF_THE_COMMAND)}
     sources = {key: value for key, value in values.items() if key == "data.sources"}
@@ -159,7 +160,10 @@ def parent_record(fork: Fork, config: Config, request: Request, store: Store) ->
     record, before = fork.run.record(), fork.run.config()
     is_same_data = store.is_known_as(record.corpus.get("fingerprint"))
     if not is_same_data and not any(key.startswith("data.") for key in request.keys):
-        raise other_text(fork, f"{', '.join(before.data.names)} has changed.")
+        change = "has changed"
+        if record.corpus.get("reader", READER) < READER:
+            change += ", or an earlier release read it in another way"
+        raise other_text(fork, f"{', '.join(before.data.names)} {change}.")
     examples = record.examples_by(fork.step, before.batch_rows)
     by_source, weights = record.parent.by_source if record.parent else (), before.data.weights
     is_same_data &= config.sequence_length == before.sequence_length

@@ -84,10 +84,3 @@ def check_ids(config: Config, store: Store) -> None:
             f"{config.train.init} has only {rows} embeddings. Take it out of the text, or add "
             "its row with Transformers' resize_token_embeddings."
         )
-
-
-def keep_length(config: Config, stored: Config, preset_context: int) -> Config:
-    """Earlier releases held sequences to the preset's context too, and such a run goes on so."""
-    if stored.sequence_length == preset_context < config.sequence_length:
-        return config.changed({"train.sequence_length": preset_context})
-    return config

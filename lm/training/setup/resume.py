@@ -7,15 +7,15 @@ from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from lm.config.presets import load_config, presets
 from lm.config.schema import Config, Request
 from lm.data.store.manifest import Store, open_store
 from lm.errors import UserError, log
-from lm.storage.metrics import read_metrics
+from lm.files import cache_folder
 from lm.storage.run import RunFolder
 from lm.storage.run_records import Corpus, Start
 from lm.training.optimizer import build_schedule
 from lm.training.parallel.layout import Layout
+from lm.upgrades import UNKNOWN_PRESET
 
 _FIXED = (
     *("model.", "optimizer.", "lora.", "data.tokenizer", "data.weights", "train.isolate_documents"),
@@ -39,6 +39,7 @@ def corpus_record(store: Store) -> Corpus:
         "train_tokens": len(store.train),
         "validation_tokens": len(store.validation),
         "store": str(store.folder),
+        "reader": store.reader,
         "sources": list(store.sources),
         "by_source": [
             {"name": name, "train_tokens": len(train), "validation_tokens": len(validation)}
@@ -65,9 +66,7 @@ def start_record(step: int, layout: Layout) -> Start:
     }
 
 
-def settings_to_resume(
-    stored: Config, began: Request | None, asked: Config, request: Request
-) -> Config:
+def settings_to_resume(stored: Config, began: Request, asked: Config, request: Request) -> Config:
     """The run's own, with what the command itself sets. A preset's later changes stay out."""
     if asked.model.encoder_layers and asked.tokens_per_step == stored.tokens_per_step:
         rows = {"train.sequence_length", "train.batch_size"}  # They may have grown for its pairs.
@@ -80,26 +79,18 @@ def settings_to_resume(
     old, new, changed = stored.flat(), asked.flat(), _changed_keys(stored, asked)
     is_same_run = not any(key.startswith(_FIXED) for key in changed)
     keys = {*request.keys, *(key for key in new if key.startswith(OF_THE_COMMAND))}
-    if began is None:  # An older run: only its settings can show that its preset was another.
-        if is_same_run or set(changed) & set(_SIZES) or _is_another_presets(stored, request):
-            return asked
-    elif began.preset != request.preset:
+    if began.preset == UNKNOWN_PRESET:
+        is_other_preset = not set(changed).isdisjoint(_SIZES)
+    else:
+        is_other_preset = began.preset != request.preset
+    if is_other_preset:
         return asked
-    elif is_same_run:  # An override that is left out, such as train.steps, is taken back.
+    if is_same_run:  # An override that is left out, such as train.steps, is taken back.
         # Taking back how many checkpoints to keep would delete some.
         keys |= {key for key in began.keys if not key.startswith("checkpoint.keep")}
     if kept := [f"{key}={old[key]}" for key in changed if key not in keys]:
         log.info("Note: the run keeps the settings that it began with: %s.", ", ".join(kept))
     return stored.changed({key: new[key] for key in keys & new.keys()})
-
-
-def _is_another_presets(stored: Config, request: Request) -> bool:
-    return any(
-        all(key in request.keys for key in changed if key.startswith(_FIXED))
-        for changed in (
-            _changed_keys(stored, load_config(name)) for name in presets() if name != request.preset
-        )
-    )
 
 
 def _changed_keys(before: Config, now: Config) -> list[str]:
@@ -114,17 +105,10 @@ def saved_step(run: RunFolder) -> int:
         return steps[-1]
     if run.checkpoints().listed():
         run.load_newest()  # which says what is wrong with each
-    record, config, logged = run.record(), run.config(), run.last_logged()
-    # Older runs do not record whether they have saved.
-    first_save = min(config.checkpoint.every, config.train.steps)
-    has_ended = any("val_loss" in row for row in read_metrics(run.metrics, quiet=True))
-    was_saving = any(path.is_dir() for path in run.path.glob("checkpoints/.*.unfinished"))
-    if record.has_saved or (
-        not record.id and not was_saving and (has_ended or logged >= first_save)
-    ):
+    if run.record().has_saved:
         raise UserError(
-            f"{run.path} was trained to step {logged}, and its checkpoints are gone. Put "
-            f"{run.path / 'checkpoints'} back, or start a new run with another --out."
+            f"{run.path} was trained to step {run.last_logged()}, and its checkpoints are gone. "
+            f"Put {run.path / 'checkpoints'} back, or start a new run with another --out."
         )
     return 0
 
@@ -163,12 +147,14 @@ def with_known_names(store: Store, before: Corpus) -> Store:
     return store.renamed([source["name"] for source in before.get("by_source", [])])
 
 
-def stored_corpus(before: Corpus) -> Store | None:
-    """A run's tokens, if they are still where they were."""
-    with suppress(UserError):
-        store = open_store(Path(before.get("store", ""))).up_to(before.get("train_tokens"))
-        if store.is_known_as(before.get("fingerprint")):
-            return with_known_names(store, before)
+def stored_corpus(before: Corpus, folder: Path | None = None) -> Store | None:
+    """A run's tokens, if they are in `folder`, or else where they were or in today's cache."""
+    recorded = Path(before.get("store", ""))
+    for place in [folder] if folder else [recorded, cache_folder("stores") / recorded.name]:
+        with suppress(UserError):
+            store = open_store(place).up_to(before.get("train_tokens"))
+            if store.is_known_as(before.get("fingerprint")):
+                return with_known_names(store, before)
     return None
 
 
