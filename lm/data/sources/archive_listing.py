@@ -59,6 +59,22 @@ def survey(path: File, start: bytes) -> Survey:
     return Survey(**json.loads(compute()))
 
 
+def archive_has_match(path: File, pattern: str) -> bool:
+    """Whether it is an archive in which a pattern of --exclude matches something."""
+    try:
+        if not archives.is_archive(path, start := read_start(path, text.SAMPLE)):
+            return False
+        for member in archives.members(path, start, STRICT):
+            inner = "/".join((*member.folders, member.name))
+            if any(excluded(f"{path}/{n}", [pattern]) for n in (*folders_above(inner), inner)):
+                return True
+            if has_archive_suffix(member.name) and archive_has_match(member, pattern):
+                return True
+    except UserError:  # There is no telling, and reading it will say what is wrong.
+        return True
+    return False
+
+
 @dataclass(frozen=True)
 class ArchiveListing:
     exclude: Sequence[str]

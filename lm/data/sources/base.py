@@ -3,23 +3,36 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from lm.config.schema import DataConfig
-from lm.data.readers.rows import LONGEST_ROW, Listener
+from lm.data.readers import secrets
+from lm.data.readers.rows import Listener
+from lm.data.sources import cutting
 from lm.data.store.tally import Tally
 from lm.errors import UserError
+from lm.tokenizer.base import END_OF_TEXT
 
 
 @dataclass(frozen=True)
 class Document:
     place: str  # for messages, such as "a.csv, line 7"
     pieces: Callable[[], Iterable[str]]  # reads it from the start; a file may outgrow memory
+    text: str | None = field(default=None, kw_only=True)  # all of it, if it is in memory
 
     @staticmethod
     def of(text: str, place: str) -> "Document":
-        return Document(place, lambda: (text,))
+        return Document(place, lambda: (text,), text=text)
+
+    def without_secrets(self, tally: Tally) -> "Document":
+        if self.text is None:
+            return Document(self.place, cutting.MaskedPieces(self.pieces, self.place, tally))
+        text, count = secrets.mask_and_count(self.text)
+        if not count:
+            return self
+        tally.masked(count, self.place)
+        return Document.of(text, self.place)
 
     def digest(self) -> bytes | None:
         """A hash of the text, or None if it is blank."""
@@ -53,11 +66,15 @@ class TextSource(ABC):
         """Its local files, if it has any."""
         return iter(())
 
+    def has_match(self, pattern: str) -> bool:
+        """Whether a pattern of --exclude matches anything in it, be that read or left out."""
+        return False
+
 
 def parts(sources: Sequence[TextSource], config: DataConfig, tally: Tally) -> Iterator[Part]:
     for source in sources:
         for part in source.parts(config, tally):
-            yield part if config.split_on is None else partial(_split, part, config.split_on, tally)
+            yield partial(_cleaned, part, config, tally)
 
 
 def documents(
@@ -66,16 +83,51 @@ def documents(
     return (document for part in parts(sources, config, tally) for document in part())
 
 
-def _split(part: Part, marker: str, tally: Tally) -> Iterator[Document]:
-    for document in part():
-        rest = ""
-        for piece in document.pieces():
-            *texts, rest = (rest + piece).split(marker)
-            tally.summary.found_split_marker |= bool(texts)
-            yield from (Document.of(text, document.place) for text in texts)
-            if len(rest) > LONGEST_ROW:
-                raise UserError(
-                    f"{document.place} runs for over {LONGEST_ROW:,} characters without "
-                    f"{marker!r}, which is the limit with --split-on."
-                )
-        yield Document.of(rest, document.place)
+def _cleaned(part: Part, config: DataConfig, tally: Tally) -> Iterator[Document]:
+    """Secrets go first, since a marker could cut one in two."""
+    try:
+        for document in part():
+            document = document.without_secrets(tally)
+            if config.has_examples:
+                yield document
+            elif config.split_on is None:
+                yield from _at_marker_lines(document, tally)
+            else:
+                for each in _at_marker(document, config.split_on, tally):
+                    yield from _at_marker_lines(each, tally)
+    except UserError as error:  # It may quote a row.
+        error.args = (secrets.masked(str(error)),)
+        raise
+
+
+def _at_marker(document: Document, marker: str, tally: Tally) -> Iterator[Document]:
+    find = partial(cutting.occurrences, marker)
+    for n, each in enumerate(_split(document, find, len(marker), tally)):
+        tally.summary.found_split_marker |= n > 0
+        yield each
+
+
+def _at_marker_lines(document: Document, tally: Tally) -> Iterable[Document]:
+    if document.text is not None and not ("|" in document.text and END_OF_TEXT in document.text):
+        return [document]
+    found = _split(document, cutting.marker_lines, cutting.LONGEST_MARKER_LINE, tally)
+    return _without_blanks(found, document.place)
+
+
+def _without_blanks(found: Iterable[Document], place: str) -> Iterator[Document]:
+    """A marker at a file's start or end makes no empty document. A file may still be one."""
+    is_empty = True
+    for document in found:
+        if document.text is None or document.text.strip():
+            is_empty = False
+            yield document
+    if is_empty:
+        yield Document.of("", place)
+
+
+def _split(
+    document: Document, find: cutting.Find, longest: int, tally: Tally
+) -> Iterator[Document]:
+    place = document.place
+    for text in cutting.split(document.pieces, find, longest, tally):
+        yield Document.of(text, place) if isinstance(text, str) else Document(place, text)

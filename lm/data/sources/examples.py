@@ -1,15 +1,17 @@
 """Prompts with their answers, from a table's rows or a conversation; and texts with labels."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from functools import partial
+from typing import Any
 
 from lm.config.schema import DataConfig
-from lm.data.readers import chats
+from lm.data.readers import chats, secrets
 from lm.data.readers.rows import Row
 from lm.data.readers.templates import as_input, columns_of, fill
 from lm.data.sources.base import Document
+from lm.data.store.tally import Tally
 from lm.errors import UserError
 
 
@@ -21,6 +23,14 @@ class Example(Document):
     answers: Sequence[str] = ()  # each is a reference of its own
     messages: Sequence[chats.Message] = ()
     input: str = ""  # what a user would type to get this prompt
+
+    def without_secrets(self, tally: Tally) -> "Example":
+        texts, counts = zip(*map(secrets.mask_and_count, self.pieces()), strict=True)
+        if not any(counts):
+            return self
+        tally.masked(max(counts), self.place)  # Each text repeats the prompt.
+        masked = {each.name: _masked(getattr(self, each.name)) for each in fields(self)}
+        return replace(self, **masked | {"pieces": lambda: texts})
 
 
 @dataclass(frozen=True)
@@ -150,3 +160,11 @@ def _from_conversation(columns: tuple[str, ...], row: Row) -> Example:
         raise row.error("the prompt is empty")
     prompt, text = chats.transcript(messages[:first]), chats.transcript(messages) + "\n\n"
     return Example(row.place, lambda: [text], prompt, (), messages, messages[first - 1]["content"])
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _masked(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked(each) for each in value]
+    return secrets.masked(value) if isinstance(value, str) else value

@@ -16,10 +16,15 @@ from lm.data.readers.compression import name_suffix, read_start
 from lm.data.readers.members import File, Member
 from lm.data.readers.rows import STRICT, BrokenRow, Listener
 from lm.data.sources import clutter
-from lm.data.sources.archive_listing import ArchiveListing, has_archive_suffix, survey
+from lm.data.sources.archive_listing import (
+    ArchiveListing,
+    archive_has_match,
+    has_archive_suffix,
+    survey,
+)
 from lm.data.sources.base import Document, Part, TextSource
 from lm.data.sources.contents import file_documents
-from lm.data.sources.listing import Listing
+from lm.data.sources.listing import Listing, excluded
 from lm.data.sources.listing import exclusion as exclusion
 from lm.data.sources.split_names import Split, SplitNames, folders_above
 from lm.data.store.checksums import remembered, sha256
@@ -49,6 +54,13 @@ class Files(TextSource):
     def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
         for path in self.walk(STRICT):  # What the walk leaves out is listed by the caller.
             yield partial(self.documents, Path(path), config, tally)
+
+    def has_match(self, pattern: str) -> bool:
+        return any(excluded(path, [pattern]) for path in self.listing.everything()) or any(
+            archive_has_match(Path(path), pattern)
+            for path in self.walk(STRICT)
+            if self.named or has_archive_suffix(path) or not name_suffix(os.path.basename(path))
+        )
 
     def identity(self) -> object:
         return [self.named, self.content_hash(), *filter(None, [self.inside])]
@@ -176,6 +188,9 @@ class _OneSplit(TextSource):
                 yield partial(self.files.documents, file, config, tally, is_wanted, is_quiet)
             else:
                 yield partial(self.files.documents, file, config, tally)
+
+    def has_match(self, pattern: str) -> bool:
+        return self.files.has_match(pattern)
 
     def identity(self) -> object:
         """Files that are not in archives are told apart by the hash."""

@@ -30,6 +30,13 @@ class Listing:
         for block in self._blocks:
             yield from marshal.loads(zlib.decompress(block))
 
+    def everything(self) -> Iterator[str]:
+        """Every file and folder, with what lies in the folders that are left out."""
+        yield from (path for path, _ in self)
+        for path in (path for path, reason in self if reason):
+            for folder, folders, files in os.walk(path):
+                yield from (os.path.join(folder, name) for name in (*folders, *files))
+
     def relative(self, path: str) -> str:
         """From the folder, or from where the glob starts."""
         return path.removeprefix(self._prefix).replace(os.sep, "/")

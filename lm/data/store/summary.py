@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from lm.config.schema import DataConfig
+from lm.data.readers import secrets
 from lm.data.readers.templates import columns_of
 from lm.tokenizer.base import END_OF_TEXT
 
@@ -17,7 +18,8 @@ class Places(BaseModel):
     def add(self, place: str) -> None:
         self.count += 1
         if len(self.places) < PLACES_KEPT:
-            self.places.append(place.encode("utf-8", "backslashreplace").decode())
+            printable = place.encode("utf-8", "backslashreplace").decode()
+            self.places.append(secrets.masked(printable))  # A broken row's message may quote it.
 
     def __str__(self) -> str:
         more = "; ..." if self.count > PLACES_SHOWN else ""
@@ -29,6 +31,8 @@ class Summary(BaseModel):
     documents: int = 0
     duplicates: int = 0
     markers: int = 0  # literal end-of-text markers, which stay text
+    secrets: int = 0  # keys and passwords that were masked
+    masked: Places = Places()  # the documents that held them
     columns: list[str] = []
     reached_max_tokens: bool = False
     skipped: dict[str, Places] = {}  # by reason
@@ -54,10 +58,15 @@ class Summary(BaseModel):
                 f"Guessed the encoding {encoding}; if wrong, use --encoding. Files {places}"
             )
         lines += [f"{remark}. Files {places}" for remark, places in self.noted.items()]
+        if self.secrets:
+            lines.append(
+                f"Keys and passwords were replaced by {secrets.MASK} ({self.secrets:,}). "
+                f"Documents {self.masked}"
+            )
         if self.markers:
             lines.append(
-                f"{END_OF_TEXT} markers were kept as text ({self.markers:,}). To split documents "
-                f"at them, add --split-on '{END_OF_TEXT}'."
+                f"{END_OF_TEXT} markers within lines were kept as text ({self.markers:,}). To "
+                f"split documents at them, add --split-on '{END_OF_TEXT}'."
             )
         if self.moved_to_training or self.moved_to_validation:
             lines.append(

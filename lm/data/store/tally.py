@@ -12,7 +12,7 @@ class Tally(Listener):
 
     def __init__(self, skip_broken: bool, summary: Summary | None = None):
         self._skip_broken, self.summary, self.muted = skip_broken, summary or Summary(), False
-        self.is_validation = False
+        self.is_validation, self._last_masked = False, ""
 
     def broken(self, error: BrokenRow, what: str = "rows") -> None:
         if not self._skip_broken:
@@ -25,8 +25,12 @@ class Tally(Listener):
         if not self.muted:
             self.summary.noted.setdefault(remark, Places()).add(str(path))
 
-    def unreadable(self, error: Exception) -> None:
-        self.skipped("what could not be read", str(error).removesuffix("."))
+    def masked(self, count: int, place: str) -> None:
+        if not self.muted:
+            self.summary.secrets += count
+            if place != self._last_masked:  # A long file's are counted one by one.
+                self.summary.masked.add(place)
+        self._last_masked = place
 
     def count_files(self, count: int) -> None:
         self.summary.files += 0 if self.muted else count

@@ -1,0 +1,132 @@
+"""Documents that are wrongly masked or left out as secrets, and planted keys that are found.
+
+    python -m bench.secrets SOURCE...
+
+Each SOURCE is read as `lm prepare` reads it, and Python's standard library is added. Every masked
+stretch is printed, to be read, so give no source that holds a real key.
+"""
+
+import base64
+import random
+import string
+import sysconfig
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import typer
+
+from lm.config.schema import DataConfig
+from lm.data.readers import secrets
+from lm.data.sources import clutter, cutting
+from lm.data.sources.files import Files
+from lm.data.store.tally import Tally
+
+PIECE = 5000  # characters, as in bench.prepare's small files
+ALPHANUMERIC = string.ascii_letters + string.digits
+
+
+def fake_secrets(generator: random.Random) -> dict[str, tuple[str, str]]:
+    """For each kind, a random secret, and the words around it with {} in its place."""
+
+    def some(count: int, letters: str = ALPHANUMERIC) -> str:
+        return "".join(generator.choices(letters, k=count))
+
+    url_safe, capitals = ALPHANUMERIC + "-_", string.ascii_uppercase + "234567"
+    begin, end = (f"-----{word} OPENSSH PRIVATE" + " KEY-----" for word in ("BEGIN", "END"))
+    body = base64.encodebytes(generator.randbytes(1200)).decode()
+    prefixed = {
+        "OpenAI": "sk-" + some(48),
+        "OpenAI project": "sk-proj-" + some(156, url_safe),
+        "Anthropic": "sk-ant-api03-" + some(95, url_safe),
+        "GitHub": "ghp_" + some(36),
+        "GitHub fine-grained": f"github_pat_{some(22)}_{some(59)}",
+        "GitLab": "glpat-" + some(20, url_safe),
+        "Hugging Face": "hf_" + some(34, string.ascii_letters),
+        "AWS id": "AKIA" + some(16, capitals),
+        "Google": "AIza" + some(35, url_safe),
+        "Slack": f"xoxb-{some(12, string.digits)}-{some(13, string.digits)}-{some(24)}",
+        "Stripe": "sk_live_" + some(24),
+        "JSON Web Token": f"eyJ{some(33, url_safe)}.eyJ{some(90, url_safe)}.{some(43, url_safe)}",
+        "private key": f"{begin}\n{body}{end}",
+    }
+    return {kind: (secret, "{}") for kind, secret in prefixed.items()} | {
+        "AWS secret": (some(40, ALPHANUMERIC + "+/"), "aws_secret_access_key = {}"),
+        "hexadecimal key": (generator.randbytes(20).hex(), "WANDB_API_KEY={}"),
+        "UUID as a token": (str(uuid.UUID(bytes=generator.randbytes(16))), '"token": "{}",'),
+        "key in a sentence": (some(32), "My API key is {}."),
+        "bearer token": (some(40), "Authorization: Bearer {}"),
+        "password": (some(11) + some(1, string.digits), "password: {}"),
+        "password in a URL": (some(12), "postgres://app:{}@db.example.org/shop"),
+    }
+
+
+def texts_in(files: Files, left_out: list[str]) -> Iterator[tuple[str, str]]:
+    """Each document's place and its text before masking."""
+    tally = Tally(skip_broken=True)
+    list(files.walk(tally))
+    for part in files.parts(DataConfig(), tally):
+        for document in part():
+            found = cutting.split(
+                document.pieces, cutting.marker_lines, cutting.LONGEST_MARKER_LINE, tally
+            )
+            for text in found:
+                yield document.place, text if isinstance(text, str) else "".join(text())
+    if entry := tally.summary.skipped.get(clutter.SECRETS):
+        left_out += entry.places
+
+
+def standard_library() -> Files:
+    """Its tests are left out, since they hold private keys and passwords on purpose."""
+    root = Path(sysconfig.get_path("stdlib"))
+    apart = {"site-packages", "test", "idle_test"}
+    paths = [path for path in root.rglob("*.py") if apart.isdisjoint(path.relative_to(root).parts)]
+    return Files(sorted(map(str, paths)), glob_base=str(root))
+
+
+def main(sources: list[Path]) -> None:
+    corpora = {path.name: Files([str(path)]) for path in sources}
+    rows, hosts = [], []
+    for name, files in (corpora | {"Python's library": standard_library()}).items():
+        left_out: list[str] = []
+        count, masked, size, seconds = 0, 0, 0, 0.0
+        for place, text in texts_in(files, left_out):
+            spans = secrets.find(text)
+            for start, end in spans:
+                print(f"{place}: {text[max(0, start - 40) : start]!r} {text[start:end]!r:.80}")
+            pieces = [text[n : n + PIECE] for n in range(0, len(text), PIECE)]
+            started = time.process_time()
+            for piece in pieces:
+                secrets.find(piece)
+            seconds += time.process_time() - started
+            count, masked, size = count + 1, masked + bool(spans), size + len(text.encode())
+            hosts += pieces[:1]
+        for place in left_out:
+            print(f"{place}: left out")
+        share = (masked + len(left_out)) / (count + len(left_out))
+        rows.append(
+            f"| {name} | {count:,} | {size / 1e6:.1f} | {masked} | {len(left_out)} | {share:.2%} | "
+            f"{1e9 * seconds / size:.1f} |"
+        )
+    print("\n| Corpus | Documents | MB | Masked | Left out | Share | CPU, ms a MB |")
+    print("|---|---|---|---|---|---|---|", *rows, sep="\n")
+
+    generator, trials = random.Random(0), 1000
+    found = dict.fromkeys(fake_secrets(generator), 0)
+    for _ in range(trials):
+        for kind, (secret, around) in fake_secrets(generator).items():
+            host = generator.choice(hosts)
+            at = host.rfind(" ", 0, generator.randint(0, len(host))) + 1
+            text = f"{host[:at]}{around.format(secret)} {host[at:]}"
+            start = at + around.index("{}")
+            found[kind] += any(
+                a <= start and start + len(secret) <= b for a, b in secrets.find(text)
+            )
+    print("\n| Planted | Masked whole |\n|---|---|")
+    for kind, count in found.items():
+        print(f"| {kind} | {count / trials:.1%} |")
+
+
+if __name__ == "__main__":
+    typer.run(main)
