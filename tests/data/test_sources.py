@@ -1,6 +1,10 @@
 import json
 import os
+import pickle
+import random
+import re
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +12,14 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lm.data.sources.names import short_name
+from lm.config.schema import DataConfig
+from lm.data.sources import base, cutting
+from lm.data.sources.names import resolve, short_name
+from lm.data.sources.token_files import check_character_ids
+from lm.data.sources.unused import check_exclude, check_reading_options
+from lm.data.store.tally import Tally
 from lm.errors import UserError
-from lm.tokenizer.bpe import with_end_of_text
+from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer, with_end_of_text
 from tests.helpers import ids_of, prepare, prose, texts_of, write, write_rows
 
 
@@ -60,6 +69,41 @@ def test_an_exclude_that_matches_nothing_is_reported(capsys):
     assert "--exclude typo matched nothing" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "patterns",
+    ["a.md *.md", "node_modules", "*.js", "old old/b.txt", "c.txt", "deep", ".env", "*.npy x.npy"],
+)
+def test_an_exclude_is_refused_only_if_nothing_matches(patterns):
+    def check(*exclude):
+        tally = Tally(False)
+        [source], _ = (resolve(name, exclude, tally) for name in ("notes", "x.npy"))
+        list(source.walk(tally))
+        check_exclude(DataConfig(exclude=exclude), [source], tally.summary)
+
+    for name in ("notes/a.md", "notes/old/b.txt", "notes/node_modules/x.js", "notes/.env"):
+        write(name, "text")
+    write("packed/deep/c.txt", "text")
+    shutil.make_archive("notes/packed", "gztar", "packed")
+    np.save("x.npy", [1])
+    check(*patterns.split())
+    with pytest.raises(UserError, match="--exclude typo matches no file or folder"):
+        check(*patterns.split(), "typo")
+
+
+@pytest.mark.parametrize("option", ["split_on", "column", "template"])
+def test_a_reading_option_that_did_nothing_is_refused(option):
+    config = DataConfig(**{option: "{text}" if option == "template" else "text"})
+
+    def check(path):
+        tally = Tally(False)
+        list(base.documents(resolve(str(path), (), tally), config, tally))
+        check_reading_options(config, tally.summary)
+
+    check(write_rows("a.jsonl", [{"text": "a text"}]))
+    with pytest.raises(UserError, match=rf"--{option.replace('_', '-')} .*or leave it out"):
+        check(write("a.txt", "words"))
+
+
 def test_a_glob_does_not_read_a_store_as_text():
     prepare(write("project/a.txt", "text"), out="project/stores/one")
     assert texts_of(prepare("project/stores/*")) == texts_of(prepare("project/**")) == ["text"]
@@ -98,6 +142,55 @@ def test_a_marker_stays_text_unless_it_is_split_on(capsys):
     assert texts_of(prepare(path)) == ["a <|endoftext|> b"]
     assert "(1). To split documents at them, add --split-on" in capsys.readouterr().err
     assert texts_of(prepare(path, split_on="<|endoftext|>")) == ["a ", " b"]
+
+
+def test_lines_that_hold_only_a_marker_divide_documents():
+    path = write(
+        "a.txt", "One.\n<|endoftext|>\nTwo <|endoftext|>\n <|endoftext|> \n3\n<|endoftext|>\n"
+    )
+    store = prepare(path)
+    assert texts_of(store) == ["One.", "Two <|endoftext|>", "3"]
+    assert store.summary.markers == 1 and not store.summary.skipped
+
+
+class InPieces(base.TextSource):
+    def __init__(self, pieces):
+        self.pieces = pieces
+
+    def parts(self, config, tally):
+        yield lambda: iter([base.Document("a", self.pieces)])
+
+    def identity(self):
+        return None
+
+
+@pytest.mark.parametrize("held", [5, 1000])
+def test_marker_lines_are_found_wherever_the_pieces_end(held, monkeypatch):
+    monkeypatch.setattr(cutting, "HELD_IN_MEMORY", held)
+    generator, marker = random.Random(held), "<|endoftext|>"
+    for _ in range(200):
+        words = [marker, f"\n{marker}\n", "\n", " ", "é", "word " * 30]
+        text, size = "".join(generator.choices(words, k=25)), generator.randint(1, 300)
+        groups = [[]]
+        for line in text.split("\n"):
+            groups.append([]) if line.strip() == marker else groups[-1].append(line)
+        source = InPieces(lambda text=text, size=size: re.findall(f"(?s).{{1,{size}}}", text))
+        found = []
+        for document in base.documents([source], DataConfig(), Tally(False)):
+            if document.digest():  # It is read twice, as for a store.
+                found.append("".join(document.pieces()))
+        assert found == list(filter(str.strip, map("\n".join, groups)))
+
+
+@pytest.mark.parametrize("between", ["", "\n<|endoftext|>\n"])
+def test_long_documents_are_never_held_whole(between):
+    source = InPieces(lambda: ["word " * 40_000] * 90 + [between] + ["more " * 40_000] * 90)
+    tracemalloc.start()
+    found = base.documents([source], DataConfig(), Tally(False))
+    lengths = [sum(map(len, document.pieces())) for document in found]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert lengths == ([18_000_000] * 2 if between else [36_000_000]) and peak < 10_000_000
 
 
 def test_a_hub_data_set_streams_its_config_and_split_up_to_a_budget():
@@ -155,6 +248,25 @@ def test_existing_tokens_are_read_in_place(layout):
     store = prepare("tokens", out="store")
     assert (ids_of(store.train), ids_of(store.validation)) == (train, validation)
     assert not list(Path("store").glob("*.tokens"))
+
+
+def test_nanogpts_character_ids_need_a_tokenizer_with_the_same_characters():
+    text = "To be, or not to be: é\n"
+    letters = sorted(set(text))
+    table = {"itos": dict(enumerate(letters)), "stoi": {c: n for n, c in enumerate(letters)}}
+    write("tokens/meta.pkl", pickle.dumps({"vocab_size": len(letters), **table}))
+    ids = [table["stoi"][letter] for letter in text]
+    paths = [write("tokens/train.bin", np.array(ids, "<u2").tobytes())]
+    check_character_ids(paths, theirs := character_tokenizer([text]))
+    assert theirs.decode(ids) == text
+    for other in (
+        None,
+        byte_tokenizer(),
+        character_tokenizer([text, "!"]),
+        character_tokenizer("T"),
+    ):
+        with pytest.raises(UserError, match="holds nanoGPT's character ids"):
+            check_character_ids(paths, other)
 
 
 def test_token_files_mix_with_text_and_obey_the_budget():

@@ -61,6 +61,9 @@ _LETTER, _DIGIT = re.compile(rb"[A-Za-z]"), re.compile(rb"\d")
 _BEFORE_WORDS = np.array(ord("*"), np.int8)  # below it are spaces, quotes and non-ASCII bytes
 _WORD = re.compile(rb"[+-\x7f]*")
 _WORD_BYTES = bytes(range(ord("+"), 0x80))
+_WORDS_AS_X = bytes.maketrans(_WORD_BYTES, b"x" * len(_WORD_BYTES))
+_LONG_WORD = 23
+_WORTH_NUMPY = 2500  # bytes
 
 
 def masked(text: str) -> str:
@@ -99,13 +102,15 @@ def find(text: str, after: int = 0) -> list[Span]:
 
 def _at_long_words(data: bytes) -> Iterator[Span]:
     """With a bit for each byte, a word of 23 characters fills two whole bytes, wherever it lies."""
+    if len(data) < _WORTH_NUMPY and b"x" * _LONG_WORD not in data.translate(_WORDS_AS_X):
+        return
     in_words = np.packbits(np.frombuffer(data, np.int8) > _BEFORE_WORDS).tobytes()
     end = 0
     while (found := in_words.find(b"\xff\xff", end // 8)) >= 0:
         near = max(0, 8 * found - 8)
         start = near + len(data[near : 8 * found].rstrip(_WORD_BYTES))
         end = _WORD.match(data, start).end()  # type: ignore[union-attr]
-        if end - start < 23:
+        if end - start < _LONG_WORD:
             continue
         for key in _KEY.finditer(data, start, end):
             yield key.span()
@@ -153,6 +158,8 @@ def _assigned(data: bytes, at: int, name: bytes) -> Iterator[Span]:
 
 def _is_random(word: bytes) -> bool:
     """Names in code change between letters, capitals and digits less often."""
+    if len(word := max(word.split(b"."), key=len)) < 16:
+        return False
     changes = len(_CHANGE_OF_KIND.findall(word))
     if _DIGIT.search(word):
         return changes >= max(3, len(word) / 8)

@@ -1,7 +1,9 @@
 """Tokens that other tools wrote, read where they lie: nanoGPT's, llm.c's and NumPy's."""
 
 import os
+import pickletools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from lm.data.readers.compression import read_start
 from lm.data.readers.rows import Listener
 from lm.data.store.tokens import Span
 from lm.errors import UserError
+from lm.tokenizer.base import Tokenizer
 
 _SUFFIXES = (".bin", ".npy")
 LLMC_HEADER_BYTES = 1024
@@ -33,6 +36,32 @@ def holds_characters(path: Path) -> bool:
     """nanoGPT saves a table beside its character ids. It is a pickle, so it is only looked at."""
     table = path.with_name("meta.pkl")
     return table.is_file() and bool(re.search(b"itos|stoi", read_start(table, 1024)))
+
+
+def check_character_ids(paths: Iterable[Path], tokenizer: Tokenizer | None) -> None:
+    """Refuses nanoGPT's character ids, unless the tokenizer gives them the same characters."""
+    for path in filter(holds_characters, paths):
+        characters = _characters_in(path.with_name("meta.pkl"))
+        is_theirs = (
+            tokenizer is not None
+            and 0 < len(characters) <= tokenizer.vocab_size
+            and all(tokenizer.piece(n) == each for n, each in enumerate(characters))
+        )
+        if not is_theirs:
+            raise UserError(
+                f"{path} holds nanoGPT's character ids, as its meta.pkl shows, and this tokenizer "
+                "would read them as nonsense. Give the text that they were made from instead."
+            )
+
+
+def _characters_in(table: Path) -> list[bytes]:
+    """In the order of their ids. The pickle's instructions are listed, and never run."""
+    try:
+        values = [value for _, value, _ in pickletools.genops(table.read_bytes())]
+    except ValueError:
+        return []
+    characters = dict.fromkeys(v for v in values if isinstance(v, str) and len(v) == 1)
+    return [character.encode("utf-8", "surrogatepass") for character in characters]
 
 
 def without_tests(paths: list[Path], listener: Listener) -> list[Path]:
