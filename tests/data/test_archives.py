@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import lzma
 import os
 import tarfile
 import zipfile
@@ -9,6 +10,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
+from xopen import zstd
 
 from lm.data import builder
 from lm.data.readers import members
@@ -125,38 +127,46 @@ STORED = tarred(TWO)
     ("name", "content"),
     [
         ("c.zip", zipped(TWO)[:-30]),
+        ("c.zip", b""),
+        ("c.zip", bytes(99) + zipped(TWO)[99:]),
+        ("c.tar.gz", b"<html>Not found</html>"),
         ("c.zip", zipped(TWO)[:60] + b"\xff" * 9 + zipped(TWO)[69:]),
         ("c.tar", STORED[:1024]),
         ("c.tar", STORED[:1100]),
         ("c.tar", STORED[:2000]),
         ("c.tar", STORED[:1030] + b"!" + STORED[1031:]),
         ("c.tgz", gzip.compress(STORED, mtime=0)[:-5]),
+        ("c.txt.xz", lzma.compress(b"some text " * 99)[:-9]),
+        ("c.txt.zst", zstd.compress(b"some text " * 99)[:-4]),
+        ("c.txt.gz", bytes(9) + gzip.compress(b"some text " * 99, mtime=0)[9:]),
+        ("c.txt.gz", gzip.compress(prose(200_000).encode("utf-16"), 1, mtime=0)[:-9]),
+        ("c.json.gz", gzip.compress(json.dumps([prose(20_000)]).encode(), mtime=0)[:-9]),
+        ("c.parquet", parquet(["text"])[:-9]),
+        ("c.xlsx", zipped(TWO)[:-30]),
     ],
-    ids=range(7),
+    ids=range(17),
 )
-def test_a_damaged_archive_is_named(name, content):
-    with pytest.raises(UserError, match=rf"{name}.* is damaged or cut short"):
-        prepare(write(name, content))
+def test_a_damaged_file_stops_its_folder_unless_it_is_skipped(name, content):
+    write("notes/a.txt", "fine")
+    write(f"notes/{name}", content)
+    with pytest.raises(UserError, match=rf"{name}.* (damaged|not a readable).*--skip-broken"):
+        prepare("notes")
+    store = prepare("notes", skip_broken=True)
+    assert "fine" in texts_of(store) and name in store.summary.skipped["broken files"].places[0]
 
 
 def test_archives_that_cannot_be_opened_are_listed_in_a_folder():
     locked = bytearray(zipped({"a.txt": "a"}))
     locked[locked.index(b"PK\x01\x02") + 8] |= 1
-    for name, content in {"a.txt": "a", "b.zip": locked, "c.zip": zipped(TWO)[:-30]}.items():
-        write(f"notes/{name}", content)
+    write("notes/a.txt", "a")
+    write("notes/b.zip", locked)
     write("notes/d.7z", b"7z\xbc\xaf\x27\x1c\0\4")
     write("notes/e.jar", zipped(TWO))
-    write("notes/f.tar", STORED[:1100])
-    write("notes/g.zip", zipped({"a.csv": "x,y\n1,2\n", "b.txt": "b"}))
     store = prepare("notes")
-    assert texts_of(store) == ["a", TWO["a.txt"], "b"]
-    unread = [
-        place.split()[0] for place in store.summary.skipped.pop("what could not be read").places
-    ]
-    assert unread == ["notes/c.zip", "notes/f.tar", "notes/g.zip/a.csv,"]
+    assert texts_of(store) == ["a"]
     assert {reason: e.places for reason, e in store.summary.skipped.items()} == {
         "files that need a password": ["notes/b.zip/a.txt"],
-        "7z and RAR archives, which lm cannot open": ["notes/d.7z"],
+        "7z and RAR archives; to use them, unpack them": ["notes/d.7z"],
         "binary files": ["notes/e.jar"],
     }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from xopen import zstd
 
@@ -140,6 +140,9 @@ def test_json_numbers_and_half_surrogates_are_text(name, form):
 @pytest.mark.parametrize(
     ("content", "encoding"),
     [
+        ("Mlynář přišel domů a řekl, že večeře je na stole.", "cp1250"),
+        ("Zażółć gęślą jaźń, powiedział młynarz.", "iso8859_2"),
+        ("Değirmenci akşam eve döndü ve ışığı yaktı.", "cp1254"),
         ("Привет, мир", "cp1251"),
         ("日本語の文章です", "shift_jis"),
         ("un café très froid", "mac_roman"),
@@ -152,12 +155,13 @@ def test_an_ambiguous_encoding_names_the_option(content, encoding):
     assert texts_of(prepare(path, encoding=encoding)) == [f"first\n{content}"]
 
 
-@pytest.mark.parametrize(("end", "encoding"), [("Mlynář", "cp1250"), ("café très froid", "cp850")])
-def test_a_guessed_encoding_is_listed_and_a_named_one_is_not(capsys, end, encoding):
-    path = write("a.txt", ("plain\n" * 20_000 + f"un {end} ici").encode(encoding))
+@pytest.mark.parametrize("end", ["café très froid", "Größe für “alle”", "año, ¿qué más?"])
+def test_a_guessed_encoding_is_listed_and_a_named_one_is_not(capsys, end):
+    path = write("a.txt", ("plain\n" * 20_000 + f"un {end} ici").encode("cp1252"))
+    assert texts_of(prepare(path))[0].endswith(f"{end} ici")
     assert prepare(path).summary.guessed["cp1252"].places == ["a.txt"]
     assert "Guessed the encoding cp1252; if wrong, use --encoding" in capsys.readouterr().err
-    store = prepare(path, encoding=encoding)
+    store = prepare(path, encoding="cp1252")
     assert texts_of(store)[0].endswith(f"{end} ici") and not store.summary.guessed
     assert read_prompts(write("b.txt", b"caf\xe9 au lait")) == ["café au lait"]
     assert "b.txt is read as cp1252" in capsys.readouterr().err
@@ -213,10 +217,6 @@ def test_a_broken_row_stops_unless_skipped(name, content):
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "ends before"),
         ("a.json", b'[{"text": "a"},\n{"text" "b"}]', "line 2"),
         ("a.json", b"[" * 100_000, "nested more than 200 deep"),
-        ("a.txt.xz", lzma.compress(b"some text " * 99)[:-9], "cut short"),
-        ("a.txt.gz", gzip.compress(b"some text " * 99, mtime=0)[:-9], "cut short"),
-        ("a.txt.zst", zstd.compress(b"some text " * 99)[:-4], "cut short"),
-        ("a.parquet", b"PAR1 no", "Parquet"),
         ("a.txt", b"\x00\x01\x02\x00\x00", "binary"),
         ("a.txt", b" \n", "no text"),
     ],
@@ -258,12 +258,15 @@ def test_a_json_array_in_pieces_equals_the_whole(texts, block, indent):
 @given(texts=st.lists(cells, min_size=1), delimiter=st.sampled_from(",;\t|"))
 def test_whatever_the_csv_module_writes_reads_back(texts, delimiter):
     path = write("a.csv", table(texts, delimiter=delimiter))
-    tabs = [[line.count("\t") for line in text.split("\n")] for text in texts]
-    if delimiter == "\t" and any(t[0] == 0 and set(t[1:]) == {1} for t in tabs):
-        with pytest.raises(UserError, match="ambiguous"):  # Each line of a cell looks like a row.
-            list(read_rows(path, ["text"], guessing=True))
-    else:
-        assert [row.text("text") for row in read_rows(path, ["text"], guessing=True)] == texts
+    tabs = [[line.count("\t") for line in text.split("\n") if line.strip()] for text in texts]
+    # Where each line of a cell looks like a row, it is one.
+    assume(
+        delimiter != "\t"
+        or not any(
+            "\n" in x and t[0] == 0 and set(t[1:]) <= {1} for x, t in zip(texts, tabs, strict=True)
+        )
+    )
+    assert [row.text("text") for row in read_rows(path, ["text"], guessing=True)] == texts
 
 
 def test_quotation_marks_in_an_unquoted_tsv_are_text():
@@ -274,7 +277,7 @@ def test_quotation_marks_in_an_unquoted_tsv_are_text():
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
-        ("a.tsv", 'id\ttext\n1\t"open\n2\tmiddle\n3\tshut"\n', {}, "line 2: it is ambiguous"),
+        ("a.tsv", 'text\tid\n"two\nlines"\t1\n"a"\t2\n"b"\t3\n', {}, "line 2: cells are missing"),
         ("a.csv", "1,one\n2,two\n3,three\n", {"column": "2"}, "by name, not by number"),
         ("a.jsonl", '{"title": "Hi", "messages": [{"content": "A long reply"}]}', {}, "ambiguous"),
         ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', {}, "train and test"),

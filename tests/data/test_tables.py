@@ -1,18 +1,26 @@
 """Tables in the shapes that people save them in, and how their rows become documents."""
 
+import csv
+import datetime
 import gzip
 import io
 import json
+import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
 from lm.data.readers import json_rows
+from lm.data.readers.prompts import read_prompts
+from lm.data.readers.tables import read_rows
 from lm.errors import UserError
+from tests.data.test_archives import zipped
 from tests.helpers import prepare, texts_of, write, write_rows
 
 TEXTS = ["The first text, which is about Łódź.", "The second one is a little longer.", "A third."]
@@ -63,9 +71,12 @@ def test_one_row_with_a_list_in_it_is_one_row():
         {"a": [{"x": 1}], "b": [{"y": 2}]},
     ],
 )
-def test_a_programs_settings_in_a_folder_stay_text(settings):
-    store = prepare(write("code/settings.json", json.dumps(settings)).parent)
-    assert texts_of(store) == [json.dumps(settings)] and store.summary.noted
+def test_a_programs_settings_in_a_folder_are_read_only_as_code(settings):
+    write("code/a.txt", "text")
+    write("code/settings.json", json.dumps(settings))
+    store = prepare("code")
+    assert texts_of(store) == ["text"] and "code/settings.json" in store.summary.notes()[0]
+    assert texts_of(prepare("code", extract=False)) == ["text", json.dumps(settings)]
 
 
 def as_bytes(save):
@@ -115,23 +126,21 @@ def test_prose_is_no_table(name, text):
 
 
 @pytest.mark.parametrize("name", ["events", "m.feather", "m.json"])
-def test_a_table_that_earlier_releases_passed_over_does_not_stop_a_folder(name):
+def test_a_table_with_no_clear_text_stops_a_folder(name):
     rows = [{"a": "one cell that has many words in it", "b": "and so has this other one"}] * 3
     write("notes/a.txt", "text")
     write_rows("notes/events", rows) if name == "events" else None
     write("notes/m.json", json.dumps({"q": rows})) if name == "m.json" else None
     if name == "m.feather":
         pyarrow.feather.write_feather(pyarrow.Table.from_pylist(rows), "notes/m.feather")
-    store = prepare("notes")
-    assert texts_of(store) == ["text"] and "ambiguous" in store.summary.notes()[0]
-    with pytest.raises(UserError, match="ambiguous"):
-        prepare(f"notes/{name}")
+    with pytest.raises(UserError, match=f"{name}.*ambiguous"):
+        prepare("notes")
 
 
 @pytest.mark.parametrize("text", ["```csv\nid,text\n1,a\n2,b\n```\n", f"// saved\n{LINES}"])
-def test_a_doubtful_table_that_is_read_as_prose_is_named(text):
-    store = prepare(write("export", text))
-    assert texts_of(store) == [text] and "Files (1): export" in store.summary.notes()[0]
+def test_a_table_with_other_lines_in_it_is_not_read_as_prose(text):
+    with pytest.raises(UserError, match=r"^export(, line 5| is mostly JSON Lines)"):
+        prepare(write("export", text))
 
 
 def test_each_text_in_a_named_list_is_a_document():
@@ -141,7 +150,7 @@ def test_each_text_in_a_named_list_is_a_document():
     )
 
 
-def test_what_datasets_saves_gives_its_rows_alone(capsys):
+def test_what_datasets_saves_gives_its_rows_alone():
     import datasets
 
     table = datasets.Dataset.from_list(ROWS)
@@ -149,8 +158,7 @@ def test_what_datasets_saves_gives_its_rows_alone(capsys):
     datasets.load_from_disk("one").map(lambda row: {"text": row["text"].upper()})
     assert list(Path("one").glob("cache-*.arrow")) and texts_of(prepare("one")) == TEXTS
     datasets.DatasetDict(train=table.select([0, 1]), test=table.select([2])).save_to_disk("two")
-    assert sorted(texts_of(prepare("two"))) == sorted(TEXTS)
-    assert "trained on (1): two/test/data-00000" in capsys.readouterr().err
+    assert texts_of(prepare("two")) == TEXTS[:2]
 
 
 SHARED = [{"from": "human", "value": "Hi there"}, {"from": "gpt", "value": "Hello"}]
@@ -282,23 +290,6 @@ def test_a_named_encoding_is_obeyed_though_its_bytes_are_ascii(encoding):
         assert texts_of(store)[0] == "日本 文章\n" and list(store.summary.guessed) == [encoding]
 
 
-@pytest.mark.parametrize(
-    ("names", "warns"),
-    [
-        (["wiki.train.raw", "wiki.test.raw"], True),
-        (["train/0.txt", "validation/0.txt"], True),
-        (["train-00000-of-00001.txt", "dev.txt"], True),
-        (["train.py", "test_train.py", "test/a.py"], False),
-        (["training notes.txt", "latest.txt", "test.txt"], False),
-    ],
-)
-def test_held_out_files_that_are_trained_on_get_a_warning(names, warns, capsys):
-    for name in names:
-        write(f"data/{name}", name)
-    prepare("data")
-    assert ("--val, and leave a test set out with --exclude" in capsys.readouterr().err) == warns
-
-
 def test_nanogpts_character_ids_are_not_passed_off_as_another_tokenizers(capsys):
     write("char/train.bin", np.arange(65, dtype="<u2").tobytes())
     write("char/meta.pkl", b"\x80\x04\x8c\x04itos")
@@ -309,13 +300,109 @@ def test_nanogpts_character_ids_are_not_passed_off_as_another_tokenizers(capsys)
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "texts"),
+    "cells",
     [
-        ("a.csv", "Reviews\n\nreview\nGood.\n", ["review", "Good."]),
-        ("a.txt", "日本".encode("iso2022_jp"), ["\x1b$BF|K\\\x1b(B"]),
-        ("a.jsonl", '{"text": "a"}\n"b"\n{"text": NaN}\n', ["a", "nan"]),
-        ("a.jsonl", '{"prompt": "What is 1+1?", "completion": 2}', ["What is 1+1?"]),
+        ['"Wait," he said.', '"Who is there?"', 'It is 5" wide.', '"Yes." "No."'],
+        ['"Come in, she said.', "It rains.", 'He said "no" twice.'],
+        ['"Who is there?"', "Nobody."],
+        ['"Well, well."', "Nobody, sir."],
+        ['"open', "middle", 'shut"'],
+        ['"never shut', "end"],
+        ['"He said ""no"""', '"Go," he said.', 'A "b" c'],
     ],
 )
-def test_the_first_recipe_reads_as_the_runs_that_have_it_need(name, content, texts):
-    assert texts_of(prepare(write(name, content), recipe=1, skip_broken=True)) == texts
+@pytest.mark.parametrize("line", ["{}", "{}\tx", "x\t{}"])
+def test_every_line_of_a_tsv_that_quotes_nothing_is_a_row(cells, line):
+    if line == "{}" and cells[0] == '"open':  # which is just how a program writes one long cell
+        cells = [*cells, 'a "b"', 'c "d"']
+    path = write("a.tsv", "".join(line.format(cell) + "\n" for cell in ["text", *cells]))
+    assert [row.text("text") for row in read_rows(path, ["text"])] == cells
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC])
+@pytest.mark.parametrize("cell", ['"Who is there?"', '5" wide', "two\nlines", "a\ttab", "a, b"])
+def test_a_tsv_that_pandas_quoted_reads_back(cell, quoting):
+    import pandas
+
+    pandas.DataFrame({"text": [cell, "plain"]}).to_csv("a.tsv", sep="\t", quoting=quoting)
+    assert [row.text("text") for row in read_rows(Path("a.tsv"), ["text"])] == [cell, "plain"]
+
+
+def test_excel_quotes_the_cells_of_a_tsv_that_have_commas():
+    path = write("a.tsv", b'id\ttext\r\n1\t"Yes, do."\r\n2\tNo.\r\n')
+    assert texts_of(prepare(path)) == ["Yes, do.", "No."]
+
+
+def workbook(name, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(name)
+    return book
+
+
+def test_a_workbook_gives_the_rows_of_each_sheet_that_has_the_columns():
+    titled = [[], [None, "Questions, spring"], [], [None, "Answer", "Question"], [None, "b", "a"]]
+    plain = [["question", "answer"], ['"c"\nd', "e"], [], ["question", "answer"], ["f"]]
+    book = workbook("a.xlsx", Notes=[["Ask the office."]], One=titled, Two=plain, Old=plain, Z=[])
+    book["Old"].sheet_state = "hidden"
+    book.save("a.xlsx")
+    store = prepare("a.xlsx", template="{question}={answer}")
+    assert texts_of(store) == ["a=b", '"c"\nd=e', "f="]
+    assert {reason: entry.places for reason, entry in store.summary.skipped.items()} == {
+        "hidden sheets": ["a.xlsx, sheet Old"],
+        "sheets that lack the columns": ["a.xlsx, sheet Notes"],
+        "lines above a header": ["a.xlsx, sheet One, row 2"],
+        "repeated headers": ["a.xlsx, sheet Two, row 4"],
+    }
+    with pytest.raises(UserError, match="the header has no column reply"):
+        prepare("a.xlsx", column="reply")
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "download"])
+def test_a_workbook_is_a_table_in_folders_and_archives(name):
+    workbook(name, About=[["name", "role"], ["Ann", "cook"]], S=[["id", "text"], *enumerate(TEXTS)])
+    write("in/c.zip", zipped({name: Path(name).read_bytes(), "~$a.xlsx": b"\3Ann\0"}))
+    assert texts_of(prepare(name)) == texts_of(prepare("in")) == TEXTS
+
+
+def test_a_cell_is_the_text_that_a_person_would_read():
+    day, moment = datetime.date(2024, 2, 1), datetime.datetime(2024, 2, 1, 9, 30)
+    values = [7, 0.25, 3.0, 0.1 + 0.2, 12345678901234, True, day, moment, "007", "a_x000D_\nb"]
+    book = workbook("a.xlsx", S=[["prompt"], *([value] for value in values)])
+    book["S"]["A2"].number_format, book["S"]["A3"].number_format = "000", "0%"
+    book.save("a.xlsx")
+    assert read_prompts(Path("a.xlsx")) == [
+        *("007", "25%", "3", "0.3", "12345678901234", "TRUE"),
+        *("2024-02-01", "2024-02-01 09:30:00", "007", "a\nb"),
+    ]
+
+
+def test_a_formula_gives_its_value_and_one_with_none_breaks_its_row():
+    workbook("a.xlsx", S=[["q", "a"], ["sum", "=1+2"], ["never", "=2+2"], ["error", "#N/A"]])
+    with zipfile.ZipFile("a.xlsx") as book:
+        parts = {name: book.read(name) for name in book.namelist()}
+    sheet = "xl/worksheets/sheet1.xml"
+    parts[sheet] = re.sub(rb"<f>1\+2</f><v(></v>| ?/>)", b"<f>1+2</f><v>3</v>", parts[sheet])
+    path = write("a.xlsx", zipped(parts))
+    assert texts_of(prepare(path, column="q")) == ["sum", "never", "error"]
+    with pytest.raises(UserError, match="row 3: a holds a formula that was never computed"):
+        prepare(path, column="a")
+    store = prepare(path, column="a", skip_broken=True)
+    assert texts_of(store) == ["3"] and store.summary.skipped["broken rows"].count == 2
+
+
+@pytest.mark.parametrize(
+    ("sheets", "message"),
+    [
+        ({"Train": [["text"], ["a"]], "Test": [["text"], ["b"]]}, "one is held out"),
+        ({"A": [["review"], ["a"]], "B": [["comment"], ["b"]]}, "ambiguous which of its sheets"),
+    ],
+)
+def test_sheets_that_may_not_be_one_table_are_refused(sheets, message):
+    workbook("a.xlsx", **sheets)
+    with pytest.raises(UserError, match=message):
+        prepare("a.xlsx")

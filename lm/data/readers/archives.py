@@ -1,5 +1,7 @@
 """The files in a zip or tar archive, one at a time, with nothing unpacked."""
 
+import io
+import re
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -9,21 +11,34 @@ from typing import Any, BinaryIO, Self
 
 from lm.data.readers.compression import content_suffix, damaged, guarded, open_bytes, open_seekable
 from lm.data.readers.members import Expansion, File, Member, check_expansion, rewindable, size_of
-from lm.data.readers.rows import Listener
+from lm.data.readers.rows import Damaged, Listener
 from lm.errors import UserError
 
 MAX_NESTING = 3
 _SUFFIXES = (".zip", ".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
+_PACKAGE = re.compile(rb"(?s).{30}(\[Content_Types]|_rels/|docProps/|word/|xl/|mimetype)")
 
 
 def is_archive(path: File, start: bytes) -> bool:
     """Word files, wheels and many others are zips too, so a zip must not be named otherwise."""
     if start.startswith(_ZIP_STARTS):
-        return content_suffix(path) in ("", *_SUFFIXES) and b"[Content_Types].xml" not in start[:99]
-    return start[257:263] in (b"ustar\0", b"ustar ") or (
-        b"\0" in start[:512] and content_suffix(path) in _SUFFIXES[1:]
-    )
+        suffix = content_suffix(path)
+        return suffix in _SUFFIXES or not (suffix or _PACKAGE.match(start))
+    # One that is named so and begins otherwise is damaged, and reading it will say so.
+    return start[257:263] in (b"ustar\0", b"ustar ") or content_suffix(path) in _SUFFIXES
+
+
+def whole_package(path: File) -> tuple[io.BytesIO, int]:
+    """An office file, which is a zip, with how many bytes its XML has."""
+    with open_bytes(path) as file:
+        package = io.BytesIO(file.read())
+    if package.getbuffer()[:4] == b"\xd0\xcf\x11\xe0":
+        raise Damaged(f"{path} needs a password, or has an older format. Save it again.")
+    parts = zipfile.ZipFile(package).infolist()
+    check_expansion(path, size_of(path), sum(part.file_size for part in parts))
+    package.seek(0)
+    return package, sum(part.file_size for part in parts if part.filename.endswith("xml"))
 
 
 def members(path: File, start: bytes, listener: Listener) -> Iterator[Member]:
@@ -34,7 +49,8 @@ def members(path: File, start: bytes, listener: Listener) -> Iterator[Member]:
             "it, or leave it out with --exclude."
         )
     total = Expansion(path, size_of(path)) if isinstance(path, Path) else path.expansion
-    read = _zip_members if start.startswith(_ZIP_STARTS) else _tar_members
+    is_zip = start.startswith(_ZIP_STARTS) or content_suffix(path) == ".zip"
+    read = _zip_members if is_zip else _tar_members
     return read(path, partial(_member, path, total), listener)
 
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from lm.data.readers.compression import open_bytes, open_seekable, read_start
 from lm.data.readers.members import File, check_expansion, size_of
-from lm.data.readers.rows import ReadOptions, Row
+from lm.data.readers.rows import Damaged, ReadOptions, Row
 from lm.data.readers.text import BLOCK
-from lm.errors import UserError
 
 ROWS_AT_ONCE = 64
 
@@ -22,7 +21,7 @@ def parquet_rows(path: File, _: ReadOptions) -> Iterator[Row]:
             check_expansion(path, size_of(path), sum(group.total_byte_size for group in groups))
             yield from _rows(path, table.iter_batches(ROWS_AT_ONCE, use_threads=False))
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is not a readable Parquet file ({error}).") from None
+        raise Damaged(f"{path} is not a readable Parquet file ({error}).") from None
 
 
 def arrow_rows(path: File, _: ReadOptions) -> Iterator[Row]:
@@ -38,7 +37,7 @@ def arrow_rows(path: File, _: ReadOptions) -> Iterator[Row]:
             with open_bytes(path) as file:
                 yield from _rows(path, pyarrow.ipc.open_stream(file))
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is not a readable Arrow file ({error}).") from None
+        raise Damaged(f"{path} is not a readable Arrow file ({error}).") from None
 
 
 def _rows(path: File, batches: Iterable[Any]) -> Iterator[Row]:

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 from xopen import xopen
 
 from lm.data.readers.members import File, Member, check_expansion, rewindable
+from lm.data.readers.rows import Damaged
 from lm.errors import UserError
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
@@ -53,6 +54,11 @@ def read_start(path: File, size: int) -> bytes:
         return file.read(size)
 
 
+def is_compressed(path: File) -> bool:
+    with _open(path) as file:
+        return file.read(8).startswith(_STARTS)
+
+
 @contextmanager
 def open_bytes(path: File) -> Iterator[BinaryIO]:
     # Given no name, xopen goes by the content: browsers unpack a download, and keep its ".gz".
@@ -77,8 +83,19 @@ def guarded(path: File, unpacked: Any, packed: Callable[[], int] | None = None) 
     return io.BufferedReader(_Guarded(path, unpacked, packed))
 
 
-def damaged(path: File, error: object) -> UserError:
-    return UserError(f"{path} is damaged or cut short ({error}).")
+def damaged(path: File, error: object) -> Damaged:
+    return Damaged(f"{path} is damaged or cut short ({error!s:.100}).")
+
+
+@contextmanager
+def reading(path: File) -> Iterator[None]:
+    """For a format's library, which has errors of its own."""
+    try:
+        yield
+    except (UserError, ImportError):
+        raise
+    except Exception as error:
+        raise damaged(path, error) from None
 
 
 def _open(path: File) -> BinaryIO:

@@ -29,6 +29,16 @@ class BrokenRow(UserError):
     """A row that cannot be used, in a file that may otherwise be fine."""
 
 
+class Damaged(BrokenRow):
+    """A file that cannot be read to its end. Only the whole of what is left can be skipped."""
+
+
+class Unusable(NamedTuple):
+    """A cell with no value, which breaks its row only if its column is used."""
+
+    content: str
+
+
 class Listener:
     """Hears of what a reader leaves out or guesses. This one stops at a broken row."""
 
@@ -132,6 +142,8 @@ class Row:
     def _as_text(self, value: object, column: str) -> str:
         if value is None or value != value:  # pandas writes a missing value as NaN
             return ""
+        if isinstance(value, Unusable):
+            raise self.error(f"{column} holds {value.content}")
         if isinstance(value, bool):
             return json.dumps(value)
         if not isinstance(value, str | int | float):

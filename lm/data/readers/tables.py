@@ -9,15 +9,17 @@ from lm.data.readers.csv_rows import HEADER_LINES, csv_rows
 from lm.data.readers.json_rows import json_rows
 from lm.data.readers.members import File
 from lm.data.readers.rows import STRICT, Listener, ReadOptions, Row, fold
+from lm.data.readers.sheet_rows import sheet_rows
 from lm.errors import UserError
 
 FORMATS: dict[str, Callable[[File, ReadOptions], Iterator[Row]]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_rows),
     **dict.fromkeys((".csv", ".tsv"), csv_rows),
     **dict.fromkeys((".arrow", ".feather"), arrow_rows),
+    **dict.fromkeys((".xlsx", ".xlsm"), sheet_rows),
     ".parquet": parquet_rows,
 }
-SNIFFED_BYTES = 1024
+SNIFFED_BYTES = 4096
 _JSON_START = re.compile(r'\s*(\[\s*[{"]|\[\s*\[\s*\{|\{\s*"|(#|//|```).*\s+\{")')
 
 
@@ -32,8 +34,10 @@ def sniff_format(start: bytes, columns: Collection[str]) -> str | None:
         return ".parquet"
     if start.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")) and b"\0" in start[:12]:
         return ".arrow"
+    if start.startswith(b"PK\x03\x04"):
+        return ".xlsx" if b"xl/" in start[:SNIFFED_BYTES] else None
     # All that is looked for is ASCII, so no encoding need be known.
-    head = start[:SNIFFED_BYTES].replace(b"\0", b"").decode("ascii", "ignore")
+    head = start[:1024].replace(b"\0", b"").decode("ascii", "ignore")
     if _JSON_START.match(head):
         return ".json"
     wanted = set(map(fold, columns))

@@ -3,17 +3,15 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from typing import TextIO
-
-from charset_normalizer import from_bytes
-from charset_normalizer.utils import identify_sig_or_bom
 
 from lm.data.readers.compression import open_bytes
 from lm.data.readers.members import File
-from lm.data.readers.rows import LONGEST_ROW, STRICT, Listener, too_long
+from lm.data.readers.rows import LONGEST_ROW, STRICT, BrokenRow, Listener, too_long
 from lm.errors import UserError
 
 BLOCK = 1 << 20
@@ -22,10 +20,16 @@ SAMPLE = 8192  # the bytes that tell a file's kind, or its encoding
 
 _CONTROLS = bytes([*range(1, 7), *range(14, 26), *range(28, 32)])
 _ESCAPE = 0x1B  # with which some encodings shift to another script
-_NOT_UTF8 = re.compile(".{0,80}[\udc80-\udcff].*")  # as "surrogateescape" decodes such a byte
-OTHER_ARCHIVES = (b"7z\xbc\xaf", b"Rar!\x1a")
+_NOT_ASCII = re.compile(rb"(?m)^.*[\x1b\x80-\xff].*")
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 _PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a")
-_BINARY_STARTS = (b"%PDF-", b"PK\x03\x04", *OTHER_ARCHIVES, *_PICTURES)
+_BINARY_STARTS = (b"%PDF-", b"PK\x03\x04", b"7z\xbc\xaf", b"Rar!\x1a", *_PICTURES)
 
 
 class BinaryFile(UserError):
@@ -87,31 +91,23 @@ def check_encoding(name: str | None) -> None:
 def find_encoding(path: File, named: str | None = None, listener: Listener = STRICT) -> str:
     """`named` is for files that are neither marked nor UTF-8, so one folder may mix all three."""
     check_encoding(named)
-    with open_bytes(path) as file:
-        sample = file.read(SAMPLE)
-    if (marked := identify_sig_or_bom(sample)[0]) in ("utf_8", "utf_16", "utf_32"):
-        return "utf-8-sig" if marked == "utf_8" else marked
-    if sample.isascii() and (shifting := _shifting_encoding(path, named, sample, listener)):
-        return shifting
-    if _is_binary(sample):  # or UTF-16, in which Latin letters have a zero byte
-        candidates = [] if sample.startswith(_BINARY_STARTS) else ["utf_16_le", "utf_16_be"]
-        if candidates and named and "a".encode(named).count(0) == 1:
-            return named
-        error: UserError = BinaryFile(f"{path} is not text: it is binary, or holds control bytes.")
-    else:
-        line, sample, is_partly_utf8 = _first_not_utf8(path)
-        if not sample or named:
-            return named if sample and named else "utf-8"
-        candidates = [] if is_partly_utf8 else ["cp1252"]
-        error = UserError(
-            f"{path}, line {line}: this is not UTF-8, and the file's encoding is ambiguous. Save "
-            "it as UTF-8, or name it with --encoding (such as cp1252, cp1251 or shift_jis)."
-        )
-    guess = candidates and from_bytes(sample, cp_isolation=candidates).best()
-    if not guess:
-        raise error
-    listener.guessed(guess.encoding, str(path))
-    return guess.encoding
+
+    def blocks() -> Iterator[bytes]:
+        with open_bytes(path) as file:
+            yield from iter(lambda: file.read(BLOCK), b"")
+
+    return _encoding(blocks, str(path), named, listener)
+
+
+def decode(data: bytes, place: str, named: str | None, listener: Listener) -> str:
+    """For a part of a file, such as one mail. If it cannot be decoded, the others still can."""
+    try:
+        text = data.decode(_encoding(lambda: iter([data]), place, named, listener))
+    except UnicodeError:
+        raise BrokenRow(f"{place} is not valid {named or 'text in its encoding'}.") from None
+    except UserError as error:
+        raise BrokenRow(str(error)) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def is_shifting(encoding: str | None) -> bool:
@@ -121,18 +117,55 @@ def is_shifting(encoding: str | None) -> bool:
     )
 
 
-def _shifting_encoding(
-    path: File, named: str | None, sample: bytes, listener: Listener
-) -> str | None:
-    is_japanese = not named and b"\x1b$B" in sample
-    if not (is_japanese or is_shifting(named)) or b"\0" in sample:
-        return None
-    with open_bytes(path) as file:
-        if not all(block.isascii() for block in iter(lambda: file.read(BLOCK), b"")):
-            return None
-    if is_japanese:
-        listener.guessed("iso2022_jp", str(path))
-    return named or "iso2022_jp"
+def _encoding(
+    blocks: Callable[[], Iterator[bytes]], place: str, named: str | None, listener: Listener
+) -> str:
+    start = next(blocks(), b"")[:SAMPLE]
+    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
+        deque(blocks(), maxlen=0)  # Damage must show now, while the file can still be skipped.
+        return marked
+    if named and is_shifting(named) and b"\0" not in start and all(map(bytes.isascii, blocks())):
+        return named
+    if _is_binary(start):
+        return _wide_encoding(start, place, named, listener)
+    line = _first_line_not_utf8(blocks())
+    if line is None and not (start.isascii() and _ESCAPE in start and not named):
+        return "utf-8"
+    if named:
+        return named
+    from chardetng_py import detect  # Firefox's detector
+
+    found = chain.from_iterable(
+        _NOT_ASCII.findall(b) for b in blocks() if _ESCAPE in b or not b.isascii()
+    )
+    sample = b"\n".join(islice(found, 1000))
+    guess = codecs.lookup(detect(sample, allow_utf8=line is None).replace("windows-", "cp")).name
+    if guess == "utf-8":
+        return guess
+    # Its other answers are often wrong for short texts, so they are only offered.
+    is_western = sample.decode(guess, "replace") == sample.decode("cp1252", "ignore")
+    is_partly_utf8 = not all(block.decode("utf-8", "ignore").isascii() for block in blocks())
+    if line is None or (is_western and not is_partly_utf8):
+        listener.guessed(guess := "cp1252" if line else guess, place)
+        return guess
+    example = f"It may be {guess}" if guess != "cp1252" else "It may be a mix of several"
+    raise UserError(
+        f"{place}, line {line}: this is not UTF-8, and its encoding is ambiguous. {example}. Save "
+        "it as UTF-8, or name its encoding with --encoding."
+    )
+
+
+def _wide_encoding(start: bytes, place: str, named: str | None, listener: Listener) -> str:
+    """What looks binary may be UTF-16 with no mark, in which Latin letters have a zero byte."""
+    from charset_normalizer import from_bytes
+
+    if not start.startswith(_BINARY_STARTS):
+        if named and "a".encode(named).count(0) in (1, 3):
+            return named
+        if guess := from_bytes(start, cp_isolation=["utf_16_le", "utf_16_be"]).best():
+            listener.guessed(guess.encoding, place)
+            return guess.encoding
+    raise BinaryFile(f"{place} is not text: it is binary, or holds control bytes.")
 
 
 def _is_binary(head: bytes) -> bool:
@@ -140,16 +173,12 @@ def _is_binary(head: bytes) -> bool:
     return b"\0" in head or controls > max(2, len(head) // 50) or head.startswith(_BINARY_STARTS)
 
 
-def _first_not_utf8(path: File) -> tuple[int, bytes, bool]:
-    """Its line, a sample of such lines, and whether other parts are UTF-8 beyond ASCII."""
-    line, sample, has_utf8 = 1, "", False
-    with open_bytes(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", "surrogateescape")
-        while block := text.read(SHORT_FILE):
-            valid = block.encode("utf-8", "ignore")
-            has_utf8 |= not valid.isascii()
-            if not sample and len(valid) < len(block.encode("utf-8", "replace")):
-                line += block.count("\n", 0, next(_NOT_UTF8.finditer(block)).start())
-                sample = "\n".join(_NOT_UTF8.findall(block))[:SAMPLE]
-            line += 0 if sample else block.count("\n")
-    return line, sample.encode("utf-8", "surrogateescape"), has_utf8
+def _first_line_not_utf8(blocks: Iterator[bytes]) -> int | None:
+    line, decoder = 1, codecs.getincrementaldecoder("utf-8")()
+    try:
+        for block in blocks:
+            line += decoder.decode(block).count("\n")
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        return line + error.object.count(b"\n", 0, error.start)
+    return None

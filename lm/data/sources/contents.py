@@ -1,19 +1,19 @@
-"""The documents in one file, whatever it holds: text, a table, a page, or a PDF."""
+"""The documents in one file, whatever it holds: text, a table, or text in some wrapping."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
 
 from lm.config.schema import DataConfig
-from lm.data.readers import extraction
-from lm.data.readers.compression import content_suffix
+from lm.data.readers import compression
+from lm.data.readers.blobs import may_end_in_a_blob, without_blobs
+from lm.data.readers.kinds import JSON_FILES, Kind, kind_of
 from lm.data.readers.members import File
-from lm.data.readers.rows import BrokenRow, NoSuchColumn
-from lm.data.readers.tables import read_rows, table_format
+from lm.data.readers.rows import LONGEST_ROW, NoSuchColumn, ReadOptions
+from lm.data.readers.tables import FORMATS, read_rows, table_format
 from lm.data.readers.text import (
     BLOCK,
-    OTHER_ARCHIVES,
     BinaryFile,
     find_encoding,
     is_shifting,
@@ -24,6 +24,7 @@ from lm.data.sources import columns, detection
 from lm.data.sources.base import Document
 from lm.data.store.tally import Tally
 from lm.errors import UserError
+from lm.tokenizer.bpe import without_surrogates
 
 # What `datasets` saves beside the rows, each with a key that it always has.
 _DESCRIPTIONS = {
@@ -31,11 +32,7 @@ _DESCRIPTIONS = {
     "dataset_info.json": b'"features"',
     "dataset_dict.json": b'"splits"',
 }
-_OFFICE = (".xlsx", ".xls", ".ods", ".doc", ".odt", ".epub", ".pptx", ".ppt", ".pages")
-_MARKUP = re.compile(
-    rb"\W{0,3}(\{\\rtf|<mediawiki|<doc id=|((Date|Message-ID|Subject): .*\n)*MIME-Version)"
-)
-_PAGE_PARTS = (".css", ".js", ".svg", ".xml")
+_BLOBS = "Base64 data, such as pictures, was left out of the text"
 _CACHED_STEP = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 
 
@@ -43,32 +40,48 @@ def file_documents(
     path: File, start: bytes, named: bool, config: DataConfig, tally: Tally
 ) -> Iterator[Document]:
     """`start` is its first bytes. If it was `named`, it is an error that it cannot be used."""
-    if not named and _describes_a_data_set(path, start):
+    name = path.name
+    suffix = compression.name_suffix(name)
+    if not named and suffix in (".json", ".arrow") and _describes_a_data_set(name, start):
         tally.skipped("files that only describe a data set", str(path))
         return
+    if name.startswith("~$"):
+        tally.skipped("the lock files of office programs", str(path))
+        return
+    kind = None if suffix in FORMATS else kind_of(suffix, start)
     try:
-        if kind := detection.table_kind(path, start, named, config, tally):
-            yield from _from_table(path, kind, named, config, tally)
+        table = None if kind else detection.table_kind(path, suffix, start, named, config)
+        if table == detection.OTHER_JSON:
+            table, kind = None, kind_of("", start) or JSON_FILES
+        if table:
+            yield from _from_table(path, table, config, tally)
+        elif kind and not kind.read and (config.extract or not kind.is_markup):
+            _leave_out(path, named, f"{kind.name}; to use them, {kind.way_on}", tally)
+        elif config.has_examples:
+            tally.skipped("files that are no tables, and so hold no examples", str(path))
+        elif kind and kind.is_binary and not config.extract:
+            _leave_out(path, named, f"{kind.name}; to use them, do without --no-extract", tally)
+        elif kind and (config.extract or not kind.is_markup):
+            yield from _extracted(path, kind, config, tally)
         else:
-            yield from _from_text(path, start, named, config, tally)
+            yield _from_text(path, start, config, tally)
     except NoSuchColumn as error:
         raise UserError(f"{error} {columns.advice(config)}") from None
     except BinaryFile as error:
-        reason, message = "binary files", str(error)
-        if start.startswith(OTHER_ARCHIVES):
-            reason = "7z and RAR archives, which lm cannot open"
-            message = f"{path}: lm reads zip and tar archives only. Unpack it."
-        elif content_suffix(path) in _OFFICE:
-            reason = "office files, which must first be saved as CSV, text or .docx"
-            message = f"lm cannot read {path}. Save it as CSV, text or .docx."
+        if name.lower().endswith(compression.SUFFIXES) and not compression.is_compressed(path):
+            raise compression.damaged(path, "it does not begin as its name says") from None
         if named:
-            raise UserError(message) from None
-        tally.skipped(reason, str(path))
+            raise UserError(str(error)) from None
+        tally.skipped("binary files", str(path))
 
 
-def _from_table(
-    path: File, kind: str, named: bool, config: DataConfig, tally: Tally
-) -> Iterator[Document]:
+def _leave_out(path: File, named: bool, reason: str, tally: Tally) -> None:
+    if named:
+        raise UserError(f"{path}: lm leaves out {reason}.")
+    tally.skipped(reason, str(path))
+
+
+def _from_table(path: File, kind: str, config: DataConfig, tally: Tally) -> Iterator[Document]:
     wanted, guessing = columns.wanted(config), not columns.named(config)
     rows = read_rows(path, wanted, config.encoding, tally, guessing, kind)
     found = columns.row_documents(rows, config, tally, str(path))
@@ -78,49 +91,47 @@ def _from_table(
     yield from chain(first, found)
 
 
-def _from_text(
-    path: File, start: bytes, named: bool, config: DataConfig, tally: Tally
-) -> Iterator[Document]:
-    kind = extraction.kind_of(path, start)
-    if kind and config.extract:
-        yield from _extracted(path, kind, start, config, tally)
-        return
-    if kind in ("PDF", "Word"):
-        if named:
-            raise UserError(f"{path} is a {kind} file. To read its text, add --extract.")
-        tally.skipped("PDF and Word files, whose text --extract would read", str(path))
-        return
-    if not is_shifting(config.encoding) and (text := short_text(start)) is not None:
-        document = Document.of(text, str(path))
-    else:
-        encoding = find_encoding(path, config.encoding, tally)
-        document = Document(str(path), partial(_pieces, path, encoding))
-    if kind:
-        tally.note("HTML was read with its tags; for its text alone, add --extract", path)
-    elif _MARKUP.match(start[:200]) or (config.extract and content_suffix(path) in _PAGE_PARTS):
-        tally.note("Markup was read as it is; convert it, or use --exclude", path)
-    yield document
+def _from_text(path: File, start: bytes, config: DataConfig, tally: Tally) -> Document:
+    place = str(path)
+    if is_shifting(config.encoding) or (text := short_text(start)) is None:
+        pieces = partial(_pieces, path, find_encoding(path, config.encoding, tally))
+        return _cleaned(pieces, place, tally) if config.extract else Document(place, pieces)
+    return _document(text, place, tally) if config.extract else Document.of(text, place)
 
 
 def _pieces(path: File, encoding: str) -> Iterator[str]:
     with open_text(path, encoding) as file:
-        yield from iter(lambda: file.read(BLOCK), "")
+        while piece := file.read(BLOCK):
+            yield piece + file.readline(LONGEST_ROW) if may_end_in_a_blob(piece) else piece
 
 
-def _extracted(
-    path: File, kind: extraction.Kind, start: bytes, config: DataConfig, tally: Tally
-) -> Iterator[Document]:
-    try:
-        text = extraction.extract(path, kind, start, config.encoding, tally)
-    except BrokenRow as error:
-        tally.broken(error, "files")
-        return
-    if text or kind != "PDF":
-        yield Document.of(text, str(path))
-    else:
-        tally.skipped("PDFs with no text, such as scans, which need OCR", str(path))
+def _cleaned(pieces: Callable[[], Iterator[str]], place: str, tally: Tally) -> Document:
+    is_noted = False
+
+    def cleaned() -> Iterator[str]:
+        nonlocal is_noted
+        for piece in pieces():
+            if len(text := without_blobs(piece)) < len(piece) and not is_noted:
+                tally.note(_BLOBS, place)
+                is_noted = True
+            yield text
+
+    return Document(place, cleaned)
 
 
-def _describes_a_data_set(path: File, start: bytes) -> bool:
-    key = _DESCRIPTIONS.get(path.name)
-    return key in start if key else bool(_CACHED_STEP.fullmatch(path.name))
+def _document(text: str, place: str, tally: Tally) -> Document:
+    if len(cleaned := without_blobs(text)) < len(text):
+        tally.note(_BLOBS, place)
+    return Document.of(cleaned, place)
+
+
+def _extracted(path: File, kind: Kind, config: DataConfig, tally: Tally) -> Iterator[Document]:
+    assert kind.read
+    with compression.reading(path):
+        for text, place in kind.read(path, ReadOptions((), config.encoding, tally, False)):
+            yield _document(without_surrogates(text), place, tally)
+
+
+def _describes_a_data_set(name: str, start: bytes) -> bool:
+    key = _DESCRIPTIONS.get(name)
+    return key in start if key else bool(_CACHED_STEP.fullmatch(name))

@@ -1,15 +1,16 @@
 """Whether a file is a table, where its name does not settle that."""
 
 import re
-from contextlib import suppress
-from itertools import islice, takewhile
+from collections.abc import Iterator
+from itertools import islice
+from typing import TypeVar
 
 from lm.config.schema import DataConfig
 from lm.data.readers.compression import content_suffix, read_start
-from lm.data.readers.json_rows import read_json_values
+from lm.data.readers.json_rows import Value, read_json_values
 from lm.data.readers.members import File
-from lm.data.readers.rows import ReadOptions, Row
-from lm.data.readers.tables import read_rows, sniff_format, table_format
+from lm.data.readers.rows import BrokenRow, Damaged, ReadOptions, Row
+from lm.data.readers.tables import FORMATS, read_rows, sniff_format
 from lm.data.sources import columns
 from lm.data.store.tally import Tally
 from lm.errors import UserError
@@ -18,61 +19,76 @@ from lm.errors import UserError
 _SAYS_NOTHING = re.compile(
     r"|\.(te?xt|data?|raw|train|test|valid|val|dev|out|bak|orig|jl|jsonlines|tab)|.*[\d_-].*"
 )
+OTHER_JSON = "other JSON"
+T = TypeVar("T")
+_JSON_OF_PROGRAMS = (".har", ".geojson", ".gltf", ".excalidraw", ".webmanifest")
+_ONLY_TEXT = re.compile(rb"(?i)\W*text\W*[\r\n]")
 _USUALLY_PROSE = (".txt", ".text", ".raw")
 _TEXT_IN_A_SENTENCE = re.compile(rb"(?i)[^\r\n]*(, text|text, )")
 
 
 def table_kind(
-    path: File, start: bytes, named: bool, config: DataConfig, tally: Tally
+    path: File, suffix: str, start: bytes, named: bool, config: DataConfig
 ) -> str | None:
-    """A folder of source code holds JSON that is no table, such as package.json: that is text."""
-    if kind := table_format(path):
-        if (named and kind == ".json") or is_plain_table(path, config):
-            return kind
-        if kind != ".json" or _is_json_table(path, config):
-            return kind
-    elif _SAYS_NOTHING.fullmatch(suffix := content_suffix(path)):
-        kind = sniff_format(
-            start, columns.named(config) or ["text"] * (suffix not in _USUALLY_PROSE)
+    """A key of FORMATS, or OTHER_JSON for such as package.json, or None for text."""
+    if suffix in FORMATS:
+        if suffix != ".json" or named or _has_json_rows(path, config):
+            return suffix
+        return suffix if _is_json_table(path, config) else OTHER_JSON
+    if suffix in _JSON_OF_PROGRAMS:
+        return OTHER_JSON
+    if suffix not in _USUALLY_PROSE and not _SAYS_NOTHING.fullmatch(suffix):
+        return None
+    names = columns.named(config)
+    kind = sniff_format(start, names or (() if suffix in _USUALLY_PROSE else ["text"]))
+    if kind == ".csv":
+        return kind if _is_csv(path, config) else None
+    if kind != ".json" or _is_json_table(path, config):
+        return kind
+    values, is_clean = _first_values(path, config, columns.ROWS_TO_GUESS_FROM)
+    if not suffix and len(values) > 1 and all(isinstance(v.value, dict) for v in values):
+        return kind
+    if is_clean:
+        return OTHER_JSON
+    lines = start.split(b"\n")[: columns.ROWS_TO_GUESS_FROM]
+    if 2 * sum(line.startswith(b'{"') for line in lines) > max(2, len(lines)):
+        raise BrokenRow(
+            f"{path} is mostly JSON Lines, but not all of it is. Name it .jsonl to read its rows, "
+            "or .md to read it as text."
         )
-        if kind == ".csv" and not _is_csv(path, config):
-            tally.note("What may be a table was read as prose; if it is one, add --column", path)
-            return None
-        if kind != ".json" or _is_json_table(path, config):
-            return kind
-        if not suffix and len(_first_objects(path, config)) > 1:
-            return kind
-    if kind == ".json":
-        tally.note("JSON with no table of text in it was read as it is", path)
     return None
 
 
-def is_plain_table(path: File, config: DataConfig) -> bool:
-    if (kind := table_format(path)) != ".json":
-        return kind not in (None, ".arrow", ".feather")
-    rows, wanted = _first_objects(path, config), columns.named(config) or columns.TEXT_COLUMNS
+def _has_json_rows(path: File, config: DataConfig) -> bool:
+    values, _ = _first_values(path, config, 2)
+    rows = [Row(found.value, found.place) for found in values if isinstance(found.value, dict)]
+    wanted = columns.named(config) or columns.TEXT_COLUMNS
     return len(rows) > 1 or any(row.has(column) for row in rows for column in wanted)
 
 
-def _first_objects(path: File, config: DataConfig) -> list[Row]:
-    rows: list[Row] = []
-    with suppress(UserError):
-        options = ReadOptions((), config.encoding, Tally(False), False)
-        objects = takewhile(lambda f: isinstance(f.value, dict), read_json_values(path, options))
-        rows.extend(Row(found.value, found.place) for found in islice(objects, 2))
-    return rows
+def _first_values(path: File, config: DataConfig, count: int) -> tuple[list[Value], bool]:
+    options = ReadOptions((), config.encoding, Tally(False), False)
+    return _first(read_json_values(path, options), count)
+
+
+def _first(items: Iterator[T], count: int) -> tuple[list[T], bool]:
+    """With whether they came without an error."""
+    first: list[T] = []
+    try:
+        first.extend(islice(items, count))
+    except Damaged:
+        raise
+    except UserError:
+        return first, False
+    return first, True
 
 
 def _first_rows(path: File, kind: str, config: DataConfig, skips: bool) -> tuple[list[Row], bool]:
-    """With whether they came without an error."""
-    rows: list[Row] = []
-    wanted, guessing = columns.wanted(config), not columns.named(config)
-    try:
-        found = read_rows(path, wanted, config.encoding, Tally(skips), guessing, kind)
-        rows.extend(islice(found, columns.ROWS_TO_GUESS_FROM))
-    except UserError:
-        return rows, False
-    return rows, True
+    def rows() -> Iterator[Row]:
+        wanted, guessing = columns.wanted(config), not columns.named(config)
+        yield from read_rows(path, wanted, config.encoding, Tally(skips), guessing, kind)
+
+    return _first(rows(), columns.ROWS_TO_GUESS_FROM)
 
 
 def _is_json_table(path: File, config: DataConfig) -> bool:
@@ -82,12 +98,12 @@ def _is_json_table(path: File, config: DataConfig) -> bool:
 
 
 def _is_csv(path: File, config: DataConfig) -> bool:
-    """Prose has commas too. Unless the user named a column, it takes several rows, all alike."""
-    is_named = bool(columns.named(config))
-    rows, is_clean = _first_rows(path, ".csv", config, skips=is_named)
-    widths = {len(row.values) for row in rows}
-    if is_named:  # If it is broken, reading it will say how.
-        return widths != {1} or content_suffix(path) not in _USUALLY_PROSE
-    is_regular = is_clean and len(rows) > 1 and len(widths) == 1
-    is_a_sentence = _TEXT_IN_A_SENTENCE.match(read_start(path, 200))
-    return is_regular and not is_a_sentence and columns.hold_text(rows, config)
+    """Prose has commas too, so most lines must be rows. Reading a broken one says how."""
+    rows, _ = _first_rows(path, ".csv", config, skips=True)
+    wide = sum(len(row.values) > 1 for row in rows)
+    if columns.named(config):
+        return wide > 0 or not rows or content_suffix(path) not in _USUALLY_PROSE
+    start = read_start(path, 200)
+    is_regular = 2 * wide > len(rows) or (len(rows) > 1 and _ONLY_TEXT.match(start))
+    is_a_sentence = _TEXT_IN_A_SENTENCE.match(start)
+    return bool(is_regular) and not is_a_sentence and columns.hold_text(rows, config)
