@@ -235,7 +235,8 @@ def test_a_container_gives_its_text_whatever_its_name(name):
     assert texts_of(prepare(write("in/download", content).parent)) == texts
 
 
-def test_each_message_in_a_mailbox_is_a_document():
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
+def test_each_message_in_a_mailbox_is_a_document(newline):
     box = mailbox.mbox("Inbox")
     for message in (
         letter(),
@@ -244,13 +245,21 @@ def test_each_message_in_a_mailbox_is_a_document():
     ):
         box.add(message)
     box.close()
-    store = prepare(write("c.zip", zipped({"Inbox": Path("Inbox").read_bytes()})), extract=False)
+    store = prepare(
+        write("c.zip", zipped({"Inbox": Path("Inbox").read_bytes().replace(b"\n", newline)})),
+        extract=False,
+    )
     assert texts_of(store) == [
         "Café\n\nGrüße, Ann",
         "Two\n\nWell.\n\nFrom here on, no.",
         "Три\n\nДа",
     ]
     assert store.summary.skipped["attachments"].places == ["c.zip/Inbox, message 1, a.png"]
+
+
+def test_a_crawl_whose_lengths_are_wrong_is_damaged():
+    with pytest.raises(UserError, match="record 2 is not as long as it says"):
+        prepare(write("a.wet", WET.replace(b"Der Zug", b"Der lange Zug")))
 
 
 MARKUP = {

@@ -157,8 +157,10 @@ def test_what_datasets_saves_gives_its_rows_alone():
     table.save_to_disk("one", num_shards=2)
     datasets.load_from_disk("one").map(lambda row: {"text": row["text"].upper()})
     assert list(Path("one").glob("cache-*.arrow")) and texts_of(prepare("one")) == TEXTS
-    datasets.DatasetDict(train=table.select([0, 1]), test=table.select([2])).save_to_disk("two")
-    assert texts_of(prepare("two")) == TEXTS[:2]
+    datasets.DatasetDict(train=table.select([0, 1]), unsupervised=table.select([2])).save_to_disk(
+        "two"
+    )
+    assert texts_of(prepare("two")) == TEXTS
 
 
 SHARED = [{"from": "human", "value": "Hi there"}, {"from": "gpt", "value": "Hello"}]
@@ -326,6 +328,10 @@ def test_a_tsv_that_pandas_quoted_reads_back(cell, quoting):
 
     pandas.DataFrame({"text": [cell, "plain"]}).to_csv("a.tsv", sep="\t", quoting=quoting)
     assert [row.text("text") for row in read_rows(Path("a.tsv"), ["text"])] == [cell, "plain"]
+
+
+def test_blank_lines_do_not_make_a_quoted_tsv_pass_for_a_plain_one():
+    assert texts_of(prepare(write("a.tsv", 'id\ttext\n\n1\t"A ""b"""\n\n\n'))) == ['A "b"']
 
 
 def test_excel_quotes_the_cells_of_a_tsv_that_have_commas():

@@ -1,7 +1,6 @@
 """The text in files that wrap it with pictures and records: notebooks, mail and web crawls."""
 
-import email
-import email.policy
+import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -42,9 +41,9 @@ def mail_texts(path: File, options: ReadOptions) -> Iterator[Text]:
 def mailbox_texts(path: File, options: ReadOptions) -> Iterator[Text]:
     """Python's `mailbox` takes only a path, and this file may be compressed or in an archive."""
     message, number = bytearray(), 1
-    with open_bytes(path) as file:
+    with open_text(path, "latin-1") as file:  # which keeps each byte, and takes any line ending
         while True:
-            line = file.readline(LONGEST_PAGE)
+            line = file.readline(LONGEST_PAGE).encode("latin-1").removeprefix(codecs.BOM_UTF8)
             if (not line or NEXT_MESSAGE.match(line)) and message.strip():
                 yield from _message(bytes(message), f"{path}, message {number}", options)
                 message, number = bytearray(), number + 1
@@ -55,20 +54,21 @@ def mailbox_texts(path: File, options: ReadOptions) -> Iterator[Text]:
 
 
 def crawl_texts(path: File, options: ReadOptions) -> Iterator[Text]:
+    import email
+
     from warcio.archiveiterator import ArchiveIterator
 
     with open_bytes(path) as file:
-        for number, record in enumerate(ArchiveIterator(file), start=1):
+        for number, record in enumerate(records := ArchiveIterator(file), start=1):
             place, headers = f"{path}, record {number}", record.http_headers or record.rec_headers
             content = email.message_from_string(f"Content-Type: {headers['Content-Type']}")
             is_found = not record.http_headers or headers.get_statuscode() == "200"
             is_content = record.rec_type in ("response", "resource", "conversion")
             is_text = is_found and content.get_content_type() in (*_PAGES, "text/plain")
             data = record.content_stream().read(LONGEST_PAGE + 1) if is_content and is_text else b""
-            while record.raw_stream.read(1 << 20):
-                pass
-            if record.length is None or record.raw_stream.limit:
-                raise damaged(path, f"record {number} has no end")
+            records.read_to_end()
+            if record.length is None or record.raw_stream.limit or records.err_count:
+                raise damaged(path, f"record {number} is not as long as it says")
             if is_content and is_text:
                 try:
                     check_length(place, len(data))
@@ -95,8 +95,10 @@ def wiki_texts(path: File, options: ReadOptions) -> Iterator[Text]:
 
 def _message(data: bytes, place: str, options: ReadOptions) -> Iterator[Text]:
     """A mail's subject and body. A saved page is a message too, whose subject is its title."""
+    import email.policy
+
     message = email.message_from_bytes(
-        data.removeprefix(b"\xef\xbb\xbf"), policy=email.policy.default
+        data.removeprefix(codecs.BOM_UTF8), policy=email.policy.default
     )
     try:
         if not message.keys():

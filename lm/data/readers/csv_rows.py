@@ -127,6 +127,8 @@ def _quotes_its_cells(path: File, encoding: str, above: int) -> bool:
 
 def _votes(cells: list[str], lines: list[str], width: int) -> Iterator[str]:
     """What one record, read as if it were quoted, says of the marks."""
+    if not cells:
+        return
     raw = lines[0].removesuffix("\n").split("\t")
     if len(lines) > 1 or len(raw) != len(cells):
         are_rows = all(line.count("\t") + 1 == width for line in lines if line.strip())

@@ -111,14 +111,19 @@ def _is_furniture(element: Any) -> bool:
     if length < 400 and (links or has_button) and _ASKS_CONSENT.search(text):
         return not element.xpath(".//div | .//h2 | .//p[2]")
     # A menu with no name is a run of short links that is not in the middle of the prose.
-    is_links = len(links) > 2 and linked > 0.8 * length and linked < 20 * len(links)
-    return is_links and not element.xpath(f"preceding::{_PROSE} and following::{_PROSE}")
+    if len(links) < 3 or linked < 0.8 * length or linked > 20 * len(links):
+        return False
+    if any(len(words.split()) > 2 for words in element.xpath(".//text()[not(ancestor::a)]")):
+        return False
+    return not element.xpath(f"preceding::{_PROSE} and following::{_PROSE}")
 
 
 def _simplify(root: Any) -> None:
     """Into the few elements that inscriptis lays out as prose."""
     for code in root.xpath(".//pre[not(ancestor::pre)]"):
-        for line in code.iter("br", "div", "li"):
+        for line in code.xpath(
+            ".//br | .//div | .//li | code[following-sibling::node()[1][self::code]]"
+        ):
             if not (line.text_content() + (line.tail or "")).endswith("\n") or line.tag == "br":
                 line.tail = f"\n{line.tail or ''}"
         code.text, code[:] = code.text_content(), []
