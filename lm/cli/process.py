@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
+from lm.config.addresses import redact
 from lm.errors import UserError, escape
 
 # What a collective raises when the host at its other end has gone.
@@ -94,7 +95,7 @@ def _explaining_errors(command: Callable[[], object]) -> None:
             "Out of memory. In training, raise train.microbatches; in zeroshot, lower "
             "--batch-size; or choose a smaller model."
         )
-    print(f"Error: {escape(message)}", file=sys.stderr)
+    print(f"Error: {escape(redact(message))}", file=sys.stderr)
     sys.exit(2)
 
 

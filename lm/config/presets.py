@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
+from lm.config.addresses import redact
 from lm.config.model import Family
 from lm.config.schema import Config, Request
 from lm.config.toml import dotted, read_toml
@@ -57,9 +58,8 @@ def load_config(preset: str | Path, overrides: Mapping[str, Any] | None = None) 
 def _read(preset: str | Path) -> Config:
     path = presets().get(str(preset), Path(preset).expanduser())
     if not path.is_file():
-        raise UserError(
-            f"{preset} is no preset and no TOML file. {suggest(str(preset), presets())}"
-        )
+        name = redact(str(preset))
+        raise UserError(f"{name} is no preset and no TOML file. {suggest(name, presets())}")
     table = read_toml(path)
     base = table.pop("preset", None)
     if base is not None and str(base) not in presets():

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from lm.config.addresses import redact, without_secrets
 from lm.config.base import BelowOne, Fraction, OneOrMany, Precision, Section, Size, by_commas
 from lm.config.model import ModelConfig
 from lm.errors import UserError, explain, suggest
@@ -67,6 +68,14 @@ class DataConfig(Section):
     @property
     def names(self) -> tuple[str, ...]:
         return (*self.sources, *(self.pairs or ()))
+
+    @pydantic.field_validator("sources", "val", "pairs", "val_pairs", mode="before")
+    @classmethod
+    def _split_off_secrets(cls, names: object) -> object:
+        """Here, so that nothing which stores or shows settings ever has them."""
+        if isinstance(names, list | tuple):
+            return [cls._split_off_secrets(name) for name in names]
+        return without_secrets(names) if isinstance(names, str) else names
 
     @pydantic.model_validator(mode="after")
     def _check_examples(self) -> Self:
@@ -288,7 +297,7 @@ class Config(Section):
         try:
             return Config.model_validate(sections)
         except pydantic.ValidationError as error:
-            raise UserError(f"Bad setting in {origin}: {explain(error)}.") from None
+            raise UserError(redact(f"Bad setting in {origin}: {explain(error)}.")) from None
 
 
 class Request(NamedTuple):

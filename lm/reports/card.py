@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from lm.config.addresses import is_address, without_secrets
 from lm.config.model import ModelConfig
+from lm.config.portable import portable
 from lm.config.schema import Config
 from lm.errors import escape
 from lm.model.parameters import count_parameters
@@ -62,6 +64,11 @@ def model_card(
     name = re.sub(r"([^\w .-]|_)", r"\\\1", escape(" ".join(model.name.split())))
     sizes = {"parameters": count_parameters(shape), "context": shape.context}
     template, parts = model.template, [_HEAD.format(name=name, **sizes, **_about(shape, adapter))]
+    if adapter:
+        parts.append(
+            "That looks for the base model under the name in `adapter_config.json`. If it is "
+            "elsewhere, load it first, and give it to `PeftModel.from_pretrained` with this folder."
+        )
     if shape.labels:
         pair = "a pair of texts" if template and template.texts[1:] else "one text"
         labels = _verbatim(json.dumps(shape.labels, ensure_ascii=False))
@@ -145,12 +152,13 @@ def _training(config: Config, record: RunRecord, step: int, stopped_at: int | No
 
 
 def _public(source: str) -> str:
-    """A card gets published, so it names no local folders, and no address's keys."""
-    if re.match(r"https?://", source):
-        address = urlsplit(source)
+    """A card gets published, so it names no local folders, and no address's login or query."""
+    if is_address(source):
+        address = urlsplit(without_secrets(source))
         return f"{address.scheme}://{address.hostname}{address.path}"
-    is_hub_name = re.fullmatch(r"hf:\w[\w.-]*/[\w.:-]+", source) or hub.cached(source)
-    return source if is_hub_name else Path(source).name or source
+    if source.startswith("hf:") or hub.cached(source):
+        return portable(source)
+    return Path(portable(source)).name or source
 
 
 def _verbatim(text: str, language: str = "text") -> str:

@@ -3,13 +3,16 @@
 import os
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from lm.config.addresses import label_without_secrets
+from lm.config.portable import portable_names, portable_settings
 from lm.config.schema import Config
 from lm.config.uses import use_of
 from lm.errors import UserError
@@ -20,6 +23,7 @@ from lm.storage.run_records import RunRecord
 
 MAX_GROUPS = 21  # Seven colours and three kinds of line tell no more apart.
 MAX_SOURCES = 32
+BY_SOURCE = "val_loss/"
 COLUMNS = (
     *("step", "loss", "bits_per_byte", "val_loss", "val_bits_per_byte"),
     *("learning_rate", "muon_learning_rate", "gradient_norm", "tokens_per_second"),
@@ -112,7 +116,18 @@ def read_histories(folders: Sequence[Path]) -> list[History]:
     names = [path.name for path in named]
     if len(set(names)) < len(names):
         names = [os.path.relpath(path, os.path.commonpath(named)) for path in named]
-    return [_read(name, RunFolder(path)) for name, path in zip(names, named, strict=True)]
+    return _made_portable([_read(n, RunFolder(path)) for n, path in zip(names, named, strict=True)])
+
+
+def _made_portable(runs: Sequence[History]) -> list[History]:
+    """All together, so that two files of one name stay apart, and one file has one name."""
+    columns = {key for run in runs for key in run.columns}
+    sources = portable_names(key.removeprefix(BY_SOURCE) for key in columns - set(COLUMNS))
+    renamed = {BY_SOURCE + name: BY_SOURCE + short for name, short in sources.items()}
+    return [
+        replace(run, settings=own, columns={renamed.get(k, k): v for k, v in run.columns.items()})
+        for run, own in zip(runs, portable_settings([run.settings for run in runs]), strict=True)
+    ]
 
 
 def _read(name: str, run: RunFolder) -> History:
@@ -124,8 +139,9 @@ def _read(name: str, run: RunFolder) -> History:
     devices = [device for start in record.starts[-1:] for device in start["devices"]]
     settings["devices"] = f"{len(devices)} x {devices[0]}" if devices else None
     sources = [source["name"] for source in record.corpus.get("by_source", [])]
-    keys = [*COLUMNS, *(f"val_loss/{source}" for source in sources[:MAX_SOURCES])]
-    rows = (tuple(_number(row.get(key)) for key in keys) for row in read_metrics(run.metrics))
+    keys = [*COLUMNS, *(BY_SOURCE + label_without_secrets(name) for name in sources[:MAX_SOURCES])]
+    logged = ({_column(key): v for key, v in row.items()} for row in read_metrics(run.metrics))
+    rows = (tuple(_number(row.get(key)) for key in keys) for row in logged)
     table = np.fromiter(rows, np.dtype((float, len(keys))))
     table = table[np.unique(table[:, 0], return_index=True)[1]]  # in order, each step once
     samples = [row for row in read_metrics(run.samples) if "text" in row]
@@ -135,6 +151,13 @@ def _read(name: str, run: RunFolder) -> History:
     compiling = np.isin(columns["step"], [start["step"] + 1 for start in record.starts])
     columns["tokens_per_second"][compiling] = np.nan
     return History(name, config, settings, columns, samples, stopped, run.path, record)
+
+
+@cache
+def _column(key: str) -> str:
+    """Earlier releases logged a source under its whole address."""
+    kind, slash, source = key.partition("/")
+    return kind + slash + label_without_secrets(source)
 
 
 def _number(value: object) -> float | None:

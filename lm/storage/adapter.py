@@ -1,12 +1,15 @@
 """Exporting a LoRA run's adapters as a folder that stock PEFT opens."""
 
+import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lm.config.portable import portable
 from lm.config.schema import Config
+from lm.errors import log
 from lm.files import write_json
 from lm.model.lora import A, B
 from lm.model.parameters import parameter_shapes
@@ -21,6 +24,11 @@ def write_adapter(
     config: Config, adapters: Arrays, tokenizer: Tokenizer, base: str, folder: Path
 ) -> None:
     architecture, shapes = exportable_as(config.model), parameter_shapes(config.model)
+    if os.path.isabs(base):
+        base = portable(config.train.init or base)
+        log.info(
+            "Note: the adapter names its base as %s, which PEFT looks for where it runs.", base
+        )
     tensors, ranks = dict[str, np.ndarray](), {}
     if architecture is MARIAN:
         adapters = {name: marian.reordered(name, weight) for name, weight in adapters.items()}

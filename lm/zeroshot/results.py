@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
+from lm.config.portable import portable, portable_names
 from lm.inference.engine import Engine
 from lm.model.parameters import count_parameters
 from lm.zeroshot.datasets import Benchmark
@@ -54,7 +55,7 @@ class Outcome(NamedTuple):
 
 
 def not_run(model_info: ModelInfo, benchmark: Benchmark, reason: str) -> Result:
-    return _entry(model_info, benchmark, _scores({}, 0)) | {"not_run": reason}
+    return made_portable(_entry(model_info, benchmark, _scores({}, 0))) | {"not_run": reason}
 
 
 def summarise(
@@ -86,7 +87,19 @@ def summarise(
             "rows": sorted(overlap.rows),
             "without": _subset(measures, clean),
         }
-    return result
+    return made_portable(result)
+
+
+def made_portable(result: Result) -> Result:
+    """Results get passed on. Fingerprints identify their model and data, so paths can go."""
+    protocol = dict(result["protocol"])
+    protocol["data"] = portable(protocol["data"], folders=1)  # A task's folder names it.
+    if isinstance(source := protocol.get("model_source"), str):
+        protocol["model_source"] = portable(source)
+    if not (overlap := result.get("overlap")):
+        return result | {"protocol": protocol}
+    sources = list(portable_names(map(str, overlap.get("sources", ()))).values())
+    return result | {"protocol": protocol, "overlap": overlap | {"sources": sources}}
 
 
 def _entry(model_info: ModelInfo, benchmark: Benchmark, scores: Mapping[str, Any]) -> Result:

@@ -2,6 +2,7 @@
  *
  * FOLDER_RENAME_ERRNO: renaming a folder fails with it.
  * LOCK_ERRNO: flock and fcntl's locks fail with it.
+ * LOCAL_LOCKS: flock succeeds whoever holds it, as it does for another host under gcsfuse.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -36,6 +37,7 @@ int renameat(int old_base, const char *old, int new_base, const char *new) {
 }
 
 int flock(int file, int operation) {
+  if (getenv("LOCAL_LOCKS")) return 0;
   return fails("LOCK_ERRNO") ? -1 : REAL(flock)(file, operation);
 }
 

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,17 +14,30 @@ import pytest
 
 import lm
 from lm import locks
+from lm.data.store.manifest import open_store
+from lm.data.store.shards import ShardWriter
 from tests.helpers import (
     QUICK,
+    ROOT,
     as_arguments,
     finish,
+    ids_of,
+    prepare,
     prose,
     saved,
     start,
     train_quickly,
     wait_for_steps,
     write,
+    write_rows,
 )
+
+
+@pytest.fixture
+def shim():
+    source, library = Path(__file__).with_name("mounts.c"), Path("mounts.so").absolute()
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    return library
 
 
 @pytest.mark.slow
@@ -36,9 +50,7 @@ from tests.helpers import (
     ],
     ids=["gcsfuse-and-lustre", "nfs"],
 )
-def test_a_run_prepares_saves_and_resumes_with_no_folder_renames_and_no_locks(faults):
-    source, shim = Path(__file__).with_name("mounts.c"), Path("mounts.so").absolute()
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, source, "-ldl"], check=True)
+def test_a_run_prepares_saves_and_resumes_with_no_folder_renames_and_no_locks(faults, shim):
     mount = {name: str(number) for name, number in faults.items()} | {"LD_PRELOAD": str(shim)}
     probe = "import os; os.mkdir('a'); os.rename('a', 'b')"
     assert subprocess.run([sys.executable, "-c", probe], env=mount, capture_output=True).returncode
@@ -60,6 +72,87 @@ def test_a_run_prepares_saves_and_resumes_with_no_folder_renames_and_no_locks(fa
     np.testing.assert_equal(saved("run"), saved("plain"))
     finish(start("lm", "export", "run", "exported", **mount))
     assert Path("exported/model.safetensors").exists() and not list(Path().glob(".exported*"))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="These mounts are Linux's.")
+def test_where_flock_succeeds_for_all_one_command_builds_the_store_and_the_other_waits(shim):
+    write_rows("corpus.jsonl", [{"text": prose(40, seed)} for seed in range(3000)])
+    command = "lm", "prepare", "corpus.jsonl", "--tokenizer", "bytes", "--out", "store"
+    with locks.locked(Path("store")):  # so that both are ready at the same moment
+        both = [start(*command, LD_PRELOAD=str(shim), LOCAL_LOCKS="1") for _ in range(2)]
+        for process in both:
+            assert any("Waiting for another command" in line for line in process.stderr)
+    for process in both:
+        finish(process)
+    store, alone = open_store(Path("store").absolute()), prepare("corpus.jsonl")
+    assert ids_of(store.train) == ids_of(alone.train)
+    assert ids_of(store.validation) == ids_of(alone.validation)
+
+
+@pytest.fixture
+def local_locks(monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.6)
+
+
+def test_where_flock_succeeds_for_all_a_second_writer_is_refused_or_waits(local_locks):
+    folder, events = Path("run"), []
+
+    def second():
+        with locks.locked(folder, wait=True):
+            events.append("second")
+
+    waiting = threading.Thread(target=second)
+    with locks.locked(folder):
+        waiting.start()
+        with pytest.raises(lm.UserError, match="Another command"), locks.locked(folder):
+            pass
+        events.append("first")
+    waiting.join()
+    assert events == ["first", "second"]
+
+
+def test_a_killed_commands_lease_is_taken_with_no_wait(capsys):
+    program = "import os, pathlib, lm.locks\nwith lm.locks.locked(pathlib.Path('run')): os._exit(0)"
+    subprocess.run([sys.executable, "-c", program], env={"PYTHONPATH": str(ROOT)}, check=True)
+    assert Path("run", locks.LEASE_FILE).exists()
+    with locks.locked(Path("run")):
+        assert "Waiting" not in capsys.readouterr().err
+
+
+def test_a_lease_that_loses_the_race_to_a_bucket_is_not_held(local_locks, monkeypatch, capsys):
+    lease = Path("run", locks.LEASE_FILE)
+    with locks.locked(Path("other")):
+        winner = Path("other", locks.LEASE_FILE).read_text()
+    winners = [winner.replace(socket.gethostname(), "another-node")]
+
+    def sync(path):
+        if winners:
+            write("uploaded", winners.pop()).replace(path)
+
+    monkeypatch.setattr(locks, "sync", sync)
+    with locks.locked(Path("run"), wait=True):
+        assert "another-node" not in lease.read_text()
+    assert "Waiting for another command" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("other_count", [3, 30])
+@pytest.mark.parametrize("then", ["writes", "ends"])
+def test_a_shard_that_a_second_writer_changed_is_refused_and_not_resumed(other_count, then):
+    ours, theirs = (ShardWriter(Path(), "a", 257, 0) for _ in range(2))
+    for writer, count in ((ours, 10), (theirs, other_count)):
+        writer.write(np.arange(count))
+        writer.close()
+    with pytest.raises(lm.UserError, match=f"has {2 * other_count} bytes, but 20 were written"):
+        ours.write(np.arange(5)) if then == "writes" else ours.tokens()
+    assert not ShardWriter(Path(), "a", 257, 10).is_intact()
+
+
+def test_a_resumed_shard_loses_what_was_not_counted_even_if_nothing_is_added():
+    path = write("a-00000.tokens", np.arange(10, dtype="<u2").tobytes())
+    assert ids_of(ShardWriter(Path(), "a", 257, 4).tokens()) == [0, 1, 2, 3]
+    assert path.stat().st_size == 8
 
 
 @pytest.fixture

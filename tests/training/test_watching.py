@@ -9,7 +9,18 @@ import lm
 from lm.api import callbacks
 from lm.training.control.trainer import Trainer
 from lm.training.logs import trackers
-from tests.helpers import column, prose, read_rows, train_quickly, write
+from tests.helpers import (
+    QUICK,
+    as_arguments,
+    column,
+    finish,
+    prose,
+    read_rows,
+    start,
+    train_quickly,
+    write,
+)
+from tests.outputs import files_holding
 
 
 @pytest.fixture(autouse=True)
@@ -120,6 +131,18 @@ def test_weights_and_biases_gets_every_step_offline(wandb):
     ]
     found = {row["step"]: row["loss"] for row in rows if "loss" in row}
     assert found == dict(enumerate(column("run", "loss"), start=1))
+
+
+@pytest.mark.slow
+def test_weights_and_biases_gets_no_secret_and_no_absolute_path(wandb, server, monkeypatch):
+    server.pages["/a.txt?token=abracadabra"] = (200, {}, prose(400, seed=1).encode())
+    sources = f"{server.url}/a.txt?token=abracadabra", write("private-home/b.txt", prose(400, 2))
+    monkeypatch.delenv("WANDB_X_DISABLE_META")
+    data = [f"--data={sources[0]}", f"--data={sources[1].absolute()}"]
+    finish(start("lm", "train", *as_arguments(QUICK), "log.wandb=project", *data, "--out=run"))
+    sent = "".join(map(str, wandb_records()))
+    assert "val_loss/b.txt" in sent and "token=***" in sent
+    assert str(Path.cwd()) not in sent and not files_holding(["abracadabra"], "run")
 
 
 def test_a_missing_extra_is_named_before_any_work(monkeypatch):

@@ -1,9 +1,15 @@
-"""`hf:owner/name`: a data set on Hugging Face's hub, streamed a shard at a time."""
+"""`hf:owner/name`: a data set on Hugging Face's hub, streamed a shard at a time from one commit.
+
+A source is pinned by adding `#COMMIT` to it, and a run's settings hold it in that form.
+"""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 
 from lm.config.schema import DataConfig
 from lm.data.readers.rows import Row
@@ -11,9 +17,14 @@ from lm.data.sources.base import Part, TextSource
 from lm.data.sources.columns import row_documents
 from lm.data.sources.files import Files
 from lm.data.store.tally import Tally
+from lm.errors import UserError, log
+from lm.files import cache_folder, digest, full_path, read_json, write_json
 from lm.network import hub
+from lm.network.datasets import commit_of, stream_dataset
 
-_ADVICE = "Check hf:owner/name[:config[:split]], or download its files and give those."
+_FORM = "hf:owner/name[@revision][:config[:split]]"
+_ADVICE = f"Check {_FORM}, or download its files and give those."
+_PINNED = re.compile(r"(hf:.+)#([0-9a-f]{40})")
 
 
 @dataclass(frozen=True)
@@ -21,10 +32,29 @@ class HubDataset(TextSource):
     name: str
     config: str | None
     split: str
+    revision: str | None = None
     is_remote = True
 
+    @staticmethod
+    def named(source: str) -> "HubDataset":
+        pinned = _PINNED.fullmatch(source)
+        spelled, revision = unpinned(source).removeprefix("hf:"), None
+        if not os.path.isdir(spelled.split(":")[0]) and (found := re.search(r"@([^:]+)", spelled)):
+            spelled, revision = spelled.replace(found[0], "", 1), found[1]
+        name, config, split, *extra = [*spelled.split(":"), "", ""]
+        if not name or any(extra):
+            raise UserError(f"{source} should look like {_FORM}.")
+        if revision and os.path.isdir(name):
+            raise UserError(f"{name} is a local folder, so it has no revision {revision}.")
+        return HubDataset(name, config or None, split or "train", pinned[2] if pinned else revision)
+
+    @cached_property
+    def commit(self) -> str | None:
+        """None for a local folder. It is asked for once, so that every reading agrees."""
+        return None if os.path.isdir(self.name) else commit_of(self.name, self.revision, _ADVICE)
+
     def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
-        dataset = hub.stream_dataset(self.name, self.config, self.split, _ADVICE)
+        dataset = stream_dataset(self.name, self.config, self.split, _ADVICE, self.commit)
 
         def rows(shard: int) -> Iterator[Row]:
             with hub.reading(f"the data set {self.name}", _ADVICE):
@@ -35,5 +65,44 @@ class HubDataset(TextSource):
             yield partial(row_documents, rows(shard), config, tally, "a shard")
 
     def identity(self) -> object:
-        local = Files([self.name]).content_hash() if os.path.isdir(self.name) else None
-        return [self.name, self.config, self.split, local]
+        version = self.commit or Files([self.name]).content_hash()
+        return [self.name, self.config, self.split, version]
+
+
+def unpinned(source: str) -> str:
+    """As the user gave it."""
+    return found[1] if (found := _PINNED.fullmatch(source)) else source
+
+
+def with_pins(config: DataConfig, earlier: Sequence[str]) -> DataConfig:
+    """Each source that is among the `earlier` ones gets the commit that it had there."""
+    pins = {unpinned(source): source for source in earlier}
+    sources, val = (tuple(pins.get(s, s) for s in names) for names in (config.sources, config.val))
+    return config.model_copy(update={"sources": sources, "val": val})
+
+
+@contextmanager
+def pinning(config: DataConfig, out: Path | None = None) -> Iterator[DataConfig]:
+    """Pins the hub's data sets while a store is built, and for the command that resumes that."""
+    names = [s for s in (*config.sources, *config.val) if s.startswith("hf:") and s == unpinned(s)]
+    on_hub = {name: HubDataset.named(name) for name in names}
+    on_hub = {name: each for name, each in on_hub.items() if not os.path.isdir(each.name)}
+    if not on_hub:
+        yield config
+        return
+    command = digest([config.model_dump(), out and str(full_path(out))])
+    unfinished = cache_folder("commits") / f"unfinished-{command[:32]}.json"
+    try:
+        pins = read_json(unfinished)
+        log.info("Keeping to %s, as when this was interrupted.", ", ".join(pins))
+    except UserError:
+        pins = [f"{name}#{dataset.commit}" for name, dataset in on_hub.items()]
+        with suppress(OSError):  # With no record, a resume at another commit starts anew.
+            write_json(unfinished, pins)
+    try:
+        yield with_pins(config, pins)
+    except UserError as error:
+        if not isinstance(error, hub.Unavailable):  # A later commit may mend what was refused.
+            unfinished.unlink(missing_ok=True)
+        raise
+    unfinished.unlink(missing_ok=True)

@@ -16,7 +16,7 @@ from lm.data.sources import token_files
 from lm.data.sources.base import TextSource
 from lm.data.sources.builtin import PythonManual, python_modules
 from lm.data.sources.files import Files
-from lm.data.sources.hub import HubDataset
+from lm.data.sources.hub import HubDataset, unpinned
 from lm.data.sources.pairs import Pairs
 from lm.data.store.manifest import is_store
 from lm.errors import UserError
@@ -33,10 +33,7 @@ def resolve(source: Name, exclude: Sequence[str], listener: Listener) -> list[Fo
     if source == "builtin:python":
         return [PythonManual(), Files(python_modules(), exclude)]
     if source.startswith("hf:"):
-        name, config, split, *extra = [*source[3:].split(":"), "", ""]
-        if not name or any(extra):
-            raise UserError(f"{source} should look like hf:owner/name[:config[:split]].")
-        return [HubDataset(name, config or None, split or "train")]
+        return [HubDataset.named(source)]
     if re.match(r"https?://", source):
         return resolve(str(download(source)), exclude, listener)
     if re.match(r"\w+://", source):
@@ -54,7 +51,7 @@ def _one_file(name: str) -> Path:
 
 def label(name: Name) -> str:
     """As UTF-8 in any locale, since it names a curve."""
-    text = name if isinstance(name, str) else " and ".join(name)
+    text = unpinned(name) if isinstance(name, str) else " and ".join(name)
     return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
 
 
@@ -98,7 +95,7 @@ def short_name(sources: Sequence[str]) -> str:
     """A name for a run folder, such as `notes` for `~/notes/*.md`."""
     source = sources[0]
     if source.startswith(("hf:", "builtin:")):
-        parts = source.split(":")[1].split("/")
+        parts = re.split(r"[:@#]", source)[1].split("/")
     elif re.match(r"https?://", source):
         parts = urlsplit(source).path.split("/")
     else:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 from lm.data.store.tokens import Span, Tokens
+from lm.errors import UserError
 
 SHARD_TOKENS = 1 << 28
 
@@ -23,12 +24,13 @@ class ShardWriter:
         width = "<u2" if vocab_size <= 1 << 16 else "<u4"
         self._dtype = np.dtype(width if kind == "tokens" else "u1")
         self._file: BinaryIO | None = None
+        self._has_discarded = False
 
     def is_intact(self) -> bool:
         """Whether the files still hold the ids that were counted."""
         return all(
             span.path.exists() and span.path.stat().st_size >= span.count * self._dtype.itemsize
-            for span in self.tokens().spans
+            for span in self._spans()
         )
 
     def write(self, ids: Int[np.ndarray, " tokens"]) -> None:
@@ -36,8 +38,10 @@ class ShardWriter:
             shard, used = divmod(self.count, SHARD_TOKENS)
             if self._file is None or used == 0:
                 self.close()
+                self._check_sizes()
                 self._file = self._path(shard).open("ab", buffering=1 << 20)
-                self._file.truncate(used * self._dtype.itemsize)
+                if used == 0:
+                    self._file.truncate(0)
             now, ids = ids[: SHARD_TOKENS - used], ids[SHARD_TOKENS - used :]
             self._file.write(now.astype(self._dtype).data)
             self.count += len(now)
@@ -49,13 +53,33 @@ class ShardWriter:
                 self._file = None
                 file.flush()
                 os.fsync(file.fileno())
+            self._check_sizes()
 
     def tokens(self) -> Tokens:
-        spans = [
+        self.close()
+        self._check_sizes()
+        return Tokens(self._spans(), self._vocab_size)
+
+    def _check_sizes(self) -> None:
+        """Any other size than was counted means that a second writer has been at the file."""
+        spans = self._spans()
+        if spans and not self._has_discarded and self.is_intact():
+            os.truncate(spans[-1].path, spans[-1].count * self._dtype.itemsize)
+        self._has_discarded = True
+        for span in spans:
+            size = span.path.stat().st_size if span.path.exists() else 0
+            if size != (counted := span.count * self._dtype.itemsize):
+                span.path.unlink(missing_ok=True)  # so that no resume builds on it
+                raise UserError(
+                    f"{span.path} has {size:,} bytes, but {counted:,} were written to it. Is "
+                    "another command writing there? Once none is, run this one again."
+                )
+
+    def _spans(self) -> list[Span]:
+        return [
             Span(self._path(shard), self._dtype.str, 0, min(SHARD_TOKENS, self.count - start))
             for shard, start in enumerate(range(0, self.count, SHARD_TOKENS))
         ]
-        return Tokens(spans, self._vocab_size)
 
     def _path(self, shard: int) -> Path:
         return self._folder / f"{self._prefix}-{shard:05d}.{self._kind}"

@@ -4,9 +4,11 @@ import re
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+from lm.config.portable import portable_names, portable_settings
 from lm.config.schema import Config
 from lm.errors import UserError
 from lm.files import write_text
@@ -44,7 +46,16 @@ def open_trackers(
 ) -> list[Tracker]:
     """`stack` closes them."""
     trackers = [_tensorboard(run, first_step, stack)] if config.log.tensorboard else []
-    return trackers + ([_wandb(config, run, stack)] if config.log.wandb else [])
+    trackers += [_wandb(config, run, stack)] if config.log.wandb else []
+    return [partial(_with_portable_names, tracker) for tracker in trackers]
+
+
+def _with_portable_names(tracker: Tracker, step: int, values: Mapping[str, Any]) -> None:
+    """A source's curve is named by its path, as in `val_loss/notes`."""
+    parts = [key.partition("/") for key in values]
+    short = portable_names(source for _, _, source in parts)
+    keys = [kind + slash + short[source] for kind, slash, source in parts]
+    tracker(step, dict(zip(keys, values.values(), strict=True)))
 
 
 def _tensorboard(run: RunFolder, first_step: int, stack: ExitStack) -> Tracker:
@@ -72,6 +83,10 @@ def _wandb(config: Config, run: RunFolder, stack: ExitStack) -> Tracker:
     name = identity.read_text("utf-8-sig", "replace").strip()
     if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
         raise UserError(f"{identity} holds no id. Delete it to start another run there.")
+    sections: dict[str, dict[str, Any]] = {}
+    for setting, value in portable_settings([config.flat()])[0].items():
+        section, key = setting.split(".")
+        sections.setdefault(section, {})[key] = value
     try:
         remote = wandb.init(
             project=config.log.wandb,
@@ -79,8 +94,11 @@ def _wandb(config: Config, run: RunFolder, stack: ExitStack) -> Tracker:
             id=name,
             resume="allow",
             dir=run.path,
-            config=config.model_dump(mode="json"),
-            settings=wandb.Settings(console="off"),
+            config=sections,
+            # Its metadata has the command line, with any address's secrets, and local paths.
+            settings=wandb.Settings(
+                console="off", x_disable_meta=True, disable_git=True, save_code=False
+            ),
         )
     except wandb.Error as error:
         raise UserError(
