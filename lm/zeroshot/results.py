@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple, TypedDict
 
 from lm.config.portable import portable, portable_names
@@ -93,7 +94,8 @@ def summarise(
 def made_portable(result: Result) -> Result:
     """Results get passed on. Fingerprints identify their model and data, so paths can go."""
     protocol = dict(result["protocol"])
-    protocol["data"] = portable(protocol["data"], folders=1)  # A task's folder names it.
+    in_tasks_folder = PurePath(protocol["data"]).parent.name == result["task"]
+    protocol["data"] = portable(protocol["data"], folders=1 if in_tasks_folder else 0)
     if isinstance(source := protocol.get("model_source"), str):
         protocol["model_source"] = portable(source)
     if not (overlap := result.get("overlap")):
