@@ -136,3 +136,14 @@ def test_a_long_files_secrets_are_counted_once_and_masked_before_it_is_split(mon
     whole, lines = prepare(path, val=[str(write("v.txt", "v"))]), prepare(path, split_on="\n")
     assert texts_of(whole, whole.train) == [text.replace("{}", MASK)]
     assert whole.summary.secrets == lines.summary.secrets == 3 and whole.summary.masked.count == 1
+
+
+def test_a_resumed_build_does_not_count_a_long_files_secrets_again(monkeypatch):
+    monkeypatch.setattr(contents, "BLOCK", 1000)
+    monkeypatch.setattr(cutting, "HELD_IN_MEMORY", 1000)
+    sources = resolve(str(write("a.txt", f"{prose(30_000)} {KEY}")), (), tally := Tally(False))
+    tally.muted = True  # as on the way back to where it stopped
+    document = next(found := base.documents(sources, DataConfig(), tally))
+    tally.muted = False
+    assert "".join(document.pieces()).endswith(MASK) and not list(found)
+    assert tally.summary.secrets == 0

@@ -30,7 +30,8 @@ class Example(Document):
             return self
         tally.masked(max(counts), self.place)  # Each text repeats the prompt.
         masked = {each.name: _masked(getattr(self, each.name)) for each in fields(self)}
-        return replace(self, **masked | {"pieces": lambda: texts})
+        masked["pieces"] = lambda: texts
+        return replace(self, **masked)
 
 
 @dataclass(frozen=True)

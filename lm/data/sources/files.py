@@ -101,9 +101,8 @@ class Files(TextSource):
             found.splits |= {f"{archive}/{name}": split for name, split in inner.splits.items()}
             found.has_others |= inner.has_others
         if not found.has_others:  # Then validation files are the corpus, or else test files are.
-            has_validation = "validation" in found.splits.values()
-            tests = {name: split for name, split in found.splits.items() if split == "test"}
-            found.splits = tests if has_validation else {}
+            kept = "validation" if "validation" in found.splits.values() else "test"
+            found.splits = {name: split for name, split in found.splits.items() if split != kept}
         if not found.splits:
             return self, None
         for name, split in found.splits.items():

@@ -20,7 +20,7 @@ class Ignored:
         """`text` is a .gitignore in `folder`, or else in one that is `way_down` from the source."""
         from pathspec import GitIgnoreSpec
 
-        patterns = []
+        patterns: list[Any] = []
         for line in text.splitlines():
             try:
                 patterns += GitIgnoreSpec.from_lines([line], backend="simple").patterns
