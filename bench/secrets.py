@@ -1,6 +1,6 @@
 """Documents that are wrongly masked or left out as secrets, and planted keys that are found.
 
-    python -m bench.secrets SOURCE...
+    python -m bench.secrets SOURCE... [--template TEMPLATE]
 
 Each SOURCE is read as `lm prepare` reads it, and Python's standard library is added. Every masked
 stretch is printed, to be read, so give no source that holds a real key.
@@ -62,36 +62,37 @@ def fake_secrets(generator: random.Random) -> dict[str, tuple[str, str]]:
     }
 
 
-def texts_in(files: Files, left_out: list[str]) -> Iterator[tuple[str, str]]:
+def texts_in(files: Files, config: DataConfig, left_out: list[str]) -> Iterator[tuple[str, str]]:
     """Each document's place and its text before masking."""
     tally = Tally(skip_broken=True)
     list(files.walk(tally))
-    for part in files.parts(DataConfig(), tally):
+    for part in files.parts(config, tally):
         for document in part():
             found = cutting.split(
                 document.pieces, cutting.marker_lines, cutting.LONGEST_MARKER_LINE, tally
             )
             for text in found:
-                yield document.place, text if isinstance(text, str) else "".join(text())
+                if whole := text if isinstance(text, str) else "".join(text()):
+                    yield document.place, whole
     if entry := tally.summary.skipped.get(clutter.SECRETS):
         left_out += entry.places
 
 
 def standard_library() -> Files:
-    """Its tests are left out, since they hold private keys and passwords on purpose."""
+    """Its tests are left out, since some are in broken encodings on purpose."""
     root = Path(sysconfig.get_path("stdlib"))
     apart = {"site-packages", "test", "idle_test"}
     paths = [path for path in root.rglob("*.py") if apart.isdisjoint(path.relative_to(root).parts)]
     return Files(sorted(map(str, paths)), glob_base=str(root))
 
 
-def main(sources: list[Path]) -> None:
+def main(sources: list[Path], template: str | None = None) -> None:
     corpora = {path.name: Files([str(path)]) for path in sources}
     rows, hosts = [], []
     for name, files in (corpora | {"Python's library": standard_library()}).items():
         left_out: list[str] = []
         count, masked, size, seconds = 0, 0, 0, 0.0
-        for place, text in texts_in(files, left_out):
+        for place, text in texts_in(files, DataConfig(template=template), left_out):
             spans = secrets.find(text)
             for start, end in spans:
                 print(f"{place}: {text[max(0, start - 40) : start]!r} {text[start:end]!r:.80}")

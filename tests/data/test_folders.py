@@ -126,6 +126,13 @@ def test_something_is_always_left_to_train_on(names, source, expected):
     assert [texts(side, tally) for side in found.by_split(tally)] == [expected.split(), []]
 
 
+def test_a_file_that_is_renamed_into_the_corpus_changes_the_store():
+    lay_out({"a.txt": "a", "~$b.txt": "b"})
+    assert texts_of(prepare("notes")) == ["a"]
+    os.rename("notes/~$b.txt", "notes/b.txt")
+    assert texts_of(prepare("notes")) == ["a", "b"]
+
+
 def test_the_identity_follows_what_is_read():
     def identity():
         [source] = resolve("notes", (), tally := Tally(False))

@@ -77,7 +77,7 @@ class Files(TextSource):
         def compute() -> str:
             hasher = hashlib.sha256()
             for path in paths():
-                found = name_suffix(os.path.basename(path)), sha256(path, activity.advance)
+                found = _telling_part(os.path.basename(path)), sha256(path, activity.advance)
                 hasher.update(ascii(found).encode())
             return hasher.hexdigest()
 
@@ -214,3 +214,9 @@ class _OneSplit(TextSource):
         """The folders and archives that have something of this split's in them."""
         own = (name for name, split in self.names.splits.items() if split == self.split)
         return {above for name in own for above in folders_above(name)}
+
+
+def _telling_part(name: str) -> str:
+    """As much of a name as may change how the file is read. Other renames keep the store."""
+    suffix = name_suffix(name)
+    return name if suffix in (".json", ".arrow") or name.startswith("~$") else suffix
