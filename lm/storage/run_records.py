@@ -1,8 +1,11 @@
 """What a run stores about itself beside its settings. docs/formats.md explains each key."""
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt
 from typing_extensions import TypedDict
 
+from lm.config.addresses import label_without_secrets, without_secrets
 from lm.config.schema import Request
 from lm.data.readers.templates import Template
 from lm.records import Record
@@ -11,7 +14,7 @@ FORMAT_VERSION = 2
 
 
 class SourceRecord(TypedDict):
-    name: str  # as in the metrics
+    name: Annotated[str, AfterValidator(label_without_secrets)]  # as in the metrics
     train_tokens: NonNegativeInt
     validation_tokens: NonNegativeInt
 
@@ -22,7 +25,7 @@ class Corpus(TypedDict, total=False):
     validation_tokens: NonNegativeInt
     store: str
     reader: int  # the rules by which its text was read and split
-    sources: list[str]
+    sources: list[Annotated[str, AfterValidator(without_secrets)]]  # Other runs copy these.
     by_source: list[SourceRecord]
     template: Template
 

@@ -112,3 +112,10 @@ def test_a_job_knows_the_corpora_that_its_starting_weights_saw():
     both = [first["fingerprint"], "second"]
     assert earlier() == [] and earlier(init="mixture") == both[:1]
     assert earlier(init="branch/checkpoints/5") == earlier(branch="branch/checkpoints/5") == both
+
+
+def test_a_password_that_an_old_run_stored_is_not_passed_on():
+    run = RunFolder(Path(shutil.copytree(RELEASED / "6641f10/muon", "run")))
+    edit_json(run.settings, "corpus.sources", ["https://me:sesame@example.com/a.txt"])
+    [corpus] = resolve_job(None, "a.txt", "new", "run", None).earlier()
+    assert "example.com/a.txt" in str(corpus) and "sesame" not in str(corpus)
