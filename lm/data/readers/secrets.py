@@ -63,7 +63,7 @@ _WORD = re.compile(rb"[+-\x7f]*")
 _WORD_BYTES = bytes(range(ord("+"), 0x80))
 _WORDS_AS_X = bytes.maketrans(_WORD_BYTES, b"x" * len(_WORD_BYTES))
 _LONG_WORD = 23
-_WORTH_NUMPY = 2500  # bytes
+_WORTH_NUMPY = 20_000  # bytes; between reads of small files, its calls are slow to start
 
 
 def masked(text: str) -> str:
