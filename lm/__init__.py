@@ -12,6 +12,7 @@ if _TYPE_CHECKING:
     from lm.api.evaluation import evaluate as evaluate
     from lm.api.export import export as export
     from lm.api.filling import fill as fill
+    from lm.api.inspection import inspect as inspect
     from lm.api.model import Model as Model
     from lm.api.model import Sample as Sample
     from lm.api.model import load as load
@@ -33,6 +34,7 @@ _HOMES = {
     "lm.api.evaluation": ["evaluate"],
     "lm.api.export": ["export"],
     "lm.api.filling": ["fill"],
+    "lm.api.inspection": ["inspect"],
     "lm.api.model": ["Model", "Sample", "load"],
     "lm.api.planning": ["Plan", "plan"],
     "lm.api.report": ["report"],

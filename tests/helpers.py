@@ -242,11 +242,11 @@ def read_rows(path):
     return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
 
 
-def prepare(*sources, out=None, **options):
+def prepare(*sources, out=None, overwrite=False, **options):
     from lm.data.prepare import prepare_corpus
 
     config = DataConfig(sources=[str(s) for s in sources], **{"tokenizer": "bytes"} | options)
-    return prepare_corpus(config, out and Path(out))
+    return prepare_corpus(config, out and Path(out), overwrite=overwrite)
 
 
 def ids_of(tokens):

@@ -24,7 +24,7 @@ from lm.storage.run_records import Corpus
 from lm.tokenizer.base import Tokenizer, UnknownCharacters
 from lm.training.logs.trackers import check_trackers
 from lm.training.setup import branch as branches
-from lm.training.setup import finetune, own_tokens, resume
+from lm.training.setup import finetune, lineage, own_tokens, resume
 from lm.training.setup.objective import check_objective
 
 Sources = str | Path | Sequence[str | Path]
@@ -191,7 +191,7 @@ def corpus_for(job: Job, once_listed: Callable[[], None]) -> Store:
     try:
         with job.explaining_sources():
             store = prepare_corpus(
-                job.config.data, tokenizer=job.tokenizer, once_listed=once_listed
+                job.config.data, tokenizer=job.tokenizer, once_listed=once_listed, quiet=True
             )
     except UnknownCharacters as error:
         if not job.run.has_begun():
@@ -199,6 +199,12 @@ def corpus_for(job: Job, once_listed: Callable[[], None]) -> Store:
         raise resume.corpus_refusal(
             job.run.path, job.run.record().corpus, f"the corpus has changed ({error})"
         ) from None
+    start = job.fork or job.origin
+    if job.run.has_begun():
+        store = lineage.split_to_resume(store, job.run)
+    elif start and start.run:
+        store = lineage.split_to_go_on_from(store, start.run)
+    log.info("%s", "\n".join(store.describe()))
     if job.run.has_begun():
         own_tokens.check_made_again(job.run, job.config, store)
     return store

@@ -2,29 +2,34 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
+from lm.api import seen
 from lm.api.classifying import check_sides, probabilities_of
 from lm.api.model import start_engine
-from lm.api.scoring_inputs import store_of
 from lm.config.base import Precision
 from lm.config.schema import Config, DataConfig
 from lm.data.label_builder import unseen_label
-from lm.data.packing import Records
 from lm.data.readers.templates import Template
 from lm.data.record_builder import examples_in
+from lm.data.records import Records, TokenRecord, labelled_record
 from lm.data.sources.examples import Labelled
 from lm.data.sources.inputs import Inputs, nothing_in
 from lm.data.sources.names import label
+from lm.data.sources.unused import check_exclude
 from lm.data.store.tally import Tally
 from lm.errors import UserError, log
 from lm.inference.engine import Engine
 from lm.runtime.devices import local_devices
 from lm.runtime.progress import Activity
 from lm.storage.models import StoredModel
+from lm.storage.run import RunFolder
 from lm.tokenizer.framing import Ids
+from lm.training.setup.lineage import tokens_of
 from lm.zeroshot import classification
 
 Item = tuple[list[Ids], int]  # the texts' ids, and the number of their label in the model
@@ -34,6 +39,7 @@ def score_labels(
     name: str,
     found: StoredModel | Engine,
     template: Template | None,
+    run: RunFolder | None,
     settings: Mapping[str, Any],
     limit: int | None,
     batch_size: int | None,
@@ -47,8 +53,30 @@ def score_labels(
     elif given:
         raise UserError("The reading options need a SOURCE to read.")
     else:
-        sources, what = _of_run(name, found, limit), "the validation set's likeliest labels"
+        sources, what = _of_run(name, found, run, limit), "the validation set's likeliest labels"
+    trained = seen.trained_on(run, is_own_validation=not given)
+
+    def records(item: Item) -> list[TokenRecord]:
+        return [labelled_record(item[0], 0, found.tokenizer)]  # A text is seen under any label.
+
+    with TemporaryDirectory() as scratch:
+        parts = seen.divide_examples(
+            sources, records, found.tokenizer, trained, Path(scratch), True
+        )
     engine, labels = start_engine(found, precision, local_devices(devices)), found.config.labels
+    protocol = {"scoring": what, "f1": classification.describe_f1(labels), "limit": limit}
+    protocol |= {"context": engine.context, "precision": str(engine.decoder.dtype)}
+    protocol["training_text"] = trained.protocol
+    unseen, rest = (_scores(engine, part, batch_size) for part in parts)
+    return seen.result_of(name, unseen, rest, protocol)
+
+
+def _scores(
+    engine: Engine, sources: Mapping[str, list[Item]], batch_size: int | None
+) -> dict[str, Any] | None:
+    if not sources:
+        return None
+    labels = engine.config.labels
     texts, truth = zip(*(item for items in sources.values() for item in items), strict=True)
     probabilities, true = probabilities_of(engine, texts, batch_size), np.array(truth)
     scores = classification.summarise(probabilities, true, labels)
@@ -58,9 +86,7 @@ def score_labels(
         {"name": source} | (classification.summarise(p, t, labels) if ends.size else scores)
         for source, p, t in parts
     ]
-    protocol = {"scoring": what, "f1": classification.describe_f1(labels), "limit": limit}
-    protocol |= {"context": engine.context, "precision": str(engine.decoder.dtype)}
-    return {"model": name, **scores, "sources": each, "protocol": protocol}
+    return scores | {"sources": each}
 
 
 def _with_columns(name: str, template: Template | None, given: dict[str, Any]) -> DataConfig:
@@ -80,8 +106,11 @@ def _of_tables(
 ) -> dict[str, list[Item]]:
     tally, labels = Tally(config.skip_broken), found.config.labels
 
+    inputs = {name: Inputs([name], config, tally) for name in config.sources}
+    check_exclude(config, [text for each in inputs.values() for text in each.text], tally.summary)
+
     def items(name: str) -> Iterator[Item]:
-        for source in Inputs([name], config, tally).sources:
+        for source in inputs[name].sources:
             for example in examples_in(source, config, tally):
                 assert isinstance(example, Labelled)
                 if example.label in labels:
@@ -102,10 +131,12 @@ def _of_tables(
     return sources
 
 
-def _of_run(name: str, found: StoredModel | Engine, limit: int | None) -> dict[str, list[Item]]:
-    if not (isinstance(found, StoredModel) and found.run):
+def _of_run(
+    name: str, found: StoredModel | Engine, run: RunFolder | None, limit: int | None
+) -> dict[str, list[Item]]:
+    if run is None:
         raise UserError(f"{name} is no run folder, so it has no validation set. Name a SOURCE.")
-    store, sources = store_of(found.run), {}
+    store, sources = tokens_of(run), {}
     is_pair = bool(store.template and store.template.texts[1:])
     numbers = [found.config.labels.index(each) for each in store.labels]
     for source in store.by_source():

@@ -21,6 +21,7 @@ from lm.inference.requests import FinishReason, Score
 from lm.model.parameters import assemble, count_parameters
 from lm.runtime.devices import Device, compute_dtype, local_devices
 from lm.storage.models import StoredModel, find_model
+from lm.storage.run import RunFolder
 from lm.zeroshot.wrapping import TaskPrompt
 
 
@@ -50,7 +51,9 @@ class Model:
         engine: Engine,
         scores_in_float32: bool = True,
         template: Template | None = None,
+        run: RunFolder | None = None,
     ):
+        self._run = run
         self.name, self._prompting = name, Prompting(engine.tokenizer, engine.config, template)
         self._engine, self._scores_in_float32 = engine, scores_in_float32
         self._conversation = KeptCache()
@@ -181,7 +184,7 @@ def load(model: str | Path, *, precision: Precision = "auto") -> Model:
 
 def open_model(stored: StoredModel, precision: Precision) -> Model:
     engine = _read(stored, precision, local_devices())
-    return Model(stored.name, engine, precision == "auto", stored.template)
+    return Model(stored.name, engine, precision == "auto", stored.template, stored.run)
 
 
 def start_engine(
@@ -204,6 +207,14 @@ def find(model: Model | str | os.PathLike[str]) -> tuple[str, StoredModel | Engi
         return model.name, model._scorer
     stored = find_model(os.fspath(model))
     return stored.name, stored
+
+
+def run_of(model: object, found: StoredModel | Engine) -> RunFolder | None:
+    """Of a model that `find` has found, if it came from one that is still there."""
+    if isinstance(found, StoredModel):
+        return found.run
+    assert isinstance(model, Model)
+    return model._run if model._run and model._run.exists() else None
 
 
 def template_of(model: object, found: StoredModel | Engine) -> Template | None:

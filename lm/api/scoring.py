@@ -1,12 +1,17 @@
 """`lm.score`: how well a model predicts some text, or answers some prompts."""
 
 import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from lm.api import scoring_inputs as inputs
+from lm.api import seen
 from lm.api.job import Sources, listed
 from lm.api.label_scoring import score_labels
-from lm.api.model import Model, find, start_engine, template_of
+from lm.api.model import Model, find, run_of, start_engine, template_of
 from lm.config.base import Precision
 from lm.config.schema import Config, DataConfig
 from lm.config.uses import check_use
@@ -20,6 +25,7 @@ from lm.runtime.devices import local_devices
 from lm.runtime.progress import Activity
 from lm.storage.models import StoredModel
 from lm.storage.run import RunFolder
+from lm.tokenizer.base import Tokenizer
 from lm.zeroshot import answers, likelihood
 
 READING = (
@@ -45,7 +51,8 @@ def score(
 
     `reading` takes the options of `lm prepare`, such as `column`, or `prompt` and `answer`. With
     `generate`, the model's own answers are scored too. `limit` keeps the first documents or prompts
-    of each source. The result is what `lm score --json` prints.
+    of each source. The result is what `lm score --json` prints. Its figures are of what a run was
+    not trained on, and those of the rest are under `seen`.
 
     A classifier gets its accuracy, F1 and Matthews' correlation, on a table's `column` and `label`.
     """
@@ -62,9 +69,11 @@ def score(
     settings["data.sources"] = listed(sources or ())
     settings["data.pairs"] = listed(reading.get("pairs") or ()) or None
     name, found = find(model)
-    template = template_of(model, found)
+    template, run = template_of(model, found), run_of(model, found)
     if found.config.labels and not generate:
-        return score_labels(name, found, template, settings, limit, batch_size, precision, devices)
+        return score_labels(
+            name, found, template, run, settings, limit, batch_size, precision, devices
+        )
     if reading.get("label") and not generate:
         check_use(name, found.config, "classify")
     purpose = "" if generate else "give a whole text a probability, which a perplexity needs"
@@ -73,39 +82,80 @@ def score(
     settings["model.encoder_layers"] = found.config.encoder_layers
     if template and reading.get("answer") and not (reading.get("prompt") or reading.get("pairs")):
         settings["data.prompt"] = template.prompt
-    scored = _read(Config().changed(settings, "the options").data, template, name, found, limit)
+    config = Config().changed(settings, "the options").data
+    scored = _read(config, template, name, found, run, limit)
     if generate and not scored.has_examples:
         raise UserError("--generate needs examples. Give --prompt and --answer, or --pairs.")
 
-    engine, measured = start_engine(found, precision, local_devices(devices)), {}
-    with Activity("scoring", 0 if limit and not scored.examples else scored.bytes) as activity:
-        for source, windows in scored.windows.items():
-            measured[source] = likelihood.measure(engine, windows, batch_size, activity.advance)
+    trained = seen.trained_on(run, is_own_validation=not config.names)
+    with TemporaryDirectory() as scratch:
+        parts = _divide(scored, found.tokenizer, trained, Path(scratch))
+        engine = start_engine(found, precision, local_devices(devices))
+        with Activity("scoring", 0 if limit and not scored.examples else scored.bytes) as activity:
+            measured = [_measure(engine, part, batch_size, activity) for part in parts]
     for note in scored.notes():
         log.info("%s", note)
-    if empty := [source for source, each in measured.items() if not each.windows.count]:
+    names = [*scored.windows, *scored.examples]
+    if empty := [source for source in names if not any(source in each for each in measured)]:
         nothing = "There are no examples in" if scored.has_examples else "There is no text in"
         hint = " An encoder-decoder needs a table, or --pairs SOURCES TARGETS."
-        hint *= bool(engine.config.encoder_layers)
-        raise UserError(f"{nothing} {', '.join(empty)}.{hint}")
+        raise UserError(f"{nothing} {', '.join(empty)}.{hint if config.for_encoder else ''}")
+
     protocol = {"scoring": scored.protocol, "context": engine.context, "limit": limit}
-    result = {
-        "model": name,
-        **likelihood.summarise(list(measured.values()), scored.weights),
-        "sources": [{"name": s} | likelihood.summarise([each]) for s, each in measured.items()],
-        "protocol": protocol | {"precision": str(engine.decoder.dtype)},
-    }
-    result["protocol"]["documents_are"] = scored.unit
+    protocol |= {"precision": str(engine.decoder.dtype), "documents_are": scored.unit}
+    protocol["training_text"] = trained.protocol
+    weights = dict(zip(names, scored.weights, strict=False))
+    results = [_summarise(each, weights) for each in measured]
+    for result, part in zip(results, parts, strict=True):
+        groups = [group for each in part.examples.values() for group in each]
+        if result and scored.has_examples:
+            result["examples"] = sum(map(len, groups))
+        if result and generate:
+            with Activity("generating", len(groups)) as activity:
+                how = beams or 1, max_tokens, batch_size, activity.advance
+                judged = answers.generate_and_judge(engine, groups, *how)
+            result["intervals"] |= judged.pop("intervals")
+            protocol.setdefault("decoding", judged.pop("decoding"))
+            result |= judged
+    return seen.result_of(name, *results, protocol)
+
+
+def _divide(
+    scored: inputs.Scored, tokenizer: Tokenizer, trained: seen.Trained, scratch: Path
+) -> list[inputs.Scored]:
+    """What the model has not seen, and the rest."""
     if scored.has_examples:
-        result["examples"] = sum(map(len, scored.examples))
-    if generate:
-        with Activity("generating", len(scored.examples)) as activity:
-            how = beams or 1, max_tokens, batch_size, activity.advance
-            judged = answers.generate_and_judge(engine, scored.examples, *how)
-        result["intervals"] |= judged.pop("intervals")
-        result["protocol"]["decoding"] = judged.pop("decoding")
-        result |= judged
-    return result
+        groups = seen.divide_examples(scored.examples, list, tokenizer, trained, scratch)
+        return [replace(scored, examples=each) for each in groups]
+    are_documents = scored.unit == "document"
+    windows = seen.divide_windows(scored.windows, tokenizer, trained, scratch, are_documents)
+    return [replace(scored, windows=each) for each in windows]
+
+
+def _measure(
+    engine: Engine, scored: inputs.Scored, batch_size: int | None, activity: Activity
+) -> dict[str, likelihood.Likelihood]:
+    """Of each source that has anything."""
+    sources = dict(scored.windows)
+    for name, groups in scored.examples.items():
+        sources[name] = answers.answer_windows(groups, engine.tokenizer)
+    measured = {
+        name: likelihood.measure(engine, windows, batch_size, activity.advance)
+        for name, windows in sources.items()
+    }
+    return {name: each for name, each in measured.items() if each.windows.count}
+
+
+def _summarise(
+    measured: Mapping[str, likelihood.Likelihood], weights: Mapping[str, float]
+) -> dict[str, Any] | None:
+    if not measured:
+        return None
+    own = [weights[name] for name in measured] if weights else []
+    each = [{"name": name} | likelihood.summarise([found]) for name, found in measured.items()]
+    return likelihood.summarise(list(measured.values()), own if any(own) else ()) | {
+        "sources": each
+    }
 
 
 def _read(
@@ -113,9 +163,9 @@ def _read(
     template: Template | None,
     name: str,
     found: StoredModel | Engine,
+    own: RunFolder | None,
     limit: int | None,
 ) -> inputs.Scored:
-    own = found.run if isinstance(found, StoredModel) else None
     how = found.tokenizer, found.config, limit
     if not config.names:
         if config != DataConfig(for_encoder=config.for_encoder):
@@ -134,11 +184,4 @@ def _read(
     config = inputs.with_template(config, template) if template else config
     if not config.has_examples:
         return inputs.of_text(config, *how)
-    scored = inputs.of_examples(config, *how)
-    if own and (seen := inputs.count_trained_on(own, scored.examples)):
-        log.warning(
-            "Warning: the run was trained on %s of these %s prompts. With no source, it is scored "
-            "on those that it held out.",
-            *(f"{count:,}" for count in (seen, len(scored.examples))),
-        )
-    return scored
+    return inputs.of_examples(config, *how)

@@ -1,7 +1,7 @@
 """What `lm.score` reads: text, examples, or a run's validation set."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice, pairwise
 
 import numpy as np
@@ -10,7 +10,6 @@ from lm.config.model import ModelConfig
 from lm.config.schema import Config, DataConfig
 from lm.data.corpus import ValidationSet, datasets_of
 from lm.data.packing import Packed
-from lm.data.prepare import prepare_corpus
 from lm.data.readers.templates import FIELD, Template
 from lm.data.record_builder import read_examples
 from lm.data.records import TokenRecord
@@ -18,7 +17,8 @@ from lm.data.sources.base import documents
 from lm.data.sources.examples import Example, templates_of
 from lm.data.sources.inputs import Inputs
 from lm.data.sources.names import label
-from lm.data.sources.token_files import holds_characters
+from lm.data.sources.token_files import check_character_ids
+from lm.data.sources.unused import check_exclude, check_reading_options
 from lm.data.store.manifest import Store
 from lm.data.store.tally import Tally
 from lm.data.texts import all_text
@@ -28,21 +28,26 @@ from lm.runtime.progress import Activity
 from lm.storage.run import RunFolder
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.chat import with_chat_template
-from lm.training.setup import resume
+from lm.training.setup.lineage import tokens_of
 from lm.zeroshot import answers, likelihood
 from lm.zeroshot.likelihood import Window
 
 _ANSWERS = "each answer and its end token, after its prompt"
 
 
+Groups = Sequence[Sequence[TokenRecord]]  # of the examples that have one prompt
+
+
 @dataclass(frozen=True)
 class Scored:
-    windows: Mapping[str, Iterator[Window]]  # by source
+    """It has either windows or examples, by source."""
+
     protocol: str
     bytes: float  # roughly, for the progress bar
+    windows: Mapping[str, Iterator[Window]] = field(default_factory=dict)
+    examples: Mapping[str, Groups] = field(default_factory=dict)
     weights: Sequence[float] = ()
     notes: Callable[[], list[str]] = list
-    examples: Sequence[Sequence[TokenRecord]] = ()  # by prompt
     unit: str = "document"  # what the result's `documents` counts
 
     @property
@@ -74,20 +79,6 @@ def with_template(config: DataConfig, template: Template) -> DataConfig:
     return config
 
 
-def count_trained_on(run: RunFolder, examples: Sequence[Sequence[TokenRecord]]) -> int:
-    """How many of these prompts a run has seen, as far as its tokens are still there to tell."""
-    store = resume.stored_corpus(run.record().corpus)
-    if not (store and store.marks):
-        return 0
-    unseen = {answers.prompt_of(group[0]) for group in examples}
-    total, trained = len(unseen), Packed(store.train, store.marks.train, len(store.train), "")
-    with Activity("looking for these prompts among the run's own"):
-        unseen.difference_update(
-            map(answers.prompt_of, map(trained.record, trained.fitting.tolist()))
-        )
-    return total - len(unseen)
-
-
 def of_examples(
     config: DataConfig, tokenizer: Tokenizer, model: ModelConfig, limit: int | None
 ) -> Scored:
@@ -103,16 +94,15 @@ def of_examples(
                     else:
                         tally.skipped(f"examples beyond the context of {context:,}", example.place)
 
+    sources = {label(name): Inputs([name], config, tally) for name in config.training}
+    check_exclude(config, [text for each in sources.values() for text in each.text], tally.summary)
     with Activity("reading the examples"):
-        groups = {
-            label(name): answers.by_prompt(fitting(Inputs([name], config, tally)), limit)
-            for name in config.training
-        }
+        groups = {name: answers.by_prompt(fitting(each), limit) for name, each in sources.items()}
     return _examples(groups, tokenizer, _ANSWERS, (), tally.summary.notes)
 
 
 def _examples(
-    groups: Mapping[str, Sequence[Sequence[TokenRecord]]],
+    groups: Mapping[str, Groups],
     tokenizer: Tokenizer,
     protocol: str,
     weights: Sequence[float],
@@ -120,8 +110,7 @@ def _examples(
 ) -> Scored:
     everything = [group for each in groups.values() for group in each]
     size = sum(window.bytes for window in answers.answer_windows(everything, tokenizer))
-    windows = {name: answers.answer_windows(each, tokenizer) for name, each in groups.items()}
-    return Scored(windows, protocol, size, weights, notes, everything, "prompt")
+    return Scored(protocol, size, examples=groups, weights=weights, notes=notes, unit="prompt")
 
 
 def of_text(
@@ -130,43 +119,29 @@ def of_text(
     tally = Tally(config.skip_broken)
     inputs = {name: Inputs([name], config, tally) for name in config.sources}
 
-    for path in (path for source in inputs.values() for path in source.token_files):
-        if holds_characters(path) and tokenizer.kind != "char":
-            raise UserError(f"{path} holds nanoGPT's character ids. Score the text itself.")
+    for source in inputs.values():
+        check_character_ids(source.token_files, tokenizer)
+    check_exclude(config, [text for each in inputs.values() for text in each.text], tally.summary)
 
     def windows(source: Inputs) -> Iterator[Window]:
         for pieces in islice(all_text(source, config, tally, tokenizer), limit):
             yield from likelihood.document_windows(pieces, tokenizer, model.context)
 
     def notes() -> list[str]:
-        tally.summary.warnings = tally.summary.unused_options(config)
+        if not limit:
+            check_reading_options(config, tally.summary)
         return tally.summary.notes()
 
     return Scored(
-        {name: windows(source) for name, source in inputs.items()},
         "each document from end-of-text, and each token once, in windows of the context",
         sum(source.text_bytes for source in inputs.values()),
+        {name: windows(source) for name, source in inputs.items()},
         notes=notes,
     )
 
 
 def of_run(run: RunFolder, tokenizer: Tokenizer, model: ModelConfig, limit: int | None) -> Scored:
-    return of_validation(store_of(run), run.config(), tokenizer, model, limit)
-
-
-def store_of(run: RunFolder) -> Store:
-    config, record = run.config(), run.record()
-    if (store := resume.stored_corpus(record.corpus)) is None:
-        try:
-            store = prepare_corpus(config.data, tokenizer=run.tokenizer())
-            if not store.is_known_as(record.corpus.get("fingerprint")):
-                raise UserError(f"{', '.join(config.data.names)} has changed.")
-        except UserError as error:
-            raise UserError(
-                f"The tokens of {run.path} are gone, and cannot be made again: {error} Name some "
-                "text to score."
-            ) from None
-    return resume.with_known_names(store, record.corpus)
+    return of_validation(tokens_of(run), run.config(), tokenizer, model, limit)
 
 
 def of_validation(
@@ -217,9 +192,9 @@ def of_validation(
                 yield Window(request, size, ends_document=end == cuts[-1])
 
     return Scored(
-        {each.name: windows(each) for each in sets},
         "the validation set, in sequences as in training" + weighted,
         sum(each.tokens for each in sets) * float(tokenizer.byte_lengths.mean()),
-        weights,
+        {each.name: windows(each) for each in sets},
+        weights=weights,
         unit="sequence",
     )

@@ -1,6 +1,7 @@
 """The `lm` command. Each subcommand imports what it needs when it runs, so `--help` is quick."""
 
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
@@ -9,6 +10,7 @@ from lm.cli import (
     classify,
     export,
     fill,
+    inspect,
     prepare,
     report,
     sample,
@@ -16,7 +18,7 @@ from lm.cli import (
     train,
     zeroshot,
 )
-from lm.cli.process import run
+from lm.cli.process import run, show
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
@@ -24,6 +26,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "zeroshot": zeroshot.zeroshot,
     "score": score.score,
     "prepare": prepare.prepare,
+    "inspect": inspect.inspect,
     "export": export.export,
     "attention": attention.attention,
     "report": report.report,
@@ -45,4 +48,23 @@ def main(only: str | None = None) -> None:
     )
     for name in [only] if only else COMMANDS:
         app.command(name, context_settings=app.info.context_settings)(COMMANDS[name])
+    if not only:
+        app.callback()(_options)
     run(app)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        show(f"lm {version('jaxlm')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    pass

@@ -31,13 +31,14 @@ def prepare(
     pairs: reading.Pairs = None,
     val_pairs: reading.ValPairs = None,
     answers_only: reading.AnswersOnly = False,
-    seq2seq: Annotated[
-        bool, Option("--seq2seq", help="For an encoder-decoder: no newline ends a source.")
-    ] = False,
+    seq2seq: reading.Seq2Seq = False,
     encoding: reading.Encoding = None,
     split_on: reading.SplitOn = None,
     exclude: reading.Exclude = None,
     skip_broken: reading.SkipBroken = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a store in --out that was made from other input.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Turn text into a token store, by default with a BPE of 4,096 tokens trained on it."""
@@ -48,7 +49,8 @@ def prepare(
     if not (sources or pairs):
         raise UserError("Name a SOURCE to prepare, such as a file or a folder.")
     settings = reading.data_settings(sources, context) | {"model.encoder_layers": int(seq2seq)}
-    store = prepare_corpus(Config().changed(settings, "the options").data, out.expanduser())
+    config = Config().changed(settings, "the options").data
+    store = prepare_corpus(config, out.expanduser(), overwrite=overwrite)
     train, validation = len(store.train), len(store.validation)
     if as_json:
         counts = {

@@ -76,6 +76,9 @@ ValPairs = Annotated[
 AnswersOnly = Annotated[
     bool, Option("--answers-only", help="Of chat rows, score only the assistant's turns.")
 ]
+Seq2Seq = Annotated[
+    bool, Option("--seq2seq", help="For an encoder-decoder: no newline ends a source.")
+]
 Encoding = Annotated[
     str | None, Option(metavar="NAME", help="For files that are not Unicode, such as cp1251.")
 ]

@@ -69,44 +69,60 @@ def score(
     options = {key.removeprefix("data."): value for key, value in settings.items()}
     names = ("generate", "beams", "max_tokens", "limit", "batch_size", "precision", "devices")
     result = lm.score(model, **options | {name: context.params[name] for name in names})
-    lines = _label_lines if "accuracy" in result else _lines
-    show(json.dumps(result) if as_json else "\n".join(lines(result)))
-
-
-def _label_lines(result: dict[str, Any]) -> list[str]:
-    lines, protocol = [], result["protocol"]
-    for scores in [result, *(result["sources"] if result["sources"][1:] else ())]:
-        name, commonest = scores.get("name", result["model"]), scores["commonest"]
-        lines.append(f"{name}: {some(scores['examples'], 'example')}")
-        for key, title in {"accuracy": "Accuracy, %", "f1": "F1", "matthews": "Matthews"}.items():
-            low, high = scores["intervals"][key]
-            lines.append(
-                f"  {title:<12}{scores[key]:>7.2f}  (95% interval {low:.2f} to {high:.2f}); "
-                f"always answering {commonest['label']} gives {commonest[key]:.2f}"
-            )
-        if commonest["accuracy"] == 100:
-            lines.append("  All have one label, so there is no correlation, and it is given as 0.")
-        lines.append("")
-    return [*lines, f"Scored: {protocol['scoring']}. F1 is {protocol['f1']}."]
+    show(json.dumps(result) if as_json else "\n".join(_lines(result)))
 
 
 def _lines(result: dict[str, Any]) -> list[str]:
-    protocol, unit = result["protocol"], result["protocol"]["documents_are"]
-    lines = _block(result["model"], result, unit)
-    for source in result["sources"] if result["sources"][1:] else ():
-        lines += ["", *_block(source["name"], source, unit)]
-    lines += ["", f"Scored: {protocol['scoring']}."]
-    return lines + [f"Generated: {protocol[key]}." for key in ["decoding"] if key in protocol]
+    protocol, model, seen = result["protocol"], result["model"], result["seen"]
+    lines: list[str] = []
+    if not result["sources"]:
+        lines += [f"{model} was trained on all of this, so there is no score on unseen text.", ""]
+    parts = [(result, ", on what it has not seen" if seen else "")]
+    parts.append((seen, ", on what it was trained on"))
+    names = {source["name"] for part, _ in parts if part for source in part["sources"]}
+    for part, which in parts:
+        if not (part and part["sources"]):
+            continue
+        for scores in [part, *part["sources"]] if len(names) > 1 else [part]:
+            title = scores.get("name", model) + which
+            if "accuracy" in scores:
+                lines += [*_label_block(title, scores), ""]
+            else:
+                lines += [*_block(title, scores, protocol["documents_are"]), ""]
+    lines.append(f"Scored: {protocol['scoring']}.")
+    if "f1" in protocol:
+        lines[-1] += f" F1 is {protocol['f1']}."
+    if "decoding" in protocol:
+        lines.append(f"Generated: {protocol['decoding']}.")
+    return [*lines, f"Training text: {protocol['training_text']}."]
 
 
-def _block(name: str, scores: dict[str, Any], unit: str) -> list[str]:
-    lines = [f"{name}: {some(scores['tokens'], 'token')}, {some(scores['documents'], unit)}"]
-    for key in (key for key in _SCORES if key in scores):
-        label, digits = _SCORES[key]
-        value, *ends = (
-            "too large" if number is None else f"{number:,.{digits}f}"
-            for number in (scores[key], *(scores["intervals"][key] or ()))
+def _label_block(title: str, scores: dict[str, Any]) -> list[str]:
+    lines, commonest = [f"{title}: {some(scores['examples'], 'example')}"], scores["commonest"]
+    for key, name in {"accuracy": "Accuracy, %", "f1": "F1", "matthews": "Matthews"}.items():
+        lines.append(
+            f"  {name:<12}{scores[key]:>7.2f}  ({_interval(scores['intervals'][key], 2)}); "
+            f"always answering {commonest['label']} gives {commonest[key]:.2f}"
         )
-        interval = f"95% interval {' to '.join(ends)}" if ends else "too little for an interval"
-        lines.append(f"  {label:<19}{value:>10}  ({interval})")
+    if commonest["accuracy"] == 100:
+        lines.append("  All have one label, so there is no correlation, and it is given as 0.")
     return lines
+
+
+def _block(title: str, scores: dict[str, Any], unit: str) -> list[str]:
+    lines = [f"{title}: {some(scores['tokens'], 'token')}, {some(scores['documents'], unit)}"]
+    for key in (key for key in _SCORES if key in scores):
+        name, digits = _SCORES[key]
+        interval = _interval(scores["intervals"][key], digits)
+        lines.append(f"  {name:<19}{_number(scores[key], digits):>10}  ({interval})")
+    return lines
+
+
+def _interval(ends: list[float | None] | None, digits: int) -> str:
+    if not ends:
+        return "too little for an interval"
+    return "95% interval " + " to ".join(_number(end, digits) for end in ends)
+
+
+def _number(value: float | None, digits: int) -> str:
+    return "too large" if value is None else f"{value:,.{digits}f}"

@@ -1,50 +1,56 @@
 """Putting each source's new tokens together with those that it had already."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from lm.config.schema import DataConfig
+from lm.data.readers.templates import Template
 from lm.data.sources import token_files
 from lm.data.sources.inputs import Inputs, Source
 from lm.data.store import splits
-from lm.data.store.manifest import SourceTokens
+from lm.data.store.manifest import Marks, SourceTokens, Store
 from lm.data.store.splits import Split
 from lm.data.store.summary import Summary
 from lm.data.store.tally import Tally
-from lm.data.store.tokens import Tokens
+from lm.data.store.tokens import Tokens, fingerprint, joined
+from lm.files import digest
+from lm.tokenizer.base import Tokenizer
 
 
 def assemble(
     training: Inputs,
-    held_out: Inputs,
+    given: Sequence[Source],
     written: Sequence[Split],
     config: DataConfig,
     vocab_size: int,
     summary: Summary,
 ) -> list[SourceTokens]:
-    """`written` has the text's tokens, for each of the held-out sources and then the others."""
-    tokens, given = partial(Tokens, vocab_size=vocab_size), len(held_out.sources)
-    existing = [_existing(source, held_out, summary) for source in training.sources]
+    """`written` has the text's tokens, for each of the `given` validation sets and then the others.
+
+    The result has one for each training source, and then one for each of those sets.
+    """
+    tokens, new_tokens = partial(Tokens, vocab_size=vocab_size), written[len(given) :]
+    replacing = given if config.held_out else []
+    existing = [_existing(source, replacing, summary) for source in training.sources]
     room = config.max_tokens
     if room is not None:
-        room -= sum(span.count for split in written[given:] for side in split for span in side)
+        room -= sum(span.count for split in new_tokens for side in split for span in side)
     has_val_file = any(source.is_held_out for source in training.sources)
 
     assembled = []
-    for source, new, (train, theirs) in zip(
-        training.sources, written[given:], existing, strict=True
-    ):
+    for source, new, (train, theirs) in zip(training.sources, new_tokens, existing, strict=True):
         if room is not None:
             summary.reached_max_tokens |= len(tokens(train)) > room
             train = tokens(train).between(0, room)
             room -= len(tokens(train))
         is_its_train_file = has_val_file and any(map(token_files.is_training, source.token_files))
-        if not (theirs or config.val or is_its_train_file):
+        if not (theirs or config.val or source.own_validation or is_its_train_file):
             train, theirs = splits.last_tenth(tokens(train))
         both = tokens(new.train + train), tokens(new.validation + theirs)
-        if not (source.is_held_out and config.val):
-            assembled.append(SourceTokens(source.name, *both, source.is_held_out))
-    for source, new in zip(held_out.sources, written, strict=False):
+        assembled.append(SourceTokens(source.name, *both, source.is_held_out))
+    for source, new in zip(given, written, strict=False):
         spans = new.validation + [token_files.span_of(path) for path in source.token_files]
         spans += [span for part in source.stored for span in part.train.spans]
         spans += [span for part in source.stored for span in part.validation.spans]
@@ -52,16 +58,49 @@ def assemble(
     return assembled
 
 
-def _existing(source: Source, held_out: Inputs, summary: Summary) -> Split:
+def with_own_validation(
+    training: Sequence[Source], built: Sequence[SourceTokens]
+) -> list[SourceTokens]:
+    """Each training source takes its validation files' tokens, which come last in `built`."""
+    owners = [n for n, source in enumerate(training) if source.own_validation]
+    sources = list(built[: len(built) - len(owners)])
+    for n, own in zip(owners, built[len(sources) :], strict=True):
+        source = sources[n]
+        marks = source.marks and own.marks and Marks(source.marks.train, own.marks.validation)
+        sources[n] = source._replace(validation=own.validation, marks=marks)
+    return sources
+
+
+def make_store(
+    folder: Path,
+    key: str,
+    tokenizer: Tokenizer,
+    sources: Sequence[SourceTokens],
+    summary: Summary,
+    names: Sequence[str],
+    template: Template | None,
+) -> Store:
+    train, held = joined([s.train for s in sources]), joined([s.validation for s in sources])
+    each = [source.marks for source in sources if source.marks]
+    marks = Marks(*map(joined, zip(*each, strict=True))) if each else None
+    identity = fingerprint(train, held, *marks or ())
+    if template and template.labels:  # The tokens have only their numbers.
+        identity = digest([identity, template.labels])
+    counts = [source.counts() for source in sources]
+    store = Store(folder, key, tokenizer, train, held, identity, summary, names, counts)
+    return replace(store, template=template, marks=marks)
+
+
+def _existing(source: Source, held_out: Sequence[Source], summary: Summary) -> Split:
     """Stores and token files keep their own division, unless a validation set is named."""
     train = [span for part in source.stored for span in part.train.spans]
     theirs = [span for part in source.stored for span in part.validation.spans]
-    named = {path.resolve() for path in held_out.token_files}
+    named = {path.resolve() for each in held_out for path in each.token_files}
     for path in source.token_files:
         if path.resolve() not in named:
             side = theirs if token_files.is_validation(path) else train
             side.append(token_files.span_of(path))
-    if not held_out.sources:
+    if not held_out:
         return Split(train, theirs)
     for path in sorted({span.path for span in theirs}):
         Tally(False, summary).skipped("validation tokens that --val replaces", str(path))

@@ -9,7 +9,7 @@ import sqlite3
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from pydantic import BaseModel
 
 from lm.config.schema import DataConfig
 from lm.data.sources.base import parts
-from lm.data.sources.inputs import Inputs
+from lm.data.sources.inputs import Source
 from lm.data.store import splits
 from lm.data.store.manifest import WORK_FILE
 from lm.data.store.shards import ShardWriter
@@ -46,6 +46,7 @@ class _Chunk(NamedTuple):
     digest: bytes | None  # set on a document's first chunk
     place: str
     source: int
+    is_given: bool  # for validation, and so outside the budget
 
 
 @dataclass
@@ -64,13 +65,15 @@ class _State(BaseModel):
     sources: dict[int, _Written]
     position: tuple[int, int, int] = (0, 0, 0)  # the part and document being read; its chunks done
     counts: tuple[int, int] = (0, 0)  # tokens written for training, and held out
+    given: int = 0  # of those held out, the tokens of the validation sets that the user gave
     summary: Summary = Summary()
 
 
 class Builder:
     def __init__(self, folder: Path, key: str, tokenizer: Tokenizer, config: DataConfig):
         self._folder, self._key, self._tokenizer = folder, key, tokenizer
-        self._config, self._by_hash = config, not config.val
+        self._config = config
+        self._by_hash: set[int] = set()  # the sources that are split so
         self._jobs: deque[tuple[list[_Chunk], Future[list[UInt32[np.ndarray, " _"]]]]] = deque()
         self._copies = cycle([tokenizer.for_thread() for _ in range(min(THREADS, MAX_COPIES))])
         self._thread = threading.local()
@@ -78,19 +81,25 @@ class Builder:
         self._waiting_characters = 0
         self._most_unwritten = 0  # the most tokens that the queued chunks could come to
 
-    def build(self, training: Inputs, held_out: Inputs) -> tuple[list[splits.Split], Summary]:
-        """A split for each source, the `held_out` ones first. With none, each is split by hash."""
-        size = training.text_bytes + held_out.text_bytes  # for the progress bar
+    def build(
+        self, training: Sequence[Source], given: Sequence[Source]
+    ) -> tuple[list[splits.Split], Summary]:
+        """A split for each source, with the `given` validation sets first."""
+        sources = [*given, *training]
+        size = sum(source.text_bytes for source in sources)  # for the progress bar
+        for n, each in enumerate(training, start=len(given)):
+            if not (self._config.held_out or each.own_validation):
+                self._by_hash.add(n)
         try:
             self._open()
             pool = ThreadPoolExecutor(THREADS, initializer=self._choose_tokenizer)
             with closing(self._index), pool as self._pool:
-                self._consume(self._chunks(training, held_out), size)
+                self._consume(self._chunks(sources, len(given)), size)
         except sqlite3.Error as error:
             raise UserError(f"Cannot write {self._folder / WORK_FILE}: {error}.") from None
         written, ends = [], [writer.count for writer in self._writers]
         shards = [writer.tokens() for writer in self._writers]
-        for n in reversed(range(len(held_out.sources) + len(training.sources))):
+        for n in reversed(range(len(sources))):
             if (source := self._state.sources.get(n)) is None:
                 written.append(splits.Split([], []))
                 continue
@@ -98,16 +107,9 @@ class Builder:
                 tokens.part(start, end)
                 for tokens, start, end in zip(shards, source.starts, ends, strict=True)
             )
-            written.append(self._divide(source, train, held))
+            written.append(_divide(source, train, held, n in self._by_hash))
             ends = list(source.starts)
         return written[::-1], self._state.summary
-
-    def _divide(self, source: _Written, train: Tokens, held: Tokens) -> splits.Split:
-        if source.placed is not None:
-            return splits.redivide(train, held, source.placed)
-        if self._by_hash:
-            return splits.top_up(train, held, source.longest)
-        return splits.Split(train.spans, held.spans)
 
     def _open(self) -> None:
         self._index = self._connect()
@@ -138,17 +140,17 @@ class Builder:
             for side, count in zip("ab", self._state.counts, strict=True)
         ]
 
-    def _chunks(self, training: Inputs, held_out: Inputs) -> Iterator[_Chunk]:
+    def _chunks(self, sources: Sequence[Source], given: int) -> Iterator[_Chunk]:
         """What is left to do. Validation comes first, so its duplicates leave the training set."""
         tally = Tally(self._config.skip_broken, self._state.summary)
         first_part, first_document, chunks_done = self._state.position
         every_part = (
             (part, n)
-            for n, source in enumerate((*held_out.sources, *training.sources))
+            for n, source in enumerate(sources)
             for part in parts(source.text, self._config, tally)
         )
         for p, (part, n) in islice(enumerate(every_part), first_part, None):
-            tally.is_validation = forced = n < len(held_out.sources)
+            is_given = n < given
             was_begun = p == first_part and chunks_done > 0
             tally.muted = was_begun  # What it skips on the way to where it stopped was counted.
             for d, document in islice(enumerate(part()), first_document if was_begun else 0, None):
@@ -158,10 +160,12 @@ class Builder:
                 if digest is None:
                     tally.skipped("empty documents", document.place)
                 elif done or self._is_new(digest):
-                    held = forced or (self._by_hash and splits.draw(digest) < splits.HELD_OUT)
+                    held = is_given or (
+                        n in self._by_hash and splits.draw(digest) < splits.HELD_OUT
+                    )
                     for c, text in islice(enumerate(chunks(document.pieces())), done, None):
                         self._state.position = (p, d, c + 1)
-                        yield _Chunk(text, held, None if c else digest, document.place, n)
+                        yield _Chunk(text, held, None if c else digest, document.place, n, is_given)
 
     def _is_new(self, digest: bytes) -> bool:
         is_new = self._index.execute("INSERT OR IGNORE INTO seen VALUES (?)", [digest]).rowcount
@@ -193,7 +197,7 @@ class Builder:
 
     def _room(self) -> float:
         """Tokens left in the budget. A validation set that the user named is outside it."""
-        spent = self._writers[0].count + (self._writers[1].count if self._by_hash else 0)
+        spent = self._writers[0].count + self._writers[1].count - self._state.given
         return (self._config.max_tokens or np.inf) - spent
 
     def _queue(self, chunk: _Chunk) -> None:
@@ -214,8 +218,11 @@ class Builder:
         while len(self._jobs) > leave:
             job, future = self._jobs.popleft()
             for chunk, ids in zip(job, future.result(), strict=True):
-                budgeted = self._by_hash or not chunk.held_out
-                self._place(chunk, ids[: int(min(len(ids), self._room()))] if budgeted else ids)
+                if chunk.is_given:
+                    self._state.given += len(ids)
+                    self._place(chunk, ids)
+                else:
+                    self._place(chunk, ids[: int(min(len(ids), self._room()))])
                 self._most_unwritten -= _most_tokens(chunk)
 
     def _choose_tokenizer(self) -> None:
@@ -240,13 +247,13 @@ class Builder:
     def _place(self, chunk: _Chunk, ids: UInt32[np.ndarray, " _"]) -> None:
         counts = self._writers[0].count, self._writers[1].count
         if (source := self._state.sources.get(chunk.source)) is None:
-            source = _Written(starts=counts, placed=[] if self._by_hash else None)
+            source = _Written(starts=counts, placed=[] if chunk.source in self._by_hash else None)
             self._state.sources[chunk.source] = source
         start = counts[chunk.held_out] - source.starts[chunk.held_out]
         if chunk.digest is not None and (placed := source.placed) is not None:
             placed.append(splits.Placed(splits.draw(chunk.digest), chunk.held_out, start))
-            has_held_out = chunk.held_out or counts[1] > source.starts[1]
-            if len(placed) >= splits.ENOUGH_DOCUMENTS and has_held_out:
+            has_enough = counts[1] - source.starts[1] >= splits.ENOUGH_TOKENS
+            if len(placed) >= splits.ENOUGH_DOCUMENTS and has_enough:
                 source.placed = None
         if not chunk.held_out:
             source.current = source.current if chunk.digest is None else start
@@ -265,6 +272,14 @@ class Builder:
         self._index.execute("DELETE FROM state")
         self._index.execute("INSERT INTO state VALUES (?)", [self._state.model_dump_json()])
         self._index.commit()
+
+
+def _divide(source: _Written, train: Tokens, held: Tokens, by_hash: bool) -> splits.Split:
+    if source.placed is not None:
+        return splits.redivide(train, held, source.placed, source.longest)
+    if by_hash:
+        return splits.top_up(train, held, source.longest)
+    return splits.Split(train.spans, held.spans)
 
 
 def _most_tokens(chunk: _Chunk) -> int:

@@ -11,6 +11,7 @@ from lm.data.sources.base import documents
 from lm.data.sources.examples import Example
 from lm.data.sources.inputs import Inputs, Source, check_kind, nothing_in
 from lm.data.sources.names import label
+from lm.data.sources.unused import check_exclude
 from lm.data.store.splits import ENOUGH_DOCUMENTS
 from lm.data.store.tally import Tally
 from lm.data.vocabulary import bpe_size, is_learned
@@ -66,7 +67,7 @@ def estimate_corpus(
     for name in config.training:
         try:
             with no_downloads():
-                inputs = Inputs([name], config, tally, verify=False)
+                inputs = Inputs([name], config, tally, verify=False, by_split=True)
         except NotDownloaded:
             found.append((Source(label(name)), True))
             continue
@@ -80,6 +81,9 @@ def estimate_corpus(
     if not found:
         raise UserError("There is nothing to train on: all the tokens are for validation.")
     check_weights(config.weights, [source.name for source, _ in found])
+
+    if not (config.held_out or any(is_remote for _, is_remote in found)):
+        check_exclude(config, [text for each, _ in found for text in each.text], tally.summary)
 
     characters: set[str] = set()
     with Activity("reading the start of the corpus"):
@@ -107,7 +111,9 @@ def estimate_corpus(
                 stored = min(stored, room)
                 new, is_whole = room - stored, True
             room -= new + stored
-        kept = 1 if config.held_out else 0.99 if is_remote or count >= ENOUGH_DOCUMENTS else 0.9
+        kept = 0.99 if is_remote or count >= ENOUGH_DOCUMENTS else 0.9
+        if config.held_out or source.own_validation:
+            kept = 1
         tokens = None if is_remote and room is None else stored + int(kept * new)
         if tokens and config.for_encoder:  # A step's tokens are counted on one side.
             tokens //= 2

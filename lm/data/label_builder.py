@@ -14,9 +14,10 @@ from lm.config.schema import DataConfig
 from lm.data.readers.rows import BrokenRow
 from lm.data.readers.templates import Template
 from lm.data.record_builder import RecordBuilder, examples_in
-from lm.data.records import TokenRecord, encode_labelled
+from lm.data.records import Records, TokenRecord, labelled_record
 from lm.data.sources.examples import Example, Labelled
 from lm.data.sources.inputs import Source
+from lm.data.store.manifest import SourceTokens
 from lm.errors import UserError
 from lm.tokenizer.base import Tokenizer
 
@@ -39,7 +40,8 @@ class LabelBuilder(RecordBuilder):
         for example in examples_in(source, self._config, self._tally):
             assert isinstance(example, Labelled)
             try:
-                record = encode_labelled(example.texts, self._number(example), self._tokenizer)
+                texts = [self._tokenizer.encode(text) for text in example.texts]
+                record = labelled_record(texts, self._number(example), self._tokenizer)
             except BrokenRow as error:
                 self._tally.broken(error)
             else:
@@ -48,7 +50,7 @@ class LabelBuilder(RecordBuilder):
 
     def _number(self, example: Labelled) -> int:
         if example.label not in self._numbers:
-            if self._tally.is_validation:
+            if self._is_given:
                 self._check_classes()
                 raise unseen_label(example, list(self._numbers))
             if len(self._numbers) == (most := min(MAX_LABELS, self._tokenizer.vocab_size)):
@@ -58,27 +60,28 @@ class LabelBuilder(RecordBuilder):
                 )
         return self._numbers.setdefault(example.label, len(self._numbers))
 
-    def _choose(
-        self, ends: list[int], given: int, has_val: bool
-    ) -> tuple[Bool[np.ndarray, " records"], Bool[np.ndarray, " records"]]:
-        self._check_classes()
-        is_held, is_kept = super()._choose(ends, given, has_val)
+    def _choose(self, sources: Sequence[tuple[int, int]]) -> Bool[np.ndarray, " records"]:
+        is_held = super()._choose(sources)
         labels, prompts = np.array(self._labels), np.array(self._prompts, np.uint64)
-        if not has_val:
-            if len(self._numbers) == len(labels) > 0:
-                raise UserError(
-                    f"No two rows have the same {self._config.label}. Is it the column of labels?"
-                )
-            # A rare label must not be held out altogether.
-            is_held &= ~np.isin(prompts, prompts[~np.isin(labels, labels[~is_held])])
-        trained = set(labels[is_kept & ~is_held].tolist())
+        if len(self._numbers) == len(labels) > 1:
+            raise UserError(
+                f"No two rows have the same {self._config.label}. Is it the column of labels?"
+            )
+        # A rare label must not be held out altogether.
+        return is_held & ~np.isin(prompts, prompts[~np.isin(labels, labels[~is_held])])
+
+    def _check_each_is_learned(self, sources: Sequence[SourceTokens]) -> None:
+        trained: set[int] = set()
+        for source in sources:
+            assert source.marks
+            trained.update(Records(source.train, source.marks.train).last_tokens().tolist())
+        written = set(self._labels)
         for label, number in self._numbers.items():
-            if trained and number not in trained and number in labels:
+            if trained and number in written and number not in trained:
                 raise UserError(
-                    f"Each text with the label {label!r:.60} is in the --val set too, so none is "
-                    "left to learn it from."
+                    f"Each text with the label {label!r:.60} is in the validation set too, so none "
+                    "is left to learn it from."
                 )
-        return is_held, is_kept
 
     def _check_classes(self) -> None:
         if len(self._numbers) == 1:
@@ -87,7 +90,9 @@ class LabelBuilder(RecordBuilder):
                 "classifier needs at least two classes to tell apart."
             )
 
-    def _template(self, sample: str) -> Template:
+    def template_for(self, sources: Sequence[SourceTokens]) -> Template:
+        self._check_classes()
+        self._check_each_is_learned(sources)
         alike = defaultdict(list)
         for label in self._numbers:
             alike[unicodedata.normalize("NFKC", label).casefold().removesuffix(".0")].append(label)

@@ -8,40 +8,12 @@ import numpy as np
 from jaxtyping import Int
 
 from lm.data.datasets import Example
-from lm.data.records import ANSWER, START, TokenRecord, places_taken
+from lm.data.records import Records, TokenRecord, places_taken
 from lm.data.shuffling import shuffled
 from lm.data.store.tokens import Tokens
 from lm.runtime.progress import Activity
 
 PACKED_AT_ONCE = 4096  # More would fill rows a little better.
-
-
-class Records:
-    """The examples in a store's split. Only their places are in memory, never their tokens."""
-
-    def __init__(self, tokens: Tokens, marks: Tokens):
-        self._tokens, self._marks = tokens, marks
-        starts, answers, offset, answered = [], [], 0, 0
-        for block in marks.blocks():
-            here, so_far = np.flatnonzero(block == START), np.cumsum(block == ANSWER)
-            starts.append(offset + here)
-            answers.append(answered + so_far[here])
-            offset, answered = offset + len(block), answered + int(so_far[-1])
-        self._starts = np.concatenate([*starts, [offset]])
-        self.counts = np.diff(self._starts)
-        self.answer_counts = np.diff(np.concatenate([*answers, [answered]]))
-
-    def record(self, number: int) -> TokenRecord:
-        start, end = self._starts[number : number + 2].tolist()
-        return TokenRecord(self._tokens.read(start, end), self._marks.read(start, end))
-
-    def last_tokens(self) -> Int[np.ndarray, " records"]:
-        places, found, offset = self._starts[1:] - 1, [np.zeros(0, np.int64)], 0
-        for block in self._tokens.blocks():
-            first, last = np.searchsorted(places, [offset, offset + len(block)])
-            found.append(block[places[first:last] - offset])
-            offset += len(block)
-        return np.concatenate(found)
 
 
 class Rows(Records, ABC):

@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,10 @@ from jaxtyping import Bool, UInt64
 from lm.config.schema import DataConfig
 from lm.data.readers.rows import BrokenRow
 from lm.data.readers.templates import Template
-from lm.data.records import TokenRecord, encode
+from lm.data.records import Records, TokenRecord, encode
 from lm.data.sources.base import documents
 from lm.data.sources.examples import Example, templates_of
-from lm.data.sources.inputs import Inputs, Source
+from lm.data.sources.inputs import Source
 from lm.data.store.manifest import WORK_FILE, Marks, SourceTokens
 from lm.data.store.shards import ShardWriter
 from lm.data.store.summary import PLACES_KEPT, Summary
@@ -61,41 +61,46 @@ class RecordBuilder:
         self._tally = Tally(config.skip_broken)
         self._prompts, self._lengths = array("Q"), array("I")
         self._longest: list[tuple[int, str]] = []
-        self._likely: list[tuple[int, int, str]] = []  # to be held out: -prompt, length, input
+        self._likely: list[tuple[int, bytes, str]] = []  # to be held out: -prompt, ids, input
+        self._is_given = False  # whether a validation set is being read
 
     def build(
-        self, training: Inputs, held_out: Inputs
-    ) -> tuple[list[SourceTokens], Summary, Template]:
+        self, training: Sequence[Source], given: Sequence[Source]
+    ) -> tuple[list[SourceTokens], Summary]:
+        """One for each training source, and then one for each of the `given` validation sets."""
         (self._folder / WORK_FILE).write_bytes(b"")  # which marks the folder as unfinished
-        sources, everything = [*training.sources, *held_out.sources], self._writers("c")
+        sources, everything = [*training, *given], self._writers("c")
         ends = [0]
         with Activity("tokenizing examples") as activity:
             for n, source in enumerate(sources):
-                self._tally.is_validation = n >= len(training.sources)
-                self._write(source, everything, bool(held_out.sources), activity)
+                self._is_given = n >= len(training)
+                self._write(source, everything, activity)
                 ends.append(len(self._lengths))
         with Activity("holding some out"):
-            given = ends[len(training.sources)]
-            is_held, is_kept = self._choose(ends, given, bool(held_out.sources))
-            tokens = self._divide(sources, ends, _closed(everything), is_held, is_kept)
+            is_held = np.arange(ends[-1]) >= ends[len(training)]
+            if not self._config.held_out:
+                bounds = zip(training, pairwise(ends), strict=False)
+                is_held |= self._choose([rows for each, rows in bounds if not each.own_validation])
+            tokens = self._divide(sources, ends, _closed(everything), is_held)
         for span in (span for writer in everything for span in writer.tokens().spans):
             span.path.unlink()
-        tokens[len(training.sources) :] = [
-            source._replace(is_held_out=True) for source in tokens[len(training.sources) :]
+        tokens[len(training) :] = [
+            each._replace(is_held_out=True) for each in tokens[len(training) :]
         ]
         summary = self._tally.summary
-        summary.documents, summary.longest = int(is_kept.sum()), sorted(self._longest)[::-1]
-        if removed := len(is_kept) - summary.documents:
-            summary.warnings.append(
-                f"examples whose prompt is in the validation set were left out ({removed:,})."
-            )
-        held = set(np.array(self._prompts, np.uint64)[is_held].tolist())
-        _, sample = min((found[1:] for found in self._likely if -found[0] in held), default=(0, ""))
-        return tokens, summary, self._template(sample)
+        summary.documents, summary.longest = ends[-1], sorted(self._longest)[::-1]
+        return tokens, summary
 
-    def _template(self, sample: str) -> Template:
+    def template_for(self, sources: Sequence[SourceTokens]) -> Template:
+        """`sources` have their final split. The sample is a short input that is held out."""
         prompt, answer = templates_of(self._config) or (None, None)
-        return Template(prompt=prompt, answer=answer, sample=sample)
+        held: set[bytes] = set()
+        for source in sources:
+            assert source.marks
+            records = Records(source.validation, source.marks.validation)
+            held.update(records.record(n).tokens.tobytes() for n in range(len(records.counts)))
+        inputs = [(len(ids), text) for _, ids, text in self._likely if ids in held]
+        return Template(prompt=prompt, answer=answer, sample=min(inputs, default=(0, ""))[1])
 
     def _read(self, source: Source) -> Iterator[tuple[Example, list[TokenRecord]]]:
         return read_examples(source, self._config, self._tally, self._tokenizer)
@@ -107,18 +112,18 @@ class RecordBuilder:
         )
 
     def _write(
-        self, source: Source, to: tuple[ShardWriter, ShardWriter], has_val: bool, activity: Activity
+        self, source: Source, to: tuple[ShardWriter, ShardWriter], activity: Activity
     ) -> None:
         tally, budget = self._tally, self._config.max_tokens
         for example, records in self._read(source):
-            if budget and to[0].count >= budget and not tally.is_validation:
+            if budget and to[0].count >= budget and not self._is_given:
                 tally.summary.reached_max_tokens = True
                 return
             # Letter case and spacing do not make a prompt another one.
             words = " ".join(example.prompt.casefold().split())
             prompt = int.from_bytes(hashlib.sha256(words.encode()).digest()[:8])
-            if tally.is_validation or not has_val:
-                _keep_largest(self._likely, (-prompt, len(records[0].tokens), example.input))
+            if self._is_given or not (self._config.held_out or source.own_validation):
+                _keep_largest(self._likely, (-prompt, records[0].tokens.tobytes(), example.input))
             for record in records:
                 for writer, values in zip(to, record, strict=True):
                     writer.write(values)
@@ -128,16 +133,14 @@ class RecordBuilder:
                 _keep_largest(self._longest, (size, example.place))
             activity.text = f"tokenizing: {len(self._lengths):,} examples"
 
-    def _choose(
-        self, ends: list[int], given: int, has_val: bool
-    ) -> tuple[Bool[np.ndarray, " records"], Bool[np.ndarray, " records"]]:
-        """Which records are for validation, and which are kept at all."""
+    def _choose(self, sources: Sequence[tuple[int, int]]) -> Bool[np.ndarray, " records"]:
+        """Which records are for validation, of the sources that start and end at these."""
         prompts = np.array(self._prompts, np.uint64)
-        if has_val:
-            is_held = np.arange(len(prompts)) >= given
-            return is_held, is_held | ~np.isin(prompts, prompts[given:])
-        chosen = [_held_out(prompts[start:end]) for start, end in pairwise(ends)]
-        return np.isin(prompts, np.concatenate(chosen)), np.ones(len(prompts), bool)
+        is_held = np.zeros(len(prompts), bool)
+        chosen = [prompt for start, end in sources for prompt in _held_out(prompts[start:end])]
+        for start, end in sources:
+            is_held[start:end] = np.isin(prompts[start:end], np.array(chosen, np.uint64))
+        return is_held
 
     def _divide(
         self,
@@ -145,14 +148,13 @@ class RecordBuilder:
         ends: list[int],
         everything: tuple[Tokens, Tokens],
         is_held: Bool[np.ndarray, " records"],
-        is_kept: Bool[np.ndarray, " records"],
     ) -> list[SourceTokens]:
         sides, offset, counts = (self._writers("a"), self._writers("b")), 0, [(0, 0)]
         for first, last in pairwise(ends):
             for n in range(first, last):
                 start, offset = offset, offset + self._lengths[n]
                 for writer, values in zip(sides[int(is_held[n])], everything, strict=True):
-                    writer.write(values.read(start, offset if is_kept[n] else start))
+                    writer.write(values.read(start, offset))
             counts.append((sides[0][0].count, sides[1][0].count))
         (train, train_marks), (held, held_marks) = map(_closed, sides)
         return [

@@ -12,10 +12,11 @@ from jaxtyping import Int, UInt8
 from lm.data.readers.rows import BrokenRow
 from lm.data.readers.templates import Template
 from lm.data.sources.examples import Example
-from lm.data.store.tokens import MARK_KINDS
+from lm.data.store.tokens import MARK_KINDS, Tokens
 from lm.errors import UserError
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.chat import encode_replies
+from lm.tokenizer.framing import Ids
 
 PROMPT, ANSWER, START, SECOND = range(MARK_KINDS)  # The start is a prompt's first token.
 Counts = Int[np.ndarray, " records"] | int
@@ -36,6 +37,34 @@ class TokenRecord(NamedTuple):
     def labelled(self, is_pair: bool) -> tuple[list[Int[np.ndarray, " _"]], int]:
         texts = [self.tokens[self.marks == mark] for mark in (PROMPT, SECOND)[: 1 + is_pair]]
         return texts, int(self.tokens[-1])
+
+
+class Records:
+    """The examples in a store's split. Only their places are in memory, never their tokens."""
+
+    def __init__(self, tokens: Tokens, marks: Tokens):
+        self._tokens, self._marks = tokens, marks
+        starts, answers, offset, answered = [], [], 0, 0
+        for block in marks.blocks():
+            here, so_far = np.flatnonzero(block == START), np.cumsum(block == ANSWER)
+            starts.append(offset + here)
+            answers.append(answered + so_far[here])
+            offset, answered = offset + len(block), answered + int(so_far[-1])
+        self._starts = np.concatenate([*starts, [offset]])
+        self.counts = np.diff(self._starts)
+        self.answer_counts = np.diff(np.concatenate([*answers, [answered]]))
+
+    def record(self, number: int) -> TokenRecord:
+        start, end = self._starts[number : number + 2].tolist()
+        return TokenRecord(self._tokens.read(start, end), self._marks.read(start, end))
+
+    def last_tokens(self) -> Int[np.ndarray, " records"]:
+        places, found, offset = self._starts[1:] - 1, [np.zeros(0, np.int64)], 0
+        for block in self._tokens.blocks():
+            first, last = np.searchsorted(places, [offset, offset + len(block)])
+            found.append(block[places[first:last] - offset])
+            offset += len(block)
+        return np.concatenate(found)
 
 
 def places_taken(tokens: Counts, scored: Counts, two_sided: bool) -> Counts:
@@ -75,11 +104,11 @@ def encode(example: Example, tokenizer: Tokenizer) -> Iterator[TokenRecord]:
         raise BrokenRow(f"{example.place}: {error}") from None
 
 
-def encode_labelled(texts: Sequence[str], label: int, tokenizer: Tokenizer) -> TokenRecord:
+def labelled_record(texts: Sequence[Ids], label: int, tokenizer: Tokenizer) -> TokenRecord:
     """It has none of the special tokens that go around the texts, since those differ by model."""
     tokens, marks = [tokenizer.end_of_text], [START]
     for text, mark in zip(texts, (PROMPT, SECOND), strict=False):
-        tokens += tokenizer.encode(text)
+        tokens += map(int, text)
         marks += [mark] * (len(tokens) - len(marks))
     return _record([*tokens, label], [*marks, ANSWER])
 

@@ -100,7 +100,7 @@ def test_how_many_prompts_are_held_out(count, held_out):
 def test_a_named_validation_set_takes_its_prompts_out_of_training(capsys):
     store = prepare(sums(9), val=[str(write("v.csv", "q,a\n3+1,four\n"))], **QA)
     assert spelled(store, 1) == [f"Q: 3+1\nA:[ four{END}]"] and len(records(store, 0)) == 8
-    assert "prompt is in the validation set were left out (1)" in capsys.readouterr().err
+    assert "tokens were left out of training" in capsys.readouterr().err
 
 
 def test_pairs_go_by_line():
@@ -239,7 +239,7 @@ def test_a_store_of_examples_is_versioned_movable_and_whole_or_absent(monkeypatc
     shutil.move("store", "moved")
     assert spelled(prepare("moved", answers_only=True)) == expected
     assert len(list(Path("moved").glob("*-?-*"))) == 4
-    assert json.loads(Path("moved/lm-store.json").read_text())["format_version"] == 2
+    assert json.loads(Path("moved/lm-store.json").read_text())["format_version"] == 4
     with pytest.raises(UserError, match=r"store of examples.*--answers-only"):
         prepare("moved")
     with pytest.raises(UserError, match="other templates"):

@@ -16,7 +16,7 @@ from lm.data.mixture import Mixture
 from lm.data.store import manifest, tokens
 from lm.errors import UserError
 from lm.runtime import progress
-from tests.helpers import edit_json, ids_of, prepare, prose, write, write_rows
+from tests.helpers import edit_json, ids_of, prepare, prose, read_rows, write, write_rows
 
 
 def rows(name, count):
@@ -48,7 +48,7 @@ def test_a_long_text_among_short_rows_in_one_folder_is_validated_too():
     held_out, trained = (store.tokenizer.decode(ids_of(s)) for s in (store.validation, store.train))
     assert "short.jsonl" in held_out and text[-1000:] in held_out and text[-1000:] not in trained
     assert len(store.train) + len(store.validation) == sum(
-        len(side) for side in splits_of(prepare("notes", recipe=1))[0]
+        1 + len(each) for each in [text, *(row["text"] for row in read_rows("notes/short.jsonl"))]
     )
 
 
@@ -67,7 +67,7 @@ def test_named_validation_sets_are_sources_of_their_own():
 def test_weights_are_no_part_of_a_store_and_are_counted_before_any_work(monkeypatch):
     names = rows("a.jsonl", 9), rows("b.jsonl", 9)
     first = prepare(*names, weights="1,2", tokenizer="bpe:270")
-    monkeypatch.setattr(preparing._Corpus, "_build", None)
+    monkeypatch.setattr(preparing, "Builder", None)
     assert prepare(*names, weights="3,1", tokenizer="bpe:270").folder == first.folder
     with pytest.raises(UserError, match=r"3 numbers for 2 sources \(a.jsonl, b.jsonl\)"):
         prepare(*names, weights="1,2,3")
@@ -150,6 +150,7 @@ def test_the_order_of_a_mixture_is_fixed_for_good():
 )
 def test_work_that_takes_long_says_so_even_while_it_is_stuck(module, function, line, monkeypatch):
     path, said = write("a.txt", prose(200)), threading.Event()
+    monkeypatch.setattr(preparing, "separate", lambda sources, *_: sources)
     if "touched" in line:
         prepare(path, out=(path := Path("store")), tokenizer="bpe:270").train.spans[0].path.touch()
         monkeypatch.setattr(manifest, "ALWAYS_VERIFIED_BYTES", 0)

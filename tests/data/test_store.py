@@ -15,7 +15,17 @@ from lm.data.store import manifest as stores
 from lm.errors import UserError
 from lm.locks import locked
 from lm.tokenizer import base, bpe
-from tests.helpers import finish, ids_of, prepare, prose, start, texts_of, write, write_rows
+from tests.helpers import (
+    finish,
+    ids_of,
+    prepare,
+    prose,
+    snapshot,
+    start,
+    texts_of,
+    write,
+    write_rows,
+)
 
 
 def documents(count, tag="document"):
@@ -26,13 +36,13 @@ def rows_file(texts, name="a.jsonl"):
     return write_rows(name, [{"text": text} for text in texts])
 
 
-def is_drawn(text):
-    return int(hashlib.sha256(text.encode()).hexdigest()[:12], 16) < 0.01 * 2**48
+def is_drawn(text, share=0.1):
+    return int(hashlib.sha256(text.encode()).hexdigest()[:12], 16) < share * 2**48
 
 
 def test_few_documents_hold_out_the_last_tenth_in_order():
     texts = documents(199)
-    assert any(map(is_drawn, texts))
+    assert any(is_drawn(text, 0.01) for text in texts)
     store, ids = prepare(rows_file(texts)), [i for text in texts for i in (256, *text.encode())]
     cut = len(ids) * 9 // 10
     assert (ids_of(store.train), ids_of(store.validation)) == (ids[:cut], ids[cut:])
@@ -53,6 +63,16 @@ def test_many_documents_are_held_out_by_content_and_stay_on_their_side():
     after = prepare("notes")
     assert set(texts_of(after, after.validation)) == set(filter(is_drawn, documents(250)))
     assert sorted(texts_of(after)) == sorted(documents(250)) and after.summary.duplicates == 200
+
+
+@pytest.mark.parametrize("words", [40, 150, 900])
+def test_more_than_a_hundredth_is_held_out_only_where_that_is_too_little(words):
+    texts = [prose(words, seed) for seed in range(247)]
+    store = prepare(rows_file(texts))
+    shares = [[text for text in texts if is_drawn(text, s)] for s in (0.01, 0.02, 0.04, 0.1)]
+    is_enough = len("".join(shares[0])) >= 3000
+    assert texts_of(store, store.validation) in (shares[:1] if is_enough else shares[1:])
+    assert len(store.validation) >= 3000
 
 
 def test_at_least_one_document_is_held_out():
@@ -89,7 +109,7 @@ def test_a_store_is_made_once_for_each_content(monkeypatch):
     path = write("a.txt", "some text")
     first, times = prepare(path), path.stat()
     with monkeypatch.context() as patch:
-        patch.setattr(preparing._Corpus, "_build", None)
+        patch.setattr(preparing, "Builder", None)
         assert prepare(write("elsewhere/b.txt", "some text")).folder == first.folder
         patch.setattr(files, "sha256", None)
         assert prepare(path).folder == first.folder
@@ -101,9 +121,13 @@ def test_a_store_is_made_once_for_each_content(monkeypatch):
     assert prepare(path, tokenizer="char").tokenizer.kind == "char"
 
 
-def test_preparing_again_replaces_a_stale_store():
+def test_a_store_of_other_input_is_replaced_only_when_asked():
     prepare(write("a.txt", "old text"), out="store")
-    prepare(write("a.txt", "new text"), out="store")
+    before = snapshot("store")
+    with pytest.raises(UserError, match="--overwrite"):
+        prepare(write("a.txt", "new text"), out="store")
+    assert snapshot("store") == before
+    prepare("a.txt", out="store", overwrite=True)
     assert texts_of(prepare("store")) == ["new text"]
     assert len(list(Path("store").glob("*.tokens"))) == 1
 
@@ -182,13 +206,20 @@ def test_two_commands_may_prepare_at_once():
     assert first["fingerprint"] == prepare(path).fingerprint
 
 
-def test_a_store_whose_replacement_failed_is_not_used():
+def test_a_store_outlives_a_replacement_that_fails_or_is_killed(monkeypatch):
     prepare(write("a.txt", "old text"), out="store")
-    with pytest.raises(UserError, match="line 1"):
-        prepare(write("b.jsonl", "broken"), out="store")
-    with pytest.raises(UserError, match="unfinished"):
-        prepare("store")
-    prepare("a.txt", out="store")
+    before = snapshot("store")
+    write("b.jsonl", rows_file(documents(9)).read_text() + "broken")
+    with pytest.raises(UserError, match="line 10"):
+        prepare("b.jsonl", out="store", overwrite=True)
+    assert snapshot("store") == before
+
+    def kill(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(preparing, "make_store", kill)
+    with pytest.raises(KeyboardInterrupt):
+        prepare("a.jsonl", out="store", overwrite=True)
     assert texts_of(prepare("store")) == ["old text"]
 
 

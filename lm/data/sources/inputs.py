@@ -1,11 +1,12 @@
 """Taking stock of some SOURCEs: what kinds they are, and what identifies their content."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from lm.config.schema import DataConfig, Name
+from lm.data.readers.rows import STRICT
 from lm.data.readers.templates import BARE, check_template
 from lm.data.readers.text import check_encoding
 from lm.data.sources.base import TextSource
@@ -16,6 +17,7 @@ from lm.data.sources.token_files import is_validation
 from lm.data.store.manifest import SourceTokens, Store, open_store
 from lm.data.store.tally import Tally
 from lm.errors import UserError, log
+from lm.files import full_path
 from lm.runtime.progress import Activity
 
 Item = TextSource | Store | list[Path]
@@ -31,12 +33,25 @@ class Source:
     token_files: list[Path] = field(default_factory=list)
     text_bytes: int = 0
     is_held_out: bool = False
+    own_validation: "Source | None" = None  # its files of text that are named for validation
+
+    @property
+    def brings_validation(self) -> bool:
+        """Whether the user chose its validation set, by naming files or by preparing a store."""
+        has_files = self.own_validation or any(map(is_validation, self.token_files))
+        return bool(has_files or any(part.validation for part in self.stored))
 
 
 class Inputs:
     def __init__(
-        self, names: Sequence[Name], config: DataConfig, tally: Tally, verify: bool = True
+        self,
+        names: Sequence[Name],
+        config: DataConfig,
+        tally: Tally,
+        verify: bool = True,
+        by_split: bool = False,
     ):
+        """With `by_split`, files that are named for validation or for a test are set apart."""
         check_encoding(config.encoding)
         for option in ("template", "prompt", "answer"):
             if (template := getattr(config, option)) is not None:
@@ -45,9 +60,22 @@ class Inputs:
         self.sources: list[Source] = []
         for name in names:
             found = resolve(name, config.exclude, tally)
-            items = [open_store(s, verify=verify) if isinstance(s, Path) else s for s in found]
+            items: list[Item] = [
+                open_store(each, verify=verify) if isinstance(each, Path) else each
+                for each in found
+            ]
+            validation: list[Item] = []
+            if by_split:
+                items, validation = _by_split(items, tally)
+            source = _take_stock(label(name), items, tally)
+            if validation and config.held_out:
+                _note_replaced(validation, config, tally)
+            elif validation:
+                source.own_validation = _take_stock(label(name), validation, Tally(False))
+                tally.summary.files += sum(1 for _ in _paths(validation))
+                items += validation
             self._by_name.append(items)
-            self.sources.append(_take_stock(label(name), items, tally))
+            self.sources.append(source)
         self.items = [item for items in self._by_name for item in items]
         self.text = [text for source in self.sources for text in source.text]
         self.stores = [item for item in self.items if isinstance(item, Store)]
@@ -67,6 +95,23 @@ class Inputs:
             return item.identity()
 
         return [[of(item) for item in items] for items in self._by_name]
+
+
+def _by_split(items: Sequence[Item], tally: Tally) -> tuple[list[Item], list[Item]]:
+    pairs = [i.by_split(tally) if isinstance(i, TextSource) else (i, None) for i in items]
+    return [training for training, _ in pairs], [held for _, held in pairs if held is not None]
+
+
+def _paths(items: Sequence[Item]) -> Iterator[str]:
+    texts = (item for item in items if isinstance(item, TextSource))
+    return (path for text in texts for path in text.walk(STRICT))
+
+
+def _note_replaced(validation: Sequence[Item], config: DataConfig, tally: Tally) -> None:
+    named = set(map(full_path, config.val))
+    for path in _paths(validation):
+        if full_path(path) not in named:
+            tally.skipped("validation files that --val replaces", path)
 
 
 def _take_stock(name: str, items: Sequence[Item], tally: Tally) -> Source:

@@ -242,11 +242,10 @@ def write_store(store: Store) -> None:
     write_json(store.folder / MANIFEST, manifest)
 
 
-def open_store(folder: Path, *, under_lock: bool = False, verify: bool = True) -> Store:
-    """Only its builder may open a store that is being replaced: to others, it is stale."""
+def open_store(folder: Path, *, verify: bool = True) -> Store:
     folder = folder.absolute()
     again = "Run the same `lm prepare` command again."
-    if not (folder / MANIFEST).exists() or ((folder / WORK_FILE).exists() and not under_lock):
+    if not (folder / MANIFEST).exists():
         raise DamagedStore(f"The token store {folder} is unfinished. {again}")
 
     def tokens(entries: list[_Span], kinds: int | None = None) -> Tokens:

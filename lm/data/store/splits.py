@@ -1,12 +1,16 @@
 """Which tokens are held out for validation."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
-from lm.data.store.tokens import Span, Tokens
+from lm.data.store.tokens import Span, Tokens, merged
 
 ENOUGH_DOCUMENTS = 200
 HELD_OUT = 0.01  # of the documents, by their `draw`
+ENOUGH_TOKENS = 3000  # If that share has fewer, a larger one is held out, for WANTED_TOKENS.
+WANTED_TOKENS = 8000
+LARGER_SHARES = (0.02, 0.04, 0.1)  # They are few, so that adding documents seldom moves any.
 
 
 class Split(NamedTuple):
@@ -45,8 +49,10 @@ def top_up(train: Tokens, held: Tokens, longest: tuple[int, int]) -> Split:
     return Split(kept, held.spans + train.between(cut, end))
 
 
-def redivide(train: Tokens, held: Tokens, placed: Sequence[Placed]) -> Split:
-    """Divides a corpus that has too few documents to go by hash, or where the hash chose none.
+def redivide(
+    train: Tokens, held: Tokens, placed: Sequence[Placed], longest: tuple[int, int]
+) -> Split:
+    """Divides a corpus that has too few documents to go by hash, or where the hash chose little.
 
     That is known only once all is written, so the spans are rearranged and the files stay.
     """
@@ -58,17 +64,32 @@ def redivide(train: Tokens, held: Tokens, placed: Sequence[Placed]) -> Split:
     documents.reverse()
 
     if len(placed) < ENOUGH_DOCUMENTS:
-        in_order = _joined([span for spans in documents for span in spans])
-        return last_tenth(Tokens(in_order, train.vocab_size))
-    lowest = documents.pop(placed.index(min(placed)))
-    return Split(_joined([span for spans in documents for span in spans]), lowest)
+        return last_tenth(Tokens(merged(chain(*documents)), train.vocab_size))
+    usual = top_up(train, held, longest)
+    if _count(usual.validation) >= ENOUGH_TOKENS:
+        return usual
+    return _larger_share(documents, [document.draw for document in placed], train.vocab_size)
 
 
-def _joined(spans: Sequence[Span]) -> list[Span]:
-    joined: list[Span] = []
-    for span in spans:
-        if joined and joined[-1].part(joined[-1].count, joined[-1].count + span.count) == span:
-            joined[-1] = joined[-1].part(0, joined[-1].count + span.count)
-        else:
-            joined.append(span)
-    return joined
+def _larger_share(documents: list[list[Span]], draws: list[float], vocab_size: int) -> Split:
+    """A document that is a large part of the corpus gives only its end."""
+    sizes = list(map(_count, documents))
+    tenth = sum(sizes) // 10
+    short = [n for n, size in enumerate(sizes) if size <= tenth / 2]
+    for share in LARGER_SHARES:
+        chosen = {n for n in short if draws[n] < share} or {min(short, key=draws.__getitem__)}
+        if (count := sum(sizes[n] for n in chosen)) >= WANTED_TOKENS:
+            break
+    validation = [documents[n] for n in sorted(chosen)]
+    longest, missing = sizes.index(max(sizes)), min(WANTED_TOKENS, tenth) - count
+    if sizes[longest] > tenth / 2 and missing > 0:
+        tokens = Tokens(documents[longest], vocab_size)
+        cut = len(tokens) - min(missing, len(tokens) // 2)
+        documents[longest] = tokens.between(0, cut)
+        validation.append(tokens.between(cut, len(tokens)))
+    train = [spans for n, spans in enumerate(documents) if n not in chosen]
+    return Split(merged(chain(*train)), merged(chain(*validation)))
+
+
+def _count(spans: Sequence[Span]) -> int:
+    return sum(span.count for span in spans)

@@ -45,6 +45,7 @@ class Summary(BaseModel):
     moved_to_training: int = 0
     moved_to_validation: int = 0
     left_out_of_training: int = 0
+    left_out_of_validation: int = 0
     longest: list[tuple[int, str]] = []  # the tokens and places of the longest examples
 
     def notes(self) -> list[str]:
@@ -77,6 +78,11 @@ class Summary(BaseModel):
             lines.append(
                 f"{self.left_out_of_training:,} tokens were left out of training, since the "
                 "validation set has the same text."
+            )
+        if self.left_out_of_validation:
+            lines.append(
+                f"{self.left_out_of_validation:,} tokens were left out of validation, since the "
+                "run that this one starts from was trained on the same text."
             )
         if self.reached_max_tokens:
             lines.append("Reading stopped at the token budget.")

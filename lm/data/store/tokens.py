@@ -6,7 +6,7 @@ import threading
 import weakref
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
@@ -36,6 +36,9 @@ class Span:
     def part(self, start: int, stop: int) -> "Span":
         skipped = start * np.dtype(self.dtype).itemsize
         return replace(self, offset=self.offset + skipped, count=stop - start)
+
+    def is_followed_by(self, other: "Span") -> bool:
+        return self.part(self.count, self.count + other.count) == other
 
 
 class Tokens:
@@ -97,6 +100,17 @@ class Tokens:
                     f"{self.vocab_size - 1}. Name the tokenizer that made the file."
                 )
         return ids
+
+
+def merged(spans: Iterable[Span]) -> list[Span]:
+    """The same ids in as few spans as will hold them."""
+    fewer: list[Span] = []
+    for span in spans:
+        if fewer and fewer[-1].is_followed_by(span):
+            fewer[-1] = fewer[-1].part(0, fewer[-1].count + span.count)
+        else:
+            fewer.append(span)
+    return fewer
 
 
 def joined(parts: Sequence[Tokens]) -> Tokens:

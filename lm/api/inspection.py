@@ -1,0 +1,78 @@
+"""`lm.inspect`: a corpus's documents and examples, as a model gets them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lm.api.job import Sources, listed
+from lm.config.schema import Config, DataConfig
+from lm.data.derived import with_unseen_validation
+from lm.data.inspection import SPLITS, Shown, Split, shown
+from lm.data.prepare import prepare_corpus
+from lm.data.store.manifest import Store, is_store, open_store
+from lm.errors import UserError, log, suggest
+from lm.files import full_path
+from lm.storage.run import RunFolder
+from lm.training.setup.lineage import tokens_of
+
+DEFAULT_LIMIT = 10
+_OPTIONS = DataConfig().model_dump().keys() - {"sources", "weights"}
+
+
+def inspect(
+    sources: Sources = (),
+    *,
+    split: Split | None = None,
+    limit: int | None = DEFAULT_LIMIT,
+    seq2seq: bool = False,
+    **reading: Any,
+) -> Iterator[dict[str, Any]]:
+    """The documents or examples of some SOURCEs, a store or a run; with `limit=None`, all of them.
+
+    `reading` takes the options of `lm prepare`. Each dict is a line of `lm inspect --json`.
+    """
+    return map(as_dict, find_shown(sources, split, limit, seq2seq, reading))
+
+
+def as_dict(item: Shown) -> dict[str, Any]:
+    return {
+        "source": item.source,
+        "split": item.split,
+        "text": "".join(stretch.text for stretch in item.stretches),
+        "scored": [stretch.text for stretch in item.stretches if stretch.is_scored],
+    }
+
+
+def find_shown(
+    sources: Sources, split: Split | None, limit: int | None, seq2seq: bool, reading: dict[str, Any]
+) -> Iterator[Shown]:
+    if split not in (None, *SPLITS):
+        raise UserError(f"--split takes train or validation, not {split}.")
+    if limit is not None and limit < 1:
+        raise UserError(f"--limit must be at least 1, not {limit}.")
+    for name in reading.keys() - _OPTIONS:
+        raise TypeError(f"There is no option {name}. {suggest(name, _OPTIONS)}")
+    store, run = _open(listed(sources), seq2seq, reading)
+    log.info("%s", "\n".join(store.describe()))
+    return shown(store, [split] if split else SPLITS, limit, run)
+
+
+def _open(
+    sources: list[str], seq2seq: bool, reading: dict[str, Any]
+) -> tuple[Store, Config | None]:
+    is_alone = len(sources) == 1 and not (reading or seq2seq)
+    for path in map(full_path, sources):
+        if (run := RunFolder(path)).exists():
+            if not is_alone:
+                raise UserError(f"{path} is a run, which takes no other source or reading option.")
+            return tokens_of(run), run.config()
+        if is_alone and is_store(path):
+            return with_unseen_validation(open_store(path)), None
+    settings = {f"data.{name}": value for name, value in reading.items()}
+    for key in ("data.val", "data.pairs", "data.val_pairs"):
+        if settings.get(key):
+            settings[key] = listed(settings[key])
+    settings |= {"data.sources": sources, "model.encoder_layers": int(seq2seq)}
+    config = Config().changed(settings, "the options").data
+    if not config.names:
+        raise UserError("Name a SOURCE, a store or a run to inspect.")
+    return prepare_corpus(config, quiet=True), None

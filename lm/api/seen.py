@@ -1,0 +1,167 @@
+"""Dividing what `lm.score` reads into what a run was trained on, and what it has not seen."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from lm.data.leaks import ranges
+from lm.data.leaks.overlap import Overlap
+from lm.data.leaks.ranges import Ranges
+from lm.data.leaks.stream import Stream, training_streams
+from lm.data.records import TokenRecord
+from lm.data.store.manifest import READER, Store
+from lm.data.store.shards import ShardWriter
+from lm.data.store.tokens import MARK_KINDS
+from lm.inference.requests import ScoreRequest
+from lm.storage.run import RunFolder
+from lm.tokenizer.base import Tokenizer
+from lm.training.setup.lineage import lineage_of
+from lm.zeroshot.likelihood import Window
+
+T = TypeVar("T")
+Scores = dict[str, Any]
+_COUNTS = ("tokens", "bytes", "documents", "examples")
+
+
+class Trained(NamedTuple):
+    """What a model is known to have been trained on."""
+
+    stores: Sequence[Store]
+    protocol: str  # for the result
+
+
+def trained_on(run: RunFolder | None, is_own_validation: bool) -> Trained:
+    if run is None:
+        return Trained((), "not known, since this model is no run")
+    if is_own_validation and run.record().corpus.get("reader") == READER:
+        return Trained((), "kept out of the validation set")
+    stores, lost = lineage_of(run)
+    if lost:
+        return Trained(stores, f"not all known, since the tokens of {'; '.join(lost)} are gone")
+    return Trained(stores, "scored apart")
+
+
+def divide_examples(
+    sources: Mapping[str, Sequence[T]],
+    records_of: Callable[[T], Sequence[TokenRecord]],
+    tokenizer: Tokenizer,
+    trained: Trained,
+    scratch: Path,
+    is_labelled: bool = False,
+) -> tuple[dict[str, list[T]], dict[str, list[T]]]:
+    """The unseen and the seen, by source. An item is seen if any of its records is."""
+    items = [(name, item) for name, each in sources.items() for item in each]
+    tokens = ShardWriter(scratch, "examples", tokenizer.vocab_size, 0)
+    marks = ShardWriter(scratch, "examples", MARK_KINDS, 0, "marks")
+    edges = [0]
+    for _, item in items:
+        for record in records_of(item):
+            tokens.write(record.tokens)
+            marks.write(record.marks)
+        edges.append(tokens.count)
+    tokens.close()
+    marks.close()
+    [found] = _find([Stream(tokens.tokens(), tokenizer, marks.tokens(), is_labelled)], trained)
+    unseen, seen = defaultdict(list), defaultdict(list)
+    for (name, item), bounds in zip(items, pairwise(edges), strict=True):
+        side = seen if len(found) and len(ranges.between(found, *bounds)) else unseen
+        side[name].append(item)
+    return dict(unseen), dict(seen)
+
+
+def divide_windows(
+    sources: Mapping[str, Iterator[Window]],
+    tokenizer: Tokenizer,
+    trained: Trained,
+    scratch: Path,
+    are_documents: bool,
+) -> tuple[dict[str, Iterator[Window]], dict[str, Iterator[Window]]]:
+    """The unseen and the seen, by source. Each token keeps the context that it had.
+
+    Unless they `are_documents`, the windows' own tokens say where documents begin.
+    """
+    if not trained.stores:
+        return dict(sources), {name: iter(()) for name in sources}
+    spools = [
+        _Spool(windows, tokenizer, scratch, f"{n}", are_documents)
+        for n, windows in enumerate(sources.values())
+    ]
+    unseen, seen = {}, {}
+    found = _find([spool.text for spool in spools], trained)
+    for name, spool, each in zip(sources, spools, found, strict=True):
+        unseen[name] = spool.windows_of(ranges.complement(each, len(spool.text)))
+        seen[name] = spool.windows_of(each)
+    return unseen, seen
+
+
+def result_of(
+    model: str, unseen: Scores | None, seen: Scores | None, protocol: Mapping[str, Any]
+) -> Scores:
+    """If all was seen, the result has the same keys as ever, with no figures."""
+    if unseen is None:
+        assert seen is not None
+        unseen = {key: 0 if key in _COUNTS else None for key in seen}
+        unseen |= {key: [] for key in ("sources", "generations") if key in seen}
+        unseen["intervals"] = dict.fromkeys(seen["intervals"])
+    return {"model": model, **unseen, "seen": seen, "protocol": dict(protocol)}
+
+
+def _find(streams: Sequence[Stream], trained: Trained) -> list[Ranges]:
+    if not (trained.stores and any(streams)):
+        return [ranges.NONE] * len(streams)
+    return Overlap(streams, [*chain(*map(training_streams, trained.stores))]).seen()
+
+
+class _Spool:
+    """Windows that wait on disk, since a text may outgrow memory, with the text that they score."""
+
+    def __init__(
+        self,
+        windows: Iterable[Window],
+        tokenizer: Tokenizer,
+        folder: Path,
+        name: str,
+        are_documents: bool,
+    ):
+        whole = ShardWriter(folder, f"{name}-windows", tokenizer.vocab_size, 0)
+        text = ShardWriter(folder, f"{name}-text", tokenizer.vocab_size, 0)
+        numbers, document, is_opened = array("q"), 0, False
+        for request, size, ends_document in windows:
+            if are_documents and not is_opened:
+                text.write(np.array([tokenizer.end_of_text]))
+            whole.write(np.array(request.tokens))
+            text.write(np.array(request.tokens[-request.scored :]))
+            numbers.extend([whole.count, len(request.tokens), text.count, request.scored])
+            numbers.extend([size, document])
+            document, is_opened = document + ends_document, not ends_document
+        whole.close()
+        text.close()
+        self.text, self._whole = Stream(text.tokens(), tokenizer), whole.tokens()
+        self._numbers = np.array(numbers).reshape(-1, 6)
+
+    def windows_of(self, chosen: Ranges) -> Iterator[Window]:
+        """Those that score these tokens of the text."""
+        for (window, document), (_, following) in pairwise(
+            chain(self._parts(chosen), [(None, -1)])
+        ):
+            assert window is not None
+            yield window._replace(ends_document=following != document)
+
+    def _parts(self, chosen: Ranges) -> Iterator[tuple[Window, int]]:
+        byte_lengths = self.text.tokenizer.byte_lengths
+        for row in self._numbers:
+            end, length, text_end, scored, size, document = row.tolist()
+            for start, stop in ranges.between(chosen, text_end - scored, text_end).tolist():
+                tokens = self._whole.read(end - length, end)
+                # The window's own count of bytes is shared out, so that the two sides add up.
+                so_far = np.append(0, np.cumsum(byte_lengths[tokens[-scored:]], dtype=np.int64))
+                first, last = (so_far[[start, stop]] * size // so_far[-1]).tolist()
+                request = ScoreRequest(
+                    tuple(tokens[: length - scored + stop].tolist()), stop - start
+                )
+                yield Window(request, last - first), document

@@ -1,0 +1,73 @@
+"""`lm inspect`."""
+
+import json
+from typing import Annotated, Literal
+
+from typer import Argument, Context, Option
+
+from lm.cli import reading
+from lm.cli.process import show
+from lm.errors import UserError, log
+
+LONGEST_SHOWN = 800  # characters of a stretch
+
+
+def inspect(
+    context: Context,
+    sources: Annotated[
+        list[str] | None,
+        Argument(metavar="SOURCE...", help="Whatever `lm prepare` reads, a store, or a run."),
+    ] = None,
+    split: Annotated[
+        Literal["train", "validation"] | None, Option(help="Only this side; by default, both.")
+    ] = None,
+    limit: Annotated[
+        str, Option(metavar="N|all", help="How many to show. With all, none is shortened.")
+    ] = "10",
+    as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each.")] = False,
+    tokenizer: reading.TokenizerName = None,
+    val: reading.Val = None,
+    max_tokens: reading.MaxTokens = None,
+    column: reading.Column = None,
+    second_column: reading.SecondColumn = None,
+    label: reading.Label = None,
+    template: reading.Template = None,
+    extract: reading.Extract = None,
+    prompt: reading.Prompt = None,
+    answer: reading.Answer = None,
+    pairs: reading.Pairs = None,
+    val_pairs: reading.ValPairs = None,
+    answers_only: reading.AnswersOnly = False,
+    seq2seq: reading.Seq2Seq = False,
+    encoding: reading.Encoding = None,
+    split_on: reading.SplitOn = None,
+    exclude: reading.Exclude = None,
+    skip_broken: reading.SkipBroken = False,
+) -> None:
+    """Show documents or examples as a model gets them, with the scored parts marked."""
+    from lm.api.inspection import as_dict, find_shown
+
+    if limit != "all" and not limit.isdecimal():
+        raise UserError(f"--limit takes a number or all, not {limit}.")
+    most = None if limit == "all" else int(limit)
+    settings = reading.data_settings(None, context)
+    options = {key.removeprefix("data."): value for key, value in settings.items()}
+    items = find_shown(sources or [], split, most, seq2seq, options)
+    if not as_json:
+        log.info("What stands between ⟦ and ⟧ is scored.")
+    for item in items:
+        if as_json:
+            show(json.dumps(as_dict(item)))
+            continue
+        show(f"\n─── {item.split}: {item.source} ───")
+        for text, is_scored in item.stretches:
+            text = text if most is None else _shortened(text)
+            show(f"⟦{text}⟧" if is_scored else text, end="")
+        show("")
+
+
+def _shortened(text: str) -> str:
+    half, hidden = LONGEST_SHOWN // 2, len(text) - LONGEST_SHOWN
+    if hidden < half:
+        return text
+    return f"{text[:half]}\n[... {hidden:,} more characters ...]\n{text[-half:]}"

@@ -1,0 +1,103 @@
+"""A finished store under another split, for when its validation set has been trained on."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from lm.data.assembly import make_store
+from lm.data.leaks import ranges
+from lm.data.leaks.overlap import Overlap
+from lm.data.leaks.separation import ENOUGH_LEFT, Sides, separate
+from lm.data.leaks.stream import streams_of, training_streams
+from lm.data.store.destination import open_or_build
+from lm.data.store.manifest import READER, DamagedStore, SourceTokens, Store, open_store
+from lm.data.store.summary import Summary
+from lm.errors import UserError
+from lm.files import cache_folder, digest
+
+EARLIER = "the earlier run's validation set"
+
+
+def with_unseen_validation(store: Store, earlier: Sequence[Store] = ()) -> Store:
+    """`earlier` has the corpora that a run's starting weights were trained on, the latest last.
+
+    If the split has to change, the result is a store in the cache that refers to the same shards.
+    """
+    earlier = [each for each in earlier if each.fingerprint != store.fingerprint]
+    if store.reader == READER and not earlier:
+        return store
+    inputs = digest([READER, *([each.fingerprint, str(each.folder)] for each in (store, *earlier))])
+    key, folder = (
+        f"{inputs} from {store.fingerprint}",
+        cache_folder("stores").absolute() / inputs[:32],
+    )
+    with suppress(DamagedStore):
+        return replace(open_store(folder), tokenizer=store.tokenizer)
+
+    summary, sources = store.summary.model_copy(deep=True), store.by_source()
+    if earlier:
+        sources = _without_seen(store, earlier, summary)
+    if store.reader != READER or summary != store.summary:
+        are_given = [source.is_held_out for source in sources]
+        sources = separate(sources, are_given, store.tokenizer, summary, bool(store.labels))
+    if summary == store.summary:
+        return store
+    parts = store.tokenizer, sources, summary, store.sources, store.template
+    build = partial(make_store, folder, key, *parts)
+    return open_or_build(folder, key, build, overwrite=True)
+
+
+def is_derived_from(derived: Store, store: Store) -> bool:
+    return derived.key.endswith(f" from {store.fingerprint}")
+
+
+def _without_seen(store: Store, earlier: Sequence[Store], summary: Summary) -> list[SourceTokens]:
+    """Training that is done cannot give way, so the validation set does."""
+    sources = store.by_source()
+    if not store.validation:
+        return sources
+    sources, unseen = _take_out_seen(sources, store, earlier, summary)
+    if unseen >= ENOUGH_LEFT * len(store.validation):
+        return sources
+
+    latest, is_given = earlier[-1], any(source.is_held_out for source in sources)
+    if not is_given and _is_alike(store, latest):
+        marks = latest.marks and latest.marks._replace(train=latest.marks.train.part(0, 0))
+        spare = SourceTokens(EARLIER, latest.train.part(0, 0), latest.validation, True, marks)
+        [spare], unseen = _take_out_seen([spare], latest, earlier, Summary())
+        if unseen >= ENOUGH_LEFT * len(latest.validation):
+            return [*sources, spare]
+    raise UserError(
+        "The run that this one starts from was trained on most of the validation text. Name text "
+        "that it has not seen with --val."
+    )
+
+
+def _take_out_seen(
+    sources: Sequence[SourceTokens], store: Store, earlier: Sequence[Store], summary: Summary
+) -> tuple[list[SourceTokens], int]:
+    """With the number of validation tokens that are left."""
+    sides = [
+        Sides(*streams_of(source, store.tokenizer, bool(store.labels)), source.is_held_out)
+        for source in sources
+    ]
+    trained = [stream for each in earlier for stream in training_streams(each)]
+    found = Overlap([each.validation for each in sides], trained).seen()
+    for each, seen in zip(sides, found, strict=True):
+        if each.is_given:
+            each.validation = each.cut(each.validation, seen)
+            summary.left_out_of_validation += ranges.size(seen)
+        else:
+            each.move_to_training(seen)
+            summary.moved_to_training += ranges.size(seen)
+    pairs = zip(sides, sources, strict=True)
+    return [each.as_source(source) for each, source in pairs], sum(len(s.validation) for s in sides)
+
+
+def _is_alike(store: Store, other: Store) -> bool:
+    """Whether the other's tokens can stand in this store."""
+    ours, theirs = (
+        each.template and each.template.model_dump(exclude={"sample"}) for each in (store, other)
+    )
+    return ours == theirs and store.tokenizer.fingerprint == other.tokenizer.fingerprint

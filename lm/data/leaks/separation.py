@@ -1,0 +1,171 @@
+"""Parting the two sides of a split, so that no validation text is training text too.
+
+No token is rewritten. Each side is a list of spans, and only those lists change.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lm.data.leaks import ranges
+from lm.data.leaks.overlap import Overlap
+from lm.data.leaks.ranges import Ranges
+from lm.data.leaks.stream import Stream, streams_of
+from lm.data.store.manifest import Marks, SourceTokens
+from lm.data.store.splits import ENOUGH_TOKENS
+from lm.data.store.summary import Summary
+from lm.errors import UserError
+from lm.tokenizer.base import Tokenizer
+
+ENOUGH_LEFT = 0.25  # of a side, after it has given way to the other
+FEWEST_LETTERS = 100  # that are held out of a text that has many copies
+
+
+@dataclass
+class Sides:
+    """One source's."""
+
+    train: Stream
+    validation: Stream
+    is_given: bool  # The user chose its validation set, which therefore stays whole.
+
+    def cut(self, stream: Stream, unwanted: Ranges, *more: Stream) -> Stream:
+        """One of its sides without some ranges, and with more parts."""
+        kept = stream.parts(ranges.complement(unwanted, len(stream)))
+        separator = self.train.opening() or self.validation.opening()
+        return stream.made_of([*kept, *more], separator)
+
+    def move_to_training(self, moved: Ranges) -> None:
+        self.train = self.cut(self.train, ranges.NONE, *self.validation.parts(moved))
+        self.validation = self.cut(self.validation, moved)
+
+    def move_to_validation(self, moved: Ranges) -> None:
+        self.validation = self.cut(self.validation, ranges.NONE, *self.train.parts(moved))
+        self.train = self.cut(self.train, moved)
+
+    def as_source(self, source: SourceTokens) -> SourceTokens:
+        train, validation = self.train, self.validation
+        if train.marks is not None and validation.marks is not None:
+            source = source._replace(marks=Marks(train.marks, validation.marks))
+        return source._replace(train=train.tokens, validation=validation.tokens)
+
+
+def separate(
+    sources: Sequence[SourceTokens],
+    are_given: Sequence[bool],
+    tokenizer: Tokenizer,
+    summary: Summary,
+    is_labelled: bool = False,
+) -> list[SourceTokens]:
+    """`are_given` says whose validation sets the user chose. `summary` is told of what changes."""
+    sides = [
+        Sides(*streams_of(source, tokenizer, is_labelled), is_given)
+        for source, is_given in zip(sources, are_given, strict=True)
+    ]
+    if any(each.train for each in sides):
+        _keep_twins_together(sides, summary)
+        _give_way(sides, summary)
+    return [each.as_source(source) for each, source in zip(sides, sources, strict=True)]
+
+
+def _give_way(sides: Sequence[Sides], summary: Summary) -> None:
+    """Leaves out the training text that a given validation set has."""
+    given = [each.validation for each in sides if each.is_given and each.validation]
+    if not given:
+        return
+    overlap = Overlap(given, [each.train for each in sides])
+    seen = overlap.seen()
+    if not any(map(len, seen)):
+        return
+    for each in sides:
+        twins = overlap.twins_in(each.train, seen)
+        each.train = each.cut(each.train, twins)
+        summary.left_out_of_training += ranges.size(twins)
+
+
+def _keep_twins_together(sides: Sequence[Sides], summary: Summary) -> None:
+    """Held-out text joins its twins in training. If too little is left, some twins join it."""
+    chosen = [each for each in sides if each.validation and not each.is_given]
+    if not chosen:
+        return
+    held_out = [each.validation for each in chosen]
+    overlap, seen = _find_seen(held_out, [each.train for each in sides])
+    kept = [_to_keep(overlap, n, held, seen[n]) for n, held in enumerate(held_out)]
+    returned = list(map(ranges.difference, seen, kept))
+    if not any(map(len, kept)):
+        _move_to_training(chosen, returned, summary)
+        return
+
+    before = [(each.train, each.validation) for each in sides]
+    _move_to_training(chosen, returned, Summary())
+    twins = [overlap.twins_in(each.train, kept) for each in sides]
+    moved = sum(map(ranges.size, twins))
+    if moved > (1 - ENOUGH_LEFT) * sum(len(each.train) for each in sides):
+        for each, streams in zip(sides, before, strict=True):
+            each.train, each.validation = streams
+        _check_only_phrases_repeat(held_out, [each.train for each in sides], summary)
+        return
+    summary.moved_to_training += sum(map(ranges.size, returned))
+    for each, found in zip(sides, twins, strict=True):
+        if each.is_given:
+            each.train = each.cut(each.train, found)
+            summary.left_out_of_training += ranges.size(found)
+        else:
+            each.move_to_validation(found)
+            summary.moved_to_validation += ranges.size(found)
+    if held_out[0].marks is not None:  # A whole example moves, so it may have twins of its own.
+        _, seen = _find_seen([each.validation for each in chosen], [each.train for each in sides])
+        _move_to_training(chosen, seen, summary)
+
+
+def _find_seen(
+    held_out: Sequence[Stream], training: Sequence[Stream]
+) -> tuple[Overlap, list[Ranges]]:
+    """What training has, and what it would have too once that were moved there."""
+    overlap = Overlap(held_out, training)
+    seen, new = [ranges.NONE] * len(held_out), overlap.seen()
+    while any(map(len, new)):
+        pairs = zip(held_out, new, strict=True)
+        overlap.add(held.made_of(held.parts(each), held.opening()) for held, each in pairs)
+        seen = list(map(ranges.union, seen, new))
+        new = list(map(ranges.difference, overlap.seen(), seen))
+    return overlap, seen
+
+
+def _move_to_training(sides: Sequence[Sides], moved: Sequence[Ranges], summary: Summary) -> None:
+    for each, found in zip(sides, moved, strict=True):
+        each.move_to_training(found)
+        summary.moved_to_training += ranges.size(found)
+
+
+def _to_keep(overlap: Overlap, number: int, held: Stream, seen: Ranges) -> Ranges:
+    """Of the seen text, from its end, so much that with its twins the side has its size again."""
+    missing = float(ranges.size(seen))
+    if len(held) - missing >= max(len(held) / 2, min(ENOUGH_TOKENS, 0.75 * len(held))):
+        return ranges.NONE
+    edges = np.union1d(seen, held.texts)
+    pieces = np.column_stack([edges[:-1], edges[1:]])[ranges.contain(seen, edges[:-1])]
+    copies = np.maximum(1, overlap.copies_of(number, pieces))
+    kept = []
+    for (start, stop), count in zip(pieces[::-1].tolist(), copies[::-1].tolist(), strict=True):
+        wanted = int(max(missing / count, FEWEST_LETTERS / overlap.letters_a_token))
+        if not kept and held.marks is None and stop - start > 1.5 * wanted:
+            return np.array([[stop - wanted, stop]])
+        if kept and stop - start > 2 * missing / count:
+            break
+        kept.append((start, stop))
+        missing -= (stop - start) * count
+    return ranges.union(np.array(kept))
+
+
+def _check_only_phrases_repeat(
+    held_out: Sequence[Stream], training: Sequence[Stream], summary: Summary
+) -> None:
+    """No part can be held out with its twins. That is no leak if all the text shares them."""
+    if any(map(len, Overlap(held_out, training).seen(with_templates=False))):
+        raise UserError(
+            "Nothing can be held out for validation, since the texts are nearly all copies of one "
+            "another. Add other text, or name a validation set with --val."
+        )
+    summary.warnings.append("all the text is made of the same few phrases, so it is easy to learn.")

@@ -1,0 +1,63 @@
+"""Making a store in a folder. One that is there already stays whole until the new one is."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from lm.data.store.manifest import WORK_FILE, DamagedStore, Store, is_store, open_store, write_store
+from lm.errors import UserError, log
+from lm.locks import LEASE_FILE, LOCK_FILE, locked
+
+_SHARD = re.compile(r"[0-9a-f]{8}-[abc]-\d+\.(tokens|marks)")
+
+
+def check_destination(folder: Path) -> None:
+    if not folder.exists() or is_store(folder):
+        return
+    if folder.is_file() or set(os.listdir(folder)) - {LOCK_FILE, LEASE_FILE}:
+        raise UserError(f"{folder} exists and is no token store. Choose a new or empty folder.")
+
+
+def open_or_build(folder: Path, key: str, build: Callable[[], Store], overwrite: bool) -> Store:
+    """The store of this key. Its shards are named after the key, so they spoil no other's."""
+    with locked(folder, wait=True):
+        old_key = _key_in(folder)
+        if old_key == key:
+            with suppress(DamagedStore):
+                store = open_store(folder)
+                _remove_all_but(key, folder)
+                return store
+        replaced = None if old_key == key else old_key
+        if replaced and not overwrite:
+            raise UserError(
+                f"{folder} holds a store that was made from other text, with other options or by "
+                "an earlier release, and runs may need it. Choose another --out, or to replace "
+                "it, add --overwrite."
+            )
+        try:
+            store = build()
+        except UserError:
+            if replaced:
+                _remove_all_but(replaced, folder)
+            raise
+        write_store(store)
+        _remove_all_but(key, folder)
+        if replaced:
+            log.info("Replaced the store that was in %s.", folder)
+        return store
+
+
+def _key_in(folder: Path) -> str | None:
+    with suppress(DamagedStore):
+        return open_store(folder, verify=False).key
+    return None
+
+
+def _remove_all_but(key: str, folder: Path) -> None:
+    """What is left of the work, and the shards of any other store."""
+    (folder / WORK_FILE).unlink(missing_ok=True)
+    for path in folder.iterdir():
+        if _SHARD.fullmatch(path.name) and not path.name.startswith(key[:8]):
+            path.unlink()

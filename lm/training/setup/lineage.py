@@ -1,0 +1,102 @@
+"""All that a run's weights were trained on: its own corpus, and those of the runs before it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from lm.data.derived import is_derived_from, with_unseen_validation
+from lm.data.prepare import prepare_corpus
+from lm.data.store.manifest import Store
+from lm.errors import UserError, log
+from lm.network.downloads import no_downloads
+from lm.storage.models import find_run
+from lm.storage.run import RunFolder
+from lm.storage.run_records import Corpus
+from lm.training.setup import resume
+
+
+class Lineage(NamedTuple):
+    stores: list[Store]  # with the latest last
+    lost: list[str]  # the sources of the corpora whose tokens are gone
+
+
+def lineage_of(run: RunFolder) -> Lineage:
+    record = run.record()
+    return _find([*record.earlier, record.corpus], run)
+
+
+def tokens_of(run: RunFolder) -> Store:
+    """The run's store. If that is gone, it is made again from the text."""
+    config, record = run.config(), run.record()
+    if (store := resume.stored_corpus(record.corpus)) is None:
+        try:
+            store = prepare_corpus(config.data, tokenizer=run.tokenizer(), quiet=True)
+            store = split_to_resume(store, run)
+            if not store.is_known_as(record.corpus.get("fingerprint")):
+                raise UserError(f"{', '.join(config.data.names)} has changed.")
+        except UserError as error:
+            raise UserError(
+                f"The tokens of {run.path} are gone, and cannot be made again: {error} Name some "
+                "text instead."
+            ) from None
+    return resume.with_known_names(store, record.corpus)
+
+
+def split_to_resume(store: Store, run: RunFolder) -> Store:
+    """`store`, split as it was when the run began."""
+    if found := _as_the_run_has_it(store, run):
+        return found
+    return with_unseen_validation(store, _find(run.record().earlier, _start_of(run)).stores)
+
+
+def split_to_go_on_from(store: Store, run: RunFolder) -> Store:
+    """`store`, split so that `run` was trained on none of its validation set."""
+    if found := _as_the_run_has_it(store, run):
+        return found
+    stores, lost = lineage_of(run)
+    if lost:
+        log.warning(
+            "Warning: the tokens that %s was trained on are gone (%s), so the new validation set "
+            "cannot be checked against them.",
+            run.path,
+            "; ".join(lost),
+        )
+    return with_unseen_validation(store, stores)
+
+
+def _as_the_run_has_it(store: Store, run: RunFolder) -> Store | None:
+    record = run.record()
+    if store.fingerprint == record.corpus.get("fingerprint"):
+        return store
+    own = resume.stored_corpus(record.corpus) if record.earlier else None
+    return replace(own, tokenizer=store.tokenizer) if own and is_derived_from(own, store) else None
+
+
+def _find(corpora: Sequence[Corpus], latest: RunFolder | None) -> Lineage:
+    """`latest` is the run of the last corpus, if it is still there to make its tokens again."""
+    found, run = Lineage([], []), latest
+    for corpus in reversed(corpora):
+        store = resume.stored_corpus(corpus)
+        if run and run.record().corpus.get("fingerprint") != corpus.get("fingerprint"):
+            run = None
+        if run and not store:
+            with suppress(UserError, OSError), no_downloads():
+                store = tokens_of(run)
+        if store:
+            found.stores.insert(0, store)
+        else:
+            found.lost.insert(0, ", ".join(corpus.get("sources", ())))
+        run = _start_of(run) if run else None
+    return found
+
+
+def _start_of(run: RunFolder) -> RunFolder | None:
+    if parent := run.record().parent:
+        start = RunFolder(Path(parent.path))
+        return start if start.exists() else None
+    with suppress(UserError):
+        if (init := run.config().train.init) and (found := find_run(init)):
+            return found[0]
+    return None
