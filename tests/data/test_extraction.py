@@ -177,6 +177,7 @@ def response(status, form, data):
 def odt(text):
     document = odfdo.Document("text")
     document.body.clear()
+    document.body.append(odfdo.Header(1, "Title"))
     document.body.append(odfdo.Paragraph(text))
     document.save(data := io.BytesIO())
     return data.getvalue()
@@ -220,7 +221,7 @@ WRAPPED = {
         rf"{{\rtf1\ansi{{\fonttbl{{\f0 Arial;}}}}Caf\'e9\par {{\pict {PICTURE.hex()}}}ok}}",
         ["Café\nok"],
     ),
-    "a.odt": (odt("Café"), ["Café"]),
+    "a.odt": (odt("Café"), ["Title\nCafé"]),
     "wiki_00": (
         '<doc id="1" title="A">\nA\n\nOne.\n</doc>\n<doc id="2">\nB\n</doc>\n',
         ["A\n\nOne.", "B"],

@@ -218,6 +218,7 @@ def test_a_broken_row_stops_unless_skipped(name, content):
         ("a.json", b'[{"text": "a"},\n{"text" "b"}]', "line 2"),
         ("a.json", b"[" * 100_000, "nested more than 200 deep"),
         ("a.txt", b"\x00\x01\x02\x00\x00", "binary"),
+        ("a.txt", b"\x00\x01\x02\x03", "binary"),
         ("a.txt", b" \n", "no text"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

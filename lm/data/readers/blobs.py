@@ -3,25 +3,24 @@
 import re
 
 SHORTEST_BLOB = 1000  # characters, unless it is in a data: address
-_STRIDE = SHORTEST_BLOB // 2
 _LETTER = "[A-Za-z0-9+/]"
 _FULL_LINE = rf"{_LETTER}{{60,}}+\n[ \t]*+"
 _ADDRESS = re.compile(
     r"data:[\w/+.=;-]{0,99};base64,(?=[\w+/%]{40})"
     rf"""(?:{_FULL_LINE}(?={_LETTER}++[=\n"')]))*[A-Za-z0-9+/%_-]*=*"""
 )
-_MAY_BE_INSIDE = re.compile(rf"(?:{_LETTER}{{0,60}}+\n[ \t]*+)?{_LETTER}{{60}}")
+# This looks only at every so many characters. A search from each would take longer than tokenizing.
+_INSIDE = rf"(?:{_LETTER}{{0,60}}+\n[ \t]*+)?{_LETTER}{{60}}"
+_HAS_NO_BLOB = re.compile(rf"(?s)(?:(?!{_INSIDE}).{{1,{SHORTEST_BLOB // 2}}}+)*+")
 _BLOB = re.compile(rf"(?m)(?:{_LETTER}{{60,}}+(?:\n[ \t]*+)?)++(?:{_LETTER}*+(?:=+|$))?")
 
 
 def without_blobs(text: str) -> str:
     if ";base64," in text:
         text = _ADDRESS.sub("", text)
-    # A search from every character would take longer than tokenizing does.
-    for start in range(0, len(text) - _STRIDE, _STRIDE):
-        if _MAY_BE_INSIDE.match(text, start):
-            return _BLOB.sub(_unless_text, text)
-    return text
+    if len(text) < SHORTEST_BLOB or _HAS_NO_BLOB.fullmatch(text):
+        return text
+    return _BLOB.sub(_unless_text, text)
 
 
 def may_end_in_a_blob(text: str) -> bool:

@@ -83,12 +83,12 @@ def guarded(path: File, unpacked: Any, packed: Callable[[], int] | None = None) 
     return io.BufferedReader(_Guarded(path, unpacked, packed))
 
 
-def damaged(path: File, error: object) -> Damaged:
+def damaged(path: File | str, error: object) -> Damaged:
     return Damaged(f"{path} is damaged or cut short ({error!s:.100}).")
 
 
 @contextmanager
-def reading(path: File) -> Iterator[None]:
+def reading(path: File | str) -> Iterator[None]:
     """For a format's library, which has errors of its own."""
     try:
         yield

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from lm.data.readers.compression import damaged, open_bytes
+from lm.data.readers.compression import damaged, open_bytes, reading
 from lm.data.readers.extraction import (
     LONGEST_PAGE,
     Text,
@@ -72,9 +72,12 @@ def crawl_texts(path: File, options: ReadOptions) -> Iterator[Text]:
             if is_content and is_text:
                 try:
                     check_length(place, len(data))
-                    yield Text(_part_text(content, data, place, options), place)
+                    with reading(place):
+                        text = _part_text(content, data, place, options)
                 except BrokenRow as error:
                     options.listener.broken(error)
+                else:
+                    yield Text(text, place)
             elif is_content:
                 options.listener.skipped("records in web crawls that are no pages", place)
 
@@ -97,19 +100,21 @@ def _message(data: bytes, place: str, options: ReadOptions) -> Iterator[Text]:
     """A mail's subject and body. A saved page is a message too, whose subject is its title."""
     import email.policy
 
-    message = email.message_from_bytes(
-        data.removeprefix(codecs.BOM_UTF8), policy=email.policy.default
-    )
     try:
-        if not message.keys():
-            raise BrokenRow(f"{place}: this is no mail, since it has no headers.")
-        parts = list(_body(message, place, options))
+        with reading(place):
+            data = data.removeprefix(codecs.BOM_UTF8).lstrip()
+            message = email.message_from_bytes(data, policy=email.policy.default)
+            if not message.keys():
+                raise ValueError("it has no headers")
+            is_page = "Snapshot-Content-Location" in message or "Saved by" in message.get(
+                "From", ""
+            )
+            subject = "" if is_page else str(message.get("Subject", ""))
+            parts = [subject, *_body(message, place, options)]
     except BrokenRow as error:
         options.listener.broken(error)
-        return
-    is_page = "Snapshot-Content-Location" in message or "Saved by" in message.get("From", "")
-    subject = "" if is_page else str(message.get("Subject", ""))
-    yield Text("\n\n".join(filter(None, [subject, *parts])), place)
+    else:
+        yield Text("\n\n".join(filter(None, parts)), place)
 
 
 def _body(part: Any, place: str, options: ReadOptions) -> Iterator[str]:

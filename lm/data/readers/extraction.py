@@ -40,9 +40,12 @@ def word_texts(path: File, _: ReadOptions) -> Iterator[Text]:
 
 
 def odt_texts(path: File, _: ReadOptions) -> Iterator[Text]:
-    from odfdo import Document
+    from odfdo import Document, LineBreak
 
-    yield Text(Document(_package(path)).get_formatted_text().strip(), str(path))
+    document = Document(_package(path))
+    for heading in document.body.headers:
+        heading.append(LineBreak())  # or it would run into the next paragraph
+    yield Text(document.get_formatted_text().strip(), str(path))
 
 
 def rtf_texts(path: File, options: ReadOptions) -> Iterator[Text]:

@@ -23,10 +23,10 @@ class Kind(NamedTuple):
 _PROLOG = rb"(?:<\?xml.*?>\s*)?(?><!--.*?-->\s*)*"
 _HTML = _PROLOG + rb"(?i:<(?:!doctype\s+)?html|<head>|<meta\s)"
 _MAIL = (
-    rb"(?:(?:[\w-]++:|[ \t])[^\n]*+\n)*?"
+    rb"(?:(?:[\w-]++:|[ \t])[^\r\n]*+(?>\r\n|\r|\n))*?"
     rb"(?i:MIME-Version: 1|Content-Transfer-Encoding:|Received: (?:from|by) )"
 )
-_MAILBOX = containers.NEXT_MESSAGE.pattern + rb"[^\n]*\n[\w-]+: "
+_MAILBOX = containers.NEXT_MESSAGE.pattern + rb"[^\r\n]*[\r\n]+[\w-]+: "
 _NOTEBOOK = rb'\{\s*"cells":\s*\[\s*\{.{0,999}?"cell_type"'
 _WORD = rb"PK\x03.*word/(?:_rels/|document)"
 _ODT = rb"PK.{28}mimetypeapplication/vnd\.oasis\.opendocument\.text"
@@ -51,7 +51,7 @@ KINDS = (
     Kind("style sheets and scripts", ".css .js .mjs .map", b"", is_markup=True),
     Kind(
         "e-books, slides and other office files",
-        ".epub .mobi .azw3 .doc .pages .ppt .pptx .odp .xls .xlsb .ods .numbers .msg .pst .emlx",
+        ".epub .mobi .azw3 .doc .pages .ppt .pptx .odp .xls .xlsb .ods .numbers .emlx",
         rb"PK.{28}mimetype",
         way_on="save them as text, .docx, .xlsx or CSV",
     ),
@@ -64,12 +64,15 @@ _BY_START = [kind for kind in KINDS if kind.start]
 _STARTS = re.compile(
     rb"(?s)(?:\xef\xbb\xbf)?\s*+(?:%b)" % b"|".join(b"(%b)" % kind.start for kind in _BY_START)
 )
+_PROSE = re.compile(rb"\s*+(?!From )[A-Za-z]++[ ,]")
 _MAY_QUOTE_ANYTHING = (".md", ".markdown", ".rst", ".patch", ".diff")
 
 
 def kind_of(suffix: str, start: bytes) -> Kind | None:
     """The content comes first, since a .doc may be RTF, and a download may be an error page."""
     by_name = _BY_SUFFIX.get(suffix)
+    if _PROSE.match(start):  # This is most files, and is far quicker to tell.
+        return by_name
     if start.startswith((b"\xff\xfe", b"\xfe\xff")):
         start = start[:SAMPLE].decode("utf-16", "ignore").encode()
     if suffix in _MAY_QUOTE_ANYTHING or not (found := _STARTS.match(start, 0, SAMPLE)):

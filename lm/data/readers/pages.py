@@ -13,8 +13,7 @@ _UNSEEN = (
     " or normalize-space()='#' or starts-with(normalize-space(), 'Skip to')]"
 )
 _MAIN = "self::main or @role='main'"
-_CONTENT = f"{_MAIN} or self::article"
-_PROSE = "p[string-length(normalize-space()) > 80][1]"
+_CONTENT = ("main", "article", "blockquote", "figure")
 _MENU = re.compile(
     r"\b(nav|navbar|navigation|navheader|navfooter|navbox|menu|sidebar|breadcrumbs?|toc|header"
     r"|banner|aside|complementary|pagination|share|social|related|footer)\b"
@@ -60,19 +59,25 @@ def visible_text(page: str, has_furniture: bool = True) -> str:
     if has_furniture:
         root = _without_furniture(root)
     _simplify(root)
+    lxml.etree.strip_tags(root, "font")  # Old pages never close it, and so nest too deep.
     text = Inscriptis(root, ParserConfig(css=CSS_PROFILES["strict"])).get_text()
     return re.sub(r"\n{3,}", "\n\n", "\n".join(map(str.rstrip, text.split("\n")))).strip()
 
 
 def _without_furniture(root: Any) -> Any:
-    whole, waiting = _length(root), list(root)
+    order = {element: n for n, element in enumerate(root.iter())}
+    prose = [order[p] for p in root.iter("p") if _length(p) > 70] or [0]
+    whole, waiting = _length(root), [(child, False) for child in root]
     while waiting:
-        element = waiting.pop()
-        if _is_furniture(element) and _length(element) < whole:
+        element, in_content = waiting.pop()
+        amid_prose = prose[0] < order[element] < prose[-1]
+        is_box = element.tag in _BOXES
+        if is_box and _is_furniture(element, in_content, amid_prose) and _length(element) < whole:
             whole -= _length(element)
             element.drop_tree()
-        elif element.tag not in ("pre", "p"):
-            waiting.extend(element.iterchildren("*"))
+        elif element.tag != "pre":
+            in_content |= element.tag in _CONTENT or element.get("role") == "main"
+            waiting += [(child, in_content) for child in element.iterchildren("*")]
     main = root.xpath(f"//*[{_MAIN}][not(ancestor::*[{_MAIN}])]")
     if len(main) != 1 or 4 * _length(main[0]) < whole:
         return root
@@ -83,39 +88,32 @@ def _without_furniture(root: Any) -> Any:
     return main[0]
 
 
-def _is_furniture(element: Any) -> bool:
+def _is_furniture(element: Any, in_content: bool, amid_prose: bool) -> bool:
     """A name is no proof, since a restaurant has a menu and a recipe has cookies."""
-    if element.tag not in _BOXES:
-        return False
     names = (element.tag, *(element.get(key, "") for key in ("id", "class", "role")))
     name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]+\b)|_+", "-", " ".join(names)).lower()
-    length, text = _length(element), element.text_content()
+    is_named = _MENU.search(name) or _BANNER.search(name) or _MAY_BE_A_BANNER.search(name)
+    if (in_content and not is_named) or "footnote" in name:
+        return False
+    if element.xpath(f"descendant-or-self::*[{_MAIN} or self::article or self::h1 or self::pre]"):
+        return False
     links = element.findall(".//a[@href]")
-    linked = sum(map(_length, links))
-    is_short = length < LONGEST_FURNITURE
-
-    def is_within(test: str) -> bool:
-        return bool(element.xpath(f"ancestor::*[{test}]"))
-
-    if element.xpath(f"descendant-or-self::*[{_CONTENT} or self::h1 or self::pre][1]"):
-        return False
+    length, linked = _length(element), sum(map(_length, links))
     if _BANNER.search(name) or (_MENU.search(name) and 2 * linked > length):
-        return not is_within("self::blockquote") and "footnote" not in name
-    if is_short and _FOOTER.search(name) and "footnote" not in name:
-        return not is_within(f"{_CONTENT} or self::blockquote or self::figure")
-    has_button = bool(element.xpath(".//button | .//input[@type='submit' or @type='button']"))
-    if is_short and _MAY_BE_A_BANNER.search(name) and (has_button or _ASKS_CONSENT.search(text)):
         return True
-    if is_within(_CONTENT):
+    if length < LONGEST_FURNITURE:
+        if _FOOTER.search(name) and not in_content:
+            return True
+        has_button = element.xpath(".//button | .//input[@type='submit' or @type='button']")
+        asks = _ASKS_CONSENT.search(element.text_content())
+        if _MAY_BE_A_BANNER.search(name) and (has_button or asks):
+            return True
+        if asks and (links or has_button) and length < 400 and not (in_content or amid_prose):
+            return not element.xpath(".//div | .//h2 | .//p[2]")
+    # A menu with no name is a run of short links, before or after the prose.
+    if in_content or amid_prose or len(links) < 3 or not 0.8 * length < linked < 20 * len(links):
         return False
-    if length < 400 and (links or has_button) and _ASKS_CONSENT.search(text):
-        return not element.xpath(".//div | .//h2 | .//p[2]")
-    # A menu with no name is a run of short links that is not in the middle of the prose.
-    if len(links) < 3 or linked < 0.8 * length or linked > 20 * len(links):
-        return False
-    if any(len(words.split()) > 2 for words in element.xpath(".//text()[not(ancestor::a)]")):
-        return False
-    return not element.xpath(f"preceding::{_PROSE} and following::{_PROSE}")
+    return all(len(words.split()) < 3 for words in element.xpath(".//text()[not(ancestor::a)]"))
 
 
 def _simplify(root: Any) -> None:

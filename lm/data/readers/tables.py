@@ -40,8 +40,9 @@ def sniff_format(start: bytes, columns: Collection[str]) -> str | None:
     head = start[:1024].replace(b"\0", b"").decode("ascii", "ignore")
     if _JSON_START.match(head):
         return ".json"
-    wanted = set(map(fold, columns))
-    for line in head.lower().splitlines()[:HEADER_LINES] if wanted else ():
+    if not (wanted := {name for name in map(fold, columns) if name in head.lower()}):
+        return None
+    for line in head.lower().splitlines()[:HEADER_LINES]:
         cells = {cell.strip().strip('"') for cell in re.split(r"[,;\t|]", line)}
         if cells & wanted and all(len(cell.split()) <= 4 for cell in cells):
             return ".csv"

@@ -162,7 +162,8 @@ def _wide_encoding(start: bytes, place: str, named: str | None, listener: Listen
     if not start.startswith(_BINARY_STARTS):
         if named and "a".encode(named).count(0) in (1, 3):
             return named
-        if guess := from_bytes(start, cp_isolation=["utf_16_le", "utf_16_be"]).best():
+        guess = from_bytes(start, cp_isolation=["utf_16_le", "utf_16_be"]).best()
+        if guess and re.search("[ \n]", str(guess)):  # Any few bytes spell something in UTF-16.
             listener.guessed(guess.encoding, place)
             return guess.encoding
     raise BinaryFile(f"{place} is not text: it is binary, or holds control bytes.")
@@ -170,7 +171,7 @@ def _wide_encoding(start: bytes, place: str, named: str | None, listener: Listen
 
 def _is_binary(head: bytes) -> bool:
     controls = len(head) - len(head.translate(None, _CONTROLS))
-    return b"\0" in head or controls > max(2, len(head) // 50) or head.startswith(_BINARY_STARTS)
+    return 0 in head or controls > max(2, len(head) // 50) or head.startswith(_BINARY_STARTS)
 
 
 def _first_line_not_utf8(blocks: Iterator[bytes]) -> int | None:

@@ -25,6 +25,8 @@ _NOT_TEXT_VALUE = re.compile(r"[\d\s.,:/+%eE-]*")
 
 def named(config: DataConfig) -> list[str]:
     """The columns that the options name. A list of them counts too, so that it is refused."""
+    if not (config.column or config.template or config.has_examples):
+        return []
     if config.label:
         return example_columns(config)
     listed = [config.column, *re.split(r"[,;\t|]", config.column)] if config.column else []
