@@ -221,7 +221,7 @@ WRAPPED = {
         rf"{{\rtf1\ansi{{\fonttbl{{\f0 Arial;}}}}Caf\'e9\par {{\pict {PICTURE.hex()}}}ok}}",
         ["Café\nok"],
     ),
-    "a.odt": (odt("Café"), ["Title\nCafé"]),
+    "a.odt": (odt("Café"), ["Title\n\nCafé"]),
     "wiki_00": (
         '<doc id="1" title="A">\nA\n\nOne.\n</doc>\n<doc id="2">\nB\n</doc>\n',
         ["A\n\nOne.", "B"],

@@ -33,7 +33,7 @@ def whole_package(path: File) -> tuple[io.BytesIO, int]:
     """An office file, which is a zip, with how many bytes its XML has."""
     with open_bytes(path) as file:
         package = io.BytesIO(file.read())
-    if package.getbuffer()[:4] == b"\xd0\xcf\x11\xe0":
+    if package.read(4) == b"\xd0\xcf\x11\xe0":
         raise Damaged(f"{path} needs a password, or has an older format. Save it again.")
     parts = zipfile.ZipFile(package).infolist()
     check_expansion(path, size_of(path), sum(part.file_size for part in parts))

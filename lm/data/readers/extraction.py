@@ -40,11 +40,12 @@ def word_texts(path: File, _: ReadOptions) -> Iterator[Text]:
 
 
 def odt_texts(path: File, _: ReadOptions) -> Iterator[Text]:
-    from odfdo import Document, LineBreak
+    from odfdo import NEXT_SIBLING, Document, Paragraph
 
     document = Document(_package(path))
     for heading in document.body.headers:
-        heading.append(LineBreak())  # or it would run into the next paragraph
+        # Without this, it would run into the next paragraph.
+        heading.insert(Paragraph(), xmlposition=NEXT_SIBLING)
     yield Text(document.get_formatted_text().strip(), str(path))
 
 
