@@ -120,6 +120,9 @@ def notes(results: Sequence[Result]) -> list[str]:
         names = list(dict.fromkeys(sharing))
         verb = "sees" if len(names) == 1 else "see"
         found.append(f"some examples are too long for {', '.join(names)}, which {verb} {loss}.")
+    shown = (line for result in results for line in lines(result) if line.kind == "score")
+    if lacking := dict.fromkeys(x.metric for x in shown if x.low is None and x.value is not None):
+        found.append(f"there are too few examples for an interval of {', '.join(lacking)}.")
     overlap = next((result["overlap"] for result in results if result.get("overlap")), None)
     if overlap and overlap["ngrams"]:
         found.append(

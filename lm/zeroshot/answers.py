@@ -9,6 +9,7 @@ from lm.inference.engine import Engine
 from lm.inference.requests import Generation, GenerationRequest, ScoreRequest, room_after
 from lm.tokenizer.base import Tokenizer
 from lm.zeroshot import metrics
+from lm.zeroshot.intervals import listed
 from lm.zeroshot.likelihood import Window
 from lm.zeroshot.measures import accuracy
 from lm.zeroshot.runner import ROWS_AT_ONCE
@@ -68,7 +69,7 @@ def generate_and_judge(
         "exact_match": accuracy(hits),
         "ended": accuracy([answer.finish_reason == "end_of_text" for answer in made.values()]),
     }
-    intervals = {name: list(m.interval()) if groups[1:] else None for name, m in measures.items()}
+    intervals = {name: listed(measure.interval()) for name, measure in measures.items()}
     return {name: measure.value for name, measure in measures.items()} | {
         "intervals": intervals,
         "decoding": f"{'greedy' if beams == 1 else f'{beams} beams'}, up to {max_tokens} tokens",

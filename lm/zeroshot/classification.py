@@ -1,30 +1,33 @@
 """A classifier's scores, beside those of always answering the commonest label."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy import sparse
 
-from lm.zeroshot.measures import Measure, Statistics, accuracy
+from lm.zeroshot import intervals
+from lm.zeroshot.intervals import NO_INTERVAL, Interval, Score, Scores, Totals
 
-Counts = Int[np.ndarray, " labels"]
+Labels = Int[np.ndarray, " examples"]
+FEWEST_FOR_MATTHEWS = 10
+FEWEST_OF_EACH_LABEL = 10  # for a mean over labels, in which the rarest counts like any other
 
 
 def summarise(
-    probabilities: Float[np.ndarray, "examples labels"],
-    true: Int[np.ndarray, " examples"],
-    labels: Sequence[str],
+    probabilities: Float[np.ndarray, "examples labels"], true: Labels, labels: Sequence[str]
 ) -> dict[str, Any]:
-    measures = _measures(true, probabilities.argmax(axis=1), len(labels))
+    said, count = probabilities.argmax(axis=1), len(labels)
     commonest = int(np.bincount(true).argmax())
-    baseline = _measures(true, np.full_like(true, commonest), len(labels))
+    baseline = _scores(true, np.full_like(true, commonest), count)
     return {
         "examples": len(true),
-        **{name: measure.value for name, measure in measures.items()},
+        **_scores(true, said, count),
         "loss": float(-np.log(probabilities[range(len(true)), true].clip(1e-45)).mean()),
-        "intervals": {name: list(measure.interval()) for name, measure in measures.items()},
-        "commonest": {"label": labels[commonest]} | {n: m.value for n, m in baseline.items()},
+        "intervals": {n: intervals.listed(i) for n, i in _intervals(true, said, count).items()},
+        "commonest": {"label": labels[commonest]} | baseline,
     }
 
 
@@ -34,28 +37,59 @@ def describe_f1(labels: Sequence[str]) -> str:
     return f"of the label {labels[1]}"
 
 
-def f1(hits: Counts, true: Counts, said: Counts) -> float:
+def f1(totals: Totals) -> Scores:
     """Of two labels, the second's, as GLUE has it. Of more, the mean over those that occur."""
-    each = 2 * hits / np.maximum(1, true + said)
-    return 100 * float(each[1] if len(each) == 2 else each[true + said > 0].mean())
+    hits, true, said = np.split(totals, 3, axis=-1)
+    occurs = true + said > 0
+    each = 200 * hits / np.where(occurs, true + said, 1)
+    return np.asarray(each[..., 1] if each.shape[-1] == 2 else each.sum(-1) / occurs.sum(-1))
 
 
-def matthews(hits: Counts, true: Counts, said: Counts) -> float:
+def matthews(totals: Totals) -> Scores:
     """The correlation of what is said with what is true (Gorodkin 2004). A constant has none."""
-    total = float(true.sum())
-    spread = (total**2 - said @ said) * (total**2 - true @ true)
-    return 100 * float((hits.sum() * total - true @ said) / np.sqrt(spread)) if spread else 0.0
+    hits, true, said = np.split(totals, 3, axis=-1)
+    total = true.sum(-1)
+    spread = (total**2 - (true**2).sum(-1)) * (said.sum(-1) ** 2 - (said**2).sum(-1))
+    covariance = hits.sum(-1) * total - (true * said).sum(-1)
+    return np.asarray(100 * covariance / np.sqrt(np.where(spread > 0, spread, np.inf)))
 
 
-def _measures(
-    true: Int[np.ndarray, " examples"], said: Int[np.ndarray, " examples"], count: int
-) -> dict[str, Measure]:
-    def of(score: Callable[[Counts, Counts, Counts], float]) -> Measure:
-        def reduce(rows: Statistics) -> float:
-            first, second = rows.T
-            sides = (first[first == second], first, second)
-            return score(*(np.bincount(side, minlength=count) for side in sides))
+def _tallies(true: Labels, said: Labels, count: int) -> Any:
+    """A sparse row an example: for each label, whether it is a hit, is true, and is said."""
+    values = np.column_stack([true == said, np.ones((len(true), 2))])
+    columns = np.column_stack([true, count + true, 2 * count + said])
+    starts = 3 * np.arange(len(true) + 1)
+    return sparse.csr_array((values.ravel(), columns.ravel(), starts), (len(true), 3 * count))
 
-        return Measure(np.column_stack([true, said]), reduce, is_percentage=score is f1)
 
-    return {"accuracy": accuracy((true == said).tolist()), "f1": of(f1), "matthews": of(matthews)}
+def _scores(true: Labels, said: Labels, count: int) -> dict[str, float]:
+    sides = (true[true == said], true, said)
+    totals = np.concatenate([np.bincount(side, minlength=count) for side in sides]).astype(float)
+    return {
+        "accuracy": 100 * float((true == said).mean()),
+        "f1": float(f1(totals)),
+        "matthews": float(matthews(totals)),
+    }
+
+
+def _intervals(true: Labels, said: Labels, count: int) -> dict[str, Interval]:
+    cells, repeats = np.unique(true.astype(int) * count + said, return_counts=True)
+    rows, of_each = _tallies(cells // count, cells % count, count), np.bincount(true, None, count)
+    # One more row moves a score most if its labels are the rarest, or one is the commonest.
+    order = np.argsort(of_each + np.bincount(said, None, count))
+    pairs = np.array(list(product({*order[:2], order[-1]}, repeat=2)))
+    extremes = _tallies(pairs[:, 0], pairs[:, 1], count).toarray()
+
+    scores = _scores(true, said, count)
+
+    def around(score: Score, value: float, least: float) -> Interval:
+        low, high = intervals.bounded_bootstrap(rows, repeats, extremes, score)
+        return max(least, min(low, value)), min(100.0, max(high, value))
+
+    has_f1 = count == 2 or of_each.min() >= FEWEST_OF_EACH_LABEL
+    has_matthews = len(true) >= FEWEST_FOR_MATTHEWS and of_each.max() < len(true)
+    return {
+        "accuracy": intervals.clopper_pearson(int((true == said).sum()), len(true)),
+        "f1": around(f1, scores["f1"], 0.0) if has_f1 else NO_INTERVAL,
+        "matthews": around(matthews, scores["matthews"], -100.0) if has_matthews else NO_INTERVAL,
+    }

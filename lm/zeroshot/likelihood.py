@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from scipy.special import stdtrit
 
 from lm.inference.engine import Engine
 from lm.inference.requests import ScoreRequest
 from lm.tokenizer.base import Tokenizer, chunks
+from lm.zeroshot import intervals
+from lm.zeroshot.intervals import Statistics
 
 TOKENS_AT_ONCE = 1 << 17
-ENOUGH_DOCUMENTS = 30  # With effectively fewer, the interval counts windows.
+MOST_GROUPS = 4096
+CUTS_IN_A_GROUP = 4
 LOSS, TOKENS, BYTES = range(3)
 
 
@@ -27,31 +29,24 @@ class Window(NamedTuple):
 
 @dataclass
 class Sums:
-    """Of some units' losses, tokens and bytes, and of their products: enough for a variance."""
+    """Of some units' losses, tokens and bytes. Past `MOST_GROUPS` units, several share a row."""
 
     count: int = 0
-    first: Float[np.ndarray, " 3"] = field(default_factory=lambda: np.zeros(3))
-    second: Float[np.ndarray, "3 3"] = field(default_factory=lambda: np.zeros((3, 3)))
+    _groups: Statistics = field(default_factory=lambda: np.zeros((1, 3)))
 
     def add(self, unit: Float[np.ndarray, " 3"]) -> None:
+        if self.count == len(self._groups) < MOST_GROUPS:
+            self._groups = np.vstack([self._groups, np.zeros_like(self._groups)])
+        self._groups[self.count % MOST_GROUPS] += unit
         self.count += 1
-        self.first += unit
-        self.second += np.outer(unit, unit)
 
     @property
-    def effective_count(self) -> float:
-        """One long document among short ones counts as little more than one (Kish)."""
-        return float(self.first[TOKENS] ** 2 / self.second[TOKENS, TOKENS])
+    def groups(self) -> Statistics:
+        return self._groups[: self.count]
 
-    def squares(self, column: int, pooled: float) -> float:
-        """The variance of the summed loss, given the sum of a column."""
-        # A lone unit tells nothing of its own spread, so its distance from the others stands in.
-        ratio = self.first[LOSS] / self.first[column] if self.count > 1 else pooled
-        residual = np.zeros(3)
-        residual[[LOSS, column]] = 1, -ratio
-        return (
-            float(max(0, residual @ self.second @ residual)) * self.count / max(1, self.count - 1)
-        )
+    @property
+    def first(self) -> Float[np.ndarray, " 3"]:
+        return np.asarray(self._groups.sum(axis=0))
 
 
 @dataclass
@@ -77,6 +72,22 @@ def document_windows(pieces: Iterable[str], tokenizer: Tokenizer, context: int) 
         yield Window(ScoreRequest(tuple(tokens[-context - 1 :]), waiting), unassigned)
 
 
+def grouped_by_document(windows: Iterable[Window], end_of_text: int | None) -> Iterator[Window]:
+    """For windows cut from a stream of documents: marks groups that share little, as documents.
+
+    A window with a document's end inside it belongs to both sides, so a group has several such.
+    """
+    cuts = 0
+    for window in windows:
+        scored = window.request.tokens[-window.request.scored :]
+        if end_of_text in scored:
+            cuts += 1
+        ends = scored[-1] == end_of_text or cuts == CUTS_IN_A_GROUP
+        if ends:
+            cuts = 0
+        yield window._replace(ends_document=ends)
+
+
 def measure(
     engine: Engine,
     windows: Iterable[Window],
@@ -96,52 +107,64 @@ def measure(
             if window.ends_document:
                 found.documents.add(document)
                 document = np.zeros(3)
+    if document.any():
+        found.documents.add(document)
     return found
 
 
 def summarise(sources: Sequence[Likelihood], weights: Sequence[float] = ()) -> dict[str, Any]:
-    """With no weights, every token counts alike. Each source is a stratum of its own."""
-    documents = sum(source.documents.count for source in sources)
-    are_enough = [round(s.documents.effective_count) >= ENOUGH_DOCUMENTS for s in sources]
-    strata = [
-        s.documents if enough else s.windows for s, enough in zip(sources, are_enough, strict=True)
-    ]
-    scales = [weights[n] / s.first[TOKENS] if weights else 1 for n, s in enumerate(strata)]
-    (loss, around), (per_byte, around_bytes) = (
-        _loss_per(c, strata, scales) for c in (TOKENS, BYTES)
-    )
+    """With no weights, every token counts alike.
+
+    Intervals are over documents. The windows of one are too much alike to tell of other text.
+    """
+    strata = [source.documents.groups for source in sources]
     totals = sum(source.windows.first for source in sources) + np.zeros(3)
+    if weights:
+        strata = [
+            s * weight / s[:, TOKENS].sum()
+            for s, weight in zip(strata, weights, strict=True)
+            if weight
+        ]
+    elif not all(intervals.is_enough_for_loss(s[:, TOKENS]) for s in strata):
+        strata = [np.vstack(strata)]  # Small sources may be enough as one sample.
+    (loss, around), (per_byte, around_bytes) = (
+        _loss_per(column, strata, totals[column], are_weighted=bool(weights))
+        for column in (TOKENS, BYTES)
+    )
     return {
         "loss": loss,
         "perplexity": _perplexity(loss),
         "bits_per_byte": per_byte / math.log(2),
         "tokens": int(totals[TOKENS]),
         "bytes": int(totals[BYTES]),
-        "documents": documents,
+        "documents": sum(source.documents.count for source in sources),
         "intervals": {
             "loss": around,
             "perplexity": around and [*map(_perplexity, around)],
             "bits_per_byte": around_bytes and [end / math.log(2) for end in around_bytes],
         },
-        "interval_over": "documents" if all(are_enough) else "windows",
     }
 
 
 def _loss_per(
-    column: int, strata: Sequence[Sums], scales: Sequence[float]
+    column: int, strata: Sequence[Statistics], size: float, *, are_weighted: bool
 ) -> tuple[float, list[float] | None]:
-    """A ratio of sums, with Student's 95% interval by the delta method."""
-    counted = [(scale, sums) for scale, sums in zip(scales, strata, strict=True) if scale]
-    loss, size = (sum(scale * sums.first[c] for scale, sums in counted) for c in (LOSS, column))
-    ratio = float(loss / size)
-    if sum(sums.count for _, sums in counted) < 2:
+    """A ratio of sums, with its interval by the stratified jackknife."""
+    totals = np.vstack(strata).sum(axis=0)
+    ratio = float(totals[LOSS] / totals[column])
+    if not all(intervals.is_enough_for_loss(rows[:, TOKENS]) for rows in strata):
         return ratio, None
-    variances = [scale**2 * sums.squares(column, ratio) for scale, sums in counted]
-    each = [max(1, sums.effective_count - 1) for _, sums in counted]
-    spread = sum(v**2 / freedom for v, freedom in zip(variances, each, strict=True))
-    freedom = sum(variances) ** 2 / spread if spread else 1  # Welch and Satterthwaite's
-    margin = float(stdtrit(freedom, 0.975) * math.sqrt(sum(variances)) / size)
-    return ratio, [max(0.0, ratio - margin), ratio + margin]
+    influences = []
+    for rows in strata:
+        own = rows.sum(axis=0)
+        others = own - rows
+        # The rest of its source makes up for a document that is left out.
+        scale = own[TOKENS] / others[:, [TOKENS]] if are_weighted else len(rows) / (len(rows) - 1)
+        left_out = totals - own + scale * others
+        influences.append(intervals.jackknife(left_out[:, LOSS] / left_out[:, column]))
+    counts = [intervals.effective_count(rows[:, TOKENS]) for rows in strata]
+    margins = intervals.student_margins(influences, counts)
+    return ratio, intervals.listed(intervals.around_loss(ratio, margins, float(size)))
 
 
 def _perplexity(loss: float) -> float | None:

@@ -4,13 +4,16 @@ import re
 import string
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
-from lm.zeroshot.measures import Measure, Statistics
+from lm.zeroshot.intervals import Scores, Totals
+from lm.zeroshot.measures import Measure, Percentage
 
 Words = Callable[[str], list[str]]
 ROUGE_KINDS = ("rouge1", "rouge2", "rougeLsum")
@@ -77,20 +80,69 @@ def _rouge_scorer() -> Any:
     return rouge_scorer.RougeScorer(ROUGE_KINDS, tokenizer=tokenizers.DefaultTokenizer(True))
 
 
+@dataclass(frozen=True)
+class _CorpusScore(Percentage):
+    """The value is sacreBLEU's. `score` is its formula for many samples at once."""
+
+    metric: Any
+    fewest_rows = 10
+
+    @property
+    def value(self) -> float:
+        totals = self.statistics.sum(axis=0).tolist()
+        return float(self.metric._compute_score_from_stats(totals).score)
+
+
+class Bleu(_CorpusScore):
+    """A row has the output's length, the reference's, 4 counts of matches, and 4 of n-grams."""
+
+    may_be_normal = False  # A few rows may have all the matching 4-grams.
+
+    def score(self, totals: Totals) -> Scores:
+        # With no smoothing, which fades as rows are added: no matching 4-gram may mean none ever.
+        precision = _share(totals[..., 2:6], totals[..., 6:]).prod(axis=-1) ** 0.25
+        brevity = np.exp(np.minimum(0, 1 - _share(totals[..., 1], totals[..., 0])))
+        return np.asarray(100 * brevity * precision)
+
+    def extremes(self) -> Float[np.ndarray, "2 numbers"]:
+        output, reference = np.maximum(4, self.typical_row()[:2])
+        wrong, right = max(output, reference) - np.arange(4), reference - np.arange(4)
+        return np.array(
+            [[wrong[0], reference, 0, 0, 0, 0, *wrong], [reference, reference, *right, *right]]
+        )
+
+
+class Chrf(_CorpusScore):
+    """For each order, a row has the output's n-grams, the reference's, and their matches."""
+
+    def score(self, totals: Totals) -> Scores:
+        output, reference, matches = (totals[..., n::3] for n in range(3))
+        orders = ((output > 0) & (reference > 0)).sum(axis=-1)
+        precision, recall = (_share(matches, side).sum(axis=-1) for side in (output, reference))
+        return 100 * _share(5 * precision * recall, (4 * precision + recall) * orders)
+
+    def extremes(self) -> Float[np.ndarray, "2 numbers"]:
+        typical = self.typical_row()
+        output, reference = typical[0::3], np.maximum(1, typical[1::3])
+        wrong = np.column_stack([np.maximum(output, reference), reference, 0 * reference])
+        return np.array([wrong.ravel(), reference.repeat(3)])
+
+
+def _share(part: Scores, whole: Scores) -> Scores:
+    return part / np.where(whole > 0, whole, np.inf)
+
+
 def translation_measures(
     outputs: Sequence[str], references: Sequence[str | Sequence[str]]
 ) -> dict[str, Measure]:
     """Corpus scores, from sacreBLEU's counts for each sentence so that they can be resampled."""
     # It wants all first references, then all second ones, with None where an output has no more.
     streams = list(zip_longest(*([r] if isinstance(r, str) else r for r in references)))
-
-    def measure(metric: Any) -> Measure:
-        def reduce(rows: Statistics) -> float:
-            return float(metric._compute_score_from_stats(rows.sum(axis=0).tolist()).score)
-
-        return Measure(np.array(metric._extract_corpus_statistics(outputs, streams)), reduce)
-
-    return {name: measure(metric) for name, metric in _translation_metrics().items()}
+    kinds = {"bleu": Bleu, "chrf": Chrf}
+    return {
+        name: kinds[name](np.array(metric._extract_corpus_statistics(outputs, streams)), metric)
+        for name, metric in _translation_metrics().items()
+    }
 
 
 def translation_signatures() -> dict[str, str]:

@@ -152,7 +152,7 @@ def test_scores_of_answers_are_the_runs_own_and_sacrebleus(shouter):
     assert said == ["AB!", "CD!"] * 2 and (scores["exact_match"], scores["ended"]) == (75, 100)
     assert scores["chrf"] == pytest.approx(sacrebleu.corpus_chrf(said, streams).score)
     assert scores["bleu"] == pytest.approx(sacrebleu.corpus_bleu(said, streams).score)
-    assert scores["intervals"]["chrf"][0] < scores["chrf"] <= scores["intervals"]["chrf"][1]
+    assert scores["intervals"]["chrf"] is None and scores["intervals"]["exact_match"][0] < 75
     assert (scores["examples"], scores["documents"], scores["tokens"]) == (5, 4, 26)
     assert lm.score(shouter.path, "t.jsonl", column="word")["tokens"] == 8
     assert lm.score(shouter.path, write("a.txt", "prose"))["tokens"] == 5

@@ -44,18 +44,21 @@ def test_bleu_and_chrf_equal_sacrebleus_on_any_subset():
         assert found["chrf"].take(rows).value == pytest.approx(
             sacrebleu.corpus_chrf(ours, theirs).score
         )
+    for measure in found.values():  # The formulas that intervals use are sacreBLEU's.
+        assert measure.score(measure.statistics.sum(axis=0)) == pytest.approx(measure.value)
+        assert measure.score(measure.extremes()) == pytest.approx([0, 100])
     low, high = found["bleu"].interval()
     assert 0 < low < found["bleu"].value < high < 100
 
 
 @pytest.mark.parametrize("hits", [0, 7, 50])
-def test_accuracy_has_wilsons_interval(hits):
-    expected = stats.binomtest(hits, 50).proportion_ci(method="wilson")
+def test_accuracy_has_clopper_and_pearsons_interval(hits):
+    expected = stats.binomtest(hits, 50).proportion_ci(method="exact")
     found = measures.accuracy([1] * hits + [0] * (50 - hits)).interval()
     assert found == pytest.approx(100 * np.array(expected), abs=1e-4)
 
 
-def test_a_bootstrap_agrees_with_the_normal_interval():
+def test_a_mean_of_many_rows_has_the_normal_interval():
     values = np.random.default_rng(0).random(400)
     expected = stats.norm.interval(0.95, 100 * values.mean(), 100 * stats.sem(values))
     assert measures.percentage(values.tolist()).interval() == pytest.approx(expected, abs=0.3)
