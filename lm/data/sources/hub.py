@@ -74,6 +74,12 @@ def unpinned(source: str) -> str:
     return found[1] if (found := _PINNED.fullmatch(source)) else source
 
 
+def to_pin(config: DataConfig) -> list[str]:
+    """The sources on the hub that name no commit yet."""
+    named = [s for s in (*config.sources, *config.val) if s.startswith("hf:") and s == unpinned(s)]
+    return [source for source in named if not os.path.isdir(HubDataset.named(source).name)]
+
+
 def with_pins(config: DataConfig, earlier: Sequence[str]) -> DataConfig:
     """Each source that is among the `earlier` ones gets the commit that it had there."""
     pins = {unpinned(source): source for source in earlier}
@@ -84,10 +90,7 @@ def with_pins(config: DataConfig, earlier: Sequence[str]) -> DataConfig:
 @contextmanager
 def pinning(config: DataConfig, out: Path | None = None) -> Iterator[DataConfig]:
     """Pins the hub's data sets while a store is built, and for the command that resumes that."""
-    names = [s for s in (*config.sources, *config.val) if s.startswith("hf:") and s == unpinned(s)]
-    on_hub = {name: HubDataset.named(name) for name in names}
-    on_hub = {name: each for name, each in on_hub.items() if not os.path.isdir(each.name)}
-    if not on_hub:
+    if not (names := to_pin(config)):
         yield config
         return
     command = digest([config.model_dump(), out and str(full_path(out))])
@@ -96,7 +99,7 @@ def pinning(config: DataConfig, out: Path | None = None) -> Iterator[DataConfig]
         pins = read_json(unfinished)
         log.info("Keeping to %s, as when this was interrupted.", ", ".join(pins))
     except UserError:
-        pins = [f"{name}#{dataset.commit}" for name, dataset in on_hub.items()]
+        pins = [f"{name}#{HubDataset.named(name).commit}" for name in names]
         with suppress(OSError):  # With no record, a resume at another commit starts anew.
             write_json(unfinished, pins)
     try:
