@@ -36,11 +36,11 @@ def test_a_bad_download_is_not_cached(server, page):
     assert not [path for path in cache_folder("").rglob("*") if path.is_file()]
 
 
-def test_an_unreachable_hub_points_to_local_options(dead_hub):
+def test_an_unreachable_hub_points_to_local_options(dead_hub, trained_run):
     with pytest.raises(lm.UserError, match=r"cannot be reached.*local folder"):
         lm.load("gpt2")
     with pytest.raises(lm.UserError, match=r"cannot be reached.*--data-dir.*--demo"):
-        lm.evaluate("gpt2")
+        lm.evaluate(trained_run)
 
 
 @pytest.mark.parametrize(
