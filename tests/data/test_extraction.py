@@ -73,8 +73,9 @@ def test_a_page_gives_what_a_reader_sees(name, encoding):
         ("<table><tr><td><td>Only a layout<td></table>", "Only a layout"),
         ('<head><script src="a.js"/><title/></head><p>XHTML</p>', "XHTML"),
         (
-            "<header>Boats</header><main>For hire.</main>" + "<p>The rest.</p>" * 9,
-            "Boats\nFor hire." + "\n\nThe rest." * 9,
+            "<header>Boats</header><main>For hire.</main>"
+            + "<p>Most of the words on this page stand outside its main part.</p>",
+            "Boats\nFor hire.\n\nMost of the words on this page stand outside its main part.",
         ),
         ("<h1>Title</h1><main><p>Body of it.</p></main>", "Title\n\nBody of it."),
         (

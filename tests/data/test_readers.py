@@ -14,10 +14,14 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from xopen import zstd
 
+from lm.config.schema import DataConfig
 from lm.data.readers import json_rows, members, rows, text
 from lm.data.readers.prompts import read_prompts
 from lm.data.readers.tables import read_rows
 from lm.data.sources import contents
+from lm.data.sources.base import documents
+from lm.data.sources.files import Files
+from lm.data.store.tally import Tally
 from lm.errors import UserError
 from tests.helpers import prepare, texts_of, write, write_rows
 
@@ -95,10 +99,10 @@ def test_a_row_of_a_single_column_is_no_header_and_a_title_is_none_either():
 
 
 def test_a_cell_that_says_text_is_no_header():
-    path = write("a.csv", "review,kind\nA fine book.,video\nA poor one.,text\nSo so.,audio\n")
+    path = write("a.csv", "review,kind\nA fine book.,video\nA poor one.,text\nMiddling.,audio\n")
     with pytest.raises(UserError, match=r"ambiguous.*review, kind.*--column"):
         prepare(path)
-    assert texts_of(prepare(path, column="Review")) == ["A fine book.", "A poor one.", "So so."]
+    assert texts_of(prepare(path, column="Review")) == ["A fine book.", "A poor one.", "Middling."]
 
 
 @pytest.mark.parametrize(
@@ -298,12 +302,16 @@ def test_what_could_be_misread_is_refused(name, content, options, message):
 )
 def test_a_text_file_in_pieces_equals_the_whole(content, block, encoding, marker):
     whole = content.replace("\r\n", "\n").replace("\r", "\n")
-    expected = dict.fromkeys(t for t in (whole.split(marker) if marker else [whole]) if t.strip())
+    expected = [t for t in (whole.split(marker) if marker else [whole]) if t.strip()]
+    path = str(write("a.txt", content.encode(encoding)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text, "SHORT_FILE", block)
         patch.setattr(contents, "BLOCK", block)
-        store = prepare(write("a.txt", content.encode(encoding)), split_on=marker)
-    assert texts_of(store) == list(expected)
+        found = documents(
+            [Files([path])], DataConfig(sources=[path], split_on=marker), Tally(False)
+        )
+        texts = ["".join(document.pieces()) for document in found]
+    assert [t for t in texts if t.strip()] == expected
 
 
 def test_lists_in_cells():

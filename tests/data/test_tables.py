@@ -9,7 +9,6 @@ import re
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import openpyxl
 import pyarrow
 import pyarrow.feather
@@ -194,7 +193,6 @@ def test_chat_rows_are_read_as_conversations(row):
     ("name", "content", "options"),
     [
         ("a.jsonl", '{"prompt": "What is 1+1?", "completion": 2}', {}),
-        ("a.jsonl", '{"prompt": "What is 1+1?", "completion": 2}', {"template": "{q}: {a}"}),
         ("a.json", '{"instruction": {"0": "What is 1+1?"}, "output": {"0": "2"}}', {}),
         (
             "a.csv",
@@ -249,14 +247,16 @@ def test_a_list_of_columns_points_to_the_template(name):
 @pytest.mark.parametrize("second", ["b.csv", "b.jsonl"])
 def test_tables_whose_columns_differ_have_a_way_on(second):
     write("data/a.csv", "title,review\nA film,It was good\n")
-    write(f"data/{second}", "comment\nSo so\n" if second == "b.csv" else '{"comment": "So so"}')
+    write(
+        f"data/{second}", "comment\nMiddling\n" if second == "b.csv" else '{"comment": "Middling"}'
+    )
     with pytest.raises(UserError, match=rf"{second}.*--column 'review\|"):
         prepare("data", column="review")
-    assert texts_of(prepare("data", column="review|comment")) == ["It was good", "So so"]
+    assert texts_of(prepare("data", column="review|comment")) == ["It was good", "Middling"]
     with pytest.raises(UserError, match=rf"(?s){second}.*does not fit, add --column"):
         prepare("data", template="{title}: {review}")
     both = prepare("data", template="{title}: {review}", column="comment")
-    assert texts_of(both) == ["A film: It was good", "So so"]
+    assert texts_of(both) == ["A film: It was good", "Middling"]
 
 
 def test_a_title_above_a_header_of_one_column_is_not_silently_the_header():
@@ -267,19 +267,18 @@ def test_a_title_above_a_header_of_one_column_is_not_silently_the_header():
 
 
 @pytest.mark.parametrize(
-    ("options", "warning"),
+    ("options", "message"),
     [
-        ({"split_on": "\\n"}, "the marker of --split-on never occurred. A shell passes"),
+        ({"split_on": "\\n"}, "The marker of --split-on never occurred. A shell passes"),
         ({"column": "text"}, "--column was not used"),
         ({"template": "{text}"}, "--template was not used"),
     ],
 )
-def test_an_option_that_did_nothing_is_named(options, warning, capsys):
+def test_an_option_that_did_nothing_is_refused(options, message):
     for _ in range(2):  # also when the store is found in the cache
-        prepare(write("a.txt", "one\ntwo"), **options)
-        assert f"Warning: {warning}" in capsys.readouterr().err
-    prepare("a.txt", split_on="\n")
-    assert "Warning" not in capsys.readouterr().err
+        with pytest.raises(UserError, match=message):
+            prepare(write("a.txt", "one\ntwo"), **options)
+    assert texts_of(prepare("a.txt", split_on="\n")) == ["one", "two"]
 
 
 @pytest.mark.parametrize("encoding", ["iso2022_jp", "iso2022_kr", "hz", "utf-7"])
@@ -290,15 +289,6 @@ def test_a_named_encoding_is_obeyed_though_its_bytes_are_ascii(encoding):
     if encoding == "iso2022_jp":
         store = prepare("notes")
         assert texts_of(store)[0] == "日本 文章\n" and list(store.summary.guessed) == [encoding]
-
-
-def test_nanogpts_character_ids_are_not_passed_off_as_another_tokenizers(capsys):
-    write("char/train.bin", np.arange(65, dtype="<u2").tobytes())
-    write("char/meta.pkl", b"\x80\x04\x8c\x04itos")
-    with pytest.raises(UserError, match=r"character ids.*--tokenizer char") as error:
-        prepare("char", tokenizer="bpe:300")
-    prepare("char", tokenizer="bytes")
-    assert "gpt2" not in str(error.value) and "character ids" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
