@@ -2,11 +2,13 @@
 
     python -m bench.prepare FOLDER_OF_TEXT_FILES
 
-The text is repeated to each size, with a number in each document so that none is a duplicate.
+The text is repeated to each size, with its words in a new order each time, so that it has no
+near-duplicates. With --repeated it keeps their order, and then all of it has.
 """
 
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -25,10 +27,17 @@ from lm.tokenizer.build import named_tokenizer
 DOCUMENT_BYTES = 5000  # so 500 MB is 100,000 files
 
 
-def documents(text: bytes, megabytes: int) -> Iterator[str]:
+def documents(text: bytes, megabytes: int, repeated: bool) -> Iterator[str]:
+    """Each has a number, so that none is an exact duplicate."""
+    words, draw, start = text.split(b" "), random.Random(0), 0
     for n in range(megabytes * 10**6 // DOCUMENT_BYTES):
-        start = n * DOCUMENT_BYTES % (len(text) - DOCUMENT_BYTES)
+        if start >= len(text) - DOCUMENT_BYTES:
+            start -= len(text) - DOCUMENT_BYTES
+            if not repeated:
+                draw.shuffle(words)
+                text = b" ".join(words)
         yield f"{n:07} " + text[start : start + DOCUMENT_BYTES - 8].decode("utf-8", "ignore")
+        start += DOCUMENT_BYTES
 
 
 def lay_out(texts: Iterator[str], folder: Path, many: bool) -> Path:
@@ -83,6 +92,7 @@ def main(
     megabytes: Annotated[list[int] | None, typer.Option(help="Sizes: 50 and 500.")] = None,
     rounds: int = 3,
     tokenizer: str = "gpt2",
+    repeated: bool = False,
 ) -> None:
     text = "".join(path.read_text("utf-8-sig") for path in sorted(folder.glob("*.txt"))).encode()
     print("| Input | lm prepare, MB/s | tiktoken, MB/s | Ratio (range) | Peak memory, MB |")
@@ -91,17 +101,17 @@ def main(
         for many in (False, True):
             ours, theirs, peaks = [], [], []
             with tempfile.TemporaryDirectory() as scratch:
-                source = lay_out(documents(text, size), Path(scratch) / "text", many)
+                source = lay_out(documents(text, size, repeated), Path(scratch) / "text", many)
                 for _ in range(rounds):
                     seconds, tokens, peak = time_prepare(source, tokenizer)
                     ours.append(size / seconds)
                     peaks.append(peak)
                     seconds, expected = time_tiktoken(
-                        documents(text, size), tokenizer, 1 if many else 20
+                        documents(text, size, repeated), tokenizer, 1 if many else 20
                     )
                     theirs.append(size / seconds)
-                    # In one file, words are cut in other places, so counts differ a little.
-                    if abs(tokens - expected) > (0 if many else 1e-3 * expected):
+                    # One file's words are cut in other places, and a moved passage gains a token.
+                    if abs(tokens - expected) > (0 if many and not repeated else 1e-3 * expected):
                         raise SystemExit(f"lm made {tokens:,} tokens, and tiktoken {expected:,}.")
             ratios = sorted(a / b for a, b in zip(ours, theirs, strict=True))
             files = f"{size * 10**6 // DOCUMENT_BYTES:,} files" if many else "one file"

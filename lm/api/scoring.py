@@ -117,7 +117,7 @@ def score(
             result["intervals"] |= judged.pop("intervals")
             protocol.setdefault("decoding", judged.pop("decoding"))
             result |= judged
-    return seen.result_of(name, *results, protocol)
+    return seen.result_of(name, results[0], results[1], protocol)
 
 
 def _divide(

@@ -67,7 +67,7 @@ def divide_examples(
     tokens.close()
     marks.close()
     [found] = _find([Stream(tokens.tokens(), tokenizer, marks.tokens(), is_labelled)], trained)
-    unseen, seen = defaultdict(list), defaultdict(list)
+    unseen, seen = defaultdict[str, list[T]](list), defaultdict[str, list[T]](list)
     for (name, item), bounds in zip(items, pairwise(edges), strict=True):
         side = seen if len(found) and len(ranges.between(found, *bounds)) else unseen
         side[name].append(item)

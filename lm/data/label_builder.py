@@ -68,7 +68,8 @@ class LabelBuilder(RecordBuilder):
                 f"No two rows have the same {self._config.label}. Is it the column of labels?"
             )
         # A rare label must not be held out altogether.
-        return is_held & ~np.isin(prompts, prompts[~np.isin(labels, labels[~is_held])])
+        is_held &= ~np.isin(prompts, prompts[~np.isin(labels, labels[~is_held])])
+        return is_held
 
     def _check_each_is_learned(self, sources: Sequence[SourceTokens]) -> None:
         trained: set[int] = set()

@@ -36,7 +36,7 @@ def between(ranges: Ranges, start: int, stop: int) -> Ranges:
 
 
 def contain(ranges: Ranges, positions: Positions) -> Bool[np.ndarray, " positions"]:
-    return np.searchsorted(ranges.ravel(), positions, "right") % 2 == 1
+    return np.equal(np.searchsorted(ranges.ravel(), positions, "right") % 2, 1)
 
 
 def size(ranges: Ranges) -> int:

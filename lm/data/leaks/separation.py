@@ -147,7 +147,7 @@ def _to_keep(overlap: Overlap, number: int, held: Stream, seen: Ranges) -> Range
     edges = np.union1d(seen, held.texts)
     pieces = np.column_stack([edges[:-1], edges[1:]])[ranges.contain(seen, edges[:-1])]
     copies = np.maximum(1, overlap.copies_of(number, pieces))
-    kept = []
+    kept: list[tuple[int, int]] = []
     for (start, stop), count in zip(pieces[::-1].tolist(), copies[::-1].tolist(), strict=True):
         wanted = int(max(missing / count, FEWEST_LETTERS / overlap.letters_a_token))
         if not kept and held.marks is None and stop - start > 1.5 * wanted:

@@ -49,7 +49,8 @@ class _Block(NamedTuple):
     letters: Letters
 
     def tokens_at(self, positions: Positions) -> Positions:
-        return self.offset + self.letters.token_at(positions)
+        tokens: Positions = self.offset + self.letters.token_at(positions)
+        return tokens
 
     def owns(self, positions: Positions) -> Mask:
         tokens = self.tokens_at(positions)
@@ -129,7 +130,7 @@ class ShingleIndex:
         """About how many times the training text has each of these ranges."""
         totals = np.append(0, np.cumsum(self._copies[self._hash_of]))
         first, last = np.searchsorted(self._starts, held).T
-        return (totals[last] - totals[first]) / np.maximum(1, last - first)
+        return np.asarray((totals[last] - totals[first]) / np.maximum(1, last - first))
 
     def twins_in(self, training: Stream, held: Ranges) -> Ranges:
         """The parts of a training stream that repeat those held-out tokens."""
@@ -185,7 +186,8 @@ class ShingleIndex:
         )
 
     def _slots(self, hashes: Hashes, probe: int) -> Positions:
-        return ((hashes << np.uint64(24 * probe)) >> np.uint64(64 - self._bits)).view(np.int64)
+        slots: Hashes = (hashes << np.uint64(24 * probe)) >> np.uint64(64 - self._bits)
+        return slots.view(np.int64)
 
     def _copied(self, block: _Block, is_wanted: Mask | None = None) -> tuple[Positions, Positions]:
         """The shingles of a training block that are in a copied run: where they are, and which."""
@@ -236,7 +238,7 @@ class ShingleIndex:
         """For each held-out shingle. Examples may all share a long instruction, however few."""
         fewest = 0 if self._has_examples else FEWEST_COPIES
         many = np.clip(self._training_passages / 2, fewest, MOST_COPIES)
-        return self._copies[self._hash_of] > many
+        return np.asarray(self._copies[self._hash_of] > many)
 
     def _is_nearly_all_seen(self) -> Mask:
         """For each passage, by its whole document.
@@ -244,17 +246,17 @@ class ShingleIndex:
         A long one is measured by its text, which lets it have edits. A short one is measured by its
         shingles, of which each edit spoils many, since a form with other entries is no copy.
         """
+        if self._has_examples:
+            return np.zeros(len(self._passages), bool)
         is_found, count = self._copies[self._hash_of] > 0, len(self._held_out.texts)
         text = self._text_of[self._passage_of]
-        by_shingles = np.bincount(text, is_found, count) > NEARLY_ALL * np.bincount(
-            text, None, count
-        )
+        by_shingles = np.bincount(text, is_found - NEARLY_ALL, count) > 0
         found, whole = (
             np.bincount(self._text_of, self._covered(counted), count)
             for counted in (is_found, np.ones_like(is_found))
         )
         is_seen = np.where(np.bincount(self._text_of) > 1, found > NEARLY_ALL * whole, by_shingles)
-        return is_seen[self._text_of] & (not self._has_examples)
+        return is_seen.take(self._text_of)
 
     def _has_copied_answer(self) -> Mask:
         """For each passage. It holds for documents and labelled texts, which have no answers."""

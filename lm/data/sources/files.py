@@ -25,7 +25,6 @@ from lm.data.sources.archive_listing import (
 from lm.data.sources.base import Document, Part, TextSource
 from lm.data.sources.contents import file_documents
 from lm.data.sources.listing import Listing, excluded
-from lm.data.sources.listing import exclusion as exclusion
 from lm.data.sources.split_names import Split, SplitNames, folders_above
 from lm.data.store.checksums import remembered, sha256
 from lm.data.store.tally import Tally

@@ -39,7 +39,6 @@ class Summary(BaseModel):
     guessed: dict[str, Places] = {}  # by encoding
     noted: dict[str, Places] = {}  # by remark
     found_split_marker: bool = False
-    split_names: dict[str, Places] = {}  # files that are named as "train", or as "held out"
     warnings: list[str] = []
     # The tokens that were on both sides of the split, by what became of them.
     moved_to_training: int = 0

@@ -12,7 +12,7 @@ class Tally(Listener):
 
     def __init__(self, skip_broken: bool, summary: Summary | None = None):
         self._skip_broken, self.summary, self.muted = skip_broken, summary or Summary(), False
-        self.is_validation, self._last_masked = False, ""
+        self._last_masked = ""
 
     def broken(self, error: BrokenRow, what: str = "rows") -> None:
         if not self._skip_broken:

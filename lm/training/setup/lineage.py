@@ -14,7 +14,7 @@ from lm.network.downloads import no_downloads
 from lm.storage.models import find_run
 from lm.storage.run import RunFolder
 from lm.storage.run_records import Corpus
-from lm.training.setup import resume
+from lm.training.setup import own_tokens, resume
 
 
 class Lineage(NamedTuple):
@@ -30,12 +30,16 @@ def lineage_of(run: RunFolder) -> Lineage:
 def tokens_of(run: RunFolder) -> Store:
     """The run's store. If that is gone, it is made again from the text."""
     config, record = run.config(), run.record()
-    if (store := resume.stored_corpus(record.corpus)) is None:
+    store = resume.stored_corpus(record.corpus) or own_tokens.own_store(run, config.data)
+    if store is None:
         try:
             store = prepare_corpus(config.data, tokenizer=run.tokenizer(), quiet=True)
             store = split_to_resume(store, run)
             if not store.is_known_as(record.corpus.get("fingerprint")):
-                raise UserError(f"{', '.join(config.data.names)} has changed.")
+                raise UserError(
+                    f"{', '.join(config.data.names)} has changed, or an earlier release read it "
+                    "in another way."
+                )
         except UserError as error:
             raise UserError(
                 f"The tokens of {run.path} are gone, and cannot be made again: {error} Name some "
