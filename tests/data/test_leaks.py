@@ -151,6 +151,11 @@ def test_shared_phrases_are_no_leak():
     assert changes(prepare(rows("a.jsonl", texts))) == (0, 0, 0)
 
 
+@pytest.mark.parametrize("texts", [["It was good", "So so"], ["xaa"], ["...", "?!" * 20]])
+def test_the_last_few_letters_of_a_corpus_are_no_twin(texts):
+    assert changes(prepare(rows("a.jsonl", texts))) == (0, 0, 0)
+
+
 def test_a_phrase_said_over_and_over_keeps_its_split_but_two_copies_of_a_line_have_none():
     store = prepare(write("a.txt", "the quick brown fox jumps over the lazy dog. " * 300))
     assert changes(store) == (0, 0, 0) and "same few phrases" in store.summary.warnings[0]

@@ -175,7 +175,8 @@ class ShingleIndex:
         text = letters.text_at(positions)
         first, end = letters.edges[text] + 1, letters.edges[text + 1]
         is_within = (positions >= first) & (positions + SHINGLE <= end)
-        keep = (is_within | (positions == first)) & block.owns(positions)
+        is_whole_text = (positions == first) & (text > 0)  # and not the last few letters of one
+        keep = (is_within | is_whole_text) & block.owns(positions)
         positions, first, end = positions[keep], first[keep], end[keep]
         return _Sample(
             hashes[keep],
