@@ -96,8 +96,6 @@ def test_the_table_gives_sizes_intervals_and_the_demo_notice(evaluation):
     low, high = results[1]["intervals"]["rouge1"]
     line = next(line for line in table.splitlines() if "rouge1" in line)
     assert line.endswith(f"{low:.2f} to {high:.2f}") and " 3 " in line
-    assert (
-        re.search(r"bleu +[\d.]+  n/a", table)
-        and "too few examples for an interval of bleu" in table
-    )
+    assert re.search(r"perplexity +\S+  n/a", table)
+    assert "too few examples for an interval of perplexity." in table
     assert table.count("baseline: lead-3") == 1 and table.endswith(DEMO_NOTICE)
