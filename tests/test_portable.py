@@ -9,7 +9,7 @@ import pytest
 import lm
 from lm.config.portable import portable, portable_names
 from lm.zeroshot.datasets import DEMO_FOLDER
-from tests.helpers import QUICK, prose, write, write_rows
+from tests.helpers import QUICK, edit_json, prose, write, write_rows
 from tests.outputs import files_holding
 
 
@@ -54,6 +54,9 @@ def test_no_output_holds_the_paths_that_it_was_made_from(capsys):
     options = {"data_dir": home / "benchmarks", "overlap": texts, "out": out / "results"}
     for step in (3, 6, 6):
         lm.evaluate([run / f"checkpoints/{step}", base], ["lambada", task], devices=1, **options)
+        if step == 3:  # as an earlier release stored it
+            source = str(run / "checkpoints/3")
+            edit_json(out / "results/curves.json", "0.protocol.model_source", source)
     results = json.loads((out / "results/results.json").read_text())
     assert {result["model"] for result in results} == {"run@3", "run@6", "base"}
     assert "Reused" in capsys.readouterr().err

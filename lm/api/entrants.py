@@ -108,10 +108,13 @@ def _run_name(run: RunFolder, others: Sequence[Entrant], earlier: Sequence[Resul
     """The name that it had before, or else one that no other run has had."""
     taken = [entrant.run for entrant in others if entrant.run]
     run_id, usual = run.record().id, re.compile(rf"{re.escape(run.path.name)}(-\d+)?")
+    had_no_id = run.record().id_since > 0
     for result in earlier:
         name, known_id = result["checkpoint"]["run"], result["checkpoint"].get("run_id")
-        source = full_path(str(result["protocol"].get("model_source")))
-        is_same = known_id == run_id if known_id else source.parent.parent == run.path
+        # The first runs had no id, and of an absolute path, only the run's own folder is kept.
+        folder = Path(str(result["protocol"].get("model_source"))).parent.parent
+        is_there = full_path(folder) == run.path or (had_no_id and folder == Path(run.path.name))
+        is_same = known_id == run_id if known_id else is_there
         # A copy of a run has its id, and may have been trained on in another way.
         if is_same and usual.fullmatch(name) and name not in taken:
             return str(name)

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from lm.data.batches import Batches
 from lm.data.corpus import Datasets, datasets_of
 from lm.data.estimate import CorpusSize
 from lm.data.labelled import with_labels
+from lm.data.sources.hub import pinning, to_pin
 from lm.data.store.manifest import Store
 from lm.errors import UserError, log
 from lm.locks import locked
@@ -188,7 +189,11 @@ def _prepare(job: Job, local: list[Device]) -> tuple[Config, Layout, Store, Data
 
     # What cannot work with any vocabulary is refused before a corpus takes hours to prepare.
     plan.check_memory(*lay_out(job.config, 1, True))
-    store = corpus_for(job, once_listed=cluster.wait_for_all)
+    with ExitStack() as stack:
+        if to_pin(job.config.data) and not job.own_store():
+            data = stack.enter_context(pinning(job.config.data))
+            job = replace(job, config=job.config.model_copy(update={"data": data}))
+        store = corpus_for(job, once_listed=cluster.wait_for_all)
     if job.run.has_begun():
         store = resume.with_known_names(store, job.run.record().corpus)
     config, tokenizer = with_labels(with_longer_rows(job, store), store), store.tokenizer

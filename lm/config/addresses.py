@@ -6,7 +6,10 @@ Settings hold only the name. The whole address stays in this process's memory, f
 import hashlib
 import re
 from functools import cache
+from typing import Annotated
 from urllib.parse import quote
+
+from pydantic import AfterValidator
 
 HIDDEN = "***"
 # No list of the names of secrets could be complete, so this lists the values that may be shown.
@@ -45,6 +48,10 @@ def without_secrets(name: str) -> str:
 def label_without_secrets(label: str) -> str:
     """Of a source's name in the metrics, which may join several, and may end in a number."""
     return "".join(map(without_secrets, JOINTS.split(label)))
+
+
+# For stored records: earlier releases wrote whole addresses there.
+SourceName = Annotated[str, AfterValidator(label_without_secrets)]
 
 
 def with_secrets(name: str) -> str | None:

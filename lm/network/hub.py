@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from lm.config.addresses import redact, without_secrets
 from lm.errors import UserError, log
@@ -115,12 +115,6 @@ def cached(name: str, file: str = "config.json") -> Path | None:
         if isinstance(path := try_to_load_from_cache(MODEL_ALIASES.get(name, name), file), str):
             return Path(path).parent
     return None
-
-
-def stream_dataset(name: str, config: str | None, split: str, advice: str) -> Any:
-    from lm.network import datasets
-
-    return datasets.stream_dataset(name, config, split, advice)
 
 
 def ask(request: Callable[[], T], name: str, advice: str) -> T:

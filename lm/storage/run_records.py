@@ -1,11 +1,9 @@
 """What a run stores about itself beside its settings. docs/formats.md explains each key."""
 
-from typing import Annotated
-
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from typing_extensions import TypedDict
 
-from lm.config.addresses import label_without_secrets, without_secrets
+from lm.config.addresses import SourceName
 from lm.config.schema import Request
 from lm.data.readers.templates import Template
 from lm.records import Record
@@ -14,7 +12,7 @@ FORMAT_VERSION = 2
 
 
 class SourceRecord(TypedDict):
-    name: Annotated[str, AfterValidator(label_without_secrets)]  # as in the metrics
+    name: SourceName  # as in the metrics
     train_tokens: NonNegativeInt
     validation_tokens: NonNegativeInt
 
@@ -25,7 +23,7 @@ class Corpus(TypedDict, total=False):
     validation_tokens: NonNegativeInt
     store: str
     reader: int  # the rules by which its text was read and split
-    sources: list[Annotated[str, AfterValidator(without_secrets)]]  # Other runs copy these.
+    sources: list[SourceName]  # Other runs copy these.
     by_source: list[SourceRecord]
     template: Template
 

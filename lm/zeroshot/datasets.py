@@ -13,6 +13,7 @@ from lm.data.readers.tables import FORMATS
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest, replacing
 from lm.network import hub
+from lm.network.datasets import stream_dataset
 from lm.zeroshot.layouts import check_shards, local_files, rows_of
 from lm.zeroshot.task import Case, Split, Task, TaskOptions
 
@@ -133,7 +134,7 @@ def _fetch(split: Split) -> Path:
     with suppress(OSError, ValueError), path.open("rb") as lines:  # A bad entry is made again.
         if sum(isinstance(json.loads(line), dict) for line in lines):
             return path
-    rows = hub.stream_dataset(split.hub_id, split.hub_config, split.name, _OFFLINE_ADVICE)
+    rows = stream_dataset(split.hub_id, split.hub_config, split.name, _OFFLINE_ADVICE)
     log.info("Downloading the %s split of %s", split.name, split.hub_id)
     with (
         hub.reading(f"the data set {split.hub_id}", _OFFLINE_ADVICE),

@@ -9,7 +9,7 @@ from lm.errors import UserError
 from lm.files import read_json, replacing, write_json
 from lm.records import check_version, numbered_lines, read_line, validated
 from lm.zeroshot.cache import ResponseCache
-from lm.zeroshot.results import FORMAT_VERSION, Result
+from lm.zeroshot.results import FORMAT_VERSION, Result, made_portable
 from lm.zeroshot.stored import CurvePoint, StoredPrediction, StoredResult
 from lm.zeroshot.task import Prediction
 
@@ -87,7 +87,7 @@ def _read_results(path: Path, kind: type[object]) -> list[Result]:
         raise UserError(f"{path} is not from lm. Choose another --out.")
     results = [upgrades.result(check_version(entry, FORMAT_VERSION, path)) for entry in stored]
     validated(results, kind, path)
-    return results
+    return [made_portable(result) for result in results]  # Earlier releases stored whole paths.
 
 
 def _starts_with(path: Path, mark: bytes) -> bool:

@@ -1,4 +1,6 @@
 import base64
+import json
+import re
 import shutil
 import socket
 import traceback
@@ -13,7 +15,17 @@ from lm.config.addresses import redact, with_secrets, without_secrets
 from lm.config.presets import load_config
 from lm.config.schema import DataConfig
 from lm.files import cache_folder
-from tests.helpers import QUICK, as_arguments, finish, prepare, prose, start, texts_of, write
+from tests.helpers import (
+    QUICK,
+    as_arguments,
+    finish,
+    prepare,
+    prose,
+    read_rows,
+    start,
+    texts_of,
+    write,
+)
 from tests.outputs import files_holding
 
 PASSWORD, TOKEN = "opensesame", "abracadabra"
@@ -131,3 +143,22 @@ def test_a_run_keeps_no_secret_and_asks_again_only_when_it_must(guarded):
         lm.train(out="uncached", **branch)
     renewed = [whole(guarded, name, token=f"{TOKEN}2") for name in ("a.txt", "b.txt")]
     assert lm.train(data=renewed, overrides=QUICK, devices=1).step == 6
+
+
+@pytest.mark.slow
+def test_what_an_earlier_release_stored_is_not_shown_again(capsys):
+    sources = [write(name, prose(400, name)) for name in ("first.txt", "second.txt")]
+    lm.train(data=sources, out="run", overrides=QUICK, stop_at=2, devices=1)
+    address = f"http://ali:{PASSWORD}@127.0.0.1/a.txt?token={TOKEN}"
+    for path in (Path("run/config.json"), Path("run/metrics.jsonl")):
+        write(path, path.read_text().replace("first.txt", address))
+    loss = read_rows("run/metrics.jsonl")[-1][f"val_loss/{address}"]
+    page = lm.report("run", out="out/report.html").read_text()
+    assert re.search(rf"token=\*\*\*#\w+</bdi></th><td>{loss:.4f}", page)
+    lm.export("run", "out/exported")
+    write("out/scores.json", json.dumps(lm.score("run", devices=1)))
+    lm.train(data=sources, out="run", overrides=QUICK, devices=1)
+    write("out/new.json", json.dumps(read_rows("run/metrics.jsonl")[2:]))
+    shutil.copy("run/config.json", "out")
+    write("out/terminal.txt", capsys.readouterr().err)
+    assert not files_holding([PASSWORD, TOKEN], "out")

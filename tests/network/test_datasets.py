@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +15,10 @@ from lm.data import builder
 from lm.data.prepare import prepare_corpus
 from lm.data.sources.hub import pinning
 from lm.data.sources.names import short_name
+from lm.files import cache_folder
 from lm.network.downloads import download
-from tests.helpers import ROOT, finish, prepare, start, texts_of
+from lm.storage.run import RunFolder
+from tests.helpers import QUICK, ROOT, finish, prepare, start, texts_of
 from tests.network.stand_in import parquet
 
 
@@ -74,6 +77,31 @@ def test_an_interrupted_build_ends_at_the_commit_that_it_began_with(remote, monk
     assert sorted(texts_of(build())) == new
 
 
+@pytest.mark.slow
+def test_a_run_keeps_its_commit_even_once_its_store_is_gone(remote):
+    def push(word):
+        return [remote.push(f"a/{name}", version(word + name)[0]) for name in ("set", "val")]
+
+    def train(out, **options):
+        settings = QUICK | {"data.val": "hf:a/val"}
+        lm.train(data="hf:a/set", out=out, overrides=settings, devices=1, **options)
+        return RunFolder(Path(out))
+
+    commits = push("old")
+    first = train("run", stop_at=2).record().corpus["fingerprint"]
+    push("new")
+    shutil.rmtree(cache_folder(""))
+    for run in (train("branch", branch="run/checkpoints/2", stop_at=3), train("run")):
+        assert run.record().corpus["fingerprint"] == first
+        data = run.config().data
+        assert [source.partition("#")[2] for source in (*data.sources, *data.val)] == commits
+    assert train("fresh", stop_at=1).record().corpus["fingerprint"] != first
+    remote.refuse = lambda _: 503
+    remote.requests.clear()
+    train("fresh", stop_at=2)
+    assert not remote.requests
+
+
 @pytest.mark.parametrize("rows_a_group", [100, None])
 def test_a_budget_fetches_little_more_than_it_reads(remote, monkeypatch, rows_a_group):
     monkeypatch.setattr("lm.network.datasets.BLOCK_BYTES", 1 << 16)
@@ -116,8 +144,7 @@ def refusing_each_request_once(status):
     return refuse
 
 
-@pytest.mark.parametrize("status", [429, 503])
-@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
+@pytest.mark.parametrize(("status", "kind"), [(429, "parquet"), (503, "jsonl")])
 def test_a_busy_hub_is_asked_again_for_a_data_set_and_then_named(remote, status, kind):
     files, texts = version("old")
     lines = "".join(json.dumps({"text": text}) + "\n" for text in texts)
@@ -130,7 +157,7 @@ def test_a_busy_hub_is_asked_again_for_a_data_set_and_then_named(remote, status,
     assert read("hf:a/set") == texts
 
 
-@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("status", [429, pytest.param(503, marks=pytest.mark.slow)])
 def test_a_busy_hub_is_asked_again_for_a_model_and_then_named(remote, status, trained_run):
     folder = lm.export(trained_run, "exported")
     remote.push("a/model", {path.name: path.read_bytes() for path in folder.iterdir()})

@@ -88,7 +88,8 @@ def settings(
     defaults = (load_config(preset) if preset and preset in presets() else Config()).flat()
     anew = {key: value for key, value in defaults.items() if key.startswith(resume.OF_THE_COMMAND)}
     sources = {key: value for key, value in values.items() if key == "data.sources"}
-    was, now = stored.data.sources, stored.changed(sources).data.sources
+    was = stored.data.sources
+    now = resume.with_commits_of(stored, stored.changed(sources)).data.sources
     if now != was:
         fresh = _READING - {"column"} if stored.data.label else set(_READING)
         # The same names in another folder are the same text, which must keep its split.
@@ -99,7 +100,8 @@ def settings(
         anew |= {f"data.{key}": getattr(DataConfig(), key) for key in fresh}
     if not is_resuming and any(key.startswith(_PACKED_BY) for key in values):
         anew |= {"train.row_examples": None, "train.row_length": None}
-    return stored.changed(anew | values), Request(preset, tuple(sorted(values)))
+    config = resume.with_commits_of(stored, stored.changed(anew | values))
+    return config, Request(preset, tuple(sorted(values)))
 
 
 def check_settings(fork: Fork, config: Config) -> None:

@@ -8,6 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from lm.config.schema import Config, Request
+from lm.data.sources.hub import with_pins
 from lm.data.store.manifest import Store, open_store
 from lm.errors import UserError, log
 from lm.files import cache_folder
@@ -68,6 +69,7 @@ def start_record(step: int, layout: Layout) -> Start:
 
 def settings_to_resume(stored: Config, began: Request, asked: Config, request: Request) -> Config:
     """The run's own, with what the command itself sets. A preset's later changes stay out."""
+    asked = with_commits_of(stored, asked)
     if asked.model.encoder_layers and asked.tokens_per_step == stored.tokens_per_step:
         rows = {"train.sequence_length", "train.batch_size"}  # They may have grown for its pairs.
         if rows.isdisjoint(request.keys):
@@ -91,6 +93,12 @@ def settings_to_resume(stored: Config, began: Request, asked: Config, request: R
     if kept := [f"{key}={old[key]}" for key in changed if key not in keys]:
         log.info("Note: the run keeps the settings that it began with: %s.", ", ".join(kept))
     return stored.changed({key: new[key] for key in keys & new.keys()})
+
+
+def with_commits_of(stored: Config, asked: Config) -> Config:
+    """A data set on the hub stays at the commit that the run read."""
+    data = with_pins(asked.data, [*stored.data.sources, *stored.data.val])
+    return asked.model_copy(update={"data": data})
 
 
 def _changed_keys(before: Config, now: Config) -> list[str]:
