@@ -10,7 +10,8 @@ from lm.config.portable import portable, portable_names
 from lm.inference.engine import Engine
 from lm.model.parameters import count_parameters
 from lm.zeroshot.datasets import Benchmark
-from lm.zeroshot.measures import Interval, paired_interval
+from lm.zeroshot.intervals import Interval
+from lm.zeroshot.measures import paired_interval
 from lm.zeroshot.overlap import Overlap
 from lm.zeroshot.task import Measures, Prediction
 
