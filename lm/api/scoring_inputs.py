@@ -194,7 +194,10 @@ def of_validation(
     return Scored(
         "the validation set, in sequences as in training" + weighted,
         sum(each.tokens for each in sets) * float(tokenizer.byte_lengths.mean()),
-        {each.name: windows(each) for each in sets},
+        {
+            each.name: likelihood.grouped_by_document(windows(each), tokenizer.end_of_text)
+            for each in sets
+        },
         weights=weights,
-        unit="sequence",
+        unit="group",
     )

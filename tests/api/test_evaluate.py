@@ -163,10 +163,10 @@ def test_overlap_is_counted_and_scored_without(stored):
         ('{"passage": "a b"}\n', r"test.jsonl, line 1: there is no column text \(it has passage"),
     ],
 )
-def test_bad_data_is_named_before_the_model_is_looked_for(content, message):
+def test_bad_data_is_named_with_its_place(content, message, trained_run):
     write("data/lambada/test.jsonl", content)
     with pytest.raises(lm.UserError, match=message):
-        lm.evaluate("no-such-model", ["coqa", "lambada"], data_dir="data", limit=1)
+        lm.evaluate(trained_run, ["coqa", "lambada"], data_dir="data", limit=1)
 
 
 @pytest.mark.parametrize(
@@ -181,14 +181,14 @@ def test_bad_data_is_named_before_the_model_is_looked_for(content, message):
         ({"out": "theirs"}, "Choose another --out"),
     ],
 )
-def test_mistakes_are_named_before_any_work(options, message):
+def test_mistakes_are_named_before_any_work(options, message, trained_run):
     write("theirs/results.json", '{"mine": 1}')
     with pytest.raises(lm.UserError, match=message):
-        lm.evaluate("no-such-model", data_dir="data", **options)
+        lm.evaluate(trained_run, data_dir="data", **options)
 
 
 def test_overlap_with_no_text_is_not_reported_as_clean():
-    write("scans/a.pdf", b"%PDF-1.7")
+    write("scans/a.png", b"\x89PNG")
     with pytest.raises(lm.UserError, match="no text in scans"):
         lambada(overlap="scans")
 

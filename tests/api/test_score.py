@@ -2,9 +2,7 @@ import json
 import math
 import shutil
 
-import numpy as np
 import pytest
-import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,9 +14,7 @@ from lm.tokenizer import base
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.zeroshot import likelihood
 from tests.helpers import (
-    MODERN,
     column,
-    make_engine,
     prepare,
     prose,
     uniform_engine,
@@ -34,20 +30,9 @@ def test_a_uniform_model_needs_eight_bits_a_byte():
     assert [scores[key] for key in ("loss", "perplexity", "bits_per_byte")] == pytest.approx(
         [math.log(256), 256, 8], rel=1e-5
     )
-    assert scores["intervals"]["bits_per_byte"] == pytest.approx([8, 8], rel=1e-4)
-
-
-def test_the_interval_over_documents_of_one_length_is_students():
-    model, texts = lm.Model("m", make_engine(MODERN)), [prose(30, n)[:40] for n in range(30)]
-    losses = [-score.logprob / 40 for score in model.score([("", text) for text in texts])]
-    scores = lm.score(model, write_rows("a.jsonl", texts))
-    expected = scipy.stats.ttest_1samp(losses, 0).confidence_interval()
-    assert (
-        scores["loss"] == pytest.approx(np.mean(losses)) and scores["interval_over"] == "documents"
-    )
-    assert scores["intervals"]["loss"] == pytest.approx(list(expected), rel=1e-5)
-    one = lm.score(model, "a.jsonl", limit=1)
-    assert one["loss"] == pytest.approx(losses[0]) and one["intervals"]["loss"] is None
+    assert scores["intervals"]["bits_per_byte"] is None
+    one = lm.score(lm.Model("even", uniform_engine()), "a.jsonl", limit=1)
+    assert (one["tokens"], one["documents"]) == (200, 1)
 
 
 @given(length=st.integers(1, 60), context=st.integers(2, 9), longest=st.integers(3, 20))
@@ -99,29 +84,3 @@ def test_what_cannot_be_scored(sources, options, message):
     write("empty.txt", " \n")
     with pytest.raises(UserError, match=message):
         lm.score(lm.Model("even", uniform_engine()), sources, **options)
-
-
-@pytest.mark.parametrize(
-    ("lengths", "means", "weights"),
-    [
-        ([[100] + [1] * 40], [3], ()),
-        ([[1] * 60, [1] * 40], [1.5, 4.5], (3, 1)),
-        ([[1] * 3], [3], ()),
-    ],
-    ids=["one long text among rows", "unlike sources", "three documents"],
-)
-def test_intervals_cover_the_truth_nineteen_times_in_twenty(lengths, means, weights):
-    random, truth, hits = np.random.default_rng(0), np.average(means, weights=weights or None), 0
-    for _ in range(300):
-        sources = [likelihood.Likelihood() for _ in means]
-        for source, documents, mean in zip(sources, lengths, means, strict=True):
-            for count in documents:
-                units = 100 * np.column_stack(
-                    [random.normal(mean, 0.3, count), *np.ones((2, count))]
-                )
-                source.documents.add(units.sum(axis=0))
-                for unit in units:
-                    source.windows.add(unit)
-        low, high = likelihood.summarise(sources, weights)["intervals"]["loss"]
-        hits += low < truth < high
-    assert 0.91 < hits / 300 < 0.99

@@ -175,7 +175,7 @@ def test_a_task_prints_only_its_answer(lm, trained_run):
         ("report .", "holds none"),
         ("sample runs/none", "does not exist"),
         ("sample runs/none --temperature nan", "temperature"),
-        ("zeroshot runs/none --demo --tasks piqa", "no examples for piqa"),
+        ("zeroshot runs/none --demo --tasks piqa", "does not exist"),
         ("prepare a.txt --out a.txt/store", "a.txt"),
         ("prepare a.txt --out store --max-tokens lots", "max_tokens"),
         ("prepare a.txt --out store --encoding klingon", "klingon"),

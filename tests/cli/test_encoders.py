@@ -85,7 +85,7 @@ def test_a_pipe_may_hold_a_table(lm, classifier, monkeypatch, piped):
 
 
 def test_score_shows_the_commonest_label_beside_each_score(lm, classifier):
-    rows = [{"a": row["review"], "b": row["mood"]} for row in reviews(20, seed=3)]
+    rows = [{"a": row["review"] + " h", "b": row["mood"]} for row in reviews(20, seed=3)]
     status, out, _ = lm(
         "score", classifier, write_rows("a.jsonl", rows), "--column", "a", "--label", "b"
     )

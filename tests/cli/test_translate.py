@@ -67,7 +67,7 @@ def test_score_gives_sacrebleus_scores(lm, translator):
     sources, targets = write_pairs(30, "test", seed=1)
     write(targets, Path(targets).read_text().replace("SUN A", "A SUN"))
     options = ["--pairs", sources, targets, "--generate", "--beams", 4, "--json"]
-    found = json.loads(lm("score", translator, *options)[1])
+    found = json.loads(lm("score", translator, *options)[1])["seen"]  # The language is tiny.
     made = [each["generation"] for each in found["generations"]]
     references = [[each["references"][0] for each in found["generations"]]]
     assert 50 < found["bleu"] < 100

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.data.leaks import ranges, shingles
+from lm.data.leaks import blocks, ranges, shingles
 from lm.data.leaks.letters import Speller
 from lm.data.records import Records
 from lm.errors import UserError
@@ -196,8 +196,9 @@ def test_a_store_from_an_earlier_reader_is_split_again_and_left_as_it_is(monkeyp
 
 
 def test_a_sampled_index_and_small_blocks_find_the_same_twins(monkeypatch):
-    for name, value in {"BLOCK": 5000, "INDEXED": 100, "SEARCHED": 100}.items():
+    for name, value in {"INDEXED": 100, "SEARCHED": 100}.items():
         monkeypatch.setattr(shingles, name, value)
+    monkeypatch.setattr(blocks, "BLOCK", 5000)
     held, others = [story(n, 200) for n in range(20)], [story(n, 200) for n in range(20, 60)]
     mixed = [text for pair in zip(map(str.upper, held), others, strict=False) for text in pair]
     store = prepare(rows("a.jsonl", mixed + others[20:]), val=[rows("v.jsonl", held)])

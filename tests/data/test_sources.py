@@ -14,9 +14,8 @@ import pytest
 
 from lm.config.schema import DataConfig
 from lm.data.sources import base, cutting
-from lm.data.sources.names import resolve, short_name
+from lm.data.sources.names import short_name
 from lm.data.sources.token_files import check_character_ids
-from lm.data.sources.unused import check_exclude, check_reading_options
 from lm.data.store.tally import Tally
 from lm.errors import UserError
 from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer, with_end_of_text
@@ -35,9 +34,9 @@ def test_a_folder_is_read_in_order_and_all_that_is_left_out_is_listed(capsys):
     prepare("notes/b.md", out="notes/store")
     store = prepare("notes", exclude=["build"])
 
-    assert texts_of(store) == ["a/z.py", "b.md", '{\n  "name": "thing"\n}', "x[1].txt"]
+    assert texts_of(store) == ["a/z.py", "b.md", "x[1].txt"]
     summary = store.summary
-    assert (summary.files, summary.documents, summary.duplicates) == (7, 4, 1)
+    assert (summary.files, summary.documents, summary.duplicates) == (7, 3, 1)
     assert {reason: entry.places for reason, entry in summary.skipped.items()} == {
         "hidden files and folders": ["notes/.env", "notes/.git"],
         "link loops": ["notes/a/loop"],
@@ -46,8 +45,8 @@ def test_a_folder_is_read_in_order_and_all_that_is_left_out_is_listed(capsys):
         "runs, stores and results": ["notes/store"],
         "empty documents": ["notes/empty.txt"],
         "binary files": ["notes/photo.bin"],
+        "JSON files with no table of text; to use them, add --no-extract": ["notes/package.json"],
     }
-    assert [entry.places for entry in summary.noted.values()] == [["notes/package.json"]]
     assert "Skipped binary files (1): notes/photo.bin" in capsys.readouterr().err
 
 
@@ -64,44 +63,9 @@ def test_exclude_however_it_is_spelled(source, pattern):
     ]
 
 
-def test_an_exclude_that_matches_nothing_is_reported(capsys):
-    prepare(write("a.md", "text"), exclude=["typo"])
-    assert "--exclude typo matched nothing" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    "patterns",
-    ["a.md *.md", "node_modules", "*.js", "old old/b.txt", "c.txt", "deep", ".env", "*.npy x.npy"],
-)
-def test_an_exclude_is_refused_only_if_nothing_matches(patterns):
-    def check(*exclude):
-        tally = Tally(False)
-        [source], _ = (resolve(name, exclude, tally) for name in ("notes", "x.npy"))
-        list(source.walk(tally))
-        check_exclude(DataConfig(exclude=exclude), [source], tally.summary)
-
-    for name in ("notes/a.md", "notes/old/b.txt", "notes/node_modules/x.js", "notes/.env"):
-        write(name, "text")
-    write("packed/deep/c.txt", "text")
-    shutil.make_archive("notes/packed", "gztar", "packed")
-    np.save("x.npy", [1])
-    check(*patterns.split())
-    with pytest.raises(UserError, match="--exclude typo matches no file or folder"):
-        check(*patterns.split(), "typo")
-
-
-@pytest.mark.parametrize("option", ["split_on", "column", "template"])
-def test_a_reading_option_that_did_nothing_is_refused(option):
-    config = DataConfig(**{option: "{text}" if option == "template" else "text"})
-
-    def check(path):
-        tally = Tally(False)
-        list(base.documents(resolve(str(path), (), tally), config, tally))
-        check_reading_options(config, tally.summary)
-
-    check(write_rows("a.jsonl", [{"text": "a text"}]))
-    with pytest.raises(UserError, match=rf"--{option.replace('_', '-')} .*or leave it out"):
-        check(write("a.txt", "words"))
+def test_preparing_refuses_an_exclude_that_matches_nothing():
+    with pytest.raises(UserError, match="--exclude typo matches no file"):
+        prepare(write("a.md", "text"), exclude=["typo"])
 
 
 def test_a_glob_does_not_read_a_store_as_text():

@@ -91,7 +91,7 @@ def test_labels_are_counted_as_people_count():
         ("a,x\nb,x ", None, "Every training text has the label 'x'"),
         ("a,x\nb,x", "c,y", "Every training text has the label 'x'"),
         ("a,x\nb,y", "c,x\nd,z", "val.csv, line 3: the label 'z' was not seen in training"),
-        ("a,x\nb,y", "b,y", "label 'y' is in the --val set too"),
+        ("a,x\nb,y", "b,y", "label 'y' is in the validation set too"),
         ("\n".join(f"a{n},{n}" for n in range(300)), None, "over 257 .*Is it the column of labels"),
         ("a,1\nb,2\nc,3", None, "No two rows have the same mood. Is it the column of labels"),
     ],

@@ -147,6 +147,8 @@ def test_scores_of_answers_are_the_runs_own_and_sacrebleus(shouter):
         {"kind": f"n{n}", "word": ("ab", "cd")[n % 2], "loud": a} for n, a in enumerate(accepted)
     ]
     scores = lm.score(shouter.path, write_rows("t.jsonl", rows), generate=True, beams=2)
+    assert scores["generations"] == []
+    scores = scores["seen"]  # It was trained on these prompts, with other answers.
     said = [each["generation"] for each in scores["generations"]]
     streams = [["no!", "CD!", "A B!", "cd!"], ["AB!", None, None, None]]
     assert said == ["AB!", "CD!"] * 2 and (scores["exact_match"], scores["ended"]) == (75, 100)
@@ -160,14 +162,15 @@ def test_scores_of_answers_are_the_runs_own_and_sacrebleus(shouter):
         lm.score(shouter.path, "a.txt", generate=True)
 
 
-def test_any_model_takes_a_runs_held_out_examples(shouter, trained_run, capsys):
+def test_any_model_takes_a_runs_held_out_examples(shouter, trained_run):
     before, after = lm.score(trained_run, shouter.path), lm.score(shouter.path)
     assert before["tokens"] == after["tokens"] and before["loss"] > 10 * after["loss"]
     assert (
         lm.score(shouter.path, RunFolder(shouter.path).record().corpus["store"])["tokens"] == 6 * 5
     )
-    lm.score(shouter.path, shouter.path.with_name("a.jsonl"))
-    assert "trained on 54 of these 60 prompts" in capsys.readouterr().err
+    whole = lm.score(shouter.path, shouter.path.with_name("a.jsonl"))
+    assert (whole["documents"], whole["seen"]["documents"]) == (6, 54)
+    assert whole["loss"] == pytest.approx(after["loss"], abs=1e-5)
 
 
 def test_the_loss_on_answers_is_that_of_each_answer_after_its_prompt(trained_run):

@@ -4,23 +4,18 @@ The held-out side is small, so its shingles are indexed, and the training text s
 A shingle counts as copied only in a run of them that stands in the same order on both sides.
 """
 
-import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from lm.data.leaks import ranges
-from lm.data.leaks.letters import SHINGLE, Hashes, Letters, Speller
+from lm.data.leaks.blocks import Block, BlockReader
+from lm.data.leaks.letters import SHINGLE, Hashes, Letters
 from lm.data.leaks.ranges import Positions, Ranges
 from lm.data.leaks.stream import Stream
 from lm.data.records import ANSWER
-from lm.runtime.progress import Activity
 
-T = TypeVar("T")
 Mask = Bool[np.ndarray, " _"]
 
 # In letters:
@@ -36,25 +31,6 @@ NEARLY_ALL = 0.9  # A document with this much in training is a copy, however man
 INDEXED = 1 << 18  # The index takes every shingle up to this many, and then a sample.
 SEARCHED = 1 << 21  # Likewise for the training text, down to one in QUICK_STRIDE.
 QUICK_STRIDE, LONGEST_STRIDE = 8, 64
-BLOCK, MARGIN = 1 << 16, 1 << 11  # tokens at once, and those read on each side of them
-THREADS = min(8, os.cpu_count() or 1)
-
-_speller = lru_cache(maxsize=1)(Speller)
-
-
-class _Block(NamedTuple):
-    start: int  # of the tokens that it answers for
-    stop: int
-    offset: int  # of its first token, in the margin
-    letters: Letters
-
-    def tokens_at(self, positions: Positions) -> Positions:
-        tokens: Positions = self.offset + self.letters.token_at(positions)
-        return tokens
-
-    def owns(self, positions: Positions) -> Mask:
-        tokens = self.tokens_at(positions)
-        return (self.start <= tokens) & (tokens < self.stop)
 
 
 class _Sample(NamedTuple):
@@ -70,12 +46,13 @@ class _Sample(NamedTuple):
 class ShingleIndex:
     def __init__(self, held_out: Stream, training_tokens: int):
         self._held_out, self._has_examples = held_out, held_out.marks is not None
-        start = _read(held_out, 0)
-        self.letters_a_token = max(0.1, len(start.letters.letters) / min(len(held_out), BLOCK))
+        self._reader = BlockReader()
+        start = self._reader.read(held_out, 0)
+        self.letters_a_token = max(0.1, len(start.letters.letters) / start.stop)
         self._passages, self._text_of = self._divide(held_out.texts)
         self._stride = self._choose_stride(training_tokens)
 
-        blocks = list(_each_block(held_out, self._sample))
+        blocks = list(self._reader.map(self._sample, held_out))
         sample = _Sample(*map(np.concatenate, zip(*blocks, strict=True)))
         del blocks
         self._hashes, first, self._hash_of, repeats = np.unique(
@@ -99,13 +76,13 @@ class ShingleIndex:
     def add(self, training: Stream) -> None:
         """Counts the copies that a training stream has of each shingle."""
 
-        def search(block: _Block) -> tuple[Positions, float]:
+        def search(block: Block) -> tuple[Positions, float]:
             positions, found = self._copied(block)
             letters = block.letters
             passages = max(len(letters.edges) - 2, len(letters.letters) / PASSAGE)
             return found[block.owns(positions)], passages
 
-        for found, passages in _each_block(training, search):
+        for found, passages in self._reader.map(search, training):
             np.add.at(self._copies, found, np.int32(1))
             self._training_passages += passages
 
@@ -139,12 +116,12 @@ class ShingleIndex:
         is_wanted = np.zeros(len(self._hashes), bool)
         is_wanted[self._hash_of[is_telling & is_inside]] = True
 
-        def search(block: _Block) -> Ranges:
+        def search(block: Block) -> Ranges:
             positions, found = self._copied(block, is_wanted)
             letters = self._stretches(block.letters, positions[is_wanted[found]])
             return block.tokens_at(letters).clip(block.start, block.stop)
 
-        found = ranges.union(*_each_block(training, search))
+        found = ranges.union(*self._reader.map(search, training))
         if training.marks is None or not len(found):
             return found
         ends = training.texts[:, 1]  # An example goes whole.
@@ -169,7 +146,7 @@ class ShingleIndex:
         for_memory = min(LONGEST_STRIDE, letters / INDEXED, letters / len(self._passages) / 12)
         return max(1, int(for_speed), int(for_memory))
 
-    def _sample(self, block: _Block) -> _Sample:
+    def _sample(self, block: Block) -> _Sample:
         letters, slack = block.letters, self._stride // 2
         positions, hashes = letters.shingles(self._stride)
         text = letters.text_at(positions)
@@ -190,7 +167,7 @@ class ShingleIndex:
         slots: Hashes = (hashes << np.uint64(24 * probe)) >> np.uint64(64 - self._bits)
         return slots.view(np.int64)
 
-    def _copied(self, block: _Block, is_wanted: Mask | None = None) -> tuple[Positions, Positions]:
+    def _copied(self, block: Block, is_wanted: Mask | None = None) -> tuple[Positions, Positions]:
         """The shingles of a training block that are in a copied run: where they are, and which."""
         positions, hashes = block.letters.shingles(self._stride)
         for probe in range(2):
@@ -273,20 +250,3 @@ class ShingleIndex:
         starts, stops = self._starts[is_counted], self._stops[is_counted]
         stops[:-1] = np.minimum(stops[:-1], starts[1:])
         return np.bincount(self._passage_of[is_counted], stops - starts, len(self._passages))
-
-
-def _read(stream: Stream, start: int) -> _Block:
-    offset, stop = max(0, start - MARGIN), min(len(stream), start + BLOCK)
-    letters = _speller(stream.tokenizer).spell(stream.read(offset, stop + MARGIN))
-    return _Block(start, stop, offset, letters)
-
-
-def _each_block(stream: Stream, work: Callable[[_Block], T]) -> Iterator[T]:
-    """In order. NumPy lets go of the GIL, so threads share the work."""
-    starts = range(0, len(stream), BLOCK)
-    activity = Activity("looking for held-out text in the training text", len(starts))
-    with activity, ThreadPoolExecutor(THREADS) as pool:
-        for first in range(0, len(starts), 8 * THREADS):
-            some = starts[first : first + 8 * THREADS]
-            yield from pool.map(lambda start: work(_read(stream, start)), some)
-            activity.advance(len(some))

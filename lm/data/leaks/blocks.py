@@ -1,0 +1,55 @@
+"""Reading a stream as letters, a block at a time and in threads."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from jaxtyping import Bool
+
+from lm.data.leaks.letters import Letters, Speller
+from lm.data.leaks.ranges import Positions
+from lm.data.leaks.stream import Stream
+from lm.runtime.progress import Activity
+
+T = TypeVar("T")
+BLOCK, MARGIN = 1 << 16, 1 << 11  # tokens at once, and those read on each side of them
+THREADS = min(8, os.cpu_count() or 1)
+
+
+class Block(NamedTuple):
+    start: int  # of the tokens that it answers for
+    stop: int
+    offset: int  # of its first token, in the margin
+    letters: Letters
+
+    def tokens_at(self, positions: Positions) -> Positions:
+        tokens: Positions = self.offset + self.letters.token_at(positions)
+        return tokens
+
+    def owns(self, positions: Positions) -> Bool[np.ndarray, " positions"]:
+        tokens = self.tokens_at(positions)
+        return (self.start <= tokens) & (tokens < self.stop)
+
+
+class BlockReader:
+    def __init__(self) -> None:
+        self._spellers: dict[str, Speller] = {}  # by their tokenizers' fingerprints
+
+    def read(self, stream: Stream, start: int) -> Block:
+        if (name := stream.tokenizer.fingerprint) not in self._spellers:
+            self._spellers[name] = Speller(stream.tokenizer)
+        offset, stop = max(0, start - MARGIN), min(len(stream), start + BLOCK)
+        letters = self._spellers[name].spell(stream.read(offset, stop + MARGIN))
+        return Block(start, stop, offset, letters)
+
+    def map(self, work: Callable[[Block], T], stream: Stream) -> Iterator[T]:
+        """In order. NumPy lets go of the GIL, so threads share the work."""
+        starts = range(0, len(stream), BLOCK)
+        activity = Activity("looking for held-out text in the training text", len(starts))
+        with activity, ThreadPoolExecutor(THREADS) as pool:
+            for first in range(0, len(starts), 8 * THREADS):
+                some = starts[first : first + 8 * THREADS]
+                yield from pool.map(lambda start: work(self.read(stream, start)), some)
+                activity.advance(len(some))
