@@ -68,6 +68,8 @@ def test_no_output_holds_the_paths_that_it_was_made_from(capsys):
     for kind in ("html", "svg"):
         lm.report([run, tuned, home / "branch"], out=out / f"report.{kind}")
         lm.attention(run / "checkpoints/6", "the cat", out=out / f"attention.{kind}")
+    scores = [lm.score(run, sources, devices=1) for sources in (None, texts)]
+    write(out / "scores.json", json.dumps(scores))
     shutil.copytree(tuned / "tensorboard", out / "tensorboard")
     assert not files_holding([home.name, str(out)], "out")
     assert all(name in (out / "report.html").read_text() for name in ("a/text.txt", "b/text.txt"))

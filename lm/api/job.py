@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lm.config.addresses import redact
 from lm.config.presets import load_config, presets, request_for
 from lm.config.schema import Config, Request
 from lm.config.toml import dotted
@@ -98,8 +99,8 @@ def resolve_job(
         )
     if re.match(r"\w+://", str(out)):
         raise UserError(
-            f"--out must be a folder, not {out}. Mount the bucket on every host, as "
-            "docs/clusters.md shows, and give that path."
+            f"--out must be a folder, not {redact(str(out))}. Mount the bucket on every host, "
+            "as docs/clusters.md shows, and give that path."
         )
     out = out or (None if branch is None else branches.default_folder(branch))
     run = RunFolder(Path(out).expanduser()) if out else None

@@ -12,6 +12,7 @@ from lm.api import seen
 from lm.api.classifying import check_sides, probabilities_of
 from lm.api.model import start_engine
 from lm.config.base import Precision
+from lm.config.portable import portable_names
 from lm.config.schema import Config, DataConfig
 from lm.data.label_builder import unseen_label
 from lm.data.readers.templates import Template
@@ -82,8 +83,9 @@ def _scores(
     scores = classification.summarise(probabilities, true, labels)
     ends = np.cumsum([len(items) for items in sources.values()])[:-1]
     parts = zip(sources, np.split(probabilities, ends), np.split(true, ends), strict=True)
+    short = portable_names(sources)
     each = [
-        {"name": source} | (classification.summarise(p, t, labels) if ends.size else scores)
+        {"name": short[source]} | (classification.summarise(p, t, labels) if ends.size else scores)
         for source, p, t in parts
     ]
     return scores | {"sources": each}

@@ -13,6 +13,7 @@ from lm.api.job import Sources, listed
 from lm.api.label_scoring import score_labels
 from lm.api.model import Model, find, run_of, start_engine, template_of
 from lm.config.base import Precision
+from lm.config.portable import portable_names
 from lm.config.schema import Config, DataConfig
 from lm.config.uses import check_use
 from lm.data.readers.templates import Template
@@ -152,7 +153,10 @@ def _summarise(
     if not measured:
         return None
     own = [weights[name] for name in measured] if weights else []
-    each = [{"name": name} | likelihood.summarise([found]) for name, found in measured.items()]
+    short = portable_names(measured)
+    each = [
+        {"name": short[name]} | likelihood.summarise([found]) for name, found in measured.items()
+    ]
     return likelihood.summarise(list(measured.values()), own if any(own) else ()) | {
         "sources": each
     }

@@ -16,6 +16,7 @@ from lm.data.mixture import check_weights
 from lm.data.record_builder import RecordBuilder
 from lm.data.sources import token_files
 from lm.data.sources.examples import template_warnings, templates_of
+from lm.data.sources.hub import pinning
 from lm.data.sources.inputs import Inputs, check_kind, nothing_in
 from lm.data.sources.unused import check_exclude, check_reading_options
 from lm.data.store.destination import check_destination, open_or_build
@@ -50,9 +51,10 @@ def prepare_corpus(
         vocabulary.bpe_size(config.tokenizer)
     if out:
         check_destination(out)
-    corpus = _Corpus(config)
-    once_listed()
-    store = corpus.store(tokenizer, out, overwrite)
+    with pinning(config, out) as pinned:
+        corpus = _Corpus(pinned)
+        once_listed()
+        store = corpus.store(tokenizer, out, overwrite)
     if not quiet:
         log.info("%s", "\n".join(store.describe()))
     return store

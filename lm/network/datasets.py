@@ -80,7 +80,7 @@ def _parquet_tables(builder: Any, files: Sequence[str], **_: object) -> Iterator
     `datasets` uses Arrow's scanner, whose threads fetch the whole file ahead of the reader, and
     abort the process if they are still at it when Python exits.
     """
-    import fsspec  # type: ignore[import-untyped]
+    import fsspec
     import pyarrow
     from datasets.builder import Key
     from pyarrow import parquet

@@ -10,10 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 import lm
-from lm.config.schema import DataConfig
 from lm.data import builder
-from lm.data.prepare import prepare_corpus
-from lm.data.sources.hub import pinning
 from lm.data.sources.names import short_name
 from lm.files import cache_folder
 from lm.network.downloads import download
@@ -58,8 +55,7 @@ def test_a_cached_store_needs_no_hub(remote, monkeypatch):
 
 def test_an_interrupted_build_ends_at_the_commit_that_it_began_with(remote, monkeypatch, capsys):
     def build():
-        with pinning(DataConfig(sources="hf:a/set", tokenizer="bytes")) as config:
-            return prepare_corpus(config)
+        return prepare("hf:a/set")
 
     monkeypatch.setattr(builder, "JOB_CHARACTERS", 200)
     monkeypatch.setattr(builder, "SECONDS_BETWEEN_COMMITS", -1)

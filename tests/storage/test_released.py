@@ -114,7 +114,9 @@ def test_results_open_and_their_answers_are_reused(unpack, release, capsys):
     assert "lambada" in Path("results/report.html").read_text("utf-8")
     new = lm.evaluate("muon", ["lambada", "nq_open"], demo=True, limit=2, out="results")
     assert "Reused 4 answers" in capsys.readouterr().err
-    assert new == old and read_rows(predictions) == rows
+    assert read_rows(predictions) == rows
+    for key in ("model", "task", "examples", "metrics", "protocol"):  # Intervals are made anew.
+        assert [entry[key] for entry in new] == [entry[key] for entry in old]
 
 
 def test_a_run_keeps_its_store_unless_the_command_asks_for_other_data(unpack):

@@ -77,7 +77,7 @@ class Letters:
         Each text's first and last are chosen too, and a shorter text is one shingle by itself.
         """
         count = len(self.letters)
-        padded = np.concatenate([self.letters, np.zeros(SHINGLE, np.uint8)])
+        padded = np.concatenate([self.letters, np.full(SHINGLE, DROPPED, np.uint8)])
         beginnings = np.ndarray(count, "<u4", padded, strides=(1,)) * np.uint32(_ODD >> 32)
         is_chosen = beginnings <= np.uint32(2**32 // stride - 1)
         starts, stops = self.edges[:-1] + 1, self.edges[1:]

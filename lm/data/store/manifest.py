@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from lm import upgrades
+from lm.config.addresses import SourceName
 from lm.data.readers.templates import Template
 from lm.data.store.checksums import remembered, sha256
 from lm.data.store.summary import Summary
@@ -48,7 +49,7 @@ class _Span(Record):
 
 
 class SourceCounts(Record):
-    name: str
+    name: SourceName
     train_tokens: NonNegativeInt
     validation_tokens: NonNegativeInt
     is_held_out: bool = False  # It was given with --val.
@@ -78,7 +79,7 @@ class _Manifest(Record):
     fingerprint: str
     tokenizer: str
     reader: PositiveInt
-    sources: tuple[str, ...]
+    sources: tuple[SourceName, ...]
     by_source: tuple[SourceCounts, ...]
     summary: Summary
     files: dict[str, _File]
