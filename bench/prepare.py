@@ -69,7 +69,7 @@ def time_prepare(source: Path, tokenizer: str) -> tuple[float, int, float]:
         started = time.perf_counter()
         done = subprocess.run(
             [sys.executable, "-c", _MEASURED, *command, "--json"],
-            env=os.environ | {"LM_CACHE": scratch},
+            env=os.environ | {"LM_CACHE": scratch, "PYTHONDONTWRITEBYTECODE": ""},  # as installed
             capture_output=True,
             check=True,
         )

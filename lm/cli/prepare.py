@@ -9,6 +9,7 @@ from typer import Argument, Context, Option
 from lm.cli import reading
 from lm.cli.process import command_line, show
 from lm.errors import UserError
+from lm.runtime.tuning import collect_less_often
 
 
 def prepare(
@@ -42,6 +43,7 @@ def prepare(
     as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Turn text into a token store, by default with a BPE of 4,096 tokens trained on it."""
+    collect_less_often()
     from lm.config.schema import Config
     from lm.data.prepare import prepare_corpus
     from lm.data.vocabulary import is_learned

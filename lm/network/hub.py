@@ -72,6 +72,8 @@ def model_files(name: str, needed: Sequence[str], others: Sequence[str] = ()) ->
 
 def _complete(repository: str, folder: Path, files: Sequence[str]) -> None:
     """Whatever filled the cache may not have asked for them all. Its listing says which exist."""
+    if all((folder / file).exists() for file in files):
+        return
     from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
     missing = []

@@ -21,12 +21,17 @@ def tune_process(*, cache: bool = True) -> None:
     It collects garbage less often, and on a CPU keeps freed memory for reuse. Unless `cache` is
     false, it keeps compiled programs on disk.
     """
-    gc.set_threshold(10_000)  # By default, Python would keep rescanning what JAX imports.
+    collect_less_often()
     # An accelerator has its own memory, and its host's many threads would queue for one arena.
     if not has_accelerator():
         keep_freed_memory()
     if cache and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         _keep_compiled_programs()
+
+
+def collect_less_often() -> None:
+    """By default, Python would keep rescanning what JAX imports, and a vocabulary's tokens."""
+    gc.set_threshold(10_000)
 
 
 def _keep_compiled_programs() -> None:

@@ -58,14 +58,14 @@ class Percentage(Measure):
     may_be_normal: ClassVar[bool] = True
 
     def score(self, totals: Totals) -> Scores:
-        return 100 * totals[..., 0] / totals[..., 1]
+        return np.asarray(100 * totals[..., 0] / totals[..., 1])
 
     def sizes(self) -> Float[np.ndarray, " rows"]:
         return self.statistics[:, 1]
 
     def extremes(self) -> Float[np.ndarray, "2 numbers"]:
         """A row that scores 0, and one that scores 100."""
-        return np.array([[0, 1], [1, 1]]) * self.typical_row()[1]
+        return np.array([[0, 1], [1, 1]]) * float(self.typical_row()[1])
 
     def typical_row(self) -> Float[np.ndarray, " numbers"]:
         """Long rows count for more in a score, and so they do here."""
@@ -83,7 +83,7 @@ class Percentage(Measure):
         width = self.statistics.shape[1]
 
         def gap(totals: Totals) -> Scores:
-            return self.score(totals[..., :width]) - other.score(totals[..., width:])
+            return np.asarray(self.score(totals[..., :width]) - other.score(totals[..., width:]))
 
         rows = np.hstack([self.statistics, other.statistics])
         extremes = np.hstack([self.extremes(), other.extremes()[::-1]])

@@ -119,7 +119,7 @@ class Chrf(_CorpusScore):
         output, reference, matches = (totals[..., n::3] for n in range(3))
         orders = ((output > 0) & (reference > 0)).sum(axis=-1)
         precision, recall = (_share(matches, side).sum(axis=-1) for side in (output, reference))
-        return 100 * _share(5 * precision * recall, (4 * precision + recall) * orders)
+        return _share(500 * precision * recall, (4 * precision + recall) * orders)
 
     def extremes(self) -> Float[np.ndarray, "2 numbers"]:
         typical = self.typical_row()
@@ -129,7 +129,7 @@ class Chrf(_CorpusScore):
 
 
 def _share(part: Scores, whole: Scores) -> Scores:
-    return part / np.where(whole > 0, whole, np.inf)
+    return np.asarray(part / np.where(whole > 0, whole, np.inf))
 
 
 def translation_measures(

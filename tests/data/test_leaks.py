@@ -15,7 +15,7 @@ from lm.data.leaks import blocks, ranges, shingles
 from lm.data.leaks.letters import Speller
 from lm.data.records import Records
 from lm.errors import UserError
-from lm.tokenizer.bpe import byte_tokenizer
+from lm.tokenizer.bpe import byte_tokenizer, with_end_of_text
 from tests.helpers import edit_json, ids_of, prepare, write, write_rows
 
 _DRAW = random.Random(0)
@@ -220,6 +220,14 @@ def test_other_spellings_have_the_same_letters(text, twin):
         return Speller(byte_tokenizer()).spell(np.array(list(text.encode()))).letters.tolist()
 
     assert letters(text) == letters(twin) != letters(text[1:])
+
+
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=40))
+def test_tokens_of_any_length_spell_their_letters(ids):
+    pieces = [b"A", b" ,", b"Sixteen-letters-xy", b"Seventeen letters x", b"long" * 20]
+    letters = Speller(with_end_of_text("bpe", ".", pieces)).spell(np.array(ids)).letters
+    text = b"".join([*pieces, b"\0"][n] for n in ids)
+    assert letters.tobytes() == re.sub(rb"[^a-z\0]", b"", text.lower())
 
 
 def chat(question, answer, *system):

@@ -16,6 +16,7 @@ from lm.data.leaks.ranges import Positions
 from lm.tokenizer.base import Tokenizer
 
 SHINGLE = 32  # letters, or about seven words
+WIDTH = 16  # bytes, which hold nearly any token
 SEPARATOR, DROPPED = 0, 255
 _ODD = 0x9E3779B97F4A7C15  # Multiplying by it spreads a number's bits upwards.
 _FIRST_IDEOGRAPH = "\u3400"
@@ -31,22 +32,25 @@ class Speller:
         kept = (string.ascii_letters + string.digits).encode()
         others = bytes(byte for byte in range(128) if byte not in kept)
         pieces = map(tokenizer.piece, range(tokenizer.vocab_size))
-        spellings = [piece.translate(None, others) for piece in pieces]
+        spellings = [piece.translate(None, others).lower() for piece in pieces]
         for special in tokenizer.special_ids:
             spellings[special] = b""
         spellings[tokenizer.end_of_text] = bytes([SEPARATOR])
         spellings.append(b"")  # for `Stream.read`'s id that is no text
-        self._bytes = np.frombuffer(b"".join(spellings).lower(), np.uint8)
-        self._lengths = np.array(list(map(len, spellings)))
-        self._starts = np.cumsum(self._lengths) - self._lengths
+        self._lengths = np.array(list(map(len, spellings)), np.int32)
+        self._beginnings = np.array(spellings, f"S{WIDTH}").view(f"V{WIDTH}")
+        self._spellings = spellings
 
     def spell(self, ids: Int[np.ndarray, " tokens"]) -> "Letters":
-        ids = ids.astype(np.intp)
+        """Each id writes `WIDTH` bytes, and the next one writes over what was only padding."""
         lengths = self._lengths.take(ids)
-        ends = np.cumsum(lengths)
-        places = np.repeat(self._starts.take(ids) - ends + lengths, lengths)
-        places += np.arange(len(places))
-        letters, dropped = _fold_beyond_ascii(self._bytes.take(places))
+        ends = np.cumsum(lengths, dtype=np.intp)
+        data = np.empty(ends[-1] + WIDTH, np.uint8)
+        places = np.ndarray(ends[-1] + 1, self._beginnings.dtype, data, strides=(1,))
+        places[ends - lengths] = self._beginnings.take(ids)
+        for n in np.flatnonzero(lengths > WIDTH).tolist():
+            data[ends[n] - lengths[n] : ends[n]] = memoryview(self._spellings[ids[n]])
+        letters, dropped = _fold_beyond_ascii(data[: ends[-1]])
         return Letters(letters, ends, dropped)
 
 
