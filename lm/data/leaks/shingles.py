@@ -30,7 +30,8 @@ NEARLY_ALL = 0.9  # A document with this much in training is a copy, however man
 
 INDEXED = 1 << 18  # The index takes every shingle up to this many, and then a sample.
 SEARCHED = 1 << 21  # Likewise for the training text, down to one in QUICK_STRIDE.
-QUICK_STRIDE, LONGEST_STRIDE = 8, 64
+QUICK_STRIDE, LONGEST_STRIDE = 8, 256
+FEWEST_SHINGLES = 12  # that a passage should have on average
 
 
 class _Sample(NamedTuple):
@@ -49,8 +50,8 @@ class ShingleIndex:
         self._reader = BlockReader()
         start = self._reader.read(held_out, 0)
         self.letters_a_token = max(0.1, len(start.letters.letters) / start.stop)
-        self._passages, self._text_of = self._divide(held_out.texts)
         self._stride = self._choose_stride(training_tokens)
+        self._passages, self._text_of = self._divide(held_out.texts)
 
         blocks = list(self._reader.map(self._sample, held_out))
         sample = _Sample(*map(np.concatenate, zip(*blocks, strict=True)))
@@ -132,7 +133,8 @@ class ShingleIndex:
     def _divide(self, texts: Ranges) -> tuple[Ranges, Positions]:
         """The passages, and the text that each is from. An example is judged whole."""
         lengths = texts[:, 1] - texts[:, 0]
-        counts = np.maximum(1, lengths * self.letters_a_token // PASSAGE).astype(np.int64)
+        size = max(PASSAGE, FEWEST_SHINGLES * self._stride)
+        counts = np.maximum(1, lengths * self.letters_a_token // size).astype(np.int64)
         if self._has_examples:
             counts[:] = 1
         text_of = np.repeat(np.arange(len(texts)), counts)
@@ -143,7 +145,8 @@ class ShingleIndex:
     def _choose_stride(self, training_tokens: int) -> int:
         letters = len(self._held_out) * self.letters_a_token
         for_speed = min(QUICK_STRIDE, training_tokens * self.letters_a_token / SEARCHED)
-        for_memory = min(LONGEST_STRIDE, letters / INDEXED, letters / len(self._passages) / 12)
+        mean_text = letters / len(self._held_out.texts)
+        for_memory = min(LONGEST_STRIDE, letters / INDEXED, mean_text / FEWEST_SHINGLES)
         return max(1, int(for_speed), int(for_memory))
 
     def _sample(self, block: Block) -> _Sample:
