@@ -59,8 +59,7 @@ class Job:
         start = self.fork or self.origin
         if start is None or start.run is None:
             return []
-        record = start.run.record()
-        return [*record.earlier, record.corpus]
+        return lineage.corpora_of(start.run)
 
     def own_store(self) -> Store | None:
         """The store to go on with as it is: the run's own, or a new branch's parent's."""
@@ -187,6 +186,7 @@ def _branch(
 def corpus_for(job: Job, once_listed: Callable[[], None]) -> Store:
     if store := job.own_store():
         once_listed()
+        store = lineage.split_to_go_on_from(store, job.fork.run) if job.fork else store
         log.info("%s", "\n".join(store.describe()))
         return store
     try:

@@ -38,7 +38,8 @@ class Trained(NamedTuple):
 def trained_on(run: RunFolder | None, is_own_validation: bool) -> Trained:
     if run is None:
         return Trained((), "not known, since this model is no run")
-    if is_own_validation and run.record().corpus.get("reader") == READER:
+    record = run.record()
+    if is_own_validation and record.corpus.get("reader") == READER and not record.earlier:
         return Trained((), "kept out of the validation set")
     stores, lost = lineage_of(run)
     if lost:

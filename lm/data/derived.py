@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from lm.data.assembly import make_store
 from lm.data.leaks import ranges
 from lm.data.leaks.overlap import Overlap
 from lm.data.leaks.separation import ENOUGH_LEFT, Sides, separate
-from lm.data.leaks.stream import streams_of, training_streams
+from lm.data.leaks.stream import training_streams
 from lm.data.store.destination import open_or_build
 from lm.data.store.manifest import READER, DamagedStore, SourceTokens, Store, open_store
 from lm.data.store.summary import Summary
@@ -24,9 +23,10 @@ def with_unseen_validation(store: Store, earlier: Sequence[Store] = ()) -> Store
 
     If the split has to change, the result is a store in the cache that refers to the same shards.
     """
-    earlier = [each for each in earlier if each.fingerprint != store.fingerprint]
-    if store.reader == READER and not earlier:
-        return store
+    if store.reader == READER:  # which has kept its own two sides apart
+        earlier = [each for each in earlier if each.fingerprint != store.fingerprint]
+        if not earlier:
+            return store
     inputs = digest([READER, *([each.fingerprint, str(each.folder)] for each in (store, *earlier))])
     key, folder = (
         f"{inputs} from {store.fingerprint}",
@@ -39,12 +39,14 @@ def with_unseen_validation(store: Store, earlier: Sequence[Store] = ()) -> Store
     if earlier:
         sources = _without_seen(store, earlier, summary)
     if store.reader != READER or summary != store.summary:
-        are_given = [source.is_held_out for source in sources]
-        sources = separate(sources, are_given, store.tokenizer, summary, bool(store.labels))
+        sources = separate(sources, store.tokenizer, summary, bool(store.labels))
     if summary == store.summary:
         return store
     parts = store.tokenizer, sources, summary, store.sources, store.template
-    build = partial(make_store, folder, key, *parts)
+
+    def build() -> Store:
+        return replace(make_store(folder, key, *parts), reader=store.reader)
+
     return open_or_build(folder, key, build, overwrite=True)
 
 
@@ -61,10 +63,10 @@ def _without_seen(store: Store, earlier: Sequence[Store], summary: Summary) -> l
     if unseen >= ENOUGH_LEFT * len(store.validation):
         return sources
 
-    latest, is_given = earlier[-1], any(source.is_held_out for source in sources)
+    latest, is_given = earlier[-1], any(source.is_given for source in sources)
     if not is_given and _is_alike(store, latest):
-        marks = latest.marks and latest.marks._replace(train=latest.marks.train.part(0, 0))
-        spare = SourceTokens(EARLIER, latest.train.part(0, 0), latest.validation, True, marks)
+        spare = SourceTokens(EARLIER, latest.train, latest.validation, True, latest.marks, True)
+        spare = spare.without_training()
         [spare], unseen = _take_out_seen([spare], latest, earlier, Summary())
         if unseen >= ENOUGH_LEFT * len(latest.validation):
             return [*sources, spare]
@@ -78,10 +80,7 @@ def _take_out_seen(
     sources: Sequence[SourceTokens], store: Store, earlier: Sequence[Store], summary: Summary
 ) -> tuple[list[SourceTokens], int]:
     """With the number of validation tokens that are left."""
-    sides = [
-        Sides(*streams_of(source, store.tokenizer, bool(store.labels)), source.is_held_out)
-        for source in sources
-    ]
+    sides = [Sides.of(source, store.tokenizer, bool(store.labels)) for source in sources]
     trained = [stream for each in earlier for stream in training_streams(each)]
     found = Overlap([each.validation for each in sides], trained).seen()
     for each, seen in zip(sides, found, strict=True):

@@ -92,14 +92,23 @@ class _Corpus:
         turns = [tokenizer.eos, tokenizer.chat_template] if config.has_examples else []
         key = digest([self.content, tokenizer.fingerprint, *turns])
         folder = (out or cache_folder("stores") / key[:32]).absolute()
-        if any(store.folder.resolve() == folder.resolve() for store in self.stores):
-            raise UserError(f"{out} is one of the sources. Choose another --out.")
+        if folder.resolve() in self._folders_of_tokens():
+            raise UserError(
+                f"{out} is one of the sources, or holds their tokens. Choose another --out."
+            )
         store = open_or_build(folder, key, partial(self._build, folder, key, tokenizer), overwrite)
         # What a walk leaves out does not change the store, so it is listed anew each time.
         store.summary.skipped = self.listing.skipped | store.summary.skipped
         store = store.renamed([s.name for s in (*self.training.sources, *self.held_out.sources)])
         # A base model and its chat model share a store, but not their end ids or template.
         return replace(store, sources=config.names, tokenizer=tokenizer)
+
+    def _folders_of_tokens(self) -> set[Path]:
+        """A store that was made from another refers to that one's shards."""
+        sides = [side for store in self.stores for side in (store.train, store.validation)]
+        shards = {span.path for side in sides for span in side.spans}
+        folders = {path.parent for path in shards} | {store.folder for store in self.stores}
+        return {folder.resolve() for folder in folders}
 
     def tokenizer(self, tokenizer: Tokenizer | None) -> Tokenizer:
         config, stores = self.config, self.stores
@@ -144,10 +153,11 @@ class _Corpus:
             raise nothing_in(config, self.listing.notes() + summary.notes())
         check_reading_options(config, summary)
 
-        sources = with_own_validation(training, built)
         are_given = [source.brings_validation for source in training]
         are_given += [True] * len(self.held_out.sources)
-        sources = separate(sources, are_given, tokenizer, summary, bool(config.label))
+        pairs = zip(with_own_validation(training, built), are_given, strict=True)
+        sources = [source._replace(is_given=is_given) for source, is_given in pairs]
+        sources = separate(sources, tokenizer, summary, bool(config.label))
         if any(are_given) and not any(source.train for source in sources):
             raise UserError(
                 "Nothing is left for training: all the text is in the validation set too."

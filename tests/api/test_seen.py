@@ -8,7 +8,7 @@ import pytest
 import lm
 from lm.errors import UserError
 from lm.storage.run import RunFolder
-from tests.helpers import QUICK, prose, read_rows, reviews, write, write_rows
+from tests.helpers import QUICK, edit_json, prepare, prose, read_rows, reviews, write, write_rows
 
 OVERRIDES = QUICK | {"train.steps": 2, "model.context": 64}
 
@@ -83,6 +83,37 @@ def test_a_given_set_that_the_parent_was_trained_on_is_refused(parent):
     overrides = {"train.steps": 4, "data.val": str(write_rows("v.jsonl", parent[10:12]))}
     with pytest.raises(UserError, match="was trained on most of the validation text"):
         lm.train(branch="parent/checkpoints/2", data="part.jsonl", overrides=overrides, devices=1)
+
+
+@pytest.mark.slow
+def test_a_branch_never_trains_on_its_folders_validation_file(parent):
+    write_rows("set/train.jsonl", parent[:8])
+    write_rows("set/validation.jsonl", [parent[10], fresh := prose(150, 99)])
+    lm.train(branch="parent/checkpoints/2", data="set", out="b", overrides={"train.steps": 3})
+    assert held_out("b") == [fresh]
+    assert [row["text"] for row in lm.inspect("b", split="train")] == parent[:8]
+    edit_json("b/config.json", "earlier", [])  # as earlier releases wrote it
+    assert lm.score("b", write_rows("a.jsonl", parent[12:14]))["loss"] is None
+
+
+@pytest.mark.slow
+def test_a_source_with_no_weight_is_unseen():
+    paths = [write(f"{n}.txt", prose(600, n)) for n in range(2)]
+    lm.train(data=paths, out="run", overrides=OVERRIDES | {"data.weights": "1,0"}, devices=1)
+    assert [lm.score("run", path)["seen"] is None for path in paths] == [False, True]
+
+
+@pytest.mark.slow
+def test_a_branch_does_not_inherit_an_earlier_readers_leak(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("lm.data.prepare.separate", lambda sources, *_: sources)
+        prepare(write_rows("a.jsonl", [prose(600), prose(600) + " "]), out="store")
+        lm.train(data="store", out="old", overrides=OVERRIDES, devices=1)
+    edit_json("store/lm-store.json", "reader", 2)
+    edit_json("old/config.json", "corpus.reader", 2)
+    assert lm.score("old")["loss"] is None
+    with pytest.raises(UserError, match="was trained on most of the validation text"):
+        lm.train(branch="old/checkpoints/2", overrides={"train.steps": 4}, devices=1)
 
 
 @pytest.mark.slow

@@ -1,7 +1,9 @@
 """No validation text is training text too. The reference compares words, and lm letters."""
 
+import os
 import random
 import re
+import resource
 import string
 import textwrap
 import unicodedata
@@ -156,9 +158,40 @@ def test_the_last_few_letters_of_a_corpus_are_no_twin(texts):
     assert changes(prepare(rows("a.jsonl", texts))) == (0, 0, 0)
 
 
+def test_lines_that_were_drawn_from_a_file_are_cut_out_of_it():
+    lines = [story(n, 12) for n in range(400)]
+    held = "\n".join(random.Random(0).sample(lines, 40))
+    store = prepare(write("a.txt", "\n".join(lines)), val=[str(write("v.txt", held))])
+    assert most_seen(store) < 0.1 and len(store.train) > 0.75 * len("\n".join(lines))
+
+
+def test_many_copies_under_other_date_lines_are_no_template():
+    dated = [f"Posted on {n} May by user {7919 * n}\n{story(n % 12)}" for n in range(300)]
+    assert most_seen(prepare(rows("a.jsonl", dated))) < 0.2
+
+
+def test_many_twins_need_few_open_files():
+    texts = [story(n, 12) for n in range(600)]
+    val = [rows("v.jsonl", map(str.upper, texts[::2]))]
+    path, limits = rows("a.jsonl", texts), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 100, limits[1]))
+    try:
+        store = prepare(path, val=val)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert documents(store, store.train) == texts[1::2]
+
+
+def test_a_file_that_only_looks_like_a_validation_set_is_named():
+    write("notes/a.txt", story(0, 2000))
+    write("notes/validation.txt", "Check the forms.")
+    with pytest.raises(UserError, match=r"validation\.txt is named as a validation set"):
+        prepare("notes")
+
+
 def test_a_phrase_said_over_and_over_keeps_its_split_but_two_copies_of_a_line_have_none():
     store = prepare(write("a.txt", "the quick brown fox jumps over the lazy dog. " * 300))
-    assert changes(store) == (0, 0, 0) and "same few phrases" in store.summary.warnings[0]
+    assert changes(store) == (0, 0, 0)
     with pytest.raises(UserError, match="Nothing is left for training"):
         prepare(rows("b.jsonl", [story(0) + " "]), val=[rows("v.jsonl", [story(0)])])
 
@@ -248,6 +281,15 @@ def test_chats_that_share_an_instruction_or_a_question_are_not_twins():
     for n, chats in enumerate((long, asking)):
         train, held = write_rows(f"{n}.jsonl", chats[2:]), write_rows(f"v{n}.jsonl", chats[:2])
         assert changes(prepare(train, val=[str(held)], answers_only=True)) == (0, 0, 0)
+
+
+def test_of_chats_with_a_few_system_turns_only_those_with_a_held_out_answer_leave():
+    chats = [chat(story(n, 8), story(1000 + n, 40), story(2000 + n % 10, 150)) for n in range(60)]
+    again = chat("Say it in other words.", story(1000, 40), story(2000, 150))
+    write_rows("v.jsonl", [*chats[50:], again])
+    store = prepare(write_rows("a.jsonl", chats[:50]), val=["v.jsonl"], answers_only=True)
+    trained = examples(store, "train")
+    assert len(trained) == 49 and not any(story(1000, 40) in text for text in trained)
 
 
 def test_a_pair_in_the_other_order_is_the_same_pair():

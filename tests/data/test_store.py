@@ -132,6 +132,13 @@ def test_a_store_of_other_input_is_replaced_only_when_asked():
     assert len(list(Path("store").glob("*.tokens"))) == 1
 
 
+def test_a_store_is_not_replaced_by_one_that_needs_its_shards():
+    prepare(write("a.txt", prose(50)), out="a")
+    prepare("a", write("b.txt", prose(50, 1)), out="b")
+    with pytest.raises(UserError, match="holds their tokens"):
+        prepare("b", out="a", overwrite=True)
+
+
 def test_a_folder_of_other_things_is_refused():
     with pytest.raises(UserError, match="no token store"):
         prepare(write("notes/a.txt", "text"), out="notes")

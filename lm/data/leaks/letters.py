@@ -31,7 +31,8 @@ class Speller:
     def __init__(self, tokenizer: Tokenizer):
         kept = (string.ascii_letters + string.digits).encode()
         others = bytes(byte for byte in range(128) if byte not in kept)
-        pieces = map(tokenizer.piece, range(tokenizer.vocab_size))
+        pieces = [tokenizer.piece(token) for token in range(tokenizer.vocab_size)]
+        self._ends_line = np.array([b"\n" in piece for piece in pieces] + [False])
         spellings = [piece.translate(None, others).lower() for piece in pieces]
         for special in tokenizer.special_ids:
             spellings[special] = b""
@@ -51,12 +52,14 @@ class Speller:
         for n in np.flatnonzero(lengths > WIDTH).tolist():
             data[ends[n] - lengths[n] : ends[n]] = memoryview(self._spellings[ids[n]])
         letters, dropped = _fold_beyond_ascii(data[: ends[-1]])
-        return Letters(letters, ends, dropped)
+        line_ends = ends[self._ends_line.take(ids)]
+        return Letters(letters, line_ends - np.searchsorted(dropped, line_ends), ends, dropped)
 
 
 @dataclass(frozen=True)
 class Letters:
     letters: Bytes  # with a separator before each text
+    _line_ends: Positions
     _token_ends: Positions  # in bytes, before any were dropped
     _dropped: Positions
 
@@ -69,6 +72,10 @@ class Letters:
 
     def text_at(self, positions: Positions) -> Positions:
         return np.searchsorted(self.edges, positions, "right") - 1
+
+    def line_length_at(self, positions: Positions) -> Positions:
+        ends = np.concatenate([[0], self._line_ends, [len(self.letters)]])
+        return np.diff(ends).take(np.searchsorted(self._line_ends, positions, "right"))
 
     def token_at(self, positions: Positions) -> Positions:
         letters_before_each = self._dropped - np.arange(len(self._dropped))

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from lm.data.leaks import ranges
-from lm.data.leaks.prompts import PromptIndex
+from lm.data.leaks.prompts import PromptIndex, holds_conversations
 from lm.data.leaks.ranges import Ranges
 from lm.data.leaks.shingles import ShingleIndex
 from lm.data.leaks.stream import Stream
@@ -19,7 +19,9 @@ class Overlap:
     def __init__(self, held_out: Sequence[Stream], training: Sequence[Stream]):
         self._bounds = list(pairwise(accumulate(map(len, held_out), initial=0)))
         self._whole = held_out[0].made_of(held_out)
-        self._shingles = ShingleIndex(self._whole, sum(map(len, training)))
+        self._shingles = ShingleIndex(
+            self._whole, sum(map(len, training)), holds_conversations(self._whole)
+        )
         self._prompts = None if self._whole.marks is None else PromptIndex(self._whole)
         self.add(training)
 

@@ -1,5 +1,6 @@
 """Which held-out examples the training set has too. Most are too short to tell by shingles."""
 
+import hashlib
 import re
 import unicodedata
 from collections import Counter
@@ -18,6 +19,7 @@ from lm.errors import UserError
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.chat import encode_chat
 
+Key = tuple[bytes, ...]
 READ_AT_ONCE = 1024  # examples
 # Spacing and quotation marks do not make a prompt another one, but "1 23" is not "12 3".
 _IGNORED = re.compile(r"""(?<!\d) | (?!\d)|["'`´‘’‚“”„«»‹›]""")
@@ -55,19 +57,37 @@ class PromptIndex:
         return np.array([max(self._copies[key] for key in keys) for keys in self._keys], float)
 
 
-def _keys_of(stream: Stream) -> Iterator[list[set[tuple[str, ...]]]]:
+def holds_conversations(stream: Stream) -> bool:
+    if stream.marks is None or not (opening := _user_turn_opening(stream.tokenizer)):
+        return False
+    first = stream.tokens.read(*stream.texts[0].tolist())
+    return opening in _plain(stream.tokenizer.decode(first.tolist()))
+
+
+def _keys_of(stream: Stream) -> Iterator[list[set[Key]]]:
     """For each example, the keys of each of its answers. Documents have none."""
     if stream.marks is None:
         return
     tokenizer, opening = stream.tokenizer, _user_turn_opening(stream.tokenizer)
 
-    def plain(ids: np.ndarray) -> str:
+    def plain(ids: np.ndarray) -> bytes:
         return _plain(tokenizer.decode(ids.tolist()))
 
-    def answer_keys(record: TokenRecord, start: int, stop: int) -> set[tuple[str, ...]]:
-        prompt, answer = plain(record.tokens[:start]), plain(record.tokens[start : stop - 1])
-        after_system = prompt[max(0, prompt.find(opening)) :]
-        return {(prompt,), tuple(sorted([after_system, answer]))}
+    def answer_keys(record: TokenRecord) -> Iterator[set[Key]]:
+        """The hashes run on from turn to turn, so that a long conversation is read once."""
+        whole, after_system, read = hashlib.sha256(), hashlib.sha256(), 0
+        for start, stop in record.answers():
+            prompt, answer = (
+                plain(record.tokens[read:start]),
+                plain(record.tokens[start : stop - 1]),
+            )
+            whole.update(prompt)
+            after_system.update(prompt if read else prompt[max(0, prompt.find(opening)) :])
+            texts = after_system.digest(), hashlib.sha256(answer).digest()
+            yield {(whole.digest(),), tuple(sorted(texts))}
+            whole.update(answer)
+            after_system.update(answer)
+            read = stop
 
     for first in range(0, len(stream.texts), READ_AT_ONCE):
         some = stream.texts[first : first + READ_AT_ONCE]
@@ -79,14 +99,15 @@ def _keys_of(stream: Stream) -> Iterator[list[set[tuple[str, ...]]]]:
                 texts, _ = record.labelled(is_pair=True)
                 yield [{tuple(sorted(map(plain, texts)))}]
             else:
-                yield [answer_keys(record, *answer) for answer in record.answers()]
+                yield list(answer_keys(record))
 
 
-def _plain(text: str) -> str:
-    return _IGNORED.sub("", " ".join(unicodedata.normalize("NFKC", text).casefold().split()))
+def _plain(text: str) -> bytes:
+    words = unicodedata.normalize("NFKC", text).casefold().split()
+    return _IGNORED.sub("", " ".join(words)).encode()
 
 
-def _user_turn_opening(tokenizer: Tokenizer) -> str:
+def _user_turn_opening(tokenizer: Tokenizer) -> bytes:
     """What the chat template writes before a user's words, with or without a system turn."""
     user, system = {"role": "user", "content": "Hello"}, {"role": "system", "content": "Yes"}
     with suppress(UserError):  # It has no template, or one that takes no system turn.
@@ -97,4 +118,4 @@ def _user_turn_opening(tokenizer: Tokenizer) -> str:
         backwards = zip(reversed(alone), reversed(second), strict=False)
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], backwards)))
         return _plain(alone[len(alone) - shared :])
-    return ""
+    return b""

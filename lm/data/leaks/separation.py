@@ -30,6 +30,10 @@ class Sides:
     validation: Stream
     is_given: bool  # The user chose its validation set, which therefore stays whole.
 
+    @staticmethod
+    def of(source: SourceTokens, tokenizer: Tokenizer, is_labelled: bool) -> "Sides":
+        return Sides(*streams_of(source, tokenizer, is_labelled), source.is_given)
+
     def cut(self, stream: Stream, unwanted: Ranges, *more: Stream) -> Stream:
         """One of its sides without some ranges, and with more parts."""
         kept = stream.parts(ranges.complement(unwanted, len(stream)))
@@ -53,16 +57,12 @@ class Sides:
 
 def separate(
     sources: Sequence[SourceTokens],
-    are_given: Sequence[bool],
     tokenizer: Tokenizer,
     summary: Summary,
     is_labelled: bool = False,
 ) -> list[SourceTokens]:
-    """`are_given` says whose validation sets the user chose. `summary` is told of what changes."""
-    sides = [
-        Sides(*streams_of(source, tokenizer, is_labelled), is_given)
-        for source, is_given in zip(sources, are_given, strict=True)
-    ]
+    """`summary` is told of what changes."""
+    sides = [Sides.of(source, tokenizer, is_labelled) for source in sources]
     if any(each.train for each in sides):
         _keep_twins_together(sides, summary)
         _give_way(sides, summary)
@@ -101,11 +101,16 @@ def _keep_twins_together(sides: Sequence[Sides], summary: Summary) -> None:
     _move_to_training(chosen, returned, Summary())
     twins = [overlap.twins_in(each.train, kept) for each in sides]
     moved = sum(map(ranges.size, twins))
-    if moved > (1 - ENOUGH_LEFT) * sum(len(each.train) for each in sides):
+    share = moved / sum(len(each.train) for each in sides)
+    if share > ENOUGH_LEFT and _only_phrases_repeat(held_out, [train for train, _ in before]):
         for each, streams in zip(sides, before, strict=True):
             each.train, each.validation = streams
-        _check_only_phrases_repeat(held_out, [each.train for each in sides], summary)
         return
+    if share > 1 - ENOUGH_LEFT:
+        raise UserError(
+            "Nothing can be held out for validation, since the texts are nearly all copies of one "
+            "another. Add other text, or name a validation set with --val."
+        )
     summary.moved_to_training += sum(map(ranges.size, returned))
     for each, found in zip(sides, twins, strict=True):
         if each.is_given:
@@ -159,13 +164,6 @@ def _to_keep(overlap: Overlap, number: int, held: Stream, seen: Ranges) -> Range
     return ranges.union(np.array(kept))
 
 
-def _check_only_phrases_repeat(
-    held_out: Sequence[Stream], training: Sequence[Stream], summary: Summary
-) -> None:
-    """No part can be held out with its twins. That is no leak if all the text shares them."""
-    if any(map(len, Overlap(held_out, training).seen(with_templates=False))):
-        raise UserError(
-            "Nothing can be held out for validation, since the texts are nearly all copies of one "
-            "another. Add other text, or name a validation set with --val."
-        )
-    summary.warnings.append("all the text is made of the same few phrases, so it is easy to learn.")
+def _only_phrases_repeat(held_out: Sequence[Stream], training: Sequence[Stream]) -> bool:
+    """What stands throughout a corpus cannot be held out, and new text of its kind has it too."""
+    return not any(map(len, Overlap(held_out, training).seen(with_templates=False)))

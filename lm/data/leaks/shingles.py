@@ -17,16 +17,20 @@ from lm.data.leaks.stream import Stream
 from lm.data.records import ANSWER
 
 Mask = Bool[np.ndarray, " _"]
+Counts = Float[np.ndarray, " passages"]
 
 # In letters:
 PASSAGE = 1000  # A long document is judged in parts of this size.
-PHRASE = 128  # A shorter run is no copy, unless it is half of a text.
+PHRASE = 128  # A shorter run is no copy, unless it is half of a text or most of a line.
 GAP = 96  # what an edit may interrupt a run for
 DRIFT = 128  # how far edits may shift a run against its original
 
 # What stands in more places than half of the training passages, within these bounds, is a template.
 FEWEST_COPIES, MOST_COPIES = 5, 20
-NEARLY_ALL = 0.9  # A document with this much in training is a copy, however many others there are.
+# However many copies there are, a document is one of them if training has this much of it:
+MOST_OF_A_LONG_ONE = 0.7  # of its text
+MOST_OF_A_SHORT_ONE = 0.9  # of its shingles, or else all but a HEADER of letters
+HEADER = 64
 
 INDEXED = 1 << 18  # The index takes every shingle up to this many, and then a sample.
 SEARCHED = 1 << 21  # Likewise for the training text, down to one in QUICK_STRIDE.
@@ -45,7 +49,8 @@ class _Sample(NamedTuple):
 
 
 class ShingleIndex:
-    def __init__(self, held_out: Stream, training_tokens: int):
+    def __init__(self, held_out: Stream, training_tokens: int, are_conversations: bool):
+        self._are_conversations = are_conversations
         self._held_out, self._has_examples = held_out, held_out.marks is not None
         self._reader = BlockReader()
         start = self._reader.read(held_out, 0)
@@ -65,6 +70,9 @@ class ShingleIndex:
         np.minimum.at(self._shortest_text, self._hash_of, sample.text_letters)
         self._starts, self._stops = sample.starts, sample.stops
         self._passage_of = np.searchsorted(self._passages[:, 1], self._starts, "right")
+        self._in_answer = None
+        if held_out.marks is not None and not held_out.is_labelled:
+            self._in_answer = held_out.marks.read(0, len(held_out))[self._stops - 1] == ANSWER
 
         # A Bloom filter, since few of the training shingles are worth a binary search.
         self._bits = max(10, (8 * len(self._hashes)).bit_length())
@@ -93,8 +101,8 @@ class ShingleIndex:
         whole, own = self._covered(copies >= 0), self._covered(~is_template)
         copied = self._covered((copies > 0) & ~is_template)
         is_seen = (copied > own / 2) & (copied > whole / 4)
-        # A question that differs in a word may have another answer, which is all that is scored.
-        is_seen &= self._has_copied_answer() | (copied * self.letters_a_token > PHRASE)
+        if self._in_answer is not None:
+            is_seen = self._judged_by_answers(is_seen, copied, self._in_answer)
         # A copy seldom ends just where a passage does.
         continues = self._text_of[1:] == self._text_of[:-1]
         is_beside = np.append(False, is_seen[:-1] & continues)
@@ -113,6 +121,8 @@ class ShingleIndex:
     def twins_in(self, training: Stream, held: Ranges) -> Ranges:
         """The parts of a training stream that repeat those held-out tokens."""
         is_telling = ~self._is_template() | self._is_nearly_all_seen()[self._passage_of]
+        if self._are_conversations and self._in_answer is not None:
+            is_telling &= self._in_answer
         is_inside = ranges.contain(held, (self._starts + self._stops) // 2)
         is_wanted = np.zeros(len(self._hashes), bool)
         is_wanted[self._hash_of[is_telling & is_inside]] = True
@@ -185,6 +195,8 @@ class ShingleIndex:
         text = block.letters.text_at(positions)
         shortest = np.minimum(np.diff(block.letters.edges)[text], self._shortest_text[found])
         needed = np.minimum(PHRASE + 2 * self._stride, shortest // 2)
+        # Lines are often shuffled, sorted or sampled, and then no longer run is left.
+        needed = np.minimum(needed, block.letters.line_length_at(positions + SHINGLE // 2) * 3 // 4)
         is_copied = np.zeros(len(found), bool)
         for shift in (0, DRIFT // 2):  # A run may lie across the line between two bands.
             band = (self._places[found] - positions + shift) // DRIFT
@@ -231,24 +243,25 @@ class ShingleIndex:
             return np.zeros(len(self._passages), bool)
         is_found, count = self._copies[self._hash_of] > 0, len(self._held_out.texts)
         text = self._text_of[self._passage_of]
-        by_shingles = np.bincount(text, is_found - NEARLY_ALL, count) > 0
-        found, whole = (
-            np.bincount(self._text_of, self._covered(counted), count)
-            for counted in (is_found, np.ones_like(is_found))
-        )
-        is_seen = np.where(np.bincount(self._text_of) > 1, found > NEARLY_ALL * whole, by_shingles)
-        return is_seen.take(self._text_of)
+        shingles, missing = np.bincount(text, None, count), np.bincount(text, ~is_found, count)
+        allowed = np.maximum((1 - MOST_OF_A_SHORT_ONE) * shingles, HEADER / self._stride)
+        found, whole = self._covered(is_found), self._covered(np.ones_like(is_found))
+        is_most = np.bincount(self._text_of, found - MOST_OF_A_LONG_ONE * whole) > 0
+        is_seen = is_most & ((np.bincount(self._text_of) > 1) | (missing <= allowed))
+        return np.asarray(is_seen[self._text_of] & (found > whole / 10))
 
-    def _has_copied_answer(self) -> Mask:
-        """For each passage. It holds for documents and labelled texts, which have no answers."""
-        marks, count = self._held_out.marks, len(self._passages)
-        if marks is None or self._held_out.is_labelled:
-            return np.ones(count, bool)
-        in_answer = marks.read(0, len(marks))[self._stops - 1] == ANSWER
-        passages, copies = self._passage_of[in_answer], self._copies[self._hash_of[in_answer]]
-        return np.bincount(passages, copies > 0, count) > np.bincount(passages, None, count) / 2
+    def _judged_by_answers(self, is_seen: Mask, copied: Counts, in_answer: Mask) -> Mask:
+        """Only answers are scored, and a question that differs in a word may have another."""
+        is_copied = (self._copies[self._hash_of] > 0) & ~self._is_template() & in_answer
+        count = len(self._passages)
+        has_copied_answer = np.bincount(self._passage_of, is_copied - in_answer / 2, count) > 0
+        long = PHRASE / self.letters_a_token
+        is_twin: Mask = has_copied_answer & (is_seen | (self._covered(is_copied) > long))
+        if not self._are_conversations:  # whose shared text may be only a system turn
+            is_twin |= is_seen & (copied > long)
+        return is_twin
 
-    def _covered(self, is_counted: Mask) -> Float[np.ndarray, " passages"]:
+    def _covered(self, is_counted: Mask) -> Counts:
         """The tokens that those shingles stand for, in each passage."""
         starts, stops = self._starts[is_counted], self._stops[is_counted]
         stops[:-1] = np.minimum(stops[:-1], starts[1:])

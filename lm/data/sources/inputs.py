@@ -21,6 +21,7 @@ from lm.files import full_path
 from lm.runtime.progress import Activity
 
 Item = TextSource | Store | list[Path]
+SMALLEST_VALIDATION = 1000  # bytes, in files that count as a validation set only by their names
 
 
 @dataclass
@@ -73,6 +74,7 @@ class Inputs:
             elif validation:
                 source.own_validation = _take_stock(label(name), validation, Tally(False))
                 tally.summary.files += sum(1 for _ in _paths(validation))
+                _check_size(source, source.own_validation, validation)
                 items += validation
             self._by_name.append(items)
             self.sources.append(source)
@@ -105,6 +107,14 @@ def _by_split(items: Sequence[Item], tally: Tally) -> tuple[list[Item], list[Ite
 def _paths(items: Sequence[Item]) -> Iterator[str]:
     texts = (item for item in items if isinstance(item, TextSource))
     return (path for text in texts for path in text.walk(STRICT))
+
+
+def _check_size(source: Source, own: Source, validation: Sequence[Item]) -> None:
+    if own.text_bytes < min(SMALLEST_VALIDATION, source.text_bytes / 100):
+        raise UserError(
+            f"{', '.join(_paths(validation)):.300} is named as a validation set, and is too small "
+            "for one. Rename it, leave it out with --exclude, or give it as --val."
+        )
 
 
 def _note_replaced(validation: Sequence[Item], config: DataConfig, tally: Tally) -> None:

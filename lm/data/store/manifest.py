@@ -53,6 +53,7 @@ class SourceCounts(Record):
     train_tokens: NonNegativeInt
     validation_tokens: NonNegativeInt
     is_held_out: bool = False  # It was given with --val.
+    is_given: bool = False  # The user chose its validation set, in that way or another.
 
 
 class Marks(NamedTuple):
@@ -68,10 +69,17 @@ class SourceTokens(NamedTuple):
     validation: Tokens
     is_held_out: bool = False
     marks: Marks | None = None
+    is_given: bool = False
+
+    def without_training(self) -> "SourceTokens":
+        marks = self.marks and self.marks._replace(train=self.marks.train.part(0, 0))
+        return self._replace(train=self.train.part(0, 0), marks=marks)
 
     def counts(self) -> SourceCounts:
         sizes = {"train_tokens": len(self.train), "validation_tokens": len(self.validation)}
-        return SourceCounts(name=self.name, is_held_out=self.is_held_out, **sizes)
+        return SourceCounts(
+            name=self.name, is_held_out=self.is_held_out, is_given=self.is_given, **sizes
+        )
 
 
 class _Manifest(Record):
@@ -132,7 +140,8 @@ class Store:
             held = held[1], held[1] + source.validation_tokens
             sides = self.train.part(*train), self.validation.part(*held)
             marks = self.marks and Marks(self.marks[0].part(*train), self.marks[1].part(*held))
-            sources.append(SourceTokens(name, *sides, source.is_held_out, marks))
+            is_given = source.is_held_out or source.is_given
+            sources.append(SourceTokens(name, *sides, source.is_held_out, marks, is_given))
         return sources
 
     def renamed(self, names: Sequence[str]) -> "Store":

@@ -57,7 +57,14 @@ class Tokens:
         return [self.spans[n].part(low, high) for n, low, high in self._cover(start, stop)]
 
     def part(self, start: int, stop: int) -> "Tokens":
-        return Tokens(self.between(start, stop), self.vocab_size)
+        """It shares these open files, so that many parts do not use up the process's."""
+        part = Tokens(self.between(start, stop), self.vocab_size)
+        part._opened, part._first_seen, part._reading = (
+            self._opened,
+            self._first_seen,
+            self._reading,
+        )
+        return part
 
     def read(self, start: int, stop: int) -> Int[np.ndarray, " tokens"]:
         parts = [self._read(span) for span in self.between(start, stop)]

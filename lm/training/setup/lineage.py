@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from lm.data.derived import is_derived_from, with_unseen_validation
 from lm.data.prepare import prepare_corpus
-from lm.data.store.manifest import Store
+from lm.data.store.manifest import READER, Store
+from lm.data.store.tokens import joined
 from lm.errors import UserError, log
+from lm.files import digest
 from lm.network.downloads import no_downloads
 from lm.storage.models import find_run
 from lm.storage.run import RunFolder
@@ -23,8 +25,22 @@ class Lineage(NamedTuple):
 
 
 def lineage_of(run: RunFolder) -> Lineage:
-    record = run.record()
-    return _find([*record.earlier, record.corpus], run)
+    found, parent = _find(corpora_of(run), run), run.record().parent
+    if parent and not (run.record().earlier or _start_of(run)):
+        found.lost.insert(0, f"its parent, {Path(parent.path).name}")
+    return found
+
+
+def corpora_of(run: RunFolder) -> list[Corpus]:
+    """With its own last. Where it records no others, the run that it started from may know."""
+    corpora, visited = [run.record().corpus], {run.record().id}
+    while not run.record().earlier and (start := _start_of(run)):
+        if start.record().id in visited:
+            break
+        run = start
+        corpora.insert(0, run.record().corpus)
+        visited.add(run.record().id)
+    return [*run.record().earlier, *corpora]
 
 
 def tokens_of(run: RunFolder) -> Store:
@@ -57,7 +73,7 @@ def split_to_resume(store: Store, run: RunFolder) -> Store:
 
 def split_to_go_on_from(store: Store, run: RunFolder) -> Store:
     """`store`, split so that `run` was trained on none of its validation set."""
-    if found := _as_the_run_has_it(store, run):
+    if store.reader == READER and (found := _as_the_run_has_it(store, run)):
         return found
     stores, lost = lineage_of(run)
     if lost:
@@ -89,11 +105,28 @@ def _find(corpora: Sequence[Corpus], latest: RunFolder | None) -> Lineage:
             with suppress(UserError, OSError), no_downloads():
                 store = tokens_of(run)
         if store:
-            found.stores.insert(0, store)
+            found.stores.insert(0, _as_weighted(store, run.config().data.weights) if run else store)
         else:
             found.lost.insert(0, ", ".join(corpus.get("sources", ())))
         run = _start_of(run) if run else None
     return found
+
+
+def _as_weighted(store: Store, weights: Sequence[float]) -> Store:
+    """Without the training text of the sources whose weight is 0."""
+    if all(weights):
+        return store
+    remaining = iter(weights)
+    sources = [
+        source if source.is_held_out or next(remaining, 1) else source.without_training()
+        for source in store.by_source()
+    ]
+    marks = store.marks and store.marks._replace(
+        train=joined([source.marks.train for source in sources if source.marks])
+    )
+    train, counts = joined([s.train for s in sources]), [s.counts() for s in sources]
+    identity = digest([store.fingerprint, weights])
+    return replace(store, train=train, marks=marks, counts=counts, fingerprint=identity)
 
 
 def _start_of(run: RunFolder) -> RunFolder | None:
