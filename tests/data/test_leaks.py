@@ -170,6 +170,19 @@ def test_many_copies_under_other_date_lines_are_no_template():
     assert most_seen(prepare(rows("a.jsonl", dated))) < 0.2
 
 
+def test_many_edited_versions_of_short_documents_are_no_template():
+    texts = [reworded(story(n % 12, 150), n, every=70) for n in range(360)]
+    assert most_seen(prepare(rows("a.jsonl", texts))) < 0.2
+
+
+def test_a_form_with_other_entries_is_no_twin():
+    def letter(n):
+        return " ".join(f"{story(-part, 25)} {story(10 * n + part, 1)}" for part in range(1, 5))
+
+    val = [rows("v.jsonl", map(letter, range(1, 11)))]
+    assert changes(prepare(rows("a.jsonl", map(letter, range(11, 200))), val=val)) == (0, 0, 0)
+
+
 def test_many_twins_need_few_open_files():
     texts = [story(n, 12) for n in range(600)]
     val = [rows("v.jsonl", map(str.upper, texts[::2]))]
@@ -308,6 +321,15 @@ def test_questions_on_one_long_passage_stay_together():
     store = prepare(write_rows("a.jsonl", asked), prompt="{q}\n", answer="{a}")
     train, held = ([text[:40] for text in examples(store, s)] for s in ("train", "validation"))
     assert held and len(train) + len(held) == 150 and not set(train) & set(held)
+
+
+def test_new_questions_on_all_the_known_passages_leave_training_as_it_is():
+    asked = [
+        {"q": f"{story(n % 9)} {story(100 + n, 5)}?", "a": story(200 + n, 3)} for n in range(54)
+    ]
+    val = [str(write_rows("v.jsonl", asked[45:]))]
+    store = prepare(write_rows("a.jsonl", asked[:45]), val=val, prompt="{q}\n", answer="{a}")
+    assert changes(store) == (0, 0, 0)
 
 
 def test_a_question_that_differs_in_a_word_and_has_its_own_answer_is_no_twin():

@@ -16,12 +16,13 @@ from lm.data.leaks.stream import Stream
 class Overlap:
     """Its ranges come as a list, with one set for each held-out stream. Not all may be empty."""
 
-    def __init__(self, held_out: Sequence[Stream], training: Sequence[Stream]):
+    def __init__(
+        self, held_out: Sequence[Stream], training: Sequence[Stream], only_answers: bool = False
+    ):
         self._bounds = list(pairwise(accumulate(map(len, held_out), initial=0)))
         self._whole = held_out[0].made_of(held_out)
-        self._shingles = ShingleIndex(
-            self._whole, sum(map(len, training)), holds_conversations(self._whole)
-        )
+        only_answers |= holds_conversations(self._whole)  # which may share only a system turn
+        self._shingles = ShingleIndex(self._whole, sum(map(len, training)), only_answers)
         self._prompts = None if self._whole.marks is None else PromptIndex(self._whole)
         self.add(training)
 

@@ -74,14 +74,24 @@ def _give_way(sides: Sequence[Sides], summary: Summary) -> None:
     given = [each.validation for each in sides if each.is_given and each.validation]
     if not given:
         return
-    overlap = Overlap(given, [each.train for each in sides])
+    training = [each.train for each in sides]
+    twins = _twins_of(given, training, only_answers=False)
+    is_much = sum(map(ranges.size, twins)) > ENOUGH_LEFT * sum(map(len, training))
+    if is_much and given[0].marks is not None:  # Both sets ask about the same few passages.
+        twins = _twins_of(given, training, only_answers=True)
+    for each, found in zip(sides, twins, strict=True):
+        each.train = each.cut(each.train, found)
+        summary.left_out_of_training += ranges.size(found)
+
+
+def _twins_of(
+    held_out: Sequence[Stream], training: Sequence[Stream], only_answers: bool
+) -> list[Ranges]:
+    overlap = Overlap(held_out, training, only_answers)
     seen = overlap.seen()
     if not any(map(len, seen)):
-        return
-    for each in sides:
-        twins = overlap.twins_in(each.train, seen)
-        each.train = each.cut(each.train, twins)
-        summary.left_out_of_training += ranges.size(twins)
+        return [ranges.NONE] * len(training)
+    return [overlap.twins_in(stream, seen) for stream in training]
 
 
 def _keep_twins_together(sides: Sequence[Sides], summary: Summary) -> None:

@@ -27,10 +27,10 @@ DRIFT = 128  # how far edits may shift a run against its original
 
 # What stands in more places than half of the training passages, within these bounds, is a template.
 FEWEST_COPIES, MOST_COPIES = 5, 20
-# However many copies there are, a document is one of them if training has this much of it:
-MOST_OF_A_LONG_ONE = 0.7  # of its text
-MOST_OF_A_SHORT_ONE = 0.9  # of its shingles, or else all but a HEADER of letters
-HEADER = 64
+# However many copies there are, a document is one of them if training has this much of it.
+MOST_OF_A_LONG_ONE, MOST_OF_A_SHORT_ONE = 0.7, 0.9
+HEADER = 64  # letters that a copy may have to itself
+MOST_VERSIONS = 100  # that a short document is taken to have, and no more than a fifth of all
 
 INDEXED = 1 << 18  # The index takes every shingle up to this many, and then a sample.
 SEARCHED = 1 << 21  # Likewise for the training text, down to one in QUICK_STRIDE.
@@ -49,8 +49,9 @@ class _Sample(NamedTuple):
 
 
 class ShingleIndex:
-    def __init__(self, held_out: Stream, training_tokens: int, are_conversations: bool):
-        self._are_conversations = are_conversations
+    def __init__(self, held_out: Stream, training_tokens: int, only_answers: bool):
+        """With `only_answers`, no example is a twin for what its prompt shares."""
+        self._only_answers = only_answers
         self._held_out, self._has_examples = held_out, held_out.marks is not None
         self._reader = BlockReader()
         start = self._reader.read(held_out, 0)
@@ -121,7 +122,7 @@ class ShingleIndex:
     def twins_in(self, training: Stream, held: Ranges) -> Ranges:
         """The parts of a training stream that repeat those held-out tokens."""
         is_telling = ~self._is_template() | self._is_nearly_all_seen()[self._passage_of]
-        if self._are_conversations and self._in_answer is not None:
+        if self._only_answers and self._in_answer is not None:
             is_telling &= self._in_answer
         is_inside = ranges.contain(held, (self._starts + self._stops) // 2)
         is_wanted = np.zeros(len(self._hashes), bool)
@@ -234,20 +235,23 @@ class ShingleIndex:
         return np.asarray(self._copies[self._hash_of] > many)
 
     def _is_nearly_all_seen(self) -> Mask:
-        """For each passage, by its whole document.
-
-        A long one is measured by its text, which lets it have edits. A short one is measured by its
-        shingles, of which each edit spoils many, since a form with other entries is no copy.
-        """
+        """For each passage, by its whole document, which may have so many copies as a template."""
         if self._has_examples:
             return np.zeros(len(self._passages), bool)
-        is_found, count = self._copies[self._hash_of] > 0, len(self._held_out.texts)
+        copies, count = self._copies[self._hash_of], len(self._held_out.texts)
+        found, whole = self._covered(copies > 0), self._covered(copies >= 0)
+        shared, size = (np.bincount(self._text_of, each) for each in (found, whole))
         text = self._text_of[self._passage_of]
-        shingles, missing = np.bincount(text, None, count), np.bincount(text, ~is_found, count)
-        allowed = np.maximum((1 - MOST_OF_A_SHORT_ONE) * shingles, HEADER / self._stride)
-        found, whole = self._covered(is_found), self._covered(np.ones_like(is_found))
-        is_most = np.bincount(self._text_of, found - MOST_OF_A_LONG_ONE * whole) > 0
-        is_seen = is_most & ((np.bincount(self._text_of) > 1) | (missing <= allowed))
+        shingles, missing = np.bincount(text, None, count), np.bincount(text, copies == 0, count)
+
+        is_long_copy = (np.bincount(self._text_of) > 1) & (shared > MOST_OF_A_LONG_ONE * size)
+        # Each edit spoils many shingles, so these two tell a copy from a form with other entries.
+        is_copy = missing < (1 - MOST_OF_A_SHORT_ONE) * shingles
+        is_dated = (missing * self._stride <= HEADER) & (shared * self.letters_a_token > PHRASE)
+        most = min(MOST_VERSIONS, self._training_passages / 5)
+        has_few = np.bincount(text, copies, count) <= most * shingles
+        is_edited = has_few & (shared > MOST_OF_A_SHORT_ONE * size)
+        is_seen = is_long_copy | is_copy | is_dated | is_edited
         return np.asarray(is_seen[self._text_of] & (found > whole / 10))
 
     def _judged_by_answers(self, is_seen: Mask, copied: Counts, in_answer: Mask) -> Mask:
@@ -257,7 +261,7 @@ class ShingleIndex:
         has_copied_answer = np.bincount(self._passage_of, is_copied - in_answer / 2, count) > 0
         long = PHRASE / self.letters_a_token
         is_twin: Mask = has_copied_answer & (is_seen | (self._covered(is_copied) > long))
-        if not self._are_conversations:  # whose shared text may be only a system turn
+        if not self._only_answers:
             is_twin |= is_seen & (copied > long)
         return is_twin
 
