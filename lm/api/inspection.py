@@ -61,7 +61,8 @@ def _open(
 ) -> tuple[Store, Config | None]:
     is_alone = len(sources) == 1 and not (reading or seq2seq)
     for path in map(full_path, sources):
-        if (run := RunFolder(path)).exists():
+        run = RunFolder(path.parents[1] if path.parent.name == "checkpoints" else path)
+        if run.exists():
             if not is_alone:
                 raise UserError(f"{path} is a run, which takes no other source or reading option.")
             return tokens_of(run), run.config()
@@ -75,4 +76,6 @@ def _open(
     config = Config().changed(settings, "the options").data
     if not config.names:
         raise UserError("Name a SOURCE, a store or a run to inspect.")
+    if config.label and not config.column:
+        raise UserError("--label needs --column, which names the texts.")
     return prepare_corpus(config, quiet=True), None

@@ -76,7 +76,7 @@ def _lines(result: dict[str, Any]) -> list[str]:
     protocol, model, seen = result["protocol"], result["model"], result["seen"]
     lines: list[str] = []
     if not result["sources"]:
-        lines += [f"{model} was trained on all of this, so there is no score on unseen text.", ""]
+        lines += ["The model was trained on all of this, so there is no score on unseen text.", ""]
     parts = [(result, ", on what it has not seen" if seen else "")]
     parts.append((seen, ", on what it was trained on"))
     names = {source["name"] for part, _ in parts if part for source in part["sources"]}
@@ -110,7 +110,9 @@ def _label_block(title: str, scores: dict[str, Any]) -> list[str]:
 
 
 def _block(title: str, scores: dict[str, Any], unit: str) -> list[str]:
-    lines = [f"{title}: {some(scores['tokens'], 'token')}, {some(scores['documents'], unit)}"]
+    lines = [f"{title}: {some(scores['tokens'], 'token')}"]
+    if unit != "group":  # A validation set's windows are grouped only for the interval.
+        lines[0] += f", {some(scores['documents'], unit)}"
     for key in (key for key in _SCORES if key in scores):
         name, digits = _SCORES[key]
         interval = _interval(scores["intervals"][key], digits)

@@ -86,10 +86,9 @@ def _take_out_seen(
     for each, seen in zip(sides, found, strict=True):
         if each.is_given:
             each.validation = each.cut(each.validation, seen)
-            summary.left_out_of_validation += ranges.size(seen)
         else:
             each.move_to_training(seen)
-            summary.moved_to_training += ranges.size(seen)
+        summary.seen_by_earlier_runs += ranges.size(seen)
     pairs = zip(sides, sources, strict=True)
     return [each.as_source(source) for each, source in pairs], sum(len(s.validation) for s in sides)
 

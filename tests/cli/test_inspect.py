@@ -41,6 +41,7 @@ def test_only_a_conversations_replies_are_marked(lm):
 def test_runs_show_what_they_were_trained_on(lm, trained_run, classifier):
     parts = [row["text"] for row in shown(lm, trained_run)]
     assert "".join(parts) == trained_run.with_name("corpus.txt").read_text() and len(parts) == 2
+    assert shown(lm, trained_run / "checkpoints/40") == shown(lm, trained_run)
     for row in shown(lm, classifier):
         assert row["scored"] == ["großartig" if "yum" in row["text"] else "bad, sadly"]
 
@@ -58,6 +59,7 @@ def test_a_terminal_gets_text_that_is_short_and_harmless(lm):
         ([], "Name a SOURCE"),
         (["a.txt", "--limit", "few"], "a number or all"),
         (["a.txt", "--limit", "0"], "at least 1"),
+        (["a.txt", "--label", "mood"], "needs --column"),
         (["RUN", "--column", "text"], "takes no other source or reading option"),
     ],
 )

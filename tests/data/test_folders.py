@@ -8,6 +8,7 @@ import subprocess
 import tarfile
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from lm.config.schema import DataConfig
@@ -248,3 +249,18 @@ def test_a_damaged_file_stops_the_command_unless_it_is_skipped(name, content, la
     store = prepare(source, skip_broken=True)
     [place] = store.summary.skipped["broken files"].places
     assert texts_of(store) == ["a"] and place.startswith(top + name)
+
+
+def test_lock_files_password_lists_and_tables_of_numbers_are_left_out():
+    password = "x7" + "Qp9z" * 3
+    write("notes/a.txt", f"The wifi password is {password}. <password>{password}</password>")
+    write("notes/passwords.txt", f"bank {password}")
+    write("notes/yarn.lock", "left-pad@1: resolved")
+    write("notes/readings.csv", "depth,flow\n1,2.5\n2,3.5\n")
+    workbook = openpyxl.Workbook()
+    for row in (["item", "owner", "cost"], ["paper", "office", 3], ["chairs", "library", 90]):
+        workbook.active.append(row)
+    workbook.save("notes/budget.xlsx")
+    store = prepare("notes")
+    assert texts_of(store) == ["The wifi password is [REDACTED]. <password>[REDACTED]</password>"]
+    assert sum(entry.count for entry in store.summary.skipped.values()) == 4

@@ -158,6 +158,21 @@ def test_the_last_few_letters_of_a_corpus_are_no_twin(texts):
     assert changes(prepare(rows("a.jsonl", texts))) == (0, 0, 0)
 
 
+@pytest.mark.parametrize("words", [5, 7])
+@pytest.mark.parametrize("forms", [("{}", "2024-01-01 {}"), ("1/2/2023 {}", "11/12/2024: {} ")])
+def test_rows_of_a_few_words_are_twins_under_any_date(words, forms):
+    texts = [story(n, words) for n in range(150)]
+    store = prepare(rows("a.jsonl", [form.format(text) for form in forms for text in texts]))
+    assert most_seen(store) < 0.3
+
+
+def test_chats_that_are_read_as_text_are_twins_too():
+    write_rows("a.jsonl", [chat(f"Q{n}?", f"A{n}.", "Be brief.") for n in range(4)])
+    write_rows("v.jsonl", [chat(f"Q{n}?", f"A{n}.") for n in range(2)])
+    store = prepare("a.jsonl", val=["v.jsonl"])
+    assert [re.search(r"Q\d", text)[0] for text in documents(store, store.train)] == ["Q2", "Q3"]
+
+
 def test_lines_that_were_drawn_from_a_file_are_cut_out_of_it():
     lines = [story(n, 12) for n in range(400)]
     held = "\n".join(random.Random(0).sample(lines, 40))
@@ -330,6 +345,15 @@ def test_new_questions_on_all_the_known_passages_leave_training_as_it_is():
     val = [str(write_rows("v.jsonl", asked[45:]))]
     store = prepare(write_rows("a.jsonl", asked[:45]), val=val, prompt="{q}\n", answer="{a}")
     assert changes(store) == (0, 0, 0)
+
+
+def test_questions_that_have_one_stock_answer_are_not_twins():
+    asked = [{"q": story(100 + n, 9), "a": story(n % 8, 40)} for n in range(64)]
+    options = {"prompt": "{q}\n", "answer": "{a}"}
+    assert changes(prepare(write_rows("all.jsonl", asked), **options)) == (0, 0, 0)
+    val = [str(write_rows("v.jsonl", asked[47:]))]
+    store = prepare(write_rows("a.jsonl", asked[:48]), val=val, **options)
+    assert len(examples(store, "train")) == 47
 
 
 def test_a_question_that_differs_in_a_word_and_has_its_own_answer_is_no_twin():

@@ -34,6 +34,7 @@ class Speller:
         pieces = [tokenizer.piece(token) for token in range(tokenizer.vocab_size)]
         self._ends_line = np.array([b"\n" in piece for piece in pieces] + [False])
         spellings = [piece.translate(None, others).lower() for piece in pieces]
+        self._ends_line[tokenizer.end_of_text] = True
         for special in tokenizer.special_ids:
             spellings[special] = b""
         spellings[tokenizer.end_of_text] = bytes([SEPARATOR])
@@ -85,25 +86,20 @@ class Letters:
     def shingles(self, stride: int) -> tuple[Positions, Hashes]:
         """About one in `stride`, chosen by their own letters, so that copies choose the same.
 
-        Each text's first and last are chosen too, and a shorter text is one shingle by itself.
+        Each text's first and last are chosen too, so that a short text has some.
         """
         count = len(self.letters)
         padded = np.concatenate([self.letters, np.full(SHINGLE, DROPPED, np.uint8)])
         beginnings = np.ndarray(count, "<u4", padded, strides=(1,)) * np.uint32(_ODD >> 32)
         is_chosen = beginnings <= np.uint32(2**32 // stride - 1)
         starts, stops = self.edges[:-1] + 1, self.edges[1:]
-        starts, stops = starts[starts < stops], stops[starts < stops]
-        is_chosen[starts] = is_chosen[np.maximum(starts, stops - SHINGLE)] = True
+        starts, stops = starts[starts + SHINGLE <= stops], stops[starts + SHINGLE <= stops]
+        is_chosen[starts] = is_chosen[stops - SHINGLE] = True
 
         positions = np.flatnonzero(is_chosen)
         windows = np.ndarray(count, f"V{SHINGLE}", padded, strides=(1,))[positions]
-        shingles = windows.view(np.uint8).reshape(-1, SHINGLE)
-        is_short = stops - starts < SHINGLE
-        lengths = (stops - starts)[is_short, None]
-        shingles[np.searchsorted(positions, starts[is_short])] *= np.arange(SHINGLE) < lengths
-
         hashes = np.zeros(len(positions), np.uint64)
-        for word in shingles.view("<u8").T:
+        for word in windows.view("<u8").reshape(-1, SHINGLE // 8).T:
             hashes += word
             hashes ^= hashes >> np.uint64(32)
             hashes *= np.uint64(_ODD)

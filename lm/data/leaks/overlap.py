@@ -1,15 +1,17 @@
 """What some held-out streams share with the training streams, documents and examples alike."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 from jaxtyping import Float
 
 from lm.data.leaks import ranges
-from lm.data.leaks.prompts import PromptIndex, holds_conversations
+from lm.data.leaks.blocks import BlockReader
+from lm.data.leaks.keys import KeyIndex, example_keys, holds_conversations, short_text_keys
 from lm.data.leaks.ranges import Ranges
-from lm.data.leaks.shingles import ShingleIndex
+from lm.data.leaks.shingles import Part, ShingleIndex
 from lm.data.leaks.stream import Stream
 
 
@@ -17,13 +19,19 @@ class Overlap:
     """Its ranges come as a list, with one set for each held-out stream. Not all may be empty."""
 
     def __init__(
-        self, held_out: Sequence[Stream], training: Sequence[Stream], only_answers: bool = False
+        self,
+        held_out: Sequence[Stream],
+        training: Sequence[Stream],
+        enough: Collection[Part] = ("prompt", "answer"),
     ):
         self._bounds = list(pairwise(accumulate(map(len, held_out), initial=0)))
         self._whole = held_out[0].made_of(held_out)
-        only_answers |= holds_conversations(self._whole)  # which may share only a system turn
-        self._shingles = ShingleIndex(self._whole, sum(map(len, training)), only_answers)
-        self._prompts = None if self._whole.marks is None else PromptIndex(self._whole)
+        if holds_conversations(self._whole):  # whose prompts may share only a system turn
+            enough = [part for part in enough if part != "prompt"]
+        reader = BlockReader()
+        self._shingles = ShingleIndex(self._whole, sum(map(len, training)), enough, reader)
+        self._examples = KeyIndex(self._whole, example_keys)
+        self._short_texts = KeyIndex(self._whole, partial(short_text_keys, reader))
         self.add(training)
 
     @property
@@ -32,28 +40,29 @@ class Overlap:
 
     def add(self, training: Iterable[Stream]) -> None:
         for stream in training:
-            # A model that has read a text has not been told its label.
-            if stream.is_labelled or not self._whole.is_labelled:
-                self._shingles.add(stream)
-                if self._prompts:
-                    self._prompts.add(stream)
+            for index in self._indexes_for(stream):
+                index.add(stream)
 
     def seen(self, with_templates: bool = True) -> list[Ranges]:
-        found = self._shingles.seen(with_templates)
-        if self._prompts:
-            found = ranges.union(found, self._prompts.seen())
+        found = ranges.union(
+            self._shingles.seen(with_templates), self._examples.seen(), self._short_texts.seen()
+        )
         return [ranges.between(found, *bounds) for bounds in self._bounds]
 
     def copies_of(self, stream: int, held: Ranges) -> Float[np.ndarray, " ranges"]:
         """About how many times training has each of these ranges of one held-out stream."""
+        indexes = self._shingles, self._examples, self._short_texts
         held = held + self._bounds[stream][0]
-        copies = self._shingles.copies_of(held)
-        return np.maximum(copies, self._prompts.copies_of(held)) if self._prompts else copies
+        return np.array([index.copies_of(held) for index in indexes]).max(axis=0)
 
     def twins_in(self, training: Stream, held: Sequence[Ranges]) -> Ranges:
         pairs = zip(held, self._bounds, strict=True)
         wanted = ranges.union(*(each + start for each, (start, _) in pairs))
-        found = self._shingles.twins_in(training, wanted)
-        if self._prompts:
-            found = ranges.union(found, self._prompts.twins_in(training, wanted))
-        return found
+        return ranges.union(*(i.twins_in(training, wanted) for i in self._indexes_for(training)))
+
+    def _indexes_for(self, training: Stream) -> list[ShingleIndex | KeyIndex]:
+        if self._whole.is_labelled and not training.is_labelled:
+            return []  # A model that has read a text has not been told its label.
+        if self._whole.marks is None or training.marks is None:
+            return [self._shingles, self._short_texts]
+        return [self._shingles, self._examples]

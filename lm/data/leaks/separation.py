@@ -75,19 +75,16 @@ def _give_way(sides: Sequence[Sides], summary: Summary) -> None:
     if not given:
         return
     training = [each.train for each in sides]
-    twins = _twins_of(given, training, only_answers=False)
+    twins = _twins_of(Overlap(given, training), training)
     is_much = sum(map(ranges.size, twins)) > ENOUGH_LEFT * sum(map(len, training))
-    if is_much and given[0].marks is not None:  # Both sets ask about the same few passages.
-        twins = _twins_of(given, training, only_answers=True)
+    if is_much and given[0].marks is not None:  # The two sets share their passages or answers.
+        twins = _twins_of(Overlap(given, training, enough=()), training)
     for each, found in zip(sides, twins, strict=True):
         each.train = each.cut(each.train, found)
         summary.left_out_of_training += ranges.size(found)
 
 
-def _twins_of(
-    held_out: Sequence[Stream], training: Sequence[Stream], only_answers: bool
-) -> list[Ranges]:
-    overlap = Overlap(held_out, training, only_answers)
+def _twins_of(overlap: Overlap, training: Sequence[Stream]) -> list[Ranges]:
     seen = overlap.seen()
     if not any(map(len, seen)):
         return [ranges.NONE] * len(training)

@@ -4,7 +4,8 @@ The held-out side is small, so its shingles are indexed, and the training text s
 A shingle counts as copied only in a run of them that stands in the same order on both sides.
 """
 
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -17,6 +18,7 @@ from lm.data.leaks.stream import Stream
 from lm.data.records import ANSWER
 
 Mask = Bool[np.ndarray, " _"]
+Part = Literal["prompt", "answer"]
 Counts = Float[np.ndarray, " passages"]
 
 # In letters:
@@ -49,11 +51,13 @@ class _Sample(NamedTuple):
 
 
 class ShingleIndex:
-    def __init__(self, held_out: Stream, training_tokens: int, only_answers: bool):
-        """With `only_answers`, no example is a twin for what its prompt shares."""
-        self._only_answers = only_answers
+    def __init__(
+        self, held_out: Stream, training_tokens: int, enough: Collection[Part], reader: BlockReader
+    ):
+        """`enough` has the parts of an example that, if long, make it a twin by themselves."""
+        self._enough = enough
         self._held_out, self._has_examples = held_out, held_out.marks is not None
-        self._reader = BlockReader()
+        self._reader = reader
         start = self._reader.read(held_out, 0)
         self.letters_a_token = max(0.1, len(start.letters.letters) / start.stop)
         self._stride = self._choose_stride(training_tokens)
@@ -103,7 +107,7 @@ class ShingleIndex:
         copied = self._covered((copies > 0) & ~is_template)
         is_seen = (copied > own / 2) & (copied > whole / 4)
         if self._in_answer is not None:
-            is_seen = self._judged_by_answers(is_seen, copied, self._in_answer)
+            is_seen = self._judged_as_examples(is_seen, self._in_answer)
         # A copy seldom ends just where a passage does.
         continues = self._text_of[1:] == self._text_of[:-1]
         is_beside = np.append(False, is_seen[:-1] & continues)
@@ -122,8 +126,8 @@ class ShingleIndex:
     def twins_in(self, training: Stream, held: Ranges) -> Ranges:
         """The parts of a training stream that repeat those held-out tokens."""
         is_telling = ~self._is_template() | self._is_nearly_all_seen()[self._passage_of]
-        if self._only_answers and self._in_answer is not None:
-            is_telling &= self._in_answer
+        if self._in_answer is not None:
+            is_telling &= self._is_an_examples_own(self._in_answer)
         is_inside = ranges.contain(held, (self._starts + self._stops) // 2)
         is_wanted = np.zeros(len(self._hashes), bool)
         is_wanted[self._hash_of[is_telling & is_inside]] = True
@@ -166,8 +170,7 @@ class ShingleIndex:
         text = letters.text_at(positions)
         first, end = letters.edges[text] + 1, letters.edges[text + 1]
         is_within = (positions >= first) & (positions + SHINGLE <= end)
-        is_whole_text = (positions == first) & (text > 0)  # and not the last few letters of one
-        keep = (is_within | is_whole_text) & block.owns(positions)
+        keep = is_within & block.owns(positions)
         positions, first, end = positions[keep], first[keep], end[keep]
         return _Sample(
             hashes[keep],
@@ -254,16 +257,29 @@ class ShingleIndex:
         is_seen = is_long_copy | is_copy | is_dated | is_edited
         return np.asarray(is_seen[self._text_of] & (found > whole / 10))
 
-    def _judged_by_answers(self, is_seen: Mask, copied: Counts, in_answer: Mask) -> Mask:
-        """Only answers are scored, and a question that differs in a word may have another."""
-        is_copied = (self._copies[self._hash_of] > 0) & ~self._is_template() & in_answer
-        count = len(self._passages)
-        has_copied_answer = np.bincount(self._passage_of, is_copied - in_answer / 2, count) > 0
-        long = PHRASE / self.letters_a_token
-        is_twin: Mask = has_copied_answer & (is_seen | (self._covered(is_copied) > long))
-        if not self._only_answers:
-            is_twin |= is_seen & (copied > long)
+    def _judged_as_examples(self, is_seen: Mask, in_answer: Mask) -> Mask:
+        """Many prompts may have one answer, and one that differs in a word may have another."""
+        copies, is_own = self._copies[self._hash_of], ~self._is_template()
+
+        def is_mostly_copied(part: Mask) -> Mask:
+            votes = (part & is_own) * ((copies > 0) - 0.5)
+            return np.bincount(self._passage_of, votes, len(self._passages)) > 0
+
+        def is_long(part: Mask) -> Mask:
+            return self._covered(part & is_own & (copies > 0)) * self.letters_a_token > PHRASE
+
+        has_prompt, has_answer = is_mostly_copied(~in_answer), is_mostly_copied(in_answer)
+        is_twin = has_prompt & has_answer
+        if "prompt" in self._enough:
+            is_twin |= is_seen & has_prompt & is_long(~in_answer)
+        if "answer" in self._enough:  # unless it is a stock answer, which works as a label does
+            is_twin |= has_answer & is_long(in_answer & (copies == 1))
         return is_twin
+
+    def _is_an_examples_own(self, in_answer: Mask) -> Mask:
+        """The others may be of a stock answer, or of a system turn."""
+        is_rare = self._copies[self._hash_of] <= 2  # One may be the held-out example itself.
+        return np.asarray(is_rare | (~in_answer & ("prompt" in self._enough)))
 
     def _covered(self, is_counted: Mask) -> Counts:
         """The tokens that those shingles stand for, in each passage."""

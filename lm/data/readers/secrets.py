@@ -54,6 +54,9 @@ _INTRODUCTION = re.compile(
     [\s"'`*]{1,4}\Z""",
     re.VERBOSE,
 )
+_TOLD_PASSWORD = re.compile(  # in a sentence, an XML element or a table
+    rb"""assword(?: is:?|>|[ *]*\|)[ "'`*]{0,9}([^\s"'`<|*]{7,400}[^\s"'`<|*.,;])"""
+)
 _CODE = re.compile(rb"[$<{%\[(/]|[\w.]+[(\[]|[A-Za-z_]\w*(\.[A-Za-z_]\w*)+\W*\Z")
 _CHANGE_OF_KIND = re.compile(rb"[a-z](?=[A-Z])|[A-Za-z](?=\d)|\d(?=[A-Za-z])")
 _LETTER, _DIGIT = re.compile(rb"[A-Za-z]"), re.compile(rb"\d")
@@ -130,6 +133,10 @@ def _at_rare_characters(data: bytes) -> Iterator[Span]:
             start = data.rfind(b"-----BEGIN", max(0, at - 40), at)
             if start >= 0 and (key := _PRIVATE_KEY.match(data, start)):
                 yield key.span()
+    while (at := data.find(b"assword", at + 1)) >= 0:
+        told = _TOLD_PASSWORD.match(data, at)
+        if told and _LETTER.search(told[1]) and _DIGIT.search(told[1]) and not _CODE.match(told[1]):
+            yield told.span(1)
     for sign in b":=":
         while (at := data.find(sign, at + 1)) >= 0:
             name = data[at - 24 if at > 24 else 0 : at].rstrip(_QUOTES)

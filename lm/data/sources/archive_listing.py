@@ -134,8 +134,8 @@ def _reason(inner: str, is_folder: bool, known: Survey, ignored: Ignored) -> str
         return "hidden files and folders in archives"
     if is_folder and (reason := clutter.folder_reason(name, known.telling_names.get(inner, ()))):
         return reason
-    if not is_folder and clutter.is_secret(name):
-        return clutter.SECRETS
+    if not is_folder and (reason := clutter.name_reason(name)):
+        return reason
     return gitignore.REASON if ignored.has(f"{inner}/" if is_folder else inner) else None
 
 

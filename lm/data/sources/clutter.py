@@ -38,12 +38,14 @@ _SECRET_NAME = re.compile(
         id_(rsa|dsa|ecdsa|ed25519)([_-][\w-]*)?(\.pub)? | ssh_host_\w+_key
         | .*\.(pem|ppk|p8|p12|pfx|jks|keystore|keytab|kdbx|ovpn|key|env|tfvars|tfstate|kubeconfig)
         | .*\.env\.(local|dev|development|prod|production|staging|test)
-        | (.*[._-])?(credentials?|secrets?)\.(json|ya?ml|toml|ini|cfg|conf|properties)
+        | (.*[._-])?(credentials?|secrets?|passwords)\.(csv|json|ya?ml|toml|ini|cfg|conf|properties)
         | (client[_-]secret|service[_-]?account).*\.json | (.*_)?(accesskeys|credentials)\.csv
         | credentials | kubeconfig | htpasswd | _?netrc | pgpass(\.conf)? | (kaggle|token)\.json
     ) (\.(bak|backup|old|orig|gz|zst|xz|bz2))* """
 )
 _USUAL_TEXT = (".txt", ".md", ".html", ".jsonl", ".py")  # Nothing above ends so.
+_LISTS_OF_PASSWORDS = {"passwords.txt", "password.txt", "secrets.txt", "credentials.txt"}
+_LOCK_FILES = (".lock", "-lock.yaml", "-lock.json", "go.sum")
 
 _STARTS = {
     SECRETS: rb"""
@@ -71,8 +73,13 @@ def folder_reason(name: str, holds: Collection[str]) -> str | None:
     return _PACKAGES if name.endswith((".egg-info", ".dist-info")) else _FOLDER_NAMES.get(name)
 
 
-def is_secret(name: str) -> bool:
-    return not name.endswith(_USUAL_TEXT) and bool(_SECRET_NAME.fullmatch(name))
+def name_reason(name: str) -> str | None:
+    """Why a file of this name is left out, if it is."""
+    if name.endswith(_USUAL_TEXT):
+        return SECRETS if name.lower() in _LISTS_OF_PASSWORDS else None
+    if name.endswith(_LOCK_FILES):
+        return "lock files of packages"
+    return SECRETS if _SECRET_NAME.fullmatch(name) else None
 
 
 def content_reason(start: bytes) -> str | None:

@@ -23,6 +23,10 @@ _NOT_TEXT_NAME = re.compile(r"(.*[ _-])?(id|idx|index|url|date|time|timestamp|la
 _NOT_TEXT_VALUE = re.compile(r"[\d\s.,:/+%eE-]*")
 
 
+class NoWords(UserError):
+    """A table of nothing but numbers, dates and ids."""
+
+
 def named(config: DataConfig) -> list[str]:
     """The columns that the options name. A list of them counts too, so that it is refused."""
     if not (config.column or config.template or config.has_examples):
@@ -126,7 +130,8 @@ def _choose(
     way_on = advice(config, "text" if guess == "text" else "NAME")
     if nearest := get_close_matches(fold(missing or ""), lengths, 1, 0.8):
         way_on = f"Did you mean {nearest[0]}? {way_on}"
-    raise UserError(f"{rows[0].place}: {problem} (it has {', '.join(lengths):.200}). {way_on}")
+    kind = UserError if missing or any(lengths.values()) else NoWords
+    raise kind(f"{rows[0].place}: {problem} (it has {', '.join(lengths):.200}). {way_on}")
 
 
 def _column_reader(rows: Sequence[Row], column: str) -> Callable[[Row], str | list[str]]:

@@ -10,7 +10,7 @@ from lm.data.readers import compression
 from lm.data.readers.blobs import may_end_in_a_blob, without_blobs
 from lm.data.readers.kinds import JSON_FILES, Kind, kind_of
 from lm.data.readers.members import File
-from lm.data.readers.rows import LONGEST_ROW, NoSuchColumn, ReadOptions
+from lm.data.readers.rows import LONGEST_ROW, BrokenRow, NoSuchColumn, ReadOptions
 from lm.data.readers.tables import FORMATS, read_rows, table_format
 from lm.data.readers.text import (
     BLOCK,
@@ -54,7 +54,7 @@ def file_documents(
         if table == detection.OTHER_JSON:
             table, kind = None, kind_of("", start) or JSON_FILES
         if table:
-            yield from _from_table(path, table, config, tally)
+            yield from _from_table(path, table, named, config, tally)
         elif kind and not kind.read and (config.extract or not kind.is_markup):
             _leave_out(path, named, f"{kind.name}; to use them, {kind.way_on}", tally)
         elif config.has_examples:
@@ -81,11 +81,22 @@ def _leave_out(path: File, named: bool, reason: str, tally: Tally) -> None:
     tally.skipped(reason, str(path))
 
 
-def _from_table(path: File, kind: str, config: DataConfig, tally: Tally) -> Iterator[Document]:
+def _from_table(
+    path: File, kind: str, named: bool, config: DataConfig, tally: Tally
+) -> Iterator[Document]:
     wanted, guessing = columns.wanted(config), not columns.named(config)
     rows = read_rows(path, wanted, config.encoding, tally, guessing, kind)
     found = columns.row_documents(rows, config, tally, str(path))
-    first = list(islice(found, 1))
+    try:
+        first = list(islice(found, 1))
+    except UserError as error:
+        # Most workbooks that lie among documents are budgets and lists.
+        is_workbook = FORMATS[kind] is FORMATS[".xlsx"] and not isinstance(error, BrokenRow)
+        is_no_corpus = is_workbook or isinstance(error, columns.NoWords)
+        if named or not guessing or config.has_examples or not is_no_corpus:
+            raise
+        tally.skipped("tables with no clear column of text; to use them, add --column", str(path))
+        return
     if not table_format(path):
         tally.note("Read as tables, by their content", path)
     yield from chain(first, found)

@@ -109,7 +109,7 @@ class Listing:
             is_file = {entry.name: entry.is_file(follow_symlinks=False) for entry in entries}
         prefix, has_rules = os.path.join(path, ""), bool(self._exclude or ignored.rules)
         for name in sorted(is_file):
-            if has_rules or not is_file[name] or name.startswith(".") or clutter.is_secret(name):
+            if has_rules or not is_file[name] or name.startswith(".") or clutter.name_reason(name):
                 yield from self._entry(prefix + name, ignored, above)
             else:
                 yield prefix + name, None
@@ -121,8 +121,8 @@ class Listing:
         elif name.startswith("."):
             yield path, "hidden files and folders"
         elif os.path.isfile(path):
-            if clutter.is_secret(name):
-                yield path, clutter.SECRETS
+            if reason := clutter.name_reason(name):
+                yield path, reason
             else:
                 yield path, gitignore.REASON if ignored.has(self.relative(path)) else None
         elif not os.path.isdir(path):

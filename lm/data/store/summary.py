@@ -44,7 +44,7 @@ class Summary(BaseModel):
     moved_to_training: int = 0
     moved_to_validation: int = 0
     left_out_of_training: int = 0
-    left_out_of_validation: int = 0
+    seen_by_earlier_runs: int = 0  # and so taken out of validation
     longest: list[tuple[int, str]] = []  # the tokens and places of the longest examples
 
     def notes(self) -> list[str]:
@@ -78,9 +78,9 @@ class Summary(BaseModel):
                 f"{self.left_out_of_training:,} tokens were left out of training, since the "
                 "validation set has the same text."
             )
-        if self.left_out_of_validation:
+        if self.seen_by_earlier_runs:
             lines.append(
-                f"{self.left_out_of_validation:,} tokens were left out of validation, since the "
+                f"{self.seen_by_earlier_runs:,} tokens were taken out of validation, since the "
                 "run that this one starts from was trained on the same text."
             )
         if self.reached_max_tokens:

@@ -1,17 +1,19 @@
-"""Which held-out examples the training set has too. Most are too short to tell by shingles."""
+"""Twins that are too short to tell by shingles, and are known by keys instead."""
 
 import hashlib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import takewhile
+from itertools import chain, takewhile
 
 import numpy as np
 from jaxtyping import Float
 
 from lm.data.leaks import ranges
+from lm.data.leaks.blocks import Block, BlockReader
+from lm.data.leaks.letters import SHINGLE
 from lm.data.leaks.ranges import Ranges
 from lm.data.leaks.stream import Stream
 from lm.data.records import TokenRecord
@@ -25,36 +27,87 @@ READ_AT_ONCE = 1024  # examples
 _IGNORED = re.compile(r"""(?<!\d) | (?!\d)|["'`´‘’‚“”„«»‹›]""")
 
 
-class PromptIndex:
-    """Two examples are twins if they have the same prompt, or the same texts in either order.
+SHORT_TEXT = 2 * SHINGLE  # letters
+SHORTEST_PART = 12
+_DATE = re.compile(rb"\d{6,}")
 
-    A conversation is also the twin of one that differs only in its system turn.
-    """
+Keyed = tuple[int, int, set[Key]]  # a text's start and stop, and its keys
+Keys = Callable[[Stream, bool], Iterable[Keyed]]  # told whether the stream is the held-out one
 
-    def __init__(self, held_out: Stream):
-        self._examples = held_out.texts
-        self._keys = [turns[-1] for turns in _keys_of(held_out)]
+
+class KeyIndex:
+    """A held-out text and a training text are twins if they have a key in common."""
+
+    def __init__(self, held_out: Stream, keys_of: Keys):
+        self._keys_of, found = keys_of, list(keys_of(held_out, True))
+        self._texts = np.array([each[:2] for each in found], np.int64).reshape(-1, 2)
+        self._keys = [keys for *_, keys in found]
         self._copies = Counter({key: 0 for keys in self._keys for key in keys})
 
     def add(self, training: Stream) -> None:
-        for turns in _keys_of(training):
-            self._copies.update({key for keys in turns for key in keys if key in self._copies})
+        if self._keys:
+            for *_, keys in self._keys_of(training, False):
+                self._copies.update(keys & self._copies.keys())
 
     def seen(self) -> Ranges:
-        return ranges.union(self._examples[self._counts() > 0])
+        return ranges.union(self._texts[self._counts() > 0])
 
     def copies_of(self, held: Ranges) -> Float[np.ndarray, " ranges"]:
-        """`held` are single examples."""
-        return self._counts()[np.searchsorted(self._examples[:, 0], held[:, 0])]
+        """Each of `held` lies within one text."""
+        totals = np.append(0, np.cumsum(self._counts()))
+        return np.diff(totals[np.searchsorted(self._texts[:, 0], held)])[:, 0]
 
     def twins_in(self, training: Stream, held: Ranges) -> Ranges:
-        chosen = np.flatnonzero(ranges.contain(held, self._examples[:, 0]))
+        chosen = np.flatnonzero(ranges.contain(held, self._texts[:, 0]))
         wanted = {key for n in chosen.tolist() for key in self._keys[n]}
-        is_twin = [any(wanted & keys for keys in turns) for turns in _keys_of(training)]
-        return ranges.union(training.texts[np.flatnonzero(is_twin)])
+        texts = self._keys_of(training, False) if wanted else ()
+        twins = [(start, stop) for start, stop, keys in texts if not wanted.isdisjoint(keys)]
+        return ranges.union(np.array(twins, np.int64).reshape(-1, 2))
 
-    def _counts(self) -> Float[np.ndarray, " examples"]:
+    def _counts(self) -> Float[np.ndarray, " texts"]:
         return np.array([max(self._copies[key] for key in keys) for keys in self._keys], float)
+
+
+def short_text_keys(reader: BlockReader, stream: Stream, is_held_out: bool) -> Iterator[Keyed]:
+    """Two are twins if one is the other's first or last half or more, whatever date opens them."""
+
+    def short_texts(block: Block) -> list[tuple[int, int, bytes]]:
+        edges = block.letters.edges[1:]  # What comes before the first separator is only a part.
+        chosen = np.flatnonzero((np.diff(edges) <= SHORT_TEXT) & block.owns(edges[:-1]))
+        starts, stops = edges[chosen], edges[chosen + 1]
+        texts = [
+            block.letters.letters[a + 1 : b].tobytes() for a, b in zip(starts, stops, strict=True)
+        ]
+        return list(
+            zip(
+                block.tokens_at(starts).tolist(),
+                block.tokens_at(stops).tolist(),
+                texts,
+                strict=True,
+            )
+        )
+
+    for start, stop, text in chain.from_iterable(reader.map(short_texts, stream)):
+        if (date := _DATE.match(text)) and len(text) - date.end() >= SHORTEST_PART:
+            text = text[date.end() :]
+        if not text:
+            continue
+        sizes = range(max(SHORTEST_PART, (len(text) + 1) // 2), min(len(text), SHINGLE))
+        parts = [part for size in sizes for part in (text[:size], text[-size:])]
+        # A part must meet a whole text, since two that only end alike may be a form's entries.
+        own, other = (b"held", b"trained") if is_held_out else (b"trained", b"held")
+        yield start, stop, {(text,), (own, text), *((other, part) for part in parts)}
+
+
+def example_keys(stream: Stream, is_held_out: bool) -> Iterator[Keyed]:
+    """Two are twins if they have the same prompt, or the same texts in either order.
+
+    A conversation is also the twin of one that differs only in its system turn, or that goes on.
+    """
+    if stream.marks is None:
+        return
+    for (start, stop), turns in zip(stream.texts.tolist(), _keys_of_turns(stream), strict=True):
+        yield start, stop, turns[-1] if is_held_out else set().union(*turns)
 
 
 def holds_conversations(stream: Stream) -> bool:
@@ -64,10 +117,9 @@ def holds_conversations(stream: Stream) -> bool:
     return opening in _plain(stream.tokenizer.decode(first.tolist()))
 
 
-def _keys_of(stream: Stream) -> Iterator[list[set[Key]]]:
-    """For each example, the keys of each of its answers. Documents have none."""
-    if stream.marks is None:
-        return
+def _keys_of_turns(stream: Stream) -> Iterator[list[set[Key]]]:
+    """For each example, the keys of each of its answers."""
+    assert stream.marks is not None
     tokenizer, opening = stream.tokenizer, _user_turn_opening(stream.tokenizer)
 
     def plain(ids: np.ndarray) -> bytes:
