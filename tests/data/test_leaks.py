@@ -158,7 +158,7 @@ def test_the_last_few_letters_of_a_corpus_are_no_twin(texts):
     assert changes(prepare(rows("a.jsonl", texts))) == (0, 0, 0)
 
 
-@pytest.mark.parametrize("words", [5, 7])
+@pytest.mark.parametrize("words", [6, 8])
 @pytest.mark.parametrize("forms", [("{}", "2024-01-01 {}"), ("1/2/2023 {}", "11/12/2024: {} ")])
 def test_rows_of_a_few_words_are_twins_under_any_date(words, forms):
     texts = [story(n, words) for n in range(150)]

@@ -74,9 +74,12 @@ class Letters:
     def text_at(self, positions: Positions) -> Positions:
         return np.searchsorted(self.edges, positions, "right") - 1
 
-    def line_length_at(self, positions: Positions) -> Positions:
+    def line_around(self, positions: Positions) -> Positions:
+        """The length of the line that holds each of these shingles, or else of all the letters."""
         ends = np.concatenate([[0], self._line_ends, [len(self.letters)]])
-        return np.diff(ends).take(np.searchsorted(self._line_ends, positions, "right"))
+        line = np.searchsorted(self._line_ends, positions, "right")
+        is_within = positions + SHINGLE <= ends[line + 1]
+        return np.where(is_within, np.diff(ends)[line], len(self.letters))
 
     def token_at(self, positions: Positions) -> Positions:
         letters_before_each = self._dropped - np.arange(len(self._dropped))

@@ -10,8 +10,9 @@ from jaxtyping import Float
 from lm.data.leaks import ranges
 from lm.data.leaks.blocks import BlockReader
 from lm.data.leaks.keys import KeyIndex, example_keys, holds_conversations, short_text_keys
+from lm.data.leaks.passages import Part, PassageIndex
 from lm.data.leaks.ranges import Ranges
-from lm.data.leaks.shingles import Part, ShingleIndex
+from lm.data.leaks.shingles import ShingleIndex
 from lm.data.leaks.stream import Stream
 
 
@@ -29,14 +30,12 @@ class Overlap:
         if holds_conversations(self._whole):  # whose prompts may share only a system turn
             enough = [part for part in enough if part != "prompt"]
         reader = BlockReader()
-        self._shingles = ShingleIndex(self._whole, sum(map(len, training)), enough, reader)
+        shingles = ShingleIndex(self._whole, sum(map(len, training)), reader)
+        self.letters_a_token = shingles.letters_a_token
+        self._passages = PassageIndex(self._whole, shingles, enough)
         self._examples = KeyIndex(self._whole, example_keys)
         self._short_texts = KeyIndex(self._whole, partial(short_text_keys, reader))
         self.add(training)
-
-    @property
-    def letters_a_token(self) -> float:
-        return self._shingles.letters_a_token
 
     def add(self, training: Iterable[Stream]) -> None:
         for stream in training:
@@ -45,13 +44,13 @@ class Overlap:
 
     def seen(self, with_templates: bool = True) -> list[Ranges]:
         found = ranges.union(
-            self._shingles.seen(with_templates), self._examples.seen(), self._short_texts.seen()
+            self._passages.seen(with_templates), self._examples.seen(), self._short_texts.seen()
         )
         return [ranges.between(found, *bounds) for bounds in self._bounds]
 
     def copies_of(self, stream: int, held: Ranges) -> Float[np.ndarray, " ranges"]:
         """About how many times training has each of these ranges of one held-out stream."""
-        indexes = self._shingles, self._examples, self._short_texts
+        indexes = self._passages, self._examples, self._short_texts
         held = held + self._bounds[stream][0]
         return np.array([index.copies_of(held) for index in indexes]).max(axis=0)
 
@@ -60,9 +59,9 @@ class Overlap:
         wanted = ranges.union(*(each + start for each, (start, _) in pairs))
         return ranges.union(*(i.twins_in(training, wanted) for i in self._indexes_for(training)))
 
-    def _indexes_for(self, training: Stream) -> list[ShingleIndex | KeyIndex]:
+    def _indexes_for(self, training: Stream) -> list[PassageIndex | KeyIndex]:
         if self._whole.is_labelled and not training.is_labelled:
             return []  # A model that has read a text has not been told its label.
         if self._whole.marks is None or training.marks is None:
-            return [self._shingles, self._short_texts]
-        return [self._shingles, self._examples]
+            return [self._passages, self._short_texts]
+        return [self._passages, self._examples]
