@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import random
 import tracemalloc
 from pathlib import Path
 
@@ -234,7 +235,9 @@ def test_a_store_outlives_a_replacement_that_fails_or_is_killed(monkeypatch):
 def test_one_long_line_takes_flat_memory(monkeypatch):
     monkeypatch.setattr(builder, "THREADS", 1)
     tokenizer = prepare(write("a.txt", prose(999)), out="vocabulary", tokenizer="bpe:300").tokenizer
-    line = prose(2000).replace("\n", "") * 4000 + " " * 1_000_000 + "a"
+    line = (
+        " ".join(random.Random(0).choices(prose(99).split(), k=6_000_000)) + " " * 1_000_000 + "a"
+    )
     path = write("long.txt", line)
     tracemalloc.start()
     store = prepare(path, tokenizer="vocabulary")

@@ -204,7 +204,7 @@ def test_from_a_spreadsheet_to_an_export_by_the_commands(trained_run):
     assert json.loads(lines.splitlines()[1])["text"] + "\n" == answer
     write("q.txt", "cat 1?")
     paired = lm.score(run, pairs=("q.txt", write("a.txt", "a dog")), generate=True, max_tokens=1)
-    assert paired["generations"][0]["prompt"] == "Q: cat 1?\nA:"
+    assert paired["seen"]["generations"][0]["prompt"] == "Q: cat 1?\nA:"
     assert "BLEU" in finish(start("lm", "score", run, "--generate"))[0]
     finish(start("lm", "zeroshot", run, "--demo", "--tasks", "lambada"))
     finish(start("lm", "export", run, "exported"))

@@ -55,8 +55,8 @@ def after_step(monkeypatch, step, action):
 
 @pytest.mark.slow
 def test_tokens_cut_short_in_mid_run_give_a_message_after_a_save(monkeypatch):
-    for name in ("train", "val"):
-        write(f"ids/{name}.bin", (np.arange(3000) % 251).astype("<u2").tobytes())
+    for name, step in {"train": 1, "val": 2}.items():
+        write(f"ids/{name}.bin", (step * np.arange(3000) % 251).astype("<u2").tobytes())
     after_step(monkeypatch, 2, lambda: os.truncate("ids/train.bin", 10))
     with pytest.raises(lm.UserError, match=r"train\.bin was changed while it was in use"):
         lm.train(data="ids", out="run", overrides=QUICK, devices=1)
@@ -168,7 +168,7 @@ def test_init_obeys_a_sequence_length_beyond_the_presets_context():
 @pytest.mark.slow
 def test_an_escape_code_in_a_name_stays_text():
     write(f"{ESCAPE}.txt", prose(150))
-    write(f"notes/{ESCAPE}.pdf", b"%PDF\0\0")
+    write(f"notes/{ESCAPE}.png", b"\x89PNG\0\0")
     sources = ("--data", f"{ESCAPE}.txt", "--data", "notes")
     printed = [
         *finish(start("train.py", *as_arguments(QUICK), *sources, "--out", ESCAPE)),

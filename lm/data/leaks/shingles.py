@@ -23,7 +23,7 @@ PHRASE = 128  # A shorter run is no copy, unless it is half of a text or most of
 GAP = 96  # what an edit may interrupt a run for
 DRIFT = 128  # how far edits may shift a run against its original
 
-INDEXED = 1 << 18  # The index takes every shingle up to this many, and then a sample.
+INDEXED = 1 << 17  # The index takes every shingle up to this many, and then a sample.
 SEARCHED = 1 << 21  # Likewise for the training text, down to one in QUICK_STRIDE.
 QUICK_STRIDE, LONGEST_STRIDE = 8, 256
 FEWEST_SHINGLES = 12  # that a passage should have on average
