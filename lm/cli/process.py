@@ -15,7 +15,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
-from lm.config.addresses import redact
 from lm.errors import UserError, escape
 
 # What a collective raises when the host at its other end has gone.
@@ -95,6 +94,8 @@ def _explaining_errors(command: Callable[[], object]) -> None:
             "Out of memory. In training, raise train.microbatches; in zeroshot, lower "
             "--batch-size; or choose a smaller model."
         )
+    from lm.config.addresses import redact  # It loads pydantic, which --help does without.
+
     print(f"Error: {escape(redact(message))}", file=sys.stderr)
     sys.exit(2)
 

@@ -65,7 +65,7 @@ class Percentage(Measure):
 
     def extremes(self) -> Float[np.ndarray, "2 numbers"]:
         """A row that scores 0, and one that scores 100."""
-        return np.array([[0, 1], [1, 1]]) * float(self.typical_row()[1])
+        return np.asarray(np.array([[0, 1], [1, 1]]) * self.typical_row()[1])
 
     def typical_row(self) -> Float[np.ndarray, " numbers"]:
         """Long rows count for more in a score, and so they do here."""

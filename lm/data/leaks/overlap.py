@@ -52,7 +52,7 @@ class Overlap:
         """About how many times training has each of these ranges of one held-out stream."""
         indexes = self._passages, self._examples, self._short_texts
         held = held + self._bounds[stream][0]
-        return np.array([index.copies_of(held) for index in indexes]).max(axis=0)
+        return np.asarray(np.max([index.copies_of(held) for index in indexes], axis=0))
 
     def twins_in(self, training: Stream, held: Sequence[Ranges]) -> Ranges:
         pairs = zip(held, self._bounds, strict=True)

@@ -123,13 +123,11 @@ class PassageIndex:
             return np.bincount(self._passage_of, votes, len(self._passages)) > 0
 
         def is_long(part: Mask) -> Mask:
-            return (
-                self._covered(part & is_own & (copies > 0)) * self._shingles.letters_a_token
-                > PHRASE
-            )
+            tokens = self._covered(part & is_own & (copies > 0))
+            return np.asarray(tokens * self._shingles.letters_a_token > PHRASE)
 
         has_prompt, has_answer = is_mostly_copied(~in_answer), is_mostly_copied(in_answer)
-        is_twin = has_prompt & has_answer
+        is_twin: Mask = has_prompt & has_answer
         if "prompt" in self._enough:
             is_twin |= is_seen & has_prompt & is_long(~in_answer)
         if "answer" in self._enough:  # unless it is a stock answer, which works as a label does
