@@ -99,7 +99,8 @@ class ShingleIndex:
 
     def _choose_stride(self, training_tokens: int) -> int:
         letters = len(self._held_out) * self.letters_a_token
-        for_speed = min(QUICK_STRIDE, training_tokens * self.letters_a_token / SEARCHED)
+        # The held-out text may be mostly spaces, which says nothing of the training text.
+        for_speed = min(QUICK_STRIDE, training_tokens * max(1, self.letters_a_token) / SEARCHED)
         mean_text = letters / len(self._held_out.texts)
         for_memory = min(LONGEST_STRIDE, letters / INDEXED, mean_text / FEWEST_SHINGLES)
         return max(1, int(for_speed), int(for_memory))
