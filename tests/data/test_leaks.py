@@ -180,6 +180,13 @@ def test_lines_that_were_drawn_from_a_file_are_cut_out_of_it():
     assert most_seen(store) < 0.1 and len(store.train) > 0.75 * len("\n".join(lines))
 
 
+def test_a_line_that_an_unrelated_text_shares_with_a_twin_stays():
+    line = story(0, 10)
+    held, other = f"{line}\n{story(1, 90)}", f"{story(2, 90)}\n{line}\n{story(3, 90)}"
+    store = prepare(rows("a.jsonl", [held + " ", other]), val=[rows("v.jsonl", [held])])
+    assert documents(store, store.train) == [other]
+
+
 def test_many_copies_under_other_date_lines_are_no_template():
     dated = [f"Posted on {n} May by user {7919 * n}\n{story(n % 12)}" for n in range(300)]
     assert most_seen(prepare(rows("a.jsonl", dated))) < 0.2

@@ -66,7 +66,11 @@ class PassageIndex:
         if self._in_answer is not None:
             is_telling &= self._is_an_examples_own(self._in_answer)
         is_inside = ranges.contain(held, (self._shingles.starts + self._shingles.stops) // 2)
-        found = self._shingles.find(training, is_telling & is_inside)
+        # A short line may be a phrase that an unrelated text shares, unless most lines are so.
+        in_lines = self._covered(self._shingles.has_lone_line)
+        is_scattered = in_lines > self._covered(self._shingles.copies >= 0) / 3
+        even_in_lines = is_scattered[self._passage_of] | self._has_examples
+        found = self._shingles.find(training, is_telling & is_inside, even_in_lines)
         if training.marks is None or not len(found):
             return found
         ends = training.texts[:, 1]  # An example goes whole.

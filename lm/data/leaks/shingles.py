@@ -66,33 +66,42 @@ class ShingleIndex:
         for probe in range(2):
             self._filter[self._slots(self._hashes, probe)] = True
         self._copies = np.zeros(len(self._hashes), np.int32)
+        self._has_lone_line = np.zeros(len(self._hashes), bool)
         self.training_passages = 0.0
 
     def add(self, training: Stream) -> None:
         """Counts the copies that a training stream has of each shingle."""
 
-        def search(block: Block) -> tuple[Positions, float]:
-            positions, found = self._copied(block)
+        def search(block: Block) -> tuple[Positions, Positions, float]:
+            positions, found, is_lone = self._copied(block)
             letters = block.letters
             passages = max(len(letters.edges) - 2, len(letters.letters) / PASSAGE)
-            return found[block.owns(positions)], passages
+            return found[block.owns(positions)], found[is_lone], passages
 
-        for found, passages in self._reader.map(search, training):
+        for found, lone, passages in self._reader.map(search, training):
             np.add.at(self._copies, found, np.int32(1))
+            self._has_lone_line[lone] = True
             self.training_passages += passages
 
     @property
     def copies(self) -> Positions:
         return self._copies.take(self._hash_of)
 
-    def find(self, training: Stream, is_sought: Mask) -> Ranges:
+    @property
+    def has_lone_line(self) -> Mask:
+        """Whether training has it in a copied line that is part of no longer run."""
+        return self._has_lone_line.take(self._hash_of)
+
+    def find(self, training: Stream, is_sought: Mask, even_in_lone_lines: Mask) -> Ranges:
         """The stretches of a training stream that have copies of those shingles."""
-        is_wanted = np.zeros(len(self._hashes), bool)
+        is_wanted, anywhere = np.zeros((2, len(self._hashes)), bool)
         is_wanted[self._hash_of[is_sought]] = True
+        anywhere[self._hash_of[even_in_lone_lines]] = True
 
         def search(block: Block) -> Ranges:
-            positions, found = self._copied(block, is_wanted)
-            letters = self._stretches(block.letters, positions[is_wanted[found]])
+            positions, found, is_lone = self._copied(block, is_wanted)
+            is_cut = is_wanted[found] & (anywhere[found] | ~is_lone)
+            letters = self._stretches(block.letters, positions[is_cut])
             return block.tokens_at(letters).clip(block.start, block.stop)
 
         return ranges.union(*self._reader.map(search, training))
@@ -125,8 +134,13 @@ class ShingleIndex:
         slots: Hashes = (hashes << np.uint64(24 * probe)) >> np.uint64(64 - self._bits)
         return slots.view(np.int64)
 
-    def _copied(self, block: Block, is_wanted: Mask | None = None) -> tuple[Positions, Positions]:
-        """The shingles of a training block that are in a copied run: where they are, and which."""
+    def _copied(
+        self, block: Block, is_wanted: Mask | None = None
+    ) -> tuple[Positions, Positions, Mask]:
+        """The shingles of a training block that are copied: where they are, and which they are.
+
+        The mask has those that count only since they fill most of a line.
+        """
         positions, hashes = block.letters.shingles(self.stride)
         for probe in range(2):
             passed = np.flatnonzero(self._filter.take(self._slots(hashes, probe)))
@@ -135,14 +149,12 @@ class ShingleIndex:
         is_equal = self._hashes[found] == hashes
         positions, found = positions[is_equal], found[is_equal]
         if not len(found) or (is_wanted is not None and not is_wanted[found].any()):
-            return positions[:0], found[:0]
+            return positions[:0], found[:0], is_equal[:0]
 
         text = block.letters.text_at(positions)
         shortest = np.minimum(np.diff(block.letters.edges)[text], self._shortest_text[found])
         needed = np.minimum(PHRASE + 2 * self.stride, shortest // 2)
-        # Lines are often shuffled, sorted or sampled, and then no longer run is left.
-        needed = np.minimum(needed, block.letters.line_around(positions) * 3 // 4)
-        is_copied = np.zeros(len(found), bool)
+        run_length = np.zeros(len(found))
         for shift in (0, DRIFT // 2):  # A run may lie across the line between two bands.
             band = (self._places[found] - positions + shift) // DRIFT
             order = np.argsort(band, kind="stable")
@@ -152,8 +164,10 @@ class ShingleIndex:
             run = np.append(0, np.cumsum(~goes_on))
             reach = SHINGLE + self.stride
             added = np.append(reach, np.where(goes_on, np.minimum(steps, reach), reach))
-            is_copied[order] |= np.bincount(run, added)[run] >= needed[order]
-        return positions[is_copied], found[is_copied]
+            run_length[order] = np.maximum(run_length[order], np.bincount(run, added)[run])
+        # Lines are often shuffled, sorted or sampled, and then no longer run is left.
+        is_copied = run_length >= np.minimum(needed, block.letters.line_around(positions) * 3 // 4)
+        return positions[is_copied], found[is_copied], (run_length < needed)[is_copied]
 
     @property
     def _gap(self) -> int:
