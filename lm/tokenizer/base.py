@@ -126,6 +126,16 @@ class Tokenizer(ABC):
         """Even the spelling of an added token is ordinary text."""
         return self.encode(text)
 
+    def encode_marked(self, text: str, mark: str) -> list[int]:
+        """An added token's spelling gives its id, unless `mark` is before it. Marks are dropped."""
+        ids = self.added_tokens
+        spellings = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
+        encoded = []
+        for n, part in enumerate(re.split(f"(?<!{re.escape(mark)})({spellings})", text)):
+            is_token = n % 2 == 1
+            encoded += [ids[part]] if is_token else self.encode_ordinary(part.replace(mark, ""))
+        return encoded
+
     def encode_prompt(self, text: str) -> tuple[int, ...]:
         """With the prefix, if there is one. An empty prompt starts a document."""
         return (*self.prefix, *self.encode(text)) or (self.end_of_text,)
