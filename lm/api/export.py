@@ -91,8 +91,6 @@ def _export_folder(model: str | Path, destination: Path, results: str | Path | N
     if results is not None and not scores:
         raise UserError(f"{results} has no scores of these weights, other than a demo's.")
     card = model_card(stored, step, scores)
-    write_export(stored.config, parameters, stored.tokenizer, card, destination)
+    write_export(stored, parameters, card, destination)
     kind = architecture.class_for(stored.config)
     log.info("Exported as %s, and read back with the same logits.", kind)
-    if stored.config.encoder_layers and stored.template and not stored.template.is_bare:
-        log.info("Note: in Transformers, put each source in its prompt: %r", stored.template.prompt)

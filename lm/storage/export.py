@@ -27,7 +27,8 @@ from lm.storage.architectures import BERT, GPT2, LLAMA, MARIAN, QWEN3, XLNET, ar
 from lm.storage.checkpoints import Arrays
 from lm.storage.common_keys import ACTIVATIONS, labels_record
 from lm.storage.huggingface_config import rope_scaling_record
-from lm.storage.models import find_model
+from lm.storage.models import StoredModel, find_model
+from lm.storage.template_file import write_template
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.bpe import BpeTokenizer
 from lm.tokenizer.export import named_tokens, write_huggingface_tokenizer
@@ -76,13 +77,26 @@ def check_destination(folder: Path) -> None:
         raise UserError(f"{folder} exists and is not empty. Choose a new folder, or remove it.")
 
 
-def write_export(
-    config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, card: str, folder: Path
-) -> None:
+def write_export(model: StoredModel, parameters: Arrays, card: str, folder: Path) -> None:
     """`folder` appears only once the model has been read back from it unchanged."""
     with appearing_whole(folder, card) as unfinished:
-        _write(*fold_embedding_norm(config, parameters), tokenizer, unfinished)
-        _check(config, parameters, tokenizer, unfinished)
+        write_prompting(model, unfinished)
+        _write(*fold_embedding_norm(model.config, parameters), model.tokenizer, unfinished)
+        _check(model.config, parameters, model.tokenizer, unfinished)
+
+
+def write_prompting(model: StoredModel, folder: Path) -> None:
+    """What puts a text to the model and ends its answer: the tokenizer, template and end ids."""
+    config, tokenizer = model.config, model.tokenizer
+    write_tokenizer(tokenizer, folder, config)
+    if model.template:
+        write_template(model.template, folder)
+    if config.is_causal and not config.labels:
+        generation = _special_ids(config, tokenizer)
+        if config.encoder_layers:
+            generation["decoder_start_token_id"] = config.first_input(tokenizer.eos)
+            generation["max_length"] = config.context + 1
+        write_json(folder / "generation_config.json", generation)
 
 
 @contextmanager
@@ -118,7 +132,6 @@ def fold_embedding_norm(config: ModelConfig, parameters: Arrays) -> tuple[ModelC
 
 def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:
     architecture, rows = exportable_as(config), exported_ids(config, tokenizer)
-    write_tokenizer(tokenizer, folder, config)
     rows += config.family == "masked" and rows == tokenizer.mask_id < (config.vocab_size or 0)
     # Transformers would sample padding ids, so they go. Its GPT-2 has biases, so none are zeros.
     stock = config.model_copy(
@@ -157,16 +170,22 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
 
+def _special_ids(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+    named, ends = named_tokens(tokenizer), tokenizer.metadata.ends
+    # Generation feeds the pad id to the model, so it must have an embedding.
+    has_pad = named["pad_token"] < exported_ids(config, tokenizer)
+    return {
+        "bos_token_id": named.get("bos_token", (*tokenizer.prefix, tokenizer.end_of_text)[0]),
+        "eos_token_id": list(ends) if len(ends) > 1 else tokenizer.eos,
+        "pad_token_id": named["pad_token"] if has_pad else tokenizer.eos,
+    }
+
+
 def _write_config(
     config: ModelConfig, architecture: Architecture, tokenizer: Tokenizer, folder: Path
 ) -> None:
-    named, ends = named_tokens(tokenizer), tokenizer.metadata.ends
-    ids: dict[str, Any] = {
-        "bos_token_id": named.get("bos_token", (*tokenizer.prefix, tokenizer.end_of_text)[0]),
-        "eos_token_id": list(ends) if len(ends) > 1 else tokenizer.eos,
-    }
-    # Generation feeds the pad id to the model, so it must have an embedding.
-    pad = named["pad_token"] if named["pad_token"] < (config.vocab_size or 0) else tokenizer.eos
+    ids = _special_ids(config, tokenizer)
+    pad = ids.pop("pad_token_id")
     record: dict[str, Any] = {
         "model_type": architecture.model_type,
         "architectures": [architecture.class_for(config)],
@@ -180,10 +199,8 @@ def _write_config(
         record["n_ctx"] = config.context  # llama.cpp's converter reads this older name.
     if config.rope_scaling != "none":
         record["rope_scaling"] = rope_scaling_record(config)
-    generation: dict[str, Any] = ids | {"pad_token_id": pad}
     if architecture is MARIAN:
         record |= marian.settings_record(config, pad)
-        generation |= {"decoder_start_token_id": config.start_id, "max_length": config.context + 1}
     if config.labels:  # A causal one finds the end of a text by its padding.
         record |= labels_record(config) | {"pad_token_id": pad}
     if not config.is_causal:
@@ -191,8 +208,6 @@ def _write_config(
         # BERT would never train the pad id's embedding, which must then be for nothing else.
         ids = dict.fromkeys(ids) | {"pad_token_id": None if pad == tokenizer.eos else pad}
     write_json(folder / "config.json", record | ids)
-    if config.is_causal and not config.labels:
-        write_json(folder / "generation_config.json", generation)
 
 
 def save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:

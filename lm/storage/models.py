@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lm.config.model import ModelConfig
+from lm.data.prompt_template import with_prompt_as_chat_template
 from lm.data.readers.templates import BARE, Template
 from lm.data.store.checksums import remembered, sha256
 from lm.data.vocabulary import is_learned
@@ -17,7 +18,7 @@ from lm.model import lora
 from lm.model.parameters import parameter_shapes
 from lm.network import hub
 from lm.runtime.progress import Activity
-from lm.storage import huggingface
+from lm.storage import huggingface, template_file
 from lm.storage.checkpoints import Arrays
 from lm.storage.placement import Placement
 from lm.storage.run import RunFolder
@@ -41,10 +42,11 @@ class StoredModel:
     run: RunFolder | None = None
     borrows_tokenizer: bool = False  # It has none of its own.
     read_pooler: Callable[[], Arrays] = dict
+    exported_template: Template | None = None
 
     @property
     def template(self) -> Template | None:
-        own = self.run.template() if self.run else None
+        own = self.run.template() if self.run else self.exported_template
         return own or (BARE if self.config.encoder_layers else None)
 
     def as_base(self, of: Path) -> Base:
@@ -78,14 +80,16 @@ def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredM
         read = partial(_read_merged if run.record().base else RunFolder.load_parameters, run, step)
         tokenizer = run.tokenizer()
         tokenizer = tokenizer.ending_also_at([tokenizer.end_of_text])  # as its documents did
-        return StoredModel(
-            path.name, run.config().model, tokenizer, read, partial(_locate, run, step), run
+        config = run.config().model
+        tokenizer = with_prompt_as_chat_template(
+            tokenizer, run.template(), for_encoder=config.encoder_layers > 0
         )
+        return StoredModel(path.name, config, tokenizer, read, partial(_locate, run, step), run)
 
     if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
         raise UserError(f"{model} is an adapter for PEFT. Give its run, or a merged export.")
     name = None if (path / "config.json").exists() else hub.model_name(model)
-    folder = hub.model_files(name, ["config.json"]) if name else path
+    folder = hub.model_files(name, ["config.json"], [template_file.FILE_NAME]) if name else path
     config, is_borrowed = huggingface.read_config(folder), False
     try:
         tokenizer = hub_tokenizer(name) if name else read_huggingface_tokenizer(path)
@@ -108,6 +112,7 @@ def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredM
         locate=lambda: (full_name, huggingface.weight_paths(weights())),
         borrows_tokenizer=is_borrowed,
         read_pooler=lambda: huggingface.read_pooler(weights(), config),
+        exported_template=template_file.read_template(folder),
     )
 
 
