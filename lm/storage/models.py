@@ -1,6 +1,5 @@
 """What a MODEL names: a run, one of its checkpoints, a Hugging Face folder, or a hub model."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,15 +9,13 @@ from typing import Any
 from lm.config.model import ModelConfig
 from lm.data.prompt_template import with_prompt_as_chat_template
 from lm.data.readers.templates import BARE, Template
-from lm.data.store.checksums import remembered, sha256
 from lm.data.vocabulary import is_learned
 from lm.errors import UserError
-from lm.files import digest, full_path
+from lm.files import full_path
 from lm.model import lora
 from lm.model.parameters import parameter_shapes
 from lm.network import hub
-from lm.runtime.progress import Activity
-from lm.storage import huggingface, template_file
+from lm.storage import bases, huggingface, template_file
 from lm.storage.checkpoints import Arrays
 from lm.storage.placement import Placement
 from lm.storage.run import RunFolder
@@ -51,11 +48,7 @@ class StoredModel:
 
     def as_base(self, of: Path) -> Base:
         """How the LoRA run in a folder will find it, and know it again."""
-        name, files = self.locate()
-        with Activity(f"hashing {name}"):
-            hashes = [remembered([(p, p.stat())], "sha256", partial(sha256, p)) for p in files]
-        beside = os.path.relpath(name, full_path(of)) if os.path.isabs(name) else None
-        return Base(name=name, beside=beside, fingerprint=digest(hashes))
+        return bases.describe(self, of)
 
     def read_parameters(self) -> Arrays:
         return self.read(None)[1]
@@ -84,7 +77,9 @@ def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredM
         tokenizer = with_prompt_as_chat_template(
             tokenizer, run.template(), for_encoder=config.encoder_layers > 0
         )
-        return StoredModel(path.name, config, tokenizer, read, partial(_locate, run, step), run)
+        return StoredModel(
+            path.name, config, tokenizer, read, partial(bases.locate, run, step), run
+        )
 
     if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
         raise UserError(f"{model} is an adapter for PEFT. Give its run, or a merged export.")
@@ -118,25 +113,7 @@ def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredM
 
 def find_base(run: RunFolder) -> StoredModel:
     """The model that a LoRA run adapts, if it is still there and still the same."""
-    if (base := run.record().base) is None:
-        raise UserError(f"{run.settings} has lora.rank, and names no base. Put its own back.")
-    nearby = [str(full_path(run.path / base.beside))] if base.beside else []
-    problems = []
-    for name in dict.fromkeys([base.name, *nearby]):
-        if os.path.isabs(name) and not os.path.exists(name):
-            problems.append("is missing.")
-            continue
-        try:
-            model = find_model(name, str(run.path))
-            if model.as_base(run.path).fingerprint == base.fingerprint:
-                return model
-            problems.append("has changed since.")
-        except (UserError, OSError) as error:
-            problems.append(f"cannot be read: {error}")
-    raise UserError(
-        f"{run.path} holds only LoRA's adapters for {base.name}, which {problems[0]} Put that "
-        f"model back, or if it has moved, write its place as base.name in {run.settings}."
-    )
+    return bases.find(run, find_model)
 
 
 def _read_merged(
@@ -149,15 +126,6 @@ def _read_merged(
     if "positions.embedding" in merged:  # It may have been tuned with a shorter context.
         merged["positions.embedding"] = merged["positions.embedding"][: config.model.context]
     return step, placement.take(merged.items()) if placement else merged
-
-
-def _locate(run: RunFolder, step: int | None) -> tuple[str, list[Path]]:
-    """A run may train on, so what stays the same is one of its checkpoints."""
-    if step is None:
-        best, steps = run.best(), run.steps() or [run.load_parameters()[0]]
-        step = best.step if best and best.stopped_at == steps[-1] else steps[-1]
-    files = (run.checkpoint(step) / "parameters").rglob("*")
-    return str(run.checkpoint(step)), sorted(p for p in files if p.is_file() and p.name[0] != ".")
 
 
 def _borrow_tokenizer(folder: Path, name: str | None, error: NoTokenizer) -> Tokenizer:
