@@ -18,8 +18,8 @@ from lm.data.label_builder import unseen_label
 from lm.data.readers.templates import Template
 from lm.data.record_builder import examples_in
 from lm.data.records import Records, TokenRecord, labelled_record
-from lm.data.sources.examples import Labelled
 from lm.data.sources.inputs import Inputs, nothing_in
+from lm.data.sources.labels import Labelled
 from lm.data.sources.names import label
 from lm.data.sources.unused import check_exclude
 from lm.data.store.tally import Tally

@@ -15,8 +15,9 @@ from lm.data.readers.rows import BrokenRow
 from lm.data.readers.templates import Template
 from lm.data.record_builder import RecordBuilder, examples_in
 from lm.data.records import Records, TokenRecord, labelled_record
-from lm.data.sources.examples import Example, Labelled
+from lm.data.sources.examples import Example
 from lm.data.sources.inputs import Source
+from lm.data.sources.labels import Labelled
 from lm.data.store.manifest import SourceTokens
 from lm.errors import UserError
 from lm.tokenizer.base import Tokenizer

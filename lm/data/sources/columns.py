@@ -13,6 +13,7 @@ from lm.data.readers.rows import BrokenRow, Row, fold
 from lm.data.readers.templates import columns_of, fill
 from lm.data.sources.base import Document
 from lm.data.sources.examples import example_columns, example_maker, template_advice, templates_of
+from lm.data.sources.labels import labelled_maker
 from lm.data.store.tally import Tally
 from lm.errors import UserError
 
@@ -62,7 +63,8 @@ def row_documents(
     if not first:
         tally.skipped("empty tables", place)
         return
-    used, read = example_maker(first, config) if config.has_examples else _choose(first, config)
+    maker = labelled_maker if config.label else example_maker if config.has_examples else _choose
+    used, read = maker(first, config)
     tally.summary.columns += [
         column for column in dict.fromkeys(used) if column not in tally.summary.columns
     ]

@@ -1,4 +1,4 @@
-"""Prompts with their answers, from a table's rows or a conversation; and texts with labels."""
+"""Prompts with their answers, from a table's rows or a conversation."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -34,12 +34,6 @@ class Example(Document):
         return replace(self, **masked)
 
 
-@dataclass(frozen=True)
-class Labelled(Example):
-    texts: Sequence[str] = ()  # one, or a pair
-    label: str = ""
-
-
 def templates_of(config: DataConfig) -> tuple[str, str] | None:
     """The prompt's and the answer's. With none, rows are conversations."""
     if config.has_pairs:
@@ -54,21 +48,28 @@ def example_columns(config: DataConfig) -> list[str]:
     return [column for template in templates_of(config) or () for column in columns_of(template)]
 
 
+def check_columns(rows: Sequence[Row], config: DataConfig) -> None:
+    """That a table has those that the options name. `rows` are its first."""
+    present = _names(rows)
+    for column in example_columns(config):
+        if all(row.lacks(column) for row in rows):
+            nearest = "".join(f"Did you mean {n}? " for n in get_close_matches(column, present, 1))
+            raise UserError(
+                f"{rows[0].place}: there is no column {column} (it has {', '.join(present):.200}). "
+                f"{nearest}{template_advice(config)}."
+            )
+
+
+def _names(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(str(name) for row in rows for name in row.values))
+
+
 def example_maker(
     rows: Sequence[Row], config: DataConfig
 ) -> tuple[Sequence[str], Callable[[Row], Example]]:
     """The columns that a table's examples come from, and how. `rows` are its first."""
-    present = list(dict.fromkeys(str(name) for row in rows for name in row.values))
-    has = f"(it has {', '.join(present):.200})"
-    for column in (used := example_columns(config)):
-        if all(row.lacks(column) for row in rows):
-            nearest = "".join(f"Did you mean {n}? " for n in get_close_matches(column, present, 1))
-            raise UserError(
-                f"{rows[0].place}: there is no column {column} {has}. {nearest}"
-                f"{template_advice(config)}."
-            )
-    if config.label:
-        return config.text_columns, partial(_with_label, config.text_columns, config.label)
+    check_columns(rows, config)
+    used, has = example_columns(config), f"(it has {', '.join(_names(rows)):.200})"
     if templates := templates_of(config):
         return used, partial(_from_templates, *templates, config.for_encoder)
     named = (config.column,) if config.column else ()
@@ -119,17 +120,6 @@ def _from_templates(prompt_template: str, answer_template: str, apart: bool, row
         raise row.error(f"the prompt is empty, since {' and '.join(inputs)} has no text")
     texts = [prompt + "\n" * apart + answer for answer in answers]
     return Example(row.place, lambda: texts, prompt, answers, input=as_input(inputs))
-
-
-def _with_label(columns: Sequence[str], label_column: str, row: Row) -> Labelled:
-    texts, label = (
-        [row.text(name).strip() for name in columns],
-        row.text(label_column, may_be_empty=True),
-    )
-    if not label.strip():
-        raise row.error(f"the label is missing, since {label_column} is empty")
-    joined = "\n".join(texts)
-    return Labelled(row.place, lambda: [joined], joined, texts=texts, label=label.strip())
 
 
 def _listed(row: Row, column: str) -> list[str] | None:
