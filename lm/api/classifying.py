@@ -29,7 +29,7 @@ def classify(
 ) -> list[dict[str, Any]]:
     """For each text, or pair of texts, the likeliest `label` and its `probability`.
 
-    `probabilities` has every label's. A text that is longer than the model's context is cut.
+    `probabilities` has every label's. A long text is cut, as it was in training.
     """
     if batch_size is not None and batch_size < 1:
         raise UserError(f"--batch-size must be at least 1, not {batch_size}.")
@@ -69,8 +69,9 @@ def probabilities_of(
     engine: Engine, examples: Sequence[Sequence[Ids]], batch_size: int | None
 ) -> Float[np.ndarray, "examples labels"]:
     frame = frame_for(engine.config.family, engine.tokenizer)
-    framed = [frame.around(texts, engine.context) for texts in examples]
+    limit = engine.config.longest_text
+    framed = [frame.around(texts, limit) for texts in examples]
     if cut := sum(each.is_cut for each in framed):
-        log.warning("%s", cut_warning(cut, len(framed), engine.context, "the model's context"))
+        log.warning("%s", cut_warning(cut, len(framed), limit, "as in training"))
     with Activity("classifying", len(framed)) as activity:
         return label_probabilities(engine, framed, batch_size, activity.advance)

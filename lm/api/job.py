@@ -11,7 +11,7 @@ from typing import Any
 
 from lm.config.addresses import redact
 from lm.config.presets import load_config, presets, request_for
-from lm.config.schema import Config, Request
+from lm.config.schema import Config, DataConfig, Request
 from lm.config.toml import dotted
 from lm.data.estimate import CorpusSize
 from lm.data.packing import Packed
@@ -66,6 +66,15 @@ class Job:
         if self.fork:
             return own_tokens.own_store(self.fork.run, self.config.data)
         return own_tokens.own_store(self.run, self.config.data) if self.run.has_begun() else None
+
+    @property
+    def known_labels(self) -> tuple[str, ...]:
+        """A classifier's own, or else those of the model that it starts from."""
+        return self.config.model.labels or (self.origin.config.labels if self.origin else ())
+
+    @property
+    def data(self) -> DataConfig:
+        return self.config.data.model_copy(update={"known_labels": self.known_labels})
 
     def notes(self) -> list[str]:
         return branches.describe(self.fork, self.config) if self.fork else []
@@ -192,7 +201,7 @@ def corpus_for(job: Job, once_listed: Callable[[], None]) -> Store:
     try:
         with job.explaining_sources():
             store = prepare_corpus(
-                job.config.data, tokenizer=job.tokenizer, once_listed=once_listed, quiet=True
+                job.data, tokenizer=job.tokenizer, once_listed=once_listed, quiet=True
             )
     except UnknownCharacters as error:
         if not job.run.has_begun():

@@ -14,7 +14,8 @@ from lm.api.model import start_engine
 from lm.config.base import Precision
 from lm.config.portable import portable_names
 from lm.config.schema import Config, DataConfig
-from lm.data.label_builder import unseen_label
+from lm.data.classes import Classes, no_class
+from lm.data.labelled import class_numbers
 from lm.data.readers.templates import Template
 from lm.data.record_builder import examples_in
 from lm.data.records import Records, TokenRecord, labelled_record
@@ -66,7 +67,7 @@ def score_labels(
         )
     engine, labels = start_engine(found, precision, local_devices(devices)), found.config.labels
     protocol = {"scoring": what, "f1": classification.describe_f1(labels), "limit": limit}
-    protocol |= {"context": engine.context, "precision": str(engine.decoder.dtype)}
+    protocol |= {"context": engine.config.longest_text, "precision": str(engine.decoder.dtype)}
     protocol["training_text"] = trained.protocol
     unseen, rest = (_scores(engine, part, batch_size) for part in parts)
     return seen.result_of(name, unseen, rest, protocol)
@@ -107,7 +108,7 @@ def _of_tables(
     config: DataConfig, found: StoredModel | Engine, limit: int | None
 ) -> dict[str, list[Item]]:
     tally, labels = Tally(config.skip_broken), found.config.labels
-
+    classes = Classes(labels)
     inputs = {name: Inputs([name], config, tally) for name in config.sources}
     check_exclude(config, [text for each in inputs.values() for text in each.text], tally.summary)
 
@@ -115,10 +116,10 @@ def _of_tables(
         for source in inputs[name].sources:
             for example in examples_in(source, config, tally):
                 assert isinstance(example, Labelled)
-                if example.label in labels:
-                    yield [*map(found.tokenizer.encode, example.texts)], labels.index(example.label)
+                if (known := classes.find(example.label)) is None:
+                    tally.broken(no_class(example.label, example.place, labels))
                 else:
-                    tally.broken(unseen_label(example, labels))
+                    yield [*map(found.tokenizer.encode, example.texts)], labels.index(known)
 
     sources = {}
     with Activity("reading the examples"):
@@ -140,7 +141,7 @@ def _of_run(
         raise UserError(f"{name} is no run folder, so it has no validation set. Name a SOURCE.")
     store, sources = tokens_of(run), {}
     is_pair = bool(store.template and store.template.texts[1:])
-    numbers = [found.config.labels.index(each) for each in store.labels]
+    numbers = class_numbers(store.labels, found.config.labels)
     for source in store.by_source():
         if source.marks and source.validation:
             records = Records(source.validation, source.marks.validation)

@@ -125,7 +125,7 @@ def plan(
 
 def _pack_examples(job: Job, corpus: CorpusSize) -> tuple[Config, CorpusSize, list[str]]:
     """Only their tokens show which examples are too long, and how many sequences the rest fill."""
-    data = job.config.data
+    data = job.data
     is_stored = is_store(Path(data.names[0]).expanduser())
     with tempfile.TemporaryDirectory() as folder, no_downloads():
         store = prepare_corpus(data, None if is_stored else Path(folder), job.tokenizer, quiet=True)
@@ -133,7 +133,7 @@ def _pack_examples(job: Job, corpus: CorpusSize) -> tuple[Config, CorpusSize, li
 
 
 def _measure(job: Job, corpus: CorpusSize, store: Store) -> tuple[Config, CorpusSize, list[str]]:
-    config = with_labels(with_longer_rows(job, store), store)
+    config = with_labels(with_longer_rows(job, store), store, job.known_labels)
     datasets = datasets_of(store, config)
     sizes = CorpusSize.exactly(corpus.vocab_size, datasets.sizes).sources
     return config, replace(corpus, sources=sizes), [*store.summary.notes(), *datasets.notes]

@@ -196,7 +196,8 @@ def _prepare(job: Job, local: list[Device]) -> tuple[Config, Layout, Store, Data
         store = corpus_for(job, once_listed=cluster.wait_for_all)
     if job.run.has_begun():
         store = resume.with_known_names(store, job.run.record().corpus)
-    config, tokenizer = with_labels(with_longer_rows(job, store), store), store.tokenizer
+    config = with_labels(with_longer_rows(job, store), store, job.known_labels)
+    tokenizer = store.tokenizer
     config, layout = lay_out(config, tokenizer.vocab_size, tokenizer.has_mask)
     finetune.check_ids(config, store)
     datasets = datasets_of(store, config)

@@ -78,6 +78,8 @@ class ModelConfig(Section):
     head_std: NonNegativeFloat | None = None
     dropout: BelowOne = 0.0
     attention_dropout: BelowOne | None = None
+    # No setting: a stored classifier knows how many tokens of a text it was trained on.
+    text_limit: int | None = Field(default=None, exclude=True)
 
     def shallow(self) -> Self:
         """With one block in each stack, which stands for all."""
@@ -92,6 +94,11 @@ class ModelConfig(Section):
     def first_input(self, end_id: int) -> int:
         """The id that stands before each target of an encoder-decoder."""
         return end_id if self.start_id is None else self.start_id
+
+    @property
+    def longest_text(self) -> int:
+        """In tokens, with the special ones. A classifier cuts a longer one."""
+        return self.text_limit or self.context
 
     @property
     def is_causal(self) -> bool:

@@ -41,6 +41,8 @@ class DataConfig(Section):
     weights: Annotated[tuple[NonNegativeFloat, ...], pydantic.BeforeValidator(by_commas)] = ()
     # No setting: `Config` derives it. A prompt and its answer are then two texts, and not one.
     for_encoder: bool = Field(default=False, exclude=True)
+    # Likewise: the model's labels, which are classes even if they are spelled as `none` is.
+    known_labels: tuple[str, ...] = Field(default=(), exclude=True)
 
     @property
     def has_examples(self) -> bool:
@@ -258,8 +260,8 @@ class Config(Section):
     @pydantic.field_validator("data", mode="before")
     @classmethod
     def _read_for_the_model(cls, data: Any, known: pydantic.ValidationInfo) -> dict[str, Any]:
-        for_encoder = "model" in known.data and known.data["model"].encoder_layers > 0
-        return dict(data) | {"for_encoder": for_encoder}
+        model = known.data.get("model") or ModelConfig()
+        return dict(data) | {"for_encoder": model.encoder_layers > 0, "known_labels": model.labels}
 
     @pydantic.model_validator(mode="after")
     def _check_lora(self) -> Self:

@@ -1,8 +1,7 @@
 """Tokenizing labelled texts into a store, and checking that their labels can be learned."""
 
-import unicodedata
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from jaxtyping import Bool
 
 from lm.config.model import MAX_LABELS
 from lm.config.schema import DataConfig
+from lm.data import classes
 from lm.data.readers.rows import BrokenRow
 from lm.data.readers.templates import Template
 from lm.data.record_builder import RecordBuilder, examples_in
@@ -23,18 +23,13 @@ from lm.errors import UserError
 from lm.tokenizer.base import Tokenizer
 
 
-def unseen_label(example: Labelled, known: Sequence[str]) -> BrokenRow:
-    listed = ", ".join(map(repr, known[:20])) + ", ..." * (len(known) > 20)
-    return BrokenRow(
-        f"{example.place}: the label {example.label!r:.60} was not seen in training, which had "
-        f"{listed:.400}."
-    )
-
-
 class LabelBuilder(RecordBuilder):
     def __init__(self, folder: Path, key: str, tokenizer: Tokenizer, config: DataConfig):
         super().__init__(folder, key, tokenizer, config)
-        self._numbers: dict[str, int] = {}  # of the labels, in the order in which they came
+        self._named = classes.named_on_purpose(config.known_labels)
+        self._classes = classes.Classes(self._named)
+        self._numbers: dict[str, int] = {}  # of the classes, in the order in which they came
+        self._spellings = defaultdict[str, Counter[str]](Counter)  # of each class, in training
         self._labels = array("I")  # of each record
 
     def _read(self, source: Source) -> Iterator[tuple[Example, list[TokenRecord]]]:
@@ -50,16 +45,32 @@ class LabelBuilder(RecordBuilder):
                 self._labels.append(record.tokens[-1])  # only if it was written
 
     def _number(self, example: Labelled) -> int:
-        if example.label not in self._numbers:
-            if self._is_given:
+        label, name = example.label, self._classes.find(example.label)
+        if self._is_given:
+            if name is None or name not in self._numbers:
                 self._check_classes()
-                raise unseen_label(example, list(self._numbers))
-            if len(self._numbers) == (most := min(MAX_LABELS, self._tokenizer.vocab_size)):
-                raise UserError(
-                    f"{example.place}: {self._config.label} has over {most:,} different values, "
-                    "the most that this classifier can have. Is it the column of labels?"
-                )
-        return self._numbers.setdefault(example.label, len(self._numbers))
+                raise classes.no_class(label, example.place, list(self._numbers))
+            return self._numbers[name]
+        name = name or self._new_class(example)
+        self._spellings[name][label] += 1
+        return self._numbers.setdefault(name, len(self._numbers))
+
+    def _new_class(self, example: Labelled) -> str:
+        label, place = example.label, example.place
+        if alike := self._classes.look_alikes(label):
+            raise BrokenRow(f"{place}: the label {label!r:.60} may be {classes.listed(alike)}.")
+        if classes.is_missing(label):
+            raise BrokenRow(
+                f"{place}: the label {label!r:.60} usually means that a row has none. If it is a "
+                "class, name all the classes, as in model.labels=-1,0,1."
+            )
+        if len(self._numbers) >= (most := min(MAX_LABELS, self._tokenizer.vocab_size)):
+            raise UserError(
+                f"{place}: {self._config.label} has over {most:,} different values, the most that "
+                "this classifier can have. Is it the column of labels?"
+            )
+        self._classes.add(label)
+        return label
 
     def _choose(self, sources: Sequence[tuple[int, int]]) -> Bool[np.ndarray, " records"]:
         is_held = super()._choose(sources)
@@ -95,13 +106,19 @@ class LabelBuilder(RecordBuilder):
     def template_for(self, sources: Sequence[SourceTokens]) -> Template:
         self._check_classes()
         self._check_each_is_learned(sources)
-        alike = defaultdict(list)
-        for label in self._numbers:
-            alike[unicodedata.normalize("NFKC", label).casefold().removesuffix(".0")].append(label)
-        for labels in (each for each in alike.values() if each[1:]):
-            self._tally.summary.warnings.append(
-                f"the labels {' and '.join(map(ascii, labels)):.200} are spelled differently, and "
-                "so are different classes."
-            )
-        columns, labels_found = self._config.text_columns, tuple(self._numbers)
-        return Template(texts=columns, label=self._config.label, labels=labels_found)
+        classes.check_numbers(self._spellings.values(), self._named)
+        names = tuple(map(self._usual_spelling, self._numbers))
+        for name, spellings in zip(names, self._spellings.values(), strict=True):
+            if len(spellings) > 1:
+                self._tally.summary.warnings.append(
+                    f"the labels {' and '.join(map(ascii, spellings)):.200} are taken as one "
+                    f"class, {name!r:.60}. To keep them apart, name all the classes in "
+                    "model.labels."
+                )
+        return Template(texts=self._config.text_columns, label=self._config.label, labels=names)
+
+    def _usual_spelling(self, name: str) -> str:
+        counts = self._spellings[name]
+        if name in self._named:
+            return name
+        return min(counts, key=lambda label: (-counts[label], len(label), label))

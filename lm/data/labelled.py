@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Int
 
 from lm.config.schema import Config
+from lm.data.classes import Classes, are_same_classes, listed
 from lm.data.datasets import Example
 from lm.data.packing import Rows
 from lm.data.shuffling import mix
@@ -30,7 +31,8 @@ ROW_TILE = 8  # Rows are a multiple of this long.
 class LabelledRows(Rows):
     def __init__(self, tokens: Tokens, marks: Tokens, store: Store, config: Config, name: str = ""):
         super().__init__(tokens, marks)
-        self.fingerprint, self._config, self._labels = name, config, store.labels
+        self.fingerprint, self._config = name, config
+        self._classes = class_numbers(store.labels, config.model.labels)
         self._frame = frame_for(config.model.family, store.tokenizer)
         self._is_pair = bool(store.template and store.template.texts[1:])
         self.limit = min(config.longest_input, config.sequence_length)
@@ -46,11 +48,12 @@ class LabelledRows(Rows):
             "token_types": np.concatenate([each.token_types for each in framed]),
             "sizes": np.array([len(each.ids) for each in framed]),
             "read_at": np.array([each.read_at for each in framed]),
-            "labels": np.array([self._config.model.labels.index(self._labels[n]) for n in labels]),
+            "labels": np.array([self._classes[n] for n in labels]),
         }
 
     def label_counts(self) -> Counter[str]:
-        return Counter(dict(zip(self._labels, np.bincount(self.last_tokens()), strict=False)))
+        counts = np.bincount(np.array(self._classes)[self.last_tokens()])
+        return Counter(dict(zip(self._config.model.labels, counts.tolist(), strict=False)))
 
     @cached_property
     def _rows(self) -> tuple[Int[np.ndarray, " records"], Int[np.ndarray, " rows"]]:
@@ -73,17 +76,27 @@ def deal(sizes: Sizes, count: int, each: int) -> Int[np.ndarray, " records"]:
     return rows
 
 
-def with_labels(config: Config, store: Store) -> Config:
-    """A new classifier's labels, and the shape of its rows, come from its examples."""
-    if not (store.labels and store.marks):
-        return config
-    labels, train = config.model.labels or in_order(store.labels), config.train
-    if unknown := [label for label in store.labels if label not in labels]:
+def class_numbers(labels: Sequence[str], names: Sequence[str]) -> list[int]:
+    """Where each of a store's `labels` stands among a model's."""
+    found = list(map(Classes(names).find, labels))
+    if None in found:
         raise UserError(
-            f"The table has the label {unknown[0]!r:.60}, and this run's model.labels are "
-            f"{', '.join(map(repr, labels)):.300}. For other labels, start a new run with another "
+            f"The table has the label {labels[found.index(None)]!r:.60}, and this run's "
+            f"model.labels are {listed(names)}. For other labels, start a new run with another "
             "--out, and with --init if you like."
         )
+    return list(map(names.index, found))
+
+
+def with_labels(config: Config, store: Store, known: Sequence[str] = ()) -> Config:
+    """A new classifier's labels, and the shape of its rows, come from its examples.
+
+    `known` are the labels of the model that it starts from, whose head is kept if they are alike.
+    """
+    if not (store.labels and store.marks):
+        return config
+    own = known if are_same_classes(store.labels, known) else in_order(store.labels)
+    labels, train = config.model.labels or own, config.train
     config = config.changed({"model.labels": labels})
     splits = zip((store.train, store.validation), store.marks, strict=True)
     sizes, held_out = (LabelledRows(*split, store, config).sizes for split in splits)

@@ -9,6 +9,7 @@ from lm.config.schema import DataConfig
 from lm.data import vocabulary
 from lm.data.assembly import assemble, make_store, with_own_validation
 from lm.data.builder import Builder
+from lm.data.classes import named_on_purpose
 from lm.data.derived import with_unseen_validation
 from lm.data.label_builder import LabelBuilder
 from lm.data.leaks.separation import separate
@@ -74,6 +75,8 @@ class _Corpus:
         not_options = {"sources", "val", "pairs", "val_pairs", "tokenizer", "weights"}
         options = config.model_dump(exclude=not_options, exclude_defaults=True)
         options |= {"for_encoder": True} if config.for_encoder else {}
+        if labels := named_on_purpose(config.known_labels):
+            options["labels"] = labels
         self.content = digest([READER, training.identity(), held_out.identity(), options])
 
     def store(self, given: Tokenizer | None, out: Path | None, overwrite: bool) -> Store:

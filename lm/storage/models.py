@@ -15,7 +15,7 @@ from lm.files import full_path
 from lm.model import lora
 from lm.model.parameters import parameter_shapes
 from lm.network import hub
-from lm.storage import bases, huggingface, template_file
+from lm.storage import bases, huggingface, template_file, text_limit
 from lm.storage.checkpoints import Arrays
 from lm.storage.placement import Placement
 from lm.storage.run import RunFolder
@@ -73,7 +73,7 @@ def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredM
         read = partial(_read_merged if run.record().base else RunFolder.load_parameters, run, step)
         tokenizer = run.tokenizer()
         tokenizer = tokenizer.ending_also_at([tokenizer.end_of_text])  # as its documents did
-        config = run.config().model
+        config = text_limit.of_run(run)
         tokenizer = with_prompt_as_chat_template(
             tokenizer, run.template(), for_encoder=config.encoder_layers > 0
         )
@@ -94,6 +94,8 @@ def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredM
         stored := huggingface.weights_with_head(name) if name else path
     ):
         config = huggingface.with_stored_head(stored, config)
+
+    config = text_limit.of_folder(config, folder)
 
     def weights() -> Path:
         return huggingface.download_weights(name) if name else path

@@ -20,7 +20,7 @@ def write_huggingface_tokenizer(tokenizer: Tokenizer, folder: Path, model: Model
     settings: dict[str, Any] = {
         # Without this class, AutoTokenizer would replace our splitting with the model type's own.
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": model.context,
+        "model_max_length": model.longest_text,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }

@@ -1,6 +1,8 @@
 """Labelled texts: reading them, packing them, learning from them, and scoring."""
 
 import json
+import re
+import shutil
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -103,12 +105,51 @@ def test_labels_that_cannot_be_learned(train, val, message):
         prepare(write("a.csv", f"review,mood\n{train}\n"), val=held_out, **COLUMNS)
 
 
-def test_a_missing_column_is_named_and_near_spellings_get_a_warning():
-    table = write("a.csv", "review,moods\na,Yes\nb,yes\nc,1\nd,1.0\ne,1\n")
+def test_a_missing_column_is_named():
     with pytest.raises(lm.UserError, match=r"no column mood .*Did you mean moods"):
+        prepare(write("a.csv", "review,moods\na,x\n"), **COLUMNS)
+
+
+def labelled(name, labels):
+    rows = [{"review": f"{name} {n}", "mood": label} for n, label in enumerate(labels)]
+    return str(write_rows(f"{name}.jsonl", rows))
+
+
+def test_spellings_of_a_label_are_one_class_in_training_and_validation():
+    train = ["1", 1.0, "01", "Yes", "yes", "yes", "caf\xe9", "cafe\u0301", "a  b", "a b\u200b", 10]
+    val = labelled("val", ["+1.00", "YES", "CAF\xc9", "a\xa0b", "10.0"])
+    config, datasets = rows_of(prepare(labelled("a", train), val=[val], **COLUMNS))
+    assert config.model.labels == ("1", "10", "a  b", "caf\xe9", "yes")
+    assert list(datasets.training.label_counts().values()) == [3, 1, 2, 2, 3]
+    found = [label for _, label in sorted(unpacked(datasets.validation[0].dataset, config))]
+    assert found == ["1", "yes", "caf\xe9", "a  b", "10"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["NA", "null", "None", "#N/A", -1, "-1.0"], "line 5: the label 'NA' usually means"),
+        ([n / 5 for n in range(1, 23) if n % 5], "20 different numbers.* '0.2', '0.4'"),
+        (["1.1", "1.10"], "'1.1', '1.10' may be one number"),
+    ],
+    ids=["missing", "measured", "codes"],
+)
+def test_doubtful_labels_stop_training_unless_the_model_names_them(labels, message):
+    table, names = labelled("a", [0, 1, 0, 1, *labels]), ["0", "1", *map(str, labels)]
+    with pytest.raises(lm.UserError, match=message):
         prepare(table, **COLUMNS)
-    warnings = prepare(table, column="review", label="moods").summary.warnings
-    assert "'Yes' and 'yes'" in warnings[0] and "'1' and '1.0'" in warnings[1]
+    data = Config().changed({"model.labels": names}).data
+    assert prepare(table, known_labels=data.known_labels, **COLUMNS).labels == tuple(names)
+    if "NA" in labels:
+        assert prepare(table, skip_broken=True, **COLUMNS).labels == ("0", "1")
+
+
+def test_a_classifier_passes_its_classes_on_to_a_table_that_spells_them_otherwise():
+    random_run("base", BERT.model_copy(update={"labels": ("none", "1")}), byte_tokenizer())
+    overrides = {f"data.{key}": name for key, name in COLUMNS.items()}
+    table = labelled("a", ["1.0", "None"] * 10)
+    plan = lm.plan("classify", data=table, init="base", overrides=overrides)
+    assert re.search(r"examples: 'none' \(\d+\), '1' \(\d+\)", plan)
 
 
 def test_a_rare_label_is_never_held_out_altogether():
@@ -149,18 +190,28 @@ def test_it_learns_and_scores_as_it_validated(classifier):
     assert alone["probabilities"] == pytest.approx(found[7]["probabilities"], abs=1e-5)
 
 
-def test_scoring_refuses_a_label_that_training_never_had(classifier):
-    table = write_rows("new.jsonl", [*reviews(3), {"review": "a", "mood": "so-so"}])
-    with pytest.raises(lm.UserError, match="line 4: the label 'so-so' was not seen in training"):
+@pytest.mark.parametrize(("label", "why"), [("so-so", "was not seen"), ("NA", "means that")])
+def test_scoring_takes_other_spellings_and_no_other_label(classifier, label, why):
+    rows = [row | {"mood": row["mood"].upper()} for row in reviews(3)]
+    table = write_rows("new.jsonl", [*rows, {"review": "a", "mood": label}])
+    with pytest.raises(lm.UserError, match=f"line 4: the label '{label}' {why}"):
         lm.score(classifier, table)
-    assert lm.score(classifier, table, skip_broken=True)["examples"] == 3
+    if label == "NA":
+        assert lm.score(classifier, table, skip_broken=True)["examples"] == 3
 
 
-def test_an_export_keeps_the_labels_and_the_answers(classifier):
-    config = json.loads((lm.export(classifier, "out") / "config.json").read_text("utf-8"))
+def test_an_export_keeps_the_labels_the_answers_and_the_length_of_training(classifier):
+    settings = Path(shutil.copytree(classifier, "run"), "config.json")
+    record = json.loads(settings.read_text("utf-8"))
+    record["train"]["sequence_length"] = 12
+    write(settings, json.dumps(record))
+    config = json.loads((lm.export("run", "out") / "config.json").read_text("utf-8"))
     assert config["id2label"] == {"0": "bad, sadly", "1": "großartig"}
-    before, after = (lm.classify(model, "a yum")[0] for model in (classifier, "out"))
-    assert before["probabilities"] == pytest.approx(after["probabilities"], abs=1e-5)
+    assert json.loads(Path("out/tokenizer_config.json").read_bytes())["model_max_length"] == 12
+    expected = lm.classify(classifier, "a yum b cd")[0]["probabilities"]
+    for model in (lm.load("run"), "out"):
+        found = lm.classify(model, "a yum b cd zzz zzz zzz")[0]["probabilities"]
+        assert found == pytest.approx(expected, rel=1e-4)
     assert "text-classification" in Path("out/README.md").read_text("utf-8")
 
 
