@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
-from lm.api.options import GenerationOptions, check_options
+from lm.api.options import DRAWING, GenerationOptions, check_options
 from lm.api.prompting import Prompt, Prompting
 from lm.config.base import Precision
 from lm.config.uses import check_use
@@ -20,6 +20,7 @@ from lm.inference.pool import KeptCache
 from lm.inference.requests import FinishReason, Score
 from lm.model.parameters import assemble, count_parameters
 from lm.runtime.devices import Device, compute_dtype, local_devices
+from lm.storage.generation_config import Generation
 from lm.storage.models import StoredModel, find_model
 from lm.storage.run import RunFolder
 from lm.zeroshot.wrapping import TaskPrompt
@@ -52,8 +53,9 @@ class Model:
         scores_in_float32: bool = True,
         template: Template | None = None,
         run: RunFolder | None = None,
+        generation: Generation | None = None,
     ):
-        self._run = run
+        self._run, self._generation = run, generation or Generation()
         self.name, self._prompting = name, Prompting(engine.tokenizer, engine.config, template)
         self._engine, self._scores_in_float32 = engine, scores_in_float32
         self._conversation = KeptCache()
@@ -81,6 +83,7 @@ class Model:
     def stream(self, prompt: Prompt = "", **options: Unpack[GenerationOptions]) -> Iterator[str]:
         """The same text as `generate`, in pieces as it is made. A task's answer is one piece."""
         check_use(self.name, self._engine.config, "continue text")
+        options = self._with_defaults(options)
         task_prompt = check_options(options)
         request = next(self._prompting.requests(prompt, options, task_prompt))
         pieces = self._engine.stream(request, self._kept_for(prompt))
@@ -126,6 +129,7 @@ class Model:
     ) -> Iterator[Sample]:
         """In order. In groups, they appear as they are made, and any number fits in memory."""
         check_use(self.name, self._engine.config, "continue text")
+        options = self._with_defaults(options)
         task_prompt, is_blank = check_options(options, count), self._prompting.is_blank
         if self._prompting.translates:
             self._prompting.check_sources(prompts, options)
@@ -166,6 +170,16 @@ class Model:
                     list(answer.logprobs),
                 )
 
+    def _with_defaults(self, options: GenerationOptions) -> GenerationOptions:
+        """An imported model's own fill in those not given. A task keeps to its benchmark's."""
+        if options.get("task"):
+            return options
+        defaults: dict[str, Any] = self._generation.defaults()
+        if options.get("beams"):  # A search draws nothing.
+            defaults = {name: value for name, value in defaults.items() if name not in DRAWING}
+        given = {name: value for name, value in options.items() if value not in (None, [])}
+        return cast(GenerationOptions, {**options, **defaults, **given})
+
     def _kept_for(self, prompt: Prompt) -> KeptCache | None:
         return None if isinstance(prompt, str) else self._conversation
 
@@ -184,7 +198,9 @@ def load(model: str | Path, *, precision: Precision = "auto") -> Model:
 
 def open_model(stored: StoredModel, precision: Precision) -> Model:
     engine = _read(stored, precision, local_devices())
-    return Model(stored.name, engine, precision == "auto", stored.template, stored.run)
+    return Model(
+        stored.name, engine, precision == "auto", stored.template, stored.run, stored.generation
+    )
 
 
 def start_engine(

@@ -1,15 +1,16 @@
 """Models from Hugging Face's hub, and what its errors mean."""
 
+import glob
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lm.config.addresses import redact, without_secrets
-from lm.errors import UserError, log
+from lm.errors import UserError
 from lm.network.downloads import TIMEOUT_SECONDS, NotDownloaded, require_permission
 from lm.network.retries import busy_answer, causes, patiently
 
@@ -22,6 +23,8 @@ MODEL_ALIASES = {
     "gpt2-xl": "openai-community/gpt2-xl",
     "distilgpt2": "distilbert/distilgpt2",
 }
+_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _MODEL_ADVICE = "Check the name, or give a local folder in Hugging Face format."
 _LOG_IN = "set HF_TOKEN to your access token, or run `hf auth login`"
 # The errors of several libraries, which share no base class.
@@ -37,69 +40,127 @@ class Busy(Unavailable):
 
 
 def model_name(model: str | Path) -> str:
-    """`model` as a hub name. A mistyped local path is refused here, and not sent to the hub."""
+    """`model` as a hub name, which may end in @revision. What looks like a path is not sent."""
     name = without_secrets(str(model))
-    owner = Path(name.split("/")[0])
-    if name in MODEL_ALIASES or (
-        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not owner.exists() and owner.name != "runs"
-    ):
+    given = name.partition("@")[0]
+    owner, _, rest = given.partition("/")
+    is_local = Path(owner).exists() or Path(name).exists() or owner == "runs"
+    if given in MODEL_ALIASES or (rest and _NAME.fullmatch(given) and not is_local):
         return name
     state = "is no run and no Hugging Face model" if Path(name).exists() else "does not exist"
     beside = [
         str(path) for path in Path(name).parent.glob("*") if path.is_dir() and str(path) != name
     ]
-    nearest = "".join(f" Did you mean {path}?" for path in get_close_matches(name, beside, 1, 0.85))
+    meant = get_close_matches(name, beside, 1, 0.85)
+    if _NAME.fullmatch(given) and not is_local:
+        if (run := Path("runs", name)).is_dir():
+            meant = [str(run)]
+        else:
+            try:  # The hub's first models had no owner, and it redirects their names.
+                pinned(name)
+                return name
+            except Busy:
+                raise
+            except (Unavailable, NotDownloaded):
+                state = "does not exist here, and could not be looked up on the hub"
+            except UserError:
+                state = "does not exist, here or on the hub"
+    nearest = "".join(f" Did you mean {path}?" for path in meant)
     raise UserError(
         f"{name} {state}.{nearest} A model is a run folder, a folder in Hugging Face format, "
         f"owner/name on the hub, or one of {', '.join(MODEL_ALIASES)}."
     )
 
 
+def repository(name: str) -> str:
+    """A model's name without its revision, and in full if it is one of our short ones."""
+    given = name.partition("@")[0]
+    return MODEL_ALIASES.get(given, given)
+
+
+def pinned(name: str) -> str:
+    """As `repository@commit`, so that all its files are of one version, whatever is pushed.
+
+    With no revision, that is the cached version if there is one. A branch or a tag is looked up.
+    """
+    revision = name.partition("@")[2]
+    if _COMMIT.fullmatch(revision):
+        return f"{repository(name)}@{revision}"
+    if (folder := _cached_folder(name)) is None:
+        folder = _download(name, ["config.json"])
+    elif revision:
+        with suppress(NotDownloaded):
+            folder = _download(name, ["config.json"])
+    return f"{repository(name)}@{folder.name}"
+
+
 def model_files(name: str, needed: Sequence[str], others: Sequence[str] = ()) -> Path:
-    """The local folder of a hub model's files. With one of `needed` cached, it needs no network."""
-    import huggingface_hub
+    """The local folder of a hub model, with the first of `needed` that it has, and its `others`.
 
-    repository = MODEL_ALIASES.get(name, name)
-    if folder := next(filter(None, (cached(name, file) for file in needed)), None):
-        _complete(repository, folder, others)
-        return folder
-    require_permission(f"The model {name}")
-    for files in filter(None, (others, needed)):  # In this order, `needed` shows all is there.
-        request = partial(huggingface_hub.snapshot_download, repository, allow_patterns=[*files])
-        found = ask(request, f"the model {name} from the hub", _MODEL_ADVICE)
-    return Path(found)
+    With those cached, it needs no network. It never goes on without one that is known to exist.
+    """
+    name = pinned(name)
+    listed = listing(name)
+    if listed is None:  # Like Transformers, it can then only take the cache as it is.
+        if folder := next(filter(None, (cached(name, file) for file in needed)), None):
+            return folder
+        return _download(name, [*needed, *others])
+    first = [file for file in needed if file in listed][:1]
+    wanted = [*first, *(file for file in others if file in listed)]
+    if missing := [file for file in wanted if not cached(name, file)]:
+        return _download(name, missing, f"{', '.join(missing)} of ")
+    return _cached_folder(name) or _download(name, needed)
 
 
-def _complete(repository: str, folder: Path, files: Sequence[str]) -> None:
-    """Whatever filled the cache may not have asked for them all. Its listing says which exist."""
-    if all((folder / file).exists() for file in files):
-        return
-    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+def listing(name: str) -> frozenset[str] | None:
+    """The files of a pinned model, unless they were never listed and the hub cannot be asked."""
+    from huggingface_hub import errors, get_cached_repo_tree
 
-    missing = []
+    tree = partial(get_cached_repo_tree, repository(name), revision=name.partition("@")[2])
     with suppress(errors.CachedRepoTreeNotFoundError):
-        listed = {file.path for file in get_cached_repo_tree(repository, revision=folder.name)}
-        missing = [file for file in files if file in listed and not (folder / file).exists()]
-    if missing:
-        request = partial(
-            snapshot_download, repository, revision=folder.name, allow_patterns=missing
-        )
-        try:
-            with suppress(NotDownloaded):
-                require_permission(repository)
-                ask(request, ", ".join(missing), "Going on without.")
-        except Busy:
-            raise
-        except UserError as error:
-            log.warning("Warning: %s", error)
+        return frozenset(file.path for file in tree())
+    try:
+        _download(name, ["config.json"])  # Any download brings the list into the cache.
+        return frozenset(file.path for file in tree())
+    except Busy:
+        raise
+    except (Unavailable, NotDownloaded, errors.CachedRepoTreeNotFoundError):
+        return None
+
+
+def _download(name: str, files: Sequence[str], which: str = "") -> Path:
+    from huggingface_hub import snapshot_download
+
+    source, revision = repository(name), name.partition("@")[2] or None
+    require_permission(f"The model {source}")
+    patterns = [glob.escape(file) for file in files]
+    request = partial(snapshot_download, source, revision=revision, allow_patterns=patterns)
+    advice = _MODEL_ADVICE
+    if revision and _COMMIT.fullmatch(revision):
+        advice = f"All files must be of commit {revision:.7}. For the newest, give {source}@main."
+    return Path(ask(request, f"{which}the model {source} from the hub", advice))
+
+
+def _cached_folder(name: str) -> Path | None:
+    from huggingface_hub import snapshot_download
+
+    revision = name.partition("@")[2] or None
+    with suppress(FileNotFoundError, ValueError):  # It is not cached, or is no hub name.
+        options: dict[str, Any] = {"allow_patterns": [], "local_files_only": True}
+        return Path(snapshot_download(repository(name), revision=revision, **options))
+    return None
 
 
 def tensor_names(name: str) -> set[str]:
     """From the headers of a model's weights alone, or none if those cannot be read."""
     from huggingface_hub import HfApi
 
-    repository = MODEL_ALIASES.get(name, name)
-    request = partial(HfApi().get_safetensors_metadata, repository, timeout=TIMEOUT_SECONDS)
+    request = partial(
+        HfApi().get_safetensors_metadata,
+        repository(name),
+        revision=name.partition("@")[2] or None,
+        timeout=TIMEOUT_SECONDS,
+    )
     try:
         require_permission(name)
         return set(ask(request, f"the model {name} from the hub", "").weight_map)
@@ -111,12 +172,8 @@ def tensor_names(name: str) -> set[str]:
 
 def cached(name: str, file: str = "config.json") -> Path | None:
     """The folder that holds this file of a model, if it has been downloaded."""
-    from huggingface_hub import try_to_load_from_cache
-
-    with suppress(ValueError):  # It is no hub name.
-        if isinstance(path := try_to_load_from_cache(MODEL_ALIASES.get(name, name), file), str):
-            return Path(path).parent
-    return None
+    folder = _cached_folder(name)
+    return folder if folder and (folder / file).exists() else None
 
 
 def ask(request: Callable[[], T], name: str, advice: str) -> T:
@@ -153,7 +210,7 @@ def _diagnose(error: BaseException) -> tuple[type[UserError], str, str]:
         remedy = f"It is gated: ask for access on its page on the hub, then {_LOG_IN}."
         return UserError, reason, remedy
     if isinstance(answer, RevisionNotFoundError):
-        return UserError, reason, "The hub has no such revision of it, or has it no longer."
+        return UserError, reason, "The hub has no such revision of it, or has it no longer. {}"
     if answer and answer.response.status_code in (401, 403):
         return UserError, reason, f"{{}} If it is private, {_LOG_IN}."
     if answer and answer.response.status_code >= 500:

@@ -52,6 +52,7 @@ _KINDS = {  # the hub's tag, what it is, what it does, and the end of its class'
     ),
     "body": ("feature-extraction", "An encoder", "It gives each token a vector", ""),
 }
+_PUNCTUATION = re.compile(r"[!-,/:-@\[-`{-~]")  # ASCII's, less the hyphen and the full stop
 _PRIVATE = ("log.", "checkpoint.", "data.", "train.init", "train.sample_prompt")
 
 
@@ -61,7 +62,7 @@ def model_card(
     is_masked = model.config.family == "masked"
     ids = model.tokenizer.vocab_size + (is_masked and not model.tokenizer.has_mask)
     shape = model.config.model_copy(update={"vocab_size": ids})
-    name = re.sub(r"([^\w .-]|_)", r"\\\1", escape(" ".join(model.name.split())))
+    name = _PUNCTUATION.sub(r"\\\g<0>", escape(" ".join(model.name.split())))
     sizes = {"parameters": count_parameters(shape), "context": shape.context}
     template, parts = model.template, [_HEAD.format(name=name, **sizes, **_about(shape, adapter))]
     if adapter:
@@ -81,6 +82,7 @@ def model_card(
     elif template and template.prompt:
         how = "It was tuned to answer this prompt, with each `{column}` filled in, and then to end:"
         parts += [how, _verbatim(json.dumps(template.prompt.rstrip(" "), ensure_ascii=False))]
+        parts.append("The tokenizer's `apply_chat_template` puts a user's message in that prompt.")
     elif template:
         parts.append("It was tuned on conversations. Use the tokenizer's `apply_chat_template`.")
     row: Mapping[str, Any] = {}
@@ -136,6 +138,7 @@ def _training(config: Config, record: RunRecord, step: int, stopped_at: int | No
     settings.append(f"{origin} = {json.dumps(_public(config.flat()[origin]))}")
     verb = "Fine-tuned from the model that `train.init` names," if config.train.init else "Trained"
     corpus, parent = record.corpus, record.parent
+    sources = map(_public, corpus.get("sources") or config.data.sources)
     branched = f" Up to step {parent.step:,}, that was in another run." if parent else ""
     early = f" The run stopped early, at step {stopped_at:,}." if stopped_at else ""
     return [
@@ -147,7 +150,7 @@ def _training(config: Config, record: RunRecord, step: int, stopped_at: int | No
         "## Data",
         f"{corpus.get('train_tokens', 0):,} training tokens, with the fingerprint "
         f"`{corpus.get('fingerprint', ''):.16}`, from:",
-        _verbatim("\n".join(map(_public, corpus.get("sources") or config.data.sources))),
+        _verbatim("\n".join(name.replace("\n", r"\n") for name in sources)),
     ]
 
 
@@ -162,6 +165,7 @@ def _public(source: str) -> str:
 
 
 def _verbatim(text: str, language: str = "text") -> str:
-    """In a fence longer than any inside it, so that it stays text."""
+    """With control codes spelled out, in a fence longer than any inside it: so it stays text."""
+    text = escape(text)
     fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
     return f"{fence}{language}\n{text}\n{fence}"

@@ -32,11 +32,15 @@ class Architecture:
     inner_others: Mapping[str, str] = field(default_factory=dict)
     heads: Mapping[str, str] = field(default_factory=lambda: _SCORE)
 
+    @property
+    def stem(self) -> str:
+        """How the names of all its classes start."""
+        return re.sub("(LMHeadModel|For.*LM)$", "", self.class_name)
+
     def class_for(self, config: ModelConfig) -> str:
-        stem = re.sub("(LMHeadModel|For.*LM)$", "", self.class_name)
         if config.labels:
-            return f"{stem}ForSequenceClassification"
-        return self.class_name if config.lm_head else f"{stem}Model"
+            return f"{self.stem}ForSequenceClassification"
+        return self.class_name if config.lm_head else f"{self.stem}Model"
 
     def full_name(self, tensor: str, config: ModelConfig) -> str:
         has_no_prefix = tensor.startswith("lm_head") or tensor in self.heads

@@ -35,8 +35,10 @@ def find(run: RunFolder, find_model: Callable[[str, str], Model]) -> Model:
     if (base := run.record().base) is None:
         raise UserError(f"{run.settings} has lora.rank, and names no base. Put its own back.")
     nearby = [str(full_path(run.path / base.beside))] if base.beside else []
+    # Another commit of a hub model may hold the same weights.
+    unpinned = [] if os.path.isabs(base.name) else [base.name.partition("@")[0]]
     problems = []
-    for name in dict.fromkeys([base.name, *nearby]):
+    for name in dict.fromkeys([base.name, *nearby, *unpinned]):
         if os.path.isabs(name) and not os.path.exists(name):
             problems.append("is missing.")
             continue

@@ -13,10 +13,10 @@ from lm.storage.common_keys import ACTIVATIONS, read_activation, read_labels
 
 Weight = Float[np.ndarray, "..."]
 NEVER = -1e4  # a logit whose probability is 0, even in half precision
-# The heads of Transformers' other classes, and buffers that old versions stored.
+# The heads of Transformers' other classes.
 OTHER_TASKS = re.compile(
     r"(cls|pooler|classifier|qa_outputs|lm_loss|sequence_summary|logits_proj|start_logits"
-    r"|end_logits|answer_class)\..+|embeddings\.(?:position|token_type)_ids"
+    r"|end_logits|answer_class)\..+"
 )
 _ACTIVATION = {"masked": "hidden_act", "permutation": "ff_activation"}
 _SUMMARY = {"summary_type": "last", "summary_use_proj": True, "summary_activation": "tanh"}

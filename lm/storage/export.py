@@ -27,6 +27,7 @@ from lm.storage.architectures import BERT, GPT2, LLAMA, MARIAN, QWEN3, XLNET, ar
 from lm.storage.checkpoints import Arrays
 from lm.storage.common_keys import ACTIVATIONS, labels_record
 from lm.storage.huggingface_config import rope_scaling_record
+from lm.storage.model_folder import Extras
 from lm.storage.models import StoredModel, find_model
 from lm.storage.template_file import write_template
 from lm.tokenizer.base import Tokenizer
@@ -35,6 +36,7 @@ from lm.tokenizer.export import named_tokens, write_huggingface_tokenizer
 from lm.tokenizer.wordpiece import WordPieceTokenizer
 
 _WRITTEN_LAST = ("config.json", "adapter_config.json")  # by which a folder is known as a model
+_SPARE_IN_THE_BODY = ("pooler.", "h.")  # BERT's pooler, and GPT-2's cross-attention
 
 
 def exportable_as(config: ModelConfig) -> Architecture:
@@ -81,7 +83,11 @@ def write_export(model: StoredModel, parameters: Arrays, card: str, folder: Path
     """`folder` appears only once the model has been read back from it unchanged."""
     with appearing_whole(folder, card) as unfinished:
         write_prompting(model, unfinished)
-        _write(*fold_embedding_norm(model.config, parameters), model.tokenizer, unfinished)
+        extras = model.read_extras()
+        _write(*fold_embedding_norm(model.config, parameters), model.tokenizer, extras, unfinished)
+        for name, path in extras.files.items():
+            (unfinished / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, unfinished / name)
         _check(model.config, parameters, model.tokenizer, unfinished)
 
 
@@ -96,7 +102,7 @@ def write_prompting(model: StoredModel, folder: Path) -> None:
         if config.encoder_layers:
             generation["decoder_start_token_id"] = config.first_input(tokenizer.eos)
             generation["max_length"] = config.context + 1
-        write_json(folder / "generation_config.json", generation)
+        write_json(folder / "generation_config.json", generation | model.generation.passed_on())
 
 
 @contextmanager
@@ -130,7 +136,9 @@ def fold_embedding_norm(config: ModelConfig, parameters: Arrays) -> tuple[ModelC
     return config.model_copy(update={"embedding_norm": False, "tied_head": False}), folded
 
 
-def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder: Path) -> None:
+def _write(
+    config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, extras: Extras, folder: Path
+) -> None:
     architecture, rows = exportable_as(config), exported_ids(config, tokenizer)
     rows += config.family == "masked" and rows == tokenizer.mask_id < (config.vocab_size or 0)
     # Transformers would sample padding ids, so they go. Its GPT-2 has biases, so none are zeros.
@@ -165,8 +173,10 @@ def _write(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
             if architecture is XLNET:
                 tensor = bidirectional.to_xlnet(parts[0], tensor, config.heads)
             tensors[architecture.full_name(name, config)] = tensor
+    record = _config_record(stock, architecture, tokenizer)
+    _add_extras(extras, architecture, record, tensors)
     save_tensors(tensors, folder / "model.safetensors")
-    _write_config(stock, architecture, tokenizer, folder)
+    write_json(folder / "config.json", record)
     shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
 
@@ -181,9 +191,9 @@ def _special_ids(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def _write_config(
-    config: ModelConfig, architecture: Architecture, tokenizer: Tokenizer, folder: Path
-) -> None:
+def _config_record(
+    config: ModelConfig, architecture: Architecture, tokenizer: Tokenizer
+) -> dict[str, Any]:
     ids = _special_ids(config, tokenizer)
     pad = ids.pop("pad_token_id")
     record: dict[str, Any] = {
@@ -207,7 +217,25 @@ def _write_config(
         record |= bidirectional.settings_record(config)
         # BERT would never train the pad id's embedding, which must then be for nothing else.
         ids = dict.fromkeys(ids) | {"pad_token_id": None if pad == tokenizer.eos else pad}
-    write_json(folder / "config.json", record | ids)
+    return record | ids
+
+
+def _add_extras(
+    extras: Extras,
+    architecture: Architecture,
+    record: dict[str, Any],
+    tensors: dict[str, np.ndarray],
+) -> None:
+    """A model that came with another task's head keeps it, and the class that runs it."""
+    [ours], [theirs, *_] = record["architectures"], extras.config_keys.get("architectures") or [""]
+    keeps_class = extras.tensors and str(theirs).startswith(architecture.stem)
+    name, body = theirs if keeps_class else ours, f"{architecture.stem}Model"
+    record |= {**extras.config_keys, "architectures": [name]}
+    prefix = "" if name == body else architecture.prefix
+    for key in list(tensors) if ours == body else ():
+        tensors[prefix + key] = tensors.pop(key)
+    for key, tensor in extras.tensors.items():
+        tensors[prefix + key if key.startswith(_SPARE_IN_THE_BODY) else key] = tensor
 
 
 def save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:

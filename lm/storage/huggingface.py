@@ -18,7 +18,7 @@ from lm.model.parameters import parameter_shapes
 from lm.network import hub
 from lm.runtime import hosts
 from lm.storage import bidirectional, marian
-from lm.storage.architecture import LOGITS_BIAS
+from lm.storage.architecture import LOGITS_BIAS, Architecture
 from lm.storage.architectures import BERT, MARIAN, XLNET, architecture_of
 from lm.storage.huggingface_config import read_config as read_config
 from lm.storage.placement import Placement
@@ -28,6 +28,8 @@ HEAD = "lm_head.weight"
 Weights = dict[str, Any]
 Tensors = Iterator[tuple[str, Float[np.ndarray, "..."]]]
 
+# Old versions of Transformers stored these, and now it computes them, as we do.
+_BUFFERS = ("rotary_emb.inv_freq", "embeddings.position_ids", "embeddings.token_type_ids")
 # The parts that Transformers' and TRL's other classes add, which no next-token logit reads.
 _OTHER_TASKS = re.compile(
     r"(score|classifier|qa_outputs|multiple_choice_head|v_head|value_head)\..+"
@@ -68,21 +70,19 @@ def read_weights(folder: Path, config: ModelConfig, placement: Placement | None 
 
 def _parameters(folder: Path, config: ModelConfig, tensors: Tensors) -> Tensors:
     architecture, shapes = architecture_of(config), parameter_shapes(config)
-    names, is_marian = architecture.tensor_names(config), architecture is MARIAN
+    names, is_marian = _names_read(config), architecture is MARIAN
     first: dict[str, str] = {}  # by parameter, the tensor that gave it
     unused: set[str] = set()
-    other_tasks = _OTHER_TASKS if config.is_causal else bidirectional.OTHER_TASKS
-    known = {*shapes, *["head.embedding"] * (config.is_causal or config.predicts_tokens)}
     for name, tensor in tensors:
-        bare = name.removeprefix(architecture.prefix)
-        bare = bidirectional.current_name(bare) if architecture is BERT else bare
-        ours = [] if bare == "rotary_emb.inv_freq" else names.get(bare)
-        if ours is None or not set(ours) <= known:
-            if other := other_tasks.fullmatch(bare):
-                unused.update(filter(None, other.groups()))
+        bare = _bare_name(name, architecture)
+        if (ours := names.get(bare)) is None:
+            if other := _other_task(bare, config):
+                unused.add(other)
                 continue
             raise UserError(f"{folder} has the tensor {name}, which its config does not explain.")
         if not ours:
+            if bare.endswith("embed_positions.weight") and not marian.are_sinusoids(tensor):
+                raise UserError(f"In {folder}, {name} is not the sinusoids, which lm computes.")
             continue
         if tensor.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
             raise UserError(f"In {folder}, {name} is {tensor.dtype}; lm reads plain floats.")
@@ -116,6 +116,34 @@ def _parameters(folder: Path, config: ModelConfig, tensors: Tensors) -> Tensors:
             raise UserError(f"In {folder}, {name} is missing; its config needs {shapes[name]}.")
     if unused := unused - {"pooler", *["cls"] * config.predicts_tokens}:  # Most BERTs have those.
         log.info("Left out of %s, as no logit needs it: %s.", folder, ", ".join(sorted(unused)))
+
+
+def read_spare_tensors(folder: Path, config: ModelConfig) -> Weights:
+    """Those of other tasks' heads, which `read_weights` passes over, without the body's prefix."""
+    architecture, names = architecture_of(config), _names_read(config)
+    tensors = ((_bare_name(name, architecture), tensor) for name, tensor in _tensors(folder))
+    return {name: np.array(tensor, "f4") for name, tensor in tensors if name not in names}
+
+
+def _names_read(config: ModelConfig) -> dict[str, list[str]]:
+    """For each tensor of this model, the parameters that it holds. A buffer holds none."""
+    known = set(parameter_shapes(config))
+    if config.is_causal or config.predicts_tokens:
+        known.add("head.embedding")
+    names = architecture_of(config).tensor_names(config)
+    held = {name: parts for name, parts in names.items() if known.issuperset(parts)}
+    return held | {buffer: [] for buffer in _BUFFERS}
+
+
+def _bare_name(tensor: str, architecture: Architecture) -> str:
+    bare = tensor.removeprefix(architecture.prefix)
+    return bidirectional.current_name(bare) if architecture is BERT else bare
+
+
+def _other_task(tensor: str, config: ModelConfig) -> str | None:
+    """The name of the head that a tensor belongs to, if it is one that no logit of ours reads."""
+    found = (_OTHER_TASKS if config.is_causal else bidirectional.OTHER_TASKS).fullmatch(tensor)
+    return next(filter(None, found.groups()), None) if found else None
 
 
 def read_pooler(folder: Path, config: ModelConfig) -> Weights:

@@ -1,17 +1,16 @@
 """Hugging Face's config.json as our settings.
 
-Only what would change a logit in Transformers, and that our decoder lacks, is refused.
+What would change a logit and our decoder lacks is refused. `spare_keys.py` judges the other keys.
 """
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from lm.config.model import ROPE_SETTINGS, ModelConfig
-from lm.errors import UserError, explain, log
+from lm.errors import UserError, explain
 from lm.files import read_json
 from lm.model.positions import yarn_attention_factor
 from lm.storage import bidirectional, marian
@@ -28,8 +27,14 @@ from lm.storage.architectures import (
 from lm.storage.common_keys import read_labels
 
 _LACKING = ("quantization_config", "per_layer_config", "pruned_heads", "kv_sharing_modes")
-# Transformers' own classes never read these, but the code that trained the model may have.
-_DOUBTFUL = re.compile(r"auto_map|rope_.*|partial_rotary_factor|.*logit_(cap|scale|softcapping)")
+_ROPE_KEYS = {
+    "rope_type",
+    "type",
+    "rope_theta",
+    "partial_rotary_factor",
+    "mscale_all_dim",
+    "mscale",
+}
 _ROPE_NAMES = {"rope_original_context": "original_max_position_embeddings"}
 # GPT-2's config can ask for these settings of ours too: their key and value, and our setting.
 _GPT2_VARIANTS = [
@@ -39,6 +44,11 @@ _GPT2_VARIANTS = [
 
 
 def read_config(folder: Path) -> ModelConfig:
+    return read_config_and_rest(folder)[0]
+
+
+def read_config_and_rest(folder: Path) -> tuple[ModelConfig, dict[str, Any]]:
+    """With the keys that no setting of ours stands for."""
     path = folder / "config.json"
     theirs = read_json(path)
     kind = theirs.get("model_type") if isinstance(theirs, dict) else None
@@ -57,13 +67,7 @@ def read_config(folder: Path) -> ModelConfig:
         if theirs.get(key):
             raise _lacking(path, key, theirs[key])
     _check_window(theirs, architecture, config, path)
-    if doubtful := [key for key, value in theirs.items() if value and _DOUBTFUL.fullmatch(key)]:
-        log.warning(
-            "Warning: %s sets %s. lm runs it as a stock %s, as Transformers does without remote "
-            "code.",
-            *(path, ", ".join(doubtful), architecture.class_name),
-        )
-    return config
+    return config, theirs
 
 
 def rope_scaling_record(config: ModelConfig) -> dict[str, Any]:
@@ -122,7 +126,11 @@ def _take_rope(theirs: dict[str, Any], context: object, path: Path) -> dict[str,
         if kind != "default":
             raise _lacking(path, "partial_rotary_factor", share)
         theirs["partial_rotary_factor"] = share  # Unscaled, these classes pass it over.
-    if kind in ("default", "dynamic"):  # Dynamic scaling begins only beyond the context.
+    known = _ROPE_KEYS | {_their_name(name) for names in ROPE_SETTINGS.values() for name in names}
+    theirs |= {f"{key}.{name}": value for name, value in rope.items() if name not in known}
+    if kind == "dynamic":  # It begins only beyond the context, where other programs may go.
+        theirs[key] = rope
+    if kind in ("default", "dynamic"):
         return ours
     if kind not in ("linear", "llama3", "yarn"):
         raise _lacking(path, key, rope)

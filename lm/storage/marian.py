@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from lm.config.model import ModelConfig
 from lm.errors import UserError
+from lm.model.positions import sinusoids
 from lm.storage.common_keys import ACTIVATIONS, read_activation
 
 Weight = Float[np.ndarray, "..."]
@@ -29,6 +31,14 @@ def reordered(name: str, weight: Weight, *, back: bool = False) -> Weight:
     entries = np.arange(weight.shape[axis])
     order = np.concatenate([entries[::2], entries[1::2]])
     return weight.take(order.argsort() if back else order, axis)
+
+
+def are_sinusoids(table: Weight) -> bool:
+    """Whether stored positions, which Transformers would use, are the usual ones once rounded."""
+    if table.ndim != 2:
+        return False
+    usual = np.asarray(sinusoids(jnp.arange(len(table)), table.shape[1]))
+    return np.allclose(np.asarray(table, "f4"), reordered("tokens.embedding", usual), atol=0.01)
 
 
 def take_settings(theirs: dict[str, Any], ours: dict[str, Any], path: Path) -> dict[str, Any]:

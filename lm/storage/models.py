@@ -1,7 +1,7 @@
 """What a MODEL names: a run, one of its checkpoints, a Hugging Face folder, or a hub model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,13 @@ from lm.model.parameters import parameter_shapes
 from lm.network import hub
 from lm.storage import bases, huggingface, template_file, text_limit
 from lm.storage.checkpoints import Arrays
+from lm.storage.generation_config import Generation, read_generation
+from lm.storage.huggingface_config import read_config_and_rest
+from lm.storage.model_folder import Extras, ModelFolder, find_folder
 from lm.storage.placement import Placement
 from lm.storage.run import RunFolder
 from lm.storage.run_records import Base
+from lm.storage.spare_keys import check_spare_keys, passed_on
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.build import hub_tokenizer, named_tokenizer
 from lm.tokenizer.huggingface import NoTokenizer, read_huggingface_tokenizer
@@ -40,6 +44,8 @@ class StoredModel:
     borrows_tokenizer: bool = False  # It has none of its own.
     read_pooler: Callable[[], Arrays] = dict
     exported_template: Template | None = None
+    generation: Generation = field(default_factory=Generation)
+    read_extras: Callable[[], Extras] = Extras
 
     @property
     def template(self) -> Template | None:
@@ -65,8 +71,13 @@ class StoredModel:
             )
 
 
-def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredModel:
-    """`spare_tokenizer` names the one to use if the model was saved with none."""
+def find_model(
+    model: str | Path, spare_tokenizer: str | None = None, *, is_base: bool = False
+) -> StoredModel:
+    """`spare_tokenizer` names the one to use if the model was saved with none.
+
+    A LoRA run has its own settings and takes only weights from its base, whatever else is there.
+    """
     path = full_path(model)
     if found := find_run(model):
         run, step = found
@@ -81,41 +92,52 @@ def find_model(model: str | Path, spare_tokenizer: str | None = None) -> StoredM
             path.name, config, tokenizer, read, partial(bases.locate, run, step), run
         )
 
-    if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
-        raise UserError(f"{model} is an adapter for PEFT. Give its run, or a merged export.")
-    name = None if (path / "config.json").exists() else hub.model_name(model)
-    folder = hub.model_files(name, ["config.json"], [template_file.FILE_NAME]) if name else path
-    config, is_borrowed = huggingface.read_config(folder), False
+    return _import(find_folder(model), spare_tokenizer, is_base)
+
+
+def _import(folder: ModelFolder, spare_tokenizer: str | None, is_base: bool) -> StoredModel:
+    name, path = folder.hub_name, folder.path
+    config, spare_keys = read_config_and_rest(path)
+    if not is_base:
+        folder.check_files()
+        check_spare_keys(spare_keys, config, path / "config.json")
+    is_borrowed = False
     try:
         tokenizer = hub_tokenizer(name) if name else read_huggingface_tokenizer(path)
     except NoTokenizer as error:
-        tokenizer, is_borrowed = _borrow_tokenizer(folder, spare_tokenizer, error), True
+        tokenizer, is_borrowed = _borrow_tokenizer(path, spare_tokenizer, error), True
     if huggingface.may_hide_a_head(config) and (
         stored := huggingface.weights_with_head(name) if name else path
     ):
         config = huggingface.with_stored_head(stored, config)
+    config, generation = text_limit.of_folder(config, path), read_generation(path)
+    if config.encoder_layers and (start := generation.start_id(config.vocab_size or 0)) is not None:
+        config = config.model_copy(update={"start_id": start})
 
-    config = text_limit.of_folder(config, folder)
+    def read(placement: Placement | None) -> tuple[None, dict[str, Any]]:
+        return None, huggingface.read_weights(folder.weights(), config, placement)
 
-    def weights() -> Path:
-        return huggingface.download_weights(name) if name else path
+    def read_extras() -> Extras:
+        tensors = huggingface.read_spare_tensors(folder.weights(), config)
+        return Extras(passed_on(spare_keys), tensors, folder.files_for_others())
 
-    full_name = hub.MODEL_ALIASES.get(name, name) if name else str(path)
     return StoredModel(
-        name.split("/")[-1] if name else path.name,
+        hub.repository(name).split("/")[-1] if name else path.name,
         config,
         tokenizer,
-        read=lambda placement: (None, huggingface.read_weights(weights(), config, placement)),
-        locate=lambda: (full_name, huggingface.weight_paths(weights())),
+        read,
+        locate=lambda: (name or str(path), huggingface.weight_paths(folder.weights())),
         borrows_tokenizer=is_borrowed,
-        read_pooler=lambda: huggingface.read_pooler(weights(), config),
-        exported_template=template_file.read_template(folder),
+        read_pooler=lambda: huggingface.read_pooler(folder.weights(), config),
+        exported_template=template_file.read_template(path),
+        generation=generation,
+        read_extras=read_extras,
     )
 
 
 def find_base(run: RunFolder) -> StoredModel:
     """The model that a LoRA run adapts, if it is still there and still the same."""
-    return bases.find(run, find_model)
+    return bases.find(run, partial(find_model, is_base=True))
 
 
 def _read_merged(

@@ -52,7 +52,9 @@ def is_gpt2(tokenizer: Tokenizer) -> bool:
 
 
 def hub_tokenizer(name: str) -> Tokenizer:
-    if name in GPT2_FAMILY:  # Their files are known, so nothing more is fetched or checked.
+    if (
+        hub.repository(name) in GPT2_FAMILY
+    ):  # Their files are known, so nothing more is fetched or checked.
         folder = hub.model_files(name, ["merges.txt"], ["vocab.json"])
         return read_huggingface_tokenizer(folder, check_merges=False)
     vocabularies = ["tokenizer.json", "merges.txt", "vocab.txt", *SENTENCEPIECE_FILES]

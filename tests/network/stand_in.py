@@ -28,6 +28,7 @@ class StandIn(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.refs = {}, {}  # the files by name and commit; commits by name and ref
+        self.moved = {}  # old names, and the names to which they are redirected
         self.requests, self.sent_bytes = [], 0
         self.refuse = lambda request: None  # or a status with which to answer that request
         self.plain = lambda request: None  # or the bytes of a file that is not the hub's
@@ -52,6 +53,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self._send(status, b"", {"Retry-After": 0})
         if (body := server.plain(self)) is not None:
             return self._send(200, body)
+        for old, new in server.moved.items():
+            if (place := re.sub(f"^(/api/models)?/{old}/", rf"\1/{new}/", self.path)) != self.path:
+                return self._send(307, b"", {"Location": place})
         if api := _API.fullmatch(path):
             name, kind, revision, inside = api.groups("")
         elif file := _FILE.fullmatch(path):

@@ -7,7 +7,11 @@ import pytest
 from safetensors.numpy import save_file
 
 from lm.errors import UserError
+from lm.storage.generation_config import read_generation
 from lm.storage.huggingface import read_config, read_weights
+from lm.storage.huggingface_config import read_config_and_rest
+from lm.storage.models import find_model
+from lm.storage.spare_keys import check_spare_keys
 from tests.helpers import write
 
 CONFIG = {
@@ -98,25 +102,106 @@ def test_modern_settings_that_we_lack_are_refused_by_name(kind, key, value):
         read_config(Path())
 
 
+def judged(keys):
+    write("config.json", json.dumps(keys))
+    config, rest = read_config_and_rest(Path())
+    check_spare_keys(rest, config, Path("config.json"))
+    return config
+
+
 @pytest.mark.parametrize(
-    "extra",
+    ("kind", "extra"),
     [
-        {"n_special": 0, "predict_special_tokens": True},  # as gpt2-medium has
-        {"repetition_penalty": 1.2, "no_repeat_ngram_size": 3, "bad_words_ids": [[1]]},
-        {"finetuning_task": "poems", "trained_by": {"tool": "ours"}, "is_causal": True},
+        ("gpt2", {"n_special": 0, "predict_special_tokens": True, "attn_pdrop": 0.1}),
+        ("gpt2", {"repetition_penalty": 1.2, "no_repeat_ngram_size": 3, "bad_words_ids": [[1]]}),
+        ("gpt2", {"finetuning_task": "poems", "trained_by": {"tool": "ours"}, "is_causal": True}),
+        ("llama", {"is_llama_config": True, "rope_interleaved": False, "pretraining_tp": 2}),
+        ("llama", {"partial_rotary_factor": 1.0, "logit_scale": 1, "logit_cap": None}),
+        ("qwen2", {"max_window_layers": 21, "sliding_window": 8, "use_mrope": False}),
+        ("bert", {"directionality": "bidi", "pooler_num_fc_layers": 3, "hidden_act": "gelu"}),
+        ("marian", {"num_hidden_layers": 12, "static_position_embeddings": True}),
+        ("marian", {"extra_pos_embeddings": 58101, "normalize_before": False}),
+        ("xlnet", {"untie_r": True, "d_head": 64, "summary_activation": "tanh", "clamp_len": -1}),
     ],
 )
-def test_keys_that_transformers_never_reads_change_nothing(extra):
-    write("config.json", json.dumps(CONFIG))
-    plain = read_config(Path())
-    write("config.json", json.dumps(CONFIG | extra))
-    assert read_config(Path()) == plain
+def test_harmless_keys_change_nothing(kind, extra):
+    assert judged({"model_type": kind} | extra) == judged({"model_type": kind})
 
 
-def test_what_only_other_code_would_read_is_named_in_a_warning(caplog):
-    plain = imported(their_tensors())
-    np.testing.assert_equal(imported(auto_map={"AutoModel": "code.Model"}, logit_cap=30), plain)
-    assert "sets auto_map, logit_cap" in caplog.text
+@pytest.mark.parametrize(
+    ("kind", "key", "value"),
+    [
+        ("gpt2", "auto_map", {"AutoModel": "code.Model"}),
+        ("gpt2", "logit_cap", 30),
+        ("gpt2", "rope_theta", 500),
+        ("gpt2", "transformers_weights", "other.safetensors"),
+        ("gpt2", "configuration_files", ["config.5.0.0.json"]),
+        ("llama", "final_logit_softcapping", 30.0),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "rope_parameters", {"partial_rotary_factor": 0.5}),
+        ("llama", "rope_scaling", {"type": "linear", "factor": 2, "mrope_section": [8, 8]}),
+        ("llama", "rope_interleaved", True),
+        ("llama", "residual_multiplier", 0.22),
+        ("llama", "scale_emb", 12),
+        ("llama", "quantization", {"bits": 4}),
+        ("qwen2", "num_experts", 8),
+        ("marian", "normalize_before", True),
+        ("marian", "num_hidden_layers", 3),
+        ("xlnet", "n_token", 9),
+    ],
+)
+def test_a_key_that_describes_another_model_is_refused(kind, key, value):
+    named = "partial_rotary_factor" if key == "rope_parameters" else key
+    with pytest.raises(UserError, match=f"sets {named}"):
+        judged({"model_type": kind, key: value})
+
+
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [
+        ({"temperature": 0.1, "num_beams": 4, "max_length": 512, "min_length": 0}, {}),
+        ({"pad_token_id": 7, "bad_words_ids": [[7]], "forced_eos_token_id": 0}, {}),
+        ({"repetition_penalty": 1.1, "typical_p": 1.0}, {"repetition_penalty": 1.1}),
+        ({"do_sample": True, "top_k": 20, "stop_strings": "."}, {"top_k": 20, "stop": ["."]}),
+    ],
+)
+def test_generation_settings_are_applied_or_harmless(keys, options):
+    write("config.json", json.dumps(CONFIG | keys))
+    assert read_generation(Path()).defaults() == {"stop": []} | options
+    write("generation_config.json", "{}")
+    assert read_generation(Path()).defaults() == {"stop": []}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"forced_bos_token_id": 0},
+        {"suppress_tokens": [3]},
+        {"bad_words_ids": [[3]]},
+        {"no_repeat_ngram_size": 3},
+        {"repetition_penalty": "high"},
+        {"a_later_filter": 0.5},
+    ],
+)
+def test_other_generation_settings_are_refused(keys):
+    write("generation_config.json", json.dumps(keys))
+    with pytest.raises(UserError, match=next(iter(keys))):
+        read_generation(Path()).defaults()
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "adapter_config.json",
+        "custom_generate/generate.py",
+        "additional_chat_templates/default.jinja",
+    ],
+)
+def test_a_file_that_transformers_would_apply_is_refused(file):
+    write("theirs/config.json", json.dumps(CONFIG))
+    write(f"theirs/{file}", "{}")
+    with pytest.raises(UserError, match=f"has {file}"):
+        find_model("theirs")
 
 
 def test_a_window_is_refused_only_if_it_hides_a_token():
