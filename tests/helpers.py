@@ -110,12 +110,12 @@ def causal_batch(ids, loss_mask):
     return arrays | {"text_bytes": text_bytes, "example_index": rows}
 
 
-def random_run(path, model, tokenizer):
+def random_run(path, model, tokenizer, **corpus):
     """A run in which every parameter is random."""
     from lm.storage.run import RunFolder
 
     run, parameters = RunFolder(Path(path)), random_parameters(model)
-    run.create(Config(model=model), tokenizer, {})
+    run.create(Config(model=model), tokenizer, corpus)
     save_arrays(run, 1, {"parameters": parameters})
     return parameters
 

@@ -75,10 +75,18 @@ def with_prompt_as_chat_template(
 ) -> Tokenizer:
     """Its chat template puts a user's message as `encode_input` does.
 
-    A run with no prompt keeps the template that it has, as does a translator of bare sources.
+    A run with no prompt keeps the template that it has.
     """
-    if template is None or not template.prompt or (for_encoder and template.is_bare):
+    if template is None or not template.prompt:
         return tokenizer
+    for spelling, token in tokenizer.added_tokens.items():
+        if spelling in template.prompt and token not in tokenizer.encode(template.prompt):
+            reason = (
+                f"This model's prompt has {spelling} as plain text, which a chat template cannot "
+                "write. Give lm the input alone, or encode the prompt with no special tokens."
+            )
+            refusal = f"{{{{- raise_exception({_string(reason)}) -}}}}"
+            return tokenizer.with_metadata(chat_template=refusal)
     columns = template.columns
     variables = {
         "opening": _string(tokenizer.decode(tokenizer.prefix)),

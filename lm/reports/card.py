@@ -78,7 +78,9 @@ def model_card(
             labels,
         ]
     elif template and shape.encoder_layers and template.is_bare:
-        parts.append("Give it the source alone. The tokenizer adds the end token.")
+        parts.append(
+            "Give it the source alone, stripped of spaces. The tokenizer adds the end token."
+        )
     elif template and template.prompt:
         how = "It was tuned to answer this prompt, with each `{column}` filled in, and then to end:"
         parts += [how, _verbatim(json.dumps(template.prompt.rstrip(" "), ensure_ascii=False))]

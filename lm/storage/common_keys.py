@@ -13,7 +13,7 @@ _READ_AS |= {"silu": "silu", "gelu_pytorch_tanh": "gelu", "gelu_fast": "gelu"}
 
 
 def read_activation(theirs: dict[str, Any], key: str, path: Path) -> str:
-    if str(activation := theirs.get(key, "gelu")) not in _READ_AS:
+    if str(activation := theirs.pop(key, "gelu")) not in _READ_AS:
         raise UserError(
             f"{path} sets {key} to {json.dumps(activation):.60}, which lm does not implement."
         )

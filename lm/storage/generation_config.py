@@ -47,13 +47,13 @@ class Generation:
     path: Path = Path(FILE_NAME)
 
     def defaults(self) -> dict[str, Any]:
-        """As our options. Only sampling needs them, so only it is refused for what lm lacks."""
+        """As our options. What lm lacks is refused here, so only if the model is to sample."""
         for key, value in self.keys.items():
             if key not in APPLIED and key not in HARMLESS and not self._is_off(key, value):
                 raise UserError(
                     f"{self.path} sets {key:.60} to {json.dumps(value):.200}, which lm does not "
                     "implement. To sample without it, remove the key from a copy of the model's "
-                    "folder. Scoring, tuning and export work as it is."
+                    "folder. Scoring, tuning and export to a folder work as it is."
                 )
         numbers = ("repetition_penalty", *(_DRAWING if self.keys.get("do_sample") else ()))
         options = {key: self.keys[key] for key in numbers if self.keys.get(key) is not None}

@@ -45,7 +45,7 @@ def take_settings(theirs: dict[str, Any], ours: dict[str, Any], path: Path) -> d
     """Beyond `ours`, which the table of sizes gave."""
     activation = read_activation(theirs, "activation_function", path)
     for key, default, setting in _AS_THE_DECODERS:
-        if theirs.get(key, default) != ours[setting]:
+        if theirs.pop(key, default) != ours[setting]:
             raise UserError(
                 f"In {path}, {key} differs from the decoder's, and lm has one for both."
             )

@@ -42,7 +42,6 @@ _HARMLESS = re.compile(
         ]
     )
 )
-_ACTIVATIONS = {"marian": "activation_function", "bert": "hidden_act", "xlnet": "ff_activation"}
 # Transformers takes these for its usual keys, whose settings of ours they must then equal.
 _SECOND_NAMES = {"hidden_size": "width", "num_attention_heads": "heads"}
 _ALIASES = {
@@ -59,7 +58,7 @@ _NOT_PASSED_ON = re.compile(
 def check_spare_keys(keys: Mapping[str, Any], config: ModelConfig, path: Path) -> None:
     architecture = BY_TYPE[keys["model_type"]]
     aliases = _ALIASES.get(architecture.model_type, {})
-    judged = {*architecture.only, _ACTIVATIONS.get(architecture.model_type)}
+    judged = set(architecture.only)
     if config.positions == "rotary":
         judged |= {"rope_scaling", "rope_parameters"}  # Only dynamic scaling is left here.
     for key, value in keys.items():

@@ -1,6 +1,7 @@
 """Random models and tokenizers that Transformers saved: imported, fine-tuned and exported."""
 
 import json
+import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -15,7 +16,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import lm
 from lm.config.model import ModelConfig
 from lm.model.parameters import assemble
+from lm.storage import generation_config
+from lm.storage.architectures import BY_TYPE
+from lm.storage.huggingface_config import read_config_and_rest
 from lm.storage.models import find_model
+from lm.storage.spare_keys import check_spare_keys
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.build import named_tokenizer
 from lm.tokenizer.export import write_huggingface_tokenizer
@@ -28,6 +33,14 @@ LLAMA |= {"num_key_value_heads": 1, "intermediate_size": 48, "max_position_embed
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 32}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 3.0} | STRETCH
 YARN = {"rope_type": "yarn"} | STRETCH
+# What Transformers' classes have, beyond the keys that lm reads or judges by their values.
+HARMLESS = re.compile(
+    r".*(dropout|drop|_token_id)|summary_.*|output_.*|return_dict|use_cache|initializer_range"
+    r"|init_std|model_type|architectures|dtype|transformers_version|_name_or_path|id2label|label2id"
+    r"|problem_type|chunk_size_feed_forward|is_(encoder_)?decoder|add_cross_attention"
+    r"|pretraining_tp|layer_types|use_sliding_window|max_window_layers|decoder_vocab_size"
+    r"|d_head|same_length|(mem|reuse)_len|use_mems_(eval|train)|(start|end)_n_top"
+)
 SHORT = {"train.steps": 2, "train.batch_size": 2, "optimizer.warmup_steps": 0}
 
 
@@ -83,8 +96,6 @@ def assert_close(found, expected):
         ("qwen3", {"attention_bias": True}),
         ("llama", {"attention_bias": True}),
         ("llama", {"mlp_bias": True}),
-        ("llama", {"rope_interleaved": True, "partial_rotary_factor": 0.5}),
-        ("llama", {"auto_map": {"AutoModelForCausalLM": "code.Model"}}),
         ("mistral", {"sliding_window": None}),
         ("gpt2", {"add_cross_attention": True}),
     ],
@@ -104,9 +115,45 @@ def test_gpt2_with_relu_and_unscaled_attention():
     assert_close(our_logits("theirs"), their_logits("theirs"))
 
 
-def test_another_tasks_head_is_left_out():
-    save("gpt2", auto=transformers.AutoModelForSequenceClassification)
+def test_what_is_for_other_programs_changes_no_logit_and_is_exported():
+    auto = transformers.AutoModelForSequenceClassification
+    save("gpt2", {"resid_pdrop": 0.2, "trained_by": "someone"}, auto)
+    write("theirs/additional_chat_templates/tool_use.jinja", "tools")
+    write("theirs/generation_config.json", '{"suppress_tokens": [3], "eos_token_id": 256}')
     assert_close(our_logits("theirs"), their_logits("theirs"))
+    before, after = map(auto.from_pretrained, ("theirs", lm.export("theirs", "out")))
+    assert_close(*(model(torch.tensor(IDS)).logits.detach() for model in (before, after)))
+    for key in ("architectures", "resid_pdrop", "trained_by"):
+        assert getattr(after.config, key) == getattr(before.config, key)
+    assert transformers.GenerationConfig.from_pretrained("out").suppress_tokens == [3]
+    assert AutoTokenizer.from_pretrained("out").chat_template["tool_use"] == "tools"
+    with pytest.raises(lm.UserError, match="suppress_tokens"):
+        lm.load("out").generate("a")
+
+
+def test_a_models_own_penalty_is_applied_unless_another_is_given():
+    save("gpt2")
+    write("theirs/generation_config.json", '{"repetition_penalty": 3.0, "eos_token_id": 256}')
+    theirs, ours = AutoModelForCausalLM.from_pretrained("theirs"), lm.load("theirs")
+    texts = []
+    for given in ({}, {"repetition_penalty": 1.0}):
+        made = theirs.generate(torch.tensor([list(b"abc")]), max_new_tokens=12, **given)
+        texts.append(ours.sample("abc", max_tokens=12, temperature=0, **given)[0].tokens)
+        assert texts[-1] == made[0, 3:].tolist()
+    assert texts[0] != texts[1]
+
+
+def test_every_setting_that_transformers_has_is_known():
+    """A release that adds one fails here, until it is applied, refused or found to be harmless."""
+    known = {*generation_config.APPLIED, *generation_config.HARMLESS, *generation_config.LACKING}
+    assert known >= transformers.GenerationConfig().to_dict().keys()
+    for kind in BY_TYPE:
+        keys = transformers.AutoConfig.for_model(kind).to_dict()
+        write("config.json", json.dumps(keys | {"sliding_window": None}))
+        config, rest = read_config_and_rest(Path())
+        check_spare_keys(rest, config, Path("config.json"))
+        judged = {*BY_TYPE[kind].only, "sliding_window"}
+        assert {key for key in rest.keys() - judged if not HARMLESS.fullmatch(key)} == set(), kind
 
 
 @pytest.mark.parametrize("shift", [0, 1])

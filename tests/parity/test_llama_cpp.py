@@ -20,10 +20,14 @@ from transformers import AutoTokenizer
 import lm
 from bench.llama_cpp import llama_cpp_program
 from bench.quantization import FLOAT32_CACHE, loss_in_llama_cpp, loss_in_lm
+from lm.data.readers.templates import Template
+from lm.data.records import encode_input
+from lm.storage.export import write_prompting
 from lm.storage.models import find_model
 from lm.tokenizer.base import Metadata
 from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer
 from lm.tokenizer.build import train_bpe
+from tests.data.test_prompt_template import PROMPTS, messages_for, user
 from tests.helpers import GPT2, MODERN, prose, random_run, train_quickly, write
 from tests.storage.test_gguf import changed
 from tests.tokenizer.test_huggingface import family
@@ -188,6 +192,24 @@ def test_each_of_three_end_tokens_stops_it():
         for token in (*ends, LETTERS.end_of_text, *LETTERS.encode("D")):
             answer = server.ask("/completion", prompt="a", n_predict=3, logit_bias=[[token, 100]])
             assert answer["stop_type"] == ("limit" if LETTERS.piece(token) == b"D" else "eos")
+
+
+@pytest.mark.parametrize(("prompt", "kind"), [(PROMPTS[0], "bpe"), (PROMPTS[2], "llama")])
+def test_a_tuned_runs_prompt_is_its_chat_template_here_and_in_transformers(prompt, kind):
+    tokenizer, template = TOKENIZERS[kind](), Template(prompt=prompt, answer="{answer}")
+    random_run(
+        "run", changed(MODERN, vocab_size=tokenizer.vocab_size), tokenizer, template=template
+    )
+    write_prompting(find_model("run"), Path("folder"))
+    theirs = AutoTokenizer.from_pretrained("folder")
+    with serving(lm.export("run", "model.gguf")) as server:
+        for text in messages_for(template, 10):
+            expected = list(encode_input(text, template, tokenizer, for_encoder=False))
+            rendered = server.ask("/apply-template", messages=user(text))["prompt"]
+            assert server.encode(rendered) == expected
+            assert theirs.apply_chat_template(user(text))["input_ids"] == expected
+        with pytest.raises(ConnectionError, match="JSON object of strings"):
+            server.ask("/apply-template", messages=user('{"question": 1}'))
 
 
 def test_gpt2(gpt2):

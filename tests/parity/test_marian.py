@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from peft import AutoPeftModelForSeq2SeqLM
+from safetensors.numpy import load_file, save_file
 
 import lm
 from lm.config.presets import load_config, presets
@@ -129,6 +130,9 @@ def test_an_export_translates_in_transformers_as_the_run_does(translator, beams)
     lm.export(translator, "exported")
     texts = ["un chat dort", *Path(write_pairs(40, seed=2)[0]).read_text("utf-8").splitlines()]
     assert assert_same_translations(translator, "exported", texts, beams)[0] == "NAPS CAT A"
+    theirs = transformers.AutoTokenizer.from_pretrained("exported")
+    message = [{"role": "user", "content": f" {texts[0]}\n"}]
+    assert theirs.apply_chat_template(message)["input_ids"] == theirs.encode(texts[0])
 
 
 SMALL = {"width": 32, "heads": 4, "hidden": 48, "context": 64, "vocab_size": 257}
@@ -195,3 +199,15 @@ def test_a_marian_that_lm_cannot_run_is_refused(key, value):
     edit_json("stock/config.json", key, value)
     with pytest.raises(lm.UserError, match=key):
         lm.load("stock")
+
+
+def test_stored_positions_must_be_the_sinusoids():
+    stock_marian()
+    name, tensors = "model.encoder.embed_positions.weight", load_file("stock/model.safetensors")
+    table = transformers.MarianMTModel.from_pretrained("stock").state_dict()[name]
+    save_file(tensors | {name: table.half().numpy()}, "stock/model.safetensors")
+    config = read_config(Path("stock"))
+    assert read_weights(Path("stock"), config)
+    save_file(tensors | {name: table.numpy() * 2}, "stock/model.safetensors")
+    with pytest.raises(lm.UserError, match="not the sinusoids"):
+        read_weights(Path("stock"), config)

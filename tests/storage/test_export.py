@@ -1,16 +1,22 @@
 import os
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from markdown_it import MarkdownIt
 
 import lm
 from lm.config.presets import load_config
+from lm.data.readers.templates import Template
+from lm.reports.card import model_card
 from lm.storage import export
 from lm.storage.models import find_model
 from lm.tokenizer.bpe import byte_tokenizer
+from lm.tokenizer.chat import encode_chat
 from tests import reference
-from tests.helpers import GPT2, MODERN, random_run, write, write_rows
+from tests.data.test_prompt_template import user
+from tests.helpers import GPT2, MODERN, random_run, snapshot, write, write_rows
 
 
 @pytest.mark.slow
@@ -31,17 +37,28 @@ def test_an_export_gives_the_same_text_and_its_card_has_only_its_own_scores(trai
 
 
 @pytest.mark.parametrize("model", [GPT2, MODERN], ids=["tied", "untied"])
-def test_an_embedding_norm_is_folded_into_the_table(model):
+def test_an_export_keeps_the_template_and_folds_an_embedding_norm_into_the_table(model):
     model = model.model_copy(update={"embedding_norm": True})
-    parameters = random_run("run", model, byte_tokenizer())
+    template = Template(prompt="Q: {question}\nA: ", answer="{answer}", sample="held out")
+    parameters = random_run("run", model, byte_tokenizer(), template=template)
     copy = find_model(lm.export("run", "out"))
     found = reference.logits(copy.config, copy.read_parameters(), range(9))
     np.testing.assert_allclose(found, reference.logits(model, parameters, range(9)), atol=1e-4)
+    assert copy.template == template.model_copy(update={"sample": ""})
+    assert not any(b"held out" in content for content in snapshot("out").values())
+    assert bytes(encode_chat(copy.tokenizer, user("Why?"))) == b"Q: Why?\nA: "
 
 
-def test_names_in_the_card_stay_text():
-    random_run("<b>[x](y)", GPT2, byte_tokenizer())
-    assert r"# \<b\>\[x\]\(y\)" in (lm.export("<b>[x](y)", "out") / "README.md").read_text()
+def test_names_and_labels_in_the_card_stay_text():
+    name = "<b>[x](y)*z*\x1b[2J\x9b\r\n```\n# a\n---\nlicense: mit"
+    model = GPT2.model_copy(update={"labels": (name, "other")})
+    random_run(name, model, byte_tokenizer(), sources=[name])
+    card = model_card(find_model(name), 1, [])
+    _, front, body = card.split("---\n", 2)
+    assert "license" not in front and all(c.isprintable() or c == "\n" for c in card)
+    page = MarkdownIt().render(body)
+    assert set(re.findall(r"<(\w+)", page)) == {"h1", "h2", "p", "pre", "code"}
+    assert page.count("<h1>") == 1 and page.count("&lt;b&gt;[x](y)*z*\\x1b[2J\\x9b") == 2
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -57,6 +58,7 @@ def write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_settings(writer, config, hidden)
     add_vocabulary(writer, tokenizer, vocab_size)
+    _add_sampling(writer, model.generation.defaults())
 
     config, parameters = fold_embedding_norm(config, model.read_parameters())
     if broken := [name for name, value in parameters.items() if not np.isfinite(value).all()]:
@@ -81,6 +83,22 @@ def write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
     except OSError as error:
         raise UserError(f"Could not write {path}: {error.strerror or error}.") from None
     log.info("Exported as llama.cpp's %s, in %s.", writer.arch, quantize or "float32")
+
+
+def _add_sampling(writer: GGUFWriter, options: Mapping[str, Any]) -> None:
+    """An imported model's own settings, which llama.cpp takes as its defaults."""
+    adders: dict[str, Callable[[Any], None]] = {
+        "temperature": writer.add_sampling_temp,
+        "top_k": writer.add_sampling_top_k,
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repetition_penalty": writer.add_sampling_penalty_repeat,
+    }
+    for name, add in adders.items():
+        if name in options:
+            add(options[name])
+    if "repetition_penalty" in options:
+        writer.add_sampling_penalty_last_n(-1)  # the whole context, and not its last 64 tokens
 
 
 def _write(
