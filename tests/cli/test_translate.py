@@ -8,6 +8,7 @@ import pytest
 import sacrebleu
 
 import lm as api
+from lm.storage.models import find_model
 from tests.helpers import QUICK_PAIRS, as_arguments, read_rows, write, write_pairs, write_rows
 
 PAIRS = {"un chat dort": "NAPS CAT A", "été": "SUN", "chat un été dort": "NAPS SUN A CAT"}
@@ -164,4 +165,5 @@ def test_a_store_trains_with_samples_tasks_and_a_report(lm, flags):
     assert status == 0 and "A sample" in out and "Warning" not in err
     assert "wmt14_fr_en/bleu" in read_rows("run/metrics.jsonl")[-1]
     assert lm("report", "run")[0] == 0
-    assert ("put each source in its prompt" in lm("export", "run", "exported")[2]) == (not flags)
+    assert lm("export", "run", "exported")[0] == 0
+    assert find_model("exported").template.both == find_model("run").template.both

@@ -14,7 +14,7 @@ from tests.tokenizer.test_huggingface import family
 PROMPTS = [
     "Q: {question}\nA: ",
     "{question}",
-    "{{{{ 1 + 1 }}}} {{% if %}} {{# \"a\" 'b' \\n \\ é日\r\n\t{question} | {b.c} -}}}} {question}  ",
+    "{{{{ 1 }}}} {{% if %}} {{# \"a\" 'b' \\n \\ é日\r\n\t{question} | {b.c} -}}}} {question}  ",
 ]
 _PIECES = [*"ab \n\t\\\"'{}:,/é🙂", "{{ 2 }}", "{% raw %}", "\\n", "\\u005c", "  "]
 

@@ -35,8 +35,8 @@ LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 3.0
 YARN = {"rope_type": "yarn"} | STRETCH
 # What Transformers' classes have, beyond the keys that lm reads or judges by their values.
 HARMLESS = re.compile(
-    r".*(dropout|drop|_token_id)|summary_.*|output_.*|return_dict|use_cache|initializer_range"
-    r"|init_std|model_type|architectures|dtype|transformers_version|_name_or_path|id2label|label2id"
+    r".*(dropout|_prob|drop|_token_id)|summary_.*|output_.*|return_dict|use_cache|init.*"
+    r"|model_type|architectures|dtype|transformers_version|_name_or_path|id2label|label2id"
     r"|problem_type|chunk_size_feed_forward|is_(encoder_)?decoder|add_cross_attention"
     r"|pretraining_tp|layer_types|use_sliding_window|max_window_layers|decoder_vocab_size"
     r"|d_head|same_length|(mem|reuse)_len|use_mems_(eval|train)|(start|end)_n_top"

@@ -194,9 +194,9 @@ def test_each_of_three_end_tokens_stops_it():
             assert answer["stop_type"] == ("limit" if LETTERS.piece(token) == b"D" else "eos")
 
 
-@pytest.mark.parametrize(("prompt", "kind"), [(PROMPTS[0], "bpe"), (PROMPTS[2], "llama")])
+@pytest.mark.parametrize(("prompt", "kind"), [(0, "bpe"), (2, "llama")])
 def test_a_tuned_runs_prompt_is_its_chat_template_here_and_in_transformers(prompt, kind):
-    tokenizer, template = TOKENIZERS[kind](), Template(prompt=prompt, answer="{answer}")
+    tokenizer, template = TOKENIZERS[kind](), Template(prompt=PROMPTS[prompt], answer="{answer}")
     random_run(
         "run", changed(MODERN, vocab_size=tokenizer.vocab_size), tokenizer, template=template
     )
