@@ -14,7 +14,7 @@ _MISSING = frozenset(
     ["", "-", "?", "-1", "na", "n/a", "#na", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n"]
 )
 _NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d{0,30})?|\.\d{1,30})(e[+-]\d\d)?")
-MOST_GRADES = 11  # 0 to 5 in halves. More numbers, with fractions among them, are a measurement.
+MOST_GRADES = 11  # 0 to 5 stars, in halves. Any other fractions are taken for a measurement.
 
 
 class Classes:
@@ -72,17 +72,19 @@ def check_numbers(spellings: Collection[Collection[str]], named: Collection[str]
     fractions = [each for each in spellings if _is_fraction(min(each))]
     if not (fractions := [each for each in fractions if set(each).isdisjoint(named)]):
         return
-    labels = [min(each) for each in spellings]
-    if len(labels) > MOST_GRADES and all(_number(label) is not None for label in labels):
-        raise UserError(
-            f"The labels are {len(labels):,} different numbers, which looks like a measurement: "
-            f"{listed(labels)}. A classifier does not know that one is near another. Round them "
-            f"to a few classes, or if each is a class, {way_on}"
-        )
     if alike := next((each for each in fractions if len(each) > 1), None):
         raise UserError(
             f"The labels {listed(sorted(alike))} may be one number, or different codes. Spell "
             f"them alike, or {way_on}"
+        )
+    labels = [min(each) for each in spellings]
+    numbers = [number for label in labels if (number := _number(label)) is not None]
+    are_grades = len(numbers) <= MOST_GRADES and all(2 * n == int(2 * n) for n in numbers)
+    if len(numbers) == len(labels) and not are_grades:
+        raise UserError(
+            f"The labels look like a measurement, with {len(labels):,} different numbers "
+            f"({listed(labels)}). A classifier does not know that one is near another. Round them "
+            f"to a few classes, or if each is a class, {way_on}"
         )
 
 

@@ -129,10 +129,11 @@ def test_spellings_of_a_label_are_one_class_in_training_and_validation():
     ("labels", "message"),
     [
         (["NA", "null", "None", "#N/A", -1, "-1.0"], "line 5: the label 'NA' usually means"),
-        ([n / 5 for n in range(1, 23) if n % 5], "20 different numbers.* '0.2', '0.4'"),
+        ([0.25, 0.47], "4 different numbers.* '0.25', '0.47'"),
+        ([n + 0.5 for n in range(10)], "12 different numbers"),
         (["1.1", "1.10"], "'1.1', '1.10' may be one number"),
     ],
-    ids=["missing", "measured", "codes"],
+    ids=["missing", "measured", "many", "codes"],
 )
 def test_doubtful_labels_stop_training_unless_the_model_names_them(labels, message):
     table, names = labelled("a", [0, 1, 0, 1, *labels]), ["0", "1", *map(str, labels)]
