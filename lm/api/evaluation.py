@@ -11,7 +11,7 @@ from lm.api.model import Model, start_engine
 from lm.config.base import Precision
 from lm.config.schema import DataConfig
 from lm.data.texts import CorpusText
-from lm.errors import UserError, log
+from lm.errors import UserError, log, some
 from lm.inference.engine import Engine
 from lm.locks import locked
 from lm.model.parameters import count_parameters
@@ -56,8 +56,8 @@ def evaluate(
     """Runs each task on each model, and returns their entries of `results.json`, in that order.
 
     A task is a built-in one's name or a TOML file. With `out`, all files and reports are written
-    there, and answers that it already holds are not computed again. The files also have the
-    checkpoints of the same runs that were scored there before.
+    there, and answers that it already holds are not computed again. The files also keep what was
+    scored there before.
     """
     floors = {"limit": (limit, 1), "shots": (shots, 0), "stride": (stride, 1), "seed": (seed, 0)}
     for name, (value, least) in (floors | {"batch-size": (batch_size, 1)}).items():
@@ -105,6 +105,12 @@ def evaluate(
             log.warning("Stopped. The answers so far are saved, and the same command resumes.")
             raise
         write_reports(folder)
+        if aside := [result for result in folder.read() if "set_aside" in result]:
+            log.info(
+                "Note: the table, the figure and the page leave out %s with other rows or "
+                "settings. They are still in results.json.",
+                some(len(aside), "earlier result"),
+            )
     return results
 
 
@@ -122,12 +128,12 @@ def _run(
     )
     board = Scoreboard([entrant.run or entrant.name for entrant in entrants])
     runs, unusable = [entrant.run for entrant in entrants], []
+    results = []
     if folder:
-        _restore_curves(board, folder, entrants, benchmarks)
+        board.restore(folder, benchmarks)
     with ProgressBar() as bar:
         eta = EtaEstimator(bar, total, max(len(benchmark.cases) for benchmark in benchmarks))
         for entrant, row_costs in zip(entrants, costs, strict=True):
-            name = entrant.name
             try:
                 engine = start(entrant.model)
             except UnusableCheckpoint as error:  # A run in progress may have pruned it by now.
@@ -136,8 +142,9 @@ def _run(
                     raise
                 log.warning("%s Passing over it.", error)
                 continue
+            name = entrant.name if entrant.run else board.claim(entrant.name, engine.fingerprint)
             model_info = describe_model(name, entrant.source, engine, entrant.checkpoint)
-            responses = folder.responses(engine.fingerprint) if folder else ResponseCache(None)
+            responses = folder.responses(engine) if folder else ResponseCache(None)
             for shared, cost in zip(benchmarks, row_costs, strict=True):
                 task, benchmark = shared.task.name, _as_taken_by(entrant, shared)
                 eta.begin(f"{name} on {task}", cost)
@@ -150,30 +157,16 @@ def _run(
                 else:
                     measures, overlap = benchmark.task.measure(predictions), overlaps.get(task)
                     result = summarise(model_info, benchmark, measures, predictions, overlap)
-                    tokenizer = engine.tokenizer.fingerprint
+                    tokenizer = result["protocol"]["tokenizer_fingerprint"]
                     board.add(result, Outcome(tokenizer, len(predictions), measures))
                 board.compare(task)
+                results.append(result)
                 if folder:
                     folder.write(board.results(), result, predictions)
             del engine
     if eta.reused:
         log.info("Reused %s answers from an earlier evaluation.", f"{eta.reused:,}")
-    return board.results_of([entrant.name for entrant in entrants])
-
-
-def _restore_curves(
-    board: Scoreboard,
-    folder: ResultsFolder,
-    entrants: Sequence[Entrant],
-    benchmarks: Sequence[Benchmark],
-) -> None:
-    names = {entrant.name for entrant in entrants}
-    points = [point for point in folder.read_curves() if point["model"] not in names]
-    for run, entrant in {entrant.run: entrant for entrant in entrants if entrant.run}.items():
-        earlier = [point for point in points if point["checkpoint"]["run"] == run]
-        for benchmark in benchmarks:
-            tokenizer = entrant.model.tokenizer.fingerprint
-            board.restore(folder, earlier, _as_taken_by(entrant, benchmark), tokenizer)
+    return results
 
 
 def _as_taken_by(entrant: Entrant, benchmark: Benchmark) -> Benchmark:

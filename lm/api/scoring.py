@@ -117,6 +117,7 @@ def score(
                 judged = answers.generate_and_judge(engine, groups, *how)
             result["intervals"] |= judged.pop("intervals")
             protocol.setdefault("decoding", judged.pop("decoding"))
+            protocol.setdefault("signatures", judged["signatures"])
             result |= judged
     return seen.result_of(name, results[0], results[1], protocol)
 

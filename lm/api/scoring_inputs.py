@@ -33,6 +33,7 @@ from lm.zeroshot import answers, likelihood
 from lm.zeroshot.likelihood import Window
 
 _ANSWERS = "each answer and its end token, after its prompt"
+MOST_LEFT_OUT = 0.02  # of a source's examples, for being too long
 
 
 Groups = Sequence[Sequence[TokenRecord]]  # of the examples that have one prompt
@@ -86,13 +87,22 @@ def of_examples(
     tokenizer = tokenizer if templates_of(config) else with_chat_template(tokenizer)
 
     def fitting(inputs: Inputs) -> Iterator[TokenRecord]:
+        total = too_long = 0
         for source in inputs.sources:
             for example, records in read_examples(source, config, tally, tokenizer):
                 for record in records:
+                    total += 1
                     if record.places(config.for_encoder) <= context:
                         yield record
                     else:
+                        too_long += 1
                         tally.skipped(f"examples beyond the context of {context:,}", example.place)
+        if too_long > MOST_LEFT_OUT * total and not config.skip_broken:
+            raise UserError(
+                f"{too_long:,} of {total:,} examples are longer than the model's context of "
+                f"{context:,}, so a score would be of the short ones alone. To take that, add "
+                "--skip-broken."
+            )
 
     sources = {label(name): Inputs([name], config, tally) for name in config.training}
     check_exclude(config, [text for each in sources.values() for text in each.text], tally.summary)

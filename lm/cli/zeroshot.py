@@ -64,6 +64,7 @@ def zeroshot(
     tune_process()
     from lm.reports.table import format_table
     from lm.zeroshot.folder import ResultsFolder
+    from lm.zeroshot.results import shown
     from lm.zeroshot.tasks import BUILT_IN
 
     for model in models:
@@ -73,5 +74,5 @@ def zeroshot(
     out = out or Path("results/demo" if demo else "results")
     ours: Any = {"tasks": names if tasks else None, "overlap": overlap or (), "out": out}
     lm.evaluate(**context.params | ours)  # It takes these very options.
-    show(format_table(ResultsFolder(out.expanduser()).read()))  # with earlier checkpoints too
+    show(format_table(shown(ResultsFolder(out.expanduser()).read())))  # with earlier models too
     log.info("The scores, the figure and every example are in %s", out / "report.html")

@@ -3,6 +3,7 @@
 from lm.files import write_bytes, write_text
 from lm.reports.table import format_csv
 from lm.zeroshot.folder import ResultsFolder
+from lm.zeroshot.results import shown
 
 
 def write_reports(folder: ResultsFolder) -> None:
@@ -10,9 +11,10 @@ def write_reports(folder: ResultsFolder) -> None:
     from lm.reports.page import render_page
     from lm.reports.rendering import figure_files
 
-    results = folder.read()
+    everything = folder.read()
+    results = shown(everything)
     # Excel needs the byte-order mark.
-    write_text(folder.path / "results.csv", format_csv(results), "utf-8-sig")
+    write_text(folder.path / "results.csv", format_csv(everything), "utf-8-sig")
     figure = figure_files(lambda: draw_figure(results), "png", "svg")
     for kind, data in figure.items():
         write_bytes(folder.path / f"figure.{kind}", data)

@@ -115,6 +115,9 @@ PROTOCOL = {
     "demo": "Demo data",
     "model_source": "Model",
     "model_fingerprint": "Checksum of the model",
+    "tokenizer_fingerprint": "Checksum of the tokenizer",
+    "code_fingerprint": "Checksum of lm's code",
+    "words": "How words are found",
     "context": "Tokens that the model sees at once",
     "precision": "Number format",
 }

@@ -123,16 +123,21 @@ def notes(results: Sequence[Result]) -> list[str]:
     shown = (line for result in results for line in lines(result) if line.kind == "score")
     if lacking := dict.fromkeys(x.metric for x in shown if x.low is None and x.value is not None):
         found.append(f"there are too few examples for an interval of {', '.join(lacking)}.")
-    overlap = next((result["overlap"] for result in results if result.get("overlap")), None)
-    if overlap and overlap["ngrams"]:
+    overlaps = {
+        ", ".join(result["overlap"].get("sources", ())): (result["overlap"], result["examples"])
+        for result in results
+        if result.get("overlap")
+    }
+    for sources, (overlap, examples) in overlaps.items():
+        if not overlap["ngrams"]:
+            found.append("its rows are too short to have 8-grams, so overlap is unknown.")
+            continue
         found.append(
-            f"{overlap['percent_found']:.2f}% of its {overlap['ngrams']:,} 8-grams are in the "
-            f"corpus, from {len(overlap['rows']):,} rows."
+            f"{overlap['percent_found']:.2f}% of its {overlap['ngrams']:,} 8-grams are in "
+            f"{sources or 'the corpus'}, from {len(overlap['rows']):,} rows."
         )
-        if len(overlap["rows"]) == results[0]["examples"]:
+        if len(overlap["rows"]) == examples:
             found.append("every row overlaps, so there is no score without them.")
-    elif overlap:
-        found.append("its rows are too short to have 8-grams, so overlap is unknown.")
     return found
 
 

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from lm.data.records import TokenRecord
@@ -13,6 +15,7 @@ from lm.zeroshot.intervals import listed
 from lm.zeroshot.likelihood import Window
 from lm.zeroshot.measures import accuracy
 from lm.zeroshot.runner import ROWS_AT_ONCE
+from lm.zeroshot.scripts import script_of
 
 
 def by_prompt(records: Iterable[TokenRecord], limit: int | None) -> list[list[TokenRecord]]:
@@ -61,17 +64,20 @@ def generate_and_judge(
             advance(1)
     texts = [made[n].text.strip() for n in range(len(groups))]
     references = [[decode(ids[:-1]).strip() for ids in group] for group in answers]
+    script = script_of(chain(*references))
+    words = partial(metrics.plain_words, script=script)
     hits = [
-        max(metrics.exact_match(text, reference, metrics.plain_words) for reference in accepted)
+        max(metrics.exact_match(text, reference, words) for reference in accepted)
         for text, accepted in zip(texts, references, strict=True)
     ]
-    measures = metrics.translation_measures(texts, references) | {
+    measures = metrics.translation_measures(texts, references, script) | {
         "exact_match": accuracy(hits),
         "ended": accuracy([answer.finish_reason == "end_of_text" for answer in made.values()]),
     }
     intervals = {name: listed(measure.interval()) for name, measure in measures.items()}
     return {name: measure.value for name, measure in measures.items()} | {
         "intervals": intervals,
+        "signatures": metrics.translation_signatures(script, set(map(len, references))),
         "decoding": f"{'greedy' if beams == 1 else f'{beams} beams'}, up to {max_tokens} tokens",
         "generations": [
             {"prompt": decode(prompt), "generation": text, "references": accepted}

@@ -1,29 +1,53 @@
 """Answers kept on disk as they arrive, so that an interrupted evaluation loses none.
 
-An answer is filed under the model's fingerprint and a hash of the whole request. Other weights,
-data or protocol make another key, so nothing stale can be found.
+An answer is filed under a hash of the whole request, of the model, and of the code that gave it.
+The code's is of all lm's source, so that no one has to remember what can change an answer.
 """
 
+import hashlib
 import json
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import asdict
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+
+import jax
 
 from lm.files import digest
+from lm.inference.engine import Engine
 from lm.inference.requests import Generation, GenerationRequest, Score, ScoreRequest
 
-FORMAT_VERSION = 1  # Part of each key: raise it if a saved answer would no longer be right.
+FORMAT_VERSION = 1
+SOURCE = Path(__file__).parents[1]
+_LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "tiktoken", "tokenizers")
+_JAX_SETTINGS = ("default_matmul_precision", "default_prng_impl", "threefry_partitionable")
 
 AnyRequest = GenerationRequest | ScoreRequest
 Response = Generation | Score
 
 
+@cache
+def code_fingerprint() -> str:
+    files = sorted(SOURCE.rglob("*.py"))
+    source = [hashlib.sha256(path.read_bytes()).hexdigest() for path in files]
+    settings = [str(getattr(jax.config, f"jax_{name}")) for name in _JAX_SETTINGS]
+    return digest([source, list(map(version, _LIBRARIES)), settings])[:16]
+
+
+def answerer(engine: Engine) -> str:
+    """A hash of all but the request that decides an answer."""
+    tokenizer = engine.tokenizer
+    # A model's fingerprint leaves out default settings, and what does not decide a text's ids.
+    rest = [engine.config.model_dump(), tokenizer.end_of_text, repr(tokenizer.metadata)]
+    return digest([code_fingerprint(), engine.fingerprint, rest])
+
+
 class ResponseCache:
     """With no path, it remembers nothing."""
 
-    def __init__(self, path: Path | None):
-        self._path = path
+    def __init__(self, path: Path | None, answerer: str = ""):
+        self._path, self._answerer = path, answerer
         self._answers: dict[str, Response] = {}
         if path is None or not path.exists():
             return
@@ -35,26 +59,17 @@ class ResponseCache:
                     self._answers[entry["request"]] = kind(**entry["answer"])
 
     def find(self, request: AnyRequest) -> Response | None:
-        return self._answers.get(_key(request)) if self._answers else None
+        return self._answers.get(self._key(request)) if self._answers else None
 
     def record(self, request: AnyRequest, answer: Response) -> None:
         if self._path is None:
             return
-        key, values = _key(request), vars(answer)
+        key, values = self._key(request), vars(answer)
         entry = {"format_version": FORMAT_VERSION, "request": key, "answer": values}
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a", encoding="utf-8") as file:
             # The newline comes first, so that a line cut short does not take this one with it.
             file.write("\n" + json.dumps(entry | {"check": digest([key, values])[:8]}))
 
-
-def _key(request: AnyRequest) -> str:
-    return digest([FORMAT_VERSION, _chosen(request)])[:32]
-
-
-def _chosen(value: Any) -> object:
-    """Defaults are left out, so that a new option does not orphan the answers on disk."""
-    if not is_dataclass(value):
-        return value
-    given = ((field, getattr(value, field.name)) for field in fields(value))
-    return {field.name: _chosen(v) for field, v in given if v != field.default}
+    def _key(self, request: AnyRequest) -> str:
+        return digest([self._answerer, asdict(request)])[:32]

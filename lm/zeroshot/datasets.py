@@ -15,6 +15,7 @@ from lm.files import cache_folder, digest, replacing
 from lm.network import hub
 from lm.network.datasets import stream_dataset
 from lm.zeroshot.layouts import check_shards, local_files, rows_of
+from lm.zeroshot.scripts import UNICODE_WORDS
 from lm.zeroshot.task import Case, Split, Task, TaskOptions
 
 DEMO_FOLDER = Path(__file__).parent / "demo"
@@ -70,6 +71,7 @@ def _load(
         return path, examples
 
     path, examples = read(task.data)
+    task = task.for_references_of(examples)  # of them all, so that a limit changes no row's score
     count, shots = _shot_count(task, options), ()
     if options.shots and task.shot_data is None:
         log.warning("%s takes no solved examples, so --shots does not change it.", task.name)
@@ -95,6 +97,8 @@ def _load(
         "seed": options.seed,
         "demo": demo,
     }
+    if not task.script.is_ascii:
+        protocol["words"] = UNICODE_WORDS
     return Benchmark(task, [Case(n, examples[n], shots, options) for n in rows], options, protocol)
 
 

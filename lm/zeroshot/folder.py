@@ -7,8 +7,9 @@ from pathlib import Path
 from lm import upgrades
 from lm.errors import UserError
 from lm.files import read_json, replacing, write_json
+from lm.inference.engine import Engine
 from lm.records import check_version, numbered_lines, read_line, validated
-from lm.zeroshot.cache import ResponseCache
+from lm.zeroshot.cache import ResponseCache, answerer
 from lm.zeroshot.results import FORMAT_VERSION, Result, made_portable
 from lm.zeroshot.stored import CurvePoint, StoredPrediction, StoredResult
 from lm.zeroshot.task import Prediction
@@ -27,11 +28,13 @@ class ResultsFolder:
         self.path = path
         self._results = path / "results.json"
         self._curves = path / "curves.json"
+        self._replaced = path / "replaced.json"
         if path.is_file():
             raise UserError(f"{path} is a file. Choose a folder for --out.")
 
     def check_writable(self) -> None:
         path, is_ours = self.path, self._results.exists() and bool(self.read())
+        self._read_replaced()  # which refuses someone else's
         for name, mark in REPORTS.items():  # Someone else's files must not be written over.
             if (path / name).exists() and not (is_ours and _starts_with(path / name, mark)):
                 raise UserError(
@@ -41,13 +44,15 @@ class ResultsFolder:
         if (path / "predictions").exists() and not is_ours and not self._has_answers():
             raise UserError(f"{path / 'predictions'} is not from lm. Choose another --out.")
 
-    def responses(self, fingerprint: str) -> ResponseCache:
-        return ResponseCache(self.path / "answers" / f"{fingerprint[:16]}.jsonl")
+    def responses(self, engine: Engine) -> ResponseCache:
+        path = self.path / "answers" / f"{engine.fingerprint[:16]}.jsonl"
+        return ResponseCache(path, answerer(engine))
 
     def write(
         self, results: Sequence[Result], newest: Result, predictions: Sequence[Prediction]
     ) -> None:
         """Saves all results so far, and the predictions behind the newest of them."""
+        self._keep_replaced(newest)
         with (
             replacing(self._predictions(newest)) as temporary,
             temporary.open("w", encoding="utf-8") as file,
@@ -67,12 +72,29 @@ class ResultsFolder:
         """Of every checkpoint scored here. A run prunes its own, so they cannot be scored again."""
         return _read_results(self._curves, list[CurvePoint]) if self._curves.exists() else []
 
+    def read_everything(self) -> list[Result]:
+        """Earlier releases left only the last command's in results.json, and others on curves."""
+        results = self.read() if self._results.exists() else []
+        listed = {(result["model"], result["task"]) for result in results}
+        return [p for p in self.read_curves() if (p["model"], p["task"]) not in listed] + results
+
     def read_predictions(self, result: Result) -> list[Prediction]:
         path, predictions = self._predictions(result), []
         for number, line in numbered_lines(path):
             read_line(line, StoredPrediction, path, number)
             predictions.append(json.loads(line))
         return predictions
+
+    def _read_replaced(self) -> list[Result]:
+        return _read_results(self._replaced, list[StoredResult]) if self._replaced.exists() else []
+
+    def _keep_replaced(self, newest: Result) -> None:
+        """The same model's entry for the same task, unless this only repeats it."""
+        for old in self.read_everything():
+            is_same_place = (old["model"], old["task"]) == (newest["model"], newest["task"])
+            repeats = all(old.get(key) == newest.get(key) for key in ("protocol", "overlap"))
+            if is_same_place and not repeats and old not in (kept := self._read_replaced()):
+                write_json(self._replaced, [*kept, old])
 
     def _has_answers(self) -> bool:
         return any(self.path.glob(f"answers/{'[0-9a-f]' * 16}.jsonl"))

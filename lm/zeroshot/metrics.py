@@ -3,37 +3,48 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import zip_longest
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import regex
 from jaxtyping import Float
 
 from lm.zeroshot.intervals import Scores, Totals
 from lm.zeroshot.measures import Measure, Percentage
+from lm.zeroshot.scripts import ENGLISH, Script, folded, spaced, unicode_words
 
 Words = Callable[[str], list[str]]
 ROUGE_KINDS = ("rouge1", "rouge2", "rougeLsum")
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_SENTENCE_END = re.compile(r"""[.!?]+["'”’)\]]*\s+(?=["'“‘(\[]*[A-Z0-9À-Þ])|\s*\n\s*""")
+_SENTENCE_END = regex.compile(
+    r"""(?V1)[.!?]+["'”’)\]]*\s+(?=["'“‘(\[]*[A-Z0-9À-Þ[[\p{Lu}\p{Lo}]--\p{Latin}]])"""
+    r"|[。！？।؟۔]+[”’」』）]*\s*|\s*\n\s*"
+)
+_LAST_STOP = re.compile(r"[.。।۔]$")
 _ABBREVIATION = re.compile(
     r"\b(?:[A-Z]|[ap]\.m|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Sen|Rep|Gov|Gen|Lt|Col|Sgt|Capt|Rev|No|vs?"
     r"|Jan|Feb|Aug|Sept?|Oct|Nov|Dec)$"
 )
 
 
-def answer_words(text: str) -> list[str]:
+def answer_words(text: str, script: Script = ENGLISH) -> list[str]:
     """SQuAD's normalisation: lower case, with no punctuation and no articles."""
-    return re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+    text = text.lower().translate(_NO_PUNCTUATION)
+    if not script.is_ascii:
+        text = spaced(regex.sub(r"\p{P}", "", folded(text)))
+    return re.sub(r"\b(?:a|an|the)\b", " ", text).split()
 
 
-def plain_words(text: str) -> list[str]:
+def plain_words(text: str, script: Script = ENGLISH) -> list[str]:
     """Only letter case, spacing and a last full stop are ignored, so A, -5 and C++ stay so."""
-    return text.casefold().strip().removesuffix(".").split()
+    text = _LAST_STOP.sub("", folded(text).strip())
+    return (text if script.is_ascii else spaced(text)).split()
 
 
 def exact_match(answer: str, reference: str, words: Words = answer_words) -> float:
@@ -66,18 +77,21 @@ def sentences(text: str) -> list[str]:
     return [sentence for sentence in (*found, text[start:].strip()) if sentence]
 
 
-def rouge(summary: str, reference: str) -> dict[str, float]:
-    """F1 with stemming. Both texts have a sentence a line."""
-    scores = _rouge_scorer().score(reference, summary)
+def rouge(summary: str, reference: str, script: Script = ENGLISH) -> dict[str, float]:
+    """F1, with stemming in English. Both texts have a sentence a line."""
+    # rouge-score's tokenizer drops all but a to z and digits, which may leave nothing to match.
+    is_english = script.is_ascii and bool(re.search("[A-Za-z0-9]", reference))
+    scores = _rouge_scorer(is_english).score(reference, summary)
     return {kind: float(scores[kind].fmeasure) for kind in ROUGE_KINDS}
 
 
 @cache
-def _rouge_scorer() -> Any:
+def _rouge_scorer(is_english: bool) -> Any:
     from rouge_score import rouge_scorer, tokenizers
 
     # Given no tokenizer, the scorer logs through absl, which configures the root logger.
-    return rouge_scorer.RougeScorer(ROUGE_KINDS, tokenizer=tokenizers.DefaultTokenizer(True))
+    stemming, ours = tokenizers.DefaultTokenizer(True), SimpleNamespace(tokenize=unicode_words)
+    return rouge_scorer.RougeScorer(ROUGE_KINDS, tokenizer=stemming if is_english else ours)
 
 
 @dataclass(frozen=True)
@@ -133,7 +147,7 @@ def _share(part: Scores, whole: Scores) -> Scores:
 
 
 def translation_measures(
-    outputs: Sequence[str], references: Sequence[str | Sequence[str]]
+    outputs: Sequence[str], references: Sequence[str | Sequence[str]], script: Script = ENGLISH
 ) -> dict[str, Measure]:
     """Corpus scores, from sacreBLEU's counts for each sentence so that they can be resampled."""
     # It wants all first references, then all second ones, with None where an output has no more.
@@ -141,17 +155,20 @@ def translation_measures(
     kinds = {"bleu": Bleu, "chrf": Chrf}
     return {
         name: kinds[name](np.array(metric._extract_corpus_statistics(outputs, streams)), metric)
-        for name, metric in _translation_metrics().items()
+        for name, metric in _translation_metrics(script).items()
     }
 
 
-def translation_signatures() -> dict[str, str]:
-    return {name: str(metric.get_signature()) for name, metric in _translation_metrics().items()}
+def translation_signatures(script: Script, counts: Collection[int] = (1,)) -> dict[str, str]:
+    """`counts` are the numbers of references that outputs have."""
+    found = _translation_metrics(script)
+    for metric in found.values():
+        metric.num_refs = max(counts) if min(counts) == max(counts) else -1  # as sacreBLEU does
+    return {name: str(metric.get_signature()) for name, metric in found.items()}
 
 
-def _translation_metrics() -> dict[str, Any]:
+def _translation_metrics(script: Script) -> dict[str, Any]:
     from sacrebleu.metrics.bleu import BLEU
     from sacrebleu.metrics.chrf import CHRF
 
-    # One reference a sentence; the signature is unavailable until a metric has seen that.
-    return {"bleu": BLEU(force=True, references=[[""]]), "chrf": CHRF(references=[[""]])}
+    return {"bleu": BLEU(force=True, tokenize=script.bleu_tokenizer), "chrf": CHRF()}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 from lm.config.portable import portable, portable_names
 from lm.inference.engine import Engine
 from lm.model.parameters import count_parameters
+from lm.zeroshot.cache import code_fingerprint
 from lm.zeroshot.datasets import Benchmark
 from lm.zeroshot.intervals import Interval
 from lm.zeroshot.measures import paired_interval
@@ -42,6 +43,8 @@ def describe_model(
     protocol = {
         "model_source": source,
         "model_fingerprint": engine.fingerprint[:16],
+        "tokenizer_fingerprint": engine.tokenizer.fingerprint[:16],
+        "code_fingerprint": code_fingerprint(),
         "context": engine.context,
         "precision": str(engine.decoder.dtype),
     }
@@ -54,6 +57,11 @@ class Outcome(NamedTuple):
     tokenizer: str
     examples: int
     measures: Measures
+
+
+def shown(results: Sequence[Result]) -> list[Result]:
+    """Those that can stand side by side in a table or a figure."""
+    return [result for result in results if "set_aside" not in result]
 
 
 def not_run(model_info: ModelInfo, benchmark: Benchmark, reason: str) -> Result:

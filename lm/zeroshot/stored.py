@@ -54,6 +54,7 @@ class StoredResult(Scores):
     versus: dict[str, Scores] = Field(default={})
     overlap: Overlap | None = None
     not_run: str = ""
+    set_aside: bool = False
 
 
 class CurvePoint(StoredResult):

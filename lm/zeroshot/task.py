@@ -1,14 +1,16 @@
 """What a task is: how to read a row, what to ask the model, and how to judge its answers."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from lm.data.readers.rows import Row
 from lm.zeroshot.measures import Measure
 from lm.zeroshot.prompts import Prompter, Query
+from lm.zeroshot.scripts import ENGLISH, script_of
 
 Example = TypeVar("Example")
 Answer = TypeVar("Answer")  # a Generation or a Score
@@ -59,6 +61,7 @@ class Task(ABC, Generic[Example, Answer]):
     dataset = ""
     about = ""
     description = ""  # A task file's own words. They are stored, since the file may be gone later.
+    script = ENGLISH  # of its references
 
     @abstractmethod
     def parse(self, row: Row) -> Example: ...
@@ -82,6 +85,16 @@ class Task(ABC, Generic[Example, Answer]):
     @abstractmethod
     def text(self, example: Example) -> str:
         """What a training corpus would hold if it had seen this example."""
+
+    def references(self, example: Example) -> Sequence[str]:
+        """The texts that a generated answer is compared with."""
+        return ()
+
+    def for_references_of(self, examples: Sequence[Example]) -> Self:
+        """A copy that knows how to score those."""
+        task = copy.copy(self)
+        task.script = script_of(text for each in examples for text in self.references(each))
+        return task
 
     def baselines(self, predictions: Sequence[Prediction]) -> dict[str, Measures]:
         return {}

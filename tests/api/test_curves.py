@@ -11,6 +11,7 @@ import pytest
 import lm
 from lm.api.entrants import find_entrants
 from lm.reports.evaluation import write_reports
+from lm.zeroshot.results import shown
 from tests.helpers import QUICK, prose, write, write_rows
 
 
@@ -27,7 +28,7 @@ def evaluate(*models, **options):
 
 
 def stored():
-    return json.loads(Path("out/results.json").read_text("utf-8"))
+    return shown(json.loads(Path("out/results.json").read_text("utf-8")))
 
 
 def names(results):
@@ -68,8 +69,6 @@ def test_a_later_command_extends_the_curve_though_the_run_has_pruned_it(capsys):
     assert [list(result["versus"]) for result in together] == [["mine@20"], []]
     evaluate("mine/checkpoints/20")
     shutil.rmtree("mine/checkpoints/20")
-    evaluate("mine")
-    assert names(stored()) == ["mine"]
 
     evaluate("mine/checkpoints/40", limit=2)
     assert names(stored()) == ["mine@40"] and "other rows or settings" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow
@@ -7,11 +8,15 @@ import pyarrow.parquet
 import pytest
 
 import lm
+from lm.inference import sampling
 from lm.inference.engine import Engine
+from lm.inference.requests import Generation, GenerationRequest, Sampling
 from lm.reports.table import format_table
 from lm.tokenizer.bpe import character_tokenizer
+from lm.zeroshot import cache
 from lm.zeroshot.cache import ResponseCache
 from lm.zeroshot.datasets import DEMO_FOLDER
+from lm.zeroshot.folder import ResultsFolder
 from lm.zeroshot.task import Split
 from lm.zeroshot.tasks import BUILT_IN
 from tests.helpers import (
@@ -105,27 +110,44 @@ def test_an_interrupted_evaluation_redoes_nothing(monkeypatch, scored):
     assert resumed["metrics"] == pytest.approx(lambada(out="fresh")[0]["metrics"], rel=1e-4)
 
 
-def test_nothing_is_reused_across_weights_data_or_protocol(scored, capsys):
-    lambada()
-    lambada(model(seed=1))
-    write_rows("data/lambada/test.jsonl", [{"text": "a changed row"}, *PASSAGES[1:]])
-    lambada()
-    assert scored == [30, 30, 1]
+def test_an_answer_is_found_again_only_by_the_same_model_request_and_code(monkeypatch):
+    folder, parameters = ResultsFolder(Path("out")), random_parameters(MODERN, 0)
+    engine, request = make_engine(MODERN, parameters), GenerationRequest((1, 2), 5)
+    folder.responses(engine).record(request, answer := Generation("a", [97], -1.0, "length"))
+    assert folder.responses(make_engine(MODERN, parameters)).find(request).text == answer.text
+    for change in ({"prompt": (1,)}, {"seed": (1,)}, {"sampling": Sampling(1)}, {"beams": 2}):
+        assert not folder.responses(engine).find(replace(request, **change))
+    for change in ({"ends": (5,)}, {"chat_template": "{{ messages }}"}):
+        other = make_engine(MODERN, parameters, tokenizer=engine.tokenizer.with_metadata(**change))
+        assert not folder.responses(other).find(request)
+    assert not folder.responses(model(seed=1)._engine).find(request)
 
-    capsys.readouterr()
-    for options in ({}, {"greedy": True}, {"seed": 1}):
-        lm.evaluate(model(), "cnn_dailymail", data_dir="data", out="out", **options)
-    assert "Reused" not in capsys.readouterr().err
+    assert Path(sampling.__file__).is_relative_to(cache.SOURCE)
+    monkeypatch.setattr(cache, "SOURCE", Path("source"))
+    monkeypatch.setattr(cache, "code_fingerprint", cache.code_fingerprint.__wrapped__)
+    write("source/inference/sampling.py", "draw = 1")
+    folder.responses(engine).record(request, answer)
+    assert folder.responses(engine).find(request)
+    write("source/inference/sampling.py", "draw = 2")
+    assert not folder.responses(engine).find(request)
 
 
-def test_two_models_get_unique_names_and_a_paired_difference():
-    first, second = lm.evaluate([model(), model(seed=1)], "lambada", data_dir="data")
+def test_models_of_one_name_keep_their_entries_and_get_a_paired_difference(scored):
+    first, second = lambada()[0], lambada(model(seed=1))[0]
     assert (first["model"], second["model"]) == ("random", "random-2")
+    assert ResultsFolder(Path("out")).read() == [first, second]
     versus = second["versus"]["random"]
     gap = second["metrics"]["perplexity"] - first["metrics"]["perplexity"]
     low, high = versus["intervals"]["perplexity"]
     assert low < versus["metrics"]["perplexity"] == gap < high
+    assert lm.evaluate([model(), model(seed=1)], "lambada", data_dir="data") == [first, second]
     assert not Path("results").exists()
+
+    write_rows("data/lambada/test.jsonl", [{"text": "a changed row"}, *PASSAGES[1:]])
+    changed, _ = lambada(model(seed=1))
+    assert changed["model"] == "random-2" and scored[-1] == 1 and not changed["versus"]
+    assert ResultsFolder(Path("out")).read() == [first | {"set_aside": True}, changed]
+    assert json.loads(Path("out/replaced.json").read_text("utf-8")) == [second]
 
 
 def test_a_task_that_cannot_be_encoded_is_not_run():

@@ -84,3 +84,9 @@ def test_what_cannot_be_scored(sources, options, message):
     write("empty.txt", " \n")
     with pytest.raises(UserError, match=message):
         lm.score(lm.Model("even", uniform_engine()), sources, **options)
+
+
+def test_a_score_is_not_of_the_short_examples_alone():
+    table = write("a.csv", f"q,a\nshort,yes\n{'long ' * 99},no\n")
+    with pytest.raises(lm.UserError, match=r"1 of 2 examples are longer.*--skip-broken"):
+        lm.score(lm.Model("even", uniform_engine()), table, prompt="{q} ", answer="{a}")

@@ -9,12 +9,10 @@ import pytest
 
 from lm.data.shuffling import shuffled
 from lm.inference.engine import fingerprints
-from lm.inference.requests import Generation, GenerationRequest, Sampling, Score, ScoreRequest
 from lm.model.layers import Dropout
 from lm.model.parameters import assemble, parameter_shapes
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.stored import load_tokenizer
-from lm.zeroshot.cache import ResponseCache
 from lm.zeroshot.datasets import DEMO_FOLDER, load_benchmarks
 from lm.zeroshot.task import TaskOptions
 from lm.zeroshot.tasks import find_task
@@ -47,16 +45,6 @@ def tokenizer_fingerprints():
     return {tokenizer.kind: tokenizer.fingerprint for tokenizer in tokenizers}
 
 
-def answer_keys():
-    cache, sampling = ResponseCache(Path("answers.jsonl")), Sampling(0.5, 2, 0.9, 0.1, 1.2)
-    for request in (ScoreRequest((1, 2), 1), ScoreRequest((1, 2), 1, 8)):
-        cache.record(request, Score(-1.0, 1, True, True))
-    for options in ((), (sampling, ("\n",), (3,), 2, 0.6)):
-        cache.record(GenerationRequest((1, 2), 5, *options), Generation("a", [97], -1.0, "length"))
-    lines = Path("answers.jsonl").read_text().strip().splitlines()
-    return [json.loads(line)["request"] for line in lines]
-
-
 def benchmark_fingerprints():
     write_rows("data/piqa/validation.jsonl", [{"goal": "g", "sol1": "a", "sol2": "b", "label": 1}])
     demos = ("coqa", "wmt14_fr_en", "cnn_dailymail", "nq_open", "lambada")
@@ -85,7 +73,7 @@ def dropped(name):
 
 HASHES = (
     *(parameter_names, model_fingerprints, tokenizer_fingerprints),
-    *(answer_keys, benchmark_fingerprints, shuffles),
+    *(benchmark_fingerprints, shuffles),
 )
 
 

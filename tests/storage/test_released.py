@@ -103,7 +103,7 @@ def test_a_run_scores_and_resumes_as_in_its_release(unpack, release, run):
 
 @having("results")
 @pytest.mark.slow
-def test_results_open_and_their_answers_are_reused(unpack, release, capsys):
+def test_results_open_whole_and_their_answers_are_made_again(unpack, release, capsys):
     unpack(release)
     old, predictions = (
         ResultsFolder(Path("results")).read(),
@@ -113,10 +113,14 @@ def test_results_open_and_their_answers_are_reused(unpack, release, capsys):
     write_reports(ResultsFolder(Path("results")))
     assert "lambada" in Path("results/report.html").read_text("utf-8")
     new = lm.evaluate("muon", ["lambada", "nq_open"], demo=True, limit=2, out="results")
-    assert "Reused 4 answers" in capsys.readouterr().err
-    assert read_rows(predictions) == rows
-    for key in ("model", "task", "examples", "metrics", "protocol"):  # Intervals are made anew.
-        assert [entry[key] for entry in new] == [entry[key] for entry in old]
+    assert "Reused" not in capsys.readouterr().err
+    assert [row["generation"] for row in read_rows(predictions)] == [r["generation"] for r in rows]
+    replaced = json.loads(Path("results/replaced.json").read_text("utf-8"))
+    for now, then, kept in zip(new, old, replaced, strict=True):
+        assert (now["model"], now["task"]) == (then["model"], then["task"])
+        assert now["metrics"] == pytest.approx(then["metrics"], rel=1e-4)
+        assert now["protocol"].items() > then["protocol"].items()
+        assert (kept["metrics"], kept["protocol"]) == (then["metrics"], then["protocol"])
 
 
 def test_a_run_keeps_its_store_unless_the_command_asks_for_other_data(unpack):

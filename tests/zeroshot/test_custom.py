@@ -3,6 +3,7 @@ import pytest
 import lm
 from lm.data.readers.rows import Row
 from lm.inference.requests import Generation
+from lm.zeroshot.datasets import load_benchmarks
 from lm.zeroshot.prompts import Query
 from lm.zeroshot.task import Case, TaskOptions
 from lm.zeroshot.tasks.answering import Question
@@ -72,9 +73,23 @@ def test_generation_with_examples(metric):
     assert next(iter(result["metrics"])).startswith(metric)
 
 
+@pytest.mark.parametrize("metric", ["exact_match", "bleu", "rouge"])
+def test_any_accepted_answer_is_perfect_in_its_own_script(metric):
+    write("d.csv", 'q,a\n1,"[""猫在睡觉。"", ""小狗在花园里吃饭。""]"\n')
+    task = read_task(write("t.toml", GENERATION + f'metric = "{metric}"'))
+    [benchmark] = load_benchmarks([task], TaskOptions(), None, None)
+    answer = Generation("小狗在花园里吃饭。", [], 0, "stop")
+    prediction = benchmark.task.judge(benchmark.cases[0], [Query(None, "")], [answer])
+    assert {round(each.value) for each in benchmark.task.measure([prediction]).values()} == {100}
+    assert "Unicode words" in benchmark.protocol["words"]
+    if metric == "bleu":
+        assert "nrefs:2|case:mixed|eff:no|tok:zh" in benchmark.protocol["signatures"]["bleu"]
+
+
 @pytest.mark.parametrize(
     ("definition", "message"),
     [
+        (GENERATION + r"stop = '\n'", "only between double quotes"),
         ('kind = "choise"', "Did you mean choice"),
         (GENERATION + "max_token = 3", "Did you mean max_tokens"),
         (GENERATION.replace('answer = "a"', ""), "answer is missing"),

@@ -1,9 +1,14 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import sacrebleu
+from rouge_score.rouge_scorer import RougeScorer
+from rouge_score.tokenizers import DefaultTokenizer
 from scipy import stats
 
 from lm.zeroshot import measures, metrics
+from lm.zeroshot.scripts import ENGLISH, script_of
 from tests.helpers import prose
 
 
@@ -49,6 +54,49 @@ def test_bleu_and_chrf_equal_sacrebleus_on_any_subset():
         assert measure.score(measure.extremes()) == pytest.approx([0, 100])
     low, high = found["bleu"].interval()
     assert 0 < low < found["bleu"].value < high < 100
+
+
+# Each has a reference and a near answer, with a space between any two words.
+SCRIPTS = {
+    "Chinese": ("zh", "小 猫 在 花 园 里 睡 觉", "小 猫 在 花 园 吃 饭", "。"),
+    "Japanese": ("char", "猫 は ソ フ ァ ー で 寝 る", "猫 は ソ フ ァ ー に い る", "。"),
+    "Thai": ("char", "แ ม ว น อ น ที่ บ้ า น", "แ ม ว กิ น ที่ บ้ า น", ""),
+    "Korean": ("char", "고양이가 정원에서 잔다", "고양이가 정원에서 먹는다", "."),
+    "Russian": ("13a", "кошка спит в нашем саду", "кошка спит в нашем доме", "."),
+    "Arabic": ("13a", "القطة تنام في حديقة البيت", "القطة تنام في حديقة المدرسة", "."),
+    "Hindi": ("13a", "बिल्ली बगीचे में सोती है", "बिल्ली बगीचे में सीती है", "।"),
+    "short Greek": ("char", "καλή γάτα", "καλή μέρα", ""),
+}
+
+
+@pytest.mark.parametrize("language", SCRIPTS)
+def test_every_script_is_scored_as_its_words_would_be_in_english(language):
+    tokenizer, *spaced, stop = SCRIPTS[language]
+    space = "" if language in ("Chinese", "Japanese", "Thai") else " "
+    reference, near = (text.replace(" ", space) + stop for text in spaced)
+    script = script_of([reference])
+    assert f"|tok:{tokenizer}|" in metrics.translation_signatures(script)["bleu"]
+    bleu = metrics.translation_measures([reference, near], [reference] * 2, script)["bleu"]
+    expected = sacrebleu.corpus_bleu([near], [[reference]], tokenize=tokenizer).score
+    assert [bleu.take([n]).value for n in (0, 1)] == pytest.approx([100, expected])
+
+    words = " ".join(spaced).split()
+    numbered = [" ".join(str(words.index(word)) for word in text.split()) for text in spaced]
+    theirs = RougeScorer(metrics.ROUGE_KINDS, tokenizer=DefaultTokenizer()).score(*numbered)
+    assert metrics.rouge(near, reference, script) == {k: v.fmeasure for k, v in theirs.items()}
+    assert set(metrics.rouge(reference, reference, script).values()) == {1}
+    for split in (metrics.plain_words, metrics.answer_words):
+        ours = partial(split, script=script)
+        assert metrics.word_f1(near, reference, ours) == pytest.approx(theirs["rouge1"].fmeasure)
+        assert metrics.exact_match(reference.removesuffix(stop), reference, ours) == 1
+    if stop:
+        first = reference.capitalize()
+        assert metrics.sentences(first + space + first) == [first, first]
+
+
+def test_a_few_foreign_names_leave_english_as_it_is():
+    assert script_of([prose(30), "Beyoncé sang in 北京."]) == ENGLISH
+    assert metrics.rouge("北京", "北京")["rouge1"] == 1
 
 
 @pytest.mark.parametrize("hits", [0, 7, 50])

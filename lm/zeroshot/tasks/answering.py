@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lm.data.readers.rows import Row
@@ -23,7 +24,10 @@ class ShortAnswer(Task[Question, Generation]):
     """A generated answer, judged against the accepted one that it is nearest to."""
 
     def words(self, text: str) -> list[str]:
-        return answer_words(text)
+        return answer_words(text, self.script)
+
+    def references(self, example: Question) -> Sequence[str]:
+        return example.answers
 
     def judge(
         self, case: Case[Question], queries: Sequence[Query], answers: Sequence[Generation]
@@ -132,13 +136,16 @@ class CoQA(Task[Conversation, Generation]):
         generations = [answer.text.strip() for answer in answers]
         references = [turn.answers for turn in case.example.turns]
         pairs = list(zip(generations, references, strict=True))
+        words = partial(answer_words, script=self.script)
         return {
             "source": case.example.source,
             "prompts": [query.prompt for query in queries],
             "generations": generations,
             "references": references,
-            "f1": [leave_one_out(word_f1, *pair) for pair in pairs],
-            "exact_match": [leave_one_out(exact_match, *pair) for pair in pairs],
+            "f1": [leave_one_out(partial(word_f1, words=words), *pair) for pair in pairs],
+            "exact_match": [
+                leave_one_out(partial(exact_match, words=words), *pair) for pair in pairs
+            ],
         }
 
     def measure(self, predictions: Sequence[Prediction]) -> Measures:
@@ -154,6 +161,9 @@ class CoQA(Task[Conversation, Generation]):
             "decoding": f"greedy, {self.max_tokens} tokens, to a newline",
             "scoring": "official F1 and exact match on every turn; intervals resample stories",
         }
+
+    def references(self, example: Conversation) -> Sequence[str]:
+        return [answer for turn in example.turns for answer in turn.answers]
 
     def text(self, example: Conversation) -> str:
         return example.story

@@ -1,8 +1,9 @@
 """Users' own tasks: a TOML file that names a table, and templates that name its columns."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
@@ -10,7 +11,7 @@ from lm.config.base import OneOrMany, Section
 from lm.config.toml import read_toml
 from lm.data.readers.rows import Row, fold
 from lm.data.readers.templates import FIELD, check_template, columns_of, fill
-from lm.errors import UserError, explain, log, suggest
+from lm.errors import UserError, explain, suggest
 from lm.inference.requests import Generation
 from lm.zeroshot import metrics
 from lm.zeroshot.measures import percentage
@@ -57,13 +58,19 @@ class _ChoiceFile(_PromptedFile):
 class _Generation(ShortAnswer):
     def __init__(self, file: _GenerationFile):
         self.file = file
+        self.counts = {1}  # of a row's references
         self.columns = (*columns_of(file.prompt), file.answer)
         self.template = file.prompt.rstrip(" ")  # A last space would split from its word's token.
         self.is_translation = file.metric == "bleu" and len(columns_of(file.prompt)) == 1
 
+    def for_references_of(self, examples: Sequence[Question]) -> Self:
+        task = super().for_references_of(examples)
+        task.counts = {len(example.answers) for example in examples}
+        return task
+
     def words(self, text: str) -> list[str]:
-        is_squad = self.file.normalize == "squad"
-        return metrics.answer_words(text) if is_squad else metrics.plain_words(text)
+        words = metrics.answer_words if self.file.normalize == "squad" else metrics.plain_words
+        return words(text, self.script)
 
     def parse(self, row: Row) -> Question:
         # If the prompt is too long, its longest cell is cut: the passage, not the question.
@@ -89,25 +96,31 @@ class _Generation(ShortAnswer):
     ) -> Prediction:
         prediction = super().judge(case, queries, answers)
         if self.file.metric == "rouge":
-            texts = prediction["generation"], case.example.answers[0]
-            prediction |= rouge(*("\n".join(sentences(text)) for text in texts))
+            texts = prediction["generation"], *case.example.answers
+            summary, *references = ("\n".join(sentences(text)) for text in texts)
+            scores = [rouge(summary, reference, self.script) for reference in references]
+            prediction |= {kind: max(each[kind] for each in scores) for kind in ROUGE_KINDS}
         return prediction
 
     def measure(self, predictions: Sequence[Prediction]) -> Measures:
         if self.file.metric == "rouge":
             return {kind: percentage([p[kind] for p in predictions]) for kind in ROUGE_KINDS}
         if self.file.metric == "bleu":
-            references = [p["reference"][0] for p in predictions]
-            return metrics.translation_measures([p["generation"] for p in predictions], references)
+            references = [p["reference"] for p in predictions]
+            outputs = [p["generation"] for p in predictions]
+            return metrics.translation_measures(outputs, references, self.script)
         return super().measure(predictions)
 
     def protocol(self, options: TaskOptions) -> dict[str, Any]:
-        return {
+        protocol: dict[str, Any] = {
             "prompt": self.template,
             "decoding": f"greedy, {self.file.max_tokens} tokens, to any of {list(self.file.stop)}",
             "scoring": f"{self.file.metric} against the column {self.file.answer}",
             "normalize": self.file.normalize,
         }
+        if self.file.metric == "bleu":
+            protocol["signatures"] = metrics.translation_signatures(self.script, self.counts)
+        return protocol
 
 
 class _Choice(MultipleChoice):
@@ -172,8 +185,12 @@ def read_task(path: Path) -> Task[Any, Any]:
     key = "prompt" if isinstance(file, _PromptedFile) else "text"
     template = getattr(file, key)
     check_template(template, f"{path}: {key}")
-    if any("\\n" in text for text in (template, *getattr(file, "stop", ()))):
-        log.warning("Warning: %s has a literal \\n. For a newline, use double quotes.", path)
+    # LaTeX's commands, such as \nu, go on in lower case.
+    if any(re.search(r"\\n(?![a-z])", text) for text in (template, *getattr(file, "stop", ()))):
+        raise UserError(
+            f"{path} has a backslash and an n. TOML reads that as a newline only between double "
+            "quotes, so use those."
+        )
     if "" in getattr(file, "stop", ()):
         raise UserError(f"{path}: a stop string cannot be empty.")
 

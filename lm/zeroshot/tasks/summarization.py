@@ -62,7 +62,7 @@ class CnnDailyMail(Task[Article, Generation]):
 
         def scored(chosen: Sequence[str]) -> dict[str, Any]:
             summary = "\n".join(chosen[:SENTENCES])
-            return {"summary": summary, **rouge(summary, reference)}
+            return {"summary": summary, **rouge(summary, reference, self.script)}
 
         prediction = {
             "prompt": queries[0].prompt,
@@ -91,11 +91,15 @@ class CnnDailyMail(Task[Article, Generation]):
         return {name: self.measure([p["baselines"][name] for p in predictions]) for name in names}
 
     def protocol(self, options: TaskOptions) -> dict[str, Any]:
+        stemming = " with stemming" if self.script.is_ascii else ""
         return {
             "prompt": "{article}" + HINT,
             "decoding": f"{'greedy' if options.greedy else 'top-k 2'}, {self.max_tokens} tokens",
-            "scoring": f"ROUGE F1 with stemming, of the first {SENTENCES} sentences",
+            "scoring": f"ROUGE F1{stemming}, of the first {SENTENCES} sentences",
         }
+
+    def references(self, example: Article) -> Sequence[str]:
+        return [example.highlights]
 
     def text(self, example: Article) -> str:
         return f"{example.body}\n{example.highlights}"

@@ -62,7 +62,7 @@ class Translation(Task[Pair, Generation]):
 
     def measure(self, predictions: Sequence[Prediction], output: str = "generation") -> Measures:
         references = [p["reference"] for p in predictions]
-        return translation_measures([p[output] for p in predictions], references)
+        return translation_measures([p[output] for p in predictions], references, self.script)
 
     def baselines(self, predictions: Sequence[Prediction]) -> dict[str, Measures]:
         return {"copy the source": self.measure(predictions, "original")}
@@ -73,8 +73,11 @@ class Translation(Task[Pair, Generation]):
             "prompt": f"{self.label}{{source}}{self.cue}" if options.shots == 0 else with_examples,
             "decoding": f"greedy, {self.max_tokens} tokens, to a newline",
             "scoring": "sacreBLEU's corpus BLEU and chrF",
-            "signatures": translation_signatures(),
+            "signatures": translation_signatures(self.script),
         }
+
+    def references(self, example: Pair) -> Sequence[str]:
+        return [example.target]
 
     def text(self, example: Pair) -> str:
         return f"{example.source}\n{example.target}"
