@@ -1,15 +1,14 @@
 """`lm attention`."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import lm
-from lm.cli import reading
+from lm.cli import reading, standard_input
 from lm.cli.process import show, typed_text
-from lm.errors import log, some
+from lm.errors import some
 from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
 
@@ -36,11 +35,11 @@ def attention(
     tune_process()
     from lm.data.readers.prompts import read_whole
 
-    if os.path.isfile(text):
-        log.info("Note: %s is taken as text. For the file, write - < %s", text, text)
-    text = read_whole(Path("-"), encoding) if text == "-" else typed_text(text)
+    reading.refuse_file_name(text, "- <")
     chosen: Any = {"layer": layer, "head": head, "target": target and typed_text(target)}
-    maps = lm.attention(model, text, out=out, precision=precision, **chosen)
+    with standard_input.refusing_unread("a TEXT", "To read it, give - as the TEXT.", text == "-"):
+        text = read_whole(Path("-"), encoding) if text == "-" else typed_text(text)
+        maps = lm.attention(model, text, out=out, precision=precision, **chosen)
     if isinstance(maps, lm.TranslationMaps):
         show(f"{out} shows the encoder's, the decoder's and cross-attention for: {maps.target}")
         return

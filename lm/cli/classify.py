@@ -1,21 +1,21 @@
 """`lm classify`."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import lm
-from lm.cli import reading
+from lm.cli import reading, standard_input
 from lm.cli.process import show, typed_text
-from lm.errors import UserError, log
+from lm.errors import UserError
 from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
 
 
 def classify(
+    context: Context,
     model: reading.ModelName,
     text: Annotated[
         str | None, Argument(metavar="[TEXT]", help="One text; - reads all of stdin as one.")
@@ -35,7 +35,7 @@ def classify(
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each text.")] = False,
 ) -> None:
     """Label texts with a classifier: a line for each, with its label and probability."""
-    if text is None and prompts is None and reading.is_piped():
+    if text is None and prompts is None and standard_input.is_piped():
         prompts = Path("-")
     if (text is None) == (prompts is None):
         raise UserError("Give a TEXT, or --prompts FILE, and not both.")
@@ -52,22 +52,24 @@ def classify(
 
     stored = find_model(model)
     check_use(stored.name, stored.config, "classify")
+    is_read = text == "-" or standard_input.is_named_by(prompts)
+    beside = "--prompts" if prompts else "a TEXT"
+    context.with_resource(standard_input.refusing_unread(beside, "Give one or the other.", is_read))
     texts: list[Any]
     if prompts:
         named = [typed_text(name) for name in (column, second_column) if name]
         own = stored.template.texts if stored.template else ()
         texts = read_texts(prompts, encoding, named or own, is_named=bool(named))
     else:
-        if text and os.path.isfile(text):
-            log.info("Note: %s is taken as text. For the file, write --prompts %s", text, text)
+        reading.refuse_file_name(text, "--prompts")
         first = read_whole(Path("-"), encoding) if text == "-" else typed_text(text or "")
         texts = [[first, *([] if second is None else [typed_text(second)])]]
-    # A blank line keeps its place, so that answer n is that of text n.
-    is_blank = [bool(prompts) and not all(map(str.strip, parts)) for parts in texts]
-    wanted = [parts for parts, blank in zip(texts, is_blank, strict=True) if not blank]
     loaded = open_model(stored, "float32" if precision == "auto" else precision)
-    answers = iter(lm.classify(loaded, wanted, batch_size=batch_size))
-    for blank in is_blank:
-        answer: dict[str, Any] = {"label": None, "probability": None} if blank else next(answers)
-        line = "" if blank else f"{' '.join(answer['label'].split())}\t{answer['probability']:.4f}"
+    answers = iter(lm.classify(loaded, filter(None, texts), batch_size=batch_size))
+    for parts in texts:
+        if parts:
+            answer = next(answers)
+            line = f"{' '.join(answer['label'].split())}\t{answer['probability']:.4f}"
+        else:  # A blank line or row keeps its place, so that answer n is that of text n.
+            answer, line = {"label": None, "probability": None}, ""
         show(json.dumps(answer) if as_json else line)

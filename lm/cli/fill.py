@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import lm
-from lm.cli import reading
+from lm.cli import reading, standard_input
 from lm.cli.process import show, typed_text
 from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
@@ -30,8 +30,10 @@ def fill(
     tune_process()
     from lm.data.readers.prompts import read_whole
 
-    text = read_whole(Path("-"), encoding) if text == "-" else typed_text(text)
-    for number, blank in enumerate(lm.fill(model, text, top_k=top_k, precision=precision), start=1):
+    with standard_input.refusing_unread("a TEXT", "To read it, give - as the TEXT.", text == "-"):
+        text = read_whole(Path("-"), encoding) if text == "-" else typed_text(text)
+        blanks = lm.fill(model, text, top_k=top_k, precision=precision)
+    for number, blank in enumerate(blanks, start=1):
         lines = [
             f"  {each['probability']:7.2%}  {json.dumps(each['token'], ensure_ascii=False)}"
             for each in blank["candidates"]

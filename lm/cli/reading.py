@@ -2,8 +2,6 @@
 
 import os
 import re
-import stat
-import sys
 from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Context, Option
@@ -100,13 +98,13 @@ PrecisionName = Annotated[
 ]
 
 
-def is_piped() -> bool:
-    """Whether standard input is a pipe or a file, and not a terminal or nothing at all."""
-    try:
-        mode = os.fstat(sys.stdin.fileno()).st_mode
-    except (AttributeError, OSError):
-        return False
-    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+def refuse_file_name(text: str | None, option: str) -> None:
+    """Where a text is wanted. A word with no suffix may be a file's name by chance."""
+    if text and os.path.isfile(text) and (os.path.splitext(text)[1] or os.sep in text):
+        raise UserError(
+            f"{text} is a file. To read it, write {option} {text}. To take its name as the text, "
+            "pipe that in."
+        )
 
 
 def data_settings(sources: list[str] | None, context: Context) -> dict[str, Any]:

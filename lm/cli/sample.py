@@ -1,9 +1,8 @@
 """`lm sample`."""
 
 import json
-import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -13,11 +12,13 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Context, Option
 
 import lm
-from lm.cli import reading
+from lm.cli import reading, standard_input
 from lm.cli.process import show, typed_text
 from lm.errors import UserError, log
 from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
+
+Message = dict[str, str]
 
 
 def sample(
@@ -61,6 +62,9 @@ def sample(
             metavar="FILE", help="A prompt a line, or a table with a prompt column; - is stdin."
         ),
     ] = None,
+    ignore_columns: Annotated[
+        str | None, Option(metavar="A,B", help="Columns of that table to leave out of the prompts.")
+    ] = None,
     interactive: Annotated[
         bool, Option("--interactive", "-i", help="Load once, and ask for prompt after prompt.")
     ] = False,
@@ -101,6 +105,8 @@ def sample(
         raise UserError("Give only one of PROMPT, --prompts and --interactive.")
     if passage is not None and passage_file is not None:
         raise UserError("Give --passage or --passage-file, not both.")
+    if ignore_columns and not prompts:
+        raise UserError("--ignore-columns needs --prompts.")
     if system is not None and not chat:
         raise UserError("A system message needs --chat.")
     if chat and (task or raw):
@@ -115,10 +121,12 @@ def sample(
     from lm.api.options import GenerationOptions, check_options
     from lm.api.prompting import check_translator
     from lm.config.uses import check_use
+    from lm.data.readers.prompt_rows import PromptReader
     from lm.data.readers.prompts import read_prompts, read_whole
     from lm.storage.models import find_model
     from lm.tokenizer.chat import encode_chat
 
+    reading.refuse_file_name(passage, "--passage-file")
     if passage_file:
         passage = read_whole(passage_file, encoding)
     languages = [typed_text(name or "") for name in (source, target)]
@@ -133,22 +141,40 @@ def sample(
     check_use(stored.name, stored.config, "continue text")
     if translates := stored.config.encoder_layers > 0:
         check_translator(task, chat)
-    is_piped = prompt is None and not interactive and reading.is_piped()
+    is_piped = prompt is None and not (prompts or interactive) and standard_input.is_piped()
+    is_read = is_piped or interactive or prompt == "-" or standard_input.is_named_by(prompts)
+    if standard_input.is_named_by(passage_file):
+        if is_read:
+            raise UserError("The passage and the prompt cannot both come from standard input.")
+        is_read = True
+    advice = "To use both, join them, as in: (echo PROMPT; cat FILE) | lm sample MODEL."
+    beside = "--prompts" if prompts else "a PROMPT"
+    context.with_resource(standard_input.refusing_unread(beside, advice, is_read))
+    texts: list[Any]
     if translates and is_piped:  # It learned from lines, and would garble several as one.
-        prompts = prompts or Path("-")
+        prompts = Path("-")
     if prompts:
         template = None if raw or task or chat else stored.template
-        texts = read_prompts(prompts, encoding, template.columns if template else (), translates)
+        reader = PromptReader(
+            template.columns if template else (),
+            typed_text(ignore_columns or "").split(","),
+            f"--{'task' if task else 'raw'} takes a text" if task or raw else "",
+        )
+        texts = read_prompts(prompts, encoding, reader.columns, reader, translates)
     elif prompt == "-" or is_piped:
         texts = [read_whole(Path("-"), encoding)]
     else:
         texts = [typed_text(prompt or "")]
-    for text, how in ((prompt, "--prompts" if translates else "<"), (passage, "--passage-file")):
-        if (task or translates) and text and os.path.isfile(text):
-            log.info("Note: %s is taken as text. For the file, write %s %s", text, how, text)
+    if task or translates:
+        reading.refuse_file_name(prompt, "--prompts" if translates else "<")
 
     messages = [] if system is None else [_message("system", typed_text(system))]
-    if chat:  # A model with no template is refused before its weights are read.
+    # If one row is a conversation, then the others are too, though their system cells are blank.
+    if chat or any(isinstance(text, list) for text in texts):
+        if translates:
+            check_translator(task, is_chat=True)
+        texts = [_conversation(messages, text) for text in texts]
+        # A model with no template is refused before its weights are read.
         encode_chat(stored.tokenizer, [*messages, _message("user", "Hello")])
     loaded = open_model(stored, precision)
     printer = partial(_print_samples, loaded, options, num_samples, as_json, logprobs)
@@ -162,20 +188,32 @@ def sample(
     if interactive:
         _converse(reply if chat else lambda text: printer([text]), chat)
     else:
-        printer([[*messages, _message("user", text)] if chat else text for text in texts])
+        printer(texts)
 
 
-def _message(role: str, content: str) -> dict[str, str]:
+def _conversation(
+    opening: list[Message], prompt: str | list[Message] | None
+) -> list[Message] | None:
+    """`opening` has the message of --system, if that is given."""
+    if prompt is None:
+        return None
+    turns = [_message("user", prompt)] if isinstance(prompt, str) else prompt
+    if opening and turns[0]["role"] == "system":
+        raise UserError("A row has a system message of its own, so leave out --system.")
+    return [*opening, *turns]
+
+
+def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
 def _print_samples(
     model: "lm.Model", options: Any, count: int, as_json: bool, logprobs: bool, prompts: list[Any]
 ) -> str:
-    """Returns the last sample's text."""
+    """Returns the last sample's text. A blank row, which is None, gets an empty sample."""
     is_task, as_json, text = bool(options.get("task")), as_json or logprobs, ""
-    echoes = not (is_task or model._prompting.gets_an_answer("", options)) and all(
-        isinstance(prompt, str) for prompt in prompts
+    echoes = not (is_task or model._prompting.gets_an_answer("", options)) and not any(
+        isinstance(prompt, list) for prompt in prompts
     )
     if len(prompts) == count == 1 and not as_json:
         pieces = model.stream(prompts[0], **options)
@@ -187,7 +225,7 @@ def _print_samples(
         finally:
             show("")
         return text
-    for n, result in enumerate(model._samples(prompts, count, options, in_groups=True)):
+    for n, result in enumerate(_samples(model, prompts, count, options)):
         text = result.text
         if as_json:
             fields = asdict(result).items()
@@ -200,13 +238,29 @@ def _print_samples(
     return text
 
 
+def _samples(
+    model: "lm.Model", prompts: list[Any], count: int, options: Any
+) -> Iterator["lm.Sample"]:
+    blank = lm.Sample("", "", [], "stop", 0, [])
+    if model._prompting.translates:  # It keeps a blank's place itself, and numbers lines in errors.
+        yield from model._samples(
+            [prompt or "" for prompt in prompts], count, options, in_groups=True
+        )
+        return
+    given = [prompt for prompt in prompts if prompt is not None]
+    made = model._samples(given, count, options, in_groups=True)
+    for prompt in prompts:
+        for _ in range(count):
+            yield blank if prompt is None else next(made)
+
+
 def _converse(answer: Callable[[str], object], is_chat: bool) -> None:
     at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     if at_terminal:
         with suppress(ImportError):
             import readline  # noqa: F401 (it gives `input` editing and a history)
     nouns = ("message", "reply") if is_chat else ("prompt", "sample")
-    if reading.is_piped():
+    if standard_input.is_piped():
         log.info("Note: each line is a %s. To send it all as one, give - as the PROMPT.", nouns[0])
     else:
         log.info("Type a %s. Ctrl-C stops a %s, and Ctrl-D leaves.", *nouns)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 import lm
-from lm.cli import reading
+from lm.cli import reading, standard_input
 from lm.cli.process import show
 from lm.errors import some
 from lm.runtime.machine import use_own_tpus_only
@@ -68,7 +68,10 @@ def score(
     settings = reading.data_settings(sources, context)
     options = {key.removeprefix("data."): value for key, value in settings.items()}
     names = ("generate", "beams", "max_tokens", "limit", "batch_size", "precision", "devices")
-    result = lm.score(model, **options | {name: context.params[name] for name in names})
+    is_read = any(map(standard_input.is_named_by, [*(sources or ()), *(pairs or ())]))
+    advice = "lm score reads a text more than once, so save it, and name the file."
+    with standard_input.refusing_unread("a SOURCE" if sources else "the model", advice, is_read):
+        result = lm.score(model, **options | {name: context.params[name] for name in names})
     show(json.dumps(result) if as_json else "\n".join(_lines(result)))
 
 
@@ -94,6 +97,7 @@ def _lines(result: dict[str, Any]) -> list[str]:
         lines[-1] += f" F1 is {protocol['f1']}."
     if "decoding" in protocol:
         lines.append(f"Generated: {protocol['decoding']}.")
+        lines.append(f"BLEU: sacreBLEU's {protocol['signatures']['bleu']}")
     return [*lines, f"Training text: {protocol['training_text']}."]
 
 

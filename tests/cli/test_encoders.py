@@ -1,19 +1,31 @@
 """`lm fill`, `lm classify`, and what each command says to a model that it does not suit."""
 
-import io
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import lm as api
+from lm.cli.standard_input import refusing_unread
 from lm.tokenizer.bpe import byte_tokenizer
-from tests.helpers import BERT, XLNET, random_run, reviews, write, write_rows
+from tests.helpers import BERT, ROOT, XLNET, random_run, reviews, write, write_rows
 
 
 @pytest.fixture
 def bert(classifier):
     return classifier.with_name("base")
+
+
+@pytest.fixture
+def pipe(monkeypatch):
+    """The end that writes to standard input."""
+    reading, writing = os.pipe()
+    with open(reading) as stream, open(writing):
+        monkeypatch.setattr(sys, "stdin", stream)
+        yield writing
 
 
 @pytest.mark.parametrize("model", [BERT, XLNET], ids=["bert", "xlnet"])
@@ -69,19 +81,42 @@ def test_classify_keeps_the_order_and_the_blank_lines_of_a_file(lm, classifier):
 
 
 @pytest.mark.parametrize(
-    "piped",
+    "command",
     [
-        'id,review\n1,"a, yum"\n',
-        "\ufeffreview\r\na yum\r\n",
-        '{"review": "a yum"}\n',
-        "a, yum\n",
-        "Report,\r\rid,review\r1,a yum\r",
+        "sample GPT the",
+        "sample GPT --prompts a.txt",
+        "classify MOODS a",
+        "fill BERT [MASK]",
+        "attention BERT a --out a.png",
+        "score MOODS",
     ],
 )
-def test_a_pipe_may_hold_a_table(lm, classifier, monkeypatch, piped):
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped.encode())))
-    status, out, _ = lm("classify", classifier, "--prompts", "-", "--json")
-    assert (status, json.loads(out)["label"]) == (0, "großartig")
+def test_text_that_is_piped_in_and_not_used_is_refused(
+    lm, bert, classifier, trained_run, command, pipe
+):
+    os.write(pipe, b"a yum\n")
+    models = {"BERT": bert, "MOODS": classifier, "GPT": trained_run}
+    status, out, error = lm(*(models.get(word, word) for word in command.split()))
+    assert (status, out) == (2, "") and "Text is piped in" in error
+    assert sys.stdin.readline() == "a yum\n"
+
+
+def test_an_idle_pipe_is_left_alone_until_text_comes(pipe):
+    with refusing_unread("a TEXT", ""):
+        pass
+    with pytest.raises(api.UserError, match="piped in"), refusing_unread("a TEXT", ""):
+        os.write(pipe, b"late")
+
+
+@pytest.mark.slow
+def test_a_loop_keeps_its_lines():
+    program = "from lm.cli.standard_input import *\nwith refusing_unread('', ''): print('ran')"
+    loop = 'while read -r line; do "$0" -c "$1"; done'
+    script = f'cat a | {loop}; {loop} < a; cat a | "$0" -c "$1"'
+    write("a", "one\ntwo\n")
+    command, env = ["sh", "-c", script, sys.executable, program], {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    assert done.stdout.split() == ["ran"] * 4 and done.stderr.count("UserError: Text is") == 1
 
 
 def test_score_shows_the_commonest_label_beside_each_score(lm, classifier):

@@ -73,8 +73,14 @@ def test_one_beam_is_greedy(trained_run):
 
 
 def test_prompts_from_a_file_are_separate_conversations(lm, prompts):
-    out = lm("sample", "run", "--chat", "--prompts", write("p.txt", "a\nb\n"), "--json", *GREEDY)[1]
-    assert prompts == [turns("a"), turns("b")]
+    table = write("p.csv", "system,prompt\nS,a\n,b\n,\n")
+    out = lm("sample", "run", "--prompts", table, "--json", *GREEDY)[1]
+    assert prompts == [turns("S", "a"), turns("b")]
+    assert [json.loads(line)["prompt"] for line in out.splitlines()] == ["a", "b", ""]
+    assert (
+        "leave out --system"
+        in lm("sample", "run", "--prompts", table, "--chat", "--system", "T")[2]
+    )
     alone = lm("sample", "run", "b", "--chat", *GREEDY)[1]
     assert alone == json.loads(out.splitlines()[1])["text"] + "\n"
 

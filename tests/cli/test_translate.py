@@ -39,8 +39,9 @@ def test_a_pipe_is_translated_line_for_line(lm, translator, monkeypatch):
         assert len(out.splitlines()) == lines and (arguments or out == "NAPS CAT A\n\nSUN\n")
 
 
-def test_the_name_of_a_file_is_pointed_out(lm, translator):
-    assert "write --prompts a" in lm("sample", translator, write("a", "un chat"))[2]
+def test_the_name_of_a_file_is_not_translated(lm, translator):
+    status, _, err = lm("sample", translator, write("a.fr", "un chat"))
+    assert status == 2 and "write --prompts a.fr" in err
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+from itertools import product
 from pathlib import Path
 
 import pyarrow
@@ -16,7 +17,8 @@ from xopen import zstd
 
 from lm.config.schema import DataConfig
 from lm.data.readers import json_rows, members, rows, text
-from lm.data.readers.prompts import read_prompts
+from lm.data.readers.prompt_rows import PromptReader
+from lm.data.readers.prompts import read_prompts, read_texts
 from lm.data.readers.tables import read_rows
 from lm.data.sources import contents
 from lm.data.sources.base import documents
@@ -167,7 +169,7 @@ def test_a_guessed_encoding_is_listed_and_a_named_one_is_not(capsys, end):
     assert "Guessed the encoding cp1252; if wrong, use --encoding" in capsys.readouterr().err
     store = prepare(path, encoding="cp1252")
     assert texts_of(store)[0].endswith(f"{end} ici") and not store.summary.guessed
-    assert read_prompts(write("b.txt", b"caf\xe9 au lait")) == ["café au lait"]
+    assert prompts_in(write("b.txt", b"caf\xe9 au lait")) == ["café au lait"]
     assert "b.txt is read as cp1252" in capsys.readouterr().err
 
 
@@ -325,10 +327,74 @@ def test_lists_in_cells():
         answers("['x' 'y']")
 
 
+def prompts_in(path, **options):
+    reader = PromptReader(**options)
+    return read_prompts(path, None, reader.columns, reader)
+
+
+ASKED = {"role": "user", "content": "Why?"}
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "expected"),
+    [
+        ({"id": 1, "prompt": "Why?", "label": 3}, {}, "Why?"),
+        ({"instruction": "Why?", "input": "So.", "output": "No."}, {}, "Why?\n\nSo."),
+        ({"prompt": "Why?", "system": "S"}, {}, [{"role": "system", "content": "S"}, ASKED]),
+        ({"messages": [ASKED, {"role": "assistant", "content": "No."}]}, {}, [ASKED]),
+        ({"prompt": [ASKED]}, {}, [ASKED]),
+        ({"q": "Why?", "system": "S"}, {"own": ["q"], "ignored": ["System"]}, "Why?"),
+        ({"q": "Why?", "system": "S"}, {"own": ["q"]}, UserError("--ignore-columns system")),
+        ({"prompt": "Why?", "max_tokens": 3}, {}, UserError("max_tokens would not be used")),
+        ({"messages": [ASKED], "tools": [{}]}, {}, UserError("tools would not be used")),
+        ({"messages": [ASKED]}, {"why_no_chat": "no"}, UserError("a conversation, and no")),
+    ],
+)
+def test_each_field_of_a_prompts_row_is_honoured_or_refused(row, options, expected):
+    table = write_rows("a.jsonl", [row])
+    if isinstance(expected, UserError):
+        with pytest.raises(UserError, match=str(expected)):
+            prompts_in(table, **options)
+    else:
+        assert prompts_in(table, **options) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", 'id,prompt\n1,"a, b"\n,\n3,c\n\n', ["a, b", None, "c"]),
+        ("a.csv", '\ufeffprompt\r\na\r\n\r\nb\r\n""\r\nc\r\n', ["a", None, "b", None, "c"]),
+        ("a.csv", "Report,\r\rid,prompt\r1,a\rid,prompt\r2,b", ["a", None, "b"]),
+        ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": null}\n{"prompt": "b"}', ["a", None, "b"]),
+        ("a.txt", "Well, yes\nOh, no\n", ["Well, yes", "Oh, no"]),
+        ("a.csv", "question,answer\nWhy?,No.\n", "the header has no column"),
+        ("a.txt", "\n" * 99, "holds no"),
+        ("a.txt", "a" + "\n" * 99, "over 9 blank lines"),
+        ("a.csv", "prompt\na" + "\n" * 99, "over 9 blank lines"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_pipe_is_read_as_its_file_and_each_row_keeps_its_place(
+    monkeypatch, name, content, expected
+):
+    monkeypatch.setattr("lm.data.readers.prompts.MAX_BLANK", 9)
+
+    def texts_in(path):
+        return [texts and texts[0] for texts in read_texts(path, None, ["review"], False)]
+
+    for read, path in product((prompts_in, texts_in), (write(name, content.encode()), Path("-"))):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
+        if isinstance(expected, str):
+            with pytest.raises(UserError, match=expected):
+                read(path)
+        else:
+            assert read(path) == expected
+
+
 def test_prompt_files():
     lines = write("a.txt", "é one\r\n\r\ntwo \r\n".encode("utf-16"))
     unnamed = write_rows("b.txt", [{"Prompt": "é one"}, {"prompt": "two "}])
     sheet = write("c.csv", "n;prompt\n1;é one\n2;two \n")
-    assert read_prompts(lines) == read_prompts(unnamed) == read_prompts(sheet) == ["é one", "two "]
+    assert prompts_in(lines) == prompts_in(unnamed) == prompts_in(sheet) == ["é one", "two "]
     with pytest.raises(UserError, match="no prompts"):
-        read_prompts(write("d.txt", "\n"))
+        prompts_in(write("d.txt", "\n"))

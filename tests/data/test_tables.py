@@ -16,6 +16,7 @@ import pyarrow.parquet
 import pytest
 
 from lm.data.readers import json_rows
+from lm.data.readers.prompt_rows import PromptReader
 from lm.data.readers.prompts import read_prompts
 from lm.data.readers.tables import read_rows
 from lm.errors import UserError
@@ -368,12 +369,12 @@ def test_a_workbook_is_a_table_in_folders_and_archives(name):
 def test_a_cell_is_the_text_that_a_person_would_read():
     day, moment = datetime.date(2024, 2, 1), datetime.datetime(2024, 2, 1, 9, 30)
     values = [7, 0.25, 3.0, 0.1 + 0.2, 12345678901234, True, day, moment, "007", "a_x000D_\nb"]
-    book = workbook("a.xlsx", S=[["prompt"], *([value] for value in values)])
+    book = workbook("a.xlsx", S=[["prompt"], *([value] for value in values), [" "], ["z"]])
     book["S"]["A2"].number_format, book["S"]["A3"].number_format = "000", "0%"
     book.save("a.xlsx")
-    assert read_prompts(Path("a.xlsx")) == [
+    assert read_prompts(Path("a.xlsx"), None, ["prompt"], PromptReader()) == [
         *("007", "25%", "3", "0.3", "12345678901234", "TRUE"),
-        *("2024-02-01", "2024-02-01 09:30:00", "007", "a\nb"),
+        *("2024-02-01", "2024-02-01 09:30:00", "007", "a\nb", None, "z"),
     ]
 
 

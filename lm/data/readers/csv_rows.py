@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice, product
+from itertools import chain, islice, product, repeat
 from typing import NamedTuple
 
 from lm.data.readers.compression import content_suffix
@@ -98,6 +98,11 @@ def _rows(
             listener.broken(BrokenRow(f"{place}: {problem}."))
         elif cells == header and len(header) > 1:
             listener.skipped("repeated headers", place)
+            if options.keeps_blank_rows:
+                yield Row({}, place)
+        elif options.keeps_blank_rows:
+            padded = chain(cells, repeat("")) if cells else ()  # A row may lack its last cells.
+            yield Row(dict(zip(map(str.strip, header), padded, strict=False)), place, typed=False)
         elif "".join(cells).strip():
             yield Row(dict(zip(map(str.strip, header), cells, strict=False)), place, typed=False)
 

@@ -1,21 +1,26 @@
-"""Prompts from files and pipes: one whole, one a line, or a table with a `prompt` column."""
+"""Prompts, and texts to classify, from files and pipes: one whole, one a line, or one a row."""
 
+import csv
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import TypeVar
 
-from lm.data.readers.compression import read_start
-from lm.data.readers.json_rows import as_rows, json_lines
-from lm.data.readers.rows import LONGEST_ROW, STRICT, ReadOptions, Row
-from lm.data.readers.tables import SNIFFED_BYTES, read_rows, sniff_format, table_format
-from lm.data.readers.templates import as_input
-from lm.data.readers.text import aligned_lines, bounded_lines, find_encoding, open_text
+from lm.data.readers.compression import content_suffix, open_bytes, read_start
+from lm.data.readers.rows import LONGEST_ROW, STRICT, NoSuchColumn, ReadOptions, Row, fold
+from lm.data.readers.tables import FORMATS, SNIFFED_BYTES, sniff_format, table_format
+from lm.data.readers.text import BLOCK, aligned_lines, bounded_lines, find_encoding, open_text
 from lm.errors import UserError
 
+T = TypeVar("T")
 MAX_PIPED = 64_000_000
+MAX_BLANK = 1_000_000  # lines or rows
+# Two or more names, with no space around what parts them, as a sentence would have.
+_NAME = r'"?[A-Za-z_][\w.-]*(?: [\w.-]+)?"?'
+_HEADER = re.compile(rf"(?:{_NAME})?([,;\t|])(?:{_NAME}\1)*{_NAME}")
 
 
 def read_whole(path: Path, encoding: str | None = None) -> str:
@@ -28,66 +33,127 @@ def read_whole(path: Path, encoding: str | None = None) -> str:
 
 
 def read_prompts(
-    path: Path, encoding: str | None = None, columns: Sequence[str] = (), aligned: bool = False
-) -> list[str]:
-    """`columns` are a tuned run's. A table may have those in place of `prompt`.
+    path: Path,
+    encoding: str | None,
+    columns: Sequence[str],
+    prompt_of: Callable[[Row], T],
+    aligned: bool = False,
+) -> list[T | str | None]:
+    """A table's header has one of `columns`. Each row gives a prompt, and a blank one None.
 
-    With `aligned`, blank lines stay, so that answer n is that of line n.
+    With `aligned`, so does a blank line of plain text, so that answer n is that of line n.
     """
-
-    def prompt_of(row: Row) -> str:
-        if not columns or (row.lacks(columns[0]) and row.has("prompt")):
-            return row.text("prompt", may_be_empty=True)
-        return as_input({name: row.text(name, may_be_empty=True) for name in columns})
-
     with _on_disk(path) as saved:
-        if table_format(saved):
-            prompts = list(map(prompt_of, read_rows(saved, [*columns, "prompt"], encoding)))
+        prompts: list[T | str | None]
+        if _is_blank(saved):
+            prompts = []
+        elif kind := _format(saved, columns):
+            rows = _rows(saved, kind, columns, encoding)
+            prompts = [prompt_of(row) if row else None for row in rows]
         else:
-            with open_text(saved, found := find_encoding(saved, encoding)) as file:
-                lines = list(bounded_lines(saved, file))
-            prompts = [line.removesuffix("\n") for line in lines if line.strip()]
-            # A pipe has no name to say that it is JSON Lines, so its first line must.
-            if prompts and Row({"line": prompts[0]}, f"{saved}, line 1").has("line.prompt"):
-                options = ReadOptions(["prompt"], encoding, STRICT, guessing=False)
-                rows = as_rows(json_lines(saved, lines, STRICT), options)
-                prompts = [row.text("prompt", may_be_empty=True) for row in rows]
-            elif prompts and aligned:
-                prompts = list(aligned_lines(saved, found))
-        if not prompts:
+            lines = _lines(saved, encoding, aligned)
+            prompts = [line for line in lines if aligned or line]
+        if all(prompt is None for prompt in prompts):
             raise UserError(f"{saved} holds no prompts.")
     return prompts
 
 
 def read_texts(
     path: Path, encoding: str | None, columns: Sequence[str], is_named: bool
-) -> list[list[str]]:
-    """For a classifier: each line, or each row's `columns`. Unless `is_named`, `text` will do."""
-    spare = [] if is_named or columns[1:] else ["text", "prompt"]
+) -> list[Sequence[str] | None]:
+    """For a classifier: each line, or each row's `columns`. Unless `is_named`, `text` will do.
 
-    def texts_of(row: Row) -> list[str]:
-        present = [[name] for name in (*columns, *spare) if spare and not row.lacks(name)]
-        return [row.text(n, may_be_empty=True) for n in (*present, columns or spare[:1])[0]]
+    A line or row that lacks a text gives None.
+    """
+    spare = [] if is_named or len(columns) > 1 else ["text", "prompt"]
+    wanted = [*columns, *spare]
+
+    def texts_of(row: Row) -> list[str] | None:
+        names = columns
+        if spare:
+            names = [next((name for name in wanted if not row.lacks(name)), wanted[0])]
+        texts = [row.text(name, may_be_empty=True) for name in names]
+        return texts if all(map(str.strip, texts)) else None
 
     with _on_disk(path) as saved:
-        wanted = [*columns, *spare]
-        if kind := table_format(saved) if saved.suffix else _piped_format(saved, wanted):
-            texts = list(map(texts_of, read_rows(saved, wanted, encoding, kind=kind)))
-        elif is_named or columns[1:]:
+        texts: list[Sequence[str] | None]
+        if _is_blank(saved):
+            texts = []
+        elif kind := _format(saved, wanted):
+            texts = [texts_of(row) if row else None for row in _rows(saved, kind, wanted, encoding)]
+        elif not spare:
             raise UserError(f"{saved} is no table, so it has no column {' and '.join(columns)}.")
         else:
-            texts = [[line] for line in aligned_lines(saved, find_encoding(saved, encoding))]
-        if not any(text.strip() for parts in texts for text in parts):
+            texts = [[line] if line else None for line in _lines(saved, encoding, aligned=True)]
+        if not any(texts):
             raise UserError(f"{saved} holds no texts.")
     return texts
 
 
-def _piped_format(path: Path, columns: Sequence[str]) -> str | None:
-    """A line that is only a column's name is a text, unless it is the first of several."""
+def _is_blank(path: Path) -> bool:
+    with open_bytes(path) as file:
+        return not any(block.strip() for block in iter(lambda: file.read(BLOCK), b""))
+
+
+def _lines(path: Path, encoding: str | None, aligned: bool) -> list[str | None]:
+    """A blank one is None."""
+    found = find_encoding(path, encoding)
+    with open_text(path, found) as file:
+        lines = aligned_lines(path, found) if aligned else bounded_lines(path, file)
+        texts = (line.removesuffix("\n") if line.strip() else None for line in lines)
+        return list(_with_few_blanks(path, texts, lambda text: text is None))
+
+
+def _rows(
+    path: Path, kind: str, columns: Collection[str], encoding: str | None
+) -> Iterator[Row | None]:
+    """A blank one is None. Empty lines at the table's end are no rows."""
+    options = ReadOptions(columns, encoding, STRICT, guessing=False, keeps_blank_rows=True)
+    empty_lines = 0
+    for row in _with_few_blanks(path, FORMATS[kind](path, options), _is_blank_row):
+        if row.values:
+            yield from [None] * empty_lines
+            yield None if _is_blank_row(row) else row
+        empty_lines = 0 if row.values else empty_lines + 1
+
+
+def _is_blank_row(row: Row) -> bool:
+    return all(cell is None or not str(cell).strip() for cell in row.values.values())
+
+
+def _with_few_blanks(path: Path, items: Iterable[T], is_blank: Callable[[T], bool]) -> Iterator[T]:
+    blanks = 0
+    for item in items:
+        if (blanks := blanks + is_blank(item)) > MAX_BLANK:
+            raise UserError(f"{path} has over {MAX_BLANK:,} blank lines or rows. Remove them.")
+        yield item
+
+
+def _format(path: Path, columns: Sequence[str]) -> str | None:
+    """A table's. A pipe has no name to tell it, so its start must."""
+    if kind := table_format(path):
+        return kind
     start = read_start(path, SNIFFED_BYTES)
-    lines = start.splitlines()
-    headers = lines[: len(lines) > 1] + [line for line in lines if re.search(rb"[,;\t|]", line)]
-    return sniff_format(start, ()) or sniff_format(b"\n".join(headers), columns)
+    # Its shape is in its ASCII, so no encoding need be known.
+    lines = start.replace(b"\0", b"").decode("ascii", "ignore").strip().splitlines()
+    if content_suffix(path):
+        first = "".join(lines[:1]).lower()
+        is_json = first.startswith("{") and any(f'"{fold(name)}"' in first for name in columns)
+        return ".jsonl" if is_json else None
+    # A line that is only a column's name is a text, unless it is the first of several.
+    headers = [line for line in lines if re.search(r"[,;\t|]", line)]
+    if len(lines) > 1:
+        headers.insert(0, lines[0])
+    kind = sniff_format(start, ()) or sniff_format("\n".join(headers).encode(), columns)
+    return kind or (".csv" if _has_a_header(lines) else None)
+
+
+def _has_a_header(lines: Sequence[str]) -> bool:
+    """Whether names head rows of as many cells, though none is a column that is wanted."""
+    if len(lines) < 2 or not (header := _HEADER.fullmatch(lines[0])):
+        return False
+    names, *rows = filter(None, csv.reader(lines, delimiter=header[1]))
+    return all(len(row) == len(names) for row in rows[:-1] or rows)  # The last may be cut short.
 
 
 @contextmanager
@@ -107,4 +173,7 @@ def _on_disk(path: Path) -> Iterator[Path]:
         try:
             yield copy
         except UserError as error:
-            raise UserError(str(error).replace(str(copy), name)) from None
+            message = str(error).replace(str(copy), name)
+            if isinstance(error, NoSuchColumn):
+                message += " If it is no table, save it as a .txt file."
+            raise UserError(message) from None

@@ -60,6 +60,7 @@ class ReadOptions(NamedTuple):
     encoding: str | None
     listener: Listener
     guessing: bool  # The user named no column, so `columns` are only the usual names.
+    keeps_blank_rows: bool = False  # so that answers stay in step; an empty line has no values
 
 
 def too_long(place: str) -> UserError:

@@ -40,6 +40,9 @@ def sheet_rows(path: File, options: ReadOptions) -> Iterator[Row]:
                     options.listener.skipped("repeated headers", f"{place} {number}")
                 elif any(str(cell).strip() for cell in cells):
                     yield Row(values, f"{place} {number}", typed=False)
+                    continue
+                if options.keeps_blank_rows:
+                    yield Row({}, f"{place} {number}")
 
 
 def _choose(path: File, options: ReadOptions) -> list[_Table]:
