@@ -37,4 +37,5 @@ def export(
         show(f"{written} is ready. Its model card is README.md; read that before you publish it.")
     else:
         trial = shlex.join(["llama-completion", "--model", str(written), "--prompt", "It was"])
-        show(f"{written} is ready. To try it in llama.cpp: {trial} -n 40")
+        # Without --jinja, that program aborts on any chat template but those built into it.
+        show(f"{written} is ready. To try it in llama.cpp: {trial} -n 40 --jinja --single-turn")

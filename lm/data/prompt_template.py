@@ -79,14 +79,9 @@ def with_prompt_as_chat_template(
     """
     if template is None or not template.prompt:
         return tokenizer
-    for spelling, token in tokenizer.added_tokens.items():
-        if spelling in template.prompt and token not in tokenizer.encode(template.prompt):
-            reason = (
-                f"This model's prompt has {spelling} as plain text, which a chat template cannot "
-                "write. Give lm the input alone, or encode the prompt with no special tokens."
-            )
-            refusal = f"{{{{- raise_exception({_string(reason)}) -}}}}"
-            return tokenizer.with_metadata(chat_template=refusal)
+    if reason := why_unwritable(tokenizer, template):
+        refusal = f"{{{{- raise_exception({_string(reason)}) -}}}}"
+        return tokenizer.with_metadata(chat_template=refusal)
     columns = template.columns
     variables = {
         "opening": _string(tokenizer.decode(tokenizer.prefix)),
@@ -105,6 +100,18 @@ def with_prompt_as_chat_template(
     lines.append(f"{{%- macro prompt(text) -%}}{_filled(template.prompt)}{{%- endmacro -%}}")
     lines.append((_SOURCE if for_encoder else _CONVERSATION).strip())
     return tokenizer.with_metadata(chat_template="\n".join(lines))
+
+
+def why_unwritable(tokenizer: Tokenizer, template: Template | None) -> str | None:
+    """In what a chat template writes, every special token's spelling becomes that token."""
+    prompt = template.prompt or "" if template else ""
+    for spelling, token in tokenizer.added_tokens.items():
+        if spelling in prompt and token not in tokenizer.encode(prompt):
+            return (
+                f"This model's prompt has {spelling} as plain text, which a chat template cannot "
+                "write. Use lm sample with the input alone, or tune with another prompt."
+            )
+    return None
 
 
 def _filled(prompt: str) -> str:

@@ -7,8 +7,10 @@ import lm
 from lm.data.prompt_template import with_prompt_as_chat_template
 from lm.data.readers.templates import Template
 from lm.data.records import encode_input
+from lm.storage.models import find_model
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.chat import encode_chat
+from tests.helpers import MODERN, random_run
 from tests.tokenizer.test_huggingface import family
 
 PROMPTS = [
@@ -73,5 +75,8 @@ def test_earlier_turns_are_written_as_examples_were():
 
 def test_a_prompt_that_spells_a_special_token_as_text_is_refused():
     template = Template(prompt="{question}<|endoftext|>")
+    random_run("run", MODERN, byte_tokenizer(), template=template)
     with pytest.raises(lm.UserError, match="as plain text"):
-        encode_chat(with_prompt_as_chat_template(byte_tokenizer(), template), user("a"))
+        encode_chat(find_model("run").tokenizer, user("a"))
+    with pytest.raises(lm.UserError, match="as plain text"):
+        lm.export("run", "model.gguf")

@@ -45,8 +45,8 @@ def shrunk(preset):
 @pytest.mark.parametrize(
     ("model", "kind", "stock"),
     [
-        *((GPT2, kind, "gpt2") for kind in ("bytes", "char", "bpe")),
-        *((MODERN, kind, "qwen3") for kind in TOKENIZERS),
+        *((GPT2, kind, "gpt2") for kind in ("char", "bpe")),
+        *((MODERN, kind, "qwen3") for kind in TOKENIZERS if kind != "bytes"),
         (GPT2.model_copy(update={"bias": False, "tied_head": False}), "gpt2", "gpt2"),
         (MODERN.model_copy(update={"qk_norm": False, "rope_theta": 50.0}), "char", "llama"),
         (

@@ -12,6 +12,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType
 
+from lm.data.prompt_template import why_unwritable
 from lm.errors import UserError, escape, log, some, suggest
 from lm.files import replacing, sync, temporaries
 from lm.storage.export import exported_ids, fold_embedding_norm
@@ -46,6 +47,8 @@ def _refuse_if_taken(path: Path) -> None:
 def write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
     """What llama.cpp cannot run is refused before the weights are read."""
     config, tokenizer = model.config, model.tokenizer
+    if reason := why_unwritable(tokenizer, model.template):
+        raise UserError(reason)
     matrix_type, file_type = QUANTIZATIONS.get(quantize or "", (FLOAT32, LlamaFileType.ALL_F32))
     block, _ = gguf.GGML_QUANT_SIZES[matrix_type]
     hidden = config.hidden_width + -config.hidden_width % block  # Rows must hold whole blocks.
