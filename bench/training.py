@@ -24,7 +24,7 @@ from lm.storage.architectures import GPT2
 from lm.storage.metrics import read_metrics
 from lm.storage.run import RunFolder
 from lm.tokenizer.bpe import with_end_of_text
-from lm.tokenizer.huggingface import GPT2_PATTERN
+from lm.tokenizer.bytelevel import GPT2_PATTERN
 from lm.training.parallel.layout import flops_per_token
 
 WARM_UP_STEPS = 3

@@ -5,8 +5,10 @@ format. None touches a file, so a read-only folder opens too. A value of the wro
 on, for the validation that follows to name.
 """
 
+import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from lm.files import digest
@@ -222,8 +224,45 @@ def store(record: Json) -> Json:
 
 
 def tokenizer(record: Json) -> Json:
-    """An lm-tokenizer.json. Format 2 only added the kind `wordpiece`."""
-    return record | {"format_version": 2} if record["format_version"] == 1 else record
+    """An lm-tokenizer.json. Format 2 added the kind `wordpiece`, which 3 keeps as its file."""
+    if record.get("kind") == "wordpiece" and record["format_version"] < 3:
+        with suppress(LookupError, TypeError):
+            record = _wordpiece_as_a_file(record)
+    return record | {"format_version": 3}
+
+
+def _wordpiece_as_a_file(record: Json) -> Json:
+    options = {"lowercase": True, "strip_accents": None, "handle_chinese_chars": True}
+    record = {"added": []} | options | record
+    options = {name: record[name] for name in options}
+    tokens, named, words = record["tokens"], record["named"], set(record["added"])
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
+    file = {
+        "added_tokens": [
+            {"id": i, "content": tokens[i], "special": i not in words, "normalized": i in words}
+            | flags
+            for i in sorted({*record["special"], *words})
+        ],
+        "normalizer": {"type": "BertNormalizer", "clean_text": True} | options,
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+        "model": {
+            "type": "WordPiece",
+            "vocab": {spelling: i for i, spelling in enumerate(tokens) if i not in words},
+            "unk_token": tokens[named["unk_token"]],
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+        },
+    }
+    return {
+        "file": json.dumps(file),
+        "changes": {},
+        "settings": {},
+        "end_of_text": named["sep_token"],
+        "named": named,
+        "not_special": record["added"],
+        "known_as": digest({key: record[key] for key in record if key != "format_version"}),
+    }
 
 
 def result(entry: Json) -> Json:

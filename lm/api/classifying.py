@@ -17,7 +17,8 @@ from lm.inference.encoding import label_probabilities
 from lm.inference.engine import Engine
 from lm.runtime.devices import local_devices
 from lm.runtime.progress import Activity
-from lm.tokenizer.framing import Ids, frame_for
+from lm.tokenizer.base import Ids
+from lm.tokenizer.framing import frame_for
 
 
 def classify(

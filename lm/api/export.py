@@ -75,7 +75,7 @@ def _export_gguf(model: str | Path, path: Path, quantize: str | None) -> None:
 def _export_folder(model: str | Path, destination: Path, results: str | Path | None) -> None:
     check_destination(destination)
     stored = find_model(model)
-    architecture = exportable_as(stored.config)
+    architecture = exportable_as(stored.config, stored.tokenizer)
     try:
         entries = ResultsFolder(Path(results or "results").expanduser()).read()
     except (UserError, OSError):

@@ -11,9 +11,8 @@ from lm.config.uses import check_use
 from lm.errors import UserError
 from lm.inference.encoding import hidden_logprobs
 from lm.runtime.devices import local_devices
-from lm.tokenizer.base import MASK, Tokenizer
+from lm.tokenizer.base import MASK
 from lm.tokenizer.framing import with_masks
-from lm.tokenizer.wordpiece import WordPieceTokenizer
 
 
 def fill(
@@ -46,15 +45,9 @@ def fill(
     return [
         {
             "candidates": [
-                {"token": _spelling(tokenizer, i), "probability": float(np.exp(logprobs[i]))}
+                {"token": engine.tokenizer.spelling(i), "probability": float(np.exp(logprobs[i]))}
                 for i in np.argsort(-logprobs, kind="stable")[:top_k].tolist()
             ]
         }
         for logprobs in hidden_logprobs(engine, readable, hidden[None])
     ]
-
-
-def _spelling(tokenizer: Tokenizer, token: int) -> str:
-    if isinstance(tokenizer, WordPieceTokenizer):
-        return tokenizer.definition.tokens[token]
-    return tokenizer.decode([token])

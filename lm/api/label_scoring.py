@@ -30,7 +30,7 @@ from lm.runtime.devices import local_devices
 from lm.runtime.progress import Activity
 from lm.storage.models import StoredModel
 from lm.storage.run import RunFolder
-from lm.tokenizer.framing import Ids
+from lm.tokenizer.base import Ids
 from lm.training.setup.lineage import tokens_of
 from lm.zeroshot import classification
 
@@ -114,7 +114,7 @@ def _of_tables(
 
     def items(name: str) -> Iterator[Item]:
         for source in inputs[name].sources:
-            for example in examples_in(source, config, tally):
+            for example in examples_in(source, config, tally, found.tokenizer):
                 assert isinstance(example, Labelled)
                 if (known := classes.find(example.label)) is None:
                     tally.broken(no_class(example.label, example.place, labels))
@@ -129,6 +129,7 @@ def _of_tables(
                 raise nothing_in(
                     config.model_copy(update={"sources": [name]}), tally.summary.notes()
                 )
+    tally.check_little_is_lost()
     for note in tally.summary.notes():
         log.info("%s", note)
     return sources

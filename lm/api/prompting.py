@@ -118,7 +118,7 @@ class Prompting:
             request = self._within_context(tokens, max_tokens)
         else:
             request = GenerationRequest(self.tokenizer.encode_prompt(prompt), max_tokens, SAMPLING)
-            if self.tokenizer.kind == "bpe" and prompt.endswith(" "):
+            if self.tokenizer.joins_spaces and prompt.endswith(" "):
                 self._note("a last space changes tokenization, and often spoils what follows.")
         request = with_options(request, options)
         if len(request.prompt) + request.max_tokens > self.context + 1:

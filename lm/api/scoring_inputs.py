@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice, pairwise
 
 import numpy as np
@@ -108,6 +109,7 @@ def of_examples(
     check_exclude(config, [text for each in sources.values() for text in each.text], tally.summary)
     with Activity("reading the examples"):
         groups = {name: answers.by_prompt(fitting(each), limit) for name, each in sources.items()}
+    tally.check_little_is_lost()
     return _examples(groups, tokenizer, _ANSWERS, (), tally.summary.notes)
 
 
@@ -134,8 +136,10 @@ def of_text(
     check_exclude(config, [text for each in inputs.values() for text in each.text], tally.summary)
 
     def windows(source: Inputs) -> Iterator[Window]:
-        for pieces in islice(all_text(source, config, tally, tokenizer), limit):
-            yield from likelihood.document_windows(pieces, tokenizer, model.context)
+        for place, pieces in islice(all_text(source, config, tally, tokenizer), limit):
+            count = partial(tally.count_bytes, place)
+            yield from likelihood.document_windows(pieces, tokenizer, model.context, count)
+        tally.check_little_is_lost()
 
     def notes() -> list[str]:
         if not limit:

@@ -32,7 +32,7 @@ from lm.data.store.tally import Tally
 from lm.data.store.tokens import Tokens
 from lm.errors import UserError, log
 from lm.runtime.progress import Activity
-from lm.tokenizer.base import END_OF_TEXT, Tokenizer, UnknownCharacters, chunks
+from lm.tokenizer.base import END_OF_TEXT, Tokenizer, UnknownCharacters, chunks_in_context
 
 JOB_CHARACTERS = 1 << 18
 SECONDS_BETWEEN_COMMITS = 5.0
@@ -42,11 +42,18 @@ MAX_COPIES = 4  # of the tokenizer, which takes memory
 
 class _Chunk(NamedTuple):
     text: str
+    before: str  # the end of its document's previous chunk
     held_out: bool
     digest: bytes | None  # set on a document's first chunk
     place: str
     source: int
     is_given: bool  # for validation, and so outside the budget
+
+
+class _Encoded(NamedTuple):
+    ids: UInt32[np.ndarray, " tokens"]
+    size: int  # in bytes
+    lost: int  # the bytes that have no token
 
 
 @dataclass
@@ -74,7 +81,7 @@ class Builder:
         self._folder, self._key, self._tokenizer = folder, key, tokenizer
         self._config = config
         self._by_hash: set[int] = set()  # the sources that are split so
-        self._jobs: deque[tuple[list[_Chunk], Future[list[UInt32[np.ndarray, " _"]]]]] = deque()
+        self._jobs: deque[tuple[list[_Chunk], Future[list[_Encoded]]]] = deque()
         self._copies = cycle([tokenizer.for_thread() for _ in range(min(THREADS, MAX_COPIES))])
         self._thread = threading.local()
         self._waiting: list[_Chunk] = []
@@ -92,11 +99,13 @@ class Builder:
                 self._by_hash.add(n)
         try:
             self._open()
+            self._tally = Tally(self._config.skip_broken, self._state.summary)
             pool = ThreadPoolExecutor(THREADS, initializer=self._choose_tokenizer)
             with closing(self._index), pool as self._pool:
                 self._consume(self._chunks(sources, len(given)), size)
         except sqlite3.Error as error:
             raise UserError(f"Cannot write {self._folder / WORK_FILE}: {error}.") from None
+        self._tally.check_little_is_lost()
         written, ends = [], [writer.count for writer in self._writers]
         shards = [writer.tokens() for writer in self._writers]
         for n in reversed(range(len(sources))):
@@ -142,7 +151,7 @@ class Builder:
 
     def _chunks(self, sources: Sequence[Source], given: int) -> Iterator[_Chunk]:
         """What is left to do. Validation comes first, so its duplicates leave the training set."""
-        tally = Tally(self._config.skip_broken, self._state.summary)
+        tally = self._tally
         first_part, first_document, chunks_done = self._state.position
         every_part = (
             (part, n)
@@ -163,9 +172,11 @@ class Builder:
                     held = is_given or (
                         n in self._by_hash and splits.draw(digest) < splits.HELD_OUT
                     )
-                    for c, text in islice(enumerate(chunks(document.pieces())), done, None):
+                    cuts = enumerate(chunks_in_context(document.pieces()))
+                    for c, (before, text) in islice(cuts, done, None):
                         self._state.position = (p, d, c + 1)
-                        yield _Chunk(text, held, None if c else digest, document.place, n, is_given)
+                        first = None if c else digest
+                        yield _Chunk(text, before, held, first, document.place, n, is_given)
 
     def _is_new(self, digest: bytes) -> bool:
         is_new = self._index.execute("INSERT OR IGNORE INTO seen VALUES (?)", [digest]).rowcount
@@ -217,7 +228,8 @@ class Builder:
             self._waiting, self._waiting_characters = [], 0
         while len(self._jobs) > leave:
             job, future = self._jobs.popleft()
-            for chunk, ids in zip(job, future.result(), strict=True):
+            for chunk, (ids, size, lost) in zip(job, future.result(), strict=True):
+                self._tally.count_bytes(chunk.place, size, lost)
                 if chunk.is_given:
                     self._state.given += len(ids)
                     self._place(chunk, ids)
@@ -228,19 +240,26 @@ class Builder:
     def _choose_tokenizer(self) -> None:
         self._thread.tokenizer = next(self._copies)
 
-    def _encode(self, job: list[_Chunk]) -> list[UInt32[np.ndarray, " _"]]:
+    def _encode(self, job: list[_Chunk]) -> list[_Encoded]:
         """End-of-text goes before each document, so a model also learns how documents begin."""
         separator = np.array([self._tokenizer.end_of_text, *self._tokenizer.prefix], np.uint32)
+        tokenizer: Tokenizer = self._thread.tokenizer
         try:
-            encoded = self._thread.tokenizer.encode_chunks([chunk.text for chunk in job])
+            encoded = tokenizer.encode_chunks([c.text for c in job], [c.before for c in job])
         except UnknownCharacters:
             encoded = [self._encode_naming(chunk) for chunk in job]
-        pairs = zip(job, encoded, strict=True)
-        return [np.concatenate([separator, ids]) if chunk.digest else ids for chunk, ids in pairs]
+        return [
+            _Encoded(
+                np.concatenate([separator, ids]) if chunk.digest else ids,
+                len(chunk.text.encode()),
+                tokenizer.lost_bytes(chunk.text, ids),
+            )
+            for chunk, ids in zip(job, encoded, strict=True)
+        ]
 
     def _encode_naming(self, chunk: _Chunk) -> UInt32[np.ndarray, " _"]:
         try:
-            return self._tokenizer.encode_chunk(chunk.text)
+            return self._tokenizer.encode_chunks([chunk.text], [chunk.before])[0]
         except UnknownCharacters as error:
             raise UnknownCharacters(f"{chunk.place}: {error}") from None
 

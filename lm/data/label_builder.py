@@ -33,7 +33,7 @@ class LabelBuilder(RecordBuilder):
         self._labels = array("I")  # of each record
 
     def _read(self, source: Source) -> Iterator[tuple[Example, list[TokenRecord]]]:
-        for example in examples_in(source, self._config, self._tally):
+        for example in examples_in(source, self._config, self._tally, self._tokenizer):
             assert isinstance(example, Labelled)
             try:
                 texts = [self._tokenizer.encode(text) for text in example.texts]

@@ -30,7 +30,9 @@ from lm.tokenizer.base import Tokenizer
 ENOUGH_PROMPTS = 200  # A tenth is held out up to this many, and a hundredth once that is more.
 
 
-def examples_in(source: Source, config: DataConfig, tally: Tally) -> Iterator[Example]:
+def examples_in(
+    source: Source, config: DataConfig, tally: Tally, tokenizer: Tokenizer
+) -> Iterator[Example]:
     if source.stored or source.token_files:
         raise UserError(
             f"{source.name} holds tokens, and examples come from tables. A store of examples "
@@ -38,6 +40,7 @@ def examples_in(source: Source, config: DataConfig, tally: Tally) -> Iterator[Ex
         )
     for document in documents(source.text, config, tally):
         if isinstance(document, Example):
+            tally.tokenized(tokenizer, document.pieces(), document.place)
             yield document
         else:
             tally.skipped("files that are no tables, and so hold no examples", document.place)
@@ -46,9 +49,9 @@ def examples_in(source: Source, config: DataConfig, tally: Tally) -> Iterator[Ex
 def read_examples(
     source: Source, config: DataConfig, tally: Tally, tokenizer: Tokenizer
 ) -> Iterator[tuple[Example, list[TokenRecord]]]:
-    for example in examples_in(source, config, tally):
+    for example in examples_in(source, config, tally, tokenizer):
         try:
-            yield example, list(encode(example, tokenizer))
+            yield example, list(encode(example, tokenizer, config.for_encoder))
         except BrokenRow as error:
             tally.broken(error)
 
@@ -76,6 +79,7 @@ class RecordBuilder:
                 self._is_given = n >= len(training)
                 self._write(source, everything, activity)
                 ends.append(len(self._lengths))
+        self._tally.check_little_is_lost()
         with Activity("holding some out"):
             is_held = np.arange(ends[-1]) >= ends[len(training)]
             if not self._config.held_out:

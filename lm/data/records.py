@@ -14,9 +14,8 @@ from lm.data.readers.templates import Template
 from lm.data.sources.examples import Example
 from lm.data.store.tokens import MARK_KINDS, Tokens
 from lm.errors import UserError
-from lm.tokenizer.base import Tokenizer
+from lm.tokenizer.base import Ids, Tokenizer
 from lm.tokenizer.chat import encode_replies
-from lm.tokenizer.framing import Ids
 
 PROMPT, ANSWER, START, SECOND = range(MARK_KINDS)  # The start is a prompt's first token.
 Counts = Int[np.ndarray, " records"] | int
@@ -77,7 +76,7 @@ def places_taken(tokens: Counts, scored: Counts, two_sided: bool) -> Counts:
 
 def split_prompt(prompt: str, tokenizer: Tokenizer) -> tuple[str, str]:
     """A BPE's tokens carry the space before a word, so a prompt's last spaces join its answer."""
-    kept = prompt.rstrip(" ") if tokenizer.kind == "bpe" else prompt
+    kept = prompt.rstrip(" ") if tokenizer.joins_spaces else prompt
     return kept, prompt[len(kept) :]
 
 
@@ -89,7 +88,7 @@ def encode_input(
     return tokenizer.encode_prompt(prompt)
 
 
-def encode(example: Example, tokenizer: Tokenizer) -> Iterator[TokenRecord]:
+def encode(example: Example, tokenizer: Tokenizer, for_encoder: bool) -> Iterator[TokenRecord]:
     """The prompt is tokenized alone, as when sampling, and the end token closes the answer."""
     try:
         if example.messages:
@@ -97,8 +96,9 @@ def encode(example: Example, tokenizer: Tokenizer) -> Iterator[TokenRecord]:
             return
         prompt, spaces = split_prompt(example.prompt, tokenizer)
         ids = tokenizer.encode_prompt(prompt)
+        before = "" if for_encoder else prompt  # A translation is a text of its own.
         for answer in example.answers:
-            reply = [*tokenizer.encode(spaces + answer), tokenizer.eos]
+            reply = [*tokenizer.encode_after(before, spaces + answer), tokenizer.eos]
             yield _record([*ids, *reply], [PROMPT] * len(ids) + [ANSWER] * len(reply))
     except UserError as error:
         raise BrokenRow(f"{example.place}: {error}") from None

@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, repeat
 from operator import itemgetter
 
 import numpy as np
@@ -50,21 +50,21 @@ class CorpusText:
 
 def all_text(
     inputs: Inputs, config: DataConfig, tally: Tally, tokenizer: Tokenizer
-) -> Iterator[Iterable[str]]:
-    """Each document in pieces, with both splits of a store. `tokenizer` is for token files."""
+) -> Iterator[tuple[str, Iterable[str]]]:
+    """Each document's place and pieces, with all of a store. `tokenizer` is for token files."""
     for document in documents(inputs.text, config, tally):
         pieces = iter(document.pieces())
         if (first := next(pieces, "")).strip() or (first := first + next(pieces, "")).strip():
-            yield chain([first], pieces)
+            yield document.place, chain([first], pieces)
         else:
             tally.skipped("empty documents", document.place)
     for store in inputs.stores:
         for source in store.by_source():
-            yield from _decoded(
-                chain(source.train.blocks(), source.validation.blocks()), store.tokenizer
-            )
+            blocks = chain(source.train.blocks(), source.validation.blocks())
+            yield from zip(repeat(str(store.folder)), _decoded(blocks, store.tokenizer))
     spans = [token_files.span_of(path) for path in inputs.token_files]
-    yield from _decoded(Tokens(spans, tokenizer.vocab_size).blocks(), tokenizer)
+    blocks_of_files = Tokens(spans, tokenizer.vocab_size).blocks()
+    yield from zip(repeat("the token files"), _decoded(blocks_of_files, tokenizer))
 
 
 def _decoded(
@@ -79,4 +79,6 @@ def _decoded(
                     yield document, b"".join(map(tokenizer.piece, words))
 
     for _, pieces in groupby(numbered(), itemgetter(0)):
-        yield codecs.iterdecode(map(itemgetter(1), pieces), "utf-8", "replace")
+        data = map(itemgetter(1), pieces)
+        first = next(data).removeprefix(b" " if tokenizer.adds_space else b"")
+        yield codecs.iterdecode(chain([first], data), "utf-8", "replace")

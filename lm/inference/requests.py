@@ -96,7 +96,7 @@ def score_request(
 ) -> ScoreRequest:
     # Tokens carry the space before a word, so a context's last spaces belong to what follows.
     trimmed = context.rstrip() if continuation else context
-    scored = tokenizer.encode(context[len(trimmed) :] + continuation)
+    scored = tokenizer.encode_after(trimmed, context[len(trimmed) :] + continuation)
     return ScoreRequest((*tokenizer.encode_prompt(trimmed), *scored), len(scored), stride)
 
 

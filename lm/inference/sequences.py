@@ -30,7 +30,8 @@ class SequenceState:
         self.finish_reason: FinishReason | None = None
         self.pauses_at: int | None = None  # a count of tokens, to get more slots
         self._tokenizer, self._end_ids = tokenizer, tokenizer.end_ids
-        self._text = TextStream(request.stop)
+        starts_text = bool(self.source) or {tokenizer.end_of_text, *tokenizer.prefix} >= set(first)
+        self._text = TextStream(request.stop, starts_text and tokenizer.adds_space)
         self.slide()
 
     @property

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 
 
 class TextStream:
-    def __init__(self, stop: Sequence[str]):
+    def __init__(self, stop: Sequence[str], skips_space: bool = False):
+        """`skips_space` is for the start of a text, where some tokenizers put one."""
         self.stopped = False
-        self._stop = stop
+        self._stop, self._skips_space = stop, skips_space
         self._bytes = b""  # of an unfinished character
         self._held = ""
 
     def push(self, data: bytes, final: bool = False) -> str:
         """Takes a token's bytes, and returns the text that is now certain to be in the output."""
+        if self._skips_space and data:
+            data, self._skips_space = data.removeprefix(b" "), False
         data = self._bytes + data
         whole, used = codecs.utf_8_decode(data, "replace", final)
         text, self._bytes = self._held + whole, data[used:]

@@ -23,7 +23,7 @@ from lm.model.masks import Mask
 from lm.model.parameters import assemble, parameter_shapes
 from lm.storage import bidirectional, marian
 from lm.storage.architecture import LOGITS_BIAS, Architecture
-from lm.storage.architectures import BERT, GPT2, LLAMA, MARIAN, QWEN3, XLNET, architecture_of
+from lm.storage.architectures import BERT, GPT2, LLAMA, MARIAN, QWEN2, QWEN3, XLNET, architecture_of
 from lm.storage.checkpoints import Arrays
 from lm.storage.common_keys import ACTIVATIONS, labels_record
 from lm.storage.huggingface_config import rope_scaling_record
@@ -32,15 +32,18 @@ from lm.storage.models import StoredModel, find_model
 from lm.storage.template_file import write_template
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.bpe import BpeTokenizer
-from lm.tokenizer.export import named_tokens, write_huggingface_tokenizer
-from lm.tokenizer.wordpiece import WordPieceTokenizer
+from lm.tokenizer.export import is_qwens, named_tokens, write_huggingface_tokenizer
+from lm.tokenizer.imported import ImportedTokenizer
 
 _WRITTEN_LAST = ("config.json", "adapter_config.json")  # by which a folder is known as a model
 _SPARE_IN_THE_BODY = ("pooler.", "h.")  # BERT's pooler, and GPT-2's cross-attention
 
 
-def exportable_as(config: ModelConfig) -> Architecture:
+def exportable_as(config: ModelConfig, tokenizer: Tokenizer | None = None) -> Architecture:
+    """`tokenizer` is the one that goes in the same folder."""
     architecture = architecture_of(config)
+    if architecture is QWEN2 and tokenizer and not is_qwens(tokenizer):
+        architecture = LLAMA  # AutoTokenizer splits text as Qwen does for every `qwen2` model.
     needs = {key: (getattr(config, key), value) for key, value in architecture.layout.items()}
     if architecture in (MARIAN, BERT, XLNET) and config.activation not in ACTIVATIONS:
         needs["activation"] = (config.activation, "relu" if config.is_causal else "gelu_erf")
@@ -139,7 +142,7 @@ def fold_embedding_norm(config: ModelConfig, parameters: Arrays) -> tuple[ModelC
 def _write(
     config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, extras: Extras, folder: Path
 ) -> None:
-    architecture, rows = exportable_as(config), exported_ids(config, tokenizer)
+    architecture, rows = exportable_as(config, tokenizer), exported_ids(config, tokenizer)
     rows += config.family == "masked" and rows == tokenizer.mask_id < (config.vocab_size or 0)
     # Transformers would sample padding ids, so they go. Its GPT-2 has biases, so none are zeros.
     stock = config.model_copy(
@@ -248,9 +251,6 @@ def save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path, config: ModelConfig) -> None:
-    is_berts = isinstance(tokenizer, WordPieceTokenizer) and not config.is_causal
-    if not (isinstance(tokenizer, BpeTokenizer) or is_berts):
-        raise UserError(f"lm cannot export a {tokenizer.kind} tokenizer with this model.")
     write_huggingface_tokenizer(tokenizer, folder, config)
 
 
@@ -274,7 +274,7 @@ def _check(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
             np.asarray(_logits(assemble(c, p), ids))[..., :rows]
             for c, p in ((config, parameters), (copy.config, copy.read_parameters()))
         )
-    if isinstance(tokenizer, BpeTokenizer) and not config.is_causal:
+    if isinstance(tokenizer, BpeTokenizer | ImportedTokenizer) and not config.is_causal:
         tokenizer = replace(tokenizer, prefix=())  # Only a causal model's texts start with it.
     is_same = copy.tokenizer == tokenizer and copy.tokenizer.end_ids == tokenizer.end_ids
     if not (is_same and np.allclose(before, after, rtol=1e-4, atol=1e-4)):

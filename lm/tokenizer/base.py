@@ -9,24 +9,28 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import UInt32
+from jaxtyping import Int, UInt32
 
 from lm.errors import UserError
+from lm.files import write_json
+
+Ids = Sequence[int] | Int[np.ndarray, " tokens"]
 
 FILE_NAME = "lm-tokenizer.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 END_OF_TEXT = "<|endoftext|>"
 MASK = "[MASK]"
 SEPARATORS = (END_OF_TEXT, "<|end_of_text|>")  # of documents, in imported vocabularies
 
 # tiktoken's regex engine overflows its stack on very long runs of white space.
 LONGEST_CHUNK = 65_536
+CONTEXT = 256  # the characters before a text that may decide its first tokens
 # Qwen's and Llama's tokens join punctuation to a newline, so a cut there is the second choice.
 _LAST_WORD_END = re.compile(r".*(?:\S(?= )|[^\W_](?=\n))|.*\S(?=\n)", re.DOTALL)
 
 
 class UnknownCharacters(UserError):
-    """Text that a character vocabulary has no ids for."""
+    """Text that a vocabulary has no ids for."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,24 @@ class Tokenizer(ABC):
     kind: str
     end_of_text: int  # the id that goes between documents
     prefix: tuple[int, ...]  # the ids that the model expects before a text
+    suffix: tuple[int, ...] = ()  # those that an imported file puts after a text
     metadata: Metadata = Metadata()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    @property
+    def joins_spaces(self) -> bool:
+        """Whether a token carries the space before its word."""
+        return self.kind == "bpe"
+
+    @property
+    def adds_space(self) -> bool:
+        """Whether a text's first token carries a space too, which the text does not have."""
+        return False
 
     @property
     def eos(self) -> int:
@@ -104,6 +125,18 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None:
         """As `FILE_NAME`, for `load_tokenizer`."""
 
+    def huggingface_record(self) -> dict[str, Any]:
+        """What a tokenizer.json holds that gives the same ids."""
+        raise UserError(f"lm cannot export a {self.kind} tokenizer.")
+
+    def spelling(self, token: int) -> str:
+        """How to show a token alone."""
+        return self.decode([token])
+
+    def lost_bytes(self, text: str, ids: Ids | None = None) -> int:
+        """How much of a text is dropped, or becomes the unknown token. Its `ids` save time."""
+        return 0
+
     def ending_also_at(self, ids: Iterable[int]) -> Self:
         return self.with_metadata(ends=tuple(dict.fromkeys((*self.metadata.ends, *ids))))
 
@@ -112,7 +145,10 @@ class Tokenizer(ABC):
         vars(other)["metadata"] = replace(self.metadata, **changes)  # Subclasses may be frozen.
         return other
 
-    def encode_chunks(self, texts: Sequence[str]) -> list[UInt32[np.ndarray, " _"]]:
+    def encode_chunks(
+        self, texts: Sequence[str], befores: Sequence[str]
+    ) -> list[UInt32[np.ndarray, " _"]]:
+        """Each as it follows the text before it, which is empty at a document's start."""
         return [self.encode_chunk(text) for text in texts]
 
     def for_thread(self) -> Self:
@@ -122,12 +158,19 @@ class Tokenizer(ABC):
         """The end-of-text marker in a text is ordinary text. No prefix is added."""
         return [i for chunk in chunks([text]) for i in self.encode_chunk(chunk).tolist()]
 
-    def encode_ordinary(self, text: str) -> list[int]:
-        """Even the spelling of an added token is ordinary text."""
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """The ids of a text that goes on from another, and so gets no space put before it."""
         return self.encode(text)
 
-    def encode_marked(self, text: str, mark: str) -> list[int]:
-        """An added token's spelling gives its id, unless `mark` is before it. Marks are dropped."""
+    def encode_ordinary(self, text: str) -> list[int]:
+        """Even the spelling of a special token is ordinary text."""
+        return self.encode(text)
+
+    def encode_marked(self, text: str, mark: str, before: str = "") -> list[int]:
+        """An added token's spelling gives its id, unless `mark` is before it. Marks are dropped.
+
+        `before` is the text that it goes on from, as for `encode_after`.
+        """
         ids = self.added_tokens
         spellings = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
         encoded = []
@@ -141,7 +184,21 @@ class Tokenizer(ABC):
         return (*self.prefix, *self.encode(text)) or (self.end_of_text,)
 
     def decode(self, ids: Iterable[int]) -> str:
+        """As a continuation, so the space before the first word stays."""
         return b"".join(map(self.piece, ids)).decode("utf-8", "replace")
+
+    def _save(self, folder: Path, record: dict[str, Any]) -> None:
+        metadata = vars(self.metadata) | {"not_special": sorted(self.metadata.not_special)}
+        record = record | {key: value for key, value in metadata.items() if value}
+        write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, **record})
+
+
+def chunks_in_context(pieces: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each of `chunks`' cuts, after the end of the one before it."""
+    before = ""
+    for chunk in chunks(pieces):
+        yield before, chunk
+        before = chunk[-CONTEXT:]
 
 
 def chunks(pieces: Iterable[str]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Byte-pair encoding, run by tiktoken. Bytes and characters are vocabularies with no merges."""
 
 import base64
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,23 +17,16 @@ import tiktoken
 from jaxtyping import UInt32
 from pydantic import BeforeValidator, Field, model_validator
 
-from lm.errors import log
-from lm.files import digest, write_json
-from lm.records import Record, validated
-from lm.tokenizer.base import (
-    END_OF_TEXT,
-    FILE_NAME,
-    FORMAT_VERSION,
-    Metadata,
-    Tokenizer,
-    UnknownCharacters,
-    chunks,
-)
+from lm.errors import UserError
+from lm.files import digest
+from lm.records import Record
+from lm.tokenizer.base import END_OF_TEXT, Ids, Metadata, Tokenizer, UnknownCharacters, chunks
+from lm.tokenizer.bytelevel import GPT2_PATTERN, STEPS, Json, added_token, spell
 
 Normalizer = Literal["NFC", "NFD", "NFKC", "NFKD"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BpeTokenizer(Tokenizer):
     """`tokens[i]` holds the bytes of id i. Among a BPE's merges, the lower id goes first."""
 
@@ -45,7 +39,7 @@ class BpeTokenizer(Tokenizer):
     added: frozenset[int] = frozenset()  # special ids that their spelling in a text does give
     normalizer: Normalizer | None = None
     prefix: tuple[int, ...] = ()  # what the model expects before a text
-    metadata: Metadata = field(default_factory=Metadata, compare=False, repr=False)
+    metadata: Metadata = field(default_factory=Metadata, repr=False)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -79,17 +73,19 @@ class BpeTokenizer(Tokenizer):
         ]
         return np.concatenate(encoded)
 
-    def encode_chunks(self, texts: Sequence[str]) -> list[UInt32[np.ndarray, " _"]]:
+    def encode_chunks(
+        self, texts: Sequence[str], befores: Sequence[str]
+    ) -> list[UInt32[np.ndarray, " _"]]:
         """In one call where it can be, since each call must wait for the GIL to come back."""
-        is_plain = not (self.added or self.normalizer or self._missing_bytes or self.kind == "char")
+        is_plain = not (self.added or self.normalizer or self.kind == "char")
         joined = END_OF_TEXT.join(texts)
-        if is_plain and joined.count(END_OF_TEXT) == len(texts) - 1:
+        if is_plain and joined.count(END_OF_TEXT) == len(texts) - 1 and not self.lost_bytes(joined):
             with suppress(UnicodeEncodeError):
                 ids = self._encoding.encode_to_numpy(joined, allowed_special="all")
                 cuts = [-1, *np.flatnonzero(ids == self.end_of_text).tolist(), len(ids)]
                 if len(cuts) == len(texts) + 1:
                     return [ids[before + 1 : end] for before, end in pairwise(cuts)]
-        return super().encode_chunks(texts)
+        return super().encode_chunks(texts, befores)
 
     def piece(self, token: int) -> bytes:
         return self.tokens[token]
@@ -97,42 +93,55 @@ class BpeTokenizer(Tokenizer):
     def for_thread(self) -> Self:
         return replace(self)  # Threads that share one of tiktoken's encoders slow each other down.
 
+    def lost_bytes(self, text: str, ids: Ids | None = None) -> int:
+        data = text.encode("utf-8", "replace") if self._missing_bytes else b""
+        return len(data) - len(data.translate(None, self._missing_bytes))
+
     def save(self, folder: Path) -> None:
-        metadata = vars(self.metadata) | {"not_special": sorted(self.metadata.not_special)}
-        record = self._record() | {key: value for key, value in metadata.items() if value}
-        write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, **record})
+        self._save(folder, self._record())
+
+    def huggingface_record(self) -> Json:
+        is_char = self.kind == "char"
+        spellings = [
+            token.decode() if is_char or i in self.special else spell(token)
+            for i, token in enumerate(self.tokens)
+        ]
+        ordinary = dict.fromkeys(s for i, s in enumerate(spellings) if i not in self.special)
+        # tiktoken joins any two neighbours that spell a token, so every such pair is a merge.
+        cuts = ([s[:n], s[n:]] for s in ordinary for n in range(1, len(s)))
+        # No merge of bytes or characters spans two words, so any split suits them.
+        if (steps := STEPS.get(self.pattern if self.kind == "bpe" else GPT2_PATTERN)) is None:
+            raise UserError(f"Only lm can split text as this tokenizer does ({self.pattern:.60}).")
+        return {
+            "version": "1.0",
+            "added_tokens": [
+                added_token(i, spellings[i], i not in self.metadata.not_special)
+                for i in sorted({self.end_of_text, *self.added})
+            ],
+            "normalizer": self.normalizer and {"type": self.normalizer},
+            "pre_tokenizer": None if is_char else {"type": "Sequence", "pretokenizers": steps},
+            "post_processor": None,
+            "decoder": {"type": "Fuse"} if is_char else steps[-1],
+            "model": {
+                "type": "BPE",
+                # With an unknown-token that is not in the vocabulary, it fails and drops nothing.
+                "unk_token": "[a character that this model never saw]" if is_char else None,
+                "ignore_merges": self.special <= {self.end_of_text, *self.added},
+                "vocab": {spelling: i for i, spelling in enumerate(spellings)},
+                "merges": [pair for pair in cuts if pair[0] in ordinary and pair[1] in ordinary],
+            },
+        }
 
     def _encode_plain(self, text: str) -> UInt32[np.ndarray, " tokens"]:
         self._check(text)
         if self.normalizer:
             text = unicodedata.normalize(self.normalizer, text)
+        if self.lost_bytes(text):  # tiktoken would panic.
+            return np.array(self._dropping.encode(without_surrogates(text)).ids, np.uint32)
         try:
-            if self._missing_bytes and self._lacks_a_byte(text.encode()):
-                return self._encode_dropping_bytes(text)
             return self._encoding.encode_to_numpy(text, disallowed_special=())
         except UnicodeEncodeError:
             return self._encode_plain(without_surrogates(text))
-
-    def _lacks_a_byte(self, data: bytes) -> bool:
-        return len(data.translate(None, self._missing_bytes)) < len(data)
-
-    def _encode_dropping_bytes(self, text: str) -> UInt32[np.ndarray, " tokens"]:
-        """Transformers drops a byte that has no token, after splitting; tiktoken would panic."""
-        import regex
-
-        log.warning("Warning: dropped characters, such as control codes, that have no token.")
-        ids: list[int] = []
-        for word in regex.findall(self.pattern, text):
-            parts = [bytes([byte]) for byte in word.encode().translate(None, self._missing_bytes)]
-            while True:
-                pairs = (self._ranks.get(a + b) for a, b in pairwise(parts))
-                found = [(rank, n) for n, rank in enumerate(pairs) if rank is not None]
-                if not found:
-                    break
-                _, n = min(found)
-                parts[n : n + 2] = [parts[n] + parts[n + 1]]
-            ids += map(self._ranks.__getitem__, parts)
-        return np.array(ids, np.uint32)
 
     def _check(self, text: str) -> None:
         if self.kind == "char" and (unknown := sorted(set(text) - self._characters)):
@@ -159,6 +168,15 @@ class BpeTokenizer(Tokenizer):
     @cached_property
     def _missing_bytes(self) -> bytes:
         return bytes(b for b in range(256) if self.kind == "bpe" and bytes([b]) not in self._ranks)
+
+    @cached_property
+    def _dropping(self) -> Any:
+        """`tokenizers` drops a byte that has no token, and merges what is left."""
+        import tokenizers
+
+        record: Json = self.huggingface_record() | {"added_tokens": []}
+        record["model"]["vocab"] = {spell(token): i for token, i in self._ranks.items()}
+        return tokenizers.Tokenizer.from_str(json.dumps(record))
 
     @cached_property
     def _added_ids(self) -> dict[str, int]:
@@ -188,19 +206,31 @@ def _from_base64(token: object) -> bytes:
         raise ValueError(f"tokens has {token!r:.60}, which is not base64") from None
 
 
-class _Stored(Record):
-    kind: Literal["bpe", "bytes", "char"]
-    pattern: str
-    tokens: tuple[Annotated[bytes, BeforeValidator(_from_base64)], ...]
+class StoredIds(Record):
+    """What every kind of stored tokenizer has."""
+
     end_of_text: int
-    special: frozenset[int]
-    added: frozenset[int] = frozenset()
-    normalizer: Normalizer | None = None
     prefix: tuple[int, ...] = ()
     ends: tuple[int, ...] = ()
     named: Mapping[Annotated[str, Field(pattern="_token$")], int] = {}
     not_special: frozenset[int] = frozenset()
     chat_template: str | None = None
+
+    def check_ids(self, size: int, **others: Iterable[int]) -> None:
+        ids = {"end_of_text": [self.end_of_text], "prefix": self.prefix, "ends": self.ends}
+        ids |= {"named": [*self.named.values()], "not_special": [*self.not_special]}
+        for key, values in (*ids.items(), *others.items()):
+            if beyond := [i for i in values if not 0 <= i < size]:
+                raise ValueError(f"{key} has the id {beyond[0]}, which is not among the tokens")
+
+
+class StoredBpe(StoredIds):
+    kind: Literal["bpe", "bytes", "char"]
+    pattern: str
+    tokens: tuple[Annotated[bytes, BeforeValidator(_from_base64)], ...]
+    special: frozenset[int]
+    added: frozenset[int] = frozenset()
+    normalizer: Normalizer | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -214,21 +244,11 @@ class _Stored(Record):
             ) from None
         if not self.pattern:
             raise ValueError("pattern is empty")
-        ids = {"end_of_text": [self.end_of_text], "special": self.special, "prefix": self.prefix}
-        ids |= {"added": self.added, "ends": self.ends, "named": [*self.named.values()]}
-        for key, values in (ids | {"not_special": self.not_special}).items():
-            if beyond := [i for i in values if not 0 <= i < len(self.tokens)]:
-                raise ValueError(f"{key} has the id {beyond[0]}, which is not among the tokens")
+        self.check_ids(len(self.tokens), special=self.special, added=self.added)
         ordinary = [token for i, token in enumerate(self.tokens) if i not in self.special]
         if len(set(ordinary)) < len(ordinary) or not ordinary:
             raise ValueError("tokens has one twice, or only special ones")
         return self
-
-
-def stored_bpe(record: object, path: Path) -> BpeTokenizer:
-    stored = dict(validated(record, _Stored, path))
-    metadata = Metadata(**{key: stored.pop(key) for key in vars(Metadata())})
-    return BpeTokenizer(**stored, metadata=metadata)
 
 
 def without_surrogates(text: str) -> str:

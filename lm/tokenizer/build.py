@@ -7,11 +7,11 @@ from lm.errors import UserError
 from lm.network import hub
 from lm.tokenizer.base import FILE_NAME, Tokenizer
 from lm.tokenizer.bpe import byte_tokenizer, with_end_of_text
+from lm.tokenizer.bytelevel import GPT2_PATTERN, unspell
 from lm.tokenizer.huggingface import (
-    GPT2_PATTERN,
     SENTENCEPIECE_FILES,
+    read_gpt2_tokenizer,
     read_huggingface_tokenizer,
-    unspell,
 )
 from lm.tokenizer.metadata import SIDE_FILES
 from lm.tokenizer.stored import load_tokenizer
@@ -52,11 +52,9 @@ def is_gpt2(tokenizer: Tokenizer) -> bool:
 
 
 def hub_tokenizer(name: str) -> Tokenizer:
-    if (
-        hub.repository(name) in GPT2_FAMILY
-    ):  # Their files are known, so nothing more is fetched or checked.
+    if hub.repository(name) in GPT2_FAMILY:  # Their files are known, so no more are fetched.
         folder = hub.model_files(name, ["merges.txt"], ["vocab.json"])
-        return read_huggingface_tokenizer(folder, check_merges=False)
+        return read_gpt2_tokenizer(folder)
     vocabularies = ["tokenizer.json", "merges.txt", "vocab.txt", *SENTENCEPIECE_FILES]
     others = ["vocab.json", *SIDE_FILES]
     return read_huggingface_tokenizer(hub.model_files(name, vocabularies, others))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from lm.tokenizer.base import Tokenizer
-from lm.tokenizer.wordpiece import WordPieceTokenizer
 
 _SIGNS = {" ": "␣", "\n": "↵", "\t": "⇥"}
 
@@ -17,14 +16,14 @@ def label(token: bytes) -> str:
 
 def label_of(tokenizer: Tokenizer, token: int) -> str:
     """WordPiece keeps no spaces, so its tokens are shown as it spells them, as in `##ing`."""
-    if isinstance(tokenizer, WordPieceTokenizer):
-        return _visible(tokenizer.definition.tokens[token])
+    if tokenizer.kind == "wordpiece":
+        return _visible(tokenizer.spelling(token))
     return label(tokenizer.piece(token))
 
 
 def labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     """Of a text's tokens. Each that holds a part of a character shows it whole, as in `日 1/2`."""
-    if isinstance(tokenizer, WordPieceTokenizer):
+    if tokenizer.kind == "wordpiece":
         return [label_of(tokenizer, i) for i in ids]
     pieces = [tokenizer.piece(i) for i in ids]
     owners = [n for n, piece in enumerate(pieces) for _ in piece]  # of each byte

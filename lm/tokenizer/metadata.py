@@ -7,6 +7,7 @@ from typing import Any
 from lm.errors import UserError
 from lm.files import read_json
 from lm.tokenizer.base import END_OF_TEXT, SEPARATORS, Metadata
+from lm.tokenizer.equivalents import BERT_TOKENS
 
 TEMPLATE_FILE = "chat_template.jinja"
 # The files beside a vocabulary that lm reads, if they are there.
@@ -16,9 +17,12 @@ SIDE_FILES = (
 )
 _LISTS = ("additional_special_tokens", "extra_special_tokens")
 # The tokens that Transformers' classes name, where the files do not.
+_BRACKETS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _CLASS_DEFAULTS = {
-    "gpt2": ("bos_token", "eos_token", "unk_token"),
-    "qwen": ("eos_token", "pad_token", "unk_token"),
+    "gpt2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
+    "qwen": dict.fromkeys(("eos_token", "pad_token", "unk_token"), END_OF_TEXT),
+    "llamatokenizer": _BRACKETS,
+    "xlnet": _BRACKETS | {f"{name}_token": f"<{name}>" for name in ("sep", "pad", "cls", "mask")},
 }
 
 
@@ -30,12 +34,15 @@ def read_table(path: Path) -> dict[str, Any]:
     return table
 
 
-def read_settings(folder: Path) -> dict[str, Any]:
+def read_settings(folder: Path, kind: str = "bpe") -> dict[str, Any]:
     settings = read_table(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:  # Older folders name their tokens in another file.
         named = read_table(folder / "special_tokens_map.json")
         settings |= {key: value for key, value in named.items() if value}
-    return settings
+    if kind == "wordpiece":
+        return BERT_TOKENS | {key: value for key, value in settings.items() if value is not None}
+    name = family(folder)
+    return next((v for key, v in _CLASS_DEFAULTS.items() if name.startswith(key)), {}) | settings
 
 
 def family(folder: Path) -> str:
@@ -62,10 +69,11 @@ def declared_ends(folder: Path, vocab_size: int) -> list[int]:
     return ends
 
 
-def read_metadata(folder: Path, ids: Mapping[str, int], not_special: set[str]) -> Metadata:
+def read_metadata(
+    folder: Path, settings: Mapping[str, Any], ids: Mapping[str, int], not_special: set[str]
+) -> Metadata:
     """`ids` is the vocabulary, and `not_special` the added tokens that it does not flag."""
-    settings = dict.fromkeys(_CLASS_DEFAULTS.get(family(folder)[:4], ()), END_OF_TEXT)
-    settings |= read_settings(folder)
+    settings = dict(settings)
     listed: list[object] = []
     for key in _LISTS:
         if isinstance(tokens := settings.get(key), dict):

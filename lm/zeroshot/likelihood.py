@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from lm.inference.engine import Engine
 from lm.inference.requests import ScoreRequest
-from lm.tokenizer.base import Tokenizer, chunks
+from lm.tokenizer.base import Tokenizer, chunks_in_context
 from lm.zeroshot import intervals
 from lm.zeroshot.intervals import Statistics
 
@@ -55,13 +55,24 @@ class Likelihood:
     documents: Sums = field(default_factory=Sums)
 
 
-def document_windows(pieces: Iterable[str], tokenizer: Tokenizer, context: int) -> Iterator[Window]:
-    """Each token is scored once. The last window reaches back, so that it is full too."""
+def document_windows(
+    pieces: Iterable[str],
+    tokenizer: Tokenizer,
+    context: int,
+    count: Callable[[int, int], None] | None = None,
+) -> Iterator[Window]:
+    """Each token is scored once. The last window reaches back, so that it is full too.
+
+    `count` hears of each stretch's bytes, and of how many of them the tokenizer lost.
+    """
     tokens, waiting, unassigned = list(tokenizer.encode_prompt("")), 0, 0
-    for text in chunks(pieces):
-        ids = tokenizer.encode_chunk(text).tolist()
+    for before, text in chunks_in_context(pieces):
+        ids = tokenizer.encode_chunks([text], [before])[0].tolist()
         tokens, waiting = tokens[-waiting - context - 1 :] + ids, waiting + len(ids)
-        unassigned += len(text.encode())
+        size, lost = len(text.encode()), tokenizer.lost_bytes(text, ids)
+        unassigned += size - lost  # No loss is paid for what the model never sees.
+        if count:
+            count(size, lost)
         while waiting > context:
             waiting -= context
             window = tokens[-waiting - context - 1 : -waiting]

@@ -39,7 +39,7 @@ class Prompter:
         """The tokens of `text` and `cue`, and whether the text's end was cut to leave room."""
         room = self.context - self.budget(max_tokens)
         body = [*self.tokenizer.prefix, *self.tokenizer.encode(text)]
-        tail = self.tokenizer.encode(cue)
+        tail = self.tokenizer.encode_after(text, cue)
         return body[: max(0, room - len(tail))], tail[-room:], len(body) + len(tail) > room
 
     def generation(

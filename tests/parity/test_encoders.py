@@ -36,6 +36,7 @@ from tests.helpers import (
     reviews,
     saved,
     train_classifier,
+    write,
     write_rows,
     write_wordpiece,
 )
@@ -198,15 +199,34 @@ def test_an_exported_xlnet_fills_as_ours_does():
     assert_fills_as("run", "a [MASK] c[MASK]d", logits[0].softmax(-1), tokenizer)
 
 
+def xlnets_tokenizer():
+    """As the public one: a Unigram, whose class puts <sep> and <cls> after a text."""
+    special = ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>", "<eop>"]
+    pieces = [*special, *'▁abcdefghstT."', "▁the", "▁cat", "at"]
+    transformers.XLNetTokenizer([(s, -1.0) for s in pieces]).save_pretrained("xl")
+    write("xl/config.json", '{"model_type": "xlnet"}')
+    Path("xl/tokenizer_config.json").unlink()
+    ours, text = read_huggingface_tokenizer(Path("xl")), "The  ``café'' cat\n雨 sat."
+    assert [*ours.encode(text), 4, 3] == AutoTokenizer.from_pretrained("xl").encode(text)
+    return ours
+
+
 @pytest.mark.parametrize(
     ("model", "kind"),
-    [(GPT2, "bpe"), (MODERN, "bytes"), (BERT, "bpe"), (BERT, "wordpiece"), (XLNET, "bpe")],
+    [
+        (GPT2, "bpe"),
+        (MODERN, "bytes"),
+        (BERT, "bpe"),
+        (BERT, "wordpiece"),
+        (XLNET, "bpe"),
+        (XLNET, "unigram"),
+    ],
     ids=lambda value: getattr(value, "positions", value),
 )
 @torch.no_grad()
 def test_an_exported_classifier_labels_as_ours_does(model, kind):
     labels = ("für", "gegen", "weder noch")
-    tokenizer = random_model(model, TOKENIZERS[kind](), labels=labels)
+    tokenizer = random_model(model, TOKENIZERS.get(kind, xlnets_tokenizer)(), labels=labels)
     theirs = opened(AutoModelForSequenceClassification, "out")
     assert tuple(theirs.config.id2label.values()) == labels
     texts = ["The cats sat.", "a", "the cat " * 90, "b c d e f g " * 30]

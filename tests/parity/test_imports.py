@@ -23,8 +23,10 @@ from lm.storage.models import find_model
 from lm.storage.spare_keys import check_spare_keys
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.build import named_tokenizer
+from lm.tokenizer.chat import encode_chat
 from lm.tokenizer.export import write_huggingface_tokenizer
 from tests.helpers import column, prose, write
+from tests.tokenizer.test_huggingface import family
 
 IDS = np.random.default_rng(0).integers(257, size=(1, 128))
 GPT2 = {"n_layer": 1, "n_embd": 32, "n_head": 2, "n_positions": 128}
@@ -106,7 +108,8 @@ def test_logits_survive_import_and_export(kind, changes):
     assert_close(our_logits("theirs"), expected)
     assert_close(their_logits(lm.export("theirs", "out")), expected)
     exported = json.loads(Path("out/config.json").read_text())
-    assert exported["model_type"] == kind.replace("mistral", "llama")
+    # Under the type `qwen2`, AutoTokenizer would split text as Qwen does.
+    assert exported["model_type"] == {"mistral": "llama", "qwen2": "llama"}.get(kind, kind)
     assert exported.get("n_ctx") == exported.get("n_positions")  # for llama.cpp's converter
 
 
@@ -230,6 +233,39 @@ def test_a_tokenizer_in_two_files(kind, settings):
     write("two/tokenizer_config.json", json.dumps(settings))
     expected = AutoTokenizer.from_pretrained("two").encode(text)
     assert list(named_tokenizer("two").encode_prompt(text)) == expected
+
+
+CHAT = "{% for m in messages %}{{ bos_token }}{{ m.content }} <tag>{{ eos_token }}\n{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "settings"),
+    [
+        ("llama", "llama2", {"tokenizer_class": "LlamaTokenizer"}),
+        ("llama", "llama2", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
+        ("llama", "metaspace", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
+        ("mistral", "normalized", {"tokenizer_class": "LlamaTokenizer"}),
+        ("gpt2", "gpt2", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
+        ("qwen2", "qwen", {"tokenizer_class": "Qwen2Tokenizer"}),
+        ("qwen3", "unigram", {"tokenizer_class": "PreTrainedTokenizerFast"}),
+    ],
+)
+def test_the_ids_are_auto_tokenizers_before_and_after_an_export(kind, name, settings):
+    save(kind, {"sliding_window": None} if kind == "mistral" else {}, rows=400)
+    theirs, ours = family(name)
+    theirs.save("theirs/tokenizer.json")
+    end = ours.decode([ours.end_of_text])
+    settings = settings | {"chat_template": CHAT, "bos_token": end, "eos_token": end}
+    write("theirs/tokenizer_config.json", json.dumps(settings))
+    ours, turns = find_model("theirs").tokenizer, [{"role": "user", "content": "the cat"}] * 2
+    for folder in ("theirs", lm.export("theirs", "out")):
+        auto = AutoTokenizer.from_pretrained(folder)
+        for text in ("the cat", " the  cat\n12345 雨 e\u0301", "a<tag>b <tag> c "):
+            assert list(ours.encode_prompt(text)) == auto.encode(text)
+        assert encode_chat(ours, turns) == auto.apply_chat_template(turns)["input_ids"]
+    assert Path("out/tokenizer.json").read_text() == Path("theirs/tokenizer.json").read_text()
+    exported = json.loads(Path("out/config.json").read_text())
+    assert exported["model_type"] == kind.replace("mistral", "llama")
 
 
 def test_flags_beside_a_tokenizer_file_add_no_token():

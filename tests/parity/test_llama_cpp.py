@@ -149,6 +149,7 @@ TOKENIZERS = {
     "bpe": lambda: train_bpe(TEXTS * 2, 1500),
     "qwen": lambda: family("qwen")[1],
     "llama": lambda: family("llama")[1],
+    "llama2": lambda: family("llama2")[1],
 }
 
 
@@ -157,8 +158,8 @@ def test_a_tokenizer_gives_the_same_ids_and_pieces(kind):
     tokenizer = TOKENIZERS[kind]()
     random_run("run", changed(MODERN, vocab_size=tokenizer.vocab_size), tokenizer)
     texts = [*TEXTS, "a<tag> <tag>b"]
-    if tokenizer.normalizer:  # which is left to the caller, as the export says
-        texts = [unicodedata.normalize(tokenizer.normalizer, text) for text in texts]
+    if kind == "qwen":  # which is left to the caller, as the export says
+        texts = [unicodedata.normalize("NFC", text) for text in texts]
     with serving(lm.export("run", "model.gguf")) as server:
         assert_same_ids(server, tokenizer, texts)
         for token in server.ask("/tokenize", content="".join(texts), with_pieces=True)["tokens"]:

@@ -19,7 +19,7 @@ from lm.storage.gguf.layout import architecture_name
 from lm.storage.models import StoredModel
 from lm.tokenizer.base import Metadata
 from lm.tokenizer.bpe import byte_tokenizer, with_end_of_text
-from lm.tokenizer.huggingface import GPT2_PATTERN
+from lm.tokenizer.bytelevel import GPT2_PATTERN
 from tests.helpers import GPT2, MODERN, finish, random_parameters, start, write
 from tests.tokenizer.test_huggingface import FAMILIES, family
 
@@ -87,17 +87,9 @@ def test_a_tied_head_is_stored_once_and_positions_are_not_quantized():
     assert types == ["Q8_0", "F32"]
 
 
-@pytest.mark.parametrize(
-    ("tokenizer", "note"),
-    [
-        (replace(BYTES, normalizer="NFC"), "NFC form"),
-        (replace(BYTES, metadata=Metadata(ends=tuple(b"abcd"))), "may run past 'd'"),
-        (with_end_of_text("bpe", GPT2_PATTERN, [b"a", b"b", b"aba"]), "such as 'aba'"),
-    ],
-)
-def test_what_llama_cpp_will_do_otherwise_is_said(tokenizer, note, caplog):
-    exported(stored(tokenizer=tokenizer))
-    assert note in caplog.text
+def test_that_llama_cpp_does_not_normalise_is_said(caplog):
+    exported(stored(tokenizer=replace(BYTES, normalizer="NFC")))
+    assert "NFC form" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -106,12 +98,17 @@ def test_what_llama_cpp_will_do_otherwise_is_said(tokenizer, note, caplog):
         ({"activation": "relu"}, BYTES, "model.activation=relu"),
         ({"qkv_bias": True}, BYTES, "qk_norm and biases"),
         ({"rope_scaling": "llama3", "rope_original_context": 8}, BYTES, "rope_scaling=llama3"),
-        ({}, replace(BYTES, kind="bpe"), "cannot split text"),
+        ({}, replace(BYTES, kind="bpe"), "Only lm can split text"),
+        ({}, replace(BYTES, metadata=Metadata(ends=tuple(b"abcd"))), "run past 'd'"),
+        ({}, with_end_of_text("bpe", GPT2_PATTERN, [b"a", b"b", b"aba"]), "such as 'aba'"),
+        ({}, family("unigram")[1], "cannot run this unigram"),
+        ({}, family("prefix space")[1], "lstrip for the token '<tag>'"),
+        ({}, family("metaspace")[1], "space after each special"),
         ({}, replace(BYTES, prefix=(1, 2)), "2 tokens before each text"),
     ],
 )
 def test_what_llama_cpp_cannot_run_is_refused_before_any_work(changes, tokenizer, message):
-    model = replace(stored(changed(MODERN, **changes), tokenizer), read=pytest.fail)
+    model = replace(stored(changed(MODERN, vocab_size=400, **changes), tokenizer), read=pytest.fail)
     with pytest.raises(lm.UserError, match=message):
         exported(model)
     assert not os.listdir()

@@ -7,35 +7,36 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from lm.config.model import ModelConfig
 from lm.errors import UserError
+from lm.inference.requests import GenerationRequest, score_request
+from lm.inference.sequences import SequenceState
 from lm.tokenizer import base
 from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer
+from lm.tokenizer.bytelevel import LLAMA_PATTERN, QWEN_PATTERN
 from lm.tokenizer.export import write_huggingface_tokenizer
-from lm.tokenizer.huggingface import (
-    LLAMA_PATTERN,
-    QWEN_PATTERN,
-    read_huggingface_tokenizer,
-)
+from lm.tokenizer.huggingface import read_huggingface_tokenizer
 from lm.tokenizer.stored import load_tokenizer
 from tests.helpers import prepare, prose, write
 from tests.tokenizer.test_tokenizers import BPE
 
-PARTS = [*"ab c\n\t'sT1.é🙂\u00a0\x04", " ", "e\u0301", "<tag>", "123", " the"]
-CORPUS = [prose(300), "café it'S   12 345.\n\n\n  x...\n" * 20]
+PARTS = [*"ab c\n\t'sT1.é🙂雨\u00a0\x04", " ", "e\u0301", "<tag>", "123", " the"]
+CORPUS = [prose(300), "café it'S   12 345.\n\n\n  x...\n<>/" * 20]
+CAUSAL = ModelConfig(context=64)
 texts = st.lists(st.sampled_from(PARTS), max_size=60).map("".join)
 
+FAMILIES = ["gpt2", "smollm", "qwen", "llama"]  # which tiktoken runs
+OTHERS = ["added letter", "prefix space", "llama2", "normalized", "metaspace", "unigram"]
 
-@cache
-def family(name):
-    """One like a public model's, and ours as imported from it."""
-    theirs = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=name == "llama"))
+
+def byte_level(name):
+    theirs = tokenizers.Tokenizer(models.BPE(ignore_merges=name == "llama"))
     pattern = {"qwen": QWEN_PATTERN, "llama": LLAMA_PATTERN}.get(name)
-    steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)]
+    steps = [pre_tokenizers.ByteLevel(name == "prefix space", use_regex=not pattern)]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if pattern:
         steps.insert(0, pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"))
@@ -44,45 +45,121 @@ def family(name):
         alphabet.remove("Ą")  # the byte 4
     if name == "qwen":
         theirs.normalizer = normalizers.NFC()
-    if name == "llama":
-        theirs.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    theirs.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    theirs.pre_tokenizer, theirs.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     special = ["<s>", "</s>"] if name == "llama" else ["<|endoftext|>"]
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=330, initial_alphabet=alphabet, special_tokens=special
     )
     theirs.train_from_iterator(CORPUS, trainer)
-    theirs.add_tokens([] if name == "gpt2" else ["<tag>"])
+    return theirs
+
+
+def sentencepiece(name):
+    """Llama 2's BPE, in its older and newer form, or a Unigram with the same pieces."""
+    learner, special = tokenizers.Tokenizer(models.BPE()), ["<s>", "</s>", "<unk>"]
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    special_and_bytes = [*special, *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=340, special_tokens=special_and_bytes)
+    learner.train_from_iterator(CORPUS, trainer)
+    model = json.loads(learner.to_str())["model"]
+    if name == "unigram":
+        pieces = [(s, -1.0 - i / 99) for s, i in model["vocab"].items() if "0x" not in s]
+        theirs = tokenizers.Tokenizer(models.Unigram(pieces, unk_id=2))
+        theirs.normalizer, theirs.decoder = normalizers.NFKC(), decoders.Metaspace()
+        split = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+        theirs.pre_tokenizer = pre_tokenizers.Sequence(split)
+    else:
+        merges = list(map(tuple, model["merges"]))
+        bpe = models.BPE(model["vocab"], merges, unk_token="<unk>", byte_fallback=True)
+        theirs = tokenizers.Tokenizer(bpe)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        theirs.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+    if name in ("llama2", "normalized"):
+        spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        theirs.normalizer = normalizers.Sequence(spaces)
+    if name == "metaspace":
+        theirs.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    theirs.add_special_tokens([AddedToken(s, normalized=name == "normalized") for s in special])
+    return theirs
+
+
+@cache
+def family(name):
+    """One like a public model's, and ours as imported from it."""
+    theirs = sentencepiece(name) if name in OTHERS[2:] else byte_level(name)
+    if name in ("llama", "llama2", "metaspace"):
+        theirs.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    strips = name in ("prefix space", "unigram")
+    tag = AddedToken("<tag>", lstrip=strips, rstrip=strips, normalized=name != "llama2")
+    theirs.add_tokens([] if name == "gpt2" else [tag])
+    theirs.add_tokens(["é"] if name == "added letter" else [])
     with tempfile.TemporaryDirectory() as folder:
         theirs.save(f"{folder}/tokenizer.json")
-        write(f"{folder}/tokenizer_config.json", json.dumps({"eos_token": special[-1]}))
+        end = "</s>" if theirs.token_to_id("</s>") else "<|endoftext|>"
+        write(f"{folder}/tokenizer_config.json", json.dumps({"eos_token": end}))
         return theirs, read_huggingface_tokenizer(Path(folder))
 
 
-FAMILIES = ["gpt2", "smollm", "qwen", "llama"]
-
-
-@pytest.mark.parametrize("name", FAMILIES)
+@settings(max_examples=40)
 @given(text=texts)
-def test_an_import_gives_the_same_ids_whole_or_in_chunks(name, text):
-    (theirs, ours), text = family(name), f"x{text}"
-    assert list(ours.encode_prompt(text)) == theirs.encode(text).ids
-    text = " w ".join(text[n : n + 8] for n in range(0, len(text), 8))
+def test_an_import_gives_the_same_ids_whole_or_in_chunks(text):
+    spaced = "x" + " w ".join(text[n : n + 8] for n in range(0, len(text), 8))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(base, "LONGEST_CHUNK", 16)
-        assert list(ours.encode_prompt(text)) == theirs.encode(text).ids
+        cuts = list(base.chunks_in_context([spaced]))
+    for theirs, ours in map(family, FAMILIES + OTHERS):
+        assert [*ours.prefix, *ours.encode(text)] == theirs.encode(text).ids
+        chunks = ours.encode_chunks([chunk for _, chunk in cuts], [before for before, _ in cuts])
+        assert [*ours.prefix, *(i for ids in chunks for i in ids)] == theirs.encode(spaced).ids
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "bpe", "bytes", "char"])
+def test_tiktoken_runs_only_those_that_it_runs_alike():
+    assert [name for name in FAMILIES + OTHERS if family(name)[1]._tiktoken] == FAMILIES
+
+
+@pytest.mark.parametrize("name", OTHERS[1:])
+def test_a_continuation_gets_no_space_of_its_own(name):
+    theirs, ours = family(name)
+    for context, rest in [("the cat", " sat"), ("the cat ", "sat"), ("café\n", "12"), ("x", ".")]:
+        assert list(score_request(ours, context, rest).tokens) == theirs.encode(context + rest).ids
+    assert ours.decode(ours.encode_after("the c", "at sat")) == "at sat"  # inside a token
+
+
+@pytest.mark.parametrize("name", ["prefix space", "llama2", "metaspace"])
+def test_a_stream_has_the_spaces_and_characters_of_the_whole_text(name):
+    theirs, ours = family(name)
+    for prompt, rest in [("the", " cat  雨🙂\n sat"), ("", "the cat")]:
+        ids = ours.encode_after(prompt, rest)
+        state = SequenceState(GenerationRequest(ours.encode_prompt(prompt), len(ids)), ours, CAUSAL)
+        for token in ids:
+            state.accept(token, 0.0)
+        assert state.result().text == rest and "\ufffd" not in "".join(state.pieces)
+        assert [*state.request.prompt, *ids][-len(ids) :] == theirs.encode(prompt + rest).ids[
+            -len(ids) :
+        ]
+
+
+@pytest.mark.parametrize("name", ["llama", *OTHERS[2:]])
+def test_a_template_writes_special_tokens_and_a_text_cannot(name):
+    theirs, ours = family(name)
+    chat = "<s>the cat </s> a</s>\n<tag> b<s> c"
+    assert ours.encode_marked(chat, "§") == theirs.encode(chat, add_special_tokens=False).ids
+    assert ours.encode_marked("a §</s>b", "§") == ours.encode("a </s>b")
+    assert ours.decode(ours.encode("a </s>a")).strip() == "a </s>a"
+    assert ours.end_of_text not in ours.encode("a </s>b </s>")
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, *OTHERS, "bpe", "bytes", "char"])
 def test_an_export_gives_the_same_ids_and_reads_back_the_same(name, tmp_path):
     text = "".join(CORPUS + PARTS)
     own = {"bpe": BPE, "bytes": byte_tokenizer(), "char": character_tokenizer([text])}
     ours = own.get(name) or family(name)[1]
-    write_huggingface_tokenizer(ours, tmp_path, ModelConfig(context=64))
+    write_huggingface_tokenizer(ours, tmp_path, CAUSAL)
     ours.save(tmp_path)
     assert read_huggingface_tokenizer(tmp_path) == load_tokenizer(tmp_path) == ours
     theirs = tokenizers.Tokenizer.from_file("tokenizer.json")
-    assert theirs.encode(text).ids == list(ours.encode_prompt(text))
+    assert theirs.encode(text).ids == list(load_tokenizer(tmp_path).encode_prompt(text))
+    assert name in own or Path("tokenizer.json").read_text() == family(name)[0].to_str(pretty=True)
 
 
 def test_two_files_with_added_tokens_or_merges_that_tiktoken_would_misread():
@@ -92,11 +169,7 @@ def test_two_files_with_added_tokens_or_merges_that_tiktoken_would_misread():
     write("merges.txt", "a b\nb c\nab c\n")
     assert read_huggingface_tokenizer(Path()).encode("abc<sep>") == [5, 7]
     write("merges.txt", "a b\nb c\na bc\n")
-    with pytest.raises(UserError, match="never give 'abc'"):
-        read_huggingface_tokenizer(Path())
-    write("tokenizer_config.json", '{"add_prefix_space": true}')
-    with pytest.raises(UserError, match="add_prefix_space"):
-        read_huggingface_tokenizer(Path())
+    assert read_huggingface_tokenizer(Path()).encode("abc") == [3, 2]
 
 
 def test_ids_with_gaps_and_an_end_token_that_only_the_config_names():
@@ -111,26 +184,24 @@ def test_ids_with_gaps_and_an_end_token_that_only_the_config_names():
         read_huggingface_tokenizer(Path())
 
 
-def test_a_start_token_goes_before_each_document_in_a_store(tmp_path):
-    (ours := family("llama")[1]).save(Path("model"))
-    store = prepare(write("a.txt", "the cat " * 9), tokenizer="model")
-    assert store.train.read(0, 3).tolist() == [1, 0, ours.encode("the")[0]]
+def test_a_store_has_the_start_token_and_then_the_ids_of_the_whole_document(monkeypatch):
+    theirs, ours = family("llama2")
+    ours.save(Path("model"))
+    monkeypatch.setattr(base, "LONGEST_CHUNK", 16)
+    store = prepare(write("a.txt", text := "the cat\nsat " * 9), tokenizer="model")
+    assert store.train.read(0, 20).tolist() == [1, *theirs.encode(text).ids[:19]]
 
 
 @pytest.mark.parametrize(
     ("changes", "model_changes", "message"),
     [
-        ({"normalizer": {"type": "Lowercase"}}, {}, "normalizer.*Lowercase"),
-        ({"pre_tokenizer": {"type": "Whitespace"}}, {}, "pre_tokenizer.*Whitespace"),
-        ({"post_processor": {"type": "RobertaProcessing"}}, {}, "RobertaProcessing"),
-        ({"added_tokens": [{"content": "<m>", "id": 330, "lstrip": True}]}, {}, "<m>.*lstrip"),
-        ({}, {"type": "WordPiece"}, "WordPiece"),
-        ({}, {"type": "Unigram"}, "Unigram"),
-        ({}, {"byte_fallback": True}, "SentencePiece"),
+        ({"normalizer": {"type": "Unheard of"}}, {}, "damaged"),
         ({}, {"merges": [["no", "such"]]}, "damaged"),
+        ({}, {"vocab": {"a": 0, "b": 0}, "merges": []}, "one id to two tokens"),
+        ({"added_tokens": []}, {"vocab": {"a": 0}, "merges": []}, "no end-of-text"),
     ],
 )
-def test_other_kinds_are_refused_by_name(changes, model_changes, message, tmp_path):
+def test_a_bad_file_is_refused(changes, model_changes, message, tmp_path):
     record = json.loads(family("gpt2")[0].to_str()) | changes
     write("tokenizer.json", json.dumps(record | {"model": record["model"] | model_changes}))
     with pytest.raises(UserError, match=message):

@@ -18,7 +18,7 @@ def ours():
 
 
 def spelled(tokenizer, ids):
-    return " ".join(tokenizer.definition.tokens[i] for i in ids)
+    return " ".join(map(tokenizer.spelling, ids))
 
 
 def test_words_fall_into_their_longest_pieces_and_markers_stay_text(ours):
@@ -45,9 +45,6 @@ def test_it_is_the_same_from_a_store_and_from_an_export(ours):
     assert spelled(ours, store.train.read(0, 3)) == "[SEP] the cat"
     write_huggingface_tokenizer(ours, Path("out"), BERT)
     assert read_huggingface_tokenizer(Path("out")).fingerprint == ours.fingerprint
-    edit_json("out/tokenizer.json", "pre_tokenizer.type", "Whitespace")
-    with pytest.raises(UserError, match=r"pre_tokenizer\.type is not BertPreTokenizer"):
-        read_huggingface_tokenizer(Path("out"))
     edit_json(store.folder / "lm-tokenizer.json", "named.mask_token", 99)
     with pytest.raises(UserError, match="the id 99"):
         load_tokenizer(store.folder)

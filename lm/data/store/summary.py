@@ -33,6 +33,9 @@ class Summary(BaseModel):
     markers: int = 0  # literal end-of-text markers, which stay text
     secrets: int = 0  # keys and passwords that were masked
     masked: Places = Places()  # the documents that held them
+    text_bytes: int = 0  # that were tokenized
+    lost_bytes: int = 0  # of those, the ones that the tokenizer has no token for
+    lost: Places = Places()  # the documents that held them
     columns: list[str] = []
     reached_max_tokens: bool = False
     skipped: dict[str, Places] = {}  # by reason
@@ -63,6 +66,8 @@ class Summary(BaseModel):
                 f"Keys and passwords were replaced by {secrets.MASK} ({self.secrets:,}). "
                 f"Documents {self.masked}"
             )
+        if self.lost_bytes:
+            lines.append(f"{self.loss()} The model does not see them. Documents {self.lost}")
         if self.markers:
             lines.append(
                 f"{END_OF_TEXT} markers within lines were kept as text ({self.markers:,}). To "
@@ -86,6 +91,12 @@ class Summary(BaseModel):
         if self.reached_max_tokens:
             lines.append("Reading stopped at the token budget.")
         return lines + [f"Warning: {warning}" for warning in self.warnings]
+
+    def loss(self) -> str:
+        return (
+            f"The tokenizer has no token for {self.lost_bytes:,} of the text's "
+            f"{self.text_bytes:,} bytes."
+        )
 
     def unused_options(self, config: DataConfig) -> list[str]:
         """Warnings, for when all has been read."""

@@ -1,22 +1,21 @@
-"""A tokenizer as llama.cpp's byte-level BPE, which also runs our bytes and characters."""
-
-from collections.abc import Mapping
-from itertools import pairwise
+"""A tokenizer as one of llama.cpp's two: its byte-level BPE, or its SentencePiece."""
 
 from gguf import GGUFWriter, TokenType
 
-from lm.errors import UserError, log, some
+from lm.errors import UserError, log
+from lm.tokenizer import bytelevel
 from lm.tokenizer.base import Tokenizer
-from lm.tokenizer.bpe import BpeTokenizer
-from lm.tokenizer.huggingface import (
+from lm.tokenizer.bytelevel import (
     DIGITS_APART,
     GPT2_PATTERN,
     LLAMA_PATTERN,
+    MATCHING,
     QWEN_PATTERN,
+    Json,
     spell,
+    steps_of,
 )
-
-Merge = tuple[bytes, bytes]
+from lm.tokenizer.imported import spellings_in
 
 # A file cannot hold the expression that splits text into words, only llama.cpp's name for it.
 PRE_TOKENIZERS = {
@@ -28,57 +27,104 @@ PRE_TOKENIZERS = {
 # llama.cpp stops at these by their spelling, so they need none of the file's three end ids.
 _KNOWN_ENDS = {b"<|endoftext|>", b"<|end_of_text|>", b"<|im_end|>", b"<|eot_id|>", b"<|eom_id|>"}
 # llama.cpp refuses a BPE with no merges. UTF-8 never has this byte.
-_UNUSED_MERGE = (b"\xff", b"\xff")
+_UNUSED_MERGE = (spell(b"\xff"), spell(b"\xff"))
+_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_FIRST_SPACE = {"type": "Prepend", "prepend": "▁"}
 
 
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
-    """Its first `size` ids. What llama.cpp cannot run is refused."""
-    if not isinstance(tokenizer, BpeTokenizer):
-        raise UserError(f"lm cannot write a {tokenizer.kind} tokenizer in a GGUF file.")
-    # No merge of bytes or characters spans two words, so any split suits them.
-    pattern = tokenizer.pattern if tokenizer.kind == "bpe" else GPT2_PATTERN
-    if pattern not in PRE_TOKENIZERS:
-        raise UserError(
-            f"llama.cpp cannot split text as this tokenizer does ({pattern:.60}), only as GPT-2's, "
-            "SmolLM's, Llama 3's or Qwen's do. The model still works in lm."
-        )
+    """Its first `size` ids. What llama.cpp would run otherwise is refused."""
+    record = tokenizer.huggingface_record()
+    model, spellings = record["model"], spellings_in(record)
+    if (
+        "merges" not in model
+        or model.get("continuing_subword_prefix")
+        or model.get("end_of_word_suffix")
+    ):
+        raise _refusal(f"cannot run this {tokenizer.kind} tokenizer")
     if len(tokenizer.prefix) > 1:
-        raise UserError(
-            f"This tokenizer puts {len(tokenizer.prefix)} tokens before each text, and llama.cpp "
-            "puts one at most. Export to a folder instead."
-        )
-    if tokenizer.normalizer:
-        log.info(
-            "Note: llama.cpp does not normalise text, so give it prompts in Unicode's %s form.",
-            tokenizer.normalizer,
-        )
+        raise _refusal(f"cannot put {len(tokenizer.prefix)} tokens before each text")
+    for token in record["added_tokens"]:
+        # Only a chat template can write end-of-text.
+        is_used = token["id"] != tokenizer.end_of_text or tokenizer.chat_template
+        flags = [flag for flag in MATCHING if token[flag]]
+        if token["normalized"] and _FIRST_SPACE in steps_of(record.get("normalizer")):
+            flags.append("normalized")  # It is then found only after a space.
+        if is_used and flags:
+            raise _refusal(f"cannot set {flags[0]} for the token {token['content']!r}")
 
-    tokens = tokenizer.tokens[:size]
-    ranks = {token: i for i, token in enumerate(tokens) if i not in tokenizer.special}
+    # Control tokens are not printed. User-defined ones are, and any text can spell them.
+    types = dict.fromkeys(tokenizer.added_tokens.values(), TokenType.CONTROL)
+    types |= dict.fromkeys(tokenizer.metadata.not_special, TokenType.USER_DEFINED)
     if tokenizer.kind == "char":
-        merges = _character_merges(ranks)
-    else:  # For Llama 3 alone, llama.cpp looks a whole word up before merging, as tiktoken does.
-        merges = _bpe_merges(ranks, warn=pattern != LLAMA_PATTERN)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(PRE_TOKENIZERS[pattern])
-    writer.add_token_list(
-        [t.decode() if i in tokenizer.special else spell(t) for i, t in enumerate(tokens)]
-    )
-    writer.add_token_types(_token_types(tokenizer)[:size])
-    writer.add_token_merges([f"{spell(a)} {spell(b)}" for a, b in merges or [_UNUSED_MERGE]])
+        spellings = [s if i in types else spell(s.encode()) for i, s in enumerate(spellings)]
+        # Each is built a byte at a time. llama.cpp needs no tokens for the steps between.
+        characters = (s for i, s in enumerate(spellings) if i not in types)
+        merges = dict.fromkeys((c[:n], c[n]) for c in characters for n in range(1, len(c)))
+        _add_merges(writer, GPT2_PATTERN, list(merges))
+    elif bytelevel.is_byte_level(record):
+        _add_byte_level(writer, record, [s for i, s in enumerate(spellings) if i not in types])
+    else:
+        _add_sentencepiece(writer, record, tokenizer, spellings[:size])
+        types |= {model["vocab"][byte]: TokenType.BYTE for byte in _BYTES}
+    writer.add_token_list(spellings[:size])
+    writer.add_token_types([types.get(i, TokenType.NORMAL) for i in range(len(spellings))][:size])
     _add_start_and_ends(writer, tokenizer, size)
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
 
 
-def _token_types(tokenizer: BpeTokenizer) -> list[TokenType]:
-    """Control tokens are not printed. User-defined ones are, and any text can spell them."""
-    types = dict.fromkeys(tokenizer.added_tokens.values(), TokenType.CONTROL)
-    types |= dict.fromkeys(tokenizer.metadata.not_special, TokenType.USER_DEFINED)
-    return [types.get(i, TokenType.NORMAL) for i in range(tokenizer.vocab_size)]
+def _refusal(reason: str) -> UserError:
+    return UserError(f"llama.cpp {reason}. Export to a folder instead.")
 
 
-def _add_start_and_ends(writer: GGUFWriter, tokenizer: BpeTokenizer, size: int) -> None:
+def _add_merges(writer: GGUFWriter, pattern: str, merges: list[tuple[str, str]]) -> None:
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(PRE_TOKENIZERS[pattern])
+    writer.add_token_merges([" ".join(pair) for pair in merges or [_UNUSED_MERGE]])
+
+
+def _add_byte_level(writer: GGUFWriter, record: Json, ordinary: list[str]) -> None:
+    model, pattern = record["model"], bytelevel.pattern_of(record)
+    forms = [step["type"] for step in steps_of(record.get("normalizer"))]
+    if pattern is None or forms not in ([], ["NFC"]):
+        raise _refusal("cannot normalise and split text as this tokenizer does")
+    # For Llama 3 alone, llama.cpp looks a whole word up before merging.
+    differs = bool(model.get("ignore_merges")) != (pattern == LLAMA_PATTERN)
+    if differs and (words := bytelevel.unreached(model, ordinary)):
+        raise _refusal(f"would split some words otherwise, such as {next(iter(words))!r}")
+    if forms:
+        log.info("Note: llama.cpp does not normalise text, so give it prompts in NFC form.")
+    _add_merges(writer, pattern, bytelevel.merges_of(model))
+
+
+def _add_sentencepiece(
+    writer: GGUFWriter, record: Json, tokenizer: Tokenizer, spellings: list[str]
+) -> None:
+    """llama.cpp joins the neighbours that spell the token with the best score."""
+    model = record["model"]
+    steps = steps_of(record.get("normalizer")) + steps_of(record.get("pre_tokenizer"))
+    scheme = (
+        "always" if steps == [_FIRST_SPACE, _SPACES] else "never" if steps == [_SPACES] else None
+    )
+    if [(s["type"], s.get("replacement"), s.get("split")) for s in steps] == [
+        ("Metaspace", "▁", False)
+    ]:
+        scheme = steps[0].get("prepend_scheme")
+    words = [s for s in model["vocab"] if s not in tokenizer.added_tokens]
+    has_bytes = model.get("byte_fallback") and model["vocab"].keys() >= set(_BYTES)
+    if not (scheme and has_bytes) or 2 in bytelevel.unreached(model, words).values():
+        raise _refusal("cannot normalise and split text as this tokenizer does")
+    if scheme == "first" and (tokenizer.chat_template or tokenizer.metadata.not_special):
+        raise _refusal("would put a space after each special or added token, unlike this model")
+    ranks = {a + b: rank for rank, (a, b) in reversed([*enumerate(bytelevel.merges_of(model))])}
+    writer.add_tokenizer_model("llama")
+    writer.add_add_space_prefix(scheme != "never")
+    writer.add_token_scores([-float(ranks.get(s, len(model["merges"]))) for s in spellings])
+
+
+def _add_start_and_ends(writer: GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
     """llama.cpp would take id 11 for a start or an end that the file lacks."""
     ends = [i for i in dict.fromkeys((tokenizer.eos, *sorted(tokenizer.end_ids))) if i < size]
     if not ends or any(i >= size for i in tokenizer.prefix):
@@ -91,44 +137,10 @@ def _add_start_and_ends(writer: GGUFWriter, tokenizer: BpeTokenizer, size: int) 
     writer.add_bos_token_id(next(i for i in (*tokenizer.prefix, named, *ends) if i < size))
     writer.add_add_bos_token(bool(tokenizer.prefix))
     writer.add_eos_token_id(ends[0])
-    others = [i for i in ends[1:] if tokenizer.tokens[i] not in _KNOWN_ENDS]
+    others = [i for i in ends[1:] if tokenizer.piece(i) not in _KNOWN_ENDS]
     for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
         add(token)
-    if others[2:]:
-        log.warning(
-            "Warning: a GGUF file names three end tokens at most, so llama.cpp may run past %s.",
-            ", ".join(repr(tokenizer.decode([i])) for i in others[2:]),
+    if len(others) > 2:
+        raise _refusal(
+            f"takes three end tokens at most, and would run past {tokenizer.decode(others[2:3])!r}"
         )
-
-
-def _bpe_merges(ranks: Mapping[bytes, int], *, warn: bool) -> list[Merge]:
-    """Recovers the list of merges, which tiktoken does without.
-
-    Wherever a token is formed, its bytes merge as they would alone, so its last merge is the same.
-    """
-    splits = [_before_last_merge(token, ranks) for token in ranks if len(token) > 1]
-    if warn and (unreached := [b"".join(parts) for parts in splits if len(parts) > 2]):
-        log.warning(
-            "Warning: no merges give %s, such as %r, so llama.cpp splits those words further.",
-            some(len(unreached), "token"),
-            unreached[0].decode(errors="replace"),
-        )
-    return [(parts[0], parts[1]) for parts in splits if len(parts) == 2]
-
-
-def _before_last_merge(token: bytes, ranks: Mapping[bytes, int]) -> list[bytes]:
-    """Two parts, or more if merging stops short of the token."""
-    parts = [token[n : n + 1] for n in range(len(token))]
-    while len(parts) > 2:
-        found = [(ranks[a + b], n) for n, (a, b) in enumerate(pairwise(parts)) if a + b in ranks]
-        if not found:
-            break
-        _, n = min(found)
-        parts[n : n + 2] = [parts[n] + parts[n + 1]]
-    return parts
-
-
-def _character_merges(characters: Mapping[bytes, int]) -> list[Merge]:
-    """Builds each character a byte at a time. llama.cpp needs no tokens for the steps between."""
-    steps = ((c[:n], c[n : n + 1]) for c in characters for n in range(1, len(c)))
-    return list(dict.fromkeys(steps))
