@@ -84,6 +84,7 @@ _SETTINGS_OF_FORMAT_1: dict[str, Json] = {
         "pairs": None,
         "val_pairs": None,
         "answers_only": False,
+        "ignore_columns": [],
         "second_column": None,
         "label": None,
         "weights": [],
@@ -140,6 +141,7 @@ _SETTINGS_OF_FORMAT_1: dict[str, Json] = {
         "rank": 0,
         "alpha": 16.0,
         "targets": ["query", "key", "value", "output", "gate", "up", "down"],
+        "tokens": [],
     },
     "checkpoint": {"every": 250, "minutes": 15.0, "keep": 2, "keep_best": True},
     "parallel": {

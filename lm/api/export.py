@@ -62,7 +62,7 @@ def _export_adapter(model: str | Path, destination: Path) -> None:
     name = name if os.path.isabs(name) else hub.repository(name)
     step, adapters = run.load_parameters(step)
     with appearing_whole(destination, model_card(stored, step, [], adapter=True)) as folder:
-        write_adapter(run.config(), adapters, stored.tokenizer, name, folder)
+        write_adapter(stored, run.config(), adapters, name, folder)
     if base.run:
         log.info("Note: PEFT must load this onto an export of %s, which is lm's own.", name)
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ from lm.config.presets import load_config, presets, request_for
 from lm.config.schema import Config, DataConfig, Request
 from lm.config.toml import dotted
 from lm.data.estimate import CorpusSize
-from lm.data.packing import Packed
 from lm.data.prepare import prepare_corpus
 from lm.data.sources.names import short_name
 from lm.data.store.manifest import Store
@@ -25,11 +25,12 @@ from lm.storage.run_records import Corpus
 from lm.tokenizer.base import Tokenizer, UnknownCharacters
 from lm.training.logs.trackers import check_trackers
 from lm.training.setup import branch as branches
-from lm.training.setup import finetune, lineage, own_tokens, resume
+from lm.training.setup import example_format, finetune, lineage, own_tokens, resume
 from lm.training.setup.objective import check_objective
 
 Sources = str | Path | Sequence[str | Path]
-MOST_LEFT_OUT = 0.002  # of the pairs, for being too long. Longer rows are slower.
+FindModel = Callable[..., StoredModel]
+_TUNING_PRESETS = ("instruct", "finetune")
 
 
 @dataclass(frozen=True)
@@ -115,10 +116,31 @@ def resolve_job(
     if run and (branch is not None or (run.has_begun() and run.record().parent)):
         job = _branch(run, branch, preset, asked)
     else:
-        job = _from_preset(run, preset or _default_preset(asked), asked)
+        find = cache(find_model)  # Opening a large tokenizer takes a second.
+        asked |= _example_format(run, preset, asked, find)
+        job = _from_preset(run, preset or _default_preset(asked), asked, find)
     check_objective(job.config)
     check_trackers(job.config)
     return job
+
+
+def _example_format(
+    run: RunFolder | None, preset: str | Path | None, asked: Mapping[str, Any], find: FindModel
+) -> dict[str, Any]:
+    config = load_config(preset or "finetune", asked)
+    keys = request_for(preset or "finetune", asked).keys
+    if not example_format.is_left_open(config, keys):
+        return {}
+    usual = [_default_folder(name, config) for name in ([preset] if preset else _TUNING_PRESETS)]
+    for folder in [run] if run else usual:
+        if folder.has_begun() and (run or folder.config().data.sources == config.data.sources):
+            return example_format.chosen_for(folder)
+    origin = find(config.train.init, config.data.tokenizer if "data.tokenizer" in keys else None)
+    return example_format.choose(config, origin, is_preset_named=preset is not None)
+
+
+def _default_folder(preset: str | Path, config: Config) -> RunFolder:
+    return RunFolder(Path("runs", f"{Path(preset).stem}-{short_name(config.data.names)}"))
 
 
 def _default_preset(asked: Mapping[str, Any]) -> str:
@@ -128,7 +150,9 @@ def _default_preset(asked: Mapping[str, Any]) -> str:
     return "tiny" if not asked.get("train.init") else "instruct" if has_examples else "finetune"
 
 
-def _from_preset(run: RunFolder | None, preset: str | Path, asked: Mapping[str, Any]) -> Job:
+def _from_preset(
+    run: RunFolder | None, preset: str | Path, asked: Mapping[str, Any], find: FindModel
+) -> Job:
     config = load_config(preset, asked)
     if config.train.init == "":
         example = (
@@ -141,13 +165,13 @@ def _from_preset(run: RunFolder | None, preset: str | Path, asked: Mapping[str, 
         )
     if not config.data.names:
         raise UserError(f"{preset} needs text to train on. Name a file or a folder with --data.")
-    run = run or RunFolder(Path("runs", f"{Path(preset).stem}-{short_name(config.data.names)}"))
+    run = run or _default_folder(preset, config)
     run.check_writable()
 
     request = request_for(preset, asked)
     if not run.has_begun():
         named = config.data.tokenizer if "data.tokenizer" in request.keys else None
-        origin = find_model(config.train.init, named) if config.train.init else None
+        origin = find(config.train.init, named) if config.train.init else None
         if origin:
             borrowed = named if origin.borrows_tokenizer else None
             config = finetune.adopt_shape(config, origin.config, request.keys, borrowed)
@@ -217,24 +241,9 @@ def corpus_for(job: Job, once_listed: Callable[[], None]) -> Store:
     log.info("%s", "\n".join(store.describe()))
     if job.run.has_begun():
         own_tokens.check_made_again(job.run, job.config, store)
+    elif job.tokenizer and "data.answers_only" not in job.request.keys:
+        finetune.check_chats_are_turns(job.tokenizer, store)
     return store
-
-
-def with_longer_rows(job: Job, store: Store) -> Config:
-    """A new translator's preset gives way to long sentences: as many tokens, in fewer rows."""
-    config = job.config
-    is_asked = not {"train.sequence_length", "train.batch_size"}.isdisjoint(job.request.keys)
-    if is_asked or job.fork or job.run.has_begun() or not (config.data.for_encoder and store.marks):
-        return config
-    length, rows, context = config.sequence_length, config.train.batch_size, config.model.context
-    pairs = Packed(store.train, store.marks.train, context, "", two_sided=True)
-    sizes = pairs.sizes[pairs.fitting]
-    spared = MOST_LEFT_OUT * len(sizes)
-    while (sizes > length).sum() > spared and rows % 2 == 0 and 2 * length <= context:
-        length, rows = 2 * length, rows // 2
-    if length == config.sequence_length:
-        return config
-    return config.changed({"train.sequence_length": length, "train.batch_size": rows})
 
 
 def with_epochs(job: Job, config: Config, corpus: CorpusSize) -> Config:

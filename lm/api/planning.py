@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from lm.api.job import Job, Sources, resolve_job, with_epochs, with_longer_rows, with_vocabulary
+from lm.api.fitting import fit_to_corpus
+from lm.api.job import Job, Sources, resolve_job, with_epochs, with_vocabulary
 from lm.config.schema import Config
 from lm.data.corpus import datasets_of
 from lm.data.estimate import CorpusSize, estimate_corpus
@@ -133,7 +134,7 @@ def _pack_examples(job: Job, corpus: CorpusSize) -> tuple[Config, CorpusSize, li
 
 
 def _measure(job: Job, corpus: CorpusSize, store: Store) -> tuple[Config, CorpusSize, list[str]]:
-    config = with_labels(with_longer_rows(job, store), store, job.known_labels)
+    config = with_labels(fit_to_corpus(job, store), store, job.known_labels)
     datasets = datasets_of(store, config)
     sizes = CorpusSize.exactly(corpus.vocab_size, datasets.sizes).sources
     return config, replace(corpus, sources=sizes), [*store.summary.notes(), *datasets.notes]

@@ -31,7 +31,7 @@ from lm.zeroshot import answers, likelihood
 
 READING = (
     *("column", "template", "extract", "encoding", "split_on", "exclude", "skip_broken"),
-    *("prompt", "answer", "pairs", "answers_only", "second_column", "label"),
+    *("prompt", "answer", "pairs", "answers_only", "ignore_columns", "second_column", "label"),
 )
 
 

@@ -28,7 +28,7 @@ from lm.inference.requests import ScoreRequest
 from lm.runtime.progress import Activity
 from lm.storage.run import RunFolder
 from lm.tokenizer.base import Tokenizer
-from lm.tokenizer.chat import with_chat_template
+from lm.tokenizer.replies import with_chat_template
 from lm.training.setup.lineage import tokens_of
 from lm.zeroshot import answers, likelihood
 from lm.zeroshot.likelihood import Window

@@ -12,13 +12,13 @@ from typing import Any
 import jax
 
 from lm.api.callbacks import callbacks, check_tasks
+from lm.api.fitting import fit_to_corpus
 from lm.api.job import (
     Job,
     Sources,
     corpus_for,
     resolve_job,
     with_epochs,
-    with_longer_rows,
     with_vocabulary,
 )
 from lm.api.model import Model, load
@@ -196,7 +196,7 @@ def _prepare(job: Job, local: list[Device]) -> tuple[Config, Layout, Store, Data
         store = corpus_for(job, once_listed=cluster.wait_for_all)
     if job.run.has_begun():
         store = resume.with_known_names(store, job.run.record().corpus)
-    config = with_labels(with_longer_rows(job, store), store, job.known_labels)
+    config = with_labels(fit_to_corpus(job, store), store, job.known_labels)
     tokenizer = store.tokenizer
     config, layout = lay_out(config, tokenizer.vocab_size, tokenizer.has_mask)
     finetune.check_ids(config, store)

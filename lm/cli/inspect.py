@@ -38,6 +38,7 @@ def inspect(
     pairs: reading.Pairs = None,
     val_pairs: reading.ValPairs = None,
     answers_only: reading.AnswersOnly = False,
+    ignore_columns: reading.IgnoreColumns = None,
     seq2seq: reading.Seq2Seq = False,
     encoding: reading.Encoding = None,
     split_on: reading.SplitOn = None,

@@ -74,6 +74,10 @@ ValPairs = Annotated[
 AnswersOnly = Annotated[
     bool, Option("--answers-only", help="Of chat rows, score only the assistant's turns.")
 ]
+IgnoreColumns = Annotated[
+    str | None,
+    Option(metavar="A,B", help="Fields of examples that have no bearing on what is learned."),
+]
 Seq2Seq = Annotated[
     bool, Option("--seq2seq", help="For an encoder-decoder: no newline ends a source.")
 ]

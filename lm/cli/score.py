@@ -53,6 +53,7 @@ def score(
     answer: reading.Answer = None,
     pairs: reading.Pairs = None,
     answers_only: reading.AnswersOnly = False,
+    ignore_columns: reading.IgnoreColumns = None,
     encoding: reading.Encoding = None,
     split_on: reading.SplitOn = None,
     exclude: reading.Exclude = None,

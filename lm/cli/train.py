@@ -99,6 +99,7 @@ def train(
     pairs: reading.Pairs = None,
     val_pairs: reading.ValPairs = None,
     answers_only: reading.AnswersOnly = False,
+    ignore_columns: reading.IgnoreColumns = None,
     encoding: reading.Encoding = None,
     split_on: reading.SplitOn = None,
     exclude: reading.Exclude = None,

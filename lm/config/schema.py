@@ -36,6 +36,7 @@ class DataConfig(Section):
     pairs: tuple[str, str] | None = None
     val_pairs: tuple[str, str] | None = None
     answers_only: bool = False
+    ignore_columns: Annotated[tuple[str, ...], pydantic.BeforeValidator(by_commas)] = ()
     second_column: str | None = None
     label: str | None = None
     weights: Annotated[tuple[NonNegativeFloat, ...], pydantic.BeforeValidator(by_commas)] = ()
@@ -166,6 +167,8 @@ class LoraConfig(Section):
     rank: Annotated[int, Field(ge=0, le=4096)] = 0
     alpha: PositiveFloat = 16.0
     targets: Annotated[tuple[Matrix, ...], pydantic.BeforeValidator(by_commas)] = get_args(Matrix)
+    # The ids whose embeddings are trained too. By default, the added tokens in the corpus.
+    tokens: Annotated[tuple[NonNegativeInt, ...], pydantic.BeforeValidator(by_commas)] = ()
 
     @property
     def scale(self) -> float:
@@ -252,6 +255,10 @@ class Config(Section):
         return self.sequence_length + self.predictions * (self.train.objective == "permutation")
 
     @property
+    def trains_embeddings(self) -> bool:
+        return not self.lora.rank or bool(self.lora.tokens)
+
+    @property
     def has_segments(self) -> bool:
         """Whether what is packed into one sequence is kept apart."""
         is_padded = self.data.has_examples or self.train.objective == "masked"
@@ -268,7 +275,9 @@ class Config(Section):
         if self.lora.rank and self.train.init is None:
             raise ValueError("lora.rank adapts a pretrained model, so it needs --init")
         if not self.lora.rank and self.lora != LoraConfig():
-            raise ValueError("lora.alpha and lora.targets need lora.rank")
+            raise ValueError("lora.alpha, lora.targets and lora.tokens need lora.rank")
+        if self.lora.tokens and (self.train.objective != "causal" or self.model.encoder_layers):
+            raise ValueError("lora.tokens is only for train.objective=causal")
         return self
 
     @pydantic.model_validator(mode="after")

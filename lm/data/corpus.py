@@ -1,8 +1,11 @@
 """A store as a run uses it: the examples to train on, and the sets to validate on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from lm.config.schema import Config
 from lm.data.datasets import Dataset, Windows, windows_of
@@ -10,7 +13,6 @@ from lm.data.labelled import LabelledRows, cut_warning
 from lm.data.mixture import Mixture, check_weights
 from lm.data.packing import Packed
 from lm.data.store.manifest import SourceTokens, Store
-from lm.data.store.summary import Places
 from lm.errors import UserError, some
 
 MAX_VALIDATED_APART = 16  # Each source costs a batch at every validation, unless it has a weight.
@@ -74,7 +76,11 @@ def _training(source: SourceTokens, store: Store, config: Config) -> Dataset:
     if source.marks and store.labels:
         return LabelledRows(source.train, source.marks.train, store, config, identity)
     if source.marks:
-        return Packed(source.train, source.marks.train, length, identity, config.data.for_encoder)
+        # PEFT stops an adapter at its base's end id alone. Where a template ends a turn with a
+        # token of its own, the model therefore learns to write that id next.
+        last = store.tokenizer.eos if config.lora.tokens else None
+        two_sided = config.data.for_encoder
+        return Packed(source.train, source.marks.train, length, identity, two_sided, last)
     return Windows(source.train, length, identity)
 
 
@@ -105,25 +111,44 @@ def _validation_sets(
     return sets if len(sets) <= MAX_VALIDATED_APART else []
 
 
+def packed_examples(store: Store, config: Config) -> tuple[Packed, Packed]:
+    """Those for training, and those for validation."""
+    everything = SourceTokens("all", store.train, store.validation, marks=store.marks)
+    training = _training(everything, store, config)
+    held_out = _validation(everything, store, config).dataset
+    assert isinstance(training, Packed) and isinstance(held_out, Packed)
+    return training, held_out
+
+
+def too_long(sides: Sequence[Packed], store: Store, config: Config) -> str:
+    """Of the examples that fit no row, if there are any. Lengths leave out the end token."""
+    length, context = config.window_length, config.model.context
+    count, examples = sum(rows.too_long for rows in sides), sum(len(rows.sizes) for rows in sides)
+    if not count:
+        return ""
+    needed = max(rows.sizes.max(initial=0) for rows in sides)
+    if needed <= context:
+        advice = f"train.sequence_length={needed} would hold them all."
+    elif not config.train.init:
+        advice = f"model.context={needed} would hold them all."
+    elif length < context:
+        advice = f"train.sequence_length={context}, the model's context, would hold more."
+    else:
+        advice = "That is the model's context, so only shorter examples would fit."
+    longest = [(size - 1, place) for size, place in store.summary.longest if size - 1 > length]
+    places = "; ".join(f"{place}, with {size:,}" for size, place in longest[: min(count, 3)])
+    return (
+        f"{count:,} of the {examples:,} examples ({count / examples:.1%}) have more than "
+        f"{length:,} tokens, and are left out, not cut. {advice} The longest: {places}."
+    )
+
+
 def _check_examples(training: Packed, held_out: Packed, store: Store, config: Config) -> list[str]:
-    """A line for the plan, and a warning if any are too long. Lengths leave out the end token."""
-    length, context, warnings = training.length, config.model.context, []
-    if count := training.too_long + held_out.too_long:
-        longest = [(size - 1, place) for size, place in store.summary.longest]
-        places = [f"{place}, with {size:,}" for size, place in longest if size > length][:count]
-        if (needed := max(rows.sizes.max(initial=0) for rows in (training, held_out))) <= context:
-            advice = f"train.sequence_length={needed} would hold them all"
-        elif length < context:
-            advice = f"train.sequence_length={context}, the model's context, would hold more"
-        else:
-            advice = "That is the model's context, so only shorter examples would fit"
-        warnings.append(
-            f"Warning: examples of more than {length:,} tokens are left out, and not cut. "
-            f"{advice}. The longest {Places(count=count, places=places)}"
-        )
+    """Lines for the plan."""
+    length, lost = training.length, too_long([training, held_out], store, config)
     if not (len(training) and len(held_out)):
         side = "validation" if len(training) else "training"
-        why = warnings[0] if warnings else "Add one with another prompt, or name a set with --val."
+        why = lost or "Add one with another prompt, or name a set with --val."
         raise UserError(f"No example is left for {side}. {why}")
     examples, rows, filled = len(training.fitting), len(training), training.filled
     scored = f"{training.scored / filled:.0%} of their tokens are scored"
@@ -134,8 +159,19 @@ def _check_examples(training: Packed, held_out: Packed, store: Store, config: Co
     return [
         f"Examples: {examples:,} for training and {len(held_out.fitting):,} for validation; about "
         f"{examples / rows * config.train.batch_size:,.1f} a step. Sequences are {full}.",
-        *warnings,
+        *filter(None, [lost, _faster_rows(training, config)]),
     ]
+
+
+def _faster_rows(training: Packed, config: Config) -> str:
+    """Attention's cost grows with a row's length, which a few long examples may have set."""
+    enough = 512 * math.ceil(np.quantile(training.sizes, 0.99, method="higher") / 512)
+    if 2 * enough > training.length or not (longer := int((training.sizes > enough).sum())):
+        return ""
+    return (
+        f"Note: train.sequence_length={enough} would be faster, and would leave out "
+        f"{some(longer, 'training example')}."
+    )
 
 
 def _check_labelled(training: LabelledRows, held_out: LabelledRows, config: Config) -> list[str]:

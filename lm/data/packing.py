@@ -37,20 +37,37 @@ class Rows(Records, ABC):
 class Packed(Rows):
     """Records that fit no row are left out.
 
-    With `two_sided`, prompts fill an encoder's row, and answers a decoder's.
+    With `two_sided`, prompts fill an encoder's row, and answers a decoder's. With `last`, a record
+    that ends with another token gets that one after it, as a part of its answer.
     """
 
     def __init__(
-        self, tokens: Tokens, marks: Tokens, length: int, fingerprint: str, two_sided: bool = False
+        self,
+        tokens: Tokens,
+        marks: Tokens,
+        length: int,
+        fingerprint: str,
+        two_sided: bool = False,
+        last: int | None = None,
     ):
         super().__init__(tokens, marks)
         self.length, self.fingerprint = length, fingerprint
-        counts, scored = self.counts, self.answer_counts
+        self._last = last
+        more = 0 if last is None else self.last_tokens() != last
+        counts, scored = self.counts + more, self.answer_counts + more
         sizes = np.asarray(places_taken(counts, scored, two_sided))
         self.fitting = np.flatnonzero(sizes <= length)
         self.too_long, self.sizes = len(sizes) - len(self.fitting), sizes
         self.scored = int(scored[self.fitting].sum())
         self.filled = int((counts + 1 if two_sided else sizes)[self.fitting].sum())
+
+    def record(self, number: int) -> TokenRecord:
+        tokens, marks = record = super().record(number)
+        if self._last is None or tokens[-1] == self._last:
+            return record
+        return TokenRecord(
+            np.r_[tokens, [self._last]].astype(tokens.dtype), np.r_[marks, marks[-1:]]
+        )
 
     def __getitem__(self, index: int) -> Example:
         tokens, marks = zip(*self.records_in(index), strict=True)

@@ -30,7 +30,7 @@ from lm.errors import UserError, log
 from lm.files import cache_folder, digest
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.build import is_gpt2, named_tokenizer, names_gpt2
-from lm.tokenizer.chat import with_chat_template
+from lm.tokenizer.replies import with_chat_template
 
 
 def prepare_corpus(
@@ -61,6 +61,18 @@ def prepare_corpus(
     return store
 
 
+def _check_same_turns(store: Store, tokenizer: Tokenizer | None) -> None:
+    """A store of conversations has the chat template that made it, which its run then keeps."""
+    is_chats = store.template and not (store.template.prompt or store.labels)
+    if is_chats and tokenizer and tokenizer.chat_template:
+        theirs = store.tokenizer.chat_template
+        if theirs not in (tokenizer.chat_template, with_chat_template(tokenizer).chat_template):
+            raise UserError(
+                f"{store.folder} was made with another chat template than this model's. Give the "
+                "table that it was made from."
+            )
+
+
 class _Corpus:
     def __init__(self, config: DataConfig):
         tally = Tally(config.skip_broken)
@@ -85,7 +97,7 @@ class _Corpus:
         for source in self.stores:
             check_kind(source, config, only_a_store and out is None)
         if only_a_store and self.stores[0].marks:
-            # It has the chat template that made it.
+            _check_same_turns(self.stores[0], given)
             return with_unseen_validation(self.stores[0].up_to(config.max_tokens))
         if config.has_examples and not (templates_of(config) or config.label):
             tokenizer = with_chat_template(tokenizer)

@@ -15,7 +15,7 @@ from lm.data.sources.examples import Example
 from lm.data.store.tokens import MARK_KINDS, Tokens
 from lm.errors import UserError
 from lm.tokenizer.base import Ids, Tokenizer
-from lm.tokenizer.chat import encode_replies
+from lm.tokenizer.replies import encode_replies
 
 PROMPT, ANSWER, START, SECOND = range(MARK_KINDS)  # The start is a prompt's first token.
 Counts = Int[np.ndarray, " records"] | int
@@ -117,7 +117,7 @@ def _conversation(example: Example, tokenizer: Tokenizer) -> Iterator[TokenRecor
     """One record, unless the template rewrites earlier turns, as some do with reasoning."""
     tokens: list[int] = []
     marks: list[int] = []
-    for prompt, reply in encode_replies(tokenizer, example.messages):  # type: ignore[arg-type]
+    for prompt, reply in encode_replies(tokenizer, example.messages, example.learned):
         if prompt[: len(tokens)] != tokens:
             yield _record(tokens, marks)
             marks = []

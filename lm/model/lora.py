@@ -1,11 +1,13 @@
 """LoRA (Hu et al. 2021): a frozen matrix W acts as W + (alpha / rank) A B, and A and B are thin.
 
-B starts at zero, so training starts from the very model that it was given.
+B starts at zero, so training starts from the very model that it was given. The embeddings of a few
+tokens may be trained as well, since no adapter can make a model write one that it never learned.
 """
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
@@ -16,6 +18,7 @@ from lm.model.decoder import Decoder
 from lm.model.parameters import Parameters, parameter_shapes
 
 A, B = ".lora_a", ".lora_b"  # beside a layer's ".kernel"
+ROWS = ".lora_rows"  # beside an ".embedding": what is added to the rows of `lora.tokens`
 
 
 class Adapted(nnx.Module):
@@ -29,7 +32,7 @@ class Adapted(nnx.Module):
 
 
 def is_adapter(name: str) -> bool:
-    return name.endswith((A, B))
+    return name.endswith((A, B, ROWS))
 
 
 def adapter_shapes(model: ModelConfig, lora: LoraConfig) -> dict[str, tuple[int, ...]]:
@@ -38,6 +41,8 @@ def adapter_shapes(model: ModelConfig, lora: LoraConfig) -> dict[str, tuple[int,
         if name.endswith(".kernel") and name.split(".")[-2] in lora.targets:
             layer = name.removesuffix(".kernel")
             shapes |= {layer + A: (shape[0], lora.rank), layer + B: (lora.rank, shape[1])}
+        elif name in ("tokens.embedding", "head.embedding") and lora.tokens:
+            shapes[name.removesuffix(".embedding") + ROWS] = (len(lora.tokens), shape[1])
     return shapes
 
 
@@ -48,6 +53,16 @@ def draw_adapters(
     for name, shape in sorted(adapter_shapes(model, lora).items()):
         bound = shape[0] ** -0.5 if name.endswith(A) else 0
         yield name, random.uniform(-bound, bound, shape).astype(np.float32)
+
+
+def with_trained_rows(parameters: Parameters, lora: LoraConfig) -> Parameters:
+    """For training: the embeddings with their rows' changes added."""
+    changed = dict(parameters)
+    for table in (name.removesuffix(ROWS) for name in parameters if name.endswith(ROWS)):
+        embedding = jnp.asarray(parameters[f"{table}.embedding"])
+        rows = embedding.at[np.array(lora.tokens)]
+        changed[f"{table}.embedding"] = rows.add(parameters[table + ROWS])
+    return changed
 
 
 def attach(decoder: Decoder, parameters: Parameters, lora: LoraConfig) -> None:
@@ -69,4 +84,9 @@ def merge(parameters: Mapping[str, Any], lora: LoraConfig) -> dict[str, Any]:
     for layer in (name.removesuffix(A) for name in parameters if name.endswith(A)):
         change = parameters[layer + A] @ (np.float32(lora.scale) * parameters[layer + B])
         merged[f"{layer}.kernel"] = merged[f"{layer}.kernel"] + change
+    for table in (name.removesuffix(ROWS) for name in parameters if name.endswith(ROWS)):
+        embedding = merged[f"{table}.embedding"]
+        change = np.zeros(embedding.shape, np.float32)
+        change[list(lora.tokens)] = parameters[table + ROWS]
+        merged[f"{table}.embedding"] = embedding + change
     return merged

@@ -16,12 +16,12 @@ from lm.model.parameters import parameter_shapes
 from lm.storage import marian
 from lm.storage.architectures import MARIAN
 from lm.storage.checkpoints import Arrays
-from lm.storage.export import exportable_as, save_tensors, write_tokenizer
-from lm.tokenizer.base import Tokenizer
+from lm.storage.export import exportable_as, fold_embedding_norm, save_tensors, write_prompting
+from lm.storage.models import StoredModel
 
 
 def write_adapter(
-    config: Config, adapters: Arrays, tokenizer: Tokenizer, base: str, folder: Path
+    model: StoredModel, config: Config, adapters: Arrays, base: str, folder: Path
 ) -> None:
     architecture, shapes = exportable_as(config.model), parameter_shapes(config.model)
     if os.path.isabs(base):
@@ -51,6 +51,9 @@ def write_adapter(
             name = f"base_model.model.{architecture.prefix}{block}.{module}"
             tensors |= {f"{name}.lora_A.weight": a.T, f"{name}.lora_B.weight": b.T}
             ranks[module] = len(b)
+    rows = _trained_rows(model, config) if config.lora.tokens else {}
+    for module, values in rows.items():
+        tensors[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = values
     save_tensors(tensors, folder / "adapter_model.safetensors")
     wider = {module: rank for module, rank in ranks.items() if rank != config.lora.rank}
     record: dict[str, Any] = {
@@ -67,6 +70,21 @@ def write_adapter(
         "bias": "none",
         "inference_mode": True,
     }
+    if rows:
+        record["trainable_token_indices"] = {
+            module.rpartition(".")[2]: list(config.lora.tokens) for module in rows
+        }
     write_json(folder / "adapter_config.json", record)
-    write_tokenizer(tokenizer, folder, config.model)
+    write_prompting(model, folder)
     shutil.copymode(folder / "adapter_config.json", folder / "adapter_model.safetensors")
+
+
+def _trained_rows(model: StoredModel, config: Config) -> Arrays:
+    """By their module in Transformers. PEFT stores such rows whole, and not their changes."""
+    stock, parameters = fold_embedding_norm(model.config, model.read_parameters())
+    architecture, rows = exportable_as(config.model), {}
+    for tensor, parts in architecture.tensor_names(stock).items():
+        if parts in (["tokens.embedding"], ["head.embedding"]) and parts[0] in parameters:
+            module = architecture.full_name(tensor, stock).removesuffix(".weight")
+            rows[module] = parameters[parts[0]][list(config.lora.tokens)]
+    return rows

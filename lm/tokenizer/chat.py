@@ -2,135 +2,101 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, count, pairwise
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node, Scope
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from lm.errors import UserError, log
+from lm.errors import UserError
+from lm.tokenizer import sandbox
 from lm.tokenizer.base import Tokenizer
 
+Turn = Mapping[str, Any]  # a role, its content, and perhaps its reasoning
+
+THINK, END_THINK = "<think>", "</think>"
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _PRIVATE_USE = 0xF0000  # Unicode gives the characters from here on no meaning.
-_PLAIN_TEMPLATE = (
-    "{{ START }}{% for message in messages %}"
-    "{{ message['role'] | capitalize }}: {{ message['content'] }}"
-    "{{ END if message['role'] == 'assistant' else '\\n\\n' }}"
-    "{% endfor %}{{ 'Assistant:' if add_generation_prompt else '' }}"
-)
-# Some templates print the date, and a run's tokens must be the same on any day.
-_TRAINING_DAY = datetime(2024, 7, 26)
 _MARKS = 4  # about how many tokens a template adds to a message
 
 
 def encode_chat(
-    tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
+    tokenizer: Tokenizer, messages: Sequence[Turn], add_generation_prompt: bool = True
 ) -> list[int]:
     """As Transformers' `apply_chat_template`, except that a special token in a message stays text.
 
     The template writes the start token if the model wants one, so no prefix is added.
     """
-    render, encode = _conversing(tokenizer, messages)
-    return encode(render(len(messages), add_generation_prompt))
+    chat = Chat(tokenizer, messages)
+    chat.check_nothing_is_lost(len(messages), add_generation_prompt)
+    return chat.encode(chat.render(chat.turns, add_generation_prompt))
 
 
-def encode_replies(
-    tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]]
-) -> Iterator[tuple[list[int], list[int]]]:
-    """For each of the assistant's turns: the prompt that sampling would give it, and its reply.
+class Chat:
+    """Messages as a template takes them. Training and sampling both go through this."""
 
-    A reply ends with its end token. What the template writes after that opens the next prompt.
-    """
-    render, encode = _conversing(tokenizer, messages, strftime_now=_TRAINING_DAY.strftime)
-    for n, message in enumerate(messages):
-        if n and message["role"] == "assistant" and message.get("weight") != "0":
-            prompt, whole = render(n, True), render(n + 1, False)
-            if not whole.startswith(prompt):
+    def __init__(self, tokenizer: Tokenizer, messages: Sequence[Turn]):
+        if tokenizer.chat_template is None:
+            raise UserError(
+                "This model has no chat template, so it cannot hold a conversation. Give it a "
+                "plain prompt, or choose an instruction-tuned model."
+            )
+        plain = _plain_data(messages)
+        self._tokenizer, self._template = tokenizer, tokenizer.chat_template
+        named = tokenizer.metadata.named
+        self._names = tuple((name, tokenizer.decode([i])) for name, i in named.items())
+
+        # A character that nothing else holds goes before each special token that a message spells.
+        used = set(self._template).union(*(str(v) for turn in plain for v in turn.values()))
+        self._mark = next(c for c in map(chr, count(_PRIVATE_USE)) if c not in used)
+        words = tokenizer.metadata.not_special
+        self._special = [text for text, i in tokenizer.added_tokens.items() if i not in words]
+        self.turns = [self._for_the_template(turn) for turn in plain]
+
+    def render(self, turns: Sequence[Turn], add_generation_prompt: bool) -> str:
+        text = _render(self._template, self._names, turns, add_generation_prompt)
+        return text.replace(json.dumps(self._mark)[1:-1], self._mark)  # `tojson` may escape it.
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode_marked(text, self._mark)
+
+    def check_nothing_is_lost(self, length: int, add_generation_prompt: bool = True) -> None:
+        """Many templates pass over a role that they do not know, or a second system turn."""
+        turns = self.turns[:length]
+        roles = tuple(turn["role"] for turn in turns)
+        for n in _passed_over(self._template, self._names, roles, add_generation_prompt):
+            if turns[n]["content"].strip():
                 raise UserError(
-                    "The model's chat template opens a reply in one way, and asks for one in "
-                    "another. Give --prompt and --answer."
+                    f"The model's chat template would leave out turn {n + 1}, whose role is "
+                    f"{roles[n]!r:.40}. Give it another role, or join it to the next turn."
                 )
-            reply = encode(whole.removeprefix(prompt))
-            ends = [place for place, token in enumerate(reply) if token in tokenizer.end_ids]
-            yield encode(prompt), reply[: ends[0] + 1] if ends else [*reply, tokenizer.eos]
+
+    def _for_the_template(self, turn: Turn) -> Turn:
+        role = turn["role"]
+        if role == "developer" and "developer" not in self._template:
+            role = "system"  # OpenAI's newer name for it
+        # A reply may spell its own reasoning, and the model must write those tags as tokens.
+        own = (THINK, END_THINK) if role == "assistant" else ()
+        special = "|".join(re.escape(text) for text in self._special if text not in own)
+        marked = {
+            key: re.sub(f"(?={special})", self._mark, value) if isinstance(value, str) else value
+            for key, value in turn.items()
+        }
+        reasoning = next((marked[key] for key in REASONING_KEYS if key in marked), None)
+        marked |= {"role": role} if role != turn["role"] else {}
+        return marked if reasoning is None else with_reasoning(marked, reasoning)
 
 
-def with_chat_template(tokenizer: Tokenizer) -> Tokenizer:
-    """Ready to be tuned on conversations: it has a template, and it stops where a turn ends.
-
-    A base model may lack the first, or have a template whose end of turn is none of its end ids.
-    """
-    if tokenizer.chat_template is not None:
-        chat = [{"role": role, "content": "Hello"} for role in ("user", "assistant")]
-        render, encode = _conversing(tokenizer, chat)
-        special = set(tokenizer.added_tokens.values()) - tokenizer.metadata.not_special
-        after = encode(render(2, False).rpartition("Hello")[2])
-        closing = [token for token in after if token in special][:1]
-        is_known = tokenizer.end_ids.issuperset(closing)
-        return tokenizer if is_known else tokenizer.ending_also_at([tokenizer.eos, *closing])
-    log.info("Note: the model has no chat template, so turns start with User: and Assistant:.")
-    start, end = (json.dumps(tokenizer.decode(ids)) for ids in (tokenizer.prefix, [tokenizer.eos]))
-    return tokenizer.with_metadata(
-        chat_template=_PLAIN_TEMPLATE.replace("START", start).replace("END", end)
-    )
+def with_reasoning(turn: Turn, reasoning: str) -> Turn:
+    """Under both of the names that templates read, as Transformers gives it."""
+    return {"thinking": reasoning, **turn, "reasoning_content": reasoning}
 
 
-def _conversing(
-    tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]], **variables: object
-) -> tuple[Callable[[int, bool], str], Callable[[str], list[int]]]:
-    """A function that renders the first few messages, and one that encodes what that gives."""
-    if tokenizer.chat_template is None:
-        raise UserError(
-            "This model has no chat template, so it cannot hold a conversation. Give it a plain "
-            "prompt, or choose an instruction-tuned model."
-        )
-    if not messages or not all(_is_message(message) for message in messages):
-        raise UserError(
-            'A conversation is a list of one or more {"role": ..., "content": ...}, in which '
-            "both are strings."
-        )
-    ids = tokenizer.added_tokens
-    special = [s for s, i in ids.items() if i not in tokenizer.metadata.not_special]
-
-    # A character that nothing else holds goes before each special token that a message spells.
-    used = set(tokenizer.chat_template).union(*(str(v) for m in messages for v in m.values()))
-    mark = next(c for c in map(chr, count(_PRIVATE_USE)) if c not in used)
-    typed = re.compile(f"(?={'|'.join(map(re.escape, special))})")
-    marked = [
-        {key: typed.sub(mark, v) if isinstance(v, str) else v for key, v in message.items()}
-        for message in messages
-    ]
-    names = {name: tokenizer.decode([i]) for name, i in tokenizer.metadata.named.items()}
-    template, written = (
-        tokenizer.chat_template,
-        "|".join(map(re.escape, sorted(ids, key=len, reverse=True))),
-    )
-
-    def render(count: int, add_generation_prompt: bool) -> str:
-        given = {"messages": marked[:count], "add_generation_prompt": add_generation_prompt}
-        text = _render(template, **given, tools=None, documents=None, **names, **variables)
-        return text.replace(json.dumps(mark)[1:-1], mark)  # `tojson` may have escaped it.
-
-    def encode(text: str) -> list[int]:
-        encoded = []
-        for n, part in enumerate(
-            re.split(f"(?<!{mark})({written})", text)
-        ):  # Every other is a token.
-            encoded += [ids[part]] if n % 2 else tokenizer.encode_ordinary(part.replace(mark, ""))
-        return encoded
-
-    return render, encode
+def stand_in(number: int) -> str:
+    """A text that shows where a template puts a turn, whatever it does to spaces or letter case."""
+    return f"70613{number:06}31607"
 
 
-def cut_points(
-    tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]], spacing: int
-) -> list[int]:
+def cut_points(tokenizer: Tokenizer, messages: Sequence[Turn], spacing: int) -> list[int]:
     """The user's turns at which a long conversation may start: one every `spacing` tokens or so.
 
     Each cut spoils the KV cache, so these stay where they are as the conversation grows.
@@ -141,50 +107,40 @@ def cut_points(
     return [b for a, b in pairwise(turns) if stretch[b] > stretch[a] or b == turns[-1]]
 
 
+def _plain_data(messages: Sequence[Turn]) -> list[dict[str, Any]]:
+    """A copy that holds no object of the caller's, whose methods a template could call."""
+    if not messages or not all(map(_is_message, messages)):
+        raise UserError(
+            'A conversation is a list of one or more {"role": ..., "content": ...}, in which '
+            "both are strings."
+        )
+    given = [{key: value for key, value in m.items() if value is not None} for m in messages]
+    try:
+        return list(json.loads(json.dumps(given)))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"A message may hold only what JSON can: {error}.") from None
+
+
 def _is_message(message: object) -> bool:
     return isinstance(message, Mapping) and all(
         isinstance(message.get(key), str) for key in ("role", "content")
     )
 
 
-def _render(template: str, **variables: object) -> str:
-    try:
-        return _compile(template).render(variables)
-    except jinja2.TemplateSyntaxError as error:
-        raise UserError(
-            f"The model's chat template is not valid Jinja, at line {error.lineno}: {error.message}"
-        ) from None
-    except Exception as error:  # A template is a program, and can fail in any way.
-        reason = str(error) or type(error).__name__
-        raise UserError(f"The model's chat template failed: {reason:.300}") from None
+_Names = tuple[tuple[str, str], ...]  # such as eos_token, with its spelling
 
 
-@lru_cache(maxsize=4)
-def _compile(template: str) -> jinja2.Template:
-    """Templates come with downloaded models, so they run in the sandbox."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-    return environment.from_string(template)
+def _render(
+    template: str, names: _Names, turns: Sequence[Turn], add_generation_prompt: bool
+) -> str:
+    given = {"messages": list(turns), "add_generation_prompt": add_generation_prompt}
+    return sandbox.render(template, {**given, "tools": None, "documents": None, **dict(names)})
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> Node:
-        line = next(parser.stream).lineno
-        return Scope(parser.parse_statements(("name:endgeneration",), True), lineno=line)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML, and sorts the keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+@lru_cache(maxsize=256)
+def _passed_over(
+    template: str, names: _Names, roles: tuple[str, ...], add_generation_prompt: bool
+) -> list[int]:
+    turns = [{"role": role, "content": stand_in(n)} for n, role in enumerate(roles)]
+    text = _render(template, names, turns, add_generation_prompt)
+    return [n for n in range(len(roles)) if stand_in(n) not in text]

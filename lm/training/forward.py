@@ -37,13 +37,14 @@ class TrainingForward:
             layout.loss_chunks,
             config.train.z_loss,
             sizes=chunk_sizes(config, layout),
-            trains_embedding=not config.lora.rank,
+            trains_embedding=config.trains_embeddings,
             smoothing=config.train.label_smoothing,
         )
         # Mixed precision: matmuls take a bfloat16 copy, and gradients flow back through the cast
         # to the float32 weights, in which a small update is not rounded away.
         if layout.dtype != FLOAT32 and config.model.norm_position == "pre" and not config.lora.rank:
             parameters = fold_norms(parameters)
+        parameters = lora.with_trained_rows(parameters, config.lora)
         weights = dict(parameters)
         for name, weight in parameters.items():
             if name.endswith(".kernel"):

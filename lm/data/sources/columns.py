@@ -12,13 +12,20 @@ from lm.data.readers import chats
 from lm.data.readers.rows import BrokenRow, Row, fold
 from lm.data.readers.templates import columns_of, fill
 from lm.data.sources.base import Document
-from lm.data.sources.examples import example_columns, example_maker, template_advice, templates_of
+from lm.data.sources.examples import (
+    Example,
+    example_columns,
+    example_maker,
+    template_advice,
+    templates_of,
+)
 from lm.data.sources.labels import labelled_maker
 from lm.data.store.tally import Tally
 from lm.errors import UserError
 
 TEXT_COLUMNS = ("text", "content", "contents", "body", "document", "article", "story", "page")
 ROWS_TO_GUESS_FROM = 20
+CHATS_READ_WHOLE = "Chat rows were read whole; to learn only the replies, add --answers-only"
 PROSE_CHARACTERS = 30  # A cell of settings is usually shorter.
 _NOT_TEXT_NAME = re.compile(r"(.*[ _-])?(id|idx|index|url|date|time|timestamp|label|lang(uage)?)|")
 _NOT_TEXT_VALUE = re.compile(r"[\d\s.,:/+%eE-]*")
@@ -63,15 +70,18 @@ def row_documents(
     if not first:
         tally.skipped("empty tables", place)
         return
-    maker = labelled_maker if config.label else example_maker if config.has_examples else _choose
-    used, read = maker(first, config)
+    read: Callable[[Row], str | Document | list[str] | list[Example]]
+    if config.label:
+        used, read = labelled_maker(first, config)
+    elif config.has_examples:
+        used, read = example_maker(first, config, tally)
+    else:
+        used, read = _choose(first, config, tally)
     tally.summary.columns += [
         column for column in dict.fromkeys(used) if column not in tally.summary.columns
     ]
     if getattr(read, "func", None) is _transcript:
-        tally.note(
-            "Chat rows were read whole; to learn only the replies, add --answers-only", place
-        )
+        tally.note(CHATS_READ_WHOLE, place)
     for row in chain(first, rows):
         try:
             found = read(row)
@@ -94,7 +104,7 @@ def hold_text(rows: Sequence[Row], config: DataConfig) -> bool:
 
 
 def _choose(
-    rows: Sequence[Row], config: DataConfig
+    rows: Sequence[Row], config: DataConfig, tally: Tally
 ) -> tuple[Sequence[str], Callable[[Row], str | list[str]]]:
     """The columns that a table's text comes from, and how."""
 
@@ -114,6 +124,8 @@ def _choose(
     if config.column:
         for column in (config.column, *config.column.split("|")):
             if not lacks(column):
+                if any(chats.is_conversation(r.nested(column)) for r in rows if r.has(column)):
+                    return [column], partial(_transcript, (column,), config, tally)
                 return [column], _column_reader(rows, column)
         listed = [name.strip() for name in re.split(r"[,;\t]", config.column)]
         if not any(map(lacks, listed)):
@@ -123,7 +135,7 @@ def _choose(
         and guess != "text"
         and not (template and get_close_matches(missing or "", lengths, 1, 0.8))
     ):
-        return chat, partial(_transcript, chat)
+        return chat, partial(_transcript, chat, config, tally)
     elif guess and not template:
         return [guess], partial(_cell, guess)
     problem = (
@@ -138,8 +150,6 @@ def _choose(
 
 def _column_reader(rows: Sequence[Row], column: str) -> Callable[[Row], str | list[str]]:
     holding = [row for row in rows if row.has(column)]
-    if any(chats.is_conversation(row.nested(column)) for row in holding):
-        return partial(_transcript, (column,))
     if holding and all(isinstance(row.get(column), list) for row in holding):
         return lambda row: list(_items(row.get(column), column, row.place))
     return partial(_cell, column)
@@ -167,8 +177,13 @@ def _filled(template: str, used: Sequence[str], row: Row) -> str:
     return "" if is_blank else fill(template, row)
 
 
-def _transcript(used: tuple[str, ...], row: Row) -> str:
-    return chats.transcript(chats.conversation(row, used))
+def _transcript(used: tuple[str, ...], config: DataConfig, tally: Tally, row: Row) -> list[str]:
+    """All of a document is learned, so it cannot hold a reply that must not be."""
+    found = chats.conversation(row, used, config.ignore_columns)
+    if found.unlearned:
+        tally.skipped("rows with a reply not to learn; to use them, add --answers-only", row.place)
+        return []
+    return [chats.transcript(found.messages)]
 
 
 def _guess(rows: Sequence[Row], lengths: Counter[str]) -> str | None:

@@ -8,11 +8,20 @@ from typing import Any
 
 from lm.config.schema import DataConfig
 from lm.data.readers import chats, secrets
+from lm.data.readers.fields import Fields
 from lm.data.readers.rows import Row
 from lm.data.readers.templates import as_input, columns_of, fill
 from lm.data.sources.base import Document
 from lm.data.store.tally import Tally
 from lm.errors import UserError
+
+UNWANTED_ROWS = "rows that are marked as not to be learned"
+_UNWANTED_REPLIES = "replies that belong to a prompt or are marked as not to be learned, in rows"
+_LISTS = "Each answer is a list, so each of its items is an answer by itself"
+
+
+class OtherKindOfTable(UserError):
+    """One that holds no conversations, or lacks a column of the templates."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,7 @@ class Example(Document):
     prompt: str  # of a conversation, all before the first reply
     answers: Sequence[str] = ()  # each is a reference of its own
     messages: Sequence[chats.Message] = ()
+    learned: Sequence[int] = ()  # the places of the replies among those
     input: str = ""  # what a user would type to get this prompt
 
     def without_secrets(self, tally: Tally) -> "Example":
@@ -54,7 +64,7 @@ def check_columns(rows: Sequence[Row], config: DataConfig) -> None:
     for column in example_columns(config):
         if all(row.lacks(column) for row in rows):
             nearest = "".join(f"Did you mean {n}? " for n in get_close_matches(column, present, 1))
-            raise UserError(
+            raise OtherKindOfTable(
                 f"{rows[0].place}: there is no column {column} (it has {', '.join(present):.200}). "
                 f"{nearest}{template_advice(config)}."
             )
@@ -65,19 +75,21 @@ def _names(rows: Sequence[Row]) -> list[str]:
 
 
 def example_maker(
-    rows: Sequence[Row], config: DataConfig
-) -> tuple[Sequence[str], Callable[[Row], Example]]:
+    rows: Sequence[Row], config: DataConfig, tally: Tally
+) -> tuple[Sequence[str], Callable[[Row], list[Example]]]:
     """The columns that a table's examples come from, and how. `rows` are its first."""
     check_columns(rows, config)
-    used, has = example_columns(config), f"(it has {', '.join(_names(rows)):.200})"
     if templates := templates_of(config):
-        return used, partial(_from_templates, *templates, config.for_encoder)
+        listed = [column for column in columns_of(templates[1]) if _holds_lists(rows, column)]
+        if listed:
+            tally.note(_LISTS, rows[0].place)
+        return example_columns(config), partial(_from_templates, *templates, listed, config, tally)
     named = (config.column,) if config.column else ()
-    if used_by_chat := named or next(filter(None, map(chats.chat_columns, rows)), None):
-        return used_by_chat, partial(_from_conversation, used_by_chat)
-    raise UserError(
-        f"{rows[0].place}: this is no conversation {has}. Say which columns to learn from, as in "
-        "--prompt 'Q: {COLUMN}\\nA:' --answer ' {OTHER}'."
+    if used := named or next(filter(None, map(chats.chat_columns, rows)), None):
+        return used, partial(_from_conversation, used, config, tally)
+    raise OtherKindOfTable(
+        f"{rows[0].place}: this is no conversation (it has {', '.join(_names(rows)):.200}). Say "
+        "which columns to learn from, as in --prompt 'Q: {COLUMN}\\nA:' --answer ' {OTHER}'."
     )
 
 
@@ -100,10 +112,24 @@ def template_warnings(config: DataConfig) -> list[str]:
     return warnings
 
 
-def _from_templates(prompt_template: str, answer_template: str, apart: bool, row: Row) -> Example:
-    """`apart` is for an encoder, to which the spaces around a cell would be tokens of no use."""
+def _from_templates(
+    prompt_template: str,
+    answer_template: str,
+    listed: Sequence[str],
+    config: DataConfig,
+    tally: Tally,
+    row: Row,
+) -> list[Example]:
+    """`listed` are the columns whose cells spell lists."""
+    if not Fields(row, example_columns(config), config.ignore_columns).say_to_learn(
+        label_may_be_a_class=True
+    ):
+        tally.skipped(UNWANTED_ROWS, row.place)
+        return []
+    apart = config.for_encoder  # To an encoder, the spaces around a cell are tokens of no use.
     prompt, columns = fill(prompt_template, row, apart), columns_of(answer_template)
-    lists = {column: texts for column in columns if (texts := _listed(row, column)) is not None}
+    items = {column: _items(row, column, column in listed) for column in columns}
+    lists = {column: texts for column, texts in items.items() if texts is not None}
     if len(lists) > 1:
         raise row.error(f"{' and '.join(lists)} hold lists, and an answer may have only one")
     cells = {
@@ -119,16 +145,33 @@ def _from_templates(prompt_template: str, answer_template: str, apart: bool, row
     if not "".join(inputs.values()).strip():
         raise row.error(f"the prompt is empty, since {' and '.join(inputs)} has no text")
     texts = [prompt + "\n" * apart + answer for answer in answers]
-    return Example(row.place, lambda: texts, prompt, answers, input=as_input(inputs))
+    return [Example(row.place, lambda: texts, prompt, answers, input=as_input(inputs))]
 
 
-def _listed(row: Row, column: str) -> list[str] | None:
-    """In a CSV, a list of texts is written as JSON. An answer such as [1, 2] is a text."""
+def _holds_lists(rows: Sequence[Row], column: str) -> bool:
+    """A CSV can only spell a list. Beside plain answers, such a text is an answer like them."""
+    cells = [row.get(column) for row in rows if row.has(column) and not row.typed]
+    texts = [cell.strip() for cell in cells if isinstance(cell, str)]
+    texts = [text for text in texts if text not in ("", "[]")]
+    return bool(texts) and all(map(_spells_a_list, texts))
+
+
+def _spells_a_list(text: str) -> bool:
+    return text.startswith(("['", '["')) and text.endswith("]")
+
+
+def _items(row: Row, column: str, is_spelled: bool) -> list[str] | None:
+    """None if the cell is one text."""
     value = row.get(column)
-    if isinstance(value, str) and not row.typed:
-        if value.lstrip().startswith(("['", '["')):
-            return row.texts(column)
-        return [] if value.strip() == "[]" else None
+    if is_spelled and isinstance(value, str):
+        if value.strip() in ("", "[]"):
+            return []
+        if not _spells_a_list(value.strip()):
+            raise UserError(
+                f"{row.place}: {column} is a text, where the first rows have lists. Write it as a "
+                "list too, or if those are texts, save the table as JSON Lines."
+            )
+        return row.texts(column)
     if isinstance(value, dict) and value:
         raise UserError(
             f"{row.place}: {column} holds several values. Name one: {{{column}.{min(value)}}}."
@@ -138,19 +181,32 @@ def _listed(row: Row, column: str) -> list[str] | None:
     return [Row({column: item}, row.place).text(column, may_be_empty=True) for item in value]
 
 
-def _from_conversation(columns: tuple[str, ...], row: Row) -> Example:
-    messages = chats.conversation(row, columns)
-    replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-    replies = [n for n in replies if "weight" not in messages[n]]
-    if not replies or not all(messages[n]["content"].strip() for n in replies):
-        raise row.error("the answer is empty, or no turn is the assistant's")
-    # An assistant that opens the conversation has no prompt to answer.
-    if (first := next((n for n in replies if n > 0), None)) is None:
+def _from_conversation(
+    columns: tuple[str, ...], config: DataConfig, tally: Tally, row: Row
+) -> list[Example]:
+    found = chats.conversation(row, columns, config.ignore_columns)
+    messages, learned = found.messages, found.learned
+    said = [message["content"] for message in messages]
+    for others in found.fields:
+        others.check_prompt_is_whole()
+    # To name a column is to pass over the row's others.
+    for others in found.fields[1:] if config.column else found.fields:
+        others.check_the_rest_is_harmless(said)
+
+    tally.summary.columns += [name for name in found.columns if name not in tally.summary.columns]
+    if found.unlearned and not learned:
+        tally.skipped(UNWANTED_ROWS, row.place)
+        return []
+    if not learned:
         raise row.error("no turn of the assistant's follows a prompt")
-    if not messages[first - 1]["content"].strip():
+    if not all(said[n].strip() for n in learned):
+        raise row.error("the answer is empty")
+    if not said[learned[0] - 1].strip():
         raise row.error("the prompt is empty")
-    prompt, text = chats.transcript(messages[:first]), chats.transcript(messages) + "\n\n"
-    return Example(row.place, lambda: [text], prompt, (), messages, messages[first - 1]["content"])
+    if found.unlearned:
+        tally.skipped(_UNWANTED_REPLIES, row.place)
+    prompt, text = chats.transcript(messages[: learned[0]]), chats.transcript(messages) + "\n\n"
+    return [Example(row.place, lambda: [text], prompt, (), messages, learned, said[learned[0] - 1])]
 
 
 def _masked(value: Any) -> Any:

@@ -41,9 +41,9 @@ class Pairs(TextSource):
             place = f"{self.paths[0]} and {self.paths[1]}, line {number}"
             if "".join(pair).strip():
                 row = Row(dict(zip(PAIR_COLUMNS, pair, strict=True)), place)
-                make = make or example_maker([row], config)[1]
+                make = make or example_maker([row], config, tally)[1]
                 try:
-                    yield make(row)
+                    yield from make(row)
                 except BrokenRow as error:
                     tally.broken(self._blank(number, pair) or error)
 

@@ -71,10 +71,11 @@ def memory_needed(config: Config, layout: "Layout") -> int:
     # The logits and their gradient; the cast embedding, its gradient, and a mesh's copy.
     logits = layout.microbatch_size * config.predictions * logits_width(config, layout.padded_ids)
     loss = 2 * size * logits / layout.tensor / layout.loss_chunks
-    copies = ((not is_frozen) + 1.25 * on_mesh) * (1 if layout.loss_chunks > 1 else 0.35)
+    tables = config.trains_embeddings + bool(config.lora.tokens)  # LoRA's rows go into a copy.
+    copies = (tables + 1.25 * on_mesh) * (1 if layout.loss_chunks > 1 else 0.35)
     loss += embedding * (size / 4 + copies)
     loss += 3 * tokens * size * model.width
-    backward = working + embedding * ((not is_frozen) + on_mesh)
+    backward = working + embedding * (tables + on_mesh)
     if layout.scan and not is_frozen:  # It fills all layers' gradients beside their activations.
         copies = 1.5 + accumulates * (0.45 + 0.3 * (len(layout.devices) > 1))
         backward += copies * matrices / shards

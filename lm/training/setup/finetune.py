@@ -6,10 +6,12 @@ from typing import get_args
 
 from lm.config.model import NOISE, Family, ModelConfig
 from lm.config.schema import Config
+from lm.data.sources.columns import CHATS_READ_WHOLE
 from lm.data.store.manifest import Store
 from lm.errors import UserError
 from lm.model.lora import adapter_shapes
 from lm.runtime.progress import Activity
+from lm.tokenizer.base import Tokenizer
 
 
 def adopt_shape(
@@ -35,6 +37,10 @@ def adopt_shape(
             raise UserError(
                 f"{key} is {ours[key]}, but --init takes it from {init}{there}. Leave it out."
             )
+    if beyond := [i for i in config.lora.tokens if i >= (shape.vocab_size or 0)]:
+        raise UserError(f"lora.tokens has {beyond[0]}, and {init} has no such id.")
+    if len(set(config.lora.tokens)) < len(config.lora.tokens):
+        raise UserError("lora.tokens has an id twice.")
     if config.lora.rank and not adapter_shapes(shape, config.lora):
         raise UserError(f"{init} has none of the matrices in lora.targets, since it has no gate.")
     # A preset's batch is sized for its own context, not for the model's.
@@ -66,6 +72,16 @@ def _objective_for(config: Config, shape: ModelConfig) -> str:
             "go on with its own objective, use the finetune preset."
         )
     return wanted if shape.is_causal else shape.family
+
+
+def check_chats_are_turns(tokenizer: Tokenizer, store: Store) -> None:
+    """A model with a chat template is prompted through it, and so must be trained through it."""
+    if tokenizer.chat_template and (files := store.summary.noted.get(CHATS_READ_WHOLE)):
+        raise UserError(
+            f"{files.places[0]} holds conversations, which would be read as plain text, and not "
+            "through the model's chat template. Train on them by themselves, with --answers-only. "
+            "To take them as text all the same, set data.answers_only=false."
+        )
 
 
 def check_ids(config: Config, store: Store) -> None:

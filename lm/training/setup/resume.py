@@ -70,10 +70,11 @@ def start_record(step: int, layout: Layout) -> Start:
 def settings_to_resume(stored: Config, began: Request, asked: Config, request: Request) -> Config:
     """The run's own, with what the command itself sets. A preset's later changes stay out."""
     asked = with_commits_of(stored, asked)
-    if asked.model.encoder_layers and asked.tokens_per_step == stored.tokens_per_step:
-        rows = {"train.sequence_length", "train.batch_size"}  # They may have grown for its pairs.
-        if rows.isdisjoint(request.keys):
-            asked = asked.changed({key: stored.flat()[key] for key in rows})
+    fitted = {"lora.tokens"} if asked.lora.rank else set()  # to the corpus, when the run began
+    if stored.data.has_examples and not stored.data.label:
+        fitted |= {"train.sequence_length", "train.batch_size"}
+    fitted -= {*request.keys, *began.keys}
+    asked = asked.changed({key: stored.flat()[key] for key in fitted})
     if asked.train.objective == stored.train.objective == "classify":
         asked = asked.changed(
             {k: stored.flat()[k] for k in _FROM_EXAMPLES if k not in request.keys}

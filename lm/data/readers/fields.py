@@ -1,0 +1,104 @@
+"""The fields of a row or a turn beside its text. Each is a mark, is harmless, or is refused."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+from lm.data.readers.rows import Row, fold
+from lm.errors import UserError
+
+# Fields that say whether to learn from a reply, and fields that say whether not to.
+_LEARN_IF = (
+    *("weight", "loss_weight", "sample_weight", "loss", "loss_mask", "step_loss_mask", "learn"),
+    *("train", "training", "trainable", "label", "kto_tag", "desirable", "correct", "is_correct"),
+)
+_LEARN_UNLESS = ("masked", "skip", "ignore", "exclude", "deleted")
+_YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
+# These would change the prompt, and sampling has no way to give them.
+_PARTS_OF_A_PROMPT = (
+    *("tools", "functions", "documents", "chat_template_kwargs", "enable_thinking"),
+    *("image", "images", "audio", "audios", "video", "videos"),
+)
+# Where a row came from and what it is about. A name may have words before one of these.
+_DESCRIPTIONS = re.compile(
+    r"""(.*[ _-])?(
+        u?u?ids?|idx|index|key|hash|n|no|num|number|row|line|file|path|url|link|sources?|origin
+        |dataset|subset|split|version|licen[cs]e|category|categories|topics?|subject|domain|task
+        |type|kind|genre|tags?|title|name|author|creator|annotator|user|model|generator|lang|language
+        |locale|country|difficulty|level|meta|metadata|info|notes?|comments?|date|time|timestamp
+        |created|updated|at|count|length|len|tokens|words|turns|usage|seed|temperature
+    )_*|_.*|unnamed:.*|""",
+    re.VERBOSE,
+)
+
+
+class UnknownField(UserError):
+    """It is no broken row, since --skip-broken would then pass over nearly every row."""
+
+
+class Fields:
+    """`used` are those that are read, and `ignored` those that the user called harmless."""
+
+    def __init__(self, row: Row, used: Collection[str], ignored: Collection[str]):
+        known = {fold(part) for name in (*used, *ignored) for part in (name, name.split(".")[0])}
+        self._row = row
+        self._names = [
+            str(name)
+            for name, value in row.values.items()
+            if fold(name) not in known and not _is_empty(value)
+        ]
+
+    def say_to_learn(self, label_may_be_a_class: bool = False) -> bool:
+        verdicts = list(self._verdicts(label_may_be_a_class))  # Each is checked.
+        return all(verdicts)
+
+    def check_prompt_is_whole(self) -> None:
+        if parts := [name for name in self._names if fold(name) in _PARTS_OF_A_PROMPT]:
+            raise self._row.error(
+                f"{parts[0]} belongs to the prompt, and lm prompts a model with turns of text "
+                f"alone. To train without it, add --ignore-columns {parts[0]}"
+            )
+
+    def check_the_rest_is_harmless(self, said: Sequence[str]) -> None:
+        """`said` is the conversation's text, which a field may repeat."""
+        unknown = [
+            name
+            for name in self._names
+            if fold(name) not in (*_LEARN_IF, *_LEARN_UNLESS)
+            and not _DESCRIPTIONS.fullmatch(fold(name))
+            and not _repeats(self._row.values[name], said)
+        ]
+        if unknown:
+            raise UnknownField(
+                f"{self._row.place}: lm does not know whether {' or '.join(unknown):.200} should "
+                "change what is learned. If not, add --ignore-columns "
+                f"{','.join(unknown):.200}."
+            )
+
+    def _verdicts(self, label_may_be_a_class: bool) -> Iterator[bool]:
+        for name in self._names:
+            if fold(name) not in (*_LEARN_IF, *_LEARN_UNLESS):
+                continue
+            value = fold(self._row.values[name])
+            may_be_a_class = label_may_be_a_class and fold(name) == "label"
+            if may_be_a_class and value not in _NO:
+                continue
+            if value not in (*_YES, *_NO) or (may_be_a_class and value != "false"):
+                raise self._row.error(
+                    f"{name} is {value!r:.40}, and lm can only learn a reply or leave it out. "
+                    f"Write true or false, or add --ignore-columns {name}"
+                )
+            yield (value in _YES) == (fold(name) in _LEARN_IF)
+
+
+def _is_empty(value: object) -> bool:
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}")
+    return value is None or value != value or value in ([], {})  # pandas writes NaN for none.
+
+
+def _repeats(value: object, said: Sequence[str]) -> bool:
+    """Whether it is one of the turns again, or all of them in some format."""
+    if not isinstance(value, str):
+        return False
+    lines = [line.strip() for text in said for line in text.splitlines()]
+    return value.strip() in map(str.strip, said) or all(line in value for line in lines)

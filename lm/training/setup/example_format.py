@@ -1,0 +1,41 @@
+"""With --init and no word on how to read the data, examples are put as the model takes them.
+
+That is through the templates that it was tuned with, or else as conversations.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from lm.config.schema import Config
+from lm.data.sources.sniffing import holds_examples
+from lm.storage.models import StoredModel
+from lm.storage.run import RunFolder
+
+_CHOSEN = ("data.prompt", "data.answer", "data.answers_only")
+_HOW_TO_READ = (*_CHOSEN, "data.pairs", "data.label", "data.template", "data.split_on")
+
+
+def is_left_open(config: Config, asked: Collection[str]) -> bool:
+    """`asked` has the keys that the user set."""
+    has_a_start = bool(config.train.init and config.data.sources)
+    is_told = any(key in asked for key in _HOW_TO_READ)
+    return has_a_start and not is_told and config.train.objective in ("causal", "seq2seq")
+
+
+def chosen_for(run: RunFolder) -> dict[str, Any]:
+    """A run that has begun is not judged again, since its text and its start may be gone."""
+    settings, asked = run.config().flat(), run.record().request.keys
+    return {key: settings[key] for key in _CHOSEN if key in asked}
+
+
+def choose(config: Config, origin: StoredModel, is_preset_named: bool) -> dict[str, Any]:
+    """The settings that read the data as examples, or none if it is plain text."""
+    formats: list[dict[str, Any]] = []
+    template = origin.template
+    if template and template.prompt and not template.is_bare and not config.data.column:
+        formats.append({"data.prompt": template.prompt, "data.answer": template.answer})
+    # A preset for text reads chats as text, unless the model has a way of its own to put them.
+    can_chat = origin.config.is_causal and not origin.config.encoder_layers
+    if can_chat and (origin.tokenizer.chat_template or not is_preset_named):
+        formats.append({"data.answers_only": True})
+    return next((each for each in formats if holds_examples(config.changed(each).data)), {})
