@@ -18,6 +18,8 @@ Precision = Literal["auto", "float32", "bfloat16"]
 
 
 def by_commas(value: object) -> object:
+    if type(value) is int:
+        return [value]
     return re.findall(r"[^,\s][^,]*", value.strip("[]")) if isinstance(value, str) else value
 
 

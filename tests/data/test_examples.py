@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,32 +18,12 @@ from lm.data.readers.templates import Template
 from lm.data.records import ANSWER
 from lm.data.store.manifest import open_store
 from lm.errors import UserError
-from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.build import train_bpe
-from lm.tokenizer.chat import encode_chat
+from tests.examples import records, spelled
 from tests.helpers import edit_json, prepare, write, write_rows
 
 QA = {"prompt": "Q: {q}\nA:", "answer": " {a}"}
 END = "<|endoftext|>"
-
-
-def records(store, *sides):
-    packed = [
-        Packed((store.train, store.validation)[side], store.marks[side], 10**6, "")
-        for side in sides or (0, 1)
-    ]
-    return [each.record(n) for each in packed for n in each.fitting]
-
-
-def spelled(store, *sides):
-    """Each record, with brackets around what is scored."""
-
-    def spell(record):
-        edges = [0, *(edge for span in record.answers() for edge in span)]
-        parts = [store.tokenizer.decode(ids.tolist()) for ids in np.split(record.tokens, edges[1:])]
-        return "".join(f"[{part}]" if n % 2 else part for n, part in enumerate(parts))
-
-    return sorted(map(spell, records(store, *sides)))
 
 
 def sums(count, name="a.jsonl"):
@@ -55,10 +34,20 @@ def test_only_answers_and_their_ends_are_scored_and_repeats_are_kept():
     path = write("a.csv", 'q,a\nWhy?,So\nWhy?,So\nList?,"[1, 2]"\nWho?,"[""Ann"", ""Bo""]"\n')
     assert spelled(prepare(path, **QA)) == [
         f"Q: List?\nA:[ [1, 2]{END}]",
-        f"Q: Who?\nA:[ Ann{END}]",
-        f"Q: Who?\nA:[ Bo{END}]",
+        f'Q: Who?\nA:[ ["Ann", "Bo"]{END}]',
         *[f"Q: Why?\nA:[ So{END}]"] * 2,
     ]
+
+
+def test_a_column_in_which_every_answer_is_a_list_gives_its_items():
+    table = 'q,a\nWho?,"[""Ann"", ""Bo""]"\n' + "Which?,['x']\n" * 20
+    assert set(spelled(prepare(write("a.csv", table), **QA))) == {
+        f"Q: Who?\nA:[ Ann{END}]",
+        f"Q: Who?\nA:[ Bo{END}]",
+        f"Q: Which?\nA:[ x{END}]",
+    }
+    with pytest.raises(UserError, match="line 23: a is a text, where the first rows have lists"):
+        prepare(write("a.csv", table + "Why?,So\n"), **QA)
 
 
 @pytest.mark.parametrize(("prompt", "answer"), [("{q}", "{a}"), ("{q} ", "{a}"), ("{q}", " {a}")])
@@ -136,74 +125,13 @@ def test_bad_examples_are_named(files, options, message):
         prepare(*[] if "pairs" in options else paths, **options)
 
 
-CHAT = [
-    {"role": role, "content": text}
-    for role, text in zip(
-        ["system", *["user", "assistant"] * 2], ["Be", "a", "b", END, "d"], strict=True
-    )
-]
-TURNS = (
-    "{% for m in messages %}<{{ m.role[0] }}>{{ BODY }}" + END + "\n{% endfor %}"
-    "{{ '<a>' if add_generation_prompt }}"
-)
-
-
-def conversations(template):
-    tokenizer = byte_tokenizer().with_metadata(chat_template=template)
-    config = DataConfig(
-        sources=[str(write_rows("a.jsonl", [{"messages": CHAT}]))], answers_only=True
-    )
-    return prepare_corpus(config, tokenizer=tokenizer)
-
-
-def test_the_assistants_turns_are_scored_after_the_prompts_that_sampling_gives():
-    store = conversations(TURNS.replace("BODY", "m.content"))
-    assert spelled(store) == [f"<s>Be{END}\n<u>a{END}\n<a>[b{END}]\n<u>{END}{END}\n<a>[d{END}]"]
-    [record] = records(store)
-    for turn, (start, _) in zip((2, 4), record.answers(), strict=True):
-        assert record.tokens[:start].tolist() == encode_chat(store.tokenizer, CHAT[:turn])
-    assert (record.tokens == 256).sum() == 5  # What the user typed stays text.
-
-
-def test_a_template_that_rewrites_earlier_turns_gives_a_record_for_each():
-    body = "m.content | upper if loop.last and m.role == 'assistant' else m.content"
-    assert [
-        text.split("<u>a")[1] for text in spelled(conversations(TURNS.replace("BODY", body)))
-    ] == [
-        f"{END}\n<a>[B{END}]",
-        f"{END}\n<a>b{END}\n<u>{END}{END}\n<a>[D{END}]",
-    ]
-
-
-def test_a_base_models_turn_ends_where_its_template_says_and_on_any_day():
-    plain = byte_tokenizer()
-    tokenizer = replace(
-        plain,
-        tokens=(*plain.tokens, b"<end>"),
-        special=frozenset({256, 257}),
-        added=frozenset({257}),
-    )
-    body = "{{ strftime_now('%Y') }}" + TURNS.replace("BODY", "m.content").replace(END, "<end>")
-    chat = [*CHAT[1:3], {"role": "user", "content": "c"}, CHAT[4] | {"weight": 0}, *CHAT[1:3]]
-    config = DataConfig(sources=[str(write_rows("a.jsonl", [chat]))], answers_only=True)
-    store = prepare_corpus(config, tokenizer=tokenizer.with_metadata(chat_template=body))
-    first = "<u>a<end>\n<a>[b<end>]"
-    assert spelled(store) == [f"2024{first}\n<u>c<end>\n<a>d<end>\n{first}"]
-    assert store.tokenizer.end_ids == {256, 257}
-
-
-def test_a_model_with_no_chat_template_gets_a_plain_one():
-    assert spelled(conversations(None)) == [
-        f"System: Be\n\nUser: a\n\nAssistant:[ b{END}]User: {END}\n\nAssistant:[ d{END}]"
-    ]
-
-
 def test_examples_that_are_too_long_are_counted_and_named():
     rows = [{"q": n, "a": "x" * (90 if n in (3, 7) else 2)} for n in range(20)]
     store = prepare(write_rows("a.jsonl", rows), **QA)
     settings = {"data.answers_only": True, "model.context": 128, "train.sequence_length": 32}
     datasets = datasets_of(store, Config().changed(settings))
-    assert "(2): a.jsonl, line 8, with 98; a.jsonl, line 4, with 98" in datasets.notes[1]
+    assert "2 of the 20 examples (10.0%) have more than 32 tokens" in datasets.notes[1]
+    assert "a.jsonl, line 8, with 98; a.jsonl, line 4, with 98" in datasets.notes[1]
     assert "train.sequence_length=98 would hold them all" in datasets.notes[1]
     assert datasets.training.scored + datasets.validation[0].tokens == 18 * 4
     longer = Config().changed(settings | {"train.sequence_length": 98})

@@ -30,7 +30,9 @@ def tokenizer_for(template):
     marks = sorted(set(SPECIAL.findall(template)) - {"<|endoftext|>"})
     added = [*NAMES.values(), "<think>", "</think>", *marks]
     ids = frozenset(range(257, 257 + len(added)))
-    metadata = Metadata((258,), {"bos_token": 257, "eos_token": 258}, frozenset([259, 260]), template)
+    metadata = Metadata(
+        (258,), {"bos_token": 257, "eos_token": 258}, frozenset([259, 260]), template
+    )
     tokens = (*plain.tokens, *map(str.encode, added))
     return replace(plain, tokens=tokens, special=ids | {256}, added=ids, metadata=metadata)
 
@@ -112,7 +114,7 @@ def test_each_reply_follows_the_prompt_that_sampling_gives(path):
             opens = prompt.rstrip().endswith("<think>") + reply.count("<think>")
             assert opens == reply.count("</think>") <= 1
             whole = transformers_text(template, turns[: n + 1], False)
-            if whole.startswith(prompt) and why in whole and reasoning != "inline":
-                if not opens or "</think>" in whole.removeprefix(prompt):
-                    assert whole.startswith(prompt + reply.removesuffix("</s>"))
+            is_closed = not opens or "</think>" in whole.removeprefix(prompt)
+            if whole.startswith(prompt) and why in whole and is_closed and reasoning != "inline":
+                assert whole.startswith(prompt + reply.removesuffix("</s>"))
     assert taught >= 3

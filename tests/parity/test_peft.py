@@ -32,14 +32,17 @@ from tests.helpers import (
 SHAPES = {"gpt2": GPT2, "qwen3": MODERN, "llama": MODERN.model_copy(update={"qk_norm": False})}
 
 
-@pytest.mark.parametrize("targets", ["query,key,value,output,gate,up,down", "query,value"])
+@pytest.mark.parametrize(
+    ("targets", "tokens"), [("query,key,value,output,gate,up,down", ""), ("query,value", "32,101")]
+)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_peft_gets_the_adapters_logits_and_gradients(shape, targets):
+def test_peft_gets_the_adapters_logits_and_gradients(shape, targets, tokens):
     random_run("random", SHAPES[shape], byte_tokenizer())
     lm.export("random", "base")
     settings = {
         "lora.rank": 3,
         "lora.targets": targets,
+        "lora.tokens": tokens,
         "train.steps": 3,
         "train.sequence_length": 16,
     }
@@ -49,6 +52,7 @@ def test_peft_gets_the_adapters_logits_and_gradients(shape, targets):
     lm.export("run", "merged")
     ids = np.random.default_rng(0).integers(257, size=(2, 17))
     base, merged = map(AutoModelForCausalLM.from_pretrained, ("base", "merged"))
+    ids[:, 3:5] = 32, 101
     inputs = torch.tensor(ids)
     with torch.no_grad():
         before, expected = base(inputs).logits, merged(inputs).logits
@@ -83,6 +87,11 @@ def test_peft_gets_the_adapters_logits_and_gradients(shape, targets):
                     gradients[f"{layer}.lora_b"], own_b[3 * n :][:3], atol=2e-5
                 )
                 compared += 2
+    for name, rows in theirs.named_parameters():
+        if "trainable_tokens_delta" in name and not config.model.embedding_norm:
+            table = "head" if "lm_head" in name else "tokens"
+            np.testing.assert_allclose(gradients[f"{table}.lora_rows"], rows.grad, atol=2e-5)
+            compared += 1
     assert compared == len(gradients)
 
 

@@ -60,6 +60,10 @@ def test_filters_do_not_turn_a_message_into_special_tokens():
         ("{{ 1 / 0 }}", "division by zero"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ dict.clear(messages[0]) }}", "has no attribute 'clear'"),
+        ("{% set _ = namespace(__html__=1) %}", "unsafe"),
+        ("{% set n = namespace() %}{% set n._x = 1 %}", "unsafe"),
+        ("{{ messages | length }}", "leave out turn 1, whose role is 'user'"),
     ],
 )
 def test_a_template_that_fails_is_explained(template, message):
@@ -71,6 +75,15 @@ def test_a_template_that_fails_is_explained(template, message):
 def test_what_is_no_conversation_is_refused(messages):
     with pytest.raises(UserError, match="A conversation is a list"):
         encode_chat(chat_tokenizer(), messages)
+
+
+def test_a_template_gets_only_plain_data_and_keeps_dict_and_namespace():
+    template = (
+        "{% set n = namespace(self=dict(a=1)) %}{{ n.self.a }}{{ dict.fromkeys('b') | join }}"
+    )
+    assert said("c", template + "{{ messages[0].content }}") == [*b"1bc"]
+    with pytest.raises(UserError, match="only what JSON can"):
+        encode_chat(chat_tokenizer(), [{"role": "user", "content": "hi", "file": Path()}])
 
 
 def test_metadata_is_stored_and_exported_but_is_no_part_of_the_fingerprint():

@@ -11,6 +11,7 @@ import pytest
 import sacrebleu
 
 import lm
+from lm.api.job import corpus_for, resolve_job
 from lm.config.schema import Config
 from lm.data.packing import Packed
 from lm.errors import UserError
@@ -19,8 +20,10 @@ from lm.model.layers import NO_DROPOUT
 from lm.model.parameters import assemble
 from lm.objectives.causal import Causal
 from lm.storage.run import RunFolder
+from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.forward import TrainingForward
 from tests.helpers import (
+    GPT2,
     LAYOUTS,
     QUICK,
     column,
@@ -28,6 +31,7 @@ from tests.helpers import (
     make_parallel,
     prepare,
     random_parameters,
+    random_run,
     saved,
     start,
     write,
@@ -99,11 +103,46 @@ def test_it_resumes_and_shards_like_any_run(how):
 
 def test_a_plan_packs_the_examples_as_training_would(trained_run):
     settings = QA | {"train.sequence_length": 10, "train.epochs": 2}
-    plan = lm.plan(init=trained_run, data=table(), overrides=settings)
+    with pytest.raises(UserError, match=r"(?s)sequence_length=14 would.*too many.*--skip-broken"):
+        lm.plan(init=trained_run, data=table(), overrides=settings)
+    plan = lm.plan(init=trained_run, data=table(), overrides=settings | {"data.skip_broken": True})
     store = prepare("a.jsonl", prompt="{q}=", answer="{a}")
     rows = Packed(store.train, store.marks.train, 10, "")
     assert plan.figures["tokens"] == 2 * 10 * len(rows) and rows.too_long
-    assert "are left out, and not cut" in plan and "a.jsonl, line 35, with 14" in plan
+    assert "are left out, not cut" in plan and "a.jsonl, line 35, with 14" in plan
+
+
+def test_rows_grow_to_hold_the_longest_example():
+    random_run("base", GPT2.model_copy(update={"context": 2000}), byte_tokenizer())
+    rows = [{"q": n, "a": "y" * (1100 if n == 7 else 5)} for n in range(200)]
+    plan = lm.plan(init="base", data=write_rows("a.jsonl", rows), overrides=QA)
+    assert "of 1 x 1536 tokens" in plan and "are left out" not in plan
+
+
+def test_with_init_the_data_is_read_as_the_model_is_prompted(trained_run, shouter):
+    def job(init, data, preset=None, **overrides):
+        return resolve_job(preset, data, None, init, overrides)
+
+    turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
+    write_rows("chats/a.jsonl", [{"messages": turns, "text": "hi yo"}])
+    write("chats/README.md", "What these are.")
+    chats = job(trained_run, "chats")
+    assert chats.request.preset == "instruct" and chats.config.data.answers_only
+    assert job(trained_run, prepare("chats", answers_only=True).folder).config.data.answers_only
+    assert not job(trained_run, "chats", "finetune").config.data.has_examples
+    assert job(trained_run, write("a.txt", "prose")).request.preset == "finetune"
+    assert job(trained_run, table()).request.preset == "finetune"
+
+    more = write("more.csv", "kind,word,loud\nn,ef,EF\n")
+    assert job(shouter.path, more).config.data.prompt == "{kind} {word}>"
+    assert job(shouter.path, "chats", "finetune").config.data.answers_only
+    mixed = ["a.txt", write_rows("b.jsonl", [{"messages": turns}])]
+    with pytest.raises(
+        UserError, match=r"b\.jsonl holds conversations, which would be read as plain"
+    ):
+        corpus_for(job(shouter.path, mixed), lambda: None)
+    with pytest.raises(UserError, match="another chat template"):
+        corpus_for(job(shouter.path, prepare("chats", answers_only=True).folder), lambda: None)
 
 
 def test_epochs_give_the_steps_unless_those_are_named(trained_run):
@@ -216,9 +255,12 @@ def test_from_a_spreadsheet_to_an_export_by_the_commands(trained_run):
 def test_a_run_on_conversations_keeps_its_template_for_sampling(trained_run):
     rows = [{"instruction": f"cat {n}", "output": "a dog"} for n in range(20)]
     settings = {"train.steps": 3}
-    run = lm.train(
-        "instruct", init=trained_run, data=write_rows("a.jsonl", rows), overrides=settings
+    train = partial(
+        lm.train, init=trained_run, data=write_rows("a.jsonl", rows), overrides=settings
     )
+    train(stop_at=2)
+    run = train()
+    assert run.path == Path("runs/instruct-a") and run.step == 3
     model, options = run.load(), {"temperature": 0, "max_tokens": 4}
     raw = model.generate("User: hi\n\nAssistant:", raw=True, **options).lstrip(" ")
     assert model.generate("hi", **options) == raw

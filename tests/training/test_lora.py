@@ -51,16 +51,21 @@ def test_adapters_apart_compute_the_model_with_their_product_added(layout, scan,
     model, random = LAYOUTS[layout], np.random.default_rng(0)
     settings = {"lora.rank": 3, "lora.alpha": 6, "lora.targets": "query,value,down"}
     settings |= {"train.init": "x", "train.scan": scan, "train.precision": precision}
+    settings |= {"lora.tokens": "5,256"}
     config, frozen = Config(model=model).changed(settings), random_parameters(model)
     shapes = lora.adapter_shapes(model, config.lora)
     adapters = {name: random.normal(0, 0.15, shape).astype("f4") for name, shape in shapes.items()}
     merged = dict(frozen)
-    for layer in {name.rpartition(".")[0] for name in adapters}:
+    for table in ["tokens"] if model.tied_head else ["tokens", "head"]:
+        merged[f"{table}.embedding"] = np.array(frozen[f"{table}.embedding"])
+        merged[f"{table}.embedding"][[5, 256]] += adapters[f"{table}.lora_rows"]
+    for layer in {name.rpartition(".")[0] for name in adapters if name.startswith("blocks")}:
         merged[f"{layer}.kernel"] = (
             frozen[f"{layer}.kernel"]
             + 2 * adapters[f"{layer}.lora_a"] @ adapters[f"{layer}.lora_b"]
         )
     ids, everything = random.integers(257, size=(1, 9)), frozen | adapters
+    ids[0, 3] = 5
     forward = TrainingForward(
         make_parallel(config).context, stack_layers(everything) if scan else everything
     )
@@ -71,7 +76,7 @@ def test_adapters_apart_compute_the_model_with_their_product_added(layout, scan,
     )
     np.testing.assert_allclose(logits, expected, atol=tolerance)
     assert (
-        len(adapters) == 12 and np.abs(reference.logits(model, frozen, ids[0]) - expected).max() > 1
+        len(adapters) > 12 and np.abs(reference.logits(model, frozen, ids[0]) - expected).max() > 1
     )
     jax.tree.map(np.testing.assert_allclose, lora.merge(everything, config.lora), merged)
 
@@ -160,6 +165,7 @@ def test_a_missing_or_changed_base_is_named(base, kind):
     [
         ({"lora.rank": 4}, "needs --init"),
         ({"lora.alpha": 4}, r"need lora\.rank"),
+        ({"lora.rank": 4, "train.init": "base", "lora.tokens": "257"}, "has no such id"),
         ({"lora.rank": 4, "train.init": "base", "lora.targets": "q_proj"}, "'query', 'key'"),
         (
             {"lora.rank": 4, "train.init": "base", "lora.targets": "gate"},
