@@ -93,6 +93,7 @@ _SETTINGS_OF_FORMAT_1: dict[str, Json] = {
         "objective": "causal",
         "steps": 1000,
         "epochs": None,
+        "min_steps": 0,
         "batch_size": 16,
         "sequence_length": None,
         "isolate_documents": False,

@@ -254,7 +254,10 @@ def with_epochs(job: Job, config: Config, corpus: CorpusSize) -> Config:
         raise UserError("Give train.steps or train.epochs, not both.")
     if not (epochs and tokens) or is_branch or "train.steps" in job.request.keys:
         return config
-    return config.changed({"train.steps": math.ceil(epochs * tokens / config.tokens_per_step)})
+    steps = math.ceil(epochs * tokens / config.tokens_per_step)
+    if "train.epochs" not in job.request.keys or "train.min_steps" in job.request.keys:
+        steps = max(steps, config.train.min_steps)
+    return config.changed({"train.steps": steps})
 
 
 def with_vocabulary(config: Config, ids: int, has_mask: bool = False) -> Config:

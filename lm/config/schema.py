@@ -109,6 +109,7 @@ class TrainConfig(Section):
     objective: Literal["causal", "seq2seq", "masked", "permutation", "classify"] = "causal"
     steps: Annotated[int, Field(gt=0, lt=2**63)] = 1000
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    min_steps: NonNegativeInt = 0
     batch_size: Size = 16
     sequence_length: Annotated[int, Field(ge=2)] | None = None
     isolate_documents: bool = False

@@ -152,6 +152,9 @@ def test_epochs_give_the_steps_unless_those_are_named(trained_run):
     ]
     assert steps[1] == pytest.approx(2 * steps[0], abs=1) and steps[0] > 100
     assert plan(overrides=QA | {"train.steps": 7}).figures["tokens"] == 7 * 64
+    few = partial(lm.plan, init=trained_run, data=table(10))
+    assert few(overrides=QA).figures["tokens"] == 40 * 64
+    assert few(overrides=QA | {"train.epochs": 3}).figures["tokens"] <= 6 * 64
     with pytest.raises(UserError, match="not both"):
         plan(overrides=QA | {"train.steps": 7, "train.epochs": 1})
 
