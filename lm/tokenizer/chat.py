@@ -56,8 +56,8 @@ class Chat:
         text = _render(self._template, self._names, turns, add_generation_prompt)
         return text.replace(json.dumps(self._mark)[1:-1], self._mark)  # `tojson` may escape it.
 
-    def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode_marked(text, self._mark)
+    def encode(self, text: str, before: str = "") -> list[int]:
+        return self._tokenizer.encode_marked(text, self._mark, before)
 
     def check_nothing_is_lost(self, length: int, add_generation_prompt: bool = True) -> None:
         """Many templates pass over a role that they do not know, or a second system turn."""

@@ -75,7 +75,7 @@ def encode_replies(
     for n in learned:
         chat.check_nothing_is_lost(n)
         reply = _Reply(chat, n)
-        ids, ending = chat.encode(reply.text()), chat.encode(reply.ending)
+        ids, ending = chat.encode(reply.text(), reply.prompt), chat.encode(reply.ending, _ANSWER)
         ends = [place for place, token in enumerate(ids) if token in tokenizer.end_ids]
         if ends and len(ids) - ends[0] > len(ending):
             raise UserError(

@@ -96,7 +96,7 @@ def test_each_reply_follows_the_prompt_that_sampling_gives(path):
     for turns, said, reasoning in conversations(path.stem):
         places = [n for n, turn in enumerate(turns) if turn["role"] == "assistant"]
         try:
-            records = list(encode(Example("", list, "", (), turns, places), tokenizer))
+            records = list(encode(Example("", list, "", (), turns, places), tokenizer, False))
         except UserError:
             assert is_beyond_the_template(template, turns, said), turns
             continue
