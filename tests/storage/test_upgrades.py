@@ -38,7 +38,7 @@ def test_an_old_record_gets_every_setting_and_so_depends_on_no_default():
         dotted({name: run[name] for name in Config.model_fields}).keys() == Config().flat().keys()
     )
     checkpoint = upgrades.checkpoint({"format_version": 2, "identity": {"model": {}}})
-    assert checkpoint["identity"]["model"].keys() == ModelConfig.model_fields.keys()
+    assert checkpoint["identity"]["model"].keys() == ModelConfig().model_dump().keys()
 
 
 @pytest.mark.parametrize("name", STEPS)

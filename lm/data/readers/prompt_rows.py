@@ -79,7 +79,7 @@ def _messages(row: Row) -> tuple[list[chats.Message], bool]:
         columns = (column,)
     cells = {name: row.get(name) for name in _PARTS if _is_given(row, name)}
     cells |= {column: row.get(column), "output": ""}
-    messages = chats.conversation(Row(cells, row.place, row.typed), columns)
+    messages = chats.conversation(Row(cells, row.place, row.typed), columns, ()).messages
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     if not messages:
