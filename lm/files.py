@@ -2,15 +2,18 @@
 
 import errno
 import hashlib
+import io
 import json
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from lm.errors import UserError
+
+_guards: list[tuple[Path, Callable[[], None]]] = []  # of the folders that this process has locked
 
 
 def full_path(path: str | os.PathLike[str]) -> Path:
@@ -27,12 +30,48 @@ def cache_folder(kind: str) -> Path:
 
 
 @contextmanager
+def guarding(folder: Path, check: Callable[[], None]) -> Iterator[None]:
+    """Within the block, `check` may refuse any write to the folder."""
+    _guards.append(guard := (full_path(folder), check))
+    try:
+        yield
+    finally:
+        _guards.remove(guard)
+
+
+def check_lock(path: Path) -> None:
+    """Raises if the path is in a folder whose lock was lost. It goes before each change there."""
+    path = full_path(path)
+    for folder, check in list(_guards):
+        if path.is_relative_to(folder):
+            check()
+
+
+class _GuardedFile(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        try:
+            check_lock(Path(str(self.name)))
+        except UserError:
+            self.close()  # so that the buffer is not written when Python frees it
+            raise
+        return super().write(data)
+
+
+def open_guarded(path: Path, mode: str, buffer_size: int = io.DEFAULT_BUFFER_SIZE) -> BinaryIO:
+    """A file to read and write, whose buffer never reaches a folder whose lock was lost."""
+    check_lock(path)
+    return io.BufferedRandom(_GuardedFile(path, mode), buffer_size)
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary name, which becomes `path` only if the block succeeds."""
+    check_lock(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         yield temporary
+        check_lock(path)  # The next holder of the lock removes the temporary file too.
         with temporary.open("r+b") as file:
             os.fsync(file.fileno())
         temporary.replace(path)

@@ -113,6 +113,7 @@ _SETTINGS_OF_FORMAT_1: dict[str, Json] = {
         "z_loss": 0.0,
         "label_smoothing": 0.0,
         "patience": 0,
+        "new_text": False,
         "eval_every": 250,
         "eval_tokens": 32768,
         "final_eval_tokens": 2097152,

@@ -19,6 +19,7 @@ from lm.data.prepare import prepare_corpus
 from lm.data.sources.names import short_name
 from lm.data.store.manifest import Store
 from lm.errors import UserError, log
+from lm.storage import kept
 from lm.storage.models import StoredModel, find_model
 from lm.storage.run import RunFolder
 from lm.storage.run_records import Corpus
@@ -135,7 +136,8 @@ def _example_format(
     for folder in [run] if run else usual:
         if folder.has_begun() and (run or folder.config().data.sources == config.data.sources):
             return example_format.chosen_for(folder)
-    origin = find(config.train.init, config.data.tokenizer if "data.tokenizer" in keys else None)
+    init = _start(run or usual[0], config.train.init or "")
+    origin = find(init, config.data.tokenizer if "data.tokenizer" in keys else None)
     return example_format.choose(config, origin, is_preset_named=preset is not None)
 
 
@@ -171,7 +173,7 @@ def _from_preset(
     request = request_for(preset, asked)
     if not run.has_begun():
         named = config.data.tokenizer if "data.tokenizer" in request.keys else None
-        origin = find(config.train.init, named) if config.train.init else None
+        origin = find(_start(run, config.train.init), named) if config.train.init else None
         if origin:
             borrowed = named if origin.borrows_tokenizer else None
             config = finetune.adopt_shape(config, origin.config, request.keys, borrowed)
@@ -192,8 +194,14 @@ def _from_preset(
         config = config.changed({"train.steps": before.train.steps})
     config = resume.settings_to_resume(before, run.record().request, config, request)
     resume.check_settings(run.path, before, config, step)
-    origin = find_model(init, borrowed) if init and not step else None
+    origin = find(_start(run, init), borrowed) if init and not step else None
     return Job(config, request, run, origin, run.tokenizer())
+
+
+def _start(run: RunFolder, init: str) -> str:
+    """`init`, or the copy of it that was kept by a command which never reached a save."""
+    copy = kept.start_of(run)
+    return str(copy.checkpoint) if copy and (run.has_begun() or copy.stands_in_for(init)) else init
 
 
 def _branch(
@@ -219,7 +227,8 @@ def _branch(
 def corpus_for(job: Job, once_listed: Callable[[], None]) -> Store:
     if store := job.own_store():
         once_listed()
-        store = lineage.split_to_go_on_from(store, job.fork.run) if job.fork else store
+        if job.fork:
+            store = lineage.split_to_go_on_from(store, job.fork.run, job.config)
         log.info("%s", "\n".join(store.describe()))
         return store
     try:
@@ -237,7 +246,7 @@ def corpus_for(job: Job, once_listed: Callable[[], None]) -> Store:
     if job.run.has_begun():
         store = lineage.split_to_resume(store, job.run)
     elif start and start.run:
-        store = lineage.split_to_go_on_from(store, start.run)
+        store = lineage.split_to_go_on_from(store, start.run, job.config)
     log.info("%s", "\n".join(store.describe()))
     if job.run.has_begun():
         own_tokens.check_made_again(job.run, job.config, store)

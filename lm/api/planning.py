@@ -32,10 +32,14 @@ class Plan(str):
 
     figures: dict[str, Any]
     """The same as numbers, as `--json` prints them."""
+    fits: bool
+    """Whether a step fits in memory, and the checkpoints on the disk."""
 
-    def __new__(cls, text: str, figures: Mapping[str, Any] | None = None) -> Self:
+    def __new__(
+        cls, text: str, figures: Mapping[str, Any] | None = None, fits: bool = True
+    ) -> Self:
         plan = super().__new__(cls, text)
-        plan.figures = dict(figures or {})
+        plan.figures, plan.fits = dict(figures or {}), fits
         return plan
 
 
@@ -112,16 +116,18 @@ def plan(
     lines = [*notes, *lines, *job.notes()]
     if steps := job.run.steps():
         lines.append(f"It would resume {job.run.path} at step {steps[-1]}.")
+    has_room = True
     try:
         if not rented:  # That has its own disk.
-            planning.check_disk(
-                config, job.run.path, max(steps, default=job.first_step), len(steps)
-            )
+            prunable = list(filter(job.run.checkpoints().can_prune, steps))
+            step = max(steps, default=job.first_step)
+            planning.check_disk(config, job.run.path, step, len(prunable))
     except UserError as error:
         lines.append(f"Warning: {error}")
+        has_room = False
     figures = planning.figures(config, layout, mfu, price, job.first_step)
     figures["sources"] = planning.source_figures(config, corpus, figures["tokens"])
-    return Plan("\n".join(lines), figures)
+    return Plan("\n".join(lines), figures, has_room and figures["fits"])
 
 
 def _pack_examples(job: Job, corpus: CorpusSize) -> tuple[Config, CorpusSize, list[str]]:

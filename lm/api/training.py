@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,14 @@ from lm.data.labelled import with_labels
 from lm.data.sources.hub import pinning, to_pin
 from lm.data.store.manifest import Store
 from lm.errors import UserError, log
-from lm.locks import locked
+from lm.files import full_path
+from lm.locks import locked, remove_if_empty
 from lm.runtime import hosts as cluster
 from lm.runtime.devices import Device, configure_xla, local_devices, memory_bytes
 from lm.runtime.machine import use_own_tpus_only
-from lm.storage.models import find_base
-from lm.storage.run import RunFolder
+from lm.storage import kept
+from lm.storage.models import StoredModel, find_base, find_model
+from lm.storage.run import WHOLE_STATE, RunFolder
 from lm.storage.run_records import RunRecord
 from lm.training.compilation.lowering import build_parallel
 from lm.training.control.trainer import Trainer
@@ -105,7 +107,18 @@ def set_up(
     if stop_at is not None and stop_at < 1:
         raise UserError(f"--stop-at must be at least 1, not {stop_at}.")
     job, local = _join(resolve, devices, coordinator, hosts, host_id)
-    run = job.run
+    with ExitStack() as stack:
+        yield _trainer_for(job, local, stop_at, stack)
+
+
+def _trainer_for(job: Job, local: list[Device], stop_at: int | None, stack: ExitStack) -> Trainer:
+    """`stack` is left holding the run's lock."""
+    run, is_new_folder = job.run, not job.run.path.exists()
+    lock = cache(lambda: stack.enter_context(locked(run.path)))
+    with cluster.together():
+        if cluster.is_first() and (start := job.fork or job.origin) and start.run:
+            lock()  # Preparing may take hours, in which the other run may train on.
+            stack.enter_context(_keeping_start(job, start.run, is_new_folder))
     with cluster.together():
         config, layout, store, datasets = _prepare(job, local)
         parallel, settings = build_parallel(config, layout), config.train
@@ -123,26 +136,27 @@ def set_up(
                 start = resume.start_record(step, layout)
                 run.go_on(config, resume.corpus_record(store), job.request, start)
 
-    with ExitStack() as stack:
-        with cluster.together():
-            if cluster.is_first():
-                stack.enter_context(locked(run.path))
-                _open_run(job, config, store, last_step)
-        record = _shared_record(run, config)
-        datasets = datasets.after(record.parent.by_source if record.parent else ())
-        offset = record.examples_by(0, config.batch_rows)
-        trainer = Trainer(
-            run,
-            parallel,
-            starting_point(run, parallel, job.origin, job.fork),
-            Batches(datasets.training, make_batch, config.batch_rows, settings.seed, offset),
-            Validation(datasets.validation, make_batch),
-            last_step=last_step,
-            record_start=record_start,
-        )
-        with cluster.together():
-            trainer.callbacks = callbacks(config, layout, store, run, trainer.step)
-        yield trainer
+    with cluster.together():
+        if cluster.is_first():
+            lock()
+            _open_run(job, config, store, last_step)
+    record = _shared_record(run, config)
+    datasets = datasets.after(record.parent.by_source if record.parent else ())
+    offset = record.examples_by(0, config.batch_rows)
+    with cluster.together():
+        origin, fork = _from_kept_start(job)
+    trainer = Trainer(
+        run,
+        parallel,
+        starting_point(run, parallel, origin, fork),
+        Batches(datasets.training, make_batch, config.batch_rows, settings.seed, offset),
+        Validation(datasets.validation, make_batch),
+        last_step=last_step,
+        record_start=record_start,
+    )
+    with cluster.together():
+        trainer.callbacks = callbacks(config, layout, store, run, trainer.step)
+    return trainer
 
 
 def _join(
@@ -210,6 +224,35 @@ def _prepare(job: Job, local: list[Device]) -> tuple[Config, Layout, Store, Data
     return config, layout, store, datasets
 
 
+@contextmanager
+def _keeping_start(job: Job, source: RunFolder, is_new_folder: bool) -> Iterator[None]:
+    """Keeps the checkpoint that a run starts from. A command that is refused leaves no copy."""
+    run = job.run
+    try:
+        if job.fork and not run.has_begun():
+            kept.keep_start(run, source, job.fork.step, WHOLE_STATE)
+        elif not (run.has_begun() and (run.steps() or kept.start_of(run))):
+            named = full_path(job.config.train.init or "")
+            step = int(named.name) if named.parent == source.checkpoint(0).parent else None
+            kept.keep_start(run, source, step, ["parameters"])
+        yield
+    except (UserError, OSError):
+        if not run.exists():
+            kept.drop_start(run)
+            if is_new_folder:
+                remove_if_empty(run.path)
+        raise
+
+
+def _from_kept_start(job: Job) -> tuple[StoredModel | None, branches.Fork | None]:
+    """The job's origin and fork, in the copy that no other run can prune."""
+    if (copy := kept.start_of(job.run)) is None:
+        return job.origin, job.fork
+    if job.fork:
+        return None, branches.Fork(copy.run, copy.step)
+    return find_model(copy.checkpoint) if job.origin else None, None
+
+
 def _open_run(job: Job, config: Config, store: Store, last_step: int) -> None:
     run, step = job.run, job.first_step
     if run.has_begun():  # Again under the lock: another command may have got here first.
@@ -217,15 +260,30 @@ def _open_run(job: Job, config: Config, store: Store, last_step: int) -> None:
             raise resume.refusal(run.path, "another command has just begun it")
         resume.check_settings(run.path, run.config(), config, step := resume.saved_step(run))
         resume.check_corpus(run.path, run.record().corpus, store, bool(config.data.weights))
+        if config.lora.rank:  # An earlier release kept no copy.
+            _keep_base(run, find_base(run))
     else:
         parent = job.fork and branches.parent_record(job.fork, config, job.request, store)
-        base = None
-        if config.lora.rank and (origin := find_base(job.fork.run) if job.fork else job.origin):
-            base = origin.as_base(run.path)
+        if not ((start := job.fork or job.origin) and start.run):
+            kept.drop_start(run)  # An earlier command in this folder may have left one.
+        adapted = None
+        if config.lora.rank:
+            adapted = find_base(job.fork.run) if job.fork else _from_kept_start(job)[0]
+        base = adapted.as_base(run.path) if adapted else None
         corpus = resume.corpus_record(store)
         run.create(config, store.tokenizer, corpus, job.request, parent, base, job.earlier())
+        _keep_base(run, adapted)
     if last_step > step:
-        plan.check_disk(config, run.path, step, len(run.steps()))
+        prunable = filter(run.checkpoints().can_prune, run.steps())
+        plan.check_disk(config, run.path, step, len(list(prunable)))
+
+
+def _keep_base(run: RunFolder, base: StoredModel | None) -> None:
+    """lm prunes only runs, so a model of any other kind is left where it is."""
+    if base and base.run:
+        kept.keep_base(run, Path(base.locate()[0]))
+    else:
+        kept.drop_base(run)
 
 
 def _shared_record(run: RunFolder, config: Config) -> RunRecord:

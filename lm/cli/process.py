@@ -10,15 +10,18 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import FrameType
+from types import FrameType, TracebackType
+from typing import Any
 
 from lm.errors import UserError, escape
 
 # What a collective raises when the host at its other end has gone.
 _LOST_PEER = re.compile(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|[Cc]oordination service")
+_plain_warning = warnings.formatwarning
 
 
 def run(command: Callable[[], object]) -> None:
@@ -27,6 +30,7 @@ def run(command: Callable[[], object]) -> None:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
+    warnings.formatwarning = _format_warning
     interrupted = threading.Event()
     try:
         with _noting_ctrl_c(interrupted):
@@ -36,7 +40,7 @@ def run(command: Callable[[], object]) -> None:
         if status and _has_peers():
             # A normal exit would wait for the other hosts, which are waiting for this one.
             if not isinstance(error, SystemExit):
-                traceback.print_exc()
+                _show_crash(type(error), error, error.__traceback__)
                 print("If another host died, the same command resumes on all.", file=sys.stderr)
             if not interrupted.is_set():
                 time.sleep(1)  # JAX aborts them once host 0 is gone, so let them speak first.
@@ -44,7 +48,17 @@ def run(command: Callable[[], object]) -> None:
         if interrupted.is_set() and isinstance(error, SystemExit):
             # XLA goes on with an interrupted compilation, and crashes if Python frees its devices.
             _exit_now(status)
+        sys.excepthook = _show_crash
         raise
+
+
+def _show_crash(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
+    """A library's error may quote a file's name or its text."""
+    print(escape("".join(traceback.format_exception(kind, error, at))), end="", file=sys.stderr)
+
+
+def _format_warning(*parts: Any, **named: Any) -> str:
+    return escape(_plain_warning(*parts, **named))
 
 
 def _has_peers() -> bool:
@@ -101,7 +115,7 @@ def _explaining_errors(command: Callable[[], object]) -> None:
 
 
 def show(text: str, end: str = "\n", *, exact: bool = False) -> None:
-    """Prints a result. With `exact`, for a model's text, a pipe gets control characters too."""
+    """Prints a result. With `exact`, for text or labels, a pipe gets control characters too."""
     print(text if exact and not sys.stdout.isatty() else escape(text), end=end, flush=True)
 
 

@@ -138,6 +138,8 @@ def train(
             if line.startswith("Warning"):
                 log.warning("%s", line)
         show(json.dumps(planned.figures) if as_json else planned)
+        if not planned.fits:
+            raise UserError("This plan does not fit. Its warning says what to change.")
         return
     from lm.api.job import resolve_job
     from lm.api.training import outcome, set_up

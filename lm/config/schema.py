@@ -129,6 +129,7 @@ class TrainConfig(Section):
     z_loss: NonNegativeFloat = 0.0
     label_smoothing: BelowOne = 0.0
     patience: NonNegativeInt = 0
+    new_text: bool = False
     eval_every: NonNegativeInt = 250
     eval_tokens: PositiveInt = 32_768
     final_eval_tokens: PositiveInt = 2_097_152

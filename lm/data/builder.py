@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
@@ -141,7 +141,11 @@ class Builder:
 
     def _connect(self) -> sqlite3.Connection:
         """The store's own lock is held, and SQLite's would fail on a disk that has none."""
-        return sqlite3.connect(f"{(self._folder / WORK_FILE).as_uri()}?nolock=1", uri=True)
+        index = sqlite3.connect(f"{(self._folder / WORK_FILE).as_uri()}?nolock=1", uri=True)
+        with suppress(sqlite3.DatabaseError):  # A damaged one is made again.
+            # By default SQLite deletes its journal by name, which may be the next builder's.
+            index.execute("PRAGMA journal_mode=TRUNCATE")
+        return index
 
     def _make_writers(self) -> list[ShardWriter]:
         return [

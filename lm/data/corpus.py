@@ -10,7 +10,7 @@ import numpy as np
 from lm.config.schema import Config
 from lm.data.datasets import Dataset, Windows, windows_of
 from lm.data.labelled import LabelledRows, cut_warning
-from lm.data.mixture import Mixture, check_weights
+from lm.data.mixture import Mixture, check_weights, shares
 from lm.data.packing import Packed
 from lm.data.store.manifest import SourceTokens, Store
 from lm.errors import UserError, some
@@ -62,7 +62,9 @@ def datasets_of(store: Store, config: Config) -> Datasets:
         source.name: len(rows) * length if source.marks else len(source.train)
         for source, rows in zip(trained, apart, strict=True)
     }
-    sets = _validation_sets(store, config, dict(zip(sizes, weights, strict=False))) or [held_out]
+    sets = _validation_sets(store, config, dict(zip(sizes, shares(weights), strict=False))) or [
+        held_out
+    ]
     if len(weights) < 2:
         return Datasets(training, sets, sizes, notes)
     for source, rows, weight in zip(trained, apart, weights, strict=True):

@@ -41,6 +41,12 @@ def quotas(weights: Sequence[float]) -> list[int]:
     return [int(fraction * scale) for fraction in exact]
 
 
+def shares(weights: Sequence[float]) -> list[float]:
+    """The same proportions, adding up to 1. The weights' own sum may be too large for a float."""
+    whole = quotas(weights)
+    return [quota / (sum(whole) or 1) for quota in whole]
+
+
 def count_draws(quotas: Sequence[int], draws: int, before: Sequence[int] = ()) -> list[int]:
     """How many of the first draws each dataset gets.
 

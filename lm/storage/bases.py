@@ -10,6 +10,7 @@ from lm.data.store.checksums import remembered, sha256
 from lm.errors import UserError
 from lm.files import digest, full_path
 from lm.runtime.progress import Activity
+from lm.storage import kept
 from lm.storage.run import RunFolder
 from lm.storage.run_records import Base
 
@@ -27,6 +28,7 @@ def describe(model: Located, of: Path) -> Base:
     name, files = model.locate()
     with Activity(f"hashing {name}"):
         hashes = [remembered([(p, p.stat())], "sha256", partial(sha256, p)) for p in files]
+    name = kept.original_of(name)
     beside = os.path.relpath(name, full_path(of)) if os.path.isabs(name) else None
     return Base(name=name, beside=beside, fingerprint=digest(hashes))
 
@@ -37,21 +39,25 @@ def find(run: RunFolder, find_model: Callable[[str, str], Model]) -> Model:
     nearby = [str(full_path(run.path / base.beside))] if base.beside else []
     # Another commit of a hub model may hold the same weights.
     unpinned = [] if os.path.isabs(base.name) else [base.name.partition("@")[0]]
-    problems = []
-    for name in dict.fromkeys([base.name, *nearby, *unpinned]):
+    copy = kept.base_of(run)
+    own = [str(full_path(copy.checkpoint))] if copy else []
+    problems = {}
+    for name in dict.fromkeys([*own, base.name, *nearby, *unpinned]):
         if os.path.isabs(name) and not os.path.exists(name):
-            problems.append("is missing.")
+            problems[name] = "is missing."
             continue
         try:
             model = find_model(name, str(run.path))
             if describe(model, run.path).fingerprint == base.fingerprint:
                 return model
-            problems.append("has changed since.")
+            problems[name] = "has changed since."
         except (UserError, OSError) as error:
-            problems.append(f"cannot be read: {error}")
+            problems[name] = f"cannot be read: {error}"
+    about_copy = "".join(f" The run's own copy, {name}, {problems[name]}" for name in own)
     raise UserError(
-        f"{run.path} holds only LoRA's adapters for {base.name}, which {problems[0]} Put that "
-        f"model back, or if it has moved, write its place as base.name in {run.settings}."
+        f"{run.path} holds only LoRA's adapters for {base.name}, which {problems[base.name]}"
+        f"{about_copy} Put that model back, or if it has moved, write its place as base.name in "
+        f"{run.settings}."
     )
 
 

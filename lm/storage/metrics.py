@@ -14,6 +14,7 @@ from pydantic import ConfigDict, NonNegativeInt, with_config
 from typing_extensions import TypedDict
 
 from lm.errors import UserError, log
+from lm.files import check_lock, open_guarded
 from lm.records import numbered_lines, read_line
 
 
@@ -49,7 +50,7 @@ class MetricsLog:
         self.last: dict[str, Any] = {}
         if path is None:
             return
-        with path.open("a+b") as file:
+        with open_guarded(path, "a+") as file:
             file.seek(0)
             end, last_end, cut = 0, 0, None
             for number, line in enumerate(file, 1):
@@ -66,6 +67,7 @@ class MetricsLog:
                     follows = row["step"] == last_step + 1 or self.last.get("step") == last_step
                     cut = end if follows or not every_step else None
                 end += len(line)
+            check_lock(path)
             end = file.truncate(end if cut is None else cut)
             file.seek(max(0, end - 1))
             if file.read(1) not in (b"", b"\n"):  # as some editors leave it
@@ -79,8 +81,9 @@ class MetricsLog:
         earlier = {} if is_new else self.last
         self.last = earlier | {name: _storable(value) for name, value in row.items()}
         if self._path:
+            check_lock(self._path)
             # It stays open, because a mounted bucket uploads a file each time that it is closed.
-            file = self._file = self._file or self._path.open("r+b")
+            file = self._file = self._file or open_guarded(self._path, "r+")
             self._last_start = file.seek(0, os.SEEK_END) if is_new else file.seek(self._last_start)
             file.write(json.dumps(self.last).encode() + b"\n")
             file.flush()

@@ -2,11 +2,11 @@
 
 import os
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from lm import upgrades
 from lm.config.schema import Config, Request
@@ -26,6 +26,7 @@ from lm.tokenizer.base import FILE_NAME as TOKENIZER_FILE
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.stored import load_tokenizer
 
+T = TypeVar("T")
 WHOLE_STATE = ("parameters", "optimizer")
 
 
@@ -175,20 +176,25 @@ class RunFolder:
     def load_parameters(
         self, step: int | None = None, placement: Placement | None = None
     ) -> tuple[int, dict[str, Any]]:
-        """By default the newest checkpoint's, or after early stopping, the best one's."""
-        checkpoints = self.checkpoints()
+        """By default those of the checkpoint that the run stands for."""
+        load = partial(self.checkpoints().load, groups=["parameters"], placement=placement)
+        step, groups = self.read_checkpoint(step, load)
+        return step, groups["parameters"]
+
+    def read_checkpoint(self, step: int | None, read: Callable[[int], T]) -> tuple[int, T]:
+        """By default the newest that `read` can use, or after early stopping, the best."""
         if step is not None:
-            return step, checkpoints.load(step, ["parameters"], placement)["parameters"]
+            return step, read(step)
+        checkpoints = self.checkpoints()
         for newest in checkpoints.listed()[-1:]:
             self._refuse_another_model(newest)
         best = self.best()
-        if best and best.stopped_at == self.steps()[-1]:
+        if best and [best.stopped_at] == self.steps()[-1:]:
             try:
-                return self.load_parameters(best.step, placement)
+                return best.step, read(best.step)
             except UnusableCheckpoint as error:
                 log.warning("%s Passing over it.", error)
-        newest, groups = checkpoints.load_newest(["parameters"], placement)
-        return newest, groups["parameters"]
+        return checkpoints.read_newest(read)
 
     def _refuse_another_model(self, newest: int) -> None:
         """It is then unclear which model the folder stands for."""

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import jax
 
-from lm.files import digest
+from lm.files import check_lock, digest
 from lm.inference.engine import Engine
 from lm.inference.requests import Generation, GenerationRequest, Score, ScoreRequest
 
@@ -64,6 +64,7 @@ class ResponseCache:
     def record(self, request: AnyRequest, answer: Response) -> None:
         if self._path is None:
             return
+        check_lock(self._path)
         key, values = self._key(request), vars(answer)
         entry = {"format_version": FORMAT_VERSION, "request": key, "answer": values}
         self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -98,7 +98,7 @@ def test_a_killed_save_is_ignored_and_cleared_and_nothing_else_is(run, capsys):
 def test_a_kill_while_one_is_pruned_leaves_none_that_looks_damaged(run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "rmtree", lambda path, **_: (path / manifest.MANIFEST).unlink())
-        run.checkpoints().prune(1, None)
+        run.checkpoints().prune(1, [])
     assert "1" in names(run) and run.checkpoints().listed() == [2]
     run.checkpoints().clear_unfinished()
     assert names(run) == ["2"]
@@ -122,7 +122,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_and_nothing_of_the_new_one(run, 
     monkeypatch.setattr(save, "write_checksums", full)
     with pytest.raises(lm.UserError, match=r"No space.*intact"):
         save_arrays(run, 3, arrays(3), keep=1)
-    assert names(run) == [".3.unfinished", "1", "2"]
+    assert [name for name in names(run) if not name.startswith(".3.unfinished")] == ["1", "2"]
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])

@@ -2,12 +2,15 @@
 
 import errno
 import fcntl
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +19,13 @@ import lm
 from lm import locks
 from lm.data.store.manifest import open_store
 from lm.data.store.shards import ShardWriter
+from lm.storage.checkpoints import save
+from lm.storage.metrics import MetricsLog
+from lm.storage.run import RunFolder
+from lm.tokenizer.bpe import byte_tokenizer
+from lm.zeroshot.cache import ResponseCache
 from tests.helpers import (
+    GPT2,
     QUICK,
     ROOT,
     as_arguments,
@@ -24,7 +33,10 @@ from tests.helpers import (
     ids_of,
     prepare,
     prose,
+    random_run,
+    save_arrays,
     saved,
+    snapshot,
     start,
     train_quickly,
     wait_for_steps,
@@ -184,3 +196,71 @@ def test_what_a_killed_write_left_is_removed_by_the_next_writer():
     ours, theirs = write("run/.config.json.0123abcd.tmp", ""), write("run/.notes.tmp", "")
     with locks.locked(Path("run")):
         assert not ours.exists() and theirs.exists()
+
+
+def lose_the_lease(folder, monkeypatch):
+    """As a process finds it when it wakes, before its heartbeat has."""
+    write(Path(folder, "theirs"), "another command's").replace(Path(folder, locks.LEASE_FILE))
+    later = time.time() + 3600
+    monkeypatch.setattr(
+        locks, "time", SimpleNamespace(time=lambda: later, monotonic=time.monotonic)
+    )
+
+
+def test_once_the_lease_is_lost_nothing_is_written(monkeypatch):
+    random_run("run", GPT2, byte_tokenizer())
+    run, row = RunFolder(Path("run")), {"step": 2}
+    save_arrays(run, 2, {"parameters": {"a.b": np.ones(3)}})
+    with locks.locked(run.path):
+        metrics, shards = MetricsLog(run.metrics, 0), ShardWriter(run.path, "a", 257, 0)
+        metrics.record({"step": 1})
+        shards.write(np.arange(9))  # which is still in its buffer
+        write("run/checkpoints/.3.unfinished", "")
+        write("run/checkpoints/3/theirs", "")
+        lose_the_lease("run", monkeypatch)
+        before, checkpoints = snapshot("run"), run.checkpoints()
+        for change in [
+            lambda: metrics.record(row),
+            lambda: MetricsLog(run.metrics, 0),
+            lambda: run.create(run.config(), byte_tokenizer(), {}),
+            lambda: save_arrays(run, 4, {"parameters": {"a.b": np.ones(3)}}),
+            lambda: checkpoints.prune(1, []),
+            lambda: checkpoints.discard(3),
+            lambda: checkpoints.set_aside_after(1),
+            checkpoints.clear_unfinished,
+            shards.close,
+            shards.tokens,
+            lambda: ResponseCache(run.path / "answers.jsonl").record(None, None),
+        ]:
+            with pytest.raises(locks.LostLock, match="no longer holds"):
+                change()
+        metrics.close()
+    assert snapshot("run") == before
+
+
+def test_a_save_in_flight_does_not_reach_the_next_writers_checkpoint(monkeypatch):
+    random_run("run", GPT2, byte_tokenizer())
+    run, theirs, start_writing = RunFolder(Path("run")), {}, save._Group.save
+
+    async def overtaken(self, directory):
+        if not theirs:
+            run.checkpoints().clear_unfinished()
+            shutil.copytree(run.checkpoint(1), run.checkpoint(2))
+            theirs.update(snapshot(run.checkpoint(2)))
+            lose_the_lease("run", monkeypatch)
+        return await start_writing(self, directory)
+
+    monkeypatch.setattr(save._Group, "save", overtaken)
+    with locks.locked(run.path), pytest.raises(locks.LostLock):
+        save_arrays(run, 2, {"parameters": {"a.b": np.ones(3)}})
+    assert snapshot(run.checkpoint(2)) == theirs
+
+
+def test_a_disk_with_no_links_saves_all_the_same(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    weights = random_run("run", GPT2, byte_tokenizer())
+    np.testing.assert_equal(RunFolder(Path("run")).load_parameters(), (1, weights))
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["1"]

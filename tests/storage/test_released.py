@@ -166,6 +166,7 @@ def test_a_run_whose_tokens_cannot_be_made_again_is_given_a_command_that_works(
     with pytest.raises(lm.UserError, match=r"store, .* is gone") as refusal:
         lm.train(**command(run, then) | {"data": then.get("data")})
 
+    write("UNSEEN", "".join(f"{prose(2, seed).strip()} {seed}\n" for seed in range(9)))
     monkeypatch.setattr(
         sys, "argv", [*shlex.split(str(refusal.value).splitlines()[-1]), "--devices", "1"]
     )

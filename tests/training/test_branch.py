@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import lm
+from lm.api.job import corpus_for, resolve_job
 from lm.data.batches import Batches
 from lm.reports.curves import curve, draw_curves, fork
 from lm.reports.histories import by_seed, read_histories
 from lm.storage.run import RunFolder
-from lm.training.control.trainer import Trainer
 from tests.helpers import QUICK, column, edit_json, prose, saved, snapshot, train_quickly, write
 
 pytestmark = pytest.mark.slow
@@ -58,16 +58,6 @@ def test_it_follows_on_another_layout_from_the_parents_own_command():
     settings = QUICK | PARENT | layout
     lm.train("tiny", data="corpus.txt", branch=FORK, out="b", overrides=settings, devices=4)
     np.testing.assert_allclose(column("b", "loss"), column("parent", "loss")[3:], atol=1e-5)
-
-
-def test_a_branch_that_is_killed_at_once_no_longer_needs_its_parent(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "advance", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            branch()
-    shutil.rmtree(FORK)
-    branch()
-    np.testing.assert_equal(saved("branch"), saved("parent"))
 
 
 def test_a_cooldown_falls_from_the_parents_rate_and_the_report_draws_it_from_the_fork(capsys):
@@ -141,6 +131,11 @@ def test_text_that_has_changed_must_be_named_and_a_rate_that_jumps_is_warned_of(
     write("corpus.txt", prose(150, seed=1))
     with pytest.raises(lm.UserError, match=r"has changed.*--data"):
         branch()
+    edit_json("parent/config.json", "corpus.store", "gone")
+    with pytest.raises(lm.UserError, match=r"are gone.*corpus\.txt.*train\.new_text=true.*--val"):
+        branch(data="corpus.txt")
+    for way_on in ({"train.new_text": True}, {"data.val": str(write("val.txt", prose(30, 2)))}):
+        assert corpus_for(resolve_job(None, "corpus.txt", "b", None, way_on, FORK), int).validation
     Path("corpus.txt").rename("moved.txt")
     with pytest.raises(lm.UserError, match=r"matches corpus\.txt\. That is the text of .*parent"):
         lm.plan(branch=FORK)

@@ -1,9 +1,11 @@
 """Things that go wrong around a run: its tokens, the cache, odd names and absurd sizes."""
 
+import codecs
 import os
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,10 +13,13 @@ import numpy as np
 import pytest
 
 import lm
-from lm.cli.process import command_line
+from lm import cli
+from lm.cli.process import command_line, run, show
 from lm.config.presets import load_config
+from lm.data.corpus import datasets_of
 from lm.data.store import checksums
 from lm.data.store.tokens import Span, Tokens
+from lm.runtime import allocator
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.control.trainer import Trainer
 from lm.training.setup.plan import checkpoints_at_once
@@ -40,6 +45,20 @@ ESCAPE = "a\x1b[2Jb"
 @pytest.fixture(autouse=True)
 def corpus():
     write("corpus.txt", prose(150))
+
+
+@pytest.fixture
+def run_here(monkeypatch, capsys):
+    """A command in this process, with its status and output."""
+    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("", ""))  # Spare pytest's.
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lm", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return run
 
 
 def after_step(monkeypatch, step, action):
@@ -151,12 +170,22 @@ def test_an_absurd_size_is_refused_with_its_limit(key):
         lm.plan(overrides={key: 10**9})
 
 
-def test_the_largest_sizes_get_a_plan_and_absurd_counts_of_machines_do_not():
+def test_the_largest_sizes_get_a_plan_and_absurd_counts_of_machines_do_not(run_here):
     largest = {"train.batch_size": 2**24, "model.layers": 4096, "model.context": 2**24 - 3}
-    assert "does not fit" in lm.plan(data="corpus.txt", overrides=largest)
+    status, out, _ = run_here("train", "--dry-run", "--data", "corpus.txt", *as_arguments(largest))
+    assert status == 2 and "does not fit" in out
     for name in ("hosts", "devices"):
         with pytest.raises(lm.UserError, match=f"--{name} can be .* at most"):
             lm.plan(data="corpus.txt", **{name: 10**9})
+
+
+@pytest.mark.parametrize("weight", ["1e308", "5e-324"])
+def test_weights_of_any_size_give_their_shares(weight):
+    sources = ["corpus.txt", str(write("other.txt", prose(150, seed=1)))]
+    settings = QUICK | {"data.weights": f"{weight},{weight}"}
+    planned = lm.plan(data=sources, overrides=settings).figures["sources"]
+    sets = datasets_of(prepare(*sources), load_config("tiny", settings)).validation
+    assert [each["share"] for each in planned] == [each.weight for each in sets] == [0.5, 0.5]
 
 
 def test_init_obeys_a_sequence_length_beyond_the_presets_context():
@@ -166,18 +195,32 @@ def test_init_obeys_a_sequence_length_beyond_the_presets_context():
 
 
 @pytest.mark.slow
-def test_an_escape_code_in_a_name_stays_text():
+def test_an_escape_code_in_a_name_stays_text(run_here):
     write(f"{ESCAPE}.txt", prose(150))
     write(f"notes/{ESCAPE}.png", b"\x89PNG\0\0")
     sources = ("--data", f"{ESCAPE}.txt", "--data", "notes")
     printed = [
-        *finish(start("train.py", *as_arguments(QUICK), *sources, "--out", ESCAPE)),
-        *finish(start("zeroshot.py", ESCAPE, "--demo", "--tasks", "lambada", "--limit", 2)),
-        *finish(start("lm", "report", ESCAPE, "--out", f"{ESCAPE}.svg")),
+        *run_here("train", *as_arguments(QUICK), *sources, "--out", ESCAPE, "--devices", 1),
+        *run_here("zeroshot", ESCAPE, "--demo", "--tasks", "lambada", "--limit", 2),
+        *run_here("report", ESCAPE, "--out", f"{ESCAPE}.svg"),
     ]
-    assert ESCAPE not in "".join(printed) and "a\\x1b[2Jb" in printed[0]
+    assert printed[::3] == [0, 0, 0]
+    assert ESCAPE not in "".join(map(str, printed)) and "a\\x1b[2Jb" in printed[1]
     for path in ("results/demo/figure.svg", f"{ESCAPE}.svg"):
         ElementTree.parse(path)
+
+
+def test_a_terminal_gets_escape_codes_as_text_and_a_pipe_gets_a_sample_exactly(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    show(ESCAPE, exact=True)
+    assert capsys.readouterr().out == f"{ESCAPE}\n"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    show(ESCAPE, exact=True)
+    with pytest.raises(LookupError) as crash:
+        run(lambda: codecs.lookup(ESCAPE))
+    sys.excepthook(crash.type, crash.value, crash.tb)
+    for said in (*capsys.readouterr(), warnings.formatwarning(ESCAPE, UserWarning, "a.py", 1)):
+        assert "a\\x1b[2Jb" in said and ESCAPE not in said
 
 
 def test_a_suggested_command_spells_a_name_so_that_a_shell_reads_it_back():

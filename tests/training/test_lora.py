@@ -138,10 +138,9 @@ def test_a_tuned_run_can_be_tuned_again(base):
         assert lm.score(f"next-{rank}")["loss"] == pytest.approx(first.val_loss, abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["run", "export"])
-def test_a_missing_or_changed_base_is_named(base, kind):
+def test_a_missing_or_changed_base_is_named(base):
     Path("here").mkdir()
-    shutil.move("base", "here/base") if kind == "run" else lm.export("base", "here/base")
+    lm.export("base", "here/base")
     loss = tune("here/run", "here/base", stop_at=2).val_loss
     shutil.move("here", "there")
     assert lm.score("there/run")["loss"] == pytest.approx(loss, abs=1e-4)

@@ -1,5 +1,8 @@
 import json
+import os
+import signal
 import struct
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +134,27 @@ def test_weights_and_biases_gets_every_step_offline(wandb):
     ]
     found = {row["step"]: row["loss"] for row in rows if "loss" in row}
     assert found == dict(enumerate(column("run", "loss"), start=1))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It finds its children in /proc.")
+def test_sigterm_to_weights_and_biases_own_process_too_still_gives_143(wandb, monkeypatch):
+    def children():
+        lists = Path("/proc/self/task").glob("*/children")
+        return {int(pid) for path in lists for pid in path.read_text().split()}
+
+    def terminate(self):
+        [service] = children() - before
+        os.kill(service, signal.SIGTERM)
+        os.waitid(os.P_PID, service, os.WEXITED | os.WNOWAIT)
+        signal.raise_signal(signal.SIGTERM)
+        begin(self)
+
+    before, begin = children(), Trainer._begin
+    monkeypatch.setattr(Trainer, "_begin", terminate)
+    with pytest.raises(SystemExit) as exit_:
+        train_quickly(log__wandb="project")
+    assert exit_.value.code == 143 and Path("run/checkpoints/1").exists()
 
 
 @pytest.mark.slow

@@ -2,15 +2,18 @@
 
 import os
 import re
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from lm.data.store.manifest import WORK_FILE, DamagedStore, Store, is_store, open_store, write_store
 from lm.errors import UserError, log
+from lm.files import check_lock, replacing
 from lm.locks import LEASE_FILE, LOCK_FILE, locked
 
 _SHARD = re.compile(r"[0-9a-f]{8}-[abc]-\d+\.(tokens|marks)")
+_WORK_FILES = (WORK_FILE, f"{WORK_FILE}-journal")
 
 
 def check_destination(folder: Path) -> None:
@@ -36,6 +39,7 @@ def open_or_build(folder: Path, key: str, build: Callable[[], Store], overwrite:
                 "an earlier release, and runs may need it. Choose another --out, or to replace "
                 "it, add --overwrite."
             )
+        _take_over_work(folder)
         try:
             store = build()
         except UserError:
@@ -49,6 +53,14 @@ def open_or_build(folder: Path, key: str, build: Callable[[], Store], overwrite:
         return store
 
 
+def _take_over_work(folder: Path) -> None:
+    """SQLite asks nobody before it writes. A suspended builder is left with files of no name."""
+    for path in (folder / name for name in _WORK_FILES):
+        if path.exists():
+            with replacing(path) as copy:
+                shutil.copyfile(path, copy)
+
+
 def _key_in(folder: Path) -> str | None:
     with suppress(DamagedStore):
         return open_store(folder, verify=False).key
@@ -57,7 +69,9 @@ def _key_in(folder: Path) -> str | None:
 
 def _remove_all_but(key: str, folder: Path) -> None:
     """What is left of the work, and the shards of any other store."""
-    (folder / WORK_FILE).unlink(missing_ok=True)
+    check_lock(folder)
+    for name in _WORK_FILES:
+        (folder / name).unlink(missing_ok=True)
     for path in folder.iterdir():
         if _SHARD.fullmatch(path.name) and not path.name.startswith(key[:8]):
             path.unlink()

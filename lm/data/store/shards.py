@@ -9,6 +9,7 @@ from jaxtyping import Int
 
 from lm.data.store.tokens import Span, Tokens
 from lm.errors import UserError
+from lm.files import check_lock, open_guarded
 
 SHARD_TOKENS = 1 << 28
 
@@ -39,7 +40,7 @@ class ShardWriter:
             if self._file is None or used == 0:
                 self.close()
                 self._check_sizes()
-                self._file = self._path(shard).open("ab", buffering=1 << 20)
+                self._file = open_guarded(self._path(shard), "a+", 1 << 20)
                 if used == 0:
                     self._file.truncate(0)
             now, ids = ids[: SHARD_TOKENS - used], ids[SHARD_TOKENS - used :]
@@ -62,6 +63,7 @@ class ShardWriter:
 
     def _check_sizes(self) -> None:
         """Any other size than was counted means that a second writer has been at the file."""
+        check_lock(self._folder)
         spans = self._spans()
         if spans and not self._has_discarded and self.is_intact():
             os.truncate(spans[-1].path, spans[-1].count * self._dtype.itemsize)

@@ -2,6 +2,9 @@
 
 A save writes straight into `STEP/`. While it does, and while an old checkpoint is removed, the file
 `.STEP.unfinished` stands beside it. So lm can tell its own leftovers from anything else.
+
+The save reaches `STEP/` through a link of its own, which the run's next writer removes. Orbax's
+threads ask for no lock, and so a save that wakes from suspension can spoil nothing.
 """
 
 import os
@@ -9,19 +12,27 @@ import re
 import shutil
 import stat
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from lm.errors import UserError, log
+from lm.files import check_lock
 from lm.records import NewerFormat
 from lm.storage.checkpoints.library import orbax
 from lm.storage.checkpoints.load import Loaded, load_checkpoint
-from lm.storage.checkpoints.manifest import Manifest, UnusableCheckpoint, read_manifest
+from lm.storage.checkpoints.manifest import (
+    COMMIT_FILE,
+    Manifest,
+    UnusableCheckpoint,
+    is_of_earlier_release,
+    read_manifest,
+)
 from lm.storage.placement import Placement
 
-COMMIT_FILE = "commit_success.txt"  # Orbax writes it last.
+T = TypeVar("T")
 
 
 class ForeignCheckpoint(UnusableCheckpoint):
@@ -59,17 +70,29 @@ class Checkpoints:
 
     def load(self, step: int, groups: Sequence[str], placement: Placement | None = None) -> Loaded:
         return load_checkpoint(
-            self.path / str(step), partial(self.manifest, step), groups, placement
+            self.path / str(step), partial(self.manifest_if_kept, step), groups, placement
         )
+
+    def manifest_if_kept(self, step: int) -> Manifest:
+        """A reader asks before and after it reads, since pruning unlists a step first."""
+        if step not in self.listed():
+            raise UnusableCheckpoint(
+                f"{self.path / str(step)} is gone, as when its run trains on and prunes it. Name "
+                "the run itself, for its newest checkpoint."
+            )
+        return self.manifest(step)
 
     def load_newest(
         self, groups: Sequence[str], placement: Placement | None = None
     ) -> tuple[int, Loaded]:
+        return self.read_newest(lambda step: self.load(step, groups, placement))
+
+    def read_newest(self, read: Callable[[int], T]) -> tuple[int, T]:
         """The newest that is intact and the run's own. A run in progress may prune it meanwhile."""
         problems: dict[int, str] = {}
         while untried := set(self.listed()) - set(problems):
             try:
-                loaded = self.load(step := max(untried), groups, placement)
+                loaded = read(step := max(untried))
             except UnusableCheckpoint as error:
                 problems[step] = str(error) if step in self.listed() else ""
                 continue
@@ -90,22 +113,36 @@ class Checkpoints:
             if later > step and not self._is_foreign(later):
                 self._set_aside(later)
 
-    def begin(self, step: int) -> None:
-        """Makes way for a save."""
+    def begin(self, step: int, number: int) -> bool:
+        """Makes way for a save. Returns whether the disk could make the save's link."""
+        check_lock(self.path)
         if os.path.lexists(self.path / str(step)):
             self._set_aside(step)
         self.path.mkdir(exist_ok=True)
         self._marker(step).touch()
+        (self.path / str(step)).mkdir()
+        try:
+            self.link(step, number).symlink_to(str(step), target_is_directory=True)
+        except OSError:  # as on exFAT, or on Windows
+            return False
+        return True
+
+    def link(self, step: int, number: int) -> Path:
+        return self.path / f".{step}.unfinished-{number}"
 
     def discard(self, step: int) -> None:
         """Frees the room of a save that failed. Its marker stays, for any write that is late."""
+        check_lock(self.path)
         if self._is_unfinished(step):
             shutil.rmtree(self.path / str(step), ignore_errors=True)
 
     def clear_unfinished(self) -> None:
         """For the run's one writer, while it is not saving."""
-        for marker in self.path.glob(".*.unfinished*"):
-            if marker.is_dir():  # Format 1 was written in such a folder, and then renamed.
+        for marker in sorted(self.path.glob(".*.unfinished*"), reverse=True):  # Links come first.
+            check_lock(self.path)
+            if marker.is_symlink():
+                marker.unlink()
+            elif marker.is_dir():  # Orbax's own, or what was written after a link had gone
                 shutil.rmtree(marker, ignore_errors=True)
             elif named := re.fullmatch(r"\.(\d+)\.unfinished", marker.name):
                 if self._is_unfinished(int(named[1])):
@@ -113,24 +150,32 @@ class Checkpoints:
                 if not (self._is_unfinished(int(named[1])) and (self.path / named[1]).exists()):
                     marker.unlink()
 
-    def prune(self, keep: int | None, best: int | None) -> None:
-        """Keeps the newest few, or all, and the best. Only the run's own count, or are removed."""
+    def prune(self, keep: int | None, needed: Collection[int]) -> None:
+        """Keeps the newest few, or all, and those needed. Only the run's own count, or go."""
         steps = self.own() if keep else []
         with orbax() as ocp:
             policies, describe = ocp.training.preservation_policies, ocp.training.CheckpointMetadata
-            wanted = [policies.LatestN(keep), policies.CustomSteps([] if best is None else [best])]
+            wanted = [policies.LatestN(keep), policies.CustomSteps(list(needed))]
             verdicts = policies.AnyPreservationPolicy(wanted).should_preserve(
                 [describe(step, self.path / str(step), metadata=None) for step in steps],
                 context=policies.PreservationContext(),
             )
         for step, stays in zip(steps, verdicts, strict=True):
-            folder = self.path / str(step)
-            # People keep one by linking it from elsewhere, or by protecting it from writing.
-            if not stays and not folder.is_symlink() and folder.stat().st_mode & stat.S_IWUSR:
+            if not stays and self.can_prune(step):
+                check_lock(self.path)
                 self._marker(step).touch()
                 with suppress(FileNotFoundError, PermissionError):
-                    (folder / COMMIT_FILE).unlink()
+                    (self.path / str(step) / COMMIT_FILE).unlink()
         self.clear_unfinished()
+
+    def can_prune(self, step: int) -> bool:
+        """People keep one by linking it from elsewhere, or by protecting it from writing.
+
+        One of an earlier release may be a base, of which that release's LoRA runs kept no copy.
+        """
+        folder = self.path / str(step)
+        is_protected = folder.is_symlink() or not folder.stat().st_mode & stat.S_IWUSR
+        return not (is_protected or is_of_earlier_release(folder))
 
     def _marker(self, step: int) -> Path:
         return self.path / f".{step}.unfinished"
@@ -148,5 +193,6 @@ class Checkpoints:
     def _set_aside(self, step: int) -> None:
         kind = "foreign" if self._is_foreign(step) else "damaged"
         folder, aside = self.path / str(step), f"{step}.{kind}-{uuid.uuid4().hex[:6]}"
+        check_lock(self.path)
         shutil.move(folder, self.path / aside)  # which copies, where a folder cannot be renamed
         log.warning("%s is now %s, so that the run can save that step.", folder, aside)

@@ -66,8 +66,16 @@ def _load_patiently(
     placement: Placement | None,
 ) -> Loaded:
     """A network disk's bad moment is not damage, so a failure must repeat, with files that open."""
+
+    def load() -> Loaded:
+        manifest = read_manifest()
+        try:
+            return _load(folder, manifest, groups, placement)
+        finally:
+            read_manifest()  # What was read counts only if the checkpoint was not being pruned.
+
     with suppress(UnusableCheckpoint, UnreadableCheckpoint):
-        return _load(folder, read_manifest(), groups, placement)
+        return load()
     try:
         with suppress(FileNotFoundError):
             for path in filter(Path.is_file, folder.rglob("*")):
@@ -75,7 +83,7 @@ def _load_patiently(
                     file.read(1)
     except OSError as error:
         raise unreadable(folder, error) from None
-    return _load(folder, read_manifest(), groups, placement)
+    return load()
 
 
 def _load(

@@ -20,6 +20,7 @@ from lm.records import NewerFormat, Record, read_record, validated
 
 FORMAT_VERSION = 3
 MANIFEST = "lm-checkpoint.json"
+COMMIT_FILE = "commit_success.txt"  # It is added last.
 _CHECKSUMS = "lm-checksums"
 _BLOCK_BYTES = 1 << 20
 
@@ -71,6 +72,11 @@ def read_manifest(folder: Path) -> Manifest:
             if known and _checksum(folder / MANIFEST) != known:
                 raise UserError(f"{MANIFEST} fails its checksum")
         return read_record(folder / MANIFEST, Manifest, FORMAT_VERSION, upgrades.checkpoint)
+
+
+def is_of_earlier_release(folder: Path) -> bool:
+    """Whether it is from before LoRA runs kept their bases, which they do since format 3."""
+    return bool(read_json(folder / MANIFEST)["format_version"] < 3)
 
 
 def write_checksums(folder: Path, group: str, host: int) -> None:

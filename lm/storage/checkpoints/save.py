@@ -1,4 +1,4 @@
-"""Saving a checkpoint. Each host writes its own shards, and Orbax commits them with a last file."""
+"""Saving a checkpoint. Each host writes its own shards, and the first adds a last file."""
 
 import asyncio
 import itertools
@@ -6,7 +6,8 @@ import math
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ import jax
 from jaxtyping import Array
 
 from lm.errors import UserError
-from lm.files import sync, write_json
+from lm.files import check_lock, sync, write_json
 from lm.model.stacking import is_stacked
 from lm.storage.checkpoints.library import orbax, plain_path, writing_to_any_disk
 from lm.storage.checkpoints.manifest import (
+    COMMIT_FILE,
     MANIFEST,
     Identity,
     Manifest,
@@ -44,11 +46,14 @@ class Save:
     def __init__(
         self,
         folder: Path,
+        through: Path,  # the folder, or a link to it from beside it
         groups: Groups,
         identity: Identity | None,  # Only the first host needs it.
         before_commit: Callable[[], None] = lambda: None,
     ):
-        self._folder, self._before_commit = folder, before_commit
+        self._folder, self._through, self._before_commit = folder, through, before_commit
+        # Orbax must make the folder that it saves in, so it gets one for its own few files.
+        self._scratch = folder.with_name(f".{through.name.lstrip('.')}.unfinished-orbax")
         # Groups end in any order, and the first adds the manifest.
         self._sealing = threading.Lock()
         self.written: list[Future[None]] = [Future() for _ in groups]
@@ -64,11 +69,11 @@ class Save:
             stack.enter_context(writing_to_any_disk())
             parent = stack.enter_context(plain_path(folder.parent, on_all_hosts=True))
             parts = {
-                group: _Group(self, group, dict(arrays), written)
+                group: _Group(self, parent / through.name / group, dict(arrays), written)
                 for (group, arrays), written in zip(groups.items(), self.written, strict=True)
             }
             with self._explaining(), _context(ocp, groups):
-                self._response = ocp.save_checkpointables_async(parent / folder.name, parts)
+                self._response = ocp.save_checkpointables_async(parent / self._scratch.name, parts)
             self._open = stack.pop_all()
 
     def finish(self) -> None:
@@ -76,16 +81,19 @@ class Save:
         with self._open, self._explaining():
             self._response.result()
             if jax.process_index() == 0:
-                for path in [*self._folder.iterdir(), self._folder, self._folder.parent]:
+                files = filter(Path.is_file, self._scratch.iterdir())
+                for path in sorted(files, key=lambda path: path.name == COMMIT_FILE):
+                    path.replace(self._through / path.name)
+                for path in [*self._through.iterdir(), self._through, self._folder.parent]:
                     sync(path)
 
     def seal(self, group: str) -> None:
         """What this host adds to a group's arrays."""
         with self._sealing:
-            if self._manifest and not (self._folder / MANIFEST).exists():
-                write_json(self._folder / MANIFEST, self._manifest.model_dump())
+            if self._manifest and not (self._through / MANIFEST).exists():
+                write_json(self._through / MANIFEST, self._manifest.model_dump())
                 self._before_commit()
-        write_checksums(self._folder, group, jax.process_index())
+        write_checksums(self._through, group, jax.process_index())
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -94,6 +102,7 @@ class Save:
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax reports a full disk as one of several types.
+            check_lock(self._folder)
             raise UserError(
                 f"Could not save {self._folder} ({gist(error)}). Earlier checkpoints are intact. "
                 "If the disk is full, make room; the same command then resumes."
@@ -103,20 +112,23 @@ class Save:
 class _Group:
     """One of Orbax's checkpointables: a tree of arrays, sealed by all hosts before the commit."""
 
-    def __init__(self, save: Save, name: str, arrays: dict[str, Array], written: Future[None]):
-        self._save, self._name, self._arrays, self._written = save, name, arrays, written
+    def __init__(self, save: Save, folder: Path, arrays: dict[str, Array], written: Future[None]):
+        self._save, self._folder, self._arrays, self._written = save, folder, arrays, written
         self._barrier = str(next(_barriers))
 
     async def save(self, directory: Any) -> Awaitable[None]:
         from orbax.checkpoint import v1 as ocp
 
         arrays, self._arrays = self._arrays, {}
-        writing = [await ocp.handlers.PyTreeHandler().save(directory, arrays)]
+        with suppress(OSError):  # An error here would leave Orbax waiting. The writing reports it.
+            self._folder.mkdir(parents=True, exist_ok=True)
+        made: Any = _Made(type(directory.path)(self._folder))
+        writing = [await ocp.handlers.PyTreeHandler().save(made, arrays)]
 
         async def in_the_background() -> None:
             await writing.pop()
             self._written.set_result(None)
-            await asyncio.to_thread(self._save.seal, self._name)
+            await asyncio.to_thread(self._save.seal, self._folder.name)
             await ocp.multihost.sync_global_processes(
                 "lm-sealed", operation_id=self._barrier, timeout=TIMEOUT_SECONDS
             )
@@ -125,6 +137,19 @@ class _Group:
 
     async def load(self, directory: Any) -> Awaitable[None]:
         raise TypeError("A saved group is a plain tree, which Orbax's PyTreeHandler reads.")
+
+
+@dataclass(frozen=True)
+class _Made:
+    """Orbax's `PathAwaitingCreation`, for a folder that is there."""
+
+    path: Any
+
+    def __truediv__(self, name: str) -> "_Made":
+        return _Made(self.path / name)
+
+    async def await_creation(self) -> Any:
+        return self.path
 
 
 def _context(ocp: Any, groups: Groups) -> Any:

@@ -1,5 +1,6 @@
 """Writing checkpoints in the background, one after another, while training goes on."""
 
+import secrets
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
@@ -13,25 +14,16 @@ from jaxtyping import Array, Bool
 from lm.config.schema import CheckpointConfig
 from lm.errors import UserError
 from lm.runtime import hosts
+from lm.storage import kept
 from lm.storage.checkpoints.save import Groups, Save
 from lm.storage.placement import copy_shards
 from lm.storage.run import RunFolder
 from lm.storage.run_records import Best
+from lm.training.control.divergence import Diverged
 
 POLL_SECONDS = 0.02
 # A CPU has one memory. A larger state is written from where it is, while training waits.
 LARGEST_COPY_BYTES = 256 << 20
-
-
-class Diverged(UserError):
-    """All hosts see it at the same step."""
-
-
-def diverged(step: int, sign: str) -> Diverged:
-    return Diverged(
-        f"Training diverged at step {step}: {sign}. Start a new run with lower learning rates, "
-        "or with optimizer.warmup_steps; or --branch from an earlier checkpoint."
-    )
 
 
 class Saver:
@@ -46,6 +38,8 @@ class Saver:
     ):
         self._run, self._keep, self._before_commit = run, settings.keep, before_commit
         self._best, self._is_abandoned = best.step if best else None, False
+        self._good: int | None = None  # the last step whose weights are known to be good
+        self._unproven: int | None = None  # the newest save, until its weights are known to be
         self._thread = ThreadPoolExecutor(1)
         self._pending: deque[Future[None]] = deque()
 
@@ -66,24 +60,36 @@ class Saver:
         self.wait()  # so that a host holds one copy of its shards at most
         is_cpu = jax.default_backend() == "cpu"
         is_finite = (_own_shards_are_finite if is_cpu else _all_are_finite)(jax.tree.leaves(groups))
+        checkpoints, is_linked = self._run.checkpoints(), False
+        number = int(hosts.gather(secrets.randbits(31))[0])
         with hosts.together():
             if not is_finite:
-                raise diverged(step, "the weights are not finite, so they were not saved")
+                raise Diverged(step, "the weights are not finite, so they were not saved")
             identity = self._run.identity_at(step) if hosts.is_first() else None
             if hosts.is_first():
-                self._run.checkpoints().begin(step)
+                is_linked = checkpoints.begin(step, number)
+        folder = self._run.checkpoint(step)
+        through = checkpoints.link(step, number) if hosts.gather(is_linked)[0] else folder
         in_place = False
         if is_cpu:  # Orbax would read the very arrays that a step updates.
             in_place = sum(a.nbytes for a in jax.tree.leaves(groups)) > LARGEST_COPY_BYTES
             groups = groups if in_place else jax.tree.map(copy_shards, groups)
-        save = Save(self._run.checkpoint(step), groups, identity, self._before_commit)
+        save = Save(folder, through, groups, identity, self._before_commit)
         self._pending.append(self._thread.submit(self._finish, save, step))
+        self._unproven = step
         if in_place:
             self._wait_for(save.written)
 
     def mark_best(self, best: Best) -> None:
         if hosts.is_first():
             self._pending.append(self._thread.submit(self._mark, best))
+
+    def mark_good(self, step: int) -> None:
+        """The newest checkpoint up to this step stays, in case training diverges after it."""
+        self._good = step
+        if self._unproven is not None and self._unproven <= step and hosts.is_first():
+            self._pending.append(self._thread.submit(self._prune_after, self._unproven))
+            self._unproven = None
 
     def check(self) -> None:
         """Raises the error of a write that has failed on this host."""
@@ -113,16 +119,24 @@ class Saver:
             raise
         if hosts.is_first() and not self._is_abandoned:
             self._run.mark_saved()
+            kept.drop_start(self._run)
             self._prune()
 
     def _mark(self, best: Best) -> None:
-        if best.step in self._run.steps():  # Its save may have failed.
+        if best.step in self._run.steps() and not self._is_abandoned:  # Its save may have failed.
             self._run.mark_best(best)
             self._best = best.step
             self._prune()
 
+    def _prune_after(self, step: int) -> None:
+        if step in self._run.steps() and not self._is_abandoned:
+            self._prune()
+
     def _prune(self) -> None:
-        self._run.checkpoints().prune(None if self._keep == "all" else self._keep, self._best)
+        needed = [] if self._best is None else [self._best]
+        if (good := self._good) is not None:
+            needed += [step for step in self._run.steps() if step <= good][-1:]
+        self._run.checkpoints().prune(None if self._keep == "all" else self._keep, needed)
 
 
 def _own_shards_are_finite(arrays: Sequence[Array]) -> bool:

@@ -15,9 +15,10 @@ from lm.runtime.devices import true_precision
 from lm.runtime.signals import deferred_signals
 from lm.storage.run import RunFolder
 from lm.training.compilation.lowering import compile_to_fit
+from lm.training.control.divergence import Divergence, explained
 from lm.training.control.early_stopping import EarlyStopping
 from lm.training.control.flags import Control
-from lm.training.control.saver import Saver, diverged
+from lm.training.control.saver import Saver
 from lm.training.control.validation import Validation
 from lm.training.logs.monitor import Callback, Monitor
 from lm.training.parallel.base import Parallel, ParallelStep, StepFunction
@@ -25,8 +26,6 @@ from lm.training.parallel.layout import Layout
 from lm.training.setup.start import StartingPoint
 from lm.training.state import TrainState
 from lm.training.step import StepMetrics, eval_step
-
-MAX_SKIPS_IN_A_ROW = 10
 
 
 class Trainer:
@@ -50,7 +49,7 @@ class Trainer:
         self.steps = range(self.step + 1, 0 if self.early_stopping.stopped else last_step + 1)
         self.callbacks: Sequence[Callback] = ()
         self.initial_loss = math.inf  # of the model that is fine-tuned
-        self._saved_step, self._skips = 0 if start.is_new else self.step, 0
+        self._saved_step = 0 if start.is_new else self.step
         self._unlogged: deque[tuple[int, StepMetrics]] = deque()
 
     def compile(self, function: StepFunction) -> ParallelStep:
@@ -67,7 +66,8 @@ class Trainer:
         config, layout = self.config, self.parallel.layout
         with hosts.together():
             self.monitor = Monitor(config, layout, self.run, self.steps, self.callbacks)
-        with true_precision(layout.dtype, layout.platform):
+        self._divergence = Divergence.resumed(config, self.run, self._first_step, self.step)
+        with true_precision(layout.dtype, layout.platform), explained(self.run, self._divergence):
             self._announce()
             with self.monitor:
                 with deferred_signals() as signals:
@@ -77,6 +77,7 @@ class Trainer:
                         with self.paused():
                             self._begin()
                         yield self._control
+                        self._end()
                     if number := self._control.stop_signal:
                         stopped = "Stopped and saved at step %d. The same command resumes."
                         log.warning(stopped, self.step)
@@ -157,12 +158,18 @@ class Trainer:
         return self.validation.run(self.parallel, evaluate, max_tokens)
 
     def _begin(self) -> None:
+        self._saver.mark_good(self._divergence.last_good)
         if self._saved_step != self.step:  # A branch's parent may prune the step that it left.
             self.save()
             self._saver.wait()
         elif self.step > self._first_step and self.steps:  # A kill may have followed the save.
             self.run_evals()
         self._heap = HeapTrimmer(self.parallel.layout.platform)
+
+    def _end(self) -> None:
+        self._divergence.check(self.step)  # A run that has no steps left gets its verdict too.
+        if self._divergence.is_calm:  # No step is left to vouch for the last.
+            self._saver.mark_good(self.step)
 
     @contextmanager
     def _telling_later(self) -> Iterator[None]:
@@ -192,11 +199,12 @@ class Trainer:
             step, metrics = self._unlogged.popleft()
             with self._telling_later():
                 self.monitor.record_step(step, metrics)
-            self._skips = 0 if metrics.applied else self._skips + 1
-            if self._skips:
+            if not metrics.applied:
                 log.warning("Step %d had a non-finite loss or gradient, and was skipped.", step)
-            if self._skips >= MAX_SKIPS_IN_A_ROW:
-                raise diverged(step, f"{self._skips} steps in a row had non-finite gradients")
+            loss = float(metrics.loss) if metrics.applied else None
+            self._divergence.observe(step, loss, [self._saved_step])
+            self._divergence.check(step)
+            self._saver.mark_good(self._divergence.last_good)
 
     def _validate_at_the_end(self) -> None:
         if self.early_stopping.stopped:

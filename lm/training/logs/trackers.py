@@ -3,14 +3,14 @@
 import re
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from lm.config.portable import portable_names, portable_settings
 from lm.config.schema import Config
-from lm.errors import UserError
+from lm.errors import UserError, escape, log
 from lm.files import write_text
 from lm.storage.run import RunFolder
 
@@ -87,6 +87,8 @@ def _wandb(config: Config, run: RunFolder, stack: ExitStack) -> Tracker:
     for setting, value in portable_settings([config.flat()])[0].items():
         section, key = setting.split(".")
         sections.setdefault(section, {})[key] = value
+    folder = str(run.path.resolve())  # It would print this as it is, escape codes and all.
+    quiet: dict[str, Any] = {} if escape(folder) == folder else {"silent": True}
     try:
         remote = wandb.init(
             project=config.log.wandb,
@@ -97,7 +99,7 @@ def _wandb(config: Config, run: RunFolder, stack: ExitStack) -> Tracker:
             config=sections,
             # Its metadata has the command line, with any address's secrets, and local paths.
             settings=wandb.Settings(
-                console="off", x_disable_meta=True, disable_git=True, save_code=False
+                console="off", x_disable_meta=True, disable_git=True, save_code=False, **quiet
             ),
         )
     except wandb.Error as error:
@@ -108,7 +110,12 @@ def _wandb(config: Config, run: RunFolder, stack: ExitStack) -> Tracker:
 
     def finish(kind: object, error: BaseException | None, _: object) -> None:
         """Any status but 0 shows there as failed, as a run that did not reach its end should."""
-        remote.finish(exit_code=int(error is not None))
+        try:
+            remote.finish(exit_code=int(error is not None))
+        except Exception as failure:  # Slurm's SIGTERM also ends its process. Our status stands.
+            log.warning("Weights & Biases may lack the last steps (%r).", failure)
+            with suppress(Exception):
+                wandb.teardown()  # or it would try again as Python exits
 
     stack.push(finish)
     # Its own step counter cannot go back, and a resumed run's does.

@@ -12,6 +12,7 @@ from lm.data.mixture import count_draws, quotas
 from lm.data.store.manifest import READER, Store
 from lm.errors import UserError, log
 from lm.files import full_path
+from lm.storage import kept
 from lm.storage.metrics import read_metrics, seconds_by_step
 from lm.storage.models import find_run
 from lm.storage.run import RunFolder
@@ -37,6 +38,10 @@ class Fork(NamedTuple):
 
 
 def find_fork(checkpoint: str | Path, out: Path) -> Fork:
+    copy = kept.start_of(RunFolder(out))  # An earlier command may not have reached a save.
+    if copy and copy.stands_in_for(checkpoint):
+        parent = _named_by(checkpoint)[0]
+        return Fork(parent if parent.exists() else copy.run, copy.step)
     run, step = find_run(checkpoint) or (None, None)
     if run is None or step is None:
         raise _no_checkpoint(checkpoint)
@@ -181,7 +186,7 @@ def parent_record(fork: Fork, config: Config, request: Request, store: Store) ->
     seconds = float(seconds_by_step(speeds, before.tokens_per_step).sum())
     return Parent(
         id=record.id,
-        path=str(fork.run.path),
+        path=str(Path(kept.original_of(fork.run.checkpoint(fork.step))).parents[1]),
         step=fork.step,
         examples=examples,
         by_source=by_source,

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from lm.config.schema import Config
 from lm.data.derived import is_derived_from, with_unseen_validation
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import READER, Store
 from lm.data.store.tokens import joined
-from lm.errors import UserError, log
+from lm.errors import UserError
 from lm.files import digest
 from lm.network.downloads import no_downloads
 from lm.storage.models import find_run
@@ -71,17 +72,17 @@ def split_to_resume(store: Store, run: RunFolder) -> Store:
     return with_unseen_validation(store, _find(run.record().earlier, _start_of(run)).stores)
 
 
-def split_to_go_on_from(store: Store, run: RunFolder) -> Store:
+def split_to_go_on_from(store: Store, run: RunFolder, config: Config) -> Store:
     """`store`, split so that `run` was trained on none of its validation set."""
     if store.reader == READER and (found := _as_the_run_has_it(store, run)):
         return found
     stores, lost = lineage_of(run)
-    if lost:
-        log.warning(
-            "Warning: the tokens that %s was trained on are gone (%s), so the new validation set "
-            "cannot be checked against them.",
-            run.path,
-            "; ".join(lost),
+    if lost and store.validation and not (config.data.held_out or config.train.new_text):
+        raise UserError(
+            f"The tokens that {run.path} was trained on are gone, and cannot be made again "
+            f"({'; '.join(lost)}), so lm cannot hold out text that it has not seen. If it was "
+            "trained on none of your text, add train.new_text=true. Otherwise, put its text or "
+            "its token store back, or name text that it has not seen with --val."
         )
     return with_unseen_validation(store, stores)
 
@@ -106,7 +107,7 @@ def _find(corpora: Sequence[Corpus], latest: RunFolder | None) -> Lineage:
                 store = tokens_of(run)
         if store:
             found.stores.insert(0, _as_weighted(store, run.config().data.weights) if run else store)
-        else:
+        elif corpus:  # A run that records none was given its weights, as a hub model is.
             found.lost.insert(0, ", ".join(corpus.get("sources", ())))
         run = _start_of(run) if run else None
     return found

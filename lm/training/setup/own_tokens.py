@@ -59,12 +59,17 @@ def check_made_again(run: RunFolder, config: Config, store: Store) -> None:
         return
     if resume.stored_corpus(corpus) or not run.steps():
         return  # `resume.check_corpus` has better advice.
+    command, unseen = _branch_command(run, config), ""
+    if not config.data.held_out:  # Today's split might hold out what the run was trained on.
+        option = "--val-pairs UNSEEN UNSEEN" if config.data.pairs else "--val UNSEEN"
+        command += f" {option}"
+        unseen = " For UNSEEN, name some text that the run was not trained on."
     raise UserError(
         f"{run.path} cannot resume exactly. Its token store, {corpus.get('store')}, is gone, and "
         f"{', '.join(config.data.names)} now gives other tokens: the text has changed, or an "
         "earlier release read it in another way. If the store has moved, give it as --data. "
-        "Otherwise, this carries the weights and the optimizer on, with today's tokens:\n"
-        f"  {_branch_command(run, config)}"
+        "Otherwise, the command below carries the weights and the optimizer on, with today's "
+        f"tokens.{unseen}\n  {command}"
     )
 
 

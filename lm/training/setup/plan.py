@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from lm.config.schema import Config
+from lm.data import mixture
 from lm.data.estimate import CorpusSize, SourceSize
 from lm.data.store.manifest import SOURCES_SHOWN
 from lm.errors import UserError, some
@@ -129,7 +131,7 @@ def source_figures(config: Config, corpus: CorpusSize, tokens: int) -> list[dict
     """Each source's share of a run's `tokens`, and how many times that goes through it."""
     sizes = [source.train_tokens for source in corpus.sources]
     weights = config.data.weights or ([] if None in sizes else [size or 0 for size in sizes])
-    shares = [weights[n] / (sum(weights) or 1) if weights else None for n in range(len(sizes))]
+    shares: Sequence[float | None] = mixture.shares(weights) or [None] * len(sizes)
     return [
         {
             "name": source.name,

@@ -29,6 +29,7 @@ _FROM_EXAMPLES = ("model.labels", "train.row_examples", "train.row_length")
 OF_THE_COMMAND = (
     *("parallel.", "log.", "train.microbatches", "train.memory_gb", "train.remat", "train.scan"),
     *("train.attention", "train.loss_chunks"),
+    "train.new_text",  # It speaks of one command's text, so a branch must not inherit it.
 )
 _SIZES = ("model.layers", "model.width", "model.heads", "model.context")
 
