@@ -1,6 +1,6 @@
-"""`lm prepare` beside tiktoken's own threaded encoding, with its peak memory.
+"""`lm prepare` beside tiktoken's or `tokenizers`' own threaded encoding, with its peak memory.
 
-    python -m bench.prepare FOLDER_OF_TEXT_FILES
+    python -m bench.prepare FOLDER_OF_TEXT_FILES [--tokenizer MODEL --peer tokenizers]
 
 The text is repeated to each size, with its words in a new order each time, so that it has no
 near-duplicates. With --repeated it keeps their order, and then all of it has.
@@ -14,11 +14,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence, Sized
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
+import tokenizers
 import typer
 
 from lm.tokenizer.bpe import BpeTokenizer
@@ -48,15 +50,27 @@ def lay_out(texts: Iterator[str], folder: Path, many: bool) -> Path:
     return folder
 
 
-def time_tiktoken(texts: Iterator[str], tokenizer: str, joined: int) -> tuple[float, int]:
-    """Encoding alone, of text already in memory, in items of `joined` documents."""
+def batch_encoder(tokenizer: str, peer: str) -> Callable[[list[str]], Sequence[Sized]]:
     ours = named_tokenizer(tokenizer)
-    assert isinstance(ours, BpeTokenizer)
-    encoding, seconds, tokens = ours._encoding, 0.0, 0
+    if peer == "tokenizers":
+        backend = tokenizers.Tokenizer.from_str(json.dumps(ours.huggingface_record()))
+        backend.no_padding()
+        backend.no_truncation()
+        return partial(backend.encode_batch_fast, add_special_tokens=False)
+    if not isinstance(ours, BpeTokenizer):
+        raise SystemExit("For an imported tokenizer, add --peer tokenizers.")
+    return partial(ours._encoding.encode_ordinary_batch, num_threads=os.cpu_count() or 1)
+
+
+def time_peer(
+    texts: Iterator[str], encode: Callable[[list[str]], Sequence[Sized]], joined: int
+) -> tuple[float, int]:
+    """Encoding alone, of text already in memory, in items of `joined` documents."""
+    seconds, tokens = 0.0, 0
     while batch := list(islice(texts, 4000)):
         items = ["".join(batch[n : n + joined]) for n in range(0, len(batch), joined)]
         started = time.perf_counter()
-        encoded = encoding.encode_ordinary_batch(items, num_threads=os.cpu_count() or 1)
+        encoded = encode(items)
         seconds += time.perf_counter() - started
         tokens += sum(map(len, encoded))
     return seconds, tokens
@@ -75,7 +89,8 @@ def time_prepare(source: Path, tokenizer: str) -> tuple[float, int, float]:
         )
         seconds = time.perf_counter() - started
     summary = json.loads(done.stdout)
-    return seconds, summary["tokens"] - summary["documents"], int(done.stderr.split()[-2]) / 1000
+    marks = summary["documents"] * (1 + len(named_tokenizer(tokenizer).prefix))
+    return seconds, summary["tokens"] - marks, int(done.stderr.split()[-2]) / 1000
 
 
 # Linux's own high-water mark. A child's ru_maxrss would start at this larger process's.
@@ -92,10 +107,12 @@ def main(
     megabytes: Annotated[list[int] | None, typer.Option(help="Sizes: 50 and 500.")] = None,
     rounds: int = 3,
     tokenizer: str = "gpt2",
+    peer: Literal["tiktoken", "tokenizers"] = "tiktoken",
     repeated: bool = False,
 ) -> None:
     text = "".join(path.read_text("utf-8-sig") for path in sorted(folder.glob("*.txt"))).encode()
-    print("| Input | lm prepare, MB/s | tiktoken, MB/s | Ratio (range) | Peak memory, MB |")
+    encode = batch_encoder(tokenizer, peer)
+    print(f"| Input | lm prepare, MB/s | {peer}, MB/s | Ratio (range) | Peak memory, MB |")
     print("|---|---|---|---|---|")
     for size in megabytes or [50, 500]:
         for many in (False, True):
@@ -106,13 +123,13 @@ def main(
                     seconds, tokens, peak = time_prepare(source, tokenizer)
                     ours.append(size / seconds)
                     peaks.append(peak)
-                    seconds, expected = time_tiktoken(
-                        documents(text, size, repeated), tokenizer, 1 if many else 20
+                    seconds, expected = time_peer(
+                        documents(text, size, repeated), encode, 1 if many else 20
                     )
                     theirs.append(size / seconds)
                     # One file's words are cut in other places, and a moved passage gains a token.
                     if abs(tokens - expected) > (0 if many and not repeated else 1e-3 * expected):
-                        raise SystemExit(f"lm made {tokens:,} tokens, and tiktoken {expected:,}.")
+                        raise SystemExit(f"lm made {tokens:,} tokens, and {peer} {expected:,}.")
             ratios = sorted(a / b for a, b in zip(ours, theirs, strict=True))
             files = f"{size * 10**6 // DOCUMENT_BYTES:,} files" if many else "one file"
             print(

@@ -170,13 +170,13 @@ def wait_for_steps(process, run, count):
         time.sleep(0.02)
 
 
-def uniform_engine(context=64):
+def uniform_engine(context=64, tokenizer=None):
     """Gives each byte 1/256, and end-of-text nothing."""
     config = GPT2.model_copy(update={"context": context, "tied_head": False})
     parameters = {name: 0 * value for name, value in random_parameters(config).items()}
     parameters["final_norm.bias"][0] = 1
     parameters["head.embedding"][256, 0] = -100
-    return make_engine(config, parameters)
+    return make_engine(config, parameters, tokenizer)
 
 
 def in_order(answers):

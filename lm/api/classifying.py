@@ -12,6 +12,7 @@ from lm.config.base import Precision
 from lm.config.uses import check_use
 from lm.data.labelled import cut_warning
 from lm.data.readers.templates import Template
+from lm.data.store.tally import Tally
 from lm.errors import UserError, log
 from lm.inference.encoding import label_probabilities
 from lm.inference.engine import Engine
@@ -36,7 +37,7 @@ def classify(
         raise UserError(f"--batch-size must be at least 1, not {batch_size}.")
     name, found = find(model)
     check_use(name, found.config, "classify")
-    template, encoded = template_of(model, found), []
+    template, encoded, tally = template_of(model, found), [], Tally(skip_broken=False)
     for number, given in enumerate([texts] if isinstance(texts, str) else texts, start=1):
         parts: list[Any] = list(given) if isinstance(given, tuple | list) else [given]
         if len(parts) not in (1, 2) or not all(isinstance(part, str) for part in parts):
@@ -45,6 +46,9 @@ def classify(
         if not all(part.strip() for part in parts):
             raise UserError(f"Text {number:,} is empty, so there is nothing to classify.")
         encoded.append([found.tokenizer.encode(part.strip()) for part in parts])
+        tally.tokenized(found.tokenizer, parts, f"text {number:,}")
+    for note in tally.summary.notes():
+        log.info("%s", note)
     if not encoded:
         return []
     labels, engine = found.config.labels, start_engine(found, precision, local_devices())

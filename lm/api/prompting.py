@@ -59,6 +59,8 @@ class Prompting:
         self, prompt: Prompt, options: GenerationOptions, task_prompt: TaskPrompt | None
     ) -> Iterator[GenerationRequest]:
         """For the first sample of a prompt, the second, and so on."""
+        if isinstance(prompt, str) and self.tokenizer.lost_bytes(prompt):
+            self._note("the tokenizer has no token for some of the prompt, which the model misses.")
         if self.translates:
             request = with_options(self._translation(prompt, options), options)
         else:

@@ -191,10 +191,10 @@ class ImportedTokenizer(Tokenizer):
         encoded = self._run(wholes, as_text, mark)
         for n in (n for n, tail in enumerate(tails) if tail):
             [head], whole = self._run([tails[n]], as_text, mark), encoded[n]
-            if not np.array_equal(whole[: len(head)], head):  # A token spans the cut.
+            if not _starts_with(whole, head):  # A token spans the cut.
                 stand_ins = [_JOINS_NOTHING, _JOINS_NOTHING + pairs[n][1]]
                 head, whole = self._run(stand_ins, as_text, mark)
-            encoded[n] = whole[len(head) :]
+            encoded[n] = whole[len(head) :] if _starts_with(whole, head) else whole
         return encoded
 
     def _run(
@@ -381,6 +381,10 @@ def around(post_processor: Json | None) -> tuple[tuple[int, ...], ...]:
         tuple(pair[places[0] + 1 : places[-1]]),
         tuple(single[place + 1 :]),
     )
+
+
+def _starts_with(ids: UInt32[np.ndarray, " tokens"], head: UInt32[np.ndarray, " fewer"]) -> bool:
+    return np.array_equal(ids[: len(head)], head)
 
 
 def _filled(vocabulary: dict[str, int]) -> dict[str, int]:

@@ -16,6 +16,7 @@ class Query:
     request: GenerationRequest | ScoreRequest
     prompt: str  # what the model sees, after any shortening
     shortened: frozenset[str] = frozenset()  # "dropped_examples", "cut_text", "cut_generation"
+    lost_bytes: int = 0  # of a whole document, those that have no token
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,8 @@ class Prompter:
 
     def document(self, text: str, stride: int | None) -> Query:
         """Scores all of a text, in as many windows as it takes."""
-        return Query(score_request(self.tokenizer, "", text, stride), "")
+        request = score_request(self.tokenizer, "", text, stride)
+        return Query(request, "", lost_bytes=self.tokenizer.lost_bytes(text, request.tokens))
 
 
 def _names(**flags: bool) -> frozenset[str]:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lm.data.readers.templates import Template
+from lm.data.store.tally import Tally
+from lm.errors import log
 from lm.inference.engine import Engine
 from lm.inference.planning import distinct_tokens
 from lm.inference.requests import GenerationRequest, ScoreRequest
@@ -27,7 +29,12 @@ def predict(
 ) -> list[Prediction]:
     """A prediction for each row. `advance(rows, reused)` hears of each answer."""
     task, prompter = benchmark.task, Prompter(engine.tokenizer, engine.context, source_template)
-    predictions = []
+    predictions, tally = [], Tally(skip_broken=False)
+    for case in benchmark.cases:
+        tally.tokenized(engine.tokenizer, [task.text(case.example)], f"{task.name}, row {case.row}")
+    tally.check_little_is_lost()
+    for note in tally.summary.notes():
+        log.info("%s", note)
     for start in range(0, len(benchmark.cases), ROWS_AT_ONCE):
         cases = benchmark.cases[start : start + ROWS_AT_ONCE]
         asked = [_ask(benchmark, case, prompter) for case in cases]

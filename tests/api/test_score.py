@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -12,7 +13,9 @@ from lm.inference import scoring
 from lm.inference.requests import score_request
 from lm.tokenizer import base
 from lm.tokenizer.bpe import byte_tokenizer
+from lm.tokenizer.bytelevel import GPT2_PATTERN
 from lm.zeroshot import likelihood
+from lm.zeroshot.prompts import Prompter
 from tests.helpers import (
     column,
     prepare,
@@ -33,6 +36,18 @@ def test_a_uniform_model_needs_eight_bits_a_byte():
     assert scores["intervals"]["bits_per_byte"] is None
     one = lm.score(lm.Model("even", uniform_engine()), "a.jsonl", limit=1)
     assert (one["tokens"], one["documents"]) == (200, 1)
+
+
+def test_a_dropped_byte_earns_no_credit_and_many_stop_the_score(caplog):
+    plain = byte_tokenizer()  # The byte 4 becomes special, and so no text gives it.
+    lossy = replace(plain, kind="bpe", pattern=GPT2_PATTERN, special=plain.special | {4})
+    model = lm.Model("even", uniform_engine(tokenizer=lossy))
+    scores = lm.score(model, write("a.txt", "the cat sat\x04 on the mat"))
+    assert (scores["bytes"], scores["bits_per_byte"]) == (22, pytest.approx(8, rel=1e-5))
+    assert "no token for 1 of the text's 23 bytes" in caplog.text and "a.txt" in caplog.text
+    with pytest.raises(UserError, match=r"over 10%.*b\.jsonl"):
+        lm.score(model, write_rows("b.jsonl", ["the cat\x04 sat\x04\x04 on the mat"]))
+    assert Prompter(lossy, 64).document("a\x04", None).lost_bytes == 1
 
 
 @given(length=st.integers(1, 60), context=st.integers(2, 9), longest=st.integers(3, 20))

@@ -10,9 +10,10 @@ from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.tokenizer.base import FILE_NAME, Metadata
 from lm.tokenizer.bpe import byte_tokenizer
+from lm.tokenizer.bytelevel import GPT2_PATTERN
 from lm.tokenizer.chat import encode_chat
 from lm.tokenizer.export import write_huggingface_tokenizer
-from lm.tokenizer.huggingface import GPT2_PATTERN, read_huggingface_tokenizer
+from lm.tokenizer.huggingface import read_huggingface_tokenizer
 from lm.tokenizer.stored import load_tokenizer
 from tests.helpers import prepare, write
 

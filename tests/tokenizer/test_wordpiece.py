@@ -55,6 +55,17 @@ def test_added_words_are_found_whole(ours):
     assert read_huggingface_tokenizer(Path("bert")).encode("a COVID")[1:] == [ours.vocab_size]
 
 
+def test_unknown_words_are_counted_and_many_stop_any_kind_of_corpus(ours):
+    assert ours.lost_bytes("The  café\n🙂 cat\x04 dogs") == len("🙂\x04dogs".encode())
+    few = prepare(write("a.txt", "the cat sat. " * 50 + "🙂"), tokenizer="bert").summary
+    assert (few.lost_bytes, few.lost.places) == (4, ["a.txt"])
+    table = write("a.csv", "text,mood\n" + "".join(f"🙂 {c},a\n😡 {c},b\n" for c in "abc"))
+    for options in ({}, {"label": "mood"}, {"prompt": "{text} ", "answer": "{mood}"}):
+        options |= {} if "prompt" in options else {"column": "text"}
+        with pytest.raises(UserError, match=r"no token for 24 of .* over 10%.*\(6\): a\.csv"):
+            prepare(table, tokenizer="bert", **options)
+
+
 def test_frames_and_masks(ours):
     cat, the = ours.encode("cat " * 9), ours.encode("the the")
     framed = frame_for("masked", ours).around([cat, the], 8)

@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from lm.data.readers.members import File
 from lm.data.readers.rows import BrokenRow, Listener
 from lm.data.store.summary import Places, Summary
-from lm.errors import UserError
-from lm.tokenizer.base import Tokenizer
+from lm.tokenizer.base import Tokenizer, UnknownCharacters
 
-MOST_LOST = 0.05  # of the text's bytes
+MOST_LOST = 0.1  # of the text's bytes
 _ENOUGH_LOST = 1_000_000  # bytes, after which the rest of the text is not waited for
 _WAY_ON = "add --skip-broken."
 
@@ -40,7 +39,9 @@ class Tally(Listener):
 
     def tokenized(self, tokenizer: Tokenizer, texts: Iterable[str], place: str) -> None:
         for text in texts:
-            self.count_bytes(place, len(text.encode()), tokenizer.lost_bytes(text))
+            self.count_bytes(
+                place, len(text.encode("utf-8", "replace")), tokenizer.lost_bytes(text)
+            )
 
     def count_bytes(self, place: str, size: int, lost: int) -> None:
         """`lost` are those that the tokenizer dropped, or gave its unknown token."""
@@ -55,7 +56,7 @@ class Tally(Listener):
     def check_little_is_lost(self) -> None:
         summary = self.summary
         if summary.lost_bytes > MOST_LOST * summary.text_bytes:
-            raise UserError(
+            raise UnknownCharacters(
                 f"{summary.loss()} That is over {MOST_LOST:.0%}, and the model would not see them. "
                 "Choose a model or a --tokenizer that knows this text, or leave these documents "
                 f"out {summary.lost}"

@@ -84,7 +84,7 @@ class Perplexity(Task[ScoredText, Score]):
             "logprob": answers[0].logprob,
             "tokens": answers[0].token_count,
             "words": case.example.words,
-            "bytes": case.example.bytes,
+            "bytes": case.example.bytes - queries[0].lost_bytes,
         }
 
     def measure(self, predictions: Sequence[Prediction]) -> Measures:
