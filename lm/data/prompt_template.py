@@ -15,7 +15,7 @@ _CONVERSATION = r"""
   {%- if message['role'] == 'user' -%}
     {%- set whole = prompt(text) -%}
     {%- set kept = whole.rstrip(' ') if spaces_join_the_answer else whole -%}
-    {{- (turn.opening + kept) or end_of_text -}}
+    {{- (turn.opening + start(kept, turn.opening == opening)) or end_of_text -}}
     {%- set turn.opening = opening -%}
     {%- set turn.spaces = '' if kept == whole else ' ' -%}
   {%- elif message['role'] == 'assistant' -%}
@@ -32,8 +32,12 @@ _SOURCE = r"""
   {{- raise_exception('This model takes one message, from the user.') -}}
 {%- endif -%}
 {%- set whole = prompt(messages[0]['content']) -%}
-{{- opening + (whole.rstrip(' ') if spaces_join_the_answer else whole) + end -}}
+{{- opening + start(whole.rstrip(' ') if spaces_join_the_answer else whole, true) + end -}}
 """
+# What follows the start token, with or without the space that some tokenizers put before a text.
+_AS_IT_IS = "text"
+_WITH_A_SPACE = "' ' + text if is_first and text and not text.startswith(' ') else text"
+_WITHOUT_A_SPACE = "text[1:] if is_first and text.startswith(' ') else text"
 # As `Template.prompt_for`. Jinja cannot parse JSON, so this reads a flat object of strings, in
 # which every fourth piece between quotation marks is a key, and refuses any other.
 _CELL = r"""
@@ -71,7 +75,10 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r"})
 
 
 def with_prompt_as_chat_template(
-    tokenizer: Tokenizer, template: Template | None, for_encoder: bool = False
+    tokenizer: Tokenizer,
+    template: Template | None,
+    for_encoder: bool = False,
+    for_llama_cpp: bool = False,
 ) -> Tokenizer:
     """Its chat template puts a user's message as `encode_input` does.
 
@@ -96,10 +103,25 @@ def with_prompt_as_chat_template(
         ),
     }
     lines = [f"{{%- set {name} = {value} -%}}" for name, value in variables.items()]
+    start = _AS_IT_IS
+    if spaces_only_a_texts_start(tokenizer):
+        if for_llama_cpp:  # which puts one after every special token
+            start = _WITHOUT_A_SPACE
+        elif not template.prompt.startswith(tuple(tokenizer.added_tokens)):
+            start = _WITH_A_SPACE
+    lines.append(f"{{%- macro start(text, is_first) -%}}{{{{- {start} -}}}}{{%- endmacro -%}}")
     lines.append(_CELL.strip())
     lines.append(f"{{%- macro prompt(text) -%}}{_filled(template.prompt)}{{%- endmacro -%}}")
     lines.append((_SOURCE if for_encoder else _CONVERSATION).strip())
     return tokenizer.with_metadata(chat_template="\n".join(lines))
+
+
+def spaces_only_a_texts_start(tokenizer: Tokenizer) -> bool:
+    """Llama 2's puts a space before a text, but not if the start token is written before it."""
+    if not (tokenizer.prefix and tokenizer.adds_space):
+        return False
+    written = tokenizer.encode_marked(f"{tokenizer.decode(tokenizer.prefix)}a", mark="")
+    return tuple(written) != tokenizer.encode_prompt("a")
 
 
 def why_unwritable(tokenizer: Tokenizer, template: Template | None) -> str | None:

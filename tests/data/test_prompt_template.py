@@ -44,9 +44,9 @@ def user(text):
 @pytest.mark.parametrize("for_encoder", [False, True])
 def test_a_message_is_put_as_sampling_puts_an_input(prompt, for_encoder):
     template = Template(prompt=prompt, answer="{answer}")
-    for plain in (byte_tokenizer(), family("llama")[1]):
+    for plain in (byte_tokenizer(), family("llama")[1], family("metaspace")[1]):
         tokenizer = with_prompt_as_chat_template(plain, template, for_encoder)
-        for text in messages_for(template, 20):
+        for text in messages_for(template, 12):
             if for_encoder and not template.prompt_for(text, strip=True):
                 continue  # A translator refuses it.
             expected = [*encode_input(text, template, plain, for_encoder)]

@@ -195,9 +195,11 @@ def test_each_of_three_end_tokens_stops_it():
             assert answer["stop_type"] == ("limit" if LETTERS.piece(token) == b"D" else "eos")
 
 
-@pytest.mark.parametrize(("prompt", "kind"), [(0, "bpe"), (2, "llama")])
+@pytest.mark.parametrize(("prompt", "kind"), [(0, "bytes"), (1, "metaspace"), (2, "llama")])
 def test_a_tuned_runs_prompt_is_its_chat_template_here_and_in_transformers(prompt, kind):
-    tokenizer, template = TOKENIZERS[kind](), Template(prompt=PROMPTS[prompt], answer="{answer}")
+    tokenizer = byte_tokenizer() if kind == "bytes" else family(kind)[1]
+    tokenizer = tokenizer.with_metadata(not_special=frozenset())  # as in Llama 2's own
+    template = Template(prompt=PROMPTS[prompt], answer="{answer}")
     random_run(
         "run", changed(MODERN, vocab_size=tokenizer.vocab_size), tokenizer, template=template
     )

@@ -12,7 +12,11 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType
 
-from lm.data.prompt_template import why_unwritable
+from lm.data.prompt_template import (
+    spaces_only_a_texts_start,
+    why_unwritable,
+    with_prompt_as_chat_template,
+)
 from lm.errors import UserError, escape, log, some, suggest
 from lm.files import replacing, sync, temporaries
 from lm.storage.export import exported_ids, fold_embedding_norm
@@ -60,7 +64,13 @@ def write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_settings(writer, config, hidden)
-    add_vocabulary(writer, tokenizer, vocab_size)
+    if model.template and model.template.prompt and spaces_only_a_texts_start(tokenizer):
+        # No other template suits such a tokenizer in llama.cpp, so `add_vocabulary` refuses all.
+        add_vocabulary(writer, tokenizer.with_metadata(chat_template=None), vocab_size)
+        own = with_prompt_as_chat_template(tokenizer, model.template, for_llama_cpp=True)
+        writer.add_chat_template(own.chat_template or "")
+    else:
+        add_vocabulary(writer, tokenizer, vocab_size)
     _add_sampling(writer, model.generation.defaults())
 
     config, parameters = fold_embedding_norm(config, model.read_parameters())
