@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+from weakref import WeakSet
 
 from lm.errors import UserError
 
 _guards: list[tuple[Path, Callable[[], None]]] = []  # of the folders that this process has locked
+_open_files: "WeakSet[_GuardedFile]" = WeakSet()
 
 
 def full_path(path: str | os.PathLike[str]) -> Path:
@@ -36,6 +38,9 @@ def guarding(folder: Path, check: Callable[[], None]) -> Iterator[None]:
     try:
         yield
     finally:
+        for file in list(_open_files):  # Python would write their buffers when it frees them.
+            if file.path.is_relative_to(guard[0]):
+                file.close()
         _guards.remove(guard)
 
 
@@ -48,12 +53,13 @@ def check_lock(path: Path) -> None:
 
 
 class _GuardedFile(io.FileIO):
+    def __init__(self, path: Path, mode: str):
+        super().__init__(path, mode)
+        self.path = full_path(path)
+        _open_files.add(self)
+
     def write(self, data: Any, /) -> int:
-        try:
-            check_lock(Path(str(self.name)))
-        except UserError:
-            self.close()  # so that the buffer is not written when Python frees it
-            raise
+        check_lock(self.path)
         return super().write(data)
 
 

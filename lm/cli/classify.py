@@ -72,4 +72,4 @@ def classify(
             line = f"{' '.join(answer['label'].split())}\t{answer['probability']:.4f}"
         else:  # A blank line or row keeps its place, so that answer n is that of text n.
             answer, line = {"label": None, "probability": None}, ""
-        show(json.dumps(answer) if as_json else line)
+        show(json.dumps(answer) if as_json else line, exact=True)

@@ -141,7 +141,9 @@ class Builder:
 
     def _connect(self) -> sqlite3.Connection:
         """The store's own lock is held, and SQLite's would fail on a disk that has none."""
-        index = sqlite3.connect(f"{(self._folder / WORK_FILE).as_uri()}?nolock=1", uri=True)
+        # With `nolock=1`, it would still ask for locks once it finds a journal.
+        system = "win32-none" if os.name == "nt" else "unix-none"
+        index = sqlite3.connect(f"{(self._folder / WORK_FILE).as_uri()}?vfs={system}", uri=True)
         with suppress(sqlite3.DatabaseError):  # A damaged one is made again.
             # By default SQLite deletes its journal by name, which may be the next builder's.
             index.execute("PRAGMA journal_mode=TRUNCATE")

@@ -5,10 +5,12 @@ import fcntl
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +21,7 @@ import lm
 from lm import locks
 from lm.data.store.manifest import open_store
 from lm.data.store.shards import ShardWriter
+from lm.files import open_guarded
 from lm.storage.checkpoints import save
 from lm.storage.metrics import MetricsLog
 from lm.storage.run import RunFolder
@@ -38,6 +41,7 @@ from tests.helpers import (
     saved,
     snapshot,
     start,
+    texts_of,
     train_quickly,
     wait_for_steps,
     write,
@@ -215,6 +219,8 @@ def test_once_the_lease_is_lost_nothing_is_written(monkeypatch):
         metrics, shards = MetricsLog(run.metrics, 0), ShardWriter(run.path, "a", 257, 0)
         metrics.record({"step": 1})
         shards.write(np.arange(9))  # which is still in its buffer
+        left_open = open_guarded(run.path / "b", "a+")
+        left_open.write(b"late")
         write("run/checkpoints/.3.unfinished", "")
         write("run/checkpoints/3/theirs", "")
         lose_the_lease("run", monkeypatch)
@@ -234,7 +240,7 @@ def test_once_the_lease_is_lost_nothing_is_written(monkeypatch):
         ]:
             with pytest.raises(locks.LostLock, match="no longer holds"):
                 change()
-        metrics.close()
+    del left_open
     assert snapshot("run") == before
 
 
@@ -254,6 +260,21 @@ def test_a_save_in_flight_does_not_reach_the_next_writers_checkpoint(monkeypatch
     with locks.locked(run.path), pytest.raises(locks.LostLock):
         save_arrays(run, 2, {"parameters": {"a.b": np.ones(3)}})
     assert snapshot(run.checkpoint(2)) == theirs
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="These mounts are Linux's.")
+def test_with_no_locks_a_store_is_finished_after_a_builder_that_was_in_mid_write(shim):
+    write("corpus.txt", prose(150))
+    Path("store").mkdir()
+    with closing(sqlite3.connect("store/lm-unfinished.sqlite")) as suspended:
+        suspended.execute("PRAGMA journal_mode=TRUNCATE")
+        suspended.execute("CREATE TABLE seen (digest BLOB)")
+        suspended.execute("INSERT INTO seen VALUES (1)")
+        mount = {"LD_PRELOAD": str(shim), "LOCK_ERRNO": str(errno.ENOSYS)}
+        finish(start("lm", "prepare", "corpus.txt", "--tokenizer=bytes", "--out=store", **mount))
+    assert texts_of(open_store(Path("store").absolute())) == [prose(150)]
+    assert not list(Path("store").glob("lm-unfinished*"))
 
 
 def test_a_disk_with_no_links_saves_all_the_same(monkeypatch):
