@@ -128,6 +128,8 @@ def resolve_job(
 def _example_format(
     run: RunFolder | None, preset: str | Path | None, asked: Mapping[str, Any], find: FindModel
 ) -> dict[str, Any]:
+    if not (preset or asked.get("train.init")):
+        return {}
     config = load_config(preset or "finetune", asked)
     keys = request_for(preset or "finetune", asked).keys
     if not example_format.is_left_open(config, keys):
