@@ -63,7 +63,7 @@ def classify(
 
 
 def check_sides(name: str, template: Template | None, count: int, flag: str) -> None:
-    """Only a run knows whether it learned from pairs."""
+    """Only a run, or its export, knows whether it learned from pairs."""
     if template and len(template.texts) > count:
         raise UserError(f"{name} was trained on pairs of texts. Give the second with {flag}.")
     if template and len(template.texts) < count:

@@ -241,6 +241,8 @@ def test_each_family_learns_pairs_resumes_exactly_and_scores_as_it_validated(mod
     )
     assert before["probabilities"] == pytest.approx(after["probabilities"], abs=1e-4)
     with pytest.raises(lm.UserError, match="trained on pairs"):
+        lm.classify("out", "a")
+    with pytest.raises(lm.UserError, match="trained on pairs"):
         lm.classify("whole", "a")
 
 
