@@ -16,7 +16,7 @@ from lm.data.sources.names import label, resolve
 from lm.data.sources.token_files import is_validation
 from lm.data.store.manifest import SourceTokens, Store, open_store
 from lm.data.store.tally import Tally
-from lm.errors import UserError, log
+from lm.errors import UserError
 from lm.files import full_path
 from lm.runtime.progress import Activity
 
@@ -167,8 +167,12 @@ def check_kind(store: Store, config: DataConfig, is_used_alone: bool) -> None:
         )
     if store.template and config.for_encoder and not store.template.prompt:
         raise UserError(f"{store.folder} holds conversations, and an encoder-decoder needs pairs.")
-    if store.template and store.template.both == BARE.both and not config.for_encoder:
-        log.warning("Warning: nothing stands between %s's sources and targets.", store.folder)
+    is_bare = store.template and store.template.both == BARE.both
+    if is_bare and not (config.for_encoder or config.prompt):
+        raise UserError(
+            f"{store.folder} was made for an encoder-decoder, so nothing stands between its "
+            "sources and targets. Give the pairs themselves, or prepare them without --seq2seq."
+        )
     if store.template and config.prompt and templates_of(config) != store.template.both:
         raise UserError(
             f"{store.folder} was made with other templates. Leave out --prompt and --answer, or "
