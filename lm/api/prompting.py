@@ -95,10 +95,6 @@ class Prompting:
         assert isinstance(text, str)
         if not text.strip():
             raise UserError("An encoder-decoder needs a text to translate.")
-        if options.get("task"):
-            self._note(
-                "an encoder-decoder translates as it was trained to, whatever the languages."
-            )
         template = self.template if self.template and not options.get("raw") else BARE
         draws = any(options.get(name) is not None for name in DRAWING)
         tokens = tuple(self._input_tokens(template, text, 0))
@@ -146,7 +142,12 @@ class Prompting:
     def _task(self, task: TaskPrompt, text: str, max_tokens: int | None) -> GenerationRequest:
         query = task.ask(text, Prompter(self.tokenizer, self.context), max_tokens)
         assert isinstance(query.request, GenerationRequest)
-        if "cut_text" in query.shortened:
+        if "cut_text" in query.shortened and task.name != "summarize":
+            raise UserError(
+                f"The text to {task.name} does not fit the context of {self.context:,} tokens, "
+                "with room for the answer. Give it in parts, or lower --max-tokens."
+            )
+        if "cut_text" in query.shortened:  # As in the benchmark, the summary is of its start.
             self._note(f"the text's end is cut, to fit the context of {self.context} tokens.")
         elif "dropped_examples" in query.shortened:
             self._note(f"not all solved examples fit the context of {self.context} tokens.")
@@ -179,9 +180,10 @@ class Prompting:
 
 
 def check_translator(task: str | None, is_chat: bool) -> None:
-    if is_chat or task not in (None, "translate"):
+    if is_chat or task:
+        what = "choose its languages" if task == "translate" else task or "chat"
         raise UserError(
-            f"An encoder-decoder cannot {'chat' if is_chat else task}: it turns a text into its "
+            f"An encoder-decoder cannot {what}: it turns a text into its "
             "target, as it was trained to. Give that text alone, as in: lm sample MODEL TEXT"
         )
 

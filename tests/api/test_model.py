@@ -102,6 +102,8 @@ def test_a_task_uses_the_benchmarks_prompt(monkeypatch, options, starts, ends, s
 def test_a_long_text_keeps_its_cue_and_a_wrong_option_is_refused(model, capsys):
     model.generate("word " * 99, task="summarize", max_tokens=2)
     assert "end is cut" in capsys.readouterr().err
+    with pytest.raises(UserError, match="text to translate does not fit"):
+        model.generate("mot " * 99, task="translate", languages=("fr", "en"), max_tokens=2)
     with pytest.raises(TypeError, match="temprature"):
         model.generate("a", temprature=1)
 
