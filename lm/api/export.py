@@ -1,11 +1,9 @@
 """`lm.export`."""
 
-import os
 from pathlib import Path
 
 from lm.errors import UserError, log
 from lm.inference.engine import fingerprints
-from lm.network import hub
 from lm.reports.card import model_card
 from lm.storage.adapter import write_adapter
 from lm.storage.export import appearing_whole, check_destination, exportable_as, write_export
@@ -59,7 +57,6 @@ def _export_adapter(model: str | Path, destination: Path) -> None:
     if stored.config.labels or not stored.config.is_causal:
         raise UserError("--adapter is for models that write text. Leave it out, to merge this one.")
     name = base.locate()[0]
-    name = name if os.path.isabs(name) else hub.repository(name)
     step, adapters = run.load_parameters(step)
     with appearing_whole(destination, model_card(stored, step, [], adapter=True)) as folder:
         write_adapter(stored, run.config(), adapters, name, folder)

@@ -87,7 +87,7 @@ class Model:
         task_prompt = check_options(options)
         request = next(self._prompting.requests(prompt, options, task_prompt))
         pieces = self._engine.stream(request, self._kept_for(prompt))
-        if self._prompting.gets_an_answer(prompt, options):
+        if self._prompting.gets_an_answer(options):
             return _without_first_spaces(pieces)
         return iter([task_prompt.answer("".join(pieces))]) if task_prompt else pieces
 
@@ -159,7 +159,7 @@ class Model:
             answers = dict(self._engine.generate(requests, kept=self._kept_for(group[0][0])))
             speed = sum(len(a.tokens) for a in answers.values()) / (time.perf_counter() - started)
             for (prompt, _), (_, answer) in zip(group, sorted(answers.items()), strict=True):
-                is_answer = self._prompting.gets_an_answer(prompt, options)
+                is_answer = self._prompting.gets_an_answer(options)
                 text = answer.text.lstrip(" ") if is_answer else answer.text
                 yield Sample(
                     prompt if isinstance(prompt, str) else prompt[-1]["content"],

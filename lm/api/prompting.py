@@ -47,13 +47,11 @@ class Prompting:
     def translates(self) -> bool:
         return self.config.encoder_layers > 0
 
-    def gets_an_answer(self, prompt: Prompt, options: GenerationOptions) -> bool:
+    def gets_an_answer(self, options: GenerationOptions) -> bool:
         """Whether it is put as the run's examples were."""
         if self.translates:
             return True
-        if self.template is None or options.get("raw") or options.get("task"):
-            return False
-        return isinstance(prompt, str) or not self.template.prompt
+        return self.template is not None and not (options.get("raw") or options.get("task"))
 
     def requests(
         self, prompt: Prompt, options: GenerationOptions, task_prompt: TaskPrompt | None
@@ -111,7 +109,7 @@ class Prompting:
             request = self._within_context(self._chat_tokens(prompt, max_tokens), max_tokens)
         elif task_prompt:
             request = self._task(task_prompt, prompt, options.get("max_tokens"))
-        elif self.template and self.gets_an_answer(prompt, options):
+        elif self.template and self.gets_an_answer(options):
             tokens = self._input_tokens(self.template, prompt, max_tokens)
             request = self._within_context(tokens, max_tokens)
         else:

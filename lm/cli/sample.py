@@ -212,7 +212,7 @@ def _print_samples(
 ) -> str:
     """Returns the last sample's text. A blank row, which is None, gets an empty sample."""
     is_task, as_json, text = bool(options.get("task")), as_json or logprobs, ""
-    echoes = not (is_task or model._prompting.gets_an_answer("", options)) and not any(
+    echoes = not (is_task or model._prompting.gets_an_answer(options)) and not any(
         isinstance(prompt, list) for prompt in prompts
     )
     if len(prompts) == count == 1 and not as_json:

@@ -29,6 +29,9 @@ def write_adapter(
         log.info(
             "Note: the adapter names its base as %s, which PEFT looks for where it runs.", base
         )
+        commit = ""
+    else:
+        base, _, commit = base.partition("@")
     tensors, ranks = dict[str, np.ndarray](), {}
     if architecture is MARIAN:
         adapters = {name: marian.reordered(name, weight) for name, weight in adapters.items()}
@@ -60,6 +63,7 @@ def write_adapter(
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if architecture is MARIAN else "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": commit or None,
         "target_modules": list(ranks),
         "r": config.lora.rank,
         "lora_alpha": config.lora.alpha,
