@@ -46,7 +46,9 @@ def shrunk(preset):
     ("model", "kind", "stock"),
     [
         *((GPT2, kind, "gpt2") for kind in ("char", "bpe")),
-        *((MODERN, kind, "qwen3") for kind in TOKENIZERS if kind != "bytes"),
+        *((MODERN, kind, "qwen3") for kind in ("char", "gpt2", "smollm2")),
+        # Under the type `qwen2`, AutoTokenizer would split text as Qwen does.
+        (MODERN.model_copy(update={"qk_norm": False, "qkv_bias": True}), "bpe", "llama"),
         (GPT2.model_copy(update={"bias": False, "tied_head": False}), "gpt2", "gpt2"),
         (MODERN.model_copy(update={"qk_norm": False, "rope_theta": 50.0}), "char", "llama"),
         (

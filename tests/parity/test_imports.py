@@ -258,14 +258,18 @@ def test_the_ids_are_auto_tokenizers_before_and_after_an_export(kind, name, sett
     settings = settings | {"chat_template": CHAT, "bos_token": end, "eos_token": end}
     write("theirs/tokenizer_config.json", json.dumps(settings))
     ours, turns = find_model("theirs").tokenizer, [{"role": "user", "content": "the cat"}] * 2
-    for folder in ("theirs", lm.export("theirs", "out")):
+    if kind == "qwen2":  # the one type that depends on the tokenizer
+        lm.export("theirs", "out")
+        assert json.loads(Path("out/config.json").read_text())["model_type"] == kind
+    else:
+        write_huggingface_tokenizer(ours, Path("out"), ModelConfig(context=128))
+        write("out/config.json", json.dumps({"model_type": kind.replace("mistral", "llama")}))
+    for folder in ("theirs", "out"):
         auto = AutoTokenizer.from_pretrained(folder)
         for text in ("the cat", " the  cat\n12345 雨 e\u0301", "a<tag>b <tag> c "):
             assert list(ours.encode_prompt(text)) == auto.encode(text)
         assert encode_chat(ours, turns) == auto.apply_chat_template(turns)["input_ids"]
     assert Path("out/tokenizer.json").read_text() == Path("theirs/tokenizer.json").read_text()
-    exported = json.loads(Path("out/config.json").read_text())
-    assert exported["model_type"] == kind.replace("mistral", "llama")
 
 
 def test_flags_beside_a_tokenizer_file_add_no_token():
