@@ -1,5 +1,6 @@
 """Writing a tokenizer in Hugging Face's format."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,9 @@ from lm.config.model import ModelConfig
 from lm.files import write_json, write_text
 from lm.tokenizer.base import MASK, Tokenizer
 from lm.tokenizer.bytelevel import QWEN_PATTERN, Json, added_token, pattern_of, steps_of
+from lm.tokenizer.contents import around, spellings_in
 from lm.tokenizer.framing import frame_for
-from lm.tokenizer.imported import ImportedTokenizer, around, spellings_in
+from lm.tokenizer.imported import ImportedTokenizer
 from lm.tokenizer.metadata import TEMPLATE_FILE
 from lm.tokenizer.overrules import CLASS_KEYS, template
 
@@ -38,16 +40,15 @@ def write_huggingface_tokenizer(tokenizer: Tokenizer, folder: Path, model: Model
     needed = _post_processor(tokenizer, model, spellings)
     if not _frames_alike(record.get("post_processor"), needed, model):
         changes["post_processor"] = needed
+    file = None
     if isinstance(tokenizer, ImportedTokenizer):
         own = tokenizer.settings
         # BERT's class would put [CLS] and [SEP] around any model's texts.
         keeps_class = not changes and (tokenizer.kind != "wordpiece" or model.family == "masked")
         settings |= {key: own[key] for key in own if keeps_class or key not in CLASS_KEYS}
-        is_as_it_came = keeps_class and ("tokenizer_class" in own or not tokenizer.changes)
-        if is_as_it_came:
-            write_text(folder / "tokenizer.json", tokenizer.file)
-    if not (isinstance(tokenizer, ImportedTokenizer) and is_as_it_came):
-        write_json(folder / "tokenizer.json", record | changes)
+        if keeps_class and ("tokenizer_class" in own or not tokenizer.changes):
+            file = tokenizer.file
+    write_text(folder / "tokenizer.json", file or json.dumps(record | changes, ensure_ascii=False))
     write_json(folder / "tokenizer_config.json", settings)
     if tokenizer.chat_template:
         write_text(folder / TEMPLATE_FILE, tokenizer.chat_template)

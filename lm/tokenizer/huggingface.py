@@ -19,7 +19,8 @@ from lm.tokenizer.bytelevel import (
     added_token,
     unspell,
 )
-from lm.tokenizer.imported import ImportedTokenizer, around, kind_of, open_backend, spellings_in
+from lm.tokenizer.contents import around, kind_of, open_backend, spellings_in
+from lm.tokenizer.imported import ImportedTokenizer
 from lm.tokenizer.metadata import (
     declared_ends,
     family,

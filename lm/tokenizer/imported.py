@@ -2,30 +2,23 @@
 
 import json
 import re
-import secrets
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from jaxtyping import UInt32
 
-from lm.errors import UserError
 from lm.files import digest
 from lm.tokenizer import equivalents
-from lm.tokenizer.base import CONTEXT, Ids, Metadata, Tokenizer, UnknownCharacters, chunks
+from lm.tokenizer.backend import Backend
+from lm.tokenizer.base import Ids, Metadata, Tokenizer, chunks
 from lm.tokenizer.bpe import BpeTokenizer, without_surrogates
 from lm.tokenizer.bytelevel import MATCHING, Json, is_byte_level, spell, unspell
-
-# `tokenizers` finds every special token in a text, or none. So the copy that runs knows each only
-# with this key before it, which no text holds, and which normalisers leave alone.
-_KEY = secrets.token_hex(12)
-_JOINS_NOTHING = "\ue000"  # a character for private use
-_LARGEST_GAP = 65_536  # of ids with no token
+from lm.tokenizer.contents import around, kind_of, spellings_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,11 +102,7 @@ class ImportedTokenizer(Tokenizer):
             return unspell(spelling)
         if model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
-        # A decoder treats the first token and the last differently, so this one is neither.
-        decoder = self._backend.decoder
-        decode = decoder.decode if decoder else " ".join
-        left, both, text = map(decode, (["a"], ["a", "a"], ["a", spelling, "a"]))
-        return str(text).removeprefix(left).removesuffix(both.removeprefix(left)).encode()
+        return self._backend.decode_inside(spelling).encode()
 
     def huggingface_record(self) -> Json:
         return self.record
@@ -143,19 +132,19 @@ class ImportedTokenizer(Tokenizer):
             for before, text, flag in zip(befores, texts, is_fast, strict=True)
             if not flag
         ]
-        by_backend = iter(self._continue(rest, self._stay_text))
+        by_backend = iter(self._backend.encode(rest, self._stay_text) if rest else ())
         return [next(by_tiktoken if flag else by_backend) for flag in is_fast]
 
     def encode_ordinary(self, text: str) -> list[int]:
         if self._tiktoken:
             return self._tiktoken.encode_ordinary(text)
-        return list(self._run([text], self.special_ids)[0].tolist())
+        return list(self._backend.encode([("", text)], self.special_ids)[0].tolist())
 
     def encode_marked(self, text: str, mark: str, before: str = "") -> list[int]:
         strips = any(token[flag] for token in self.record["added_tokens"] for flag in MATCHING)
         if self._tiktoken and not strips:
             return super().encode_marked(text, mark)
-        return list(self._continue([(before, text)], frozenset(), mark)[0].tolist())
+        return list(self._backend.encode([(before, text)], frozenset(), mark)[0].tolist())
 
     def lost_bytes(self, text: str, ids: Ids | None = None) -> int:
         text, lost = without_surrogates(text), 0
@@ -165,9 +154,8 @@ class ImportedTokenizer(Tokenizer):
             data = text.encode()
             return len(data) - len(data.translate(None, self._missing_bytes))
         if self._unknown and (ids is None or np.isin([*self._unknown], ids).any()):
-            found = self._backend.encode(text)
-            spans = zip(self._file_ids[found.ids].tolist(), found.offsets, strict=True)
-            lost = sum(len(text[a:b].strip().encode()) for i, (a, b) in spans if i in self._unknown)
+            spans = self._backend.spans(text)
+            lost = sum(len(part.strip().encode()) for i, part in spans if i in self._unknown)
         dropped = filter(self._is_dropped, set(text))
         return lost + sum(text.count(c) * len(c.encode()) for c in dropped)
 
@@ -181,49 +169,6 @@ class ImportedTokenizer(Tokenizer):
     def save(self, folder: Path) -> None:
         keys = ("file", "changes", "settings", "end_of_text", "prefix", "known_as")
         self._save(folder, {key: getattr(self, key) for key in keys})
-
-    def _continue(
-        self, pairs: Sequence[tuple[str, str]], as_text: frozenset[int], mark: str = ""
-    ) -> list[UInt32[np.ndarray, " _"]]:
-        """The ids of each text as it follows another. Alone, it might get a space put before it."""
-        tails = [before[-CONTEXT:] for before, _ in pairs]
-        wholes = [tail + text for tail, (_, text) in zip(tails, pairs, strict=True)]
-        encoded = self._run(wholes, as_text, mark)
-        for n in (n for n, tail in enumerate(tails) if tail):
-            [head], whole = self._run([tails[n]], as_text, mark), encoded[n]
-            if not _starts_with(whole, head):  # A token spans the cut.
-                stand_ins = [_JOINS_NOTHING, _JOINS_NOTHING + pairs[n][1]]
-                head, whole = self._run(stand_ins, as_text, mark)
-            encoded[n] = whole[len(head) :] if _starts_with(whole, head) else whole
-        return encoded
-
-    def _run(
-        self, texts: Sequence[str], as_text: frozenset[int], mark: str = ""
-    ) -> list[UInt32[np.ndarray, " _"]]:
-        if not texts:
-            return []
-        backend = self._backend
-        keyed = [self._with_keys(without_surrogates(text), as_text, mark) for text in texts]
-        try:
-            encoded = backend.encode_batch_fast(keyed)
-        except Exception as error:  # It has no narrower type.
-            raise UnknownCharacters(f"The tokenizer has no token for some text: {error}.") from None
-        return [self._file_ids[each.ids] for each in encoded]
-
-    def _with_keys(self, text: str, as_text: frozenset[int], mark: str) -> str:
-        """With the key before each special token that is to give its id."""
-        parts = text.split(mark) if mark else [text]
-        text, marked = "".join(parts), set(accumulate(map(len, parts[:-1])))
-        if as_text >= self.special_ids or not self._spelled.search(text):
-            return text
-        found, cuts = self._finder.encode(text), []
-        for number, (start, end) in zip(found.ids, found.offsets, strict=True):
-            spelling = self._found[number]
-            token, place = self.added_tokens.get(spelling), text.find(spelling, start, end)
-            is_wanted = token in self.special_ids and token not in as_text
-            if is_wanted and place >= 0 and place not in marked:
-                cuts.append(place)
-        return _KEY.join(text[a:b] for a, b in pairwise([0, *cuts, len(text)]))
 
     def _is_fast(self, text: str) -> bool:
         if self._tiktoken is None or self._spelled.search(text):
@@ -287,113 +232,8 @@ class ImportedTokenizer(Tokenizer):
         return replace(self._tiktoken, added=frozenset(), normalizer=None)
 
     @cached_property
-    def _all_added(self) -> list[Json]:
-        """The file's added tokens, and as in Transformers, those that the settings only name."""
-        listed = {token["id"]: token for token in self.record["added_tokens"]}
-        plain = dict.fromkeys((*MATCHING, "normalized"), False) | {"special": True}
-        return [
-            listed.get(i, plain) | {"id": i, "content": s} for s, i in self.added_tokens.items()
-        ]
-
-    @cached_property
-    def _finder(self) -> Any:
-        """It finds the added tokens by the file's rules, and calls all else unknown."""
-        model = {"type": "WordLevel", "vocab": {_KEY: 0}, "unk_token": _KEY}
-        added = [token | {"id": n} for n, token in enumerate(self._all_added, start=1)]
-        normalizer = self.record.get("normalizer")
-        return open_backend({"model": model, "added_tokens": added, "normalizer": normalizer})
-
-    @cached_property
-    def _found(self) -> list[str]:
-        return [_KEY, *self.added_tokens]
-
-    @cached_property
-    def _backend(self) -> Any:
-        model = dict(self.record["model"])
-        keyed = {s: _KEY + s for s, i in self.added_tokens.items() if i in self.special_ids}
-        # Only a BPE's merges cannot reach a special token by its letters.
-        if self.kind == "unigram":
-            model["vocab"] = [(keyed.get(s, s), score) for s, score in model["vocab"]]
-        elif self.kind == "bpe":
-            model |= {"dropout": None, "vocab": _filled(model["vocab"])}
-        else:
-            model["vocab"] = {keyed.get(s, s): i for s, i in _filled(model["vocab"]).items()}
-            model["unk_token"] = keyed.get(model["unk_token"], model["unk_token"])
-        added = [t | {"content": keyed.get(t["content"], t["content"])} for t in self._all_added]
-        unused = dict.fromkeys(("post_processor", "padding", "truncation"))
-        return open_backend(self.record | unused | {"model": model, "added_tokens": added})
-
-    @cached_property
-    def _file_ids(self) -> UInt32[np.ndarray, " backend_ids"]:
-        """The file's id for each of the backend's, which numbers added tokens by itself."""
-        ids = np.arange(self.vocab_size + len(self.added_tokens), dtype=np.uint32)
-        for spelling, i in self.added_tokens.items():
-            ids[
-                self._backend.token_to_id(_KEY + spelling if i in self.special_ids else spelling)
-            ] = i
-        return ids
-
-
-def open_backend(record: Json) -> Any:
-    import tokenizers
-
-    try:
-        return tokenizers.Tokenizer.from_str(json.dumps(record))
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:  # A panic in Rust is no `Exception`.
-        raise UserError(f"The tokenizer is damaged: {error!s:.200}.") from None
-
-
-def kind_of(model: Json) -> str:
-    """Older files do not name their model's type."""
-    if isinstance(model["vocab"], list):
-        return "unigram"
-    if "merges" in model:
-        return "bpe"
-    return "wordpiece" if "max_input_chars_per_word" in model else "wordlevel"
-
-
-def spellings_in(record: Json) -> list[str]:
-    """Of each id. One that has no token gets a placeholder, which no text gives."""
-    vocabulary = record["model"]["vocab"]
-    added = {token["content"]: token["id"] for token in record["added_tokens"]}
-    if isinstance(vocabulary, list):
-        beyond = [s for s in sorted(added, key=added.__getitem__) if added[s] >= len(vocabulary)]
-        return [spelling for spelling, _ in vocabulary] + beyond
-    vocabulary = _filled(vocabulary | added)
-    return sorted(vocabulary, key=vocabulary.__getitem__)
-
-
-def around(post_processor: Json | None) -> tuple[tuple[int, ...], ...]:
-    """The ids that go before a text, between the two of a pair, and after a text."""
-    if post_processor is None:
-        return (), (), ()
-    text = 2**31
-    model = {"type": "WordLevel", "vocab": {"a": text}, "unk_token": "a"}
-    backend = open_backend({"model": model, "post_processor": post_processor})
-    single, pair = backend.encode("a").ids, backend.encode("a", "a").ids
-    if single.count(text) != 1:
-        raise UserError("The tokenizer's post_processor repeats a text, or leaves it out.")
-    place, places = single.index(text), [n for n, i in enumerate(pair) if i == text] or [0]
-    return (
-        tuple(single[:place]),
-        tuple(pair[places[0] + 1 : places[-1]]),
-        tuple(single[place + 1 :]),
-    )
-
-
-def _starts_with(ids: UInt32[np.ndarray, " tokens"], head: UInt32[np.ndarray, " fewer"]) -> bool:
-    return np.array_equal(ids[: len(head)], head)
-
-
-def _filled(vocabulary: dict[str, int]) -> dict[str, int]:
-    ids = set(vocabulary.values())
-    if len(ids) < len(vocabulary):
-        raise UserError("The tokenizer gives one id to two tokens.")
-    if not ids or min(ids) < 0 or max(ids) > len(ids) + _LARGEST_GAP:
-        raise UserError("The tokenizer's ids are missing, negative, or far apart.")
-    return vocabulary | {f"<|unused id {i}|>": i for i in range(max(ids)) if i not in ids}
+    def _backend(self) -> Backend:
+        return Backend(self.record, self.vocab_size, self.added_tokens, self.special_ids)
 
 
 # A command opens the same tokenizer several times: from a model, a run and a store.

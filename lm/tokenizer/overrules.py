@@ -9,8 +9,8 @@ from lm.tokenizer.bytelevel import (
     is_byte_level,
     steps_of,
 )
+from lm.tokenizer.contents import kind_of
 from lm.tokenizer.equivalents import BERT_OPTIONS
-from lm.tokenizer.imported import kind_of
 from lm.tokenizer.metadata import spelling_of
 
 # What an export needs of the settings, to be read as the original was.

@@ -163,7 +163,7 @@ def test_a_qwen_tokenizer_that_transformers_saved():
     theirs.save_pretrained("saved")
     ours, text = named_tokenizer("saved"), f"<think>{text}"
     assert ours.encode(text) == transformers.AutoTokenizer.from_pretrained("saved").encode(text)
-    assert ours.normalizer == "NFC"
+    assert ours._tiktoken.normalizer == "NFC"
 
 
 def test_filters_give_transformers_distribution():

@@ -15,7 +15,7 @@ from lm.tokenizer.bytelevel import (
     spell,
     steps_of,
 )
-from lm.tokenizer.imported import spellings_in
+from lm.tokenizer.contents import spellings_in
 
 # A file cannot hold the expression that splits text into words, only llama.cpp's name for it.
 PRE_TOKENIZERS = {
