@@ -133,7 +133,7 @@ def test_a_save_that_fails_is_reported_and_leaves_the_one_before(monkeypatch):
     write_json = save.write_json
 
     def full_at_the_second(path, value):
-        if path.parent.name == "4":
+        if path.parent.resolve().name == "4":
             raise OSError(28, "No space left on device")
         write_json(path, value)
 
