@@ -10,7 +10,9 @@ DEMO_RUN := runs/tiny-python
 PIP_INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 # The tests' models are tiny, so optimising their machine code would take longer than running it.
-SUITE = XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true" \
+QUICK_COMPILE := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
+	--xla_cpu_use_fusion_emitters=false
+SUITE = XLA_FLAGS="$(QUICK_COMPILE)" \
 	$(BIN)/python -m pytest --ignore tests/parity --ignore tests/compile --numprocesses 2 --dist worksteal
 
 .PHONY: demo install compilers llama-cpp test test-slow test-gpu test-compile parity lint format
@@ -45,7 +47,8 @@ llama-cpp: $(LLAMA_CPP)/.installed
 
 # LM_LLAMA_CPP may name a folder with the programs of another build.
 parity: $(VENV)/.parity $(if $(LM_LLAMA_CPP),,llama-cpp)
-	$(BIN)/python -m pytest tests/parity $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/parity --numprocesses 2 --dist worksteal \
+		$(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
