@@ -19,7 +19,8 @@ from lm.tokenizer.contents import kind_of, open_backend, without_gaps
 
 Encoded = UInt32[np.ndarray, " _"]
 
-_KEY = secrets.token_hex(12)  # Normalisers leave these characters alone.
+# Braille: normalisers leave it alone, and it is no word to a `single_word` token beside it.
+_KEY = "".join(chr(0x2800 + byte) for byte in secrets.token_bytes(12))
 _JOINS_NOTHING = "\ue000"  # a character for private use
 
 
@@ -56,14 +57,14 @@ class Backend:
 
         A special token stays text if it is among `as_text`, or if `mark` is before it.
         """
-        tails = [before[-CONTEXT:] for before, _ in pairs]
-        wholes = [tail + text for tail, (_, text) in zip(tails, pairs, strict=True)]
-        encoded = self._run(wholes, as_text, mark)
-        for n in (n for n, tail in enumerate(tails) if tail):
-            [head], whole = self._run([tails[n]], as_text, mark), encoded[n]
+        pairs = [(before[-CONTEXT:], text) for before, text in pairs]
+        encoded = self._run([tail + text for tail, text in pairs], as_text, mark)
+        for n, (tail, text) in enumerate(pairs):
+            if not tail:
+                continue
+            [head], whole = self._run([tail], as_text, mark), encoded[n]
             if not _starts_with(whole, head):  # A token spans the cut.
-                stand_ins = [_JOINS_NOTHING, _JOINS_NOTHING + pairs[n][1]]
-                head, whole = self._run(stand_ins, as_text, mark)
+                head, whole = self._run([_JOINS_NOTHING, _JOINS_NOTHING + text], as_text, mark)
             encoded[n] = whole[len(head) :] if _starts_with(whole, head) else whole
         return encoded
 
@@ -72,6 +73,10 @@ class Backend:
         found = self._running.encode(text)
         parts = (text[start:end] for start, end in found.offsets)
         return zip(self._file_ids[found.ids].tolist(), parts, strict=True)
+
+    def normalize(self, text: str) -> str:
+        normalizer = self._running.normalizer
+        return str(normalizer.normalize_str(text)) if normalizer else text
 
     def decode_inside(self, spelling: str) -> str:
         """A decoder treats the first token and the last differently, so this one is neither."""

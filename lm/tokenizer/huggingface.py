@@ -8,7 +8,7 @@ from pathlib import Path
 from lm.errors import UserError
 from lm.files import read_json
 from lm.tokenizer import overrules
-from lm.tokenizer.base import END_OF_TEXT, SEPARATORS, Tokenizer
+from lm.tokenizer.base import END_OF_TEXT, SEPARATORS, Metadata, Tokenizer
 from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer, with_end_of_text
 from lm.tokenizer.bytelevel import (
     BYTE_LEVEL,
@@ -59,10 +59,8 @@ def read_huggingface_tokenizer(folder: Path) -> Tokenizer:
 
 
 def _read(folder: Path) -> Tokenizer:
-    path, model_type = (
-        folder / "tokenizer.json",
-        read_table(folder / "config.json").get("model_type"),
-    )
+    path = folder / "tokenizer.json"
+    model_type = read_table(folder / "config.json").get("model_type")
     original = read_json(path) if path.exists() else _from_older_files(folder)
     file = path.read_bytes().decode("utf-8-sig") if path.exists() else json.dumps(original)
     record: Json = {"added_tokens": [], **original}
@@ -83,21 +81,7 @@ def _read(folder: Path) -> Tokenizer:
 
     is_two_sided = model_type in _TWO_SIDED or kind_of(record["model"]) == "wordpiece"
     end = _end_of_text(record, ids, settings, is_two_sided, folder)
-    prefix, between, suffix = around(record.get("post_processor"))
-    if model_type in _TWO_SIDED and kind_of(record["model"]) != "wordpiece":
-        cls, sep = (metadata.named.get(name, end) for name in ("cls_token", "sep_token"))
-        frames: list[tuple[tuple[int, ...], ...]] = [((cls,), (sep,), (sep,))]
-        if model_type == "xlnet":
-            frames = [((), (), ()), ((), (sep,), (sep,)), ((), (sep,), (sep, cls))]
-        if (prefix, between, suffix) not in frames:
-            raise UserError(f"The post_processor in {path} is not that of a {model_type} model.")
-    if model_type == "marian" and suffix != (*metadata.ends, end)[:1]:
-        raise UserError(
-            f"{path} does not put the end token after a source, as a Marian model needs. Save the "
-            "tokenizer with a post_processor that does."
-        )
-    if not all(0 <= i < len(spellings) for i in prefix + suffix):
-        raise UserError(f"The post_processor in {path} adds an id that is not among the tokens.")
+    prefix = _checked_prefix(record, metadata, end, model_type, len(spellings))
 
     changes = {key: value for key, value in record.items() if value != original.get(key)}
     if steps and family(folder) in _TWO_SIDED:  # The model's type chose the class.
@@ -112,6 +96,28 @@ def _read(folder: Path) -> Tokenizer:
         metadata,
     )
     return _as_our_own(tokenizer)
+
+
+def _checked_prefix(
+    record: Json, metadata: Metadata, end: int, model_type: object, size: int
+) -> tuple[int, ...]:
+    """The ids before a text. A file that frames texts otherwise than lm would is refused."""
+    prefix, between, suffix = around(record.get("post_processor"))
+    if model_type in _TWO_SIDED and kind_of(record["model"]) != "wordpiece":
+        cls, sep = (metadata.named.get(name, end) for name in ("cls_token", "sep_token"))
+        frames: list[tuple[tuple[int, ...], ...]] = [((cls,), (sep,), (sep,))]
+        if model_type == "xlnet":
+            frames = [((), (), ()), ((), (sep,), (sep,)), ((), (sep,), (sep, cls))]
+        if (prefix, between, suffix) not in frames:
+            raise UserError(f"tokenizer.json's post_processor is not that of a {model_type} model.")
+    if model_type == "marian" and suffix != (*metadata.ends, end)[:1]:
+        raise UserError(
+            "tokenizer.json does not put the end token after a source, as a Marian model needs. "
+            "Save the tokenizer with a post_processor that does."
+        )
+    if not all(0 <= i < size for i in prefix + suffix):
+        raise UserError("tokenizer.json's post_processor adds an id that is not among the tokens.")
+    return prefix
 
 
 def _as_our_own(tokenizer: ImportedTokenizer) -> Tokenizer:

@@ -75,9 +75,7 @@ class ImportedTokenizer(Tokenizer):
 
     @cached_property
     def adds_space(self) -> bool:
-        if self.kind == "wordpiece":
-            return True
-        return not self._tiktoken and self.decode(self.encode("a")).startswith(" ")
+        return self.decode(self.encode("a")).startswith(" ")
 
     @cached_property
     def suffix(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -91,15 +89,15 @@ class ImportedTokenizer(Tokenizer):
 
     def piece(self, token: int) -> bytes:
         spelling, model = self.spellings[token], self.record["model"]
-        if self._tiktoken:
-            return self._tiktoken.piece(token)
         if self.kind == "wordpiece":
             inside = spelling.removeprefix(model["continuing_subword_prefix"])
             return (f" {spelling}" if inside == spelling else inside).encode()
-        if token in self._added_pieces:
+        if token in self.special_ids:
             return spelling.encode()
         if self._is_byte_level:
-            return unspell(spelling)
+            return spelling.encode() if token in self._added_words else unspell(spelling)
+        if token in self._normalized:  # Under Llama 2's normaliser, it takes the space before it.
+            spelling = self._backend.normalize(spelling)
         if model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
         return self._backend.decode_inside(spelling).encode()
@@ -124,16 +122,16 @@ class ImportedTokenizer(Tokenizer):
     def encode_chunks(
         self, texts: Sequence[str], befores: Sequence[str]
     ) -> list[UInt32[np.ndarray, " _"]]:
-        is_fast = list(map(self._is_fast, texts))
-        fast = [text for text, flag in zip(texts, is_fast, strict=True) if flag]
-        by_tiktoken = iter(self._plain.encode_chunks(fast, [""] * len(fast)) if fast else ())
-        rest = [
-            ("" if self._tiktoken else before, text)  # Those put no space before a text.
-            for before, text, flag in zip(befores, texts, is_fast, strict=True)
-            if not flag
+        if not self._tiktoken:
+            return self._backend.encode(list(zip(befores, texts, strict=True)), self._stay_text)
+        if all(map(self._is_fast, texts)):
+            return self._plain.encode_chunks(texts, befores)
+        return [
+            self._plain.encode_chunk(text)
+            if self._is_fast(text)
+            else self._backend.encode([("", text)], self._stay_text)[0]
+            for text in texts
         ]
-        by_backend = iter(self._backend.encode(rest, self._stay_text) if rest else ())
-        return [next(by_tiktoken if flag else by_backend) for flag in is_fast]
 
     def encode_ordinary(self, text: str) -> list[int]:
         if self._tiktoken:
@@ -142,7 +140,7 @@ class ImportedTokenizer(Tokenizer):
 
     def encode_marked(self, text: str, mark: str, before: str = "") -> list[int]:
         strips = any(token[flag] for token in self.record["added_tokens"] for flag in MATCHING)
-        if self._tiktoken and not strips:
+        if self._tiktoken and not strips and self._is_normal(text):
             return super().encode_marked(text, mark)
         return list(self._backend.encode([(before, text)], frozenset(), mark)[0].tolist())
 
@@ -171,11 +169,15 @@ class ImportedTokenizer(Tokenizer):
         self._save(folder, {key: getattr(self, key) for key in keys})
 
     def _is_fast(self, text: str) -> bool:
-        if self._tiktoken is None or self._spelled.search(text):
+        """Whether tiktoken can encode it with no more than its merges."""
+        if self._spelled.search(text) or self._plain.lost_bytes(text):
             return False
-        form = self._tiktoken.normalizer  # Python and `tokenizers` know different Unicode versions.
-        is_normal = form is None or unicodedata.is_normalized(form, text)
-        return is_normal and not self._plain.lost_bytes(text)
+        return self._is_normal(text)
+
+    def _is_normal(self, text: str) -> bool:
+        """Other text goes to `tokenizers`, whose version of Unicode is not Python's."""
+        form = self._tiktoken and self._tiktoken.normalizer
+        return not form or unicodedata.is_normalized(form, text)
 
     def _is_dropped(self, character: str) -> bool:
         """White space and accents are not missed: a normaliser means to remove them."""
@@ -197,16 +199,21 @@ class ImportedTokenizer(Tokenizer):
         return (self.special_ids - added) | {self.end_of_text}
 
     @cached_property
-    def _added_pieces(self) -> frozenset[int]:
+    def _added_words(self) -> frozenset[int]:
         """An added "é" may have the id of the byte 0xE9. As in `tokenizers`, it decodes as that."""
-        known = self.record["model"]["vocab"] if self._is_byte_level else ()
-        return self.special_ids | {i for s, i in self.added_tokens.items() if s not in known}
+        may_be_bytes = () if self._tiktoken else self.record["model"]["vocab"]
+        return frozenset(i for s, i in self.added_tokens.items() if s not in may_be_bytes)
+
+    @cached_property
+    def _normalized(self) -> frozenset[int]:
+        """The added tokens that are looked for after a text is normalised."""
+        return frozenset(t["id"] for t in self.record["added_tokens"] if t["normalized"])
 
     @cached_property
     def _unknown(self) -> frozenset[int]:
         model = self.record["model"]
-        token = model.get("unk_id") if self.kind == "unigram" else model.get("unk_token")
-        token = model["vocab"].get(token) if isinstance(token, str) else token
+        is_unigram = self.kind == "unigram"
+        token = model.get("unk_id") if is_unigram else model["vocab"].get(model.get("unk_token"))
         return frozenset(() if token is None else [token])
 
     @cached_property
@@ -224,10 +231,12 @@ class ImportedTokenizer(Tokenizer):
 
     @cached_property
     def _tiktoken(self) -> BpeTokenizer | None:
+        """The same tokenizer for tiktoken, if there is one."""
         return _as_tiktoken(self.file, json.dumps(self.changes), self.end_of_text, self.prefix)
 
     @cached_property
     def _plain(self) -> BpeTokenizer:
+        """That one for the texts that are `_is_fast`. It then encodes many in one call."""
         assert self._tiktoken
         return replace(self._tiktoken, added=frozenset(), normalizer=None)
 

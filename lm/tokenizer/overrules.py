@@ -77,8 +77,7 @@ def _xlnet(record: Json, settings: Json) -> Json:
     steps += [step for step in steps_of(record.get("normalizer")) if step["type"] == "Precompiled"]
     spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
     split = [{"type": "WhitespaceSplit"}, spaces]
-    names = (spelling_of(settings[f"{name}_token"]) or "" for name in ("sep", "cls"))
-    sep, cls = names
+    sep, cls = (spelling_of(settings[name]) or "" for name in ("sep_token", "cls_token"))
     ids = {spelling: i for i, (spelling, _) in enumerate(record["model"]["vocab"])}
     ids |= {token["content"]: token["id"] for token in record["added_tokens"]}
     single = [("A", 0), (sep, 0), (cls, 2)]

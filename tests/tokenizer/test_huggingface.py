@@ -149,6 +149,24 @@ def test_a_template_writes_special_tokens_and_a_text_cannot(name):
     assert ours.end_of_text not in ours.encode("a </s>b </s>")
 
 
+@pytest.mark.parametrize("name", ["qwen", "llama2", "metaspace"])
+@pytest.mark.parametrize("flag", ["single_word", "normalized"])
+def test_added_tokens_side_by_side_are_found_and_decoded_by_their_flags(name, flag, tmp_path):
+    theirs = tokenizers.Tokenizer.from_str(family(name)[0].to_str())
+    flags = {"normalized": False} | {flag: True}
+    theirs.add_special_tokens([AddedToken(s, special=True, **flags) for s in ("<a>", "<b>")])
+    theirs.add_tokens([AddedToken("<é>", **flags)])
+    theirs.save("tokenizer.json")
+    write("tokenizer_config.json", '{"eos_token": "</s>"}')
+    ours = read_huggingface_tokenizer(tmp_path)
+    for text in ("<a><b> c<a>", "<é><a>", "the <e\u0301> <b>"):
+        expected = theirs.encode(text, add_special_tokens=False).ids
+        assert ours.encode(text) == ours.encode_marked(text, "§") == expected
+    ids = theirs.encode("the <é> cat", add_special_tokens=False).ids
+    if name != "qwen":  # whose decoder would read the added "é" as one byte
+        assert ours.decode(ids) == " " + theirs.decode(ids)
+
+
 @pytest.mark.parametrize("name", [*FAMILIES, *OTHERS, "bpe", "bytes", "char"])
 def test_an_export_gives_the_same_ids_and_reads_back_the_same(name, tmp_path):
     text = "".join(CORPUS + PARTS)

@@ -3,13 +3,23 @@ from pathlib import Path
 
 import pytest
 
+import lm
 from lm import UserError
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.export import write_huggingface_tokenizer
 from lm.tokenizer.framing import frame_for, with_masks
 from lm.tokenizer.huggingface import read_huggingface_tokenizer
 from lm.tokenizer.stored import load_tokenizer
-from tests.helpers import BERT, edit_json, prepare, write, write_wordpiece
+from tests.helpers import (
+    BERT,
+    GPT2,
+    edit_json,
+    make_engine,
+    prepare,
+    write,
+    write_rows,
+    write_wordpiece,
+)
 
 
 @pytest.fixture
@@ -64,6 +74,18 @@ def test_unknown_words_are_counted_and_many_stop_any_kind_of_corpus(ours):
         options |= {} if "prompt" in options else {"column": "text"}
         with pytest.raises(UserError, match=r"no token for 24 of .* over 10%.*\(6\): a\.csv"):
             prepare(table, tokenizer="bert", **options)
+
+
+def test_a_zero_shot_task_is_not_run_if_over_a_tenth_of_its_text_is_unknown(ours, monkeypatch):
+    monkeypatch.setattr("lm.api.evaluation.write_reports", lambda _: None)
+    for name, dots in (("tenth", 36), ("more", 35)):  # beside the four bytes of an emoji
+        write_rows(f"{name}.jsonl", [{"text": "." * dots + "🙂"}])
+        write(f"{name}.toml", f'kind = "perplexity"\ndata = "{name}.jsonl"')
+    config = GPT2.model_copy(update={"vocab_size": ours.vocab_size})
+    model = lm.Model("m", make_engine(config, tokenizer=ours))
+    tenth, more = lm.evaluate(model, ["tenth.toml", "more.toml"])
+    assert "not_run" not in tenth and tenth["metrics"]["bits_per_byte"] > 0
+    assert "no token for 4 of the text's 39 bytes" in more["not_run"] and not more["metrics"]
 
 
 def test_frames_and_masks(ours):

@@ -30,6 +30,7 @@ _KNOWN_ENDS = {b"<|endoftext|>", b"<|end_of_text|>", b"<|im_end|>", b"<|eot_id|>
 _UNUSED_MERGE = (spell(b"\xff"), spell(b"\xff"))
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 _SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_METASPACE = {"type": "Metaspace", "replacement": "▁", "split": False}
 _FIRST_SPACE = {"type": "Prepend", "prepend": "▁"}
 
 
@@ -103,15 +104,7 @@ def _add_sentencepiece(
     writer: GGUFWriter, record: Json, tokenizer: Tokenizer, spellings: list[str]
 ) -> None:
     """llama.cpp joins the neighbours that spell the token with the best score."""
-    model = record["model"]
-    steps = steps_of(record.get("normalizer")) + steps_of(record.get("pre_tokenizer"))
-    scheme = (
-        "always" if steps == [_FIRST_SPACE, _SPACES] else "never" if steps == [_SPACES] else None
-    )
-    if [(s["type"], s.get("replacement"), s.get("split")) for s in steps] == [
-        ("Metaspace", "▁", False)
-    ]:
-        scheme = steps[0].get("prepend_scheme")
+    model, scheme = record["model"], _prepend_scheme(record)
     words = [s for s in model["vocab"] if s not in tokenizer.added_tokens]
     has_bytes = model.get("byte_fallback") and model["vocab"].keys() >= set(_BYTES)
     if not (scheme and has_bytes) or 2 in bytelevel.unreached(model, words).values():
@@ -122,6 +115,18 @@ def _add_sentencepiece(
     writer.add_tokenizer_model("llama")
     writer.add_add_space_prefix(scheme != "never")
     writer.add_token_scores([-float(ranks.get(s, len(model["merges"]))) for s in spellings])
+
+
+def _prepend_scheme(record: Json) -> str | None:
+    """Where it puts a space, in Metaspace's words. None if it does more than mark the spaces."""
+    steps = steps_of(record.get("normalizer")) + steps_of(record.get("pre_tokenizer"))
+    if steps == [_FIRST_SPACE, _SPACES]:
+        return "always"
+    if steps == [_SPACES]:
+        return "never"
+    if len(steps) == 1 and steps[0].items() >= _METASPACE.items():
+        return steps[0].get("prepend_scheme")
+    return None
 
 
 def _add_start_and_ends(writer: GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
