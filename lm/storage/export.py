@@ -32,7 +32,7 @@ from lm.storage.models import StoredModel, find_model
 from lm.storage.template_file import write_template
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.bpe import BpeTokenizer
-from lm.tokenizer.export import is_qwens, named_tokens, write_huggingface_tokenizer
+from lm.tokenizer.export import is_qwens, named_tokens, reads_back_as, write_huggingface_tokenizer
 from lm.tokenizer.imported import ImportedTokenizer
 
 _WRITTEN_LAST = ("config.json", "adapter_config.json")  # by which a folder is known as a model
@@ -276,7 +276,9 @@ def _check(config: ModelConfig, parameters: Arrays, tokenizer: Tokenizer, folder
         )
     if isinstance(tokenizer, BpeTokenizer | ImportedTokenizer) and not config.is_causal:
         tokenizer = replace(tokenizer, prefix=())  # Only a causal model's texts start with it.
-    is_same = copy.tokenizer == tokenizer and copy.tokenizer.end_ids == tokenizer.end_ids
+    is_same = (
+        reads_back_as(copy.tokenizer, tokenizer) and copy.tokenizer.end_ids == tokenizer.end_ids
+    )
     if not (is_same and np.allclose(before, after, rtol=1e-4, atol=1e-4)):
         part = "logits" if is_same else "tokenizer"
         raise UserError(f"The export did not give back the same {part}, so nothing was written.")

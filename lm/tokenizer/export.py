@@ -7,7 +7,8 @@ from typing import Any
 from lm.config.model import ModelConfig
 from lm.files import write_json, write_text
 from lm.tokenizer.base import MASK, Tokenizer
-from lm.tokenizer.bytelevel import QWEN_PATTERN, Json, added_token, pattern_of, steps_of
+from lm.tokenizer.bpe import BpeTokenizer
+from lm.tokenizer.bytelevel import ALPHABET, QWEN_PATTERN, Json, added_token, pattern_of, steps_of
 from lm.tokenizer.contents import around, spellings_in
 from lm.tokenizer.framing import frame_for
 from lm.tokenizer.imported import ImportedTokenizer
@@ -52,6 +53,16 @@ def write_huggingface_tokenizer(tokenizer: Tokenizer, folder: Path, model: Model
     write_json(folder / "tokenizer_config.json", settings)
     if tokenizer.chat_template:
         write_text(folder / TEMPLATE_FILE, tokenizer.chat_template)
+
+
+def reads_back_as(copy: Tokenizer, original: Tokenizer) -> bool:
+    """Formats 1 and 2 let an added "é" hide the byte 0xE9, which no tokenizer.json can drop."""
+    if isinstance(original, BpeTokenizer) and original.kind == "bpe":
+        letters = (s for s in original.added_tokens if s in ALPHABET)
+        if not all(map(str.isascii, letters)):
+            read, written = copy.huggingface_record(), original.huggingface_record()
+            return all(read[part] == written[part] for part in ("model", "pre_tokenizer"))
+    return copy == original
 
 
 def is_qwens(tokenizer: Tokenizer) -> bool:

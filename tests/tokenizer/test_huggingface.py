@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from lm.inference.sequences import SequenceState
 from lm.tokenizer import base
 from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer
 from lm.tokenizer.bytelevel import LLAMA_PATTERN, QWEN_PATTERN
-from lm.tokenizer.export import write_huggingface_tokenizer
+from lm.tokenizer.export import reads_back_as, write_huggingface_tokenizer
 from lm.tokenizer.huggingface import read_huggingface_tokenizer
 from lm.tokenizer.stored import load_tokenizer
 from tests.helpers import prepare, prose, write
@@ -178,6 +179,18 @@ def test_an_export_gives_the_same_ids_and_reads_back_the_same(name, tmp_path):
     theirs = tokenizers.Tokenizer.from_file("tokenizer.json")
     assert theirs.encode(text).ids == list(load_tokenizer(tmp_path).encode_prompt(text))
     assert name in own or Path("tokenizer.json").read_text() == family(name)[0].to_str(pretty=True)
+
+
+def test_a_stored_one_whose_added_letter_hides_a_byte_is_exported_with_that_byte(tmp_path):
+    tokens = tuple("é".encode() if token == b"\xe9" else token for token in BPE.tokens)
+    letter = BPE.tokens.index(b"\xe9")
+    stored = replace(BPE, tokens=tokens, special=BPE.special | {letter}, added=frozenset([letter]))
+    stored = stored.with_metadata(not_special=stored.added)
+    write_huggingface_tokenizer(stored, tmp_path, CAUSAL)
+    copy = read_huggingface_tokenizer(tmp_path)
+    assert reads_back_as(copy, stored) and not reads_back_as(family("gpt2")[1], stored)
+    assert copy.encode("the café") == stored.encode("the café")
+    assert (stored.lost_bytes("雨"), copy.decode(copy.encode("雨"))) == (1, "雨")
 
 
 def test_two_files_with_added_tokens_or_merges_that_tiktoken_would_misread():
