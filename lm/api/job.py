@@ -130,7 +130,10 @@ def _example_format(
 ) -> dict[str, Any]:
     if not (preset or asked.get("train.init")):
         return {}
-    config = load_config(preset or "finetune", asked)
+    # The other settings may suit only the preset that is yet to be chosen.
+    relevant = ("data.", "train.init", "train.objective")
+    of_data = {key: value for key, value in asked.items() if key.startswith(relevant)}
+    config = load_config(preset or _default_preset(asked), of_data)
     keys = request_for(preset or "finetune", asked).keys
     if not example_format.is_left_open(config, keys):
         return {}

@@ -126,7 +126,7 @@ def test_with_init_the_data_is_read_as_the_model_is_prompted(trained_run, shoute
     turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
     write_rows("chats/a.jsonl", [{"messages": turns, "text": "hi yo"}])
     write("chats/README.md", "What these are.")
-    chats = job(trained_run, "chats")
+    chats = job(trained_run, "chats", **{"optimizer.decay_steps": 2})  # Only `instruct` takes it.
     assert chats.request.preset == "instruct" and chats.config.data.answers_only
     assert job(trained_run, prepare("chats", answers_only=True).folder).config.data.answers_only
     assert not job(trained_run, "chats", "finetune").config.data.has_examples
