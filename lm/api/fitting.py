@@ -7,13 +7,14 @@ import numpy as np
 from lm.api.job import Job
 from lm.config.schema import Config
 from lm.data.corpus import packed_examples, too_long
+from lm.data.packing import MOST_TOO_LONG
 from lm.data.store.manifest import Store
 from lm.errors import UserError
 from lm.runtime.progress import Activity
 
-MOST_TOO_LONG = 0.02  # of the examples, beyond which the command stops
 # A translator has pairs to spare, and every step would pay for the length of its longest.
 PAIRS_TO_SPARE = 0.002
+OUTLIER = 16  # No row grows to more than so many times the length that holds 99% of the examples.
 
 
 def fit_to_corpus(job: Job, store: Store) -> Config:
@@ -49,7 +50,8 @@ def _with_longer_rows(config: Config, store: Store, keeps_batch: bool) -> Config
     """A step has about as many tokens as before, in fewer rows."""
     length, context = config.sequence_length, config.model.context
     sizes = np.sort(np.concatenate([rows.sizes for rows in packed_examples(store, config)]))
-    sizes = sizes[sizes <= context]
+    usual = np.quantile(sizes, 0.99, method="higher") if len(sizes) else 0
+    sizes = sizes[sizes <= min(context, OUTLIER * max(length, usual))]
     spared = int(PAIRS_TO_SPARE * len(sizes)) if config.data.for_encoder else 0
     needed = int(sizes[: len(sizes) - spared].max(initial=0))
     if needed <= length:

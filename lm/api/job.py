@@ -63,6 +63,12 @@ class Job:
             return []
         return lineage.corpora_of(start.run)
 
+    def sampling(self) -> dict[str, Any]:
+        """The defaults for sampling that its starting model came with."""
+        if self.fork:
+            return self.fork.run.record().sampling
+        return self.origin.generation.for_a_run() if self.origin else {}
+
     def own_store(self) -> Store | None:
         """The store to go on with as it is: the run's own, or a new branch's parent's."""
         if self.fork:

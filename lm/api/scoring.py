@@ -187,6 +187,7 @@ def _read(
         if store and store.marks:
             return inputs.of_validation(open_store(path), Config(model=found.config), *how)
     config = inputs.with_template(config, template) if template else config
+    config = inputs.with_chats_as_turns(config, found.tokenizer)
     if not config.has_examples:
         return inputs.of_text(config, *how)
     return inputs.of_examples(config, *how)

@@ -10,7 +10,7 @@ import numpy as np
 from lm.config.model import ModelConfig
 from lm.config.schema import Config, DataConfig
 from lm.data.corpus import ValidationSet, datasets_of
-from lm.data.packing import Packed
+from lm.data.packing import MOST_TOO_LONG, Packed
 from lm.data.readers.templates import FIELD, Template
 from lm.data.record_builder import read_examples
 from lm.data.records import TokenRecord
@@ -18,6 +18,7 @@ from lm.data.sources.base import documents
 from lm.data.sources.examples import Example, templates_of
 from lm.data.sources.inputs import Inputs
 from lm.data.sources.names import label
+from lm.data.sources.sniffing import holds_examples
 from lm.data.sources.token_files import check_character_ids
 from lm.data.sources.unused import check_exclude, check_reading_options
 from lm.data.store.manifest import Store
@@ -34,7 +35,6 @@ from lm.zeroshot import answers, likelihood
 from lm.zeroshot.likelihood import Window
 
 _ANSWERS = "each answer and its end token, after its prompt"
-MOST_LEFT_OUT = 0.02  # of a source's examples, for being too long
 
 
 Groups = Sequence[Sequence[TokenRecord]]  # of the examples that have one prompt
@@ -81,6 +81,14 @@ def with_template(config: DataConfig, template: Template) -> DataConfig:
     return config
 
 
+def with_chats_as_turns(config: DataConfig, tokenizer: Tokenizer) -> DataConfig:
+    """A model with a chat template gets conversations through it, as when it is sampled."""
+    if config.has_examples or config.template or config.split_on or not tokenizer.chat_template:
+        return config
+    chats = config.model_copy(update={"answers_only": True})
+    return chats if holds_examples(chats) else config
+
+
 def of_examples(
     config: DataConfig, tokenizer: Tokenizer, model: ModelConfig, limit: int | None
 ) -> Scored:
@@ -98,7 +106,7 @@ def of_examples(
                     else:
                         too_long += 1
                         tally.skipped(f"examples beyond the context of {context:,}", example.place)
-        if too_long > MOST_LEFT_OUT * total and not config.skip_broken:
+        if too_long > MOST_TOO_LONG * total and not config.skip_broken:
             raise UserError(
                 f"{too_long:,} of {total:,} examples are longer than the model's context of "
                 f"{context:,}, so a score would be of the short ones alone. To take that, add "

@@ -271,7 +271,8 @@ def _open_run(job: Job, config: Config, store: Store, last_step: int) -> None:
             adapted = find_base(job.fork.run) if job.fork else _from_kept_start(job)[0]
         base = adapted.as_base(run.path) if adapted else None
         corpus = resume.corpus_record(store)
-        run.create(config, store.tokenizer, corpus, job.request, parent, base, job.earlier())
+        lineage = job.earlier(), job.sampling()
+        run.create(config, store.tokenizer, corpus, job.request, parent, base, *lineage)
         _keep_base(run, adapted)
     if last_step > step:
         prunable = filter(run.checkpoints().can_prune, run.steps())

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import lm
 from lm.cli import reading, standard_input
@@ -14,6 +14,7 @@ from lm.runtime.tuning import tune_process
 
 
 def fill(
+    context: Context,
     model: reading.ModelName,
     text: Annotated[
         str, Argument(metavar="TEXT", help="With [MASK] for each hidden token; - reads stdin.")
@@ -30,9 +31,10 @@ def fill(
     tune_process()
     from lm.data.readers.prompts import read_whole
 
-    with standard_input.refusing_unread("a TEXT", "To read it, give - as the TEXT.", text == "-"):
-        text = read_whole(Path("-"), encoding) if text == "-" else typed_text(text)
-        blanks = lm.fill(model, text, top_k=top_k, precision=precision)
+    advice = "To read it, give - as the TEXT."
+    context.with_resource(standard_input.refusing_unread("a TEXT", advice, text == "-"))
+    text = read_whole(Path("-"), encoding) if text == "-" else typed_text(text)
+    blanks = lm.fill(model, text, top_k=top_k, precision=precision)
     for number, blank in enumerate(blanks, start=1):
         lines = [
             f"  {each['probability']:7.2%}  {json.dumps(each['token'], ensure_ascii=False)}"

@@ -73,7 +73,7 @@ def score(
     advice = "lm score reads a text more than once, so save it, and name the file."
     with standard_input.refusing_unread("a SOURCE" if sources else "the model", advice, is_read):
         result = lm.score(model, **options | {name: context.params[name] for name in names})
-    show(json.dumps(result) if as_json else "\n".join(_lines(result)))
+        show(json.dumps(result) if as_json else "\n".join(_lines(result)))
 
 
 def _lines(result: dict[str, Any]) -> list[str]:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from lm.errors import UserError, log
 
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish", "busybox")
+
 
 def is_piped() -> bool:
     """Whether standard input is a pipe or a file, and not a terminal or nothing at all."""
@@ -39,8 +41,8 @@ def refusing_unread(beside: str, advice: str, is_used: bool = False) -> Iterator
                 "another program, add < /dev/null."
             )
 
-    if not is_used and _has_unread_text() and _is_a_loops():
-        log.info("Note: standard input is left to the shell's loop or function.")
+    if not is_used and _has_unread_text() and _is_a_scripts():
+        log.info("Note: standard input is left to the shell's loop or script.")
         is_used = True
     check()
     yield
@@ -58,17 +60,20 @@ def _has_unread_text() -> bool:
         if stat.S_ISREG(status.st_mode):
             return status.st_size > 0 and os.lseek(descriptor, 0, os.SEEK_CUR) == 0
         if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
-            return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+            waiting = fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4))
+            return int.from_bytes(waiting, sys.byteorder) > 1  # One byte is a stray Enter.
     return False
 
 
-def _is_a_loops() -> bool:
-    """In `... | while read`, the pipe goes to a copy of the shell, which Linux's /proc shows."""
+def _is_a_scripts() -> bool:
+    """Whether a shell above this command has the same input, as in a `while read` loop.
+
+    In `cat FILE | lm ...`, the shell gives the pipe to the command alone. Linux's /proc shows that.
+    """
     with suppress(OSError):
-        process, pipe = Path("/proc", str(os.getppid())), os.fstat(sys.stdin.fileno())
-        while os.path.samestat((process / "fd/0").stat(), pipe):
-            parent = Path("/proc", (process / "stat").read_text().rpartition(")")[2].split()[1])
-            if (process / "cmdline").read_bytes() == (parent / "cmdline").read_bytes():
+        process, ours = Path("/proc", str(os.getppid())), os.fstat(sys.stdin.fileno())
+        while os.path.samestat((process / "fd/0").stat(), ours):
+            if (process / "exe").resolve().name in _SHELLS:
                 return True
-            process = parent
+            process = Path("/proc", (process / "stat").read_text().rpartition(")")[2].split()[1])
     return False

@@ -14,6 +14,7 @@ from lm.data.store.tokens import Tokens
 from lm.runtime.progress import Activity
 
 PACKED_AT_ONCE = 4096  # More would fill rows a little better.
+MOST_TOO_LONG = 0.02  # of the examples. If more fit no row, a command stops.
 
 
 class Rows(Records, ABC):

@@ -78,6 +78,10 @@ class Generation:
         own = (*_IDS, "transformers_version", "_from_model_config", "_commit_hash")
         return {key: value for key, value in self.keys.items() if key not in own}
 
+    def for_a_run(self) -> dict[str, Any]:
+        """Those that a run from this model keeps, as its adapter does in PEFT."""
+        return {key: value for key, value in self.passed_on().items() if key in APPLIED}
+
     def _is_off(self, key: str, value: object) -> bool:
         if key == "bad_words_ids" and value == [[self.keys.get("pad_token_id")]]:
             return True  # Marian's converter bars the pad id, which no text has taught it to give.

@@ -88,9 +88,9 @@ def find_model(
         tokenizer = with_prompt_as_chat_template(
             tokenizer, run.template(), for_encoder=config.encoder_layers > 0
         )
-        return StoredModel(
-            path.name, config, tokenizer, read, partial(bases.locate, run, step), run
-        )
+        locate = partial(bases.locate, run, step)
+        generation = Generation(run.record().sampling, run.settings)
+        return StoredModel(path.name, config, tokenizer, read, locate, run, generation=generation)
 
     return _import(find_folder(model), spare_tokenizer, is_base)
 

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -79,6 +79,7 @@ class RunFolder:
         parent: Parent | None = None,
         base: Base | None = None,
         earlier: Sequence[Corpus] = (),
+        sampling: Mapping[str, Any] | None = None,
     ) -> None:
         has_tokenizer = (self.path / TOKENIZER_FILE).exists() and not self.exists()
         if has_tokenizer and load_tokenizer(self.path) != tokenizer:
@@ -90,6 +91,7 @@ class RunFolder:
             base=base,
             corpus=corpus,
             earlier=list(earlier),
+            sampling=dict(sampling or {}),
             request=request or Request(upgrades.UNKNOWN_PRESET, ()),
         )
         tokenizer.save(self.path)

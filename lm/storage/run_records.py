@@ -1,5 +1,7 @@
 """What a run stores about itself beside its settings. docs/formats.md explains each key."""
 
+from typing import Any
+
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from typing_extensions import TypedDict
 
@@ -73,6 +75,7 @@ class RunRecord(Record):
     earlier: list[Corpus]  # that its starting weights were trained on, with the first one first
     starts: list[Start] = Field(default=[])
     request: Request
+    sampling: dict[str, Any] = Field(default={})  # from its start's generation_config.json
 
     def examples_by(self, step: int, batch_size: int) -> int:
         before = self.parent

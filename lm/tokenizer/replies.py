@@ -22,7 +22,7 @@ _PLAIN_TEMPLATE = (
     "{% endfor %}{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
 _TODAY = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
-_TRAINING_DAY = datetime(2024, 7, 26)
+_FIXED_DAY = datetime(2024, 7, 26)
 _SPELLED_REASONING = re.compile(rf"\s*(?:{THINK})?\s*(.*?)\s*{END_THINK}\s*(.*)", re.DOTALL)
 _QUESTION, _ANSWER = stand_in(0), stand_in(1)
 
@@ -55,7 +55,7 @@ def with_chat_template(tokenizer: Tokenizer) -> Tokenizer:
 
 def _with_one_date(template: str) -> str:
     """A run's tokens must be the same on any day, and its prompts must stay those it learned."""
-    template = _TODAY.sub(lambda call: json.dumps(_TRAINING_DAY.strftime(call[2])), template)
+    template = _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2])), template)
     if re.search(r"\bstrftime_now\s*\(", template):
         raise UserError(
             "The model's chat template prints the date in a way that lm cannot fix to one day. "

@@ -112,11 +112,11 @@ def test_an_idle_pipe_is_left_alone_until_text_comes(pipe):
 def test_a_loop_keeps_its_lines():
     program = "from lm.cli.standard_input import *\nwith refusing_unread('', ''): print('ran')"
     loop = 'while read -r line; do "$0" -c "$1"; done'
-    script = f'cat a | {loop}; {loop} < a; cat a | "$0" -c "$1"'
+    script = f'cat a | {loop}; {loop} < a; cat a | sh -c \'{loop}\' "$0" "$1"; cat a | "$0" -c "$1"'
     write("a", "one\ntwo\n")
     command, env = ["sh", "-c", script, sys.executable, program], {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
-    assert done.stdout.split() == ["ran"] * 4 and done.stderr.count("UserError: Text is") == 1
+    assert done.stdout.split() == ["ran"] * 6 and done.stderr.count("UserError: Text is") == 1
 
 
 def test_score_shows_the_commonest_label_beside_each_score(lm, classifier):

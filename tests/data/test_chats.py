@@ -142,7 +142,9 @@ def test_what_a_row_teaches(row, expected):
     assert learned(row, template=KNOWN_ROLES) == [expected]
 
 
-@pytest.mark.parametrize("mark", [{"label": False}, {"weight": 0}, {"kto_tag": False}, {"skip": 1}])
+@pytest.mark.parametrize(
+    "mark", [{"label": False}, {"weight": 0}, {"kto_tag": False}, {"_skip": True}]
+)
 @pytest.mark.parametrize(
     "options", [{"answers_only": True}, {"prompt": "{prompt}\n", "answer": "{completion}"}, {}]
 )
@@ -157,9 +159,10 @@ def test_a_row_that_is_marked_as_bad_is_never_learned(mark, options):
 
 def test_a_label_beside_templates_may_be_a_class():
     table, options = "q,a,label\nx,y,spam\nz,w,{}\n", {"prompt": "{q}\n", "answer": "{a}"}
-    assert len(records(prepare(write("a.csv", table.format(2)), **options))) == 2
+    assert len(records(prepare(write("a.csv", table.format(0)), **options))) == 2
+    table = table.replace("spam", "1")
     with pytest.raises(UserError, match=r"label is '0'.*--ignore-columns label"):
-        prepare(write("a.csv", table.format(0)), **options)
+        prepare(write("a.csv", table.format(0)), **options, skip_broken=True)
     assert len(records(prepare("a.csv", **options, ignore_columns="label"))) == 2
     write("a.csv", table.format("false"))
     assert len(records(prepare("a.csv", prompt="{q}\n", answer="{label}"))) == 2
@@ -172,6 +175,7 @@ def test_a_label_beside_templates_may_be_a_class():
         (chat(user(), reply(rating="bad")), "whether rating should change", "rating"),
         ({"prompt": "q", "completion": "a", "passage": "p"}, "whether passage", "passage"),
         (chat(user(), reply(weight=0.5)), "weight is '0.5'", "weight"),
+        (chat(type="rejected"), "whether type should change", "type"),
         (chat(label="bad"), "label is 'bad'", "label"),
         (chat(tools=json.dumps([{"name": "count"}])), "tools belongs to the prompt", "tools"),
         (chat(user(), reply(thinking="why")), "has no place for it", "thinking"),

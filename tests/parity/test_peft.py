@@ -109,4 +109,4 @@ def test_a_conversation_has_transformers_tokens_and_its_loss_on_the_assistants_t
     labels = torch.tensor(np.where(record.marks == 1, ids, -100))
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     expected = model(torch.tensor([ids]), labels=labels[None]).loss.item()
-    assert lm.score(name, "a.jsonl", answers_only=True)["loss"] == pytest.approx(expected, abs=1e-3)
+    assert lm.score(name, "a.jsonl")["loss"] == pytest.approx(expected, abs=1e-3)

@@ -10,7 +10,7 @@ import lm
 from lm.storage.models import find_model
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.bytelevel import GPT2_PATTERN
-from tests.helpers import MODERN, random_run, write_rows
+from tests.helpers import MODERN, edit_json, random_run, write_rows
 from tests.parity.test_llama_cpp import serving
 
 # Its end of a turn is none of the model's end ids, and has an embedding that was never trained.
@@ -28,6 +28,7 @@ def test_lm_transformers_peft_and_llama_cpp_give_the_reply_that_was_taught():
     shape = {"vocab_size": 259, "context": 128, "qk_norm": False}
     random_run("random", MODERN.model_copy(update=shape), tokenizer)
     lm.export("random", "base")
+    edit_json("base/generation_config.json", "repetition_penalty", 1.01)
 
     def chat(n):
         return [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": "Yes"}]
@@ -36,6 +37,7 @@ def test_lm_transformers_peft_and_llama_cpp_give_the_reply_that_was_taught():
     settings = {"lora.rank": 8, "optimizer.learning_rate": 2e-3, "train.steps": 150}
     run = lm.train(init="base", data=data, overrides=settings, devices=1)
     assert find_model(run.path).run.config().lora.tokens == (257, 258)
+    assert find_model(run.path).generation.defaults()["repetition_penalty"] == 1.01
     question = chat(77)[:1]
     samples = run.load().sample(question, num_samples=100, max_tokens=20, seed=0)
     assert sum(sample.finish_reason == "end_of_text" for sample in samples) >= 95

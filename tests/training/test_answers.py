@@ -113,10 +113,13 @@ def test_a_plan_packs_the_examples_as_training_would(trained_run):
 
 
 def test_rows_grow_to_hold_the_longest_example():
-    random_run("base", GPT2.model_copy(update={"context": 2000}), byte_tokenizer())
+    random_run("base", GPT2.model_copy(update={"context": 30_000}), byte_tokenizer())
     rows = [{"q": n, "a": "y" * (1100 if n == 7 else 5)} for n in range(200)]
     plan = lm.plan(init="base", data=write_rows("a.jsonl", rows), overrides=QA)
     assert "of 1 x 1536 tokens" in plan and "are left out" not in plan
+    rows.append({"q": "outlier", "a": "y" * 20_000})
+    plan = lm.plan(init="base", data=write_rows("a.jsonl", rows), overrides=QA)
+    assert "of 1 x 1536 tokens" in plan and "1 of the 201 examples" in plan
 
 
 def test_with_init_the_data_is_read_as_the_model_is_prompted(trained_run, shouter):
@@ -132,6 +135,10 @@ def test_with_init_the_data_is_read_as_the_model_is_prompted(trained_run, shoute
     assert not job(trained_run, "chats", "finetune").config.data.has_examples
     assert job(trained_run, write("a.txt", "prose")).request.preset == "finetune"
     assert job(trained_run, table()).request.preset == "finetune"
+    assert job(trained_run, table(), **{"data.column": "q"}).request.preset == "finetune"
+    assert job(trained_run, write("cut.jsonl", '{"te\n{"text": "a"}')).request.preset == "finetune"
+    tools = write_rows("tools.jsonl", [{"messages": turns, "tools": ["count"]}])
+    assert job(trained_run, tools).request.preset == "instruct"
 
     more = write("more.csv", "kind,word,loud\nn,ef,EF\n")
     assert job(shouter.path, more).config.data.prompt == "{kind} {word}>"

@@ -54,6 +54,12 @@ def test_the_verdict(losses, expected):
     assert verdict(losses) == expected
 
 
+def test_a_loss_that_relapses_and_stays_below_a_blind_guess():
+    assert verdict([*np.linspace(5.6, 1, 50), *[1] * 50, *[5] * 100])[1] == 99
+    assert verdict([0.1, *[4.5] * 199]) is None  # Its first batch was an easy one.
+    assert verdict(np.where(np.tile(NOISE, 2) > 0.7, 1, 6).tolist()) is None  # two sources
+
+
 def test_a_classifier_is_judged_by_its_labels():
     assert verdict([0.7, *(0.7 * NOISE)], ("a", "b")) is None
     assert verdict([0.7] + [5] * 99, ("a", "b")) == (21, 0)

@@ -7,14 +7,17 @@ from lm.data.readers.rows import Row, fold
 from lm.errors import UserError
 
 # Fields that say whether to learn from a reply, and fields that say whether not to.
+_WEIGHTS = ("weight", "loss_weight", "sample_weight")
 _LEARN_IF = (
-    *("weight", "loss_weight", "sample_weight", "loss", "loss_mask", "step_loss_mask", "learn"),
-    *("train", "training", "trainable", "label", "kto_tag", "desirable", "correct", "is_correct"),
+    *(*_WEIGHTS, "loss", "loss_mask", "step_loss_mask", "learn", "train", "training", "trainable"),
+    *("label", "kto_tag", "desirable", "correct", "is_correct"),
 )
 _LEARN_UNLESS = ("masked", "skip", "ignore", "exclude", "deleted")
+_MARKS = (*_LEARN_IF, *_LEARN_UNLESS)
+_TRUTHS = ("true", "false")
 _YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 # These would change the prompt, and sampling has no way to give them.
-_PARTS_OF_A_PROMPT = (
+PARTS_OF_A_PROMPT = (
     *("tools", "functions", "documents", "chat_template_kwargs", "enable_thinking"),
     *("image", "images", "audio", "audios", "video", "videos"),
 )
@@ -26,9 +29,10 @@ _DESCRIPTIONS = re.compile(
         |type|kind|genre|tags?|title|name|author|creator|annotator|user|model|generator|lang|language
         |locale|country|difficulty|level|meta|metadata|info|notes?|comments?|date|time|timestamp
         |created|updated|at|count|length|len|tokens|words|turns|usage|seed|temperature
-    )_*|_.*|unnamed:.*|""",
+    )_*|__.*__|unnamed:.*|""",
     re.VERBOSE,
 )
+_VERDICTS = re.compile(r"rejected|bad|wrong|incorrect|undesirable|thumbs[ _-]?down|disliked?")
 
 
 class UnknownField(UserError):
@@ -47,12 +51,13 @@ class Fields:
             if fold(name) not in known and not _is_empty(value)
         ]
 
-    def say_to_learn(self, label_may_be_a_class: bool = False) -> bool:
-        verdicts = list(self._verdicts(label_may_be_a_class))  # Each is checked.
+    def say_to_learn(self, in_any_table: bool = False) -> bool:
+        """In a table that is not made for chats, only a weight's 0 is sure to mean no."""
+        verdicts = list(self._verdicts(in_any_table))  # Each is checked.
         return all(verdicts)
 
     def check_prompt_is_whole(self) -> None:
-        if parts := [name for name in self._names if fold(name) in _PARTS_OF_A_PROMPT]:
+        if parts := [name for name in self._names if fold(name) in PARTS_OF_A_PROMPT]:
             raise self._row.error(
                 f"{parts[0]} belongs to the prompt, and lm prompts a model with turns of text "
                 f"alone. To train without it, add --ignore-columns {parts[0]}"
@@ -63,8 +68,8 @@ class Fields:
         unknown = [
             name
             for name in self._names
-            if fold(name) not in (*_LEARN_IF, *_LEARN_UNLESS)
-            and not _DESCRIPTIONS.fullmatch(fold(name))
+            if _plain(name) not in _MARKS
+            and not _describes(name, self._row.values[name])
             and not _repeats(self._row.values[name], said)
         ]
         if unknown:
@@ -74,20 +79,40 @@ class Fields:
                 f"{','.join(unknown):.200}."
             )
 
-    def _verdicts(self, label_may_be_a_class: bool) -> Iterator[bool]:
+    def _verdicts(self, in_any_table: bool) -> Iterator[bool]:
         for name in self._names:
-            if fold(name) not in (*_LEARN_IF, *_LEARN_UNLESS):
+            if (mark := _plain(name)) not in _MARKS:
                 continue
             value = fold(self._row.values[name])
-            may_be_a_class = label_may_be_a_class and fold(name) == "label"
-            if may_be_a_class and value not in _NO:
-                continue
-            if value not in (*_YES, *_NO) or (may_be_a_class and value != "false"):
-                raise self._row.error(
-                    f"{name} is {value!r:.40}, and lm can only learn a reply or leave it out. "
-                    f"Write true or false, or add --ignore-columns {name}"
+            is_wanted = (value in _YES) == (mark in _LEARN_IF)
+            is_sure = is_wanted or not in_any_table or mark in _WEIGHTS or value in _TRUTHS
+            if value not in (*_YES, *_NO) or not is_sure:
+                raise UnknownField(
+                    f"{self._row.place}: {name} is {value!r:.40}. If it says whether to learn the "
+                    f"reply, write true or false. If not, add --ignore-columns {name}."
                 )
-            yield (value in _YES) == (fold(name) in _LEARN_IF)
+            yield is_wanted
+
+
+def with_other_uses(rows: Sequence[Row]) -> set[str]:
+    """The columns that have a mark's name and hold other things, such as three classes."""
+    cells = [(name, value) for row in rows for name, value in row.values.items()]
+    others = {
+        name
+        for name, value in cells
+        if _plain(name) in _MARKS and not (_is_empty(value) or fold(value) in (*_YES, *_NO))
+        if not (_plain(name) in _WEIGHTS and re.fullmatch(r"[\d.]+", fold(value)))
+    }
+    return others - {name for name, value in cells if name in others and fold(value) == "false"}
+
+
+def _plain(name: str) -> str:
+    return fold(name).strip("_")
+
+
+def _describes(name: str, value: object) -> bool:
+    is_a_verdict = isinstance(value, str) and _VERDICTS.fullmatch(fold(value))
+    return bool(_DESCRIPTIONS.fullmatch(fold(name))) and not is_a_verdict
 
 
 def _is_empty(value: object) -> bool:

@@ -4,16 +4,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from lm.data.readers import chats
+from lm.data.readers.fields import PARTS_OF_A_PROMPT
 from lm.data.readers.rows import Row, fold
 from lm.data.readers.templates import as_input
 from lm.errors import UserError
 
 _QUESTIONS = ("prompt", "instruction")
 _PARTS = ("system", "system_prompt", "history", "input", "context")  # of a conversation
-_NOT_PASSED_ON = (
-    *("tools", "functions", "documents", "chat_template_kwargs", "enable_thinking", "passage"),
-    *("image", "images", "audio", "audios", "video", "videos"),
-)
+_NOT_PASSED_ON = (*PARTS_OF_A_PROMPT, "passage")
 _OPTIONS = (
     *("max_tokens", "max_new_tokens", "max_completion_tokens", "temperature", "top_k", "top_p"),
     *("min_p", "repetition_penalty", "beams", "length_penalty", "seed", "stop", "num_samples"),

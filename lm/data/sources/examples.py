@@ -8,14 +8,14 @@ from typing import Any
 
 from lm.config.schema import DataConfig
 from lm.data.readers import chats, secrets
-from lm.data.readers.fields import Fields
+from lm.data.readers.fields import Fields, with_other_uses
 from lm.data.readers.rows import Row
 from lm.data.readers.templates import as_input, columns_of, fill
 from lm.data.sources.base import Document
 from lm.data.store.tally import Tally
 from lm.errors import UserError
 
-UNWANTED_ROWS = "rows that are marked as not to be learned"
+_UNWANTED_ROWS = "rows that are marked as not to be learned"
 _UNWANTED_REPLIES = "replies that belong to a prompt or are marked as not to be learned, in rows"
 _LISTS = "Each answer is a list, so each of its items is an answer by itself"
 
@@ -83,9 +83,17 @@ def example_maker(
         listed = [column for column in columns_of(templates[1]) if _holds_lists(rows, column)]
         if listed:
             tally.note(_LISTS, rows[0].place)
-        return example_columns(config), partial(_from_templates, *templates, listed, config, tally)
-    named = (config.column,) if config.column else ()
-    if used := named or next(filter(None, map(chats.chat_columns, rows)), None):
+        used_columns = example_columns(config)
+        no_marks = [*used_columns, *config.ignore_columns, *with_other_uses(rows)]
+        make = partial(_from_templates, *templates, listed, no_marks, config.for_encoder, tally)
+        return used_columns, make
+    if column := config.column:
+        if not any(row.has(column) and chats.is_conversation(row.nested(column)) for row in rows):
+            raise OtherKindOfTable(
+                f"{rows[0].place}: {column} should be a list of messages with roles and texts."
+            )
+        return [column], partial(_from_conversation, (column,), config, tally)
+    if used := next(filter(None, map(chats.chat_columns, rows)), None):
         return used, partial(_from_conversation, used, config, tally)
     raise OtherKindOfTable(
         f"{rows[0].place}: this is no conversation (it has {', '.join(_names(rows)):.200}). Say "
@@ -116,17 +124,18 @@ def _from_templates(
     prompt_template: str,
     answer_template: str,
     listed: Sequence[str],
-    config: DataConfig,
+    no_marks: Sequence[str],
+    apart: bool,
     tally: Tally,
     row: Row,
 ) -> list[Example]:
-    """`listed` are the columns whose cells spell lists."""
-    if not Fields(row, example_columns(config), config.ignore_columns).say_to_learn(
-        label_may_be_a_class=True
-    ):
-        tally.skipped(UNWANTED_ROWS, row.place)
+    """`listed` are the columns whose cells spell lists, and `no_marks` those that judge no row.
+
+    `apart` is for an encoder, to which the spaces around a cell would be tokens of no use.
+    """
+    if not Fields(row, no_marks, ()).say_to_learn(in_any_table=True):
+        tally.skipped(_UNWANTED_ROWS, row.place)
         return []
-    apart = config.for_encoder  # To an encoder, the spaces around a cell are tokens of no use.
     prompt, columns = fill(prompt_template, row, apart), columns_of(answer_template)
     items = {column: _items(row, column, column in listed) for column in columns}
     lists = {column: texts for column, texts in items.items() if texts is not None}
@@ -195,7 +204,7 @@ def _from_conversation(
 
     tally.summary.columns += [name for name in found.columns if name not in tally.summary.columns]
     if found.unlearned and not learned:
-        tally.skipped(UNWANTED_ROWS, row.place)
+        tally.skipped(_UNWANTED_ROWS, row.place)
         return []
     if not learned:
         raise row.error("no turn of the assistant's follows a prompt")

@@ -7,7 +7,7 @@ from pathlib import Path
 from lm.config.schema import DataConfig
 from lm.data.readers.fields import UnknownField
 from lm.data.sources.base import TextSource
-from lm.data.sources.examples import UNWANTED_ROWS, templates_of
+from lm.data.sources.examples import templates_of
 from lm.data.sources.names import resolve
 from lm.data.store.manifest import open_store
 from lm.data.store.tally import Tally
@@ -53,7 +53,8 @@ class _Verdict(Exception):
 
 class _Listener(Tally):
     def skipped(self, reason: str, place: str) -> None:
-        if reason in ("broken rows", UNWANTED_ROWS):
+        # Columns are entered once a table's first rows have shown that it holds examples.
+        if self.summary.columns:
             raise _Verdict(True)
         is_about_the_data = Path(place).name.lower().startswith(_ABOUT_THE_DATA)
         if reason.startswith("files that are no tables") and not is_about_the_data:
@@ -61,8 +62,9 @@ class _Listener(Tally):
 
 
 def _of_files(source: TextSource, config: DataConfig) -> Iterator[bool]:
-    parts = source.parts(config, _Listener(skip_broken=True))
-    for part in islice(parts, 1 if source.is_remote else FILES_TO_READ):
+    listener = _Listener(skip_broken=True)
+    for part in islice(source.parts(config, listener), 1 if source.is_remote else FILES_TO_READ):
+        listener.summary.columns.clear()
         try:
             if next(part(), None):
                 yield True

@@ -18,6 +18,7 @@ from lm.storage.metrics import read_metrics
 from lm.storage.run import RunFolder
 
 MARGIN = 1.0  # nats
+RELAPSE = 3.0  # nats, by which the smoothed loss may rise from its lowest
 MAX_SKIPS_IN_A_ROW = 10
 # A spike may last for a tenth of the run, within these bounds.
 LEAST_PATIENCE, MOST_PATIENCE = 20, 500
@@ -34,7 +35,10 @@ class Diverged(UserError):
 
 @dataclass
 class Divergence:
-    """A step is bad if its loss is well above both the first step's and a blind guess's."""
+    """A step is bad if its loss is well above both the first step's and a blind guess's.
+
+    So is one at which the smoothed loss is far above what the run had reached.
+    """
 
     blind_loss: float
     patience: int
@@ -46,6 +50,8 @@ class Divergence:
     loss: float | None = None
     smoothed: float = 0.0
     lowest: float = math.inf  # of the smoothed losses
+    reached: float = math.inf  # the same, with an allowance for the luck of the first batches
+    observed: int = 0
 
     @classmethod
     def start(cls, config: Config, step: int) -> Self:
@@ -70,6 +76,11 @@ class Divergence:
     def is_calm(self) -> bool:
         return not (self.bad_steps or self.skips) and self.smoothed <= self.lowest + MARGIN
 
+    @property
+    def _is_bad(self) -> bool:
+        loss = self.loss or 0
+        return loss > (self.ceiling or 0) or min(loss, self.smoothed) > self.reached + RELAPSE
+
     def observe(self, step: int, loss: float | None, saved: Container[int]) -> None:
         """`loss` is None for a step that was skipped. `saved` has the checkpoints' steps."""
         if loss is None:
@@ -80,7 +91,10 @@ class Divergence:
         self.loss, self.skips = loss, 0
         self.smoothed += SMOOTHING * (loss - self.smoothed)
         self.lowest = min(self.lowest, self.smoothed)
-        if loss > self.ceiling:
+        self.observed += 1
+        luck = RELAPSE * (1 - SMOOTHING) ** self.observed
+        self.reached = min(self.reached, self.smoothed + luck)
+        if self._is_bad:
             self.bad_steps = min(self.bad_steps + 1, self.patience)
             return
         self.bad_steps = max(self.bad_steps - 1, 0)
@@ -91,11 +105,12 @@ class Divergence:
         if self.skips >= MAX_SKIPS_IN_A_ROW:
             raise Diverged(step, f"{self.skips} steps in a row had non-finite gradients")
         patience = PATIENCE_AT_THE_END if step == self.last_step else self.patience
-        if self.bad_steps >= patience and (self.loss or 0) > (self.ceiling or 0):
+        if self.bad_steps >= patience and self._is_bad:
             raise Diverged(
                 step,
-                f"the loss is {self.loss:.3g}, and has been above {self.ceiling:.3g} for "
-                f"{self.bad_steps} steps or more, where a blind guess gets {self.blind_loss:.3g}",
+                f"the loss is {self.loss:.3g}, and has been far too high for {self.bad_steps} "
+                f"steps or more. It had reached {self.lowest:.3g}, and a blind guess gets "
+                f"{self.blind_loss:.3g}",
             )
 
 
