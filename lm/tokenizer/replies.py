@@ -75,14 +75,21 @@ def encode_replies(
     for n in learned:
         chat.check_nothing_is_lost(n)
         reply = _Reply(chat, n)
-        ids, ending = chat.encode(reply.text(), reply.prompt), chat.encode(reply.ending, _ANSWER)
-        ends = [place for place, token in enumerate(ids) if token in tokenizer.end_ids]
-        if ends and len(ids) - ends[0] > len(ending):
+        text = reply.text()
+        ids = chat.encode(text, reply.prompt)
+        end = next((place for place, token in enumerate(ids) if token in tokenizer.end_ids), None)
+        if end is None:
+            # Llama 2's older tokenizer takes its end token for text, unless a space comes first.
+            closing = reply.ending.partition(tokenizer.decode([tokenizer.eos]))[0]
+            words = chat.encode(text.removesuffix(reply.ending) + closing, reply.prompt)
+            yield chat.encode(reply.prompt), [*words, tokenizer.eos]
+        elif len(ids) - end <= len(chat.encode(reply.ending, _ANSWER)):
+            yield chat.encode(reply.prompt), ids[: end + 1]
+        else:
             raise UserError(
-                f"Turn {n + 1} holds {tokenizer.decode([ids[ends[0]]])!r}, at which the model "
-                "stops, so the rest of it could never be sampled."
+                f"Turn {n + 1} holds {tokenizer.decode([ids[end]])!r}, at which the model stops, "
+                "so the rest of it could never be sampled."
             )
-        yield chat.encode(reply.prompt), ids[: ends[0] + 1] if ends else [*ids, tokenizer.eos]
 
 
 class _Reply:

@@ -9,6 +9,7 @@ from scipy.stats import chisquare
 
 import lm
 from lm.api.model import start_engine
+from lm.errors import UserError
 from lm.inference.requests import Sampling
 from lm.storage.models import find_model
 from tests import reference

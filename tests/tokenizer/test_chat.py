@@ -14,8 +14,10 @@ from lm.tokenizer.bytelevel import GPT2_PATTERN
 from lm.tokenizer.chat import encode_chat
 from lm.tokenizer.export import write_huggingface_tokenizer
 from lm.tokenizer.huggingface import read_huggingface_tokenizer
+from lm.tokenizer.replies import encode_replies
 from lm.tokenizer.stored import load_tokenizer
 from tests.helpers import prepare, write
+from tests.tokenizer.test_huggingface import family
 
 END, TURN, THINK = 256, 257, 258
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}<|endoftext|>"
@@ -126,3 +128,12 @@ def test_a_store_that_two_models_share_gives_each_its_own_metadata():
     stores.append(prepare(stores[0].folder, tokenizer="two"))
     assert len({store.folder for store in stores}) == 1
     assert [store.tokenizer.chat_template for store in stores] == ["one", "two", "two"]
+
+
+@pytest.mark.parametrize("name", ["llama2", "normalized", "metaspace", "unigram"])
+def test_a_reply_under_sentencepiece_is_its_words_and_the_end_token(name):
+    template = "{{ messages[0].content }}.{{ messages[1].content + eos_token if messages[1:] }}"
+    tokenizer = family(name)[1].with_metadata(chat_template=template)
+    turns = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": " sat"}]
+    [(prompt, reply)] = encode_replies(tokenizer, turns, [1])
+    assert prompt + reply == [*tokenizer.encode("the cat. sat"), tokenizer.eos]
