@@ -261,8 +261,8 @@ def corpus_for(job: Job, once_listed: Callable[[], None]) -> Store:
     log.info("%s", "\n".join(store.describe()))
     if job.run.has_begun():
         own_tokens.check_made_again(job.run, job.config, store)
-    elif job.tokenizer and "data.answers_only" not in job.request.keys:
-        finetune.check_chats_are_turns(job.tokenizer, store)
+    else:
+        finetune.check_chats_are_turns(job.tokenizer, job.request.keys, store.summary)
     return store
 
 

@@ -25,6 +25,7 @@ from lm.training.compilation.compilers import compile_for
 from lm.training.compilation.lowering import compile_step, fit_to_compiler, lower_step
 from lm.training.parallel.layout import Layout, choose_layout
 from lm.training.setup import plan as planning
+from lm.training.setup.finetune import check_chats_are_turns
 
 
 class Plan(str):
@@ -84,6 +85,8 @@ def plan(
         padded_to = job.config.sequence_length // job.config.predictions
         with job.explaining_sources():
             corpus = estimate_corpus(job.config.data, job.tokenizer, padded_to)
+        if not job.run.has_begun():
+            check_chats_are_turns(job.tokenizer, job.request.keys, corpus.summary)
     config, notes = with_vocabulary(job.config, corpus.vocab_size, corpus.has_mask), list[str]()
     if own:
         config, corpus, notes = _measure(replace(job, config=config), corpus, own)

@@ -86,7 +86,9 @@ def score(
     config = Config().changed(settings, "the options").data
     scored = _read(config, template, name, found, run, limit)
     if generate and not scored.has_examples:
-        raise UserError("--generate needs examples. Give --prompt and --answer, or --pairs.")
+        raise UserError(
+            "--generate needs examples. Give --prompt and --answer, --pairs or --answers-only."
+        )
 
     trained = seen.trained_on(run, is_own_validation=not config.names)
     with TemporaryDirectory() as scratch:
@@ -186,6 +188,8 @@ def _read(
             return inputs.of_run(RunFolder(path), *how)
         if store and store.marks:
             return inputs.of_validation(open_store(path), Config(model=found.config), *how)
+    if own and template:
+        config = inputs.with_own_columns(config, own.config().data)
     config = inputs.with_template(config, template) if template else config
     config = inputs.with_chats_as_turns(config, found.tokenizer)
     if not config.has_examples:

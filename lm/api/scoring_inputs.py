@@ -81,6 +81,17 @@ def with_template(config: DataConfig, template: Template) -> DataConfig:
     return config
 
 
+def with_own_columns(config: DataConfig, trained: DataConfig) -> DataConfig:
+    """A tuned run passes over the fields that it did, and takes its chats from the same column."""
+    config = config.model_copy(
+        update={"ignore_columns": (*config.ignore_columns, *trained.ignore_columns)}
+    )
+    if not trained.column or config.column or config.prompt or config.template or config.pairs:
+        return config
+    chats = config.model_copy(update={"column": trained.column, "answers_only": True})
+    return chats if holds_examples(chats) else config
+
+
 def with_chats_as_turns(config: DataConfig, tokenizer: Tokenizer) -> DataConfig:
     """A model with a chat template gets conversations through it, as when it is sampled."""
     if config.has_examples or config.template or config.split_on or not tokenizer.chat_template:

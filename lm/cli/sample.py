@@ -122,7 +122,7 @@ def sample(
     from lm.api.prompting import check_translator
     from lm.config.uses import check_use
     from lm.data.readers.prompt_rows import PromptReader
-    from lm.data.readers.prompts import read_prompts, read_whole
+    from lm.data.readers.prompts import has_header, read_prompts, read_whole
     from lm.storage.models import find_model
     from lm.tokenizer.chat import encode_chat
 
@@ -163,6 +163,8 @@ def sample(
         texts = read_prompts(prompts, encoding, reader.columns, reader, translates)
     elif prompt == "-" or is_piped:
         texts = [read_whole(Path("-"), encoding)]
+        if stored.template and not (raw or task) and has_header(texts[0], stored.template.columns):
+            raise UserError("A table is piped in. For an answer to each row, add --prompts -.")
     else:
         texts = [typed_text(prompt or "")]
     if task or translates:

@@ -68,7 +68,7 @@ def no_class(label: str, place: str, names: Sequence[str]) -> BrokenRow:
 
 def check_numbers(spellings: Collection[Collection[str]], named: Collection[str]) -> None:
     """`spellings` has each class's. Those that the user `named` are beyond doubt."""
-    way_on = "name all the classes, as in model.labels=0.5,1,1.5."
+    way_on = "name all the classes, as in lm train's model.labels=0.5,1,1.5."
     fractions = [each for each in spellings if _is_fraction(min(each))]
     if not (fractions := [each for each in fractions if set(each).isdisjoint(named)]):
         return

@@ -1,7 +1,7 @@
 """How large a corpus will be, found without downloading or writing anything."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lm.config.schema import DataConfig
@@ -13,6 +13,7 @@ from lm.data.sources.inputs import Inputs, Source, check_kind, nothing_in
 from lm.data.sources.names import label
 from lm.data.sources.unused import check_exclude
 from lm.data.store.splits import ENOUGH_DOCUMENTS
+from lm.data.store.summary import Summary
 from lm.data.store.tally import Tally
 from lm.data.vocabulary import bpe_size, is_learned
 from lm.errors import UserError
@@ -44,6 +45,7 @@ class CorpusSize:
     bytes_to_store: int = 0
     is_small: bool = False  # All of it is here, and was read.
     has_mask: bool = False  # The tokenizer has a [MASK] of its own.
+    summary: Summary = field(default_factory=Summary)  # of what was read
 
     @staticmethod
     def exactly(vocab_size: int, tokens: Mapping[str, int]) -> "CorpusSize":
@@ -123,7 +125,7 @@ def estimate_corpus(
         written += new
     is_small = not any(remote for _, remote in found) and all(size.is_whole for size in sizes)
     to_store = written * (2 if vocab_size <= 1 << 16 else 4)
-    return CorpusSize(vocab_size, sizes, to_store, is_small, has_mask)
+    return CorpusSize(vocab_size, sizes, to_store, is_small, has_mask, tally.summary)
 
 
 def _read(

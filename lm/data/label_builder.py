@@ -62,7 +62,7 @@ class LabelBuilder(RecordBuilder):
         if classes.is_missing(label):
             raise BrokenRow(
                 f"{place}: the label {label!r:.60} usually means that a row has none. If it is a "
-                "class, name all the classes, as in model.labels=-1,0,1."
+                "class, name all the classes, as in lm train's model.labels=-1,0,1."
             )
         if len(self._numbers) >= (most := min(MAX_LABELS, self._tokenizer.vocab_size)):
             raise UserError(

@@ -80,6 +80,10 @@ class RecordBuilder:
                 self._write(source, everything, activity)
                 ends.append(len(self._lengths))
         self._tally.check_little_is_lost()
+        for source, (start, end) in zip(sources, pairwise(ends), strict=True):
+            if start == end and ends[-1] and not self._tally.summary.reached_max_tokens:
+                notes = self._tally.summary.notes()
+                raise UserError("\n".join([f"There are no examples in {source.name}.", *notes]))
         with Activity("holding some out"):
             is_held = np.arange(ends[-1]) >= ends[len(training)]
             if not self._config.held_out:

@@ -13,6 +13,7 @@ from lm.tokenizer.base import Tokenizer
 
 Turn = Mapping[str, Any]  # a role, its content, and perhaps its reasoning
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
 THINK, END_THINK = "<think>", "</think>"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _PRIVATE_USE = 0xF0000  # Unicode gives the characters from here on no meaning.
@@ -68,6 +69,16 @@ class Chat:
                 raise UserError(
                     f"The model's chat template would leave out turn {n + 1}, whose role is "
                     f"{roles[n]!r:.40}. Give it another role, or join it to the next turn."
+                )
+
+    def check_roles_are_known(self) -> None:
+        """For training, where an unknown role may be the assistant's under another name."""
+        for n, turn in enumerate(self.turns, start=1):
+            role = turn["role"]
+            is_named = f"'{role}'" in self._template or f'"{role}"' in self._template
+            if role not in ROLES and not is_named:
+                raise UserError(
+                    f"Turn {n} has the role {role!r:.40}. Give it one of {', '.join(ROLES)}."
                 )
 
     def _for_the_template(self, turn: Turn) -> Turn:

@@ -72,6 +72,7 @@ def encode_replies(
     A reply ends with its end token. What the template writes after that opens the next prompt.
     """
     chat = Chat(tokenizer, messages)
+    chat.check_roles_are_known()
     for n in learned:
         chat.check_nothing_is_lost(n)
         reply = _Reply(chat, n)

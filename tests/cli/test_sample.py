@@ -9,6 +9,7 @@ import pytest
 
 import lm as api
 from lm.cli import sample as command
+from lm.data.readers.prompts import has_header
 from lm.inference.engine import Engine
 from tests.helpers import MODERN, random_run, write
 from tests.tokenizer.test_chat import END, TURN, chat_tokenizer
@@ -113,3 +114,8 @@ def test_a_billion_samples_begin_at_once(lm, trained_run, monkeypatch):
     monkeypatch.setattr(Engine, "generate", spy)
     lm("sample", trained_run, "the", "--num-samples", 10**9, "--max-tokens", 8, "--seed", 0)
     assert batches == [group, group] and shown[1:44] != shown[group + 1 :]
+
+
+@pytest.mark.parametrize(("text", "is_table"), [('"Q";a\n1;2', True), ("q, or a\n", False)])
+def test_a_piped_table_is_told_from_one_input(text, is_table):
+    assert has_header(text, ["q"]) == is_table and not has_header(text, ["q", "c"])

@@ -181,7 +181,9 @@ def test_a_label_beside_templates_may_be_a_class():
         (chat(user(), reply(thinking="why")), "has no place for it", "thinking"),
         (chat(user(), reply(role="function_call"), reply()), "holds a tool call", None),
         (chat(user(), user(role="observation"), reply()), "leave out turn 2.*'tool'", None),
-        (chat(user(role="narrator"), user(), reply()), "leave out turn 1.*'narrator'", None),
+        (chat(user(role="narrator"), user(), reply()), "Turn 1 has the role 'narrator'", None),
+        (chat(user(), reply(), user(), reply(role="asistant")), "the role 'asistant'", None),
+        (chat(label=0), "label is '0'", "label"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_until_it_is_ignored(row, message, field):
@@ -193,7 +195,15 @@ def test_what_cannot_be_honoured_is_refused_until_it_is_ignored(row, message, fi
 
 def test_naming_the_column_passes_over_the_rows_others():
     row = {"chosen": [user(), reply()], "rejected": [user(), reply("x")]}
-    assert learned(row, column="chosen") == ["<u>q|<a>[a|]"]
+    apart = {"prompt": [user()], "chosen": [reply()], "rejected": [reply("x")]}
+    assert learned(row, apart, column="chosen") == ["<u>q|<a>[a|]"] * 2
+
+
+def test_rows_may_differ_in_layout_but_each_source_must_hold_examples():
+    shared = {"conversations": [{"from": "human", "value": "q"}, {"from": "bing", "value": "a"}]}
+    assert learned(chat(), shared) == ["<u>q|<a>[a|]"] * 2
+    with pytest.raises(UserError, match=r"no examples in b\.txt"):
+        prepare("a.jsonl", write("b.txt", "prose"), answers_only=True)
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,10 @@ def test_with_init_the_data_is_read_as_the_model_is_prompted(trained_run, shoute
         UserError, match=r"b\.jsonl holds conversations, which would be read as plain"
     ):
         corpus_for(job(shouter.path, mixed), lambda: None)
+    with pytest.raises(UserError, match="would be read as plain"):
+        lm.plan(init=shouter.path, data=mixed)
+    classes = {"data.column": "q", "data.label": "a", "model.labels": "-1,0,1"}
+    assert job(trained_run, table(), **classes).config.model.labels == ("-1", "0", "1")
     with pytest.raises(UserError, match="another chat template"):
         corpus_for(job(shouter.path, prepare("chats", answers_only=True).folder), lambda: None)
 

@@ -16,7 +16,9 @@ _SYSTEMS = ("system", "system_prompt")
 _SPEAKERS = {"role": "content", "from": "value"}  # and the key of what each says
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "model", "ai"), "assistant"),
+    **dict.fromkeys(
+        ("gpt", "chatgpt", "bing", "bard", "bot", "chatbot", "model", "ai"), "assistant"
+    ),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _CALLS = ("tool_calls", "tool_call", "function_call")  # as a turn's field, or as its role
@@ -43,6 +45,14 @@ class Conversation:
 
 def is_conversation(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(map(_speaker_key, value))
+
+
+def opens_with_a_reply(value: Any) -> bool:
+    """As the `chosen` of preference data does, where the question is in `prompt`."""
+    if not is_conversation(value):
+        return False
+    role = fold(Row(value[0], "").get(_speaker_key(value[0]) or ""))
+    return _ROLES.get(role, role) == "assistant"
 
 
 def chat_columns(row: Row) -> tuple[str, ...]:

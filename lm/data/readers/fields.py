@@ -12,6 +12,7 @@ _LEARN_IF = (
     *(*_WEIGHTS, "loss", "loss_mask", "step_loss_mask", "learn", "train", "training", "trainable"),
     *("label", "kto_tag", "desirable", "correct", "is_correct"),
 )
+_CLASSES = ("label", "correct")  # whose 0 may be a class, or the number of a choice
 _LEARN_UNLESS = ("masked", "skip", "ignore", "exclude", "deleted")
 _MARKS = (*_LEARN_IF, *_LEARN_UNLESS)
 _TRUTHS = ("true", "false")
@@ -29,6 +30,7 @@ _DESCRIPTIONS = re.compile(
         |type|kind|genre|tags?|title|name|author|creator|annotator|user|model|generator|lang|language
         |locale|country|difficulty|level|meta|metadata|info|notes?|comments?|date|time|timestamp
         |created|updated|at|count|length|len|tokens|words|turns|usage|seed|temperature
+        |views|skip_prompt_formatting|parallel_tool_calls
     )_*|__.*__|unnamed:.*|""",
     re.VERBOSE,
 )
@@ -85,7 +87,8 @@ class Fields:
                 continue
             value = fold(self._row.values[name])
             is_wanted = (value in _YES) == (mark in _LEARN_IF)
-            is_sure = is_wanted or not in_any_table or mark in _WEIGHTS or value in _TRUTHS
+            may_be_a_class = mark in _CLASSES or (in_any_table and mark not in _WEIGHTS)
+            is_sure = is_wanted or value in _TRUTHS or not may_be_a_class
             if value not in (*_YES, *_NO) or not is_sure:
                 raise UnknownField(
                     f"{self._row.place}: {name} is {value!r:.40}. If it says whether to learn the "

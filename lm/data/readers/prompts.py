@@ -32,6 +32,13 @@ def read_whole(path: Path, encoding: str | None = None) -> str:
     return text.removesuffix("\n")
 
 
+def has_header(text: str, columns: Sequence[str]) -> bool:
+    """Whether a text is a CSV with these columns."""
+    first, _, rest = text.partition("\n")
+    names = {fold(name).strip('"') for name in re.split(r"[,;\t|]", first)}
+    return bool(columns and rest.strip()) and names >= set(map(fold, columns))
+
+
 def read_prompts(
     path: Path,
     encoding: str | None,
@@ -66,7 +73,7 @@ def read_texts(
     A line or row that lacks a text gives None.
     """
     spare = [] if is_named or len(columns) > 1 else ["text", "prompt"]
-    wanted = [*columns, *spare]
+    wanted = list(dict.fromkeys([*columns, *spare]))
 
     def texts_of(row: Row) -> list[str] | None:
         names = columns

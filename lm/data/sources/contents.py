@@ -55,6 +55,8 @@ def file_documents(
             table, kind = None, kind_of("", start) or JSON_FILES
         if table:
             yield from _from_table(path, table, named, config, tally)
+        elif kind and not kind.read and config.has_examples and not named:
+            tally.skipped(kind.name, str(path))
         elif kind and not kind.read and (config.extract or not kind.is_markup):
             _leave_out(path, named, f"{kind.name}; to use them, {kind.way_on}", tally)
         elif config.has_examples:

@@ -97,7 +97,8 @@ def example_maker(
         return used, partial(_from_conversation, used, config, tally)
     raise OtherKindOfTable(
         f"{rows[0].place}: this is no conversation (it has {', '.join(_names(rows)):.200}). Say "
-        "which columns to learn from, as in --prompt 'Q: {COLUMN}\\nA:' --answer ' {OTHER}'."
+        "which columns to learn from, as in --prompt 'Q: {COLUMN}\\nA:' --answer ' {OTHER}'. If "
+        "one holds a list of turns, give it as --column."
     )
 
 
@@ -193,6 +194,10 @@ def _items(row: Row, column: str, is_spelled: bool) -> list[str] | None:
 def _from_conversation(
     columns: tuple[str, ...], config: DataConfig, tally: Tally, row: Row
 ) -> list[Example]:
+    if not config.column:  # Files that were joined may differ in their layout.
+        columns = chats.chat_columns(row) or columns
+    elif row.has("prompt") and chats.opens_with_a_reply(row.nested(config.column)):
+        columns = ("prompt", config.column)
     found = chats.conversation(row, columns, config.ignore_columns)
     messages, learned = found.messages, found.learned
     said = [message["content"] for message in messages]
@@ -207,13 +212,16 @@ def _from_conversation(
         tally.skipped(_UNWANTED_ROWS, row.place)
         return []
     if not learned:
-        raise row.error("no turn of the assistant's follows a prompt")
+        roles = ", ".join(message["role"] for message in messages) or "none"
+        raise row.error(f"no turn of the assistant's follows a prompt (its roles: {roles:.100})")
     if not all(said[n].strip() for n in learned):
         raise row.error("the answer is empty")
-    if not said[learned[0] - 1].strip():
+    if not all(said[n - 1].strip() for n in learned):
         raise row.error("the prompt is empty")
     if found.unlearned:
         tally.skipped(_UNWANTED_REPLIES, row.place)
+    if messages[-1]["role"] != "assistant":
+        tally.skipped("last turns that no reply follows, in rows", row.place)
     prompt, text = chats.transcript(messages[: learned[0]]), chats.transcript(messages) + "\n\n"
     return [Example(row.place, lambda: [text], prompt, (), messages, learned, said[learned[0] - 1])]
 

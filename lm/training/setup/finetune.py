@@ -8,6 +8,7 @@ from lm.config.model import NOISE, Family, ModelConfig
 from lm.config.schema import Config
 from lm.data.sources.columns import CHATS_READ_WHOLE
 from lm.data.store.manifest import Store
+from lm.data.store.summary import Summary
 from lm.errors import UserError
 from lm.model.lora import adapter_shapes
 from lm.runtime.progress import Activity
@@ -26,7 +27,7 @@ def adopt_shape(
     if objective != "classify":  # A model that came with no head gets a new one.
         shape = shape.model_copy(update={"lm_head": True})
     theirs = {f"model.{key}": value for key, value in shape.model_dump().items()}
-    theirs |= {f"model.{key}": getattr(config.model, key) for key in (*NOISE, "labels")}
+    theirs |= {f"model.{key}": ours[f"model.{key}"] for key in (*NOISE, "labels")}
     theirs["data.tokenizer"] = tokenizer or init
     theirs["train.objective"] = objective
     if "model.context" in asked and config.model.context <= shape.context:
@@ -74,9 +75,12 @@ def _objective_for(config: Config, shape: ModelConfig) -> str:
     return wanted if shape.is_causal else shape.family
 
 
-def check_chats_are_turns(tokenizer: Tokenizer, store: Store) -> None:
+def check_chats_are_turns(
+    tokenizer: Tokenizer | None, asked: Collection[str], summary: Summary
+) -> None:
     """A model with a chat template is prompted through it, and so must be trained through it."""
-    if tokenizer.chat_template and (files := store.summary.noted.get(CHATS_READ_WHOLE)):
+    files = summary.noted.get(CHATS_READ_WHOLE)
+    if files and tokenizer and tokenizer.chat_template and "data.answers_only" not in asked:
         raise UserError(
             f"{files.places[0]} holds conversations, which would be read as plain text, and not "
             "through the model's chat template. Train on them by themselves, with --answers-only. "
