@@ -125,6 +125,7 @@ _SETTINGS_OF_FORMAT_1: dict[str, Json] = {
         "embedding_multiplier": 1.0,
         "vector_multiplier": 1.0,
         "lora_multiplier": 10.0,
+        "fast_tokens": [],
         "beta1": 0.9,
         "beta2": 0.95,
         "epsilon": 1e-08,

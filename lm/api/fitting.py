@@ -1,4 +1,4 @@
-"""The settings that follow from a run's tokens: the length of its rows, and what LoRA trains."""
+"""The settings that follow from a run's tokens: the length of its rows, and the tokens to teach."""
 
 import math
 
@@ -22,9 +22,9 @@ def fit_to_corpus(job: Job, store: Store) -> Config:
     config, asked = job.config, job.request.keys
     if job.run.has_begun():
         return config
-    is_language_model = config.train.objective == "causal"
-    if config.lora.rank and is_language_model and not job.fork and "lora.tokens" not in asked:
-        config = config.changed({"lora.tokens": _added_tokens_in(store, config)})
+    key = "lora.tokens" if config.lora.rank else "optimizer.fast_tokens"
+    if job.origin and config.train.objective == "causal" and key not in asked:
+        config = config.changed({key: _added_tokens_in(store, config)})
     if store.marks and not store.labels:
         if not job.fork and "train.sequence_length" not in asked:
             config = _with_longer_rows(config, store, "train.batch_size" in asked)

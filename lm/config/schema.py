@@ -16,6 +16,7 @@ from lm.config.model import ModelConfig
 from lm.errors import UserError, explain, suggest
 
 Name = str | tuple[str, str]  # a SOURCE, or two files of pairs
+TokenIds = Annotated[tuple[NonNegativeInt, ...], pydantic.BeforeValidator(by_commas)]
 Matrix = Literal["query", "key", "value", "output", "gate", "up", "down"]
 
 
@@ -142,6 +143,7 @@ class OptimizerConfig(Section):
     embedding_multiplier: PositiveFloat = 1.0
     vector_multiplier: PositiveFloat = 1.0
     lora_multiplier: PositiveFloat = 10.0
+    fast_tokens: TokenIds = ()  # whose embeddings have LoRA's rate, where all weights are tuned
     beta1: BelowOne = 0.9
     beta2: BelowOne = 0.95
     epsilon: PositiveFloat = 1e-8
@@ -170,7 +172,7 @@ class LoraConfig(Section):
     alpha: PositiveFloat = 16.0
     targets: Annotated[tuple[Matrix, ...], pydantic.BeforeValidator(by_commas)] = get_args(Matrix)
     # The ids whose embeddings are trained too. By default, the added tokens in the corpus.
-    tokens: Annotated[tuple[NonNegativeInt, ...], pydantic.BeforeValidator(by_commas)] = ()
+    tokens: TokenIds = ()
 
     @property
     def scale(self) -> float:

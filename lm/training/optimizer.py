@@ -73,6 +73,24 @@ def build_optimizer(
     return optax.partition(by_group, _groups)
 
 
+def with_fast_tokens(
+    config: OptimizerConfig, updates: Parameters, parameters: Parameters, collectives: Collectives
+) -> Parameters:
+    """A token that pretraining never showed has far to go, and at the common rate would not arrive.
+
+    `updates` may be shards of the `parameters`.
+    """
+    if not config.fast_tokens:
+        return updates
+    faster = dict(updates)
+    for name in sorted({"tokens.embedding", "head.embedding"} & updates.keys()):
+        shape = parameters[name].shape
+        is_fast = jnp.isin(jnp.arange(shape[0]), jnp.array(config.fast_tokens))
+        rates = jnp.broadcast_to(jnp.where(is_fast, config.lora_multiplier, 1)[:, None], shape)
+        faster[name] = updates[name] * collectives.shard(name, rates)
+    return faster
+
+
 def orthogonalise(
     update: Float[Array, "inputs outputs"], steps: int
 ) -> Float[Array, "inputs outputs"]:

@@ -17,7 +17,7 @@ from lm.model.layers import NO_DROPOUT, Dropout
 from lm.model.parameters import Parameters
 from lm.objectives.base import Objective
 from lm.training.forward import TrainingForward
-from lm.training.optimizer import build_optimizer, build_schedule
+from lm.training.optimizer import build_optimizer, build_schedule, with_fast_tokens
 from lm.training.parallel.base import StepContext
 from lm.training.parallel.collectives import map_named
 from lm.training.state import TrainState
@@ -64,6 +64,7 @@ def train_step(
     old = map_named(collectives.shard, state.parameters), state.optimizer
     optimizer = build_optimizer(config.optimizer, collectives, layout.dtype)
     updates, opt_state = optimizer.update(gradients, state.optimizer, old[0])
+    updates = with_fast_tokens(config.optimizer, updates, state.parameters, collectives)
     scale = jnp.asarray(build_schedule(config.optimizer, config.train.steps)(step - 1))
     new = optax.apply_updates(old[0], optax.tree.scale(scale, updates)), opt_state
 

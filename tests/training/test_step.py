@@ -195,3 +195,15 @@ def test_the_state_is_donated_and_a_non_finite_step_is_skipped():
     after, metrics, _ = step(moved, parallel.split(BATCH), 2)
     assert not metrics.applied
     np.testing.assert_equal(parallel.fetch(after), before)
+
+
+def test_fast_tokens_move_ten_times_as_far_and_no_others_do():
+    chosen = sorted({int(IDS[1, 3]), int(IDS[1, 4])})
+    settings = {"optimizer.fast_tokens": chosen, "parallel.shard_optimizer": True}
+    fast, plain = one_step("muon", 2, **settings)[1], alone("muon")[1]
+    for name in ("tokens.embedding", "head.embedding"):
+        moved, usual = (state["parameters"][name] - PARAMETERS[name] for state in (fast, plain))
+        ratios = np.abs(moved[chosen]).sum(1) / np.abs(usual[chosen]).sum(1)
+        np.testing.assert_allclose(ratios, 10, rtol=0.02)
+        rest = [np.abs(np.delete(each, chosen, axis=0)).sum() for each in (moved, usual)]
+        assert rest[0] == pytest.approx(rest[1], rel=0.02)

@@ -71,7 +71,7 @@ def start_record(step: int, layout: Layout) -> Start:
 def settings_to_resume(stored: Config, began: Request, asked: Config, request: Request) -> Config:
     """The run's own, with what the command itself sets. A preset's later changes stay out."""
     asked = with_commits_of(stored, asked)
-    fitted = {"lora.tokens"} if asked.lora.rank else set()  # to the corpus, when the run began
+    fitted = {"lora.tokens" if asked.lora.rank else "optimizer.fast_tokens"}  # to the corpus
     if stored.data.has_examples and not stored.data.label:
         fitted |= {"train.sequence_length", "train.batch_size"}
     fitted -= {*request.keys, *began.keys}
