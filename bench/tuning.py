@@ -142,7 +142,8 @@ def dolly(bench: Workbench, rounds: int) -> str:
     """SmolLM2-135M before and after, on answers that it was not trained on."""
     held_out, rows = bench.input(DOLLY) / "validation.jsonl", []
     settings = (*NO_PAUSES, f"train.steps={DOLLY_STEPS}")
-    run, _ = _train(bench, SMOL, DOLLY, *INSTRUCT, *settings, "lora.rank=8")
+    short = ("train.sequence_length=512", "--skip-broken")  # Longer examples are left out.
+    run, _ = _train(bench, SMOL, DOLLY, *INSTRUCT, *settings, *short, "lora.rank=8")
     for name, model in (("Before", SMOL), ("With LoRA of rank 8", run.path)):
         command = ("score", model, held_out, *INSTRUCT, "--json")
         whole = bench.lm(*command).answer

@@ -61,7 +61,7 @@ def _export_adapter(model: str | Path, destination: Path) -> None:
     with appearing_whole(destination, model_card(stored, step, [], adapter=True)) as folder:
         write_adapter(stored, run.config(), adapters, name, folder)
     if base.run:
-        log.info("Note: PEFT must load this onto an export of %s, which is lm's own.", name)
+        log.info("Note: PEFT must load this onto an export of %s.", base.run.path)
 
 
 def _export_gguf(model: str | Path, path: Path, quantize: str | None) -> None:
