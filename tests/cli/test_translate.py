@@ -11,6 +11,7 @@ import lm as api
 from lm.storage.models import find_model
 from tests.helpers import QUICK_PAIRS, as_arguments, read_rows, write, write_pairs, write_rows
 
+pytestmark = pytest.mark.slow  # They need a translator, which takes 600 steps to train.
 PAIRS = {"un chat dort": "NAPS CAT A", "été": "SUN", "chat un été dort": "NAPS SUN A CAT"}
 
 
@@ -151,7 +152,6 @@ def test_what_it_cannot_do_is_refused(lm, translator, command, message):
     assert status == 2 and message in err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--seq2seq"]], ids=str)
 def test_a_store_trains_with_samples_tasks_and_a_report(lm, flags):
     lm("prepare", "--pairs", *write_pairs(60), "--tokenizer", "bytes", "--out", "store", *flags)

@@ -119,6 +119,7 @@ def test_a_waiting_request_takes_a_finished_ones_row(launches, prefix):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_any_mix_of_requests_in_little_memory(monkeypatch, launches, seed):
     config, random = MODERN.model_copy(update={"context": 300}), np.random.default_rng(seed)
     engine, parameters = make_engine(config), random_parameters(config)

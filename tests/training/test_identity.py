@@ -63,6 +63,7 @@ def test_a_run_that_was_killed_before_its_first_save_starts_again_and_only_as_it
     assert train().step == 6 and column("run", "loss") == losses
 
 
+@pytest.mark.slow
 def test_another_runs_checkpoint_is_passed_over_and_pushes_nothing_out(capsys):
     settings = {"checkpoint.every": 2, "checkpoint.keep": 1}
     train("twin", **settings | {"checkpoint.keep": "all"})  # Only its id differs.

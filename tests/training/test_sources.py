@@ -54,6 +54,7 @@ def test_the_plan_shows_each_sources_repeats_and_warns_past_four():
     assert guessed[1]["epochs"] == pytest.approx(epochs, rel=0.02)
 
 
+@pytest.mark.slow
 def test_each_sources_loss_is_logged_scored_and_drawn():
     run = train()
     each = [column("run", f"val_loss/{name}")[-1] for name in ("words.txt", "<digits>.txt")]
@@ -103,6 +104,7 @@ def test_a_branch_with_other_weights_goes_on_where_each_source_was():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_isolated_documents_get_the_loss_and_gradient_that_each_has_alone(layout):
     model, tokenizer = LAYOUTS[layout], byte_tokenizer()
     config = Config(model=model).changed({"train.isolate_documents": True, "train.batch_size": 2})

@@ -93,6 +93,7 @@ def test_the_engine_decodes_and_scores_by_the_formula(config):
 
 
 @pytest.mark.parametrize(("batch_size", "devices"), [(1, 1), (5, 1), (None, 2)])
+@pytest.mark.slow
 def test_many_sources_are_each_translated_as_if_alone(batch_size, devices):
     parameters, prompts = random_parameters(UNTIED), sources(20, longest=64)
     prompts += [prompts[0], (*prompts[0][:-1], 5), tuple(range(63))]  # These share no keys.
