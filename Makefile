@@ -10,8 +10,9 @@ DEMO_RUN := runs/tiny-python
 PIP_INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 # The tests' models are tiny, so optimising their machine code would take longer than running it.
-QUICK_COMPILE := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
-	--xla_cpu_use_fusion_emitters=false
+# JAX 0.10, which Python 3.11 gets, also has an older and quicker code generator. Later ones refuse the flag.
+QUICK_COMPILE = --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
+	$(if $(shell find $(VENV)/lib -maxdepth 3 -name 'jaxlib-0.10.*'),--xla_cpu_use_fusion_emitters=false)
 SUITE = XLA_FLAGS="$(QUICK_COMPILE)" \
 	$(BIN)/python -m pytest --ignore tests/parity --ignore tests/compile --numprocesses 2 --dist worksteal
 

@@ -42,16 +42,19 @@ def quantization(bench: Workbench, rounds: int) -> str:
 def loss_in_llama_cpp(file: Path, text: Path, windows: int, window: int) -> float:
     command: list[object] = [llama_cpp_program("llama-perplexity"), "--model", file, "--file", text]
     command += ["--ctx-size", window, "--batch-size", window, "--chunks", windows, "--threads", 1]
-    done = subprocess.run(
-        [*map(str, command), *FLOAT32_CACHE, "--no-escape", "--no-warmup"],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-    )
-    if not (found := re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout)):
-        raise UserError(f"llama-perplexity failed:\n{done.stdout[-2000:]}")
-    return math.log(float(found[1]))
+    for _ in range(3):  # On a busy machine, it may exit before its logging thread has printed all.
+        done = subprocess.run(
+            [*map(str, command), *FLOAT32_CACHE, "--no-escape", "--no-warmup"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+        )
+        if found := re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout):
+            return math.log(float(found[1]))
+        if done.returncode:
+            break
+    raise UserError(f"llama-perplexity ended with status {done.returncode}:\n{done.stdout[-2000:]}")
 
 
 def loss_in_lm(model: str, text: str, windows: int, window: int) -> float:

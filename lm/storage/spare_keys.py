@@ -52,6 +52,7 @@ _ALIASES = {
 _NOT_PASSED_ON = re.compile(
     r"_.*|model_type|(torch_)?dtype|transformers(_version|\.js_config)|(bos|eos|pad)_token_id"
     r"|decoder_vocab_size|rope_(scaling|parameters)\..*"
+    r"|(use_)?sliding_window|max_window_layers"  # Idle in a Qwen2, they would not be in a Llama.
 )
 
 

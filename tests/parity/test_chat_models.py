@@ -23,7 +23,7 @@ TURNS = [
 EVERY_FEATURE = """{{ bos_token }}{{ strftime_now('%Y') }} {{ tools is none }} {{ mask_token }}
 {% set seen = namespace(count=0) %}
 {% for m in messages %}
-    {% if m.role == 'system' %}{% continue %}{% endif %}
+    {% if m.role == 'system' %}{{ m.content }}{% continue %}{% endif %}
     {% if not m.content %}{% break %}{% endif %}
     {% set seen.count = seen.count + 1 %}
     {% generation %}{{ m | tojson(indent=1) }}{{ m.content | trim }}{% endgeneration %}
