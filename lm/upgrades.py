@@ -216,6 +216,11 @@ def checkpoint(record: Json) -> Json:
     return record
 
 
+def may_be_an_uncopied_base(checkpoint: Json) -> bool:
+    """Of a manifest as it is stored. LoRA runs keep a copy of their base only since format 3."""
+    return bool(checkpoint["format_version"] < 3)
+
+
 def store(record: Json) -> Json:
     """A store's lm-store.json. Formats 2 and 3 only added keys, for examples and for labels."""
     if record["format_version"] > 3:

@@ -3,6 +3,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 
 import jax
@@ -127,6 +128,23 @@ def classifier(shared_folder, session_cache):
             overrides = helpers.QUICK | {"model.context": 32, "optimizer.warmup_steps": 1}
             lm.train("bert-small", data=corpus, out=base, overrides=overrides, devices=1)
             helpers.train_classifier(base, run, train__steps=120)
+    return run
+
+
+@pytest.fixture
+def run_here(monkeypatch, capsys):
+    """A command in this process, with its status and output."""
+    from lm import cli
+    from lm.runtime import allocator
+
+    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("", ""))  # Spare pytest's.
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lm", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return exit_.value.code, *capsys.readouterr()
+
     return run
 
 

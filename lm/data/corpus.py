@@ -161,11 +161,11 @@ def _check_examples(training: Packed, held_out: Packed, store: Store, config: Co
     return [
         f"Examples: {examples:,} for training and {len(held_out.fitting):,} for validation; about "
         f"{examples / rows * config.train.batch_size:,.1f} a step. Sequences are {full}.",
-        *filter(None, [lost, _faster_rows(training, config)]),
+        *filter(None, [lost, _faster_rows(training)]),
     ]
 
 
-def _faster_rows(training: Packed, config: Config) -> str:
+def _faster_rows(training: Packed) -> str:
     """Attention's cost grows with a row's length, which a few long examples may have set."""
     enough = 512 * math.ceil(np.quantile(training.sizes, 0.99, method="higher") / 512)
     if 2 * enough > training.length or not (longer := int((training.sizes > enough).sum())):

@@ -97,7 +97,7 @@ def write_export(model: StoredModel, parameters: Arrays, card: str, folder: Path
 def write_prompting(model: StoredModel, folder: Path) -> None:
     """What puts a text to the model and ends its answer: the tokenizer, template and end ids."""
     config, tokenizer = model.config, model.tokenizer
-    write_tokenizer(tokenizer, folder, config)
+    write_huggingface_tokenizer(tokenizer, folder, config)
     if model.template:
         write_template(model.template, folder)
     if config.is_causal and not config.labels:
@@ -248,10 +248,6 @@ def save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
         save_file(tensors, path, metadata={"format": "pt"})
     except Exception as error:  # It has its own type for a full disk.
         raise UserError(f"Could not write the weights in {path.parent.parent} ({error}).") from None
-
-
-def write_tokenizer(tokenizer: Tokenizer, folder: Path, config: ModelConfig) -> None:
-    write_huggingface_tokenizer(tokenizer, folder, config)
 
 
 def exported_ids(config: ModelConfig, tokenizer: Tokenizer) -> int:

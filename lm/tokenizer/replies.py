@@ -112,7 +112,8 @@ class _Reply:
         turn, content = self._turn, str(self._turn["content"])
         reasoning, answer = str(turn.get("reasoning_content", "")).strip(), content.strip()
         forms = [turn]
-        if spelled := None if reasoning else _SPELLED_REASONING.fullmatch(content):
+        may_spell_it = not reasoning and END_THINK in content
+        if spelled := _SPELLED_REASONING.fullmatch(content) if may_spell_it else None:
             reasoning, answer = spelled[1], spelled[2].strip()
             forms.append(with_reasoning({**turn, "content": answer}, reasoning))
         for form in forms:

@@ -17,11 +17,11 @@ import lm
 from lm.config.presets import load_config
 from lm.config.schema import Config
 from lm.model.layers import NO_DROPOUT
-from lm.storage.export import write_tokenizer
 from lm.storage.huggingface import read_config, read_weights
 from lm.storage.models import find_model
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.build import hub_tokenizer, train_bpe
+from lm.tokenizer.export import write_huggingface_tokenizer
 from lm.tokenizer.huggingface import read_huggingface_tokenizer
 from lm.training.forward import TrainingForward
 from lm.zeroshot.classification import summarise
@@ -106,7 +106,7 @@ def stock(model, like):
     for name, weight in model.state_dict().items():
         weight.normal_(float(name.lower().endswith("norm.weight")), 0.25)
     model.save_pretrained("stock")
-    write_tokenizer(byte_tokenizer(), Path("stock"), like)
+    write_huggingface_tokenizer(byte_tokenizer(), Path("stock"), like)
     return model.eval()
 
 

@@ -17,9 +17,9 @@ from lm.config.schema import Config
 from lm.data.records import ANSWER, PROMPT, START
 from lm.model.layers import NO_DROPOUT
 from lm.objectives.seq2seq import Seq2Seq
-from lm.storage.export import write_tokenizer
 from lm.storage.huggingface import read_config, read_weights
 from lm.tokenizer.bpe import byte_tokenizer
+from lm.tokenizer.export import write_huggingface_tokenizer
 from lm.training.forward import TrainingForward
 from tests.helpers import TRANSLATOR, edit_json, make_parallel, random_run, write_pairs
 
@@ -50,7 +50,7 @@ def stock_marian(**changes):
             weight.normal_(float(name.endswith("norm.weight")), 0.25)
     model.final_logits_bias[0, END] += 2  # so that translations end, at several lengths
     model.save_pretrained("stock")
-    write_tokenizer(byte_tokenizer(), Path("stock"), TRANSLATOR)
+    write_huggingface_tokenizer(byte_tokenizer(), Path("stock"), TRANSLATOR)
     return model
 
 

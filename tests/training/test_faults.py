@@ -13,13 +13,11 @@ import numpy as np
 import pytest
 
 import lm
-from lm import cli
 from lm.cli.process import command_line, run, show
 from lm.config.presets import load_config
 from lm.data.corpus import datasets_of
 from lm.data.store import checksums
 from lm.data.store.tokens import Span, Tokens
-from lm.runtime import allocator
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.control.trainer import Trainer
 from lm.training.setup.plan import checkpoints_at_once
@@ -45,20 +43,6 @@ ESCAPE = "a\x1b[2Jb"
 @pytest.fixture(autouse=True)
 def corpus():
     write("corpus.txt", prose(150))
-
-
-@pytest.fixture
-def run_here(monkeypatch, capsys):
-    """A command in this process, with its status and output."""
-    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("", ""))  # Spare pytest's.
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["lm", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            cli.main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
 
 
 def after_step(monkeypatch, step, action):

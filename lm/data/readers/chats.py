@@ -47,6 +47,10 @@ def is_conversation(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(map(_speaker_key, value))
 
 
+def has_conversation(row: Row, column: str) -> bool:
+    return row.has(column) and is_conversation(row.nested(column))
+
+
 def opens_with_a_reply(value: Any) -> bool:
     """As the `chosen` of preference data does, where the question is in `prompt`."""
     if not is_conversation(value):
@@ -58,7 +62,7 @@ def opens_with_a_reply(value: Any) -> bool:
 def chat_columns(row: Row) -> tuple[str, ...]:
     """Those that hold its conversation, if it has one."""
     for column in COLUMNS[:3]:
-        if row.has(column) and is_conversation(row.nested(column)):
+        if has_conversation(row, column):
             return (column,)
     for question, answers in _ANSWERS.items():
         if row.has(question) and (answer := next(filter(row.has, answers), None)):

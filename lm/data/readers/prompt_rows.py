@@ -63,7 +63,7 @@ class PromptReader:
 def _messages(row: Row) -> tuple[list[chats.Message], bool]:
     """Up to the last reply, which is the model's to give. Also, whether the row lists turns."""
     names = (*chats.COLUMNS[:3], *_QUESTIONS)
-    turns = [name for name in names if row.has(name) and chats.is_conversation(row.nested(name))]
+    turns = [name for name in names if chats.has_conversation(row, name)]
     given = [name for name in names if _is_given(row, name)]
     present = [name for name in _QUESTIONS if not row.lacks(name)]
     column = (*turns, *given, *present, "prompt")[0]

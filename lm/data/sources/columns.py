@@ -124,7 +124,7 @@ def _choose(
     if config.column:
         for column in (config.column, *config.column.split("|")):
             if not lacks(column):
-                if any(chats.is_conversation(r.nested(column)) for r in rows if r.has(column)):
+                if any(chats.has_conversation(row, column) for row in rows):
                     return [column], partial(_transcript, (column,), config, tally)
                 return [column], _column_reader(rows, column)
         listed = [name.strip() for name in re.split(r"[,;\t]", config.column)]

@@ -20,10 +20,6 @@ _UNWANTED_REPLIES = "replies that belong to a prompt or are marked as not to be 
 _LISTS = "Each answer is a list, so each of its items is an answer by itself"
 
 
-class OtherKindOfTable(UserError):
-    """One that holds no conversations, or lacks a column of the templates."""
-
-
 @dataclass(frozen=True)
 class Example(Document):
     """Its text is all that it says, from which a tokenizer can be learned."""
@@ -64,7 +60,7 @@ def check_columns(rows: Sequence[Row], config: DataConfig) -> None:
     for column in example_columns(config):
         if all(row.lacks(column) for row in rows):
             nearest = "".join(f"Did you mean {n}? " for n in get_close_matches(column, present, 1))
-            raise OtherKindOfTable(
+            raise UserError(
                 f"{rows[0].place}: there is no column {column} (it has {', '.join(present):.200}). "
                 f"{nearest}{template_advice(config)}."
             )
@@ -88,14 +84,14 @@ def example_maker(
         make = partial(_from_templates, *templates, listed, no_marks, config.for_encoder, tally)
         return used_columns, make
     if column := config.column:
-        if not any(row.has(column) and chats.is_conversation(row.nested(column)) for row in rows):
-            raise OtherKindOfTable(
+        if not any(chats.has_conversation(row, column) for row in rows):
+            raise UserError(
                 f"{rows[0].place}: {column} should be a list of messages with roles and texts."
             )
         return [column], partial(_from_conversation, (column,), config, tally)
     if used := next(filter(None, map(chats.chat_columns, rows)), None):
         return used, partial(_from_conversation, used, config, tally)
-    raise OtherKindOfTable(
+    raise UserError(
         f"{rows[0].place}: this is no conversation (it has {', '.join(_names(rows)):.200}). Say "
         "which columns to learn from, as in --prompt 'Q: {COLUMN}\\nA:' --answer ' {OTHER}'. If "
         "one holds a list of turns, give it as --column."

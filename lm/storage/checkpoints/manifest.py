@@ -75,8 +75,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def is_of_earlier_release(folder: Path) -> bool:
-    """Whether it is from before LoRA runs kept their bases, which they do since format 3."""
-    return bool(read_json(folder / MANIFEST)["format_version"] < 3)
+    return upgrades.may_be_an_uncopied_base(read_json(folder / MANIFEST))
 
 
 def write_checksums(folder: Path, group: str, host: int) -> None:
