@@ -22,10 +22,10 @@ import typer
 from jaxtyping import Float, Int
 from scipy import stats
 
+from lm.evaluation import classification, intervals, likelihood, measures, metrics
+from lm.evaluation.intervals import Statistics
+from lm.evaluation.measures import Measure
 from lm.inference.requests import ScoreRequest
-from lm.zeroshot import classification, intervals, likelihood, measures, metrics
-from lm.zeroshot.intervals import Statistics
-from lm.zeroshot.measures import Measure
 
 REQUIRED = 0.93
 AMPLE = 0.97

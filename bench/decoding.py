@@ -7,9 +7,9 @@ import lm
 from bench import llama_cpp
 from bench.contest import Contest, Lap, same_texts
 from bench.workbench import TUNED_ALLOCATOR, Workbench
+from lm.exchange.hf.weight_files import download_weights
+from lm.exchange.models import find_model
 from lm.model.parameters import count_parameters
-from lm.storage.huggingface import download_weights
-from lm.storage.models import find_model
 
 MODEL = "gpt2"
 PEER_ENVIRONMENT = TUNED_ALLOCATOR | {"HF_HUB_OFFLINE": "1"}  # so that it waits for no network

@@ -16,8 +16,8 @@ from lm.data.batches import Batches
 from lm.data.corpus import datasets_of
 from lm.data.store.manifest import open_store
 from lm.objectives.masked import Masked
-from lm.storage.metrics import read_metrics
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
+from lm.runs.metrics import read_metrics
 
 SST2, MRPC = "supervised/glue/sst2", "supervised/glue/mrpc"
 MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
@@ -65,7 +65,7 @@ def _write_batches(run: RunFolder, path: Path) -> Path:
     make_batch = partial(Masked(config).make_batch, tokenizer=store.tokenizer)
     batches = Batches(datasets_of(store, config).training, make_batch, config.batch_rows)
     ids, labels = [], []
-    for batch in map(batches.at, range(1, TIMED_STEPS + 1)):
+    for batch in map(batches.for_step, range(1, TIMED_STEPS + 1)):
         ids.append(batch["inputs"])
         labels.append(np.full_like(batch["inputs"], -100))
         used = batch["loss_mask"]

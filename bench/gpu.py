@@ -15,7 +15,7 @@ from bench.limits import Limits
 from bench.training import gpt2_job, our_steps, torch_steps, write_start
 from bench.workbench import Workbench
 from lm.errors import UserError
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 
 FULL = {"train.batch_size": 64, "train.steps": 16}
 TOY = {

@@ -16,8 +16,8 @@ import numpy as np
 import typer
 
 from bench.workbench import loopback_address
-from lm.storage.metrics import read_metrics
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
+from lm.runs.metrics import read_metrics
 
 # Dropout, several epochs, validation, and so many saves that kills often land in one.
 SETTINGS = (

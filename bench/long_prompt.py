@@ -3,8 +3,8 @@
 from bench.contest import spread, table
 from bench.quantization import CORPUS
 from bench.workbench import Workbench
-from lm.storage.huggingface import download_weights
-from lm.storage.models import find_model
+from lm.exchange.hf.weight_files import download_weights
+from lm.exchange.models import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 LENGTHS = (800, 4000, 8000)

@@ -10,7 +10,7 @@ from bench.recipe import ADAMW, CORPUS
 from bench.search import climb
 from bench.workbench import Workbench
 from lm.config.presets import load_config
-from lm.storage.metrics import read_metrics
+from lm.runs.metrics import read_metrics
 
 PRESET, STEPS = "shakespeare-long", 1500
 # Each one's settings, the rate to tune, and where the search starts.

@@ -5,7 +5,7 @@ import statistics
 from bench.contest import table
 from bench.shakespeare import CORPUS
 from bench.workbench import Workbench
-from lm.storage.metrics import read_metrics
+from lm.runs.metrics import read_metrics
 
 
 def precision(bench: Workbench, rounds: int) -> str:

@@ -13,9 +13,9 @@ from bench.contest import table
 from bench.llama_cpp import llama_cpp_program
 from bench.workbench import Workbench
 from lm.errors import UserError
+from lm.exchange.models import find_model
 from lm.model.decoder import Decoder
 from lm.model.parameters import assemble
-from lm.storage.models import find_model
 
 CORPUS = "corpora/novels/Dickens_Expectations_1861.txt"
 MODELS = ("gpt2", "HuggingFaceTB/SmolLM2-135M")

@@ -8,7 +8,7 @@ from bench.contest import table
 from bench.search import climb
 from bench.workbench import Workbench
 from lm.config.presets import load_config
-from lm.storage.metrics import read_metrics
+from lm.runs.metrics import read_metrics
 
 CORPUS = "corpora/novels"
 PRESET, STEPS = "shakespeare", 300

@@ -18,10 +18,10 @@ from pathlib import Path
 import typer
 
 from lm.config.schema import DataConfig
-from lm.data.readers import secrets
-from lm.data.sources import clutter, cutting
-from lm.data.sources.files import Files
-from lm.data.store.tally import Tally
+from lm.ingest.readers import secrets
+from lm.ingest.sources import clutter, cutting
+from lm.ingest.sources.files import Files
+from lm.ingest.summary import Tally
 
 PIECE = 5000  # characters, as in bench.prepare's small files
 ALPHANUMERIC = string.ascii_letters + string.digits

@@ -11,9 +11,9 @@ from bench.contest import Contest, Disagreement, Lap, table
 from bench.workbench import TUNED_ALLOCATOR, Workbench, as_arguments
 from lm.config.model import ModelConfig
 from lm.config.schema import Config, TrainConfig
-from lm.storage.metrics import read_metrics
-from lm.storage.run import RunFolder
-from lm.training.parallel.layout import flops_per_token
+from lm.planning.layout import flops_per_token
+from lm.runs.folder import RunFolder
+from lm.runs.metrics import read_metrics
 
 CORPUS = "corpora/tinyshakespeare.txt"
 TARGET = 1.898  # what nanoGPT's recipe reaches

@@ -18,14 +18,14 @@ from lm.config.schema import Config
 from lm.data.batches import Batches
 from lm.data.datasets import windows_of
 from lm.data.prepare import prepare_corpus
+from lm.exchange.hf.families import GPT2
 from lm.model.initialisation import initial_parameters
 from lm.objectives.causal import Causal
-from lm.storage.architectures import GPT2
-from lm.storage.metrics import read_metrics
-from lm.storage.run import RunFolder
+from lm.planning.layout import flops_per_token
+from lm.runs.folder import RunFolder
+from lm.runs.metrics import read_metrics
 from lm.tokenizer.bpe import with_end_of_text
 from lm.tokenizer.bytelevel import GPT2_PATTERN
-from lm.training.parallel.layout import flops_per_token
 
 WARM_UP_STEPS = 3
 COMPARED_STEPS = 5  # Later, rounding and nanoGPT's exact GELU have had time to grow.
@@ -77,7 +77,7 @@ def write_start(bench: Workbench, settings: Mapping[str, Any]) -> Path:
     make_batch = partial(Causal(config).make_batch, tokenizer=store.tokenizer)
     windows, _ = windows_of(store, config.sequence_length)
     batches = Batches(windows, make_batch, train.batch_size, train.seed)
-    steps = [batches.at(step) for step in range(1, train.steps + 1)]
+    steps = [batches.for_step(step) for step in range(1, train.steps + 1)]
     arrays: dict[str, Any] = {
         "inputs": [batch["inputs"] for batch in steps],
         "targets": [batch["targets"] for batch in steps],

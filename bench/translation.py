@@ -5,8 +5,8 @@ from pathlib import Path
 
 from bench.contest import table
 from bench.workbench import TUNED_ALLOCATOR, Workbench
-from lm.zeroshot.measures import Measure, paired_interval
-from lm.zeroshot.metrics import translation_measures
+from lm.evaluation.measures import Measure, paired_interval
+from lm.evaluation.metrics import translation_measures
 
 MULTI30K, BEAMS = "supervised/multi30k", 4
 HEADINGS = ["", "BLEU (95% interval)", "chrF", "Seconds to train", "Seconds to translate"]

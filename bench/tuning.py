@@ -15,12 +15,12 @@ from bench.workbench import TUNED_ALLOCATOR, Finished, Workbench
 from bench.workers import Example
 from lm.data.batches import Batches
 from lm.data.corpus import datasets_of
-from lm.data.records import ANSWER, START
 from lm.data.store.manifest import open_store
-from lm.storage.metrics import read_metrics
-from lm.storage.run import RunFolder
-from lm.zeroshot.measures import paired_interval
-from lm.zeroshot.metrics import translation_measures
+from lm.data.token_records import ANSWER, START
+from lm.evaluation.measures import paired_interval
+from lm.evaluation.metrics import translation_measures
+from lm.runs.folder import RunFolder
+from lm.runs.metrics import read_metrics
 
 E2E, DOLLY = "supervised/e2e", "supervised/dolly"
 MODEL, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
@@ -48,7 +48,7 @@ def _examples_by_step(run: RunFolder) -> list[list[Example]]:
     config, store = run.config(), open_store(Path(run.record().corpus["store"]))
     rows = datasets_of(store, config).training
     batches = Batches(rows, unpacked, config.train.batch_size, config.train.seed)
-    return [batches.at(step)["examples"] for step in range(1, config.train.steps + 1)]
+    return [batches.for_step(step)["examples"] for step in range(1, config.train.steps + 1)]
 
 
 def _peer(bench: Workbench, run: RunFolder, steps: list[list[Example]], **asked: Any) -> Finished:

@@ -21,7 +21,7 @@ import typer
 
 from lm.config.schema import DataConfig
 from lm.data.leaks import ranges
-from lm.data.leaks.overlap import Overlap
+from lm.data.leaks.overlap import SharedText
 from lm.data.leaks.stream import Stream
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import Store
@@ -113,7 +113,7 @@ def taken_for_twins(folder: Path, name: str, texts: Sequence[str]) -> Iterator[s
         chosen = whole.texts[fold::FOLDS]
         held = whole.made_of(whole.parts(chosen))
         rest = whole.made_of(whole.parts(ranges.complement(ranges.union(chosen), len(whole))))
-        [seen] = Overlap([held], [rest]).seen()
+        [seen] = SharedText([held], [rest]).seen()
         twins = [
             store.tokenizer.decode(held.tokens.read(start + 1, stop).tolist())
             for start, stop in held.texts.tolist()

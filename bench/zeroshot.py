@@ -9,14 +9,14 @@ from typing import Any
 from bench.contest import Contest, Lap, same_texts, within
 from bench.decoding import MODEL, PEER_ENVIRONMENT, fetch_model
 from bench.workbench import Workbench
-from lm.inference.planning import distinct_tokens
+from lm.evaluation.datasets import load_benchmarks
+from lm.evaluation.prompts import Prompter
+from lm.evaluation.task import TaskOptions
+from lm.evaluation.tasks import find_task
+from lm.exchange.models import find_model
+from lm.inference.capacity import distinct_tokens
 from lm.inference.requests import GenerationRequest
 from lm.model.parameters import count_parameters
-from lm.storage.models import find_model
-from lm.zeroshot.datasets import load_benchmarks
-from lm.zeroshot.prompts import Prompter
-from lm.zeroshot.task import TaskOptions
-from lm.zeroshot.tasks import find_task
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from lm.api.model import Model, load
 from lm.config.base import Precision
-from lm.config.uses import check_use
+from lm.config.kinds import check_use
 from lm.errors import UserError
 from lm.inference.requests import GenerationRequest, Sampling, Score, score_request
 

@@ -89,8 +89,8 @@ def make_engine(config=MODERN, parameters=None, tokenizer=None, devices=1):
 
 def make_parallel(config, devices=1, ids=257, **layout_changes):
     """The pmap or mesh for a config, on the first few devices."""
+    from lm.planning.layout import choose_layout
     from lm.training.compilation.lowering import build_parallel
-    from lm.training.parallel.layout import choose_layout
 
     layout = choose_layout(config, jax.devices()[:devices], real_ids=ids)
     return build_parallel(config, replace(layout, **layout_changes))
@@ -112,7 +112,7 @@ def causal_batch(ids, loss_mask):
 
 def random_run(path, model, tokenizer, **corpus):
     """A run in which every parameter is random."""
-    from lm.storage.run import RunFolder
+    from lm.runs.folder import RunFolder
 
     run, parameters = RunFolder(Path(path)), random_parameters(model)
     run.create(Config(model=model), tokenizer, corpus)
@@ -139,7 +139,7 @@ def train_quickly(out="run", stop_at=None, devices=1, **changes):
 
 
 def saved(run):
-    from lm.storage.run import RunFolder
+    from lm.runs.folder import RunFolder
 
     return RunFolder(Path(run)).load_newest(["parameters", "optimizer"])
 

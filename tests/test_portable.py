@@ -8,7 +8,7 @@ import pytest
 
 import lm
 from lm.config.portable import portable, portable_names
-from lm.zeroshot.datasets import DEMO_FOLDER
+from lm.evaluation.datasets import DEMO_FOLDER
 from tests.helpers import QUICK, edit_json, prose, write, write_rows
 from tests.outputs import files_holding
 

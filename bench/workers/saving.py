@@ -12,7 +12,7 @@ from bench.workers import serve
 
 def train(overrides: dict[str, Any], out: str) -> dict[str, float]:
     """The mean seconds of the saves in mid-run."""
-    from lm.storage.checkpoints.save import Save
+    from lm.runs.checkpoints.save import Save
     from lm.training.control.trainer import Trainer
 
     saves, commits = _timed(Trainer, "save"), _timed(Save, "finish")
@@ -40,9 +40,9 @@ def host(
     import jax
     import orbax.checkpoint  # noqa: F401 (its import is no part of a stage)
 
+    from lm.exchange.models import find_model
+    from lm.runs.folder import WHOLE_STATE, RunFolder
     from lm.runtime import hosts
-    from lm.storage.models import find_model
-    from lm.storage.run import WHOLE_STATE, RunFolder
     from lm.tokenizer.build import named_tokenizer
     from lm.training.control.saver import Saver
 
@@ -74,8 +74,8 @@ def host(
 
 def _parallel(overrides: dict[str, Any], devices: list[Any]) -> Any:
     from lm.config.presets import load_config
+    from lm.planning.layout import choose_layout
     from lm.training.compilation.lowering import build_parallel
-    from lm.training.parallel.layout import choose_layout
 
     config = load_config("gpt2-124m", overrides)
     return build_parallel(config, choose_layout(config, devices))

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lm.api.entrants import checkpoint_name, holding_run
+from lm.api.evaluated import checkpoint_name, holding_run
 from lm.api.model import Model, find, start_engine, template_of
 from lm.api.prompting import Prompting
 from lm.config.base import Precision

@@ -8,23 +8,23 @@ from typing import Any
 from lm.api.evaluation import evaluate
 from lm.api.model import Model
 from lm.config.schema import Config
-from lm.data.readers.templates import Template
 from lm.data.store.manifest import Store
 from lm.errors import UserError, log
+from lm.evaluation import supervised
+from lm.evaluation.datasets import DEMO_FOLDER, load_benchmarks
+from lm.evaluation.task import TaskOptions
+from lm.evaluation.tasks import find_task
 from lm.inference.engine import Engine
+from lm.ingest.readers.templates import Template
 from lm.locks import locked
 from lm.model import lora
 from lm.model.parameters import assemble
+from lm.planning.layout import Layout
+from lm.runs.checkpoints import Arrays
+from lm.runs.folder import RunFolder
+from lm.runs.metrics import MetricsLog
 from lm.runtime import hosts
-from lm.storage.checkpoints import Arrays
-from lm.storage.metrics import MetricsLog
-from lm.storage.run import RunFolder
 from lm.training.logs.monitor import Callback
-from lm.training.parallel.layout import Layout
-from lm.zeroshot import supervised
-from lm.zeroshot.datasets import DEMO_FOLDER, load_benchmarks
-from lm.zeroshot.task import TaskOptions
-from lm.zeroshot.tasks import find_task
 
 
 def check_tasks(config: Config) -> None:

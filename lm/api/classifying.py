@@ -9,13 +9,13 @@ from jaxtyping import Float
 
 from lm.api.model import Model, find, start_engine, template_of
 from lm.config.base import Precision
-from lm.config.uses import check_use
+from lm.config.kinds import check_use
 from lm.data.labelled import cut_warning
-from lm.data.readers.templates import Template
-from lm.data.store.tally import Tally
 from lm.errors import UserError, log
 from lm.inference.encoding import label_probabilities
 from lm.inference.engine import Engine
+from lm.ingest.readers.templates import Template
+from lm.ingest.summary import Tally
 from lm.runtime.devices import local_devices
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Ids

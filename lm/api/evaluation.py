@@ -6,32 +6,32 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from lm.api.entrants import AnyModel, Entrant, find_entrants
+from lm.api.evaluated import AnyModel, EvaluatedModel, find_evaluated_models
 from lm.api.model import Model, start_engine
 from lm.config.base import Precision
 from lm.config.schema import DataConfig
 from lm.data.texts import CorpusText
 from lm.errors import UserError, log, some
+from lm.evaluation import runner, supervised
+from lm.evaluation.cache import ResponseCache
+from lm.evaluation.datasets import DEMO_FOLDER, Benchmark, load_benchmarks
+from lm.evaluation.folder import ResultsFolder
+from lm.evaluation.overlap import Overlap, find_overlap
+from lm.evaluation.prompts import Prompter
+from lm.evaluation.results import Outcome, Result, describe_model, not_run, summarise
+from lm.evaluation.runner import EtaEstimator
+from lm.evaluation.scoreboard import Scoreboard
+from lm.evaluation.task import TaskOptions
+from lm.evaluation.tasks import DEMO_TASKS, PAPER_TASKS, find_task
+from lm.exchange.models import StoredModel
 from lm.inference.engine import Engine
 from lm.locks import locked
 from lm.model.parameters import count_parameters
 from lm.reports.evaluation import write_reports
+from lm.runs.checkpoints.manifest import UnusableCheckpoint
 from lm.runtime.devices import local_devices
 from lm.runtime.progress import Activity, ProgressBar
-from lm.storage.checkpoints.manifest import UnusableCheckpoint
-from lm.storage.models import StoredModel
 from lm.tokenizer.base import UnknownCharacters
-from lm.zeroshot import runner, supervised
-from lm.zeroshot.cache import ResponseCache
-from lm.zeroshot.datasets import DEMO_FOLDER, Benchmark, load_benchmarks
-from lm.zeroshot.eta import EtaEstimator
-from lm.zeroshot.folder import ResultsFolder
-from lm.zeroshot.overlap import Overlap, find_overlap
-from lm.zeroshot.prompts import Prompter
-from lm.zeroshot.results import Outcome, Result, describe_model, not_run, summarise
-from lm.zeroshot.scoreboard import Scoreboard
-from lm.zeroshot.task import TaskOptions
-from lm.zeroshot.tasks import DEMO_TASKS, PAPER_TASKS, find_task
 
 
 def evaluate(
@@ -83,8 +83,8 @@ def evaluate(
     options = TaskOptions(shots, greedy, baselines, stride, seed)
     start = partial(start_engine, precision=precision, devices=local_devices(devices))
     named = [models] if isinstance(models, Model | str | os.PathLike) else list(models)
-    found = find_entrants(named, folder.read_curves() if folder else [])
-    if all(entrant.source_template for entrant in found):
+    found = find_evaluated_models(named, folder.read_curves() if folder else [])
+    if all(evaluated.source_template for evaluated in found):
         chosen = [find_task(name) for name in supervised.DEFAULT_TASKS] if tasks is None else chosen
         supervised.check_tasks(chosen)
         if shots:
@@ -115,41 +115,43 @@ def evaluate(
 
 
 def _run(
-    entrants: Sequence[Entrant],
+    all_evaluated: Sequence[EvaluatedModel],
     start: Callable[[StoredModel | Engine], Engine],
     benchmarks: Sequence[Benchmark],
     overlaps: Mapping[str, Overlap],
     batch_size: int | None,
     folder: ResultsFolder | None,
 ) -> list[Result]:
-    costs = [[_cost_per_row(entrant, b) for b in benchmarks] for entrant in entrants]
+    costs = [[_cost_per_row(evaluated, b) for b in benchmarks] for evaluated in all_evaluated]
     total = sum(
         cost * len(b.cases) for row in costs for cost, b in zip(row, benchmarks, strict=True)
     )
-    board = Scoreboard([entrant.run or entrant.name for entrant in entrants])
-    runs, unusable = [entrant.run for entrant in entrants], []
+    board = Scoreboard([evaluated.run or evaluated.name for evaluated in all_evaluated])
+    runs, unusable = [evaluated.run for evaluated in all_evaluated], []
     results = []
     if folder:
         board.restore(folder, benchmarks)
     with ProgressBar() as bar:
         eta = EtaEstimator(bar, total, max(len(benchmark.cases) for benchmark in benchmarks))
-        for entrant, row_costs in zip(entrants, costs, strict=True):
+        for evaluated, row_costs in zip(all_evaluated, costs, strict=True):
             try:
-                engine = start(entrant.model)
+                engine = start(evaluated.model)
             except UnusableCheckpoint as error:  # A run in progress may have pruned it by now.
-                unusable.append(entrant.run)
-                if not entrant.run or unusable.count(entrant.run) == runs.count(entrant.run):
+                unusable.append(evaluated.run)
+                if not evaluated.run or unusable.count(evaluated.run) == runs.count(evaluated.run):
                     raise
                 log.warning("%s Passing over it.", error)
                 continue
-            name = entrant.name if entrant.run else board.claim(entrant.name, engine.fingerprint)
-            model_info = describe_model(name, entrant.source, engine, entrant.checkpoint)
+            name = (
+                evaluated.name if evaluated.run else board.claim(evaluated.name, engine.fingerprint)
+            )
+            model_info = describe_model(name, evaluated.source, engine, evaluated.checkpoint)
             responses = folder.responses(engine) if folder else ResponseCache(None)
             for shared, cost in zip(benchmarks, row_costs, strict=True):
-                task, benchmark = shared.task.name, _as_taken_by(entrant, shared)
+                task, benchmark = shared.task.name, _as_taken_by(evaluated, shared)
                 eta.begin(f"{name} on {task}", cost)
                 try:
-                    how = responses, batch_size, eta.advance, entrant.source_template
+                    how = responses, batch_size, eta.advance, evaluated.source_template
                     predictions = runner.predict(benchmark, engine, *how)
                 except (UnknownCharacters, supervised.NoTranslation) as error:
                     result, predictions = not_run(model_info, benchmark, str(error)), []
@@ -169,18 +171,18 @@ def _run(
     return results
 
 
-def _as_taken_by(entrant: Entrant, benchmark: Benchmark) -> Benchmark:
-    return supervised.for_translator(benchmark) if entrant.source_template else benchmark
+def _as_taken_by(evaluated: EvaluatedModel, benchmark: Benchmark) -> Benchmark:
+    return supervised.for_translator(benchmark) if evaluated.source_template else benchmark
 
 
 def _listed(names: str | Path | Sequence[str | Path]) -> list[str]:
     return [str(name) for name in ([names] if isinstance(names, str | Path) else names)]
 
 
-def _cost_per_row(entrant: Entrant, benchmark: Benchmark) -> float:
-    model = entrant.model
+def _cost_per_row(evaluated: EvaluatedModel, benchmark: Benchmark) -> float:
+    model = evaluated.model
     try:
-        prompter = Prompter(model.tokenizer, model.config.context, entrant.source_template)
+        prompter = Prompter(model.tokenizer, model.config.context, evaluated.source_template)
         tokens = runner.tokens_per_row(benchmark, prompter)
     except (UnknownCharacters, supervised.NoTranslation):
         return 0

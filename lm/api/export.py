@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from lm.errors import UserError, log
+from lm.evaluation.folder import ResultsFolder
+from lm.evaluation.results import Result
+from lm.exchange.gguf.export import check_request, write_gguf
+from lm.exchange.hf.export import appearing_whole, check_destination, exportable_as, write_export
+from lm.exchange.models import find_base, find_model, find_run
+from lm.exchange.peft import write_adapter
 from lm.inference.engine import fingerprints
 from lm.reports.card import model_card
-from lm.storage.adapter import write_adapter
-from lm.storage.export import appearing_whole, check_destination, exportable_as, write_export
-from lm.storage.gguf.export import check_request, write_gguf
-from lm.storage.models import find_base, find_model, find_run
-from lm.zeroshot.folder import ResultsFolder
-from lm.zeroshot.results import Result
 
 
 def export(

@@ -7,7 +7,7 @@ import numpy as np
 
 from lm.api.model import Model, find, start_engine
 from lm.config.base import Precision
-from lm.config.uses import check_use
+from lm.config.kinds import check_use
 from lm.errors import UserError
 from lm.inference.encoding import hidden_logprobs
 from lm.runtime.devices import local_devices

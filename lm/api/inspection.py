@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lm.api.job import Sources, listed
 from lm.config.schema import Config, DataConfig
 from lm.data.derived import with_unseen_validation
-from lm.data.inspection import SPLITS, Shown, Split, shown
+from lm.data.inspection import SPLITS, Shown, SplitName, shown
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import Store, is_store, open_store
 from lm.errors import UserError, log, suggest
 from lm.files import full_path
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from lm.training.setup.lineage import tokens_of
+from lm.training.setup.resolve import Sources, listed
 
 DEFAULT_LIMIT = 10
 _OPTIONS = DataConfig().model_dump().keys() - {"sources", "weights"}
@@ -21,7 +21,7 @@ _OPTIONS = DataConfig().model_dump().keys() - {"sources", "weights"}
 def inspect(
     sources: Sources = (),
     *,
-    split: Split | None = None,
+    split: SplitName | None = None,
     limit: int | None = DEFAULT_LIMIT,
     seq2seq: bool = False,
     **reading: Any,
@@ -43,7 +43,11 @@ def as_dict(item: Shown) -> dict[str, Any]:
 
 
 def find_shown(
-    sources: Sources, split: Split | None, limit: int | None, seq2seq: bool, reading: dict[str, Any]
+    sources: Sources,
+    split: SplitName | None,
+    limit: int | None,
+    seq2seq: bool,
+    reading: dict[str, Any],
 ) -> Iterator[Shown]:
     if split not in (None, *SPLITS):
         raise UserError(f"--split takes train or validation, not {split}.")

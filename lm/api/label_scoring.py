@@ -15,24 +15,24 @@ from lm.config.base import Precision
 from lm.config.portable import portable_names
 from lm.config.schema import Config, DataConfig
 from lm.data.classes import Classes, no_class
+from lm.data.inputs import Inputs, nothing_in
 from lm.data.labelled import class_numbers
-from lm.data.readers.templates import Template
+from lm.data.names import label
 from lm.data.record_builder import examples_in
-from lm.data.records import Records, TokenRecord, labelled_record
-from lm.data.sources.inputs import Inputs, nothing_in
-from lm.data.sources.labels import Labelled
-from lm.data.sources.names import label
-from lm.data.sources.unused import check_exclude
-from lm.data.store.tally import Tally
+from lm.data.token_records import Records, TokenRecord, labelled_record
 from lm.errors import UserError, log
+from lm.evaluation import classification
+from lm.exchange.models import StoredModel
 from lm.inference.engine import Engine
+from lm.ingest.readers.templates import Template
+from lm.ingest.sources.labels import Labelled
+from lm.ingest.sources.unused import check_exclude
+from lm.ingest.summary import Tally
+from lm.runs.folder import RunFolder
 from lm.runtime.devices import local_devices
 from lm.runtime.progress import Activity
-from lm.storage.models import StoredModel
-from lm.storage.run import RunFolder
 from lm.tokenizer.base import Ids
 from lm.training.setup.lineage import tokens_of
-from lm.zeroshot import classification
 
 Item = tuple[list[Ids], int]  # the texts' ids, and the number of their label in the model
 

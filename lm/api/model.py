@@ -12,18 +12,18 @@ from typing import Any, Unpack, cast
 from lm.api.options import DRAWING, GenerationOptions, check_options
 from lm.api.prompting import Prompt, Prompting
 from lm.config.base import Precision
-from lm.config.uses import check_use
-from lm.data.readers.templates import Template
+from lm.config.kinds import check_use
 from lm.errors import UserError
+from lm.evaluation.wrapping import TaskPrompt
+from lm.exchange.hf.generation_config import GenerationDefaults
+from lm.exchange.models import StoredModel, find_model
 from lm.inference.engine import Engine
 from lm.inference.pool import KeptCache
 from lm.inference.requests import FinishReason, Score
+from lm.ingest.readers.templates import Template
 from lm.model.parameters import assemble, count_parameters
+from lm.runs.folder import RunFolder
 from lm.runtime.devices import Device, compute_dtype, local_devices
-from lm.storage.generation_config import Generation
-from lm.storage.models import StoredModel, find_model
-from lm.storage.run import RunFolder
-from lm.zeroshot.wrapping import TaskPrompt
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ class Model:
         scores_in_float32: bool = True,
         template: Template | None = None,
         run: RunFolder | None = None,
-        generation: Generation | None = None,
+        generation: GenerationDefaults | None = None,
     ):
-        self._run, self._generation = run, generation or Generation()
+        self._run, self._generation = run, generation or GenerationDefaults()
         self.name, self._prompting = name, Prompting(engine.tokenizer, engine.config, template)
         self._engine, self._scores_in_float32 = engine, scores_in_float32
         self._conversation = KeptCache()

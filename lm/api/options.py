@@ -5,8 +5,8 @@ from dataclasses import fields, replace
 from typing import Any, TypedDict
 
 from lm.errors import UserError, suggest
+from lm.evaluation.wrapping import TaskName, TaskPrompt
 from lm.inference.requests import GenerationRequest, Sampling
-from lm.zeroshot.wrapping import TaskName, TaskPrompt
 
 DRAWING = ("temperature", "top_k", "top_p", "min_p")
 

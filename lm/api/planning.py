@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from lm.api.fitting import fit_to_corpus
-from lm.api.job import Job, Sources, resolve_job, with_epochs, with_vocabulary
 from lm.config.schema import Config
 from lm.data.corpus import datasets_of
 from lm.data.estimate import CorpusSize, estimate_corpus
@@ -18,14 +16,16 @@ from lm.data.store.manifest import Store, is_store
 from lm.errors import UserError, log
 from lm.files import write_text
 from lm.network.downloads import no_downloads
+from lm.planning import description as planning
+from lm.planning.layout import Layout, choose_layout
 from lm.runtime import devices as runtime
 from lm.runtime.hardware import MAX_DEVICES, Hardware, find_hardware
 from lm.runtime.progress import Activity
 from lm.training.compilation.compilers import compile_for
 from lm.training.compilation.lowering import compile_step, fit_to_compiler, lower_step
-from lm.training.parallel.layout import Layout, choose_layout
-from lm.training.setup import plan as planning
 from lm.training.setup.finetune import check_chats_are_turns
+from lm.training.setup.fitting import fit_to_corpus
+from lm.training.setup.resolve import Launch, Sources, resolve_run, with_epochs, with_vocabulary
 
 
 class Plan(str):
@@ -77,28 +77,28 @@ def plan(
     rented = None if hardware is None else find_hardware(hardware, hosts)
 
     with no_downloads():
-        job = resolve_job(preset, data, out, init, overrides, branch)
-    own = job.own_store()
+        launch = resolve_run(preset, data, out, init, overrides, branch)
+    own = launch.own_store()
     if own:
         corpus = CorpusSize(own.tokenizer.vocab_size, (), has_mask=own.tokenizer.has_mask)
     else:
-        padded_to = job.config.sequence_length // job.config.predictions
-        with job.explaining_sources():
-            corpus = estimate_corpus(job.config.data, job.tokenizer, padded_to)
-        if not job.run.has_begun():
-            check_chats_are_turns(job.tokenizer, job.request.keys, corpus.summary)
-    config, notes = with_vocabulary(job.config, corpus.vocab_size, corpus.has_mask), list[str]()
+        padded_to = launch.config.sequence_length // launch.config.predictions
+        with launch.explaining_sources():
+            corpus = estimate_corpus(launch.config.data, launch.tokenizer, padded_to)
+        if not launch.run.has_begun():
+            check_chats_are_turns(launch.tokenizer, launch.request.keys, corpus.summary)
+    config, notes = with_vocabulary(launch.config, corpus.vocab_size, corpus.has_mask), list[str]()
     if own:
-        config, corpus, notes = _measure(replace(job, config=config), corpus, own)
-    elif config.data.has_examples and job.tokenizer and corpus.is_small:
-        config, corpus, notes = _pack_examples(replace(job, config=config), corpus)
+        config, corpus, notes = _measure(replace(launch, config=config), corpus, own)
+    elif config.data.has_examples and launch.tokenizer and corpus.is_small:
+        config, corpus, notes = _pack_examples(replace(launch, config=config), corpus)
     elif config.data.label and not config.model.labels:
         config = config.changed({"model.labels": ["0", "1"]})
         notes = [
             "Note: the table is not tokenized, so this takes two labels, and texts of full length."
         ]
-    if corpus.total.is_exact or not job.run.has_begun():  # A run knows its steps better.
-        config = with_epochs(job, config, corpus)
+    if corpus.total.is_exact or not launch.run.has_begun():  # A run knows its steps better.
+        config = with_epochs(launch, config, corpus)
     if rented:
         everywhere = runtime.stand_in_devices(rented.hosts, rented.devices_per_host, rented)
         capacity: int | None = runtime.chip_memory(rented.chip)
@@ -115,35 +115,41 @@ def plan(
         if save_hlo is not None:
             write_text(hlo_file, hlo)
 
-    lines = planning.describe_plan(config, layout, corpus, job.run.path, job.first_step, mfu, price)
-    lines = [*notes, *lines, *job.notes()]
-    if steps := job.run.steps():
-        lines.append(f"It would resume {job.run.path} at step {steps[-1]}.")
+    lines = planning.describe_plan(
+        config, layout, corpus, launch.run.path, launch.first_step, mfu, price
+    )
+    lines = [*notes, *lines, *launch.notes()]
+    if steps := launch.run.steps():
+        lines.append(f"It would resume {launch.run.path} at step {steps[-1]}.")
     has_room = True
     try:
         if not rented:  # That has its own disk.
-            prunable = list(filter(job.run.checkpoints().can_prune, steps))
-            step = max(steps, default=job.first_step)
-            planning.check_disk(config, job.run.path, step, len(prunable))
+            prunable = list(filter(launch.run.checkpoints().can_prune, steps))
+            step = max(steps, default=launch.first_step)
+            planning.check_disk(config, launch.run.path, step, len(prunable))
     except UserError as error:
         lines.append(f"Warning: {error}")
         has_room = False
-    figures = planning.figures(config, layout, mfu, price, job.first_step)
+    figures = planning.figures(config, layout, mfu, price, launch.first_step)
     figures["sources"] = planning.source_figures(config, corpus, figures["tokens"])
     return Plan("\n".join(lines), figures, has_room and figures["fits"])
 
 
-def _pack_examples(job: Job, corpus: CorpusSize) -> tuple[Config, CorpusSize, list[str]]:
+def _pack_examples(launch: Launch, corpus: CorpusSize) -> tuple[Config, CorpusSize, list[str]]:
     """Only their tokens show which examples are too long, and how many sequences the rest fill."""
-    data = job.data
+    data = launch.data
     is_stored = is_store(Path(data.names[0]).expanduser())
     with tempfile.TemporaryDirectory() as folder, no_downloads():
-        store = prepare_corpus(data, None if is_stored else Path(folder), job.tokenizer, quiet=True)
-        return _measure(job, corpus, store)
+        store = prepare_corpus(
+            data, None if is_stored else Path(folder), launch.tokenizer, quiet=True
+        )
+        return _measure(launch, corpus, store)
 
 
-def _measure(job: Job, corpus: CorpusSize, store: Store) -> tuple[Config, CorpusSize, list[str]]:
-    config = with_labels(fit_to_corpus(job, store), store, job.known_labels)
+def _measure(
+    launch: Launch, corpus: CorpusSize, store: Store
+) -> tuple[Config, CorpusSize, list[str]]:
+    config = with_labels(fit_to_corpus(launch, store), store, launch.known_labels)
     datasets = datasets_of(store, config)
     sizes = CorpusSize.exactly(corpus.vocab_size, datasets.sizes).sources
     return config, replace(corpus, sources=sizes), [*store.summary.notes(), *datasets.notes]

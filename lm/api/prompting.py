@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from lm.api.options import DRAWING, GenerationOptions, with_options
 from lm.config.model import ModelConfig
-from lm.data.readers.templates import BARE, Template
-from lm.data.records import encode_input
+from lm.data.token_records import encode_input
 from lm.errors import UserError, log
+from lm.evaluation.prompts import Prompter
+from lm.evaluation.wrapping import TaskPrompt
 from lm.inference.requests import (
     GenerationRequest,
     Sampling,
@@ -17,10 +18,9 @@ from lm.inference.requests import (
     score_request,
     split_source,
 )
+from lm.ingest.readers.templates import BARE, Template
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.chat import cut_points, encode_chat
-from lm.zeroshot.prompts import Prompter
-from lm.zeroshot.wrapping import TaskPrompt
 
 MAX_TOKENS = 200
 SAMPLING = Sampling(temperature=0.8)

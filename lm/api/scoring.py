@@ -9,25 +9,25 @@ from typing import Any
 
 from lm.api import scoring_inputs as inputs
 from lm.api import seen
-from lm.api.job import Sources, listed
 from lm.api.label_scoring import score_labels
 from lm.api.model import Model, find, run_of, start_engine, template_of
 from lm.config.base import Precision
+from lm.config.kinds import check_use
 from lm.config.portable import portable_names
 from lm.config.schema import Config, DataConfig
-from lm.config.uses import check_use
-from lm.data.readers.templates import Template
 from lm.data.store.manifest import is_store, open_store
 from lm.errors import UserError, log, suggest
+from lm.evaluation import answers, likelihood
+from lm.exchange.models import StoredModel
 from lm.files import full_path
 from lm.inference.engine import Engine
 from lm.inference.requests import GenerationRequest
+from lm.ingest.readers.templates import Template
+from lm.runs.folder import RunFolder
 from lm.runtime.devices import local_devices
 from lm.runtime.progress import Activity
-from lm.storage.models import StoredModel
-from lm.storage.run import RunFolder
 from lm.tokenizer.base import Tokenizer
-from lm.zeroshot import answers, likelihood
+from lm.training.setup.resolve import Sources, listed
 
 READING = (
     *("column", "template", "extract", "encoding", "split_on", "exclude", "skip_broken"),

@@ -10,29 +10,29 @@ import numpy as np
 from lm.config.model import ModelConfig
 from lm.config.schema import Config, DataConfig
 from lm.data.corpus import ValidationSet, datasets_of
+from lm.data.inputs import Inputs
+from lm.data.names import label
 from lm.data.packing import MOST_TOO_LONG, Packed
-from lm.data.readers.templates import FIELD, Template
 from lm.data.record_builder import read_examples
-from lm.data.records import TokenRecord
-from lm.data.sources.base import documents
-from lm.data.sources.examples import Example, templates_of
-from lm.data.sources.inputs import Inputs
-from lm.data.sources.names import label
-from lm.data.sources.sniffing import holds_examples
-from lm.data.sources.token_files import check_character_ids
-from lm.data.sources.unused import check_exclude, check_reading_options
+from lm.data.sniffing import holds_examples
 from lm.data.store.manifest import Store
-from lm.data.store.tally import Tally
 from lm.data.texts import all_text
+from lm.data.token_files import check_character_ids
+from lm.data.token_records import TokenRecord
 from lm.errors import UserError, log
+from lm.evaluation import answers, likelihood
+from lm.evaluation.likelihood import Window
 from lm.inference.requests import ScoreRequest
+from lm.ingest.readers.templates import FIELD, Template
+from lm.ingest.sources.base import documents
+from lm.ingest.sources.examples import Example, templates_of
+from lm.ingest.sources.unused import check_exclude, check_reading_options
+from lm.ingest.summary import Tally
+from lm.runs.folder import RunFolder
 from lm.runtime.progress import Activity
-from lm.storage.run import RunFolder
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.replies import with_chat_template
 from lm.training.setup.lineage import tokens_of
-from lm.zeroshot import answers, likelihood
-from lm.zeroshot.likelihood import Window
 
 _ANSWERS = "each answer and its end token, after its prompt"
 

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from lm.data.leaks import ranges
-from lm.data.leaks.overlap import Overlap
+from lm.data.leaks.overlap import SharedText
 from lm.data.leaks.ranges import Ranges
 from lm.data.leaks.stream import Stream, training_streams
-from lm.data.records import TokenRecord
 from lm.data.store.manifest import READER, Store
 from lm.data.store.shards import ShardWriter
 from lm.data.store.tokens import MARK_KINDS
+from lm.data.token_records import TokenRecord
+from lm.evaluation.likelihood import Window
 from lm.inference.requests import ScoreRequest
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from lm.tokenizer.base import Tokenizer
 from lm.training.setup.lineage import lineage_of
-from lm.zeroshot.likelihood import Window
 
 T = TypeVar("T")
 Scores = dict[str, Any]
@@ -115,7 +115,7 @@ def result_of(
 def _find(streams: Sequence[Stream], trained: Trained) -> list[Ranges]:
     if not (trained.stores and any(streams)):
         return [ranges.NONE] * len(streams)
-    return Overlap(streams, [*chain(*map(training_streams, trained.stores))]).seen()
+    return SharedText(streams, [*chain(*map(training_streams, trained.stores))]).seen()
 
 
 class _Spool:

@@ -33,7 +33,7 @@ def attention(
     """Draw what each head attends to, with each token's surprise and top predictions."""
     use_own_tpus_only()
     tune_process()
-    from lm.data.readers.prompts import read_whole
+    from lm.ingest.readers.prompts import read_whole
 
     reading.refuse_file_name(text, "- <")
     chosen: Any = {"layer": layer, "head": head, "target": target and typed_text(target)}

@@ -46,9 +46,9 @@ def classify(
     use_own_tpus_only()
     tune_process()
     from lm.api.model import open_model
-    from lm.config.uses import check_use
-    from lm.data.readers.prompts import read_texts, read_whole
-    from lm.storage.models import find_model
+    from lm.config.kinds import check_use
+    from lm.exchange.models import find_model
+    from lm.ingest.readers.prompts import read_texts, read_whole
 
     stored = find_model(model)
     check_use(stored.name, stored.config, "classify")

@@ -29,7 +29,7 @@ def fill(
     """Ask a BERT or an XLNet what each [MASK] in a text hides."""
     use_own_tpus_only()
     tune_process()
-    from lm.data.readers.prompts import read_whole
+    from lm.ingest.readers.prompts import read_whole
 
     advice = "To read it, give - as the TEXT."
     context.with_resource(standard_input.refusing_unread("a TEXT", advice, text == "-"))

@@ -121,7 +121,7 @@ def data_settings(sources: list[str] | None, context: Context) -> dict[str, Any]
         given["extract"] = options["extract"]
     if columns := list(dict.fromkeys(given.pop("column", ()))):
         if len(columns) > 1:
-            from lm.data.sources.columns import several_columns
+            from lm.ingest.sources.columns import several_columns
 
             if "label" in given:
                 raise UserError("For a pair of texts, give --column and --second-column.")

@@ -120,10 +120,10 @@ def sample(
     from lm.api.model import open_model
     from lm.api.options import GenerationOptions, check_options
     from lm.api.prompting import check_translator
-    from lm.config.uses import check_use
-    from lm.data.readers.prompt_rows import PromptReader
-    from lm.data.readers.prompts import has_header, read_prompts, read_whole
-    from lm.storage.models import find_model
+    from lm.config.kinds import check_use
+    from lm.exchange.models import find_model
+    from lm.ingest.readers.prompt_rows import PromptReader
+    from lm.ingest.readers.prompts import has_header, read_prompts, read_whole
     from lm.tokenizer.chat import encode_chat
 
     reading.refuse_file_name(passage, "--passage-file")

@@ -141,13 +141,13 @@ def train(
         if not planned.fits:
             raise UserError("This plan does not fit. Its warning says what to change.")
         return
-    from lm.api.job import resolve_job
     from lm.api.training import outcome, set_up
     from lm.runtime.hosts import is_first, wait_for_all
     from lm.training.loop import train_loop
+    from lm.training.setup.resolve import resolve_run
 
-    job = partial(resolve_job, preset, None, out, init, overrides, branch)
-    with set_up(job, stop_at, devices, coordinator, hosts, host_id) as trainer:
+    launch = partial(resolve_run, preset, None, out, init, overrides, branch)
+    with set_up(launch, stop_at, devices, coordinator, hosts, host_id) as trainer:
         train_loop(trainer)
     run = outcome(trainer)
     del trainer  # Its state makes room for the sample's model.
@@ -157,7 +157,7 @@ def train(
 
 
 def _conclude(run: "lm.Run") -> None:
-    from lm.storage.run import RunFolder
+    from lm.runs.folder import RunFolder
 
     config = RunFolder(run.path).config()
     unit = "an example" if config.model.labels else "a token"
@@ -182,7 +182,7 @@ def _conclude(run: "lm.Run") -> None:
 def _show_a_sample(run: "lm.Run", folder: str) -> list[list[str]]:
     """Returns the commands to suggest."""
     from lm.api.callbacks import keep_last_sample, sample_prompt, sample_text
-    from lm.storage.run import RunFolder
+    from lm.runs.folder import RunFolder
 
     template = RunFolder(run.path).template()
     prompt = sample_prompt(RunFolder(run.path).config(), template)

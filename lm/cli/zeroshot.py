@@ -62,10 +62,10 @@ def zeroshot(
     """Measure models on the GPT-2 paper's tasks. The same command again resumes."""
     use_own_tpus_only()
     tune_process()
+    from lm.evaluation.folder import ResultsFolder
+    from lm.evaluation.results import shown
+    from lm.evaluation.tasks import BUILT_IN
     from lm.reports.table import format_table
-    from lm.zeroshot.folder import ResultsFolder
-    from lm.zeroshot.results import shown
-    from lm.zeroshot.tasks import BUILT_IN
 
     for model in models:
         if (model in BUILT_IN or model.endswith(".toml")) and not Path(model).is_dir():

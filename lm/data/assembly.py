@@ -6,23 +6,22 @@ from functools import partial
 from pathlib import Path
 
 from lm.config.schema import DataConfig
-from lm.data.readers.templates import Template
-from lm.data.sources import token_files
-from lm.data.sources.inputs import Inputs, Source
+from lm.data import token_files
+from lm.data.inputs import Inputs, Source
 from lm.data.store import splits
 from lm.data.store.manifest import Marks, SourceTokens, Store
-from lm.data.store.splits import Split
-from lm.data.store.summary import Summary
-from lm.data.store.tally import Tally
+from lm.data.store.splits import SplitSpans
 from lm.data.store.tokens import Tokens, fingerprint, joined
 from lm.files import digest
+from lm.ingest.readers.templates import Template
+from lm.ingest.summary import Summary, Tally
 from lm.tokenizer.base import Tokenizer
 
 
 def assemble(
     training: Inputs,
     given: Sequence[Source],
-    written: Sequence[Split],
+    written: Sequence[SplitSpans],
     config: DataConfig,
     vocab_size: int,
     summary: Summary,
@@ -91,7 +90,7 @@ def make_store(
     return replace(store, template=template, marks=marks)
 
 
-def _existing(source: Source, held_out: Sequence[Source], summary: Summary) -> Split:
+def _existing(source: Source, held_out: Sequence[Source], summary: Summary) -> SplitSpans:
     """Stores and token files keep their own division, unless a validation set is named."""
     train = [span for part in source.stored for span in part.train.spans]
     theirs = [span for part in source.stored for span in part.validation.spans]
@@ -101,7 +100,7 @@ def _existing(source: Source, held_out: Sequence[Source], summary: Summary) -> S
             side = theirs if token_files.is_validation(path) else train
             side.append(token_files.span_of(path))
     if not held_out:
-        return Split(train, theirs)
+        return SplitSpans(train, theirs)
     for path in sorted({span.path for span in theirs}):
         Tally(False, summary).skipped("validation tokens that --val replaces", str(path))
-    return Split(train, [])
+    return SplitSpans(train, [])

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from jaxtyping import Int, UInt64
 
-from lm.data.datasets import Dataset, Example
+from lm.data.datasets import Dataset, DatasetRow
 from lm.data.mixture import Mixture
 from lm.data.shuffling import mix, shuffled
 
@@ -27,12 +27,12 @@ class Batches:
     """`rows` are those of each batch that one host needs: by default, all."""
 
     dataset: Dataset | Mixture
-    make_batch: Callable[[Sequence[Example], Seeds], Batch]
+    make_batch: Callable[[Sequence[DatasetRow], Seeds], Batch]
     batch_size: int
     seed: int = 0
     offset: int = 0  # added to the count of examples drawn, for a branch with other batches
 
-    def at(self, step: int, rows: Sequence[int] | None = None) -> Batch:
+    def for_step(self, step: int, rows: Sequence[int] | None = None) -> Batch:
         """The batch of a step, counted from 1. Each example comes once an epoch."""
         chosen = np.array(range(self.batch_size) if rows is None else rows, np.int64)
         draws = self.offset + (step - 1) * self.batch_size + chosen
@@ -56,12 +56,12 @@ class Batches:
             indices = (start + chosen) * len(self.dataset) // count
             yield self._batch([self.dataset[n] for n in indices.tolist()], indices, chosen)
 
-    def _batch(self, examples: Sequence[Example], draws: np.ndarray, rows: np.ndarray) -> Batch:
+    def _batch(self, examples: Sequence[DatasetRow], draws: np.ndarray, rows: np.ndarray) -> Batch:
         seeds = mix(mix(draws.astype(np.uint64)) + np.uint64(self.seed))
         return self.make_batch(examples, seeds) | {"example_index": rows.astype(np.int32)}
 
 
-def _draw(dataset: Dataset, draws: Int[np.ndarray, " rows"], seed: int) -> list[Example]:
+def _draw(dataset: Dataset, draws: Int[np.ndarray, " rows"], seed: int) -> list[DatasetRow]:
     epochs, places = np.divmod(draws, len(dataset))
     return [dataset[n] for n in shuffled(places, len(dataset), seed, epochs).tolist()]
 

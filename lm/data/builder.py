@@ -22,15 +22,14 @@ from jaxtyping import UInt32
 from pydantic import BaseModel
 
 from lm.config.schema import DataConfig
-from lm.data.sources.base import parts
-from lm.data.sources.inputs import Source
+from lm.data.inputs import Source
 from lm.data.store import splits
 from lm.data.store.manifest import WORK_FILE
 from lm.data.store.shards import ShardWriter
-from lm.data.store.summary import Summary
-from lm.data.store.tally import Tally
 from lm.data.store.tokens import Tokens
 from lm.errors import UserError, log
+from lm.ingest.sources.base import parts
+from lm.ingest.summary import Summary, Tally
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import END_OF_TEXT, Tokenizer, UnknownCharacters, chunks_in_context
 
@@ -90,7 +89,7 @@ class Builder:
 
     def build(
         self, training: Sequence[Source], given: Sequence[Source]
-    ) -> tuple[list[splits.Split], Summary]:
+    ) -> tuple[list[splits.SplitSpans], Summary]:
         """A split for each source, with the `given` validation sets first."""
         sources = [*given, *training]
         size = sum(source.text_bytes for source in sources)  # for the progress bar
@@ -110,7 +109,7 @@ class Builder:
         shards = [writer.tokens() for writer in self._writers]
         for n in reversed(range(len(sources))):
             if (source := self._state.sources.get(n)) is None:
-                written.append(splits.Split([], []))
+                written.append(splits.SplitSpans([], []))
                 continue
             train, held = (
                 tokens.part(start, end)
@@ -299,12 +298,12 @@ class Builder:
         self._index.commit()
 
 
-def _divide(source: _Written, train: Tokens, held: Tokens, by_hash: bool) -> splits.Split:
+def _divide(source: _Written, train: Tokens, held: Tokens, by_hash: bool) -> splits.SplitSpans:
     if source.placed is not None:
         return splits.redivide(train, held, source.placed, source.longest)
     if by_hash:
         return splits.top_up(train, held, source.longest)
-    return splits.Split(train.spans, held.spans)
+    return splits.SplitSpans(train.spans, held.spans)
 
 
 def _most_tokens(chunk: _Chunk) -> int:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
 
-from lm.data.readers.rows import BrokenRow
 from lm.errors import UserError
+from lm.ingest.readers.rows import BrokenRow
 
 # What spreadsheets, pandas, R, databases and benchmarks write for a row that has no label.
 _MISSING = frozenset(

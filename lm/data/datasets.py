@@ -10,7 +10,7 @@ from lm.data.store.manifest import Store
 from lm.data.store.tokens import Tokens
 from lm.errors import UserError, some
 
-Example = Mapping[str, np.ndarray]  # its fields, by name
+DatasetRow = Mapping[str, np.ndarray]  # its fields, by name
 
 
 class Dataset(Protocol):
@@ -20,7 +20,7 @@ class Dataset(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Example: ...
+    def __getitem__(self, index: int) -> DatasetRow: ...
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Windows:
         whole, remainder = divmod(len(self.tokens) - 1, self.length)
         return whole + (self.keep_remainder and remainder > 0)
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> DatasetRow:
         if not 0 <= index < len(self):
             raise IndexError(index)
         return {"tokens": self.tokens.read(index * self.length, (index + 1) * self.length + 1)}

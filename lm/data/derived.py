@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from lm.data.assembly import make_store
 from lm.data.leaks import ranges
-from lm.data.leaks.overlap import Overlap
+from lm.data.leaks.overlap import SharedText
 from lm.data.leaks.separation import ENOUGH_LEFT, Sides, separate
 from lm.data.leaks.stream import training_streams
 from lm.data.store.destination import open_or_build
 from lm.data.store.manifest import READER, DamagedStore, SourceTokens, Store, open_store
-from lm.data.store.summary import Summary
 from lm.errors import UserError
 from lm.files import cache_folder, digest
+from lm.ingest.summary import Summary
 
 EARLIER = "the earlier run's validation set"
 
@@ -82,7 +82,7 @@ def _take_out_seen(
     """With the number of validation tokens that are left."""
     sides = [Sides.of(source, store.tokenizer, bool(store.labels)) for source in sources]
     trained = [stream for each in earlier for stream in training_streams(each)]
-    found = Overlap([each.validation for each in sides], trained).seen()
+    found = SharedText([each.validation for each in sides], trained).seen()
     for each, seen in zip(sides, found, strict=True):
         if each.is_given:
             each.validation = each.cut(each.validation, seen)

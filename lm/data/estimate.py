@@ -5,18 +5,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lm.config.schema import DataConfig
+from lm.data import token_files
+from lm.data.inputs import Inputs, Source, check_kind, nothing_in
 from lm.data.mixture import check_weights
-from lm.data.sources import token_files
-from lm.data.sources.base import documents
-from lm.data.sources.examples import Example
-from lm.data.sources.inputs import Inputs, Source, check_kind, nothing_in
-from lm.data.sources.names import label
-from lm.data.sources.unused import check_exclude
+from lm.data.names import label
 from lm.data.store.splits import ENOUGH_DOCUMENTS
-from lm.data.store.summary import Summary
-from lm.data.store.tally import Tally
 from lm.data.vocabulary import bpe_size, is_learned
 from lm.errors import UserError
+from lm.ingest.sources.base import documents
+from lm.ingest.sources.examples import Example
+from lm.ingest.sources.unused import check_exclude
+from lm.ingest.summary import Summary, Tally
 from lm.network.downloads import NotDownloaded, no_downloads
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer

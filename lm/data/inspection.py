@@ -8,12 +8,12 @@ import numpy as np
 
 from lm.config.schema import Config
 from lm.data.leaks.stream import Stream, streams_of
-from lm.data.records import ANSWER, TokenRecord
 from lm.data.store.manifest import Store
+from lm.data.token_records import ANSWER, TokenRecord
 from lm.tokenizer.framing import frame_for
 
-Split = Literal["train", "validation"]
-SPLITS: tuple[Split, Split] = ("train", "validation")
+SplitName = Literal["train", "validation"]
+SPLITS: tuple[SplitName, SplitName] = ("train", "validation")
 
 
 class Stretch(NamedTuple):
@@ -23,12 +23,12 @@ class Stretch(NamedTuple):
 
 class Shown(NamedTuple):
     source: str
-    split: Split
+    split: SplitName
     stretches: list[Stretch]
 
 
 def shown(
-    store: Store, splits: Sequence[Split], limit: int | None, run: Config | None = None
+    store: Store, splits: Sequence[SplitName], limit: int | None, run: Config | None = None
 ) -> Iterator[Shown]:
     """The first of each source and split, which share the `limit` as evenly as they can.
 
@@ -55,7 +55,7 @@ def shown(
 
 
 def _of_stream(
-    source: str, split: Split, stream: Stream, store: Store, run: Config | None
+    source: str, split: SplitName, stream: Stream, store: Store, run: Config | None
 ) -> Iterator[Shown]:
     decode, opening = store.tokenizer.decode, [store.tokenizer.end_of_text, *store.tokenizer.prefix]
     for start, stop in stream.each_text():

@@ -11,15 +11,15 @@ from jaxtyping import Bool
 from lm.config.model import MAX_LABELS
 from lm.config.schema import DataConfig
 from lm.data import classes
-from lm.data.readers.rows import BrokenRow
-from lm.data.readers.templates import Template
+from lm.data.inputs import Source
 from lm.data.record_builder import RecordBuilder, examples_in
-from lm.data.records import Records, TokenRecord, labelled_record
-from lm.data.sources.examples import Example
-from lm.data.sources.inputs import Source
-from lm.data.sources.labels import Labelled
 from lm.data.store.manifest import SourceTokens
+from lm.data.token_records import Records, TokenRecord, labelled_record
 from lm.errors import UserError
+from lm.ingest.readers.rows import BrokenRow
+from lm.ingest.readers.templates import Template
+from lm.ingest.sources.examples import Example
+from lm.ingest.sources.labels import Labelled
 from lm.tokenizer.base import Tokenizer
 
 

@@ -15,7 +15,7 @@ from jaxtyping import Int
 
 from lm.config.schema import Config
 from lm.data.classes import Classes, are_same_classes, listed
-from lm.data.datasets import Example
+from lm.data.datasets import DatasetRow
 from lm.data.packing import Rows
 from lm.data.shuffling import mix
 from lm.data.store.manifest import Store
@@ -39,7 +39,7 @@ class LabelledRows(Rows):
         whole = self.counts - 2 + self._frame.size(self._is_pair)  # less the start and the label
         self.sizes, self.cut = whole.clip(1, self.limit), int((whole > self.limit).sum())
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> DatasetRow:
         records = self.records_in(index)
         texts, labels = zip(*(record.labelled(self._is_pair) for record in records), strict=True)
         framed = [self._frame.around(each, self.limit) for each in texts]

@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Int
 
-from lm.data.datasets import Example
-from lm.data.records import Records, TokenRecord, places_taken
+from lm.data.datasets import DatasetRow
 from lm.data.shuffling import shuffled
 from lm.data.store.tokens import Tokens
+from lm.data.token_records import Records, TokenRecord, places_taken
 from lm.runtime.progress import Activity
 
 PACKED_AT_ONCE = 4096  # More would fill rows a little better.
@@ -70,7 +70,7 @@ class Packed(Rows):
             np.r_[tokens, [self._last]].astype(tokens.dtype), np.r_[marks, marks[-1:]]
         )
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> DatasetRow:
         tokens, marks = zip(*self.records_in(index), strict=True)
         return {"tokens": np.concatenate(tokens), "marks": np.concatenate(marks)}
 

@@ -6,28 +6,27 @@ from functools import partial
 from pathlib import Path
 
 from lm.config.schema import DataConfig
-from lm.data import vocabulary
+from lm.data import token_files, vocabulary
 from lm.data.assembly import assemble, make_store, with_own_validation
 from lm.data.builder import Builder
 from lm.data.classes import named_on_purpose
 from lm.data.derived import with_unseen_validation
+from lm.data.inputs import Inputs, check_kind, nothing_in
 from lm.data.label_builder import LabelBuilder
 from lm.data.leaks.separation import separate
 from lm.data.mixture import check_weights
 from lm.data.record_builder import RecordBuilder
-from lm.data.sources import token_files
-from lm.data.sources.examples import template_warnings, templates_of
-from lm.data.sources.hub import pinning
-from lm.data.sources.inputs import Inputs, check_kind, nothing_in
-from lm.data.sources.unused import check_exclude, check_reading_options
 from lm.data.store.destination import check_destination, open_or_build
 from lm.data.store.manifest import (
     READER,
     Store,
 )
-from lm.data.store.tally import Tally
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest
+from lm.ingest.sources.examples import template_warnings, templates_of
+from lm.ingest.sources.hub import pinning
+from lm.ingest.sources.unused import check_exclude, check_reading_options
+from lm.ingest.summary import Tally
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.build import is_gpt2, named_tokenizer, names_gpt2
 from lm.tokenizer.replies import with_chat_template

@@ -12,18 +12,17 @@ import numpy as np
 from jaxtyping import Bool, UInt64
 
 from lm.config.schema import DataConfig
-from lm.data.readers.rows import BrokenRow
-from lm.data.readers.templates import Template
-from lm.data.records import Records, TokenRecord, encode
-from lm.data.sources.base import documents
-from lm.data.sources.examples import Example, templates_of
-from lm.data.sources.inputs import Source
+from lm.data.inputs import Source
 from lm.data.store.manifest import WORK_FILE, Marks, SourceTokens
 from lm.data.store.shards import ShardWriter
-from lm.data.store.summary import PLACES_KEPT, Summary
-from lm.data.store.tally import Tally
 from lm.data.store.tokens import MARK_KINDS, Tokens
+from lm.data.token_records import Records, TokenRecord, encode
 from lm.errors import UserError
+from lm.ingest.readers.rows import BrokenRow
+from lm.ingest.readers.templates import Template
+from lm.ingest.sources.base import documents
+from lm.ingest.sources.examples import Example, templates_of
+from lm.ingest.summary import PLACES_KEPT, Summary, Tally
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
 

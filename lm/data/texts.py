@@ -9,12 +9,12 @@ import numpy as np
 from jaxtyping import Int
 
 from lm.config.schema import DataConfig
-from lm.data.sources import token_files
-from lm.data.sources.base import documents
-from lm.data.sources.inputs import Inputs
-from lm.data.store.tally import Tally
+from lm.data import token_files
+from lm.data.inputs import Inputs
 from lm.data.store.tokens import Tokens
 from lm.errors import UserError, log
+from lm.ingest.sources.base import documents
+from lm.ingest.summary import Tally
 from lm.tokenizer.base import Tokenizer
 
 

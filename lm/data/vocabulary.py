@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from lm.config.schema import DataConfig
-from lm.data.sources.base import TextSource, documents
-from lm.data.store.tally import Tally
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest
+from lm.ingest.sources.base import TextSource, documents
+from lm.ingest.summary import Tally
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer, chunks
 from lm.tokenizer.bpe import character_tokenizer

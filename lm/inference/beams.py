@@ -12,7 +12,7 @@ import numpy as np
 
 from lm.config.model import ModelConfig
 from lm.inference import programs
-from lm.inference.planning import Demand
+from lm.inference.capacity import Demand
 from lm.inference.pool import Pool
 from lm.inference.programs import Candidates
 from lm.inference.requests import Generation, GenerationRequest, Sampling

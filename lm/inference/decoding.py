@@ -13,7 +13,7 @@ import numpy as np
 
 from lm.config.model import ModelConfig
 from lm.inference import programs
-from lm.inference.planning import Demand
+from lm.inference.capacity import Demand
 from lm.inference.pool import Pool
 from lm.inference.requests import Generation, GenerationRequest, Sampling
 from lm.inference.sampling import random_key, stack_rules
@@ -25,7 +25,7 @@ from lm.tokenizer.base import Tokenizer
 STEPS_AT_ONCE, STEPS_WITH_STOP_STRINGS = 8, 2
 
 
-class Job(Protocol):
+class Decodable(Protocol):
     """One request: a sample, or a beam search."""
 
     index: int
@@ -38,7 +38,7 @@ class Job(Protocol):
         """None if it has only filled its slots, and is to be started again."""
 
 
-J = TypeVar("J", bound=Job)
+J = TypeVar("J", bound=Decodable)
 
 
 def run(
@@ -133,7 +133,9 @@ class DrawingStep:
             drawn.append((tokens, logprobs))
             if n + 1 < steps:
                 following = replica.put((positions[n + 1], slots[n + 1]))
-                inputs = programs.Inputs(tokens, *following, inputs.table, inputs.source_table)
+                inputs = programs.ProgramInputs(
+                    tokens, *following, inputs.table, inputs.source_table
+                )
 
         for tokens, logprobs in jax.device_get(drawn):
             for state, token, logprob in zip(states, tokens, logprobs, strict=False):

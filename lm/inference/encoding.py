@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from lm.data.packing import best_fit
 from lm.errors import UserError
+from lm.inference.capacity import bucket
 from lm.inference.engine import Engine
-from lm.inference.planning import bucket
 from lm.model.attention import Positions, TokenTypes
 from lm.model.decoder import Block, Decoder
 from lm.model.masks import Mask

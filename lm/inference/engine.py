@@ -15,8 +15,8 @@ from jaxtyping import ArrayLike
 from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.files import digest
-from lm.inference import beams, decoding, matmuls, planning, scoring, threads
-from lm.inference.planning import Plan
+from lm.inference import beams, capacity, decoding, matmuls, scoring, threads
+from lm.inference.capacity import Capacity
 from lm.inference.pool import KeptCache, Pool
 from lm.inference.replica import PAGE_SIZE, Replica
 from lm.inference.requests import Generation, GenerationRequest, Score, ScoreRequest, split_source
@@ -62,7 +62,7 @@ class Engine:
         # A tokenizer may have gained ids, such as one for padding, that have no embedding.
         self.vocab_size = min(tokenizer.vocab_size, len(decoder.output_embedding))
         self.devices = devices
-        self._shapes = planning.shapes_for(devices[0].platform, self.config)
+        self._shapes = capacity.shapes_for(devices[0].platform, self.config)
         self.busy_requests = BATCHES_A_SHARE * self._shapes.rows * len(devices)
         self._replicas: dict[Device, Replica] = {}
         self._last_size = 0  # of the cache. If it will do again, so will the compiled programs.
@@ -123,7 +123,7 @@ class Engine:
         self, requests: Sequence[ScoreRequest], batch_size: int | None = None
     ) -> Iterator[tuple[int, Score]]:
         """Yields each request's index and score, in the order in which they finish."""
-        windows: list[scoring.Window] = []
+        windows: list[scoring.ScoringPass] = []
         for index, request in enumerate(requests):
             self.check_ids(request.tokens)
             given = len(request.tokens) - request.scored
@@ -136,7 +136,7 @@ class Engine:
             return
         windows.sort(key=lambda window: window.inputs)
         lengths = [window.slots for window in windows]
-        plan = planning.plan_scoring(lengths, batch_size, self._shapes, *self._limits())
+        plan = capacity.plan_scoring(lengths, batch_size, self._shapes, *self._limits())
         expected, arrived = Counter(window.index for window in windows), defaultdict(list)
         for window, part in self._spread(scoring.score, windows, plan):
             arrived[window.index].append((window, part))
@@ -154,7 +154,7 @@ class Engine:
 
         jobs.sort(key=lambda job: list(job.demand().prompt))
         demands = [job.demand() for job in jobs]
-        plan = planning.plan_generation(demands, batch_size, self._shapes, *self._limits())
+        plan = capacity.plan_generation(demands, batch_size, self._shapes, *self._limits())
         return self._spread(work, jobs, plan)
 
     def _draw_alone(
@@ -165,8 +165,8 @@ class Engine:
             state.pauses_at = len(state.tokens) + RESERVED_STEPS
             room, _ = self._limits()
             held = len(cache.layers[0].keys) * PAGE_SIZE if cache.layers else 0
-            size = max(held, planning.cache_size(0, job.demand().slots, room + held, 0))
-            pool = Pool(self._replica(self.devices[0]), Plan(size, 1, shares=False), cache)
+            size = max(held, capacity.cache_size(0, job.demand().slots, room + held, 0))
+            pool = Pool(self._replica(self.devices[0]), Capacity(size, 1, shares=False), cache)
             for finished in decoding.run(pool, [job], step):
                 yield finished
                 if not job.is_running():
@@ -197,12 +197,12 @@ class Engine:
         return self._replicas[device]
 
     def _spread(
-        self, work: Callable[[Pool, Sequence[Item]], Iterable[T]], items: list[Item], plan: Plan
+        self, work: Callable[[Pool, Sequence[Item]], Iterable[T]], items: list[Item], plan: Capacity
     ) -> Iterator[T]:
         """Each device takes the next share when it is free. Their steps differ, so no pmap."""
         self._last_size = plan.slots
         even = -(-len(items) // len(self.devices))
-        size = min(BATCHES_A_SHARE * plan.rows, max(even, min(plan.rows, planning.GROUP_ROWS)))
+        size = min(BATCHES_A_SHARE * plan.rows, max(even, min(plan.rows, capacity.GROUP_ROWS)))
         shares = [items[start : start + size] for start in range(0, len(items), size)]
         replicas = [self._replica(device) for device in self.devices[: len(shares)]]
         if len(replicas) == 1:

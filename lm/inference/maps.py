@@ -10,11 +10,11 @@ from jaxtyping import Array, Float, Int
 
 from lm.config.model import ModelConfig
 from lm.errors import UserError
+from lm.inference.capacity import bucket
 from lm.inference.encoding import hidden_logprobs, shown
 from lm.inference.engine import Engine
-from lm.inference.planning import bucket
 from lm.model.attention import Positions, attend, attention_weights
-from lm.model.cross_attention import Source
+from lm.model.cross_attention import Encoded
 from lm.model.decoder import Block, Decoder
 from lm.model.layers import Dropout
 from lm.model.masks import CAUSAL, Mask
@@ -121,7 +121,7 @@ def watched(
     x: Array,
     positions: Positions,
     mask: Mask,
-    source: Source | None = None,
+    source: Encoded | None = None,
 ) -> tuple[Array, list[Float[np.ndarray, "heads queries keys"]]]:
     """The blocks' result, and the weights of each attention in them, in order."""
     layers: list[np.ndarray] = []
@@ -133,7 +133,7 @@ def watched(
 
 @jax.jit
 def _watched(
-    block: Block, x: Array, positions: Positions, mask: Mask, source: Source | None
+    block: Block, x: Array, positions: Positions, mask: Mask, source: Encoded | None
 ) -> tuple[Array, list[Array]]:
     seen = []
 

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from lm.inference import planning, programs, tables
-from lm.inference.planning import GROUP_ROWS, Plan, common_prefix
-from lm.inference.programs import Inputs
+from lm.inference import capacity, programs, tables
+from lm.inference.capacity import GROUP_ROWS, Capacity, common_prefix
+from lm.inference.programs import ProgramInputs
 from lm.inference.replica import PAGE_SIZE, Replica
-from lm.inference.tables import GROUP_SEQUENCES, Slots, Span
+from lm.inference.tables import GROUP_SEQUENCES, SequencePart, Slots
 from lm.model.cache import KVCache
 from lm.model.kernels.paged import SlotTable
 
@@ -36,15 +36,15 @@ class KeptCache:
 
 
 class Pool:
-    def __init__(self, replica: Replica, plan: Plan, kept: KeptCache | None = None):
+    def __init__(self, replica: Replica, plan: Capacity, kept: KeptCache | None = None):
         self.replica, self.plan = replica, plan
         self.layers = replica.new_caches(plan.slots, kept.layers if kept else [])
-        self._shapes = planning.shapes_for(replica.device.platform, replica.config)
+        self._shapes = capacity.shapes_for(replica.device.platform, replica.config)
         self._users = np.zeros(plan.slots, np.int32)  # A shared slot has several.
         self._last_tokens: Sequence[int] = kept.tokens if kept else ()
         self._last_slots: Slots = np.arange(0)
-        self._waiting: deque[Span] = deque()  # for `prefill`
-        self._sources: deque[Span] = deque()  # which are encoded before that
+        self._waiting: deque[SequencePart] = deque()  # for `prefill`
+        self._sources: deque[SequencePart] = deque()  # which are encoded before that
 
     def place(self, tokens: Sequence[int], length: int, source: Sequence[int] = ()) -> Slots | None:
         """Reserves `length` slots, the first of them for `tokens`, or gives None if it is full.
@@ -70,9 +70,11 @@ class Pool:
             self._last_slots = slots[: len(tokens)]
         for_source = slots[length - len(source) :]
         if source:
-            self._sources.append(Span(source, 0, for_source))
+            self._sources.append(SequencePart(source, 0, for_source))
         if known < len(tokens):
-            self._waiting.append(Span(tokens[known:], known, slots[: len(tokens)], for_source))
+            self._waiting.append(
+                SequencePart(tokens[known:], known, slots[: len(tokens)], for_source)
+            )
         return slots
 
     def release(self, slots: Slots) -> None:
@@ -94,14 +96,14 @@ class Pool:
             result = self.replica.run(program, self.layers, self.replica.put(inputs))
             yield np.asarray(inputs.slots), result
 
-    def step_inputs(self, spans: Sequence[Span]) -> Inputs:
+    def step_inputs(self, spans: Sequence[SequencePart]) -> ProgramInputs:
         """For one token of each sequence, padded to a width that is likely to be compiled."""
-        width, size = planning.step_width(len(spans), self.plan), self.plan.slots
+        width, size = capacity.step_width(len(spans), self.plan), self.plan.slots
         group = min(width, GROUP_ROWS)
         groups = [spans[n : n + group] for n in range(0, len(spans), group)]
         longest = max(sum(len(span.slots) for span in each) for each in groups)
         gathered = width // group * (longest + self._shapes.block_size)
-        cost = planning.GATHER_COST + planning.QUERY_COST * group
+        cost = capacity.GATHER_COST + capacity.QUERY_COST * group
         if self.plan.shares or len(spans[0].source) or gathered * cost < size:
             return self._gathering(groups, (width // group, group))
         return tables.padded_inputs([spans], (1, width), size, tables.page_table(spans, size))
@@ -109,28 +111,30 @@ class Pool:
     def _encode(self) -> None:
         """A source's tokens all see one another, so it is never cut between two chunks."""
         while self._sources:
-            chunk, count = list[Span](), 0
+            chunk, count = list[SequencePart](), 0
             while self._sources:
                 size = len(self._sources[0].tokens)
                 if chunk and count + size > math.prod(self._shapes.chunks[-1]):
                     break
                 chunk.append(self._sources.popleft())
                 count += size
-            size = planning.bucket(count, SMALLEST_ENCODING)
+            size = capacity.bucket(count, SMALLEST_ENCODING)
             sources = tables.source_inputs(chunk, size, self.plan.slots)
             self.replica.run(programs.encode, self.layers, self.replica.put(sources))
 
-    def _take(self, room: int) -> list[Span]:
-        group: list[Span] = []
+    def _take(self, room: int) -> list[SequencePart]:
+        group: list[SequencePart] = []
         while self._waiting and room and len(group) < GROUP_SEQUENCES:
             tokens, start, slots, source = self._waiting.popleft()
             if len(tokens) > room:
-                self._waiting.appendleft(Span(tokens[room:], start + room, slots, source))
-            group.append(Span(tokens[:room], start, slots[: start + room], source))
+                self._waiting.appendleft(SequencePart(tokens[room:], start + room, slots, source))
+            group.append(SequencePart(tokens[:room], start, slots[: start + room], source))
             room -= len(group[-1].tokens)
         return group
 
-    def _gathering(self, groups: Sequence[Sequence[Span]], shape: tuple[int, int]) -> Inputs:
+    def _gathering(
+        self, groups: Sequence[Sequence[SequencePart]], shape: tuple[int, int]
+    ) -> ProgramInputs:
         context = self.replica.config.context
         most_seen = max(GROUP_ROWS * context, context + self._shapes.chunks[-1][1])
         table = self._slot_table(groups, shape, most_seen)
@@ -143,10 +147,10 @@ class Pool:
         )
 
     def _slot_table(
-        self, groups: Sequence[Sequence[Span]], shape: tuple[int, int], most_seen: int
+        self, groups: Sequence[Sequence[SequencePart]], shape: tuple[int, int], most_seen: int
     ) -> SlotTable:
         # A table is sent with each call, so a long context must not make it large by itself.
         seen = max(sum(len(span.slots) for span in group) for group in groups)
-        most_seen = min(most_seen, self.plan.slots, planning.bucket(seen, SMALLEST_TABLE))
+        most_seen = min(most_seen, self.plan.slots, capacity.bucket(seen, SMALLEST_TABLE))
         block_size = min(self.plan.slots, self._shapes.block_size)
         return tables.slot_table(groups, shape, -(-most_seen // block_size), block_size)

@@ -76,7 +76,7 @@ class Weights(NamedTuple):
     encoder: list[Flat[Block]]
 
 
-class Inputs(NamedTuple):
+class ProgramInputs(NamedTuple):
     """The tokens of any number of sequences, end to end."""
 
     tokens: Int[Array, " tokens"]
@@ -86,7 +86,7 @@ class Inputs(NamedTuple):
     source_table: SlotTable | None = None  # for cross-attention
 
 
-class Sources(NamedTuple):
+class EncoderInputs(NamedTuple):
     """What an encoder is to read, end to end."""
 
     tokens: Int[Array, " tokens"]
@@ -114,7 +114,9 @@ class Candidates(NamedTuple):
     logprobs: Float[Array, "rows count"]
 
 
-def encode(weights: Weights, caches: list[KVCache], sources: Sources) -> tuple[list[KVCache], None]:
+def encode(
+    weights: Weights, caches: list[KVCache], sources: EncoderInputs
+) -> tuple[list[KVCache], None]:
     """Runs the encoder, and caches the keys and values that each block's cross-attention reads."""
     x = _embed(weights.embeddings, sources.tokens, sources.positions)
     for block in weights.encoder:
@@ -123,7 +125,9 @@ def encode(weights: Weights, caches: list[KVCache], sources: Sources) -> tuple[l
     return [_cache_source(weights.embeddings, block, x, sources, c) for block, c in layers], None
 
 
-def prefill(weights: Weights, caches: list[KVCache], inputs: Inputs) -> tuple[list[KVCache], None]:
+def prefill(
+    weights: Weights, caches: list[KVCache], inputs: ProgramInputs
+) -> tuple[list[KVCache], None]:
     """Only fills the cache, for which the last block need not be finished."""
     *blocks, last = weights.blocks
     filled, x = forward(weights._replace(blocks=blocks), caches[:-1], inputs)
@@ -131,7 +135,7 @@ def prefill(weights: Weights, caches: list[KVCache], inputs: Inputs) -> tuple[li
 
 
 def forward(
-    weights: Weights, caches: list[KVCache], inputs: Inputs
+    weights: Weights, caches: list[KVCache], inputs: ProgramInputs
 ) -> tuple[list[KVCache], Hidden]:
     x, updated = _embed(weights.embeddings, inputs.tokens, inputs.positions), []
     for block, cache in zip(weights.blocks, caches, strict=True):
@@ -143,7 +147,7 @@ def forward(
 def decode(
     weights: Weights,
     caches: list[KVCache],
-    inputs: Inputs,
+    inputs: ProgramInputs,
     rules: Rules,
     seen: Seen,
     randomness: Randomness | None,
@@ -154,7 +158,12 @@ def decode(
 
 
 def search(
-    weights: Weights, caches: list[KVCache], inputs: Inputs, rules: Rules, seen: Seen, count: int
+    weights: Weights,
+    caches: list[KVCache],
+    inputs: ProgramInputs,
+    rules: Rules,
+    seen: Seen,
+    count: int,
 ) -> tuple[list[KVCache], Candidates]:
     caches, x = forward(weights, caches, inputs)
     return caches, _candidates(weights.embeddings, x, rules, seen, count)
@@ -177,7 +186,9 @@ def _embed(
 
 
 @partial(jax.jit, donate_argnames="cache")
-def _block(block: Flat[Block], x: Hidden, inputs: Inputs, cache: KVCache) -> tuple[Hidden, KVCache]:
+def _block(
+    block: Flat[Block], x: Hidden, inputs: ProgramInputs, cache: KVCache
+) -> tuple[Hidden, KVCache]:
     positions, slots = (
         each.reshape(inputs.table.shape) for each in (inputs.positions, inputs.slots)
     )
@@ -192,13 +203,13 @@ def _block(block: Flat[Block], x: Hidden, inputs: Inputs, cache: KVCache) -> tup
 
 
 @jax.jit
-def _encoder_block(block: Flat[Block], x: Hidden, sources: Sources) -> Hidden:
+def _encoder_block(block: Flat[Block], x: Hidden, sources: EncoderInputs) -> Hidden:
     return block.module(x, sources.positions[None], Mask(segment_ids=sources.segment_ids[None]))[0]
 
 
 @partial(jax.jit, donate_argnames="cache")
 def _cache_source(
-    embeddings: Embeddings, block: Flat[Block], x: Hidden, sources: Sources, cache: KVCache
+    embeddings: Embeddings, block: Flat[Block], x: Hidden, sources: EncoderInputs, cache: KVCache
 ) -> KVCache:
     model, cross = embeddings.decoder.module, block.module.cross
     assert isinstance(model, EncoderDecoder) and cross

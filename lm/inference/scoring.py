@@ -18,7 +18,7 @@ LOGITS_AT_ONCE = (16, 64, 256)
 
 
 @dataclass(frozen=True)
-class Window:
+class ScoringPass:
     """A part of a request that fits the context."""
 
     index: int
@@ -34,7 +34,7 @@ class Window:
 
 def windows(
     index: int, request: ScoreRequest, context: int, source: tuple[int, ...] = ()
-) -> Iterator[Window]:
+) -> Iterator[ScoringPass]:
     """Covers each scored token once, with as much of the text before it as its window holds."""
     if source and request.scored > context:
         raise UserError(
@@ -45,15 +45,15 @@ def windows(
     while done < len(tokens):
         end = min(len(tokens), max(done + stride, context + 1))
         inputs = tokens[max(0, end - 1 - context) : end - 1]
-        yield Window(index, inputs, tokens[done:end], end == len(tokens), source)
+        yield ScoringPass(index, inputs, tokens[done:end], end == len(tokens), source)
         done = end
 
 
-def score(pool: Pool, parts: Sequence[Window]) -> Iterator[tuple[Window, Score]]:
+def score(pool: Pool, parts: Sequence[ScoringPass]) -> Iterator[tuple[ScoringPass, Score]]:
     """`parts` are sorted by their inputs. They are run a cacheful at a time."""
     waiting = deque(parts)
     while waiting:
-        batch: list[Window] = []
+        batch: list[ScoringPass] = []
         places: list[Slots] = []
         pool.clear()  # A shared prefix's activations last for one batch only.
         while waiting and len(batch) < pool.plan.rows:
@@ -92,7 +92,7 @@ def _look_up(
     return logprobs, hits
 
 
-def combine(parts: Sequence[tuple[Window, Score]]) -> Score:
+def combine(parts: Sequence[tuple[ScoringPass, Score]]) -> Score:
     """The score of a request, from those of all its windows."""
     return Score(
         logprob=sum((part.logprob for _, part in parts), 0.0),

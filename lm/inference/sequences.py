@@ -1,5 +1,6 @@
 """One sequence's progress, on the host: its tokens, its text, and why it ended."""
 
+import codecs
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,10 +9,9 @@ from typing import Self
 import numpy as np
 
 from lm.config.model import ModelConfig
-from lm.inference.planning import Demand
+from lm.inference.capacity import Demand
 from lm.inference.requests import FinishReason, Generation, GenerationRequest, split_source
-from lm.inference.tables import Slots, Span
-from lm.inference.text import TextStream
+from lm.inference.tables import SequencePart, Slots
 from lm.tokenizer.base import Tokenizer
 
 
@@ -50,9 +50,11 @@ class SequenceState:
     def start(self, slots: Slots) -> None:
         self.slots, self._source_slots = np.split(slots, [len(slots) - len(self.source)])
 
-    def span(self, steps: int) -> Span:
+    def span(self, steps: int) -> SequencePart:
         position = len(self.window) - 1
-        return Span(self.window[-1:], position, self.slots[: position + steps], self._source_slots)
+        return SequencePart(
+            self.window[-1:], position, self.slots[: position + steps], self._source_slots
+        )
 
     def slide(self) -> None:
         """Keeping half of a full context, not all, means one prefill for each half a context."""
@@ -90,3 +92,32 @@ def seen_tokens(states: Sequence[SequenceState], rows: int, vocab_size: int) -> 
     for row, state in enumerate(states):
         seen[row, state.window] = True
     return seen
+
+
+class TextStream:
+    def __init__(self, stop: Sequence[str], skips_space: bool = False):
+        """`skips_space` is for the start of a text, where some tokenizers put one."""
+        self.stopped = False
+        self._stop, self._skips_space = stop, skips_space
+        self._bytes = b""  # of an unfinished character
+        self._held = ""
+
+    def push(self, data: bytes, final: bool = False) -> str:
+        """Takes a token's bytes, and returns the text that is now certain to be in the output."""
+        if self._skips_space and data:
+            data, self._skips_space = data.removeprefix(b" "), False
+        data = self._bytes + data
+        whole, used = codecs.utf_8_decode(data, "replace", final)
+        text, self._bytes = self._held + whole, data[used:]
+        found = [text.find(stop) for stop in self._stop if stop in text]
+        if found:
+            self.stopped = True
+            return text[: min(found)]
+        held = 0 if final else max((_overlap(text, stop) for stop in self._stop), default=0)
+        self._held = text[len(text) - held :]
+        return text[: len(text) - held]
+
+
+def _overlap(text: str, stop: str) -> int:
+    """The length of the longest end of `text` that begins `stop`."""
+    return max((n for n in range(1, len(stop)) if text.endswith(stop[:n])), default=0)

@@ -1,4 +1,4 @@
-"""From sequences and their slots, on the host, to the arrays of a program's `Inputs`."""
+"""From sequences and their slots, on the host, to the arrays of a program's `ProgramInputs`."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from lm.inference.programs import Inputs, Sources
+from lm.inference.programs import EncoderInputs, ProgramInputs
 from lm.inference.replica import PAGE_SIZE
 from lm.model.kernels.paged import PageTable, SlotTable
 
@@ -15,7 +15,7 @@ GROUP_SEQUENCES = 32  # Each has one bit of a table's entries.
 NEVER = 2**30  # a position that no query reaches
 
 
-class Span(NamedTuple):
+class SequencePart(NamedTuple):
     """Some tokens of one sequence that are to be run."""
 
     tokens: Sequence[int]
@@ -25,8 +25,8 @@ class Span(NamedTuple):
 
 
 def padded_inputs(
-    groups: Sequence[Sequence[Span]], shape: tuple[int, int], cache_size: int, table: Any
-) -> Inputs:
+    groups: Sequence[Sequence[SequencePart]], shape: tuple[int, int], cache_size: int, table: Any
+) -> ProgramInputs:
     arrays = np.zeros((3, *shape), np.int32)
     arrays[2] = cache_size  # Padding writes nowhere.
     for row, spans in enumerate(groups):
@@ -40,17 +40,17 @@ def padded_inputs(
             )
             column += len(tokens)
     flat: Any = arrays.reshape(3, -1)
-    return Inputs(flat[0], flat[1], flat[2], table)
+    return ProgramInputs(flat[0], flat[1], flat[2], table)
 
 
-def source_inputs(sources: Sequence[Span], size: int, cache_size: int) -> Sources:
+def source_inputs(sources: Sequence[SequencePart], size: int, cache_size: int) -> EncoderInputs:
     """Whole sources, end to end. Each is a segment, and so is the padding."""
     tokens, positions, slots, *_ = padded_inputs([sources], (1, size), cache_size, None)
-    return Sources(tokens, positions, slots, np.cumsum(positions == 0, dtype=np.int32))  # type: ignore[arg-type]
+    return EncoderInputs(tokens, positions, slots, np.cumsum(positions == 0, dtype=np.int32))  # type: ignore[arg-type]
 
 
 def slot_table(
-    groups: Sequence[Sequence[Span]], shape: tuple[int, int], blocks: int, block_size: int
+    groups: Sequence[Sequence[SequencePart]], shape: tuple[int, int], blocks: int, block_size: int
 ) -> SlotTable:
     columns = np.zeros((3, shape[0], blocks * block_size), np.int32)
     sequences, longest = np.zeros(shape, np.uint32), 0
@@ -68,7 +68,7 @@ def slot_table(
     return SlotTable(parts[0], parts[1], parts[2].view(np.uint32), sequences, used)  # type: ignore[arg-type]
 
 
-def page_table(spans: Sequence[Span], cache_size: int) -> PageTable:
+def page_table(spans: Sequence[SequencePart], cache_size: int) -> PageTable:
     """Each sequence must fill pages of its own, in order."""
     table: Any = np.zeros((2, cache_size // PAGE_SIZE), np.int32)
     table[1] = NEVER

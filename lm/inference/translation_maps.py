@@ -12,7 +12,7 @@ from jaxtyping import Float
 from lm.inference.engine import Engine
 from lm.inference.maps import AttentionMaps, padded, predictions_of, watched
 from lm.inference.requests import split_source
-from lm.model.cross_attention import Source
+from lm.model.cross_attention import Encoded
 from lm.model.encoder import EncoderDecoder
 from lm.model.masks import Mask
 from lm.runtime.devices import true_precision
@@ -49,7 +49,7 @@ def translation_maps(
         x, positions = padded(engine, source)
         is_real = (positions < len(source)).astype(np.int32)
         x, encoder = watched(model.encoder.blocks, x, positions, Mask(segment_ids=is_real))
-        encoded = Source(model.encoder.final_hidden(x), positions, is_real)
+        encoded = Encoded(model.encoder.final_hidden(x), positions, is_real)
         x, positions = padded(engine, ids)
         mask = Mask(causal=True, segment_ids=jnp.ones_like(positions))
         x, decoder = watched(model.blocks, x, positions, mask, encoded)

@@ -13,7 +13,7 @@ from lm.model.layers import Dropout, norm, normalise
 from lm.model.masks import Mask
 
 
-class Source(NamedTuple):
+class Encoded(NamedTuple):
     """A text as the encoder leaves it."""
 
     states: Float[Array, "batch*slots width"] | None
@@ -21,7 +21,7 @@ class Source(NamedTuple):
     segment_ids: Int[Array, "batch slots"] | None = None  # A target sees the source of its own id.
 
 
-CACHED = Source(None, None)  # Its keys and values lie in the KV cache, beside the target's own.
+CACHED = Encoded(None, None)  # Its keys and values lie in the KV cache, beside the target's own.
 
 
 class CrossAttention(nnx.Module):
@@ -40,7 +40,7 @@ class CrossAttention(nnx.Module):
         cache: KVCache,
         dropout: Dropout,
         attend: Attend,
-        source: Source | None,
+        source: Encoded | None,
     ) -> Float[Array, "batch*time width"]:
         """`mask` and `cache` are those of the block's self-attention."""
         if source is None:
@@ -49,6 +49,8 @@ class CrossAttention(nnx.Module):
         kv = cache if states is None or places is None else (states, places)
         whole_source = Mask(segment_ids=mask.segment_ids, key_segment_ids=segment_ids)
         query = normalise(self.norm, x) if self.norm_first else x
-        mixed, _ = self.attention(query, positions, whole_source, None, dropout.at(3), attend, kv)
-        x = x + dropout.at(4)(mixed)
+        mixed, _ = self.attention(
+            query, positions, whole_source, None, dropout.fold_in(3), attend, kv
+        )
+        x = x + dropout.fold_in(4)(mixed)
         return x if self.norm_first else normalise(self.norm, x)

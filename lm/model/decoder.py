@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 from lm.config.model import ModelConfig
 from lm.model.attention import Attend, Attention, Places, Positions, TokenTypes, attend
 from lm.model.cache import KVCache
-from lm.model.cross_attention import CrossAttention, Source
+from lm.model.cross_attention import CrossAttention, Encoded
 from lm.model.heads import Classifier, Transform
 from lm.model.layers import NO_DROPOUT, Dropout, FeedForward, Norm, embedding, norm, normalise, pick
 from lm.model.masks import CAUSAL, Mask
@@ -49,22 +49,22 @@ class Block(nnx.Module):
         cache: KVCache | None = None,
         dropout: Dropout = NO_DROPOUT,
         attend: Attend = attend,
-        source: Source | None = None,
+        source: Encoded | None = None,
         token_types: TokenTypes = None,
         at: Places = None,
     ) -> tuple[Float[Array, "batch*time width"], KVCache]:
         attention = partial(self.attention, attend=attend, token_types=token_types, at=at)
         if self.norm_first:  # Pre-norm, from GPT-2 on: the stream itself is never normalised.
             normed = normalise(self.attention_norm, x)
-            mixed, cache = attention(normed, positions, mask, cache, dropout.at(0))
-            x = pick(x, at) + dropout.at(1)(mixed)
+            mixed, cache = attention(normed, positions, mask, cache, dropout.fold_in(0))
+            x = pick(x, at) + dropout.fold_in(1)(mixed)
             x = self.cross(x, positions, mask, cache, dropout, attend, source) if self.cross else x
-            x = x + dropout.at(2)(self.feed_forward(normalise(self.feed_forward_norm, x)))
+            x = x + dropout.fold_in(2)(self.feed_forward(normalise(self.feed_forward_norm, x)))
         else:  # Post-norm, the 2017 paper's "Add & Norm", which needs a warm-up to train.
-            mixed, cache = attention(x, positions, mask, cache, dropout.at(0))
-            x = normalise(self.attention_norm, pick(x, at) + dropout.at(1)(mixed))
+            mixed, cache = attention(x, positions, mask, cache, dropout.fold_in(0))
+            x = normalise(self.attention_norm, pick(x, at) + dropout.fold_in(1)(mixed))
             x = self.cross(x, positions, mask, cache, dropout, attend, source) if self.cross else x
-            x = normalise(self.feed_forward_norm, x + dropout.at(2)(self.feed_forward(x)))
+            x = normalise(self.feed_forward_norm, x + dropout.fold_in(2)(self.feed_forward(x)))
         return x, cache
 
 
@@ -90,7 +90,7 @@ def run_blocks(
         x: Array, numbered: tuple[int | Array, Block], at: Places = None
     ) -> tuple[Array, None]:
         depth, block = numbered
-        return run_block(block, x, positions, mask, dropout=dropout.at(depth), at=at)[0], None
+        return run_block(block, x, positions, mask, dropout=dropout.fold_in(depth), at=at)[0], None
 
     if scan:
         layers = 1 + jnp.arange(len(blocks[0].attention_norm.scale)), blocks[0]
@@ -163,13 +163,13 @@ class Decoder(nnx.Module):
         run_block: RunBlock = operator.call,
         scan: bool = False,
         positions: Positions | None = None,
-        source: Source | None = None,
+        source: Encoded | None = None,
         token_types: TokenTypes = None,
         at: Places = None,
     ) -> Float[Array, "batch*time width"]:
         """Embeds, then runs every block."""
         positions = jnp.arange(ids.shape[1])[None] if positions is None else positions
-        x = dropout.at(0)(self.embed(ids, positions, token_types)).astype(self.dtype)
+        x = dropout.fold_in(0)(self.embed(ids, positions, token_types)).astype(self.dtype)
         run_block = partial(run_block, source=source, token_types=token_types)
         return run_blocks(self.blocks, x, positions, mask, dropout, run_block, scan, at)
 
@@ -200,7 +200,7 @@ class Decoder(nnx.Module):
         ids: Int[Array, "batch time"],
         mask: Mask = CAUSAL,
         dropout: Dropout = NO_DROPOUT,
-        source: Source | None = None,
+        source: Encoded | None = None,
     ) -> Float[Array, "batch time vocab"]:
         return self.unembed(self.transform(ids, mask, dropout, source=source)).reshape(
             *ids.shape, -1

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from lm.config.model import ModelConfig
 from lm.model.attention import Positions
-from lm.model.cross_attention import Source
+from lm.model.cross_attention import Encoded
 from lm.model.decoder import Block, Decoder, RunBlock, run_blocks
 from lm.model.layers import NO_DROPOUT, Dropout, norm, normalise
 from lm.model.masks import Mask
@@ -41,10 +41,10 @@ class EncoderDecoder(Decoder):
         run_block: RunBlock = operator.call,
         scan: bool = False,
         positions: Positions | None = None,
-    ) -> Source:
+    ) -> Encoded:
         """`segment_ids` keep the sources in one row apart, and padding away from them."""
         positions = jnp.arange(ids.shape[1])[None] if positions is None else positions
-        x = dropout.at(0)(self.embed(ids, positions)).astype(self.dtype)
+        x = dropout.fold_in(0)(self.embed(ids, positions)).astype(self.dtype)
         mask = Mask(segment_ids=segment_ids)
         x = run_blocks(self.encoder.blocks, x, positions, mask, dropout, run_block, scan)
-        return Source(self.encoder.final_hidden(x), positions, segment_ids)
+        return Encoded(self.encoder.final_hidden(x), positions, segment_ids)

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from lm.config.model import ModelConfig
 from lm.model.layers import ACTIVATIONS, NO_DROPOUT, Dropout, embedding, linear, norm, normalise
-from lm.model.products import wide_einsum
+from lm.model.products import einsum_float32
 
 
 class Transform(nnx.Module):
@@ -38,7 +38,7 @@ class Classifier(nnx.Module):
     ) -> Float[Array, "texts labels"]:
         x = x if self.pooler is None else dropout(jnp.tanh(self.pooler(x)))
         table = self.labels.embedding[...].astype(x.dtype)
-        logits = wide_einsum("tw,lw->tl", x, table)
+        logits = einsum_float32("tw,lw->tl", x, table)
         return logits if self.bias is None else logits + self.bias[...]
 
 

@@ -106,7 +106,7 @@ class Dropout:
     rate: float = 0.0
     keys: Key[Array, " batch"] | None = None
 
-    def at(self, place: int | Int[Array, ""]) -> "Dropout":
+    def fold_in(self, place: int | Int[Array, ""]) -> "Dropout":
         """Independent noise for another place in the model."""
         if self.keys is None:
             return self

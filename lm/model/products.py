@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 
-def wide_einsum(spec: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
+def einsum_float32(
+    spec: str, a: Float[Array, "..."], b: Float[Array, "..."]
+) -> Float[Array, "..."]:
     """`jnp.einsum`. Autodiff would do the backward matmuls in float32 too, which is slow."""
     return _einsum(spec, a, b) if a.dtype == jnp.float32 else _with_narrow_gradient(spec, a, b)
 

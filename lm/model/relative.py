@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 from lm.config.model import ModelConfig
 from lm.model.layers import linear
 from lm.model.positions import sinusoids
-from lm.model.products import wide_einsum
+from lm.model.products import einsum_float32
 from lm.model.similarity import Keys, Queries, Scores, Similarity, dot
 
 
@@ -40,7 +40,7 @@ class Relative(nnx.Module):
         def scores(q: Queries, k: Keys) -> Scores:
             def times(bias: nnx.Param[Array], table: Array) -> Scores:
                 biased, table = q + bias[...][:, None].astype(q.dtype), table.astype(q.dtype)
-                return wide_einsum("bhqd,nhd->bhqn", biased, table)
+                return einsum_float32("bhqd,nhd->bhqn", biased, table)
 
             _, heads, time, size = k.shape
             total = dot(q + self.content_bias[...][:, None].astype(q.dtype), k)

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from lm.config.model import ModelConfig
-from lm.model.products import wide_einsum
+from lm.model.products import einsum_float32
 
 Queries = Float[Array, "batch heads queries head_size"]
 Keys = Float[Array, "batch heads keys head_size"]
@@ -18,7 +18,7 @@ Similarity = Callable[[Queries, Keys], Scores]
 
 def dot(q: Queries, k: Keys) -> Scores:
     """q'k"""
-    return wide_einsum("bhqd,bhkd->bhqk", q, k)
+    return einsum_float32("bhqd,bhkd->bhqk", q, k)
 
 
 def scaled_dot(q: Queries, k: Keys) -> Scores:

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from lm.config.schema import Config
 from lm.data.batches import Batch, Seeds
-from lm.data.datasets import Example
-from lm.model.cross_attention import Source
+from lm.data.datasets import DatasetRow
+from lm.model.cross_attention import Encoded
 from lm.model.heads import is_classifier
 from lm.model.layers import Dropout
 from lm.model.lora import is_adapter
@@ -20,7 +20,7 @@ from lm.model.masks import Mask
 from lm.objectives.cross_entropy import Loss
 from lm.tokenizer.base import Tokenizer
 
-Ids = Int[Array, "rows time"]
+RowIds = Int[Array, "rows time"]
 
 
 class Forward(Protocol):
@@ -28,12 +28,12 @@ class Forward(Protocol):
 
     def hidden_states(
         self,
-        ids: Ids,
+        ids: RowIds,
         mask: Mask,
         dropout: Dropout,
-        positions: Ids | None = None,
-        source: Source | None = None,
-        token_types: Ids | None = None,
+        positions: RowIds | None = None,
+        source: Encoded | None = None,
+        token_types: RowIds | None = None,
         at: Int[Array, "rows chosen"] | None = None,
     ) -> Float[Array, "rows time width"]:
         """With `at`, it gives only those places of each row, and computes only what they need."""
@@ -42,7 +42,9 @@ class Forward(Protocol):
         self, hidden: Float[Array, "rows texts width"], dropout: Dropout
     ) -> Float[Array, "rows texts labels"]: ...
 
-    def encode(self, ids: Ids, segment_ids: Ids, dropout: Dropout, positions: Ids) -> Source: ...
+    def encode(
+        self, ids: RowIds, segment_ids: RowIds, dropout: Dropout, positions: RowIds
+    ) -> Encoded: ...
 
     def logits(self, hidden: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]: ...
 
@@ -62,7 +64,9 @@ class Objective(ABC):
         """
 
     @abstractmethod
-    def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
+    def make_batch(
+        self, examples: Sequence[DatasetRow], seeds: Seeds, tokenizer: Tokenizer
+    ) -> Batch:
         """Runs on the host. Whatever is random in a row must come from that row's seed."""
 
     @abstractmethod

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Bool
 
 from lm.data.batches import Batch, Seeds
-from lm.data.datasets import Example
-from lm.data.records import ANSWER, START
+from lm.data.datasets import DatasetRow
+from lm.data.token_records import ANSWER, START
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
 from lm.objectives.base import Forward, Objective
@@ -29,7 +29,9 @@ class Causal(Objective):
             spec["segment_ids"] = spec["positions"] = spec["inputs"]
         return spec
 
-    def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
+    def make_batch(
+        self, examples: Sequence[DatasetRow], seeds: Seeds, tokenizer: Tokenizer
+    ) -> Batch:
         batch = self.empty_batch(len(examples))
         starts = np.zeros_like(batch["loss_mask"])
         for row, example in enumerate(examples):

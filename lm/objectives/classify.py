@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lm.data.batches import Batch, Seeds
-from lm.data.datasets import Example
+from lm.data.datasets import DatasetRow
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
 from lm.objectives.base import Forward, Objective
@@ -23,7 +23,9 @@ class Classify(Objective):
     def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         return self.spec_with_places(rows, *_IDS)
 
-    def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
+    def make_batch(
+        self, examples: Sequence[DatasetRow], seeds: Seeds, tokenizer: Tokenizer
+    ) -> Batch:
         batch = self.empty_batch(len(examples))
         for row, example in enumerate(examples):
             sizes = example["sizes"]
@@ -41,9 +43,9 @@ class Classify(Objective):
         # The model keeps the mask that it was pretrained with.
         mask, train = Mask(self.config.model.is_causal, segment_ids), self.config.train
         hidden = model.hidden_states(
-            inputs, mask, dropout.at(0), positions, token_types=types, at=batch["places"]
+            inputs, mask, dropout.fold_in(0), positions, token_types=types, at=batch["places"]
         )
-        logits = model.label_logits(hidden, dropout.at(1))
+        logits = model.label_logits(hidden, dropout.fold_in(1))
         log_z = jax.nn.logsumexp(logits, axis=-1)
         losses = log_z - jnp.take_along_axis(logits, batch["targets"][..., None], axis=-1)[..., 0]
         total = losses + train.label_smoothing * (log_z - logits.mean(axis=-1) - losses)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from lm.data.batches import Batch, Seeds
-from lm.data.datasets import Example
+from lm.data.datasets import DatasetRow
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
 from lm.objectives.base import Forward, Objective
@@ -22,7 +22,9 @@ class Masked(Objective):
     def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         return self.spec_with_places(rows, "inputs", "segment_ids")
 
-    def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
+    def make_batch(
+        self, examples: Sequence[DatasetRow], seeds: Seeds, tokenizer: Tokenizer
+    ) -> Batch:
         batch, frame = self.empty_batch(len(examples)), frame_for("masked", tokenizer)
         inputs, segment_ids = batch["inputs"], batch["segment_ids"]
         for row, example in enumerate(examples):  # A window's first token ended the one before.

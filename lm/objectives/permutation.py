@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lm.data.batches import Batch, Seeds
-from lm.data.datasets import Example
+from lm.data.datasets import DatasetRow
 from lm.model.layers import Dropout
 from lm.model.streams import UNSEEN, two_streams
 from lm.objectives.base import Forward, Objective
@@ -24,7 +24,9 @@ class Permutation(Objective):
     def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         return self.spec_with_places(rows, "inputs", "ranks")
 
-    def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
+    def make_batch(
+        self, examples: Sequence[DatasetRow], seeds: Seeds, tokenizer: Tokenizer
+    ) -> Batch:
         batch = self.empty_batch(len(examples))
         inputs, ranks = batch["inputs"], batch["ranks"]
         for row, example in enumerate(examples):

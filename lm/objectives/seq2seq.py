@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from lm.data.batches import Batch, Seeds
-from lm.data.datasets import Example
-from lm.data.records import ANSWER, START
+from lm.data.datasets import DatasetRow
+from lm.data.token_records import ANSWER, START
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
 from lm.objectives.base import Forward, Objective
@@ -28,7 +28,9 @@ class Seq2Seq(Objective):
             "text_bytes": jax.ShapeDtypeStruct((rows,), np.int32),
         }
 
-    def make_batch(self, examples: Sequence[Example], seeds: Seeds, tokenizer: Tokenizer) -> Batch:
+    def make_batch(
+        self, examples: Sequence[DatasetRow], seeds: Seeds, tokenizer: Tokenizer
+    ) -> Batch:
         batch, end = self.empty_batch(len(examples)), tokenizer.eos
         start = self.config.model.first_input(end)
         for row, example in enumerate(examples):
@@ -54,8 +56,8 @@ class Seq2Seq(Objective):
 
     def summed_loss(self, model: Forward, batch: Batch, dropout: Dropout) -> Loss:
         ids, segment_ids, positions = (batch[name] for name in _IDS[:3])
-        source = model.encode(ids, segment_ids, dropout.at(0), positions)
+        source = model.encode(ids, segment_ids, dropout.fold_in(0), positions)
         mask = Mask(causal=True, segment_ids=batch["segment_ids"])
         inputs, positions = batch["inputs"], batch["positions"]
-        hidden = model.hidden_states(inputs, mask, dropout.at(1), positions, source)
+        hidden = model.hidden_states(inputs, mask, dropout.fold_in(1), positions, source)
         return model.cross_entropy(hidden, batch["targets"], batch["loss_mask"])

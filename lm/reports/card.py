@@ -12,13 +12,13 @@ from lm.config.model import ModelConfig
 from lm.config.portable import portable
 from lm.config.schema import Config
 from lm.errors import escape
+from lm.evaluation.results import Result
+from lm.exchange.models import StoredModel
 from lm.model.parameters import count_parameters
 from lm.network import hub
 from lm.reports.table import format_table
-from lm.storage.metrics import read_metrics
-from lm.storage.models import StoredModel
-from lm.storage.run_records import RunRecord
-from lm.zeroshot.results import Result
+from lm.runs.metrics import read_metrics
+from lm.runs.record import RunRecord
 
 _HEAD = """\
 ---

@@ -1,9 +1,9 @@
 """All the reports of an evaluation."""
 
+from lm.evaluation.folder import ResultsFolder
+from lm.evaluation.results import shown
 from lm.files import write_bytes, write_text
 from lm.reports.table import format_csv
-from lm.zeroshot.folder import ResultsFolder
-from lm.zeroshot.results import shown
 
 
 def write_reports(folder: ResultsFolder) -> None:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from lm.zeroshot.results import Result
-from lm.zeroshot.tasks import BUILT_IN
+from lm.evaluation.results import Result
+from lm.evaluation.tasks import BUILT_IN
 
 
 class Metric(NamedTuple):

@@ -12,14 +12,14 @@ import numpy as np
 from jaxtyping import Float
 
 from lm.config.addresses import label_without_secrets
+from lm.config.kinds import use_of
 from lm.config.portable import portable_names, portable_settings
 from lm.config.schema import Config
-from lm.config.uses import use_of
 from lm.errors import UserError
 from lm.model.parameters import count_parameters
-from lm.storage.metrics import read_metrics, seconds_by_step
-from lm.storage.run import RunFolder
-from lm.storage.run_records import RunRecord
+from lm.runs.folder import RunFolder
+from lm.runs.metrics import read_metrics, seconds_by_step
+from lm.runs.record import RunRecord
 
 MAX_GROUPS = 21  # Seven colours and three kinds of line tell no more apart.
 MAX_SOURCES = 32

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from lm.errors import some
+from lm.evaluation.results import Result
+from lm.evaluation.series import last_of_each, place_of, series_of
+from lm.evaluation.supervised import is_supervised
+from lm.evaluation.task import Prediction
 from lm.reports import glossary, table
 from lm.reports.figure import is_by_step
-from lm.reports.paper import paper_scores
+from lm.reports.panel import paper_scores
 from lm.reports.rendering import page
-from lm.zeroshot.results import Result
-from lm.zeroshot.series import last_of_each, place_of, series_of
-from lm.zeroshot.supervised import is_supervised
-from lm.zeroshot.task import Prediction
 
 _WORTH_FOLDING = 120  # characters of a prompt that repeat what is shown above it
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields, replace
 from typing import Any
 
-from lm.zeroshot.results import Result
-from lm.zeroshot.series import in_order, last_of_each, place_of, series_of
-from lm.zeroshot.supervised import SETTING, is_supervised
+from lm.evaluation.results import Result
+from lm.evaluation.series import in_order, last_of_each, place_of, series_of
+from lm.evaluation.supervised import SETTING, is_supervised
 
 DEMO_NOTICE = "This is a smoke test on a few model-written examples, not a benchmark."
 HEADINGS = ("task", "model", "n", "metric", "score", "95% interval")

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from lm.model import lora
-from lm.model.cross_attention import Source
+from lm.model.cross_attention import Encoded
 from lm.model.decoder import Block, RunBlock
 from lm.model.encoder import EncoderDecoder
 from lm.model.kernels import find_kernel
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
 from lm.model.parameters import FLOAT32, Parameters, assemble
-from lm.objectives.base import Ids
+from lm.objectives.base import RowIds
 from lm.objectives.cross_entropy import Loss, LossSettings, cross_entropy
+from lm.planning.layout import chunk_sizes
 from lm.training.parallel.base import StepContext
-from lm.training.parallel.layout import chunk_sizes
 
 _READERS = {  # Every layer that reads a block's norm must be here, or it would lose the gain.
     "attention_norm": ("attention.query", "attention.key", "attention.value"),
@@ -56,12 +56,12 @@ class TrainingForward:
 
     def hidden_states(
         self,
-        ids: Ids,
+        ids: RowIds,
         mask: Mask,
         dropout: Dropout,
-        positions: Ids | None = None,
-        source: Source | None = None,
-        token_types: Ids | None = None,
+        positions: RowIds | None = None,
+        source: Encoded | None = None,
+        token_types: RowIds | None = None,
         at: Int[Array, "rows chosen"] | None = None,
     ) -> Float[Array, "rows time width"]:
         decoder, how = self._decoder, (self._run_block(), self._layout.scan)
@@ -76,7 +76,9 @@ class TrainingForward:
         logits = self._decoder.classifier(hidden.reshape(-1, hidden.shape[2]), dropout)
         return logits.reshape(*hidden.shape[:2], -1)
 
-    def encode(self, ids: Ids, segment_ids: Ids, dropout: Dropout, positions: Ids) -> Source:
+    def encode(
+        self, ids: RowIds, segment_ids: RowIds, dropout: Dropout, positions: RowIds
+    ) -> Encoded:
         model, scan = self._decoder, self._layout.scan
         assert isinstance(model, EncoderDecoder)
         source = model.encode(ids, segment_ids, dropout, self._run_block(), scan, positions)

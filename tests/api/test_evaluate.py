@@ -8,17 +8,17 @@ import pyarrow.parquet
 import pytest
 
 import lm
+from lm.evaluation import cache
+from lm.evaluation.cache import ResponseCache
+from lm.evaluation.datasets import DEMO_FOLDER
+from lm.evaluation.folder import ResultsFolder
+from lm.evaluation.task import TaskData
+from lm.evaluation.tasks import BUILT_IN
 from lm.inference import sampling
 from lm.inference.engine import Engine
 from lm.inference.requests import Generation, GenerationRequest, Sampling
 from lm.reports.table import format_table
 from lm.tokenizer.bpe import character_tokenizer
-from lm.zeroshot import cache
-from lm.zeroshot.cache import ResponseCache
-from lm.zeroshot.datasets import DEMO_FOLDER
-from lm.zeroshot.folder import ResultsFolder
-from lm.zeroshot.task import Split
-from lm.zeroshot.tasks import BUILT_IN
 from tests.helpers import (
     MODERN,
     make_engine,
@@ -231,7 +231,7 @@ def test_the_hub_route_reads_only_its_split_and_gives_the_same_scores(monkeypatc
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(PASSAGES), "hub/test.parquet")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(PASSAGES[:1]), "hub/train.parquet")
     expected, _ = lambada()
-    monkeypatch.setattr(BUILT_IN["lambada"], "data", Split("lambada", "test", "hub", "default"))
+    monkeypatch.setattr(BUILT_IN["lambada"], "data", TaskData("lambada", "test", "hub", "default"))
     assert lm.evaluate(model(), "lambada")[0]["metrics"] == expected["metrics"]
     shutil.rmtree("hub")  # It is cached now.
     assert lm.evaluate(model(), "lambada")[0]["protocol"]["data"] == "hub:default:test"

@@ -10,8 +10,8 @@ from scipy.stats import chisquare
 import lm
 from lm.api.model import start_engine
 from lm.errors import UserError
+from lm.exchange.models import find_model
 from lm.inference.requests import Sampling
-from lm.storage.models import find_model
 from tests import reference
 from tests.helpers import MODERN, ROOT, make_engine, saved
 from tests.tokenizer.test_tokenizers import BPE

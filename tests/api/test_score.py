@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 import lm
 from lm.errors import UserError
+from lm.evaluation import likelihood
+from lm.evaluation.prompts import Prompter
 from lm.inference import scoring
 from lm.inference.requests import score_request
 from lm.tokenizer import base
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.bytelevel import GPT2_PATTERN
-from lm.zeroshot import likelihood
-from lm.zeroshot.prompts import Prompter
 from tests.helpers import (
     column,
     prepare,

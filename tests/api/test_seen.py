@@ -7,7 +7,7 @@ import pytest
 
 import lm
 from lm.errors import UserError
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from tests.helpers import QUICK, edit_json, prepare, prose, read_rows, reviews, write, write_rows
 
 OVERRIDES = QUICK | {"train.steps": 2, "model.context": 64}

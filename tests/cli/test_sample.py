@@ -9,8 +9,8 @@ import pytest
 
 import lm as api
 from lm.cli import sample as command
-from lm.data.readers.prompts import has_header
 from lm.inference.engine import Engine
+from lm.ingest.readers.prompts import has_header
 from tests.helpers import MODERN, random_run, write
 from tests.tokenizer.test_chat import END, TURN, chat_tokenizer
 

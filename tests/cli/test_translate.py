@@ -8,7 +8,7 @@ import pytest
 import sacrebleu
 
 import lm as api
-from lm.storage.models import find_model
+from lm.exchange.models import find_model
 from tests.helpers import QUICK_PAIRS, as_arguments, read_rows, write, write_pairs, write_rows
 
 pytestmark = pytest.mark.slow  # They need a translator, which takes 600 steps to train.

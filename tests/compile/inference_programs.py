@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lm.config.model import ModelConfig
-from lm.inference import planning, programs, tables
+from lm.inference import capacity, programs, tables
 from lm.inference.replica import PAGE_SIZE, fused, split_weights
 from lm.inference.requests import Sampling
 from lm.inference.sampling import stack_rules
@@ -25,12 +25,12 @@ def main(hardware, model):
     hardware = find_hardware(hardware)
     sharding = NamedSharding(Mesh(abstract_devices(hardware), "device"), PartitionSpec())
     config = ModelConfig.model_validate_json(model)
-    shapes, dtype = planning.shapes_for(hardware.platform, config), jax.numpy.dtype("bfloat16")
+    shapes, dtype = capacity.shapes_for(hardware.platform, config), jax.numpy.dtype("bfloat16")
     arrays = {n: jax.ShapeDtypeStruct(s, np.float32) for n, s in parameter_shapes(config).items()}
     weights = split_weights(assemble(config, arrays, dtype), config.vocab_size, hardware.platform)
     pages = (SLOTS // PAGE_SIZE, config.key_heads, PAGE_SIZE, config.head_width)
     caches = [KVCache(*[jax.ShapeDtypeStruct(pages, dtype)] * 2)] * config.layers
-    spans = [tables.Span([0], 0, np.arange(1))]
+    spans = [tables.SequencePart([0], 0, np.arange(1))]
 
     def gathering(shape):
         table = tables.slot_table([spans], shape, 16, shapes.block_size)

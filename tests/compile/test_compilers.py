@@ -10,7 +10,7 @@ import pytest
 import lm
 from lm.config.model import ModelConfig
 from lm.config.schema import Config
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
 from tests.helpers import NO_LIBTPU, reviews, save_arrays, write_pairs, write_rows
 

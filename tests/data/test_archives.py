@@ -13,8 +13,8 @@ import pytest
 from xopen import zstd
 
 from lm.data import builder
-from lm.data.readers import members
 from lm.errors import UserError
+from lm.ingest.readers import members
 from tests.helpers import prepare, prose, texts_of, write
 
 

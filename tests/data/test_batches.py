@@ -12,8 +12,8 @@ from lm.config.schema import Config
 from lm.data.batches import Batches, prefetch
 from lm.data.datasets import Windows, windows_of
 from lm.data.shuffling import shuffled
-from lm.data.sources.token_files import span_of
 from lm.data.store.tokens import Tokens
+from lm.data.token_files import span_of
 from lm.errors import UserError
 from lm.objectives.causal import Causal
 from tests.helpers import prepare, write, write_rows
@@ -37,7 +37,7 @@ def test_too_few_tokens_are_refused_with_both_counts(length):
 
 
 def test_one_window_is_enough():
-    batch = batches_of(counting(65), 64, 2, seed=0).at(3)
+    batch = batches_of(counting(65), 64, 2, seed=0).for_step(3)
     assert batch["inputs"].tolist() == [list(range(64))] * 2
     assert batch["targets"].tolist() == [list(range(1, 65))] * 2
 
@@ -63,7 +63,9 @@ def test_the_order_never_changes_between_releases():
 def test_each_window_comes_once_an_epoch_in_a_new_order():
     def starts(seed):
         batches = batches_of(counting(37 * 4 + 1), 4, 5, seed)
-        return np.concatenate([batches.at(step)["inputs"][:, 0] for step in range(1, 16)]).tolist()
+        return np.concatenate(
+            [batches.for_step(step)["inputs"][:, 0] for step in range(1, 16)]
+        ).tolist()
 
     first, second = starts(0)[:37], starts(0)[37:74]
     assert sorted(first) == sorted(second) == list(range(0, 148, 4))
@@ -72,8 +74,8 @@ def test_each_window_comes_once_an_epoch_in_a_new_order():
 
 def test_a_host_reads_only_its_rows_of_the_same_batch():
     batches = batches_of(counting(1000), 4, 6, seed=0)
-    halves = batches.at(9, range(3)), batches.at(9, range(3, 6))
-    for name, whole in batches.at(9).items():
+    halves = batches.for_step(9, range(3)), batches.for_step(9, range(3, 6))
+    for name, whole in batches.for_step(9).items():
         assert np.array_equal(whole, np.concatenate([half[name] for half in halves]))
 
 
@@ -82,17 +84,17 @@ def test_any_dataset_will_do_and_each_row_has_its_own_seed_on_any_host():
         return {"n": [example["n"] for example in examples], "seeds": seeds.tolist()}
 
     batches = Batches([{"n": n} for n in range(4)], make_batch, batch_size=4, seed=7)
-    first, second = batches.at(1), batches.at(2)
+    first, second = batches.for_step(1), batches.for_step(2)
     assert sorted(first["n"]) == sorted(second["n"]) == [0, 1, 2, 3]
-    assert batches.at(2, [3, 1])["seeds"] == [second["seeds"][3], second["seeds"][1]]
-    other = Batches(batches.dataset, make_batch, batch_size=4, seed=8).at(1)
+    assert batches.for_step(2, [3, 1])["seeds"] == [second["seeds"][3], second["seeds"][1]]
+    other = Batches(batches.dataset, make_batch, batch_size=4, seed=8).for_step(1)
     assert len({*first["seeds"], *second["seeds"], *other["seeds"]}) == 12
 
 
 def test_a_sorted_corpus_is_mixed_from_the_start():
     rows = [{"text": letter * 20 + str(n)} for letter in "ab" for n in range(500)]
     store = prepare(write_rows("a.jsonl", rows))
-    ids = batches_of(store.train, 16, len(store.train) // 160, seed=0).at(1)["inputs"]
+    ids = batches_of(store.train, 16, len(store.train) // 160, seed=0).for_step(1)["inputs"]
     assert 0.7 < (ids == ord("a")).sum() / (ids == ord("b")).sum() < 1.4
 
 

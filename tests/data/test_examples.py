@@ -14,10 +14,10 @@ from lm.data import record_builder
 from lm.data.corpus import datasets_of
 from lm.data.packing import Packed, best_fit
 from lm.data.prepare import prepare_corpus
-from lm.data.readers.templates import Template
-from lm.data.records import ANSWER
 from lm.data.store.manifest import open_store
+from lm.data.token_records import ANSWER
 from lm.errors import UserError
+from lm.ingest.readers.templates import Template
 from lm.tokenizer.build import train_bpe
 from tests.examples import records, spelled
 from tests.helpers import edit_json, prepare, write, write_rows

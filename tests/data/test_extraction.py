@@ -13,8 +13,8 @@ import pytest
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
-from lm.data.sources import contents
 from lm.errors import UserError
+from lm.ingest.sources import contents
 from tests.data.test_archives import zipped
 from tests.helpers import prepare, prose, texts_of, write, write_rows
 

@@ -12,11 +12,11 @@ import openpyxl
 import pytest
 
 from lm.config.schema import DataConfig
-from lm.data.sources.base import documents
-from lm.data.sources.names import resolve
-from lm.data.sources.split_names import SplitNames
-from lm.data.store.tally import Tally
+from lm.data.names import resolve
 from lm.errors import UserError
+from lm.ingest.sources.base import documents
+from lm.ingest.sources.split_names import SplitNames
+from lm.ingest.summary import Tally
 from lm.reports.rendering import TEMPLATES, page
 from tests.helpers import prepare, prose, texts_of, write
 

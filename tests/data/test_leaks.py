@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from lm.data.leaks import blocks, ranges, shingles
 from lm.data.leaks.letters import Speller
-from lm.data.records import Records
+from lm.data.token_records import Records
 from lm.errors import UserError
 from lm.tokenizer.bpe import byte_tokenizer, with_end_of_text
 from tests.helpers import edit_json, ids_of, prepare, write, write_rows

@@ -106,7 +106,9 @@ weightings = st.lists(st.sampled_from([0, 0.1, 0.25, 1, 3, 1e-3]), min_size=2, m
 @given(weights=weightings, seed=st.integers(0, 2**31 - 1))
 def test_a_mixture_keeps_its_proportions_and_each_sources_epochs(weights, seed):
     sizes = [3, 10, 17, 1, 40][: len(weights)]
-    drawn = [x for step in range(1, 16) for x in mixed(weights, sizes, seed).at(step)["drawn"]]
+    drawn = [
+        x for step in range(1, 16) for x in mixed(weights, sizes, seed).for_step(step)["drawn"]
+    ]
     for n, size in enumerate(sizes):
         share, own = weights[n] / sum(weights), [i for source, i in drawn if source == n]
         assert abs(len(own) - share * len(drawn)) <= len(weights) / 2 and (weights[n] or not own)
@@ -117,16 +119,16 @@ def test_a_mixture_keeps_its_proportions_and_each_sources_epochs(weights, seed):
 @given(weights=weightings, step=st.integers(1, 10**15))
 def test_any_step_and_any_hosts_rows_need_no_history(weights, step):
     batches = mixed(weights, [1000] * len(weights))
-    whole = batches.at(step)["drawn"]
-    assert batches.at(step, [5, 1])["drawn"] == [whole[5], whole[1]]
-    assert batches.at(step, [])["drawn"] == []
+    whole = batches.for_step(step)["drawn"]
+    assert batches.for_step(step, [5, 1])["drawn"] == [whole[5], whole[1]]
+    assert batches.for_step(step, [])["drawn"] == []
     shares = [Fraction(str(weight)) for weight in weights]
     for count, share in zip(batches.dataset.counts(7 * step), shares, strict=True):
         assert abs(count - 7 * step * share / sum(shares)) <= len(weights) / 2
 
 
 def test_the_order_of_a_mixture_is_fixed_for_good():
-    assert mixed([2, 1], [5, 9], seed=3).at(2)["drawn"] == [
+    assert mixed([2, 1], [5, 9], seed=3).for_step(2)["drawn"] == [
         (1, 7),
         (0, 0),
         (0, 1),
@@ -135,7 +137,10 @@ def test_the_order_of_a_mixture_is_fixed_for_good():
         (0, 4),
         (1, 8),
     ]
-    assert mixed([2, 1], [5, 9], seed=4).at(2)["drawn"] != mixed([2, 1], [5, 9], 3).at(2)["drawn"]
+    assert (
+        mixed([2, 1], [5, 9], seed=4).for_step(2)["drawn"]
+        != mixed([2, 1], [5, 9], 3).for_step(2)["drawn"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import pytest
 
 import lm
 from lm.data.prompt_template import with_prompt_as_chat_template
-from lm.data.readers.templates import Template
-from lm.data.records import encode_input
-from lm.storage.models import find_model
+from lm.data.token_records import encode_input
+from lm.exchange.models import find_model
+from lm.ingest.readers.templates import Template
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.chat import encode_chat
 from tests.helpers import MODERN, random_run

@@ -16,15 +16,15 @@ from hypothesis import strategies as st
 from xopen import zstd
 
 from lm.config.schema import DataConfig
-from lm.data.readers import json_rows, members, rows, text
-from lm.data.readers.prompt_rows import PromptReader
-from lm.data.readers.prompts import read_prompts, read_texts
-from lm.data.readers.tables import read_rows
-from lm.data.sources import contents
-from lm.data.sources.base import documents
-from lm.data.sources.files import Files
-from lm.data.store.tally import Tally
 from lm.errors import UserError
+from lm.ingest.readers import json_rows, members, rows, text
+from lm.ingest.readers.prompt_rows import PromptReader
+from lm.ingest.readers.prompts import read_prompts, read_texts
+from lm.ingest.readers.tables import read_rows
+from lm.ingest.sources import contents
+from lm.ingest.sources.base import documents
+from lm.ingest.sources.files import Files
+from lm.ingest.summary import Tally
 from tests.helpers import prepare, texts_of, write, write_rows
 
 TEXTS = ["Café, “déjà” vu; yes", 'two\nlines, "quoted"', "None", "NA", "007", "  spaced  "]
@@ -377,7 +377,7 @@ def test_each_field_of_a_prompts_row_is_honoured_or_refused(row, options, expect
 def test_a_pipe_is_read_as_its_file_and_each_row_keeps_its_place(
     monkeypatch, name, content, expected
 ):
-    monkeypatch.setattr("lm.data.readers.prompts.MAX_BLANK", 9)
+    monkeypatch.setattr("lm.ingest.readers.prompts.MAX_BLANK", 9)
 
     def texts_in(path):
         return [texts and texts[0] for texts in read_texts(path, None, ["review"], False)]

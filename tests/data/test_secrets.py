@@ -8,12 +8,12 @@ import pytest
 
 from bench.secrets import fake_secrets
 from lm.config.schema import DataConfig
-from lm.data.readers import secrets
-from lm.data.readers.secrets import MASK, masked
-from lm.data.sources import base, contents, cutting
-from lm.data.sources.names import resolve
-from lm.data.store.tally import Tally
+from lm.data.names import resolve
 from lm.errors import UserError
+from lm.ingest.readers import secrets
+from lm.ingest.readers.secrets import MASK, masked
+from lm.ingest.sources import base, contents, cutting
+from lm.ingest.summary import Tally
 from tests.data.test_folders import LAYOUTS, lay_out, read
 from tests.helpers import prepare, prose, texts_of, write, write_rows
 

@@ -13,11 +13,11 @@ import pyarrow.parquet
 import pytest
 
 from lm.config.schema import DataConfig
-from lm.data.sources import base, cutting
-from lm.data.sources.names import short_name
-from lm.data.sources.token_files import check_character_ids
-from lm.data.store.tally import Tally
+from lm.data.names import short_name
+from lm.data.token_files import check_character_ids
 from lm.errors import UserError
+from lm.ingest.sources import base, cutting
+from lm.ingest.summary import Tally
 from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer, with_end_of_text
 from tests.helpers import ids_of, prepare, prose, texts_of, write, write_rows
 

@@ -10,10 +10,11 @@ import pytest
 
 from lm.data import builder, vocabulary
 from lm.data import prepare as preparing
-from lm.data.sources import files
-from lm.data.store import checksums, shards
 from lm.data.store import manifest as stores
+from lm.data.store import shards
 from lm.errors import UserError
+from lm.ingest import checksums
+from lm.ingest.sources import files
 from lm.locks import locked
 from lm.tokenizer import base, bpe
 from tests.helpers import (

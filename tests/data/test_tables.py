@@ -15,11 +15,11 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from lm.data.readers import json_rows
-from lm.data.readers.prompt_rows import PromptReader
-from lm.data.readers.prompts import read_prompts
-from lm.data.readers.tables import read_rows
 from lm.errors import UserError
+from lm.ingest.readers import json_rows
+from lm.ingest.readers.prompt_rows import PromptReader
+from lm.ingest.readers.prompts import read_prompts
+from lm.ingest.readers.tables import read_rows
 from tests.data.test_archives import zipped
 from tests.helpers import prepare, texts_of, write, write_rows
 

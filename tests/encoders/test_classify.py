@@ -17,12 +17,12 @@ import lm
 from lm.config.schema import Config
 from lm.data.corpus import datasets_of
 from lm.data.labelled import deal, in_order, with_labels
+from lm.evaluation.classification import summarise
 from lm.reports.curves import draw_curves
 from lm.reports.histories import by_seed, read_histories
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.setup.resume import check_settings
-from lm.zeroshot.classification import summarise
 from tests.helpers import (
     BERT,
     GPT2,

@@ -84,9 +84,11 @@ def test_the_choice_is_fresh_each_epoch_and_depends_on_the_seed_and_step_alone(o
     def choices(batch):
         return {tuple(places) for places in batch["places"]}
 
-    first = epochs().at(1)
-    assert not choices(first) & (choices(epochs().at(2)) | choices(epochs(seed=1).at(1)))
-    for name, array in epochs().at(1, [1, 3]).items():  # as another host would read them
+    first = epochs().for_step(1)
+    assert not choices(first) & (
+        choices(epochs().for_step(2)) | choices(epochs(seed=1).for_step(1))
+    )
+    for name, array in epochs().for_step(1, [1, 3]).items():  # as another host would read them
         np.testing.assert_array_equal(array, first[name][[1, 3]])
 
 

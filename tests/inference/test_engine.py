@@ -9,12 +9,12 @@ import pytest
 from lm.errors import UserError
 from lm.inference import engine as engine_module
 from lm.inference import programs
+from lm.inference.capacity import Capacity
 from lm.inference.maps import attention_maps
-from lm.inference.planning import Plan
 from lm.inference.pool import KeptCache, Pool
 from lm.inference.replica import Replica
 from lm.inference.requests import GenerationRequest, Sampling, ScoreRequest, score_request
-from lm.inference.tables import Span
+from lm.inference.tables import SequencePart
 from lm.model.kernels.paged import PageTable, SlotTable
 from lm.model.parameters import assemble
 from lm.tokenizer.base import Metadata
@@ -159,9 +159,9 @@ def test_a_lone_sequences_cache_grows_as_it_fills(monkeypatch, launches):
 
 def test_a_long_context_does_not_make_the_tables_large():
     engine = make_engine(MODERN.model_copy(update={"context": 100_000}))
-    pool = Pool(engine._replica(engine.devices[0]), Plan(1 << 16, 4, shares=True))
+    pool = Pool(engine._replica(engine.devices[0]), Capacity(1 << 16, 4, shares=True))
     for length, size in ((10, 1 << 14), (20_000, 1 << 15)):
-        table = pool.step_inputs([Span([0], length - 1, np.arange(length))]).table
+        table = pool.step_inputs([SequencePart([0], length - 1, np.arange(length))]).table
         assert table.slots.size == size
 
 

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.errors import UserError
-from lm.inference.planning import Plan, bucket, distinct_tokens
+from lm.inference.capacity import Capacity, bucket, distinct_tokens
 from lm.inference.pool import Pool
 from lm.inference.requests import Sampling, ScoreRequest
 from lm.inference.sampling import draw, filtered, stack_rules
 from lm.inference.scoring import windows
-from lm.inference.text import TextStream
+from lm.inference.sequences import TextStream
 
 LOGPROBS = np.log([0.1, 0.4, 0.2, 0.3])
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), min_size=1)
@@ -123,7 +123,7 @@ def test_a_prefilled_token_sees_exactly_its_own_sequence(texts, shares):
     config = SimpleNamespace(context=6, similarity="dot", encoder_layers=0)
     replica = SimpleNamespace(device=device, config=config, run=run, put=lambda arrays: arrays)
     replica.new_caches = lambda *_: []
-    pool = Pool(replica, Plan(128 * len(texts), len(texts), shares))
+    pool = Pool(replica, Capacity(128 * len(texts), len(texts), shares))
     assert all(len(pool.place(text, len(text))) == len(text) for text in sorted(texts))
     list(pool.prefill(None))
     prefixes = [text[:n] for text in texts for n in range(1, len(text) + 1)]

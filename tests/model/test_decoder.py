@@ -73,7 +73,7 @@ def test_parameter_counts():
 
 def test_dropout_keeps_the_mean_and_differs_by_row_and_place():
     dropout, ones = Dropout(0.25, jax.random.split(jax.random.key(0), 2)), jnp.ones((2, 20_000))
-    first, second = np.asarray(dropout.at(0)(ones)), np.asarray(dropout.at(1)(ones))
+    first, second = np.asarray(dropout.fold_in(0)(ones)), np.asarray(dropout.fold_in(1)(ones))
     assert (first == 0).mean() == pytest.approx(0.25, abs=0.01)
     assert first.mean() == pytest.approx(1, abs=0.02)
     assert not np.array_equal(first[0], first[1]) and not np.array_equal(first, second)

@@ -11,10 +11,10 @@ from huggingface_hub import constants
 
 import lm
 from lm.data import builder
-from lm.data.sources.names import short_name
+from lm.data.names import short_name
 from lm.files import cache_folder
 from lm.network.downloads import download
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from tests.helpers import QUICK, ROOT, finish, prepare, start, texts_of
 from tests.network.stand_in import parquet
 

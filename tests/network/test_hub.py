@@ -9,15 +9,15 @@ from safetensors.numpy import save
 
 import lm
 from lm.config.model import ModelConfig
+from lm.exchange.hf.weight_files import SHARD_INDEX
+from lm.exchange.models import find_model
 from lm.files import cache_folder
 from lm.network.downloads import download
-from lm.storage.huggingface import SHARD_INDEX
-from lm.storage.models import find_model
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.build import named_tokenizer
 from lm.tokenizer.export import write_huggingface_tokenizer
+from tests.exchange.test_huggingface import CONFIG, their_tensors
 from tests.helpers import prepare, texts_of, write
-from tests.storage.test_huggingface import CONFIG, their_tensors
 
 
 def test_a_download_is_fetched_once(server):

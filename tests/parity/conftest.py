@@ -6,7 +6,7 @@ import lm
 @pytest.fixture(scope="session")
 def gpt2():
     from lm.api.model import start_engine
+    from lm.exchange.models import find_model
     from lm.runtime.devices import local_devices
-    from lm.storage.models import find_model
 
     return lm.Model("gpt2", start_engine(find_model("gpt2"), "float32", local_devices(1)))

@@ -8,7 +8,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import lm
-from lm.storage.models import find_model
+from lm.exchange.models import find_model
 from lm.tokenizer.build import hub_tokenizer
 from lm.tokenizer.chat import encode_chat
 from tests.helpers import prose, write

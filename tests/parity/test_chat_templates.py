@@ -11,9 +11,9 @@ import jinja2
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from lm.data.records import encode
-from lm.data.sources.examples import Example
+from lm.data.token_records import encode
 from lm.errors import UserError
+from lm.ingest.sources.examples import Example
 from lm.tokenizer.base import Metadata
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.chat import encode_chat

@@ -13,10 +13,10 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks.hellaswag.utils import preprocess
 from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
 
+from lm.evaluation.tasks.choice import _without_markup
+from lm.evaluation.tasks.language import detokenize
 from lm.harness import HarnessModel
 from lm.network.hub import MODEL_ALIASES
-from lm.zeroshot.tasks.choice import _without_markup
-from lm.zeroshot.tasks.language import detokenize
 from tests.helpers import ROOT, prose, read_rows, write, write_rows
 
 TASKS = {

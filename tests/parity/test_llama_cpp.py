@@ -20,16 +20,16 @@ from transformers import AutoTokenizer
 import lm
 from bench.llama_cpp import llama_cpp_program
 from bench.quantization import FLOAT32_CACHE, loss_in_llama_cpp, loss_in_lm
-from lm.data.readers.templates import Template
-from lm.data.records import encode_input
-from lm.storage.export import write_prompting
-from lm.storage.models import find_model
+from lm.data.token_records import encode_input
+from lm.exchange.hf.export import write_prompting
+from lm.exchange.models import find_model
+from lm.ingest.readers.templates import Template
 from lm.tokenizer.base import Metadata
 from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer
 from lm.tokenizer.build import train_bpe
 from tests.data.test_prompt_template import PROMPTS, messages_for, user
+from tests.exchange.test_gguf import changed
 from tests.helpers import GPT2, MODERN, prose, random_run, train_quickly, write
-from tests.storage.test_gguf import changed
 from tests.tokenizer.test_huggingface import family
 
 AWKWARD = [  # model-written

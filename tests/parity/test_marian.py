@@ -14,10 +14,10 @@ from safetensors.numpy import load_file, save_file
 import lm
 from lm.config.presets import load_config, presets
 from lm.config.schema import Config
-from lm.data.records import ANSWER, PROMPT, START
+from lm.data.token_records import ANSWER, PROMPT, START
+from lm.exchange.hf.weight_files import read_config, read_weights
 from lm.model.layers import NO_DROPOUT
 from lm.objectives.seq2seq import Seq2Seq
-from lm.storage.huggingface import read_config, read_weights
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.export import write_huggingface_tokenizer
 from lm.training.forward import TrainingForward

@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lm
 from lm.data.packing import Packed
+from lm.exchange.hf.families import architecture_of
+from lm.exchange.models import find_base
 from lm.model.layers import NO_DROPOUT
-from lm.storage.architectures import architecture_of
-from lm.storage.models import find_base
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.forward import TrainingForward
 from tests.helpers import (

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 import lm
-from lm.zeroshot import runner
-from lm.zeroshot.cache import ResponseCache
-from lm.zeroshot.datasets import load_benchmarks
-from lm.zeroshot.task import TaskOptions
-from lm.zeroshot.tasks import BUILT_IN, DEMO_TASKS
-from lm.zeroshot.tasks.language import detokenize
+from lm.evaluation import runner
+from lm.evaluation.cache import ResponseCache
+from lm.evaluation.datasets import load_benchmarks
+from lm.evaluation.task import TaskOptions
+from lm.evaluation.tasks import BUILT_IN, DEMO_TASKS
+from lm.evaluation.tasks.language import detokenize
 from tests.helpers import prepare, read_rows, texts_of, write_rows
 
 

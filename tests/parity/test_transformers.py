@@ -12,12 +12,12 @@ import torch
 import transformers
 
 import lm
+from lm.exchange.hf.weight_files import read_config, read_weights
 from lm.inference.matmuls import stored_parameters
 from lm.inference.requests import Sampling
 from lm.inference.sampling import filtered, penalised, stack_rules
 from lm.model.parameters import assemble
 from lm.network.hub import MODEL_ALIASES
-from lm.storage.huggingface import read_config, read_weights
 from lm.tokenizer.build import hub_tokenizer, named_tokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"

@@ -7,11 +7,11 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lm
-from lm.api.fitting import fit_to_corpus
-from lm.api.job import corpus_for, resolve_job
-from lm.storage.models import find_model
+from lm.exchange.models import find_model
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.bytelevel import GPT2_PATTERN
+from lm.training.setup.fitting import fit_to_corpus
+from lm.training.setup.resolve import corpus_for, resolve_run
 from tests.helpers import MODERN, edit_json, random_run, write_rows
 from tests.parity.test_llama_cpp import serving
 
@@ -37,7 +37,7 @@ def test_lm_transformers_peft_and_llama_cpp_give_the_reply_that_was_taught():
 
     data = write_rows("chats.jsonl", [{"messages": chat(n)} for n in range(60)])
     settings = {"lora.rank": 8, "optimizer.learning_rate": 2e-3, "train.steps": 150}
-    job = resolve_job(None, data, None, "base", {})
+    job = resolve_run(None, data, None, "base", {})
     assert fit_to_corpus(job, corpus_for(job, lambda: None)).optimizer.fast_tokens == (257, 258)
     run = lm.train(init="base", data=data, overrides=settings, devices=1)
     assert find_model(run.path).run.config().lora.tokens == (257, 258)

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from lm import upgrades
+from lm.evaluation.series import comparisons
+from lm.evaluation.tasks import BUILT_IN
 from lm.reports import glossary
 from lm.reports.figure import draw_figure
 from lm.reports.page import render_page
-from lm.reports.paper import PARAMETERS
+from lm.reports.panel import PARAMETERS
 from lm.reports.table import format_table
-from lm.zeroshot.series import comparisons
-from lm.zeroshot.tasks import BUILT_IN
 
 SIZES = {
     "distilgpt2": 81_912_576,

@@ -9,7 +9,7 @@ from lm.config.schema import Config
 from lm.locks import locked
 from lm.reports.curves import curve
 from lm.reports.histories import by_seed, read_histories
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
 from tests.helpers import GPT2, read_rows, write, write_rows
 

@@ -11,7 +11,6 @@ import pytest
 import sacrebleu
 
 import lm
-from lm.api.job import corpus_for, resolve_job
 from lm.config.schema import Config
 from lm.data.packing import Packed
 from lm.errors import UserError
@@ -19,9 +18,10 @@ from lm.inference.requests import ScoreRequest
 from lm.model.layers import NO_DROPOUT
 from lm.model.parameters import assemble
 from lm.objectives.causal import Causal
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.forward import TrainingForward
+from lm.training.setup.resolve import corpus_for, resolve_run
 from tests.helpers import (
     GPT2,
     LAYOUTS,
@@ -124,7 +124,7 @@ def test_rows_grow_to_hold_the_longest_example():
 
 def test_with_init_the_data_is_read_as_the_model_is_prompted(trained_run, shouter):
     def job(init, data, preset=None, **overrides):
-        return resolve_job(preset, data, None, init, overrides)
+        return resolve_run(preset, data, None, init, overrides)
 
     turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
     write_rows("chats/a.jsonl", [{"messages": turns, "text": "hi yo"}])

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import lm
-from lm.api.job import corpus_for, resolve_job
 from lm.data.batches import Batches
 from lm.reports.curves import curve, draw_curves, fork
 from lm.reports.histories import by_seed, read_histories
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
+from lm.training.setup.resolve import corpus_for, resolve_run
 from tests.helpers import QUICK, column, edit_json, prose, saved, snapshot, train_quickly, write
 
 pytestmark = pytest.mark.slow
@@ -135,7 +135,7 @@ def test_text_that_has_changed_must_be_named_and_a_rate_that_jumps_is_warned_of(
     with pytest.raises(lm.UserError, match=r"are gone.*corpus\.txt.*train\.new_text=true.*--val"):
         branch(data="corpus.txt")
     for way_on in ({"train.new_text": True}, {"data.val": str(write("val.txt", prose(30, 2)))}):
-        assert corpus_for(resolve_job(None, "corpus.txt", "b", None, way_on, FORK), int).validation
+        assert corpus_for(resolve_run(None, "corpus.txt", "b", None, way_on, FORK), int).validation
     Path("corpus.txt").rename("moved.txt")
     with pytest.raises(lm.UserError, match=r"matches corpus\.txt\. That is the text of .*parent"):
         lm.plan(branch=FORK)

@@ -16,9 +16,10 @@ import typer
 import lm
 from lm.cli import COMMANDS
 from lm.config.presets import load_config
+from lm.planning import layout
 from lm.runtime import allocator, devices, hosts, machine
 from lm.runtime.allocator import HeapTrimmer
-from lm.training.parallel import layout, mesh
+from lm.training.parallel import mesh
 from tests.helpers import ROOT, write
 
 

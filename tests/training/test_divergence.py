@@ -5,7 +5,7 @@ import pytest
 
 import lm
 from lm.config.schema import Config
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from lm.training.control.divergence import Diverged, Divergence
 from tests.helpers import GPT2, column, prose, train_quickly, write
 

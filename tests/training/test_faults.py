@@ -16,11 +16,11 @@ import lm
 from lm.cli.process import command_line, run, show
 from lm.config.presets import load_config
 from lm.data.corpus import datasets_of
-from lm.data.store import checksums
 from lm.data.store.tokens import Span, Tokens
+from lm.ingest import checksums
+from lm.planning.description import checkpoints_at_once
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.control.trainer import Trainer
-from lm.training.setup.plan import checkpoints_at_once
 from tests.helpers import (
     GPT2,
     QUICK,

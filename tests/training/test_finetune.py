@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import lm
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from tests.helpers import column, prose, saved, train_quickly, write
 
 SHORT = {"train.steps": 4, "train.sequence_length": 8, "optimizer.warmup_steps": 0}

@@ -9,10 +9,10 @@ import jax
 import pytest
 
 import lm
+from lm.planning import layout
+from lm.runs.folder import RunFolder
 from lm.runtime.hardware import GPUS, TPUS, find_hardware, torus
-from lm.storage.run import RunFolder
 from lm.training.compilation import compilers, lowering
-from lm.training.parallel import layout
 from tests.helpers import QUICK, column, finish, prose, start, train_quickly, write
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import lm
-from lm.storage.metrics import MetricsLog
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
+from lm.runs.metrics import MetricsLog
 from lm.tokenizer.bpe import character_tokenizer
 from lm.training.control.trainer import Trainer
 from lm.training.setup.resume import saved_step

@@ -9,11 +9,11 @@ import pytest
 import lm
 from lm.config.schema import Config
 from lm.errors import UserError
+from lm.exchange.models import find_model
 from lm.model import lora
 from lm.model.layers import NO_DROPOUT
 from lm.model.masks import CAUSAL
 from lm.model.stacking import stack_layers
-from lm.storage.models import find_model
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.forward import TrainingForward
 from tests import reference

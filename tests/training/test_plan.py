@@ -8,8 +8,8 @@ import pytest
 import lm
 from lm.config.presets import load_config
 from lm.config.schema import Config
+from lm.planning import layout
 from lm.training.compilation.lowering import compile_step, lower_step
-from lm.training.parallel import layout
 from tests.helpers import GPT2, QUICK, prepare, prose, train_quickly, write
 
 

@@ -10,7 +10,7 @@ import pytest
 import lm
 from lm.config import presets
 from lm.model.stacking import stack_layers
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from tests.helpers import QUICK, ROOT, column, prepare, prose, saved, write
 
 NEW_KEYS = {"model": ["embedding_norm"], "train": ["scan", "z_loss"], "optimizer": ["epsilon"]}

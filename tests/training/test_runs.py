@@ -9,8 +9,8 @@ import pytest
 
 import lm
 from lm.data.batches import Batches
-from lm.storage.checkpoints import save
-from lm.storage.run import WHOLE_STATE, RunFolder
+from lm.runs.checkpoints import save
+from lm.runs.folder import WHOLE_STATE, RunFolder
 from lm.training.control import saver
 from lm.training.control.trainer import Trainer
 from lm.training.logs.monitor import Monitor
@@ -221,13 +221,13 @@ def test_an_evaluation_that_fails_loses_no_step(monkeypatch, steps):
 
 @pytest.mark.parametrize("bad_steps", [{5}, set(range(5, 20))], ids=["once", "repeatedly"])
 def test_non_finite_steps(monkeypatch, bad_steps):
-    at = Batches.at
+    at = Batches.for_step
 
     def poisoned(self, step, rows):
         batch = at(self, step, rows)
         return batch | {"inputs": batch["inputs"] + 999} if step in bad_steps else batch
 
-    monkeypatch.setattr(Batches, "at", poisoned)
+    monkeypatch.setattr(Batches, "for_step", poisoned)
     if len(bad_steps) > 1:
         with pytest.raises(lm.UserError, match=r"diverged.*lower learning"):
             train(train__steps=20, checkpoint__every=6)

@@ -15,7 +15,7 @@ from lm.data.corpus import datasets_of
 from lm.data.prepare import prepare_corpus
 from lm.model.parameters import count_parameters
 from lm.objectives.seq2seq import Seq2Seq
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from tests import reference
 from tests.helpers import (
     MODERN,
@@ -77,7 +77,7 @@ def test_an_epoch_has_each_pair_once_with_little_padding():
     names = write_pairs(500)
     lines = [Path(name).read_text("utf-8").splitlines() for name in names]
     assert stored(**{"data.pairs": names}) == sorted(zip(*lines, strict=True))
-    batch = batches_of(config_of(**{"data.pairs": names, "train.batch_size": 50})).at(1)
+    batch = batches_of(config_of(**{"data.pairs": names, "train.batch_size": 50})).for_step(1)
     assert (batch["source_segment_ids"] > 0).mean() > 0.9
 
 
@@ -145,7 +145,7 @@ def one_step(model="2017", devices=1, **settings):
     """The batch, the loss and the gradients, of which Adam's first average is a tenth."""
     plain = {"data.pairs": write_pairs(40), "optimizer.clip_norm": 0, "model.dropout": 0.1}
     config = config_of(model, **plain | {"train.label_smoothing": 0.1} | settings)
-    parallel, batch = make_parallel(config, devices), batches_of(config).at(1)
+    parallel, batch = make_parallel(config, devices), batches_of(config).for_step(1)
     start = parallel.start(random_parameters(config.model))
     state, metrics, _ = parallel_step(parallel)(start, parallel.split(batch), 1)
     averages = parallel.fetch(state)["optimizer"]

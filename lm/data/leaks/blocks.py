@@ -18,7 +18,7 @@ BLOCK, MARGIN = 1 << 16, 1 << 11  # tokens at once, and those read on each side 
 THREADS = min(8, os.cpu_count() or 1)
 
 
-class Block(NamedTuple):
+class LetterBlock(NamedTuple):
     start: int  # of the tokens that it answers for
     stop: int
     offset: int  # of its first token, in the margin
@@ -37,14 +37,14 @@ class BlockReader:
     def __init__(self) -> None:
         self._spellers: dict[str, Speller] = {}  # by their tokenizers' fingerprints
 
-    def read(self, stream: Stream, start: int) -> Block:
+    def read(self, stream: Stream, start: int) -> LetterBlock:
         if (name := stream.tokenizer.fingerprint) not in self._spellers:
             self._spellers[name] = Speller(stream.tokenizer)
         offset, stop = max(0, start - MARGIN), min(len(stream), start + BLOCK)
         letters = self._spellers[name].spell(stream.read(offset, stop + MARGIN))
-        return Block(start, stop, offset, letters)
+        return LetterBlock(start, stop, offset, letters)
 
-    def map(self, work: Callable[[Block], T], stream: Stream) -> Iterator[T]:
+    def map(self, work: Callable[[LetterBlock], T], stream: Stream) -> Iterator[T]:
         """In order. NumPy lets go of the GIL, so threads share the work."""
         starts = range(0, len(stream), BLOCK)
         activity = Activity("looking for held-out text in the training text", len(starts))

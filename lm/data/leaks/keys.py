@@ -12,11 +12,11 @@ import numpy as np
 from jaxtyping import Float
 
 from lm.data.leaks import ranges
-from lm.data.leaks.blocks import Block, BlockReader
+from lm.data.leaks.blocks import BlockReader, LetterBlock
 from lm.data.leaks.letters import SHINGLE
 from lm.data.leaks.ranges import Ranges
 from lm.data.leaks.stream import Stream
-from lm.data.records import TokenRecord
+from lm.data.token_records import TokenRecord
 from lm.errors import UserError
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.chat import encode_chat
@@ -71,7 +71,7 @@ class KeyIndex:
 def short_text_keys(reader: BlockReader, stream: Stream, is_held_out: bool) -> Iterator[Keyed]:
     """Two are twins if one is the other's first or last half or more, whatever date opens them."""
 
-    def short_texts(block: Block) -> list[tuple[int, int, bytes]]:
+    def short_texts(block: LetterBlock) -> list[tuple[int, int, bytes]]:
         edges = block.letters.edges[1:]  # What comes before the first separator is only a part.
         chosen = np.flatnonzero((np.diff(edges) <= SHORT_TEXT) & block.owns(edges[:-1]))
         starts, stops = edges[chosen], edges[chosen + 1]

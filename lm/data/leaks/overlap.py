@@ -16,7 +16,7 @@ from lm.data.leaks.shingles import ShingleIndex
 from lm.data.leaks.stream import Stream
 
 
-class Overlap:
+class SharedText:
     """Its ranges come as a list, with one set for each held-out stream. Not all may be empty."""
 
     def __init__(

@@ -8,9 +8,9 @@ from jaxtyping import Float
 
 from lm.data.leaks import ranges
 from lm.data.leaks.ranges import Positions, Ranges
-from lm.data.leaks.shingles import FEWEST_SHINGLES, PASSAGE, PHRASE, Mask, ShingleIndex
+from lm.data.leaks.shingles import FEWEST_SHINGLES, PASSAGE, PHRASE, Flags, ShingleIndex
 from lm.data.leaks.stream import Stream
-from lm.data.records import ANSWER
+from lm.data.token_records import ANSWER
 
 Part = Literal["prompt", "answer"]
 Counts = Float[np.ndarray, " passages"]
@@ -90,13 +90,13 @@ class PassageIndex:
         starts = texts[text_of, 0] + nth * lengths[text_of] // counts[text_of]
         return np.column_stack([starts, np.append(starts[1:], len(self._held_out))]), text_of
 
-    def _is_template(self) -> Mask:
+    def _is_template(self) -> Flags:
         """For each held-out shingle. Examples may all share a long instruction, however few."""
         fewest = 0 if self._has_examples else FEWEST_COPIES
         many = np.clip(self._shingles.training_passages / 2, fewest, MOST_COPIES)
         return np.asarray(self._shingles.copies > many)
 
-    def _is_nearly_all_seen(self) -> Mask:
+    def _is_nearly_all_seen(self) -> Flags:
         """For each passage, by its whole document, which may have so many copies as a template."""
         if self._has_examples:
             return np.zeros(len(self._passages), bool)
@@ -118,32 +118,32 @@ class PassageIndex:
         is_seen = is_long_copy | is_copy | is_dated | is_edited
         return np.asarray(is_seen[self._text_of] & (found > whole / 10))
 
-    def _judged_as_examples(self, is_seen: Mask, in_answer: Mask) -> Mask:
+    def _judged_as_examples(self, is_seen: Flags, in_answer: Flags) -> Flags:
         """Many prompts may have one answer, and one that differs in a word may have another."""
         copies, is_own = self._shingles.copies, ~self._is_template()
 
-        def is_mostly_copied(part: Mask) -> Mask:
+        def is_mostly_copied(part: Flags) -> Flags:
             votes = (part & is_own) * ((copies > 0) - 0.5)
             return np.bincount(self._passage_of, votes, len(self._passages)) > 0
 
-        def is_long(part: Mask) -> Mask:
+        def is_long(part: Flags) -> Flags:
             tokens = self._covered(part & is_own & (copies > 0))
             return np.asarray(tokens * self._shingles.letters_a_token > PHRASE)
 
         has_prompt, has_answer = is_mostly_copied(~in_answer), is_mostly_copied(in_answer)
-        is_twin: Mask = has_prompt & has_answer
+        is_twin: Flags = has_prompt & has_answer
         if "prompt" in self._enough:
             is_twin |= is_seen & has_prompt & is_long(~in_answer)
         if "answer" in self._enough:  # unless it is a stock answer, which works as a label does
             is_twin |= has_answer & is_long(in_answer & (copies == 1))
         return is_twin
 
-    def _is_an_examples_own(self, in_answer: Mask) -> Mask:
+    def _is_an_examples_own(self, in_answer: Flags) -> Flags:
         """The others may be of a stock answer, or of a system turn."""
         is_rare = self._shingles.copies <= 2  # One may be the held-out example itself.
         return np.asarray(is_rare | (~in_answer & ("prompt" in self._enough)))
 
-    def _covered(self, is_counted: Mask) -> Counts:
+    def _covered(self, is_counted: Flags) -> Counts:
         """The tokens that those shingles stand for, in each passage."""
         starts, stops = self._shingles.starts[is_counted], self._shingles.stops[is_counted]
         stops[:-1] = np.minimum(stops[:-1], starts[1:])

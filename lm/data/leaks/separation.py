@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from lm.data.leaks import ranges
-from lm.data.leaks.overlap import Overlap
+from lm.data.leaks.overlap import SharedText
 from lm.data.leaks.ranges import Ranges
 from lm.data.leaks.stream import Stream, streams_of
 from lm.data.store.manifest import Marks, SourceTokens
 from lm.data.store.splits import ENOUGH_TOKENS
-from lm.data.store.summary import Summary
 from lm.errors import UserError
+from lm.ingest.summary import Summary
 from lm.tokenizer.base import Tokenizer
 
 ENOUGH_LEFT = 0.25  # of a side, after it has given way to the other
@@ -75,16 +75,16 @@ def _give_way(sides: Sequence[Sides], summary: Summary) -> None:
     if not given:
         return
     training = [each.train for each in sides]
-    twins = _twins_of(Overlap(given, training), training)
+    twins = _twins_of(SharedText(given, training), training)
     is_much = sum(map(ranges.size, twins)) > ENOUGH_LEFT * sum(map(len, training))
     if is_much and given[0].marks is not None:  # The two sets share their passages or answers.
-        twins = _twins_of(Overlap(given, training, enough=()), training)
+        twins = _twins_of(SharedText(given, training, enough=()), training)
     for each, found in zip(sides, twins, strict=True):
         each.train = each.cut(each.train, found)
         summary.left_out_of_training += ranges.size(found)
 
 
-def _twins_of(overlap: Overlap, training: Sequence[Stream]) -> list[Ranges]:
+def _twins_of(overlap: SharedText, training: Sequence[Stream]) -> list[Ranges]:
     seen = overlap.seen()
     if not any(map(len, seen)):
         return [ranges.NONE] * len(training)
@@ -133,9 +133,9 @@ def _keep_twins_together(sides: Sequence[Sides], summary: Summary) -> None:
 
 def _find_seen(
     held_out: Sequence[Stream], training: Sequence[Stream]
-) -> tuple[Overlap, list[Ranges]]:
+) -> tuple[SharedText, list[Ranges]]:
     """What training has, and what it would have too once that were moved there."""
-    overlap = Overlap(held_out, training)
+    overlap = SharedText(held_out, training)
     seen, new = [ranges.NONE] * len(held_out), overlap.seen()
     while any(map(len, new)):
         pairs = zip(held_out, new, strict=True)
@@ -151,7 +151,7 @@ def _move_to_training(sides: Sequence[Sides], moved: Sequence[Ranges], summary: 
         summary.moved_to_training += ranges.size(found)
 
 
-def _to_keep(overlap: Overlap, number: int, held: Stream, seen: Ranges) -> Ranges:
+def _to_keep(overlap: SharedText, number: int, held: Stream, seen: Ranges) -> Ranges:
     """Of the seen text, from its end, so much that with its twins the side has its size again."""
     missing = float(ranges.size(seen))
     if len(held) - missing >= max(len(held) / 2, min(ENOUGH_TOKENS, 0.75 * len(held))):
@@ -173,4 +173,4 @@ def _to_keep(overlap: Overlap, number: int, held: Stream, seen: Ranges) -> Range
 
 def _only_phrases_repeat(held_out: Sequence[Stream], training: Sequence[Stream]) -> bool:
     """What stands throughout a corpus cannot be held out, and new text of its kind has it too."""
-    return not any(map(len, Overlap(held_out, training).seen(with_templates=False)))
+    return not any(map(len, SharedText(held_out, training).seen(with_templates=False)))

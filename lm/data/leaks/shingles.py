@@ -10,12 +10,12 @@ import numpy as np
 from jaxtyping import Bool
 
 from lm.data.leaks import ranges
-from lm.data.leaks.blocks import Block, BlockReader
+from lm.data.leaks.blocks import BlockReader, LetterBlock
 from lm.data.leaks.letters import SHINGLE, Hashes, Letters
 from lm.data.leaks.ranges import Positions, Ranges
 from lm.data.leaks.stream import Stream
 
-Mask = Bool[np.ndarray, " _"]
+Flags = Bool[np.ndarray, " _"]
 
 # In letters:
 PASSAGE = 1000  # A long document is judged in parts of this size.
@@ -72,7 +72,7 @@ class ShingleIndex:
     def add(self, training: Stream) -> None:
         """Counts the copies that a training stream has of each shingle."""
 
-        def search(block: Block) -> tuple[Positions, Positions, float]:
+        def search(block: LetterBlock) -> tuple[Positions, Positions, float]:
             positions, found, is_lone = self._copied(block)
             letters = block.letters
             passages = max(len(letters.edges) - 2, len(letters.letters) / PASSAGE)
@@ -88,17 +88,17 @@ class ShingleIndex:
         return self._copies.take(self._hash_of)
 
     @property
-    def has_lone_line(self) -> Mask:
+    def has_lone_line(self) -> Flags:
         """Whether training has it in a copied line that is part of no longer run."""
         return self._has_lone_line.take(self._hash_of)
 
-    def find(self, training: Stream, is_sought: Mask, even_in_lone_lines: Mask) -> Ranges:
+    def find(self, training: Stream, is_sought: Flags, even_in_lone_lines: Flags) -> Ranges:
         """The stretches of a training stream that have copies of those shingles."""
         is_wanted, anywhere = np.zeros((2, len(self._hashes)), bool)
         is_wanted[self._hash_of[is_sought]] = True
         anywhere[self._hash_of[even_in_lone_lines]] = True
 
-        def search(block: Block) -> Ranges:
+        def search(block: LetterBlock) -> Ranges:
             positions, found, is_lone = self._copied(block, is_wanted)
             is_cut = is_wanted[found] & (anywhere[found] | ~is_lone)
             letters = self._stretches(block.letters, positions[is_cut])
@@ -114,7 +114,7 @@ class ShingleIndex:
         for_memory = min(LONGEST_STRIDE, letters / INDEXED, mean_text / FEWEST_SHINGLES)
         return max(1, int(for_speed), int(for_memory))
 
-    def _sample(self, block: Block) -> _Sample:
+    def _sample(self, block: LetterBlock) -> _Sample:
         letters, slack = block.letters, self.stride // 2
         positions, hashes = letters.shingles(self.stride)
         text = letters.text_at(positions)
@@ -135,8 +135,8 @@ class ShingleIndex:
         return slots.view(np.int64)
 
     def _copied(
-        self, block: Block, is_wanted: Mask | None = None
-    ) -> tuple[Positions, Positions, Mask]:
+        self, block: LetterBlock, is_wanted: Flags | None = None
+    ) -> tuple[Positions, Positions, Flags]:
         """The shingles of a training block that are copied: where they are, and which they are.
 
         The mask has those that count only since they fill most of a line.

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Int
 
 from lm.data.leaks.ranges import Positions, Ranges
-from lm.data.records import ANSWER, START
 from lm.data.store.manifest import SourceTokens, Store
 from lm.data.store.tokens import Span, Tokens, joined, merged
+from lm.data.token_records import ANSWER, START
 from lm.tokenizer.base import Tokenizer
 
 

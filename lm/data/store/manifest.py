@@ -11,12 +11,12 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from lm import upgrades
 from lm.config.addresses import SourceName
-from lm.data.readers.templates import Template
-from lm.data.store.checksums import remembered, sha256
-from lm.data.store.summary import Summary
 from lm.data.store.tokens import MARK_KINDS, Span, Tokens, fingerprint
 from lm.errors import UserError, log, some
 from lm.files import digest, write_json
+from lm.ingest.checksums import remembered, sha256
+from lm.ingest.readers.templates import Template
+from lm.ingest.summary import Summary
 from lm.records import NewerFormat, Record, read_record
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer

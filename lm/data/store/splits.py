@@ -13,7 +13,7 @@ WANTED_TOKENS = 8000
 LARGER_SHARES = (0.02, 0.04, 0.1)  # They are few, so that adding documents seldom moves any.
 
 
-class Split(NamedTuple):
+class SplitSpans(NamedTuple):
     train: list[Span]
     validation: list[Span]
 
@@ -31,27 +31,27 @@ def draw(digest: bytes) -> float:
     return int.from_bytes(digest[:6]) / 2**48
 
 
-def last_tenth(tokens: Tokens) -> Split:
+def last_tenth(tokens: Tokens) -> SplitSpans:
     cut = len(tokens) * 9 // 10
-    return Split(tokens.between(0, cut), tokens.between(cut, len(tokens)))
+    return SplitSpans(tokens.between(0, cut), tokens.between(cut, len(tokens)))
 
 
-def top_up(train: Tokens, held: Tokens, longest: tuple[int, int]) -> Split:
+def top_up(train: Tokens, held: Tokens, longest: tuple[int, int]) -> SplitSpans:
     """Beside one long text, 1% of the documents is next to nothing, so its end is held out too.
 
     `longest` has the start and the end of the longest document in `train`.
     """
     total, (start, end) = len(train) + len(held), longest
     if len(held) > HELD_OUT / 4 * total or end - start < HELD_OUT * 2 * total:
-        return Split(train.spans, held.spans)
+        return SplitSpans(train.spans, held.spans)
     cut = end - min(int(HELD_OUT * total), (end - start) // 2)
     kept = train.between(0, cut) + train.between(end, len(train))
-    return Split(kept, held.spans + train.between(cut, end))
+    return SplitSpans(kept, held.spans + train.between(cut, end))
 
 
 def redivide(
     train: Tokens, held: Tokens, placed: Sequence[Placed], longest: tuple[int, int]
-) -> Split:
+) -> SplitSpans:
     """Divides a corpus that has too few documents to go by hash, or where the hash chose little.
 
     That is known only once all is written, so the spans are rearranged and the files stay.
@@ -71,7 +71,7 @@ def redivide(
     return _larger_share(documents, [document.draw for document in placed], train.vocab_size)
 
 
-def _larger_share(documents: list[list[Span]], draws: list[float], vocab_size: int) -> Split:
+def _larger_share(documents: list[list[Span]], draws: list[float], vocab_size: int) -> SplitSpans:
     """A document that is a large part of the corpus gives only its end."""
     sizes = list(map(_count, documents))
     tenth = sum(sizes) // 10
@@ -88,7 +88,7 @@ def _larger_share(documents: list[list[Span]], draws: list[float], vocab_size: i
         documents[longest] = tokens.between(0, cut)
         validation.append(tokens.between(cut, len(tokens)))
     train = [spans for n, spans in enumerate(documents) if n not in chosen]
-    return Split(merged(chain(*train)), merged(chain(*validation)))
+    return SplitSpans(merged(chain(*train)), merged(chain(*validation)))
 
 
 def _count(spans: Sequence[Span]) -> int:

@@ -17,9 +17,9 @@ from typing import Any
 
 from lm.config.schema import Config
 from lm.errors import UserError, log
+from lm.planning.layout import Layout
 from lm.runtime.devices import DETERMINISTIC_FLAGS
 from lm.runtime.hardware import Hardware, Tpu
-from lm.training.parallel.layout import Layout
 
 PACKAGE = Path(__file__).resolve().parents[2]
 CHECKOUT_ENVIRONMENT = PACKAGE.parent / ".venv-compilers"  # `make compilers` builds it

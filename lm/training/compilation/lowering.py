@@ -14,14 +14,14 @@ from lm.model.lora import adapter_shapes
 from lm.model.parameters import parameter_shapes
 from lm.model.stacking import stack_layers
 from lm.objectives import OBJECTIVES
+from lm.planning.description import describe_memory, memory_advice
+from lm.planning.layout import Layout, fits, smaller_layout
 from lm.runtime import hosts
 from lm.runtime.devices import true_precision
 from lm.runtime.progress import Activity
 from lm.training.parallel.base import Parallel, ParallelStep
-from lm.training.parallel.layout import Layout, fits, smaller_layout
 from lm.training.parallel.mesh import Meshed
 from lm.training.parallel.pmap import Pmap
-from lm.training.setup.plan import describe_memory, memory_advice
 from lm.training.state import TrainState
 from lm.training.step import initial_state, train_step
 

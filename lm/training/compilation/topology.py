@@ -15,10 +15,10 @@ from typing import Any
 from jax.experimental import topologies
 
 from lm.config.schema import Config
+from lm.planning.layout import choose_layout
 from lm.runtime.devices import Device
 from lm.runtime.hardware import BY_KIND, Gpu, Hardware, torus
 from lm.training.compilation.lowering import compile_step, lower_step
-from lm.training.parallel.layout import choose_layout
 
 # By compute capability, from the CUDA programming guide: a multiprocessor's kB of shared memory,
 # threads and float32 units, then a typical card's MB of L2 cache and GHz.

@@ -13,9 +13,9 @@ from typing import Self
 
 from lm.config.schema import Config
 from lm.errors import UserError
+from lm.runs.folder import RunFolder
+from lm.runs.metrics import read_metrics
 from lm.runtime import hosts
-from lm.storage.metrics import read_metrics
-from lm.storage.run import RunFolder
 
 MARGIN = 1.0  # nats
 RELAPSE = 3.0  # nats, by which the smoothed loss may rise from its lowest

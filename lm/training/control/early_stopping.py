@@ -3,7 +3,7 @@
 import math
 
 from lm.config.schema import Config
-from lm.storage.run_records import Best
+from lm.runs.record import Best
 
 
 class EarlyStopping:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Int
 
+from lm.planning.layout import Layout
 from lm.runtime import hosts
-from lm.training.parallel.layout import Layout
 
 FAILED = 255  # higher than any signal's number
 

@@ -13,12 +13,12 @@ from jaxtyping import Array, Bool
 
 from lm.config.schema import CheckpointConfig
 from lm.errors import UserError
+from lm.runs import kept
+from lm.runs.checkpoints.save import Groups, Save
+from lm.runs.folder import RunFolder
+from lm.runs.placement import copy_shards
+from lm.runs.record import Best
 from lm.runtime import hosts
-from lm.storage import kept
-from lm.storage.checkpoints.save import Groups, Save
-from lm.storage.placement import copy_shards
-from lm.storage.run import RunFolder
-from lm.storage.run_records import Best
 from lm.training.control.divergence import Diverged
 
 POLL_SECONDS = 0.02

@@ -9,11 +9,12 @@ from functools import partial
 
 from lm.data.batches import Batch, Batches, prefetch
 from lm.errors import UserError, log
+from lm.planning.layout import Layout
+from lm.runs.folder import RunFolder
 from lm.runtime import hosts
 from lm.runtime.allocator import HeapTrimmer
 from lm.runtime.devices import true_precision
 from lm.runtime.signals import deferred_signals
-from lm.storage.run import RunFolder
 from lm.training.compilation.lowering import compile_to_fit
 from lm.training.control.divergence import Divergence, explained
 from lm.training.control.early_stopping import EarlyStopping
@@ -22,7 +23,6 @@ from lm.training.control.saver import Saver
 from lm.training.control.validation import Validation
 from lm.training.logs.monitor import Callback, Monitor
 from lm.training.parallel.base import Parallel, ParallelStep, StepFunction
-from lm.training.parallel.layout import Layout
 from lm.training.setup.start import StartingPoint
 from lm.training.state import TrainState
 from lm.training.step import StepMetrics, eval_step
@@ -89,7 +89,7 @@ class Trainer:
 
         def read(step: int) -> tuple[int, Batch | UserError]:
             try:
-                return step, split(self._training.at(step, rows))
+                return step, split(self._training.for_step(step, rows))
             except UserError as error:
                 return step, error
 
@@ -98,16 +98,16 @@ class Trainer:
                 if self.parallel.layout.hosts == 1:
                     with self.paused():
                         self.save()
-                with self._telling_later():
+                with self._defer_error():
                     raise batch
-                yield step, split(self._training.at(step, []))
+                yield step, split(self._training.for_step(step, []))
             else:
                 yield step, batch
 
     def advance(self, step: int, state: TrainState, metrics: StepMetrics) -> None:
         self.step, self.state = step, state
         self._unlogged.append((step, metrics))
-        with self._telling_later():
+        with self._defer_error():
             self._saver.check()
         self._log(leave=self.parallel.layout.steps_ahead)
         self._heap.check()
@@ -172,7 +172,7 @@ class Trainer:
             self._saver.mark_good(self.step)
 
     @contextmanager
-    def _telling_later(self) -> Iterator[None]:
+    def _defer_error(self) -> Iterator[None]:
         """Other hosts are in their next step by now, so an error here rides through that one."""
         try:
             yield
@@ -197,7 +197,7 @@ class Trainer:
     def _log(self, leave: int) -> None:
         while len(self._unlogged) > leave:
             step, metrics = self._unlogged.popleft()
-            with self._telling_later():
+            with self._defer_error():
                 self.monitor.record_step(step, metrics)
             if not metrics.applied:
                 log.warning("Step %d had a non-finite loss or gradient, and was skipped.", step)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from lm.data.batches import Batch, Batches, Seeds
 from lm.data.corpus import ValidationSet, share_budget
-from lm.data.datasets import Example
+from lm.data.datasets import DatasetRow
 from lm.runtime import hosts
 from lm.runtime.progress import Activity
 from lm.training.parallel.base import Parallel
@@ -20,7 +20,7 @@ Totals = Float[np.ndarray, " 3"]  # the summed loss, the scored tokens, and thei
 @dataclass(frozen=True)
 class Validation:
     sets: Sequence[ValidationSet]
-    make_batch: Callable[[Sequence[Example], Seeds], Batch]
+    make_batch: Callable[[Sequence[DatasetRow], Seeds], Batch]
 
     @property
     def tokens(self) -> int:

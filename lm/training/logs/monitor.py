@@ -11,14 +11,14 @@ import jax
 
 from lm.config.schema import Config
 from lm.errors import log
+from lm.planning.layout import Layout, flops_per_token
+from lm.runs.checkpoints import Arrays
+from lm.runs.folder import RunFolder
+from lm.runs.metrics import MetricsLog
 from lm.runtime import hosts
 from lm.runtime.devices import peak_flops
 from lm.runtime.progress import ProgressBar
-from lm.storage.checkpoints import Arrays
-from lm.storage.metrics import MetricsLog
-from lm.storage.run import RunFolder
 from lm.training.logs.trackers import Tracker, open_trackers
-from lm.training.parallel.layout import Layout, flops_per_token
 from lm.training.step import StepMetrics
 
 PROFILED_STEPS = range(3, 8)  # counted from this start, so that compiling is left out

@@ -12,7 +12,7 @@ from lm.config.portable import portable_names, portable_settings
 from lm.config.schema import Config
 from lm.errors import UserError, escape, log
 from lm.files import write_text
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 
 Tracker = Callable[[int, Mapping[str, Any]], None]
 

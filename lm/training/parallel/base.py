@@ -17,12 +17,12 @@ from lm.model.initialisation import draw_parameters
 from lm.model.parameters import Parameters
 from lm.model.stacking import unstack_layers
 from lm.objectives.base import Objective
+from lm.planning.layout import Layout
+from lm.runs.checkpoints import Arrays
+from lm.runs.checkpoints.save import Groups
+from lm.runs.placement import Placement
 from lm.runtime.devices import Device
-from lm.storage.checkpoints import Arrays
-from lm.storage.checkpoints.save import Groups
-from lm.storage.placement import Placement
 from lm.training.parallel.collectives import ONE_DEVICE, Collectives
-from lm.training.parallel.layout import Layout
 from lm.training.state import TrainState, map_state, named_state
 
 

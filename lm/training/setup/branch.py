@@ -11,12 +11,12 @@ from lm.config.schema import Config, DataConfig, Request
 from lm.data.mixture import count_draws, quotas
 from lm.data.store.manifest import READER, Store
 from lm.errors import UserError, log
+from lm.exchange.models import find_run
 from lm.files import full_path
-from lm.storage import kept
-from lm.storage.metrics import read_metrics, seconds_by_step
-from lm.storage.models import find_run
-from lm.storage.run import RunFolder
-from lm.storage.run_records import Parent
+from lm.runs import kept
+from lm.runs.folder import RunFolder
+from lm.runs.metrics import read_metrics, seconds_by_step
+from lm.runs.record import Parent
 from lm.training.setup import resume
 from lm.upgrades import UNKNOWN_PRESET
 
@@ -91,7 +91,9 @@ def settings(
             "preset out, and give only the keys that change."
         )
     defaults = (load_config(preset) if preset and preset in presets() else Config()).flat()
-    anew = {key: value for key, value in defaults.items() if key.startswith(resume.OF_THE_COMMAND)}
+    anew = {
+        key: value for key, value in defaults.items() if key.startswith(resume.PER_LAUNCH_SETTINGS)
+    }
     sources = {key: value for key, value in values.items() if key == "data.sources"}
     was = stored.data.sources
     now = resume.with_commits_of(stored, stored.changed(sources)).data.sources
@@ -136,7 +138,7 @@ def describe(fork: Fork, config: Config) -> list[str]:
     """For the plan: what changes, and what that does to the learning rate."""
     before = fork.run.config()
     old, new = before.flat(), config.flat()
-    keys = [k for k in old if old[k] != new[k] and not k.startswith(resume.OF_THE_COMMAND)]
+    keys = [k for k in old if old[k] != new[k] and not k.startswith(resume.PER_LAUNCH_SETTINGS)]
     changes = ", ".join(f"{key}={new[key]}" for key in keys) or "its settings"
     line = f"Branch: from step {fork.step:,} of {fork.run.path}, with {changes}."
     return [line, *resume.rate_warnings(before, config, fork.step)]

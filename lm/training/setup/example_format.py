@@ -7,9 +7,9 @@ from collections.abc import Collection
 from typing import Any
 
 from lm.config.schema import Config
-from lm.data.sources.sniffing import holds_examples
-from lm.storage.models import StoredModel
-from lm.storage.run import RunFolder
+from lm.data.sniffing import holds_examples
+from lm.exchange.models import StoredModel
+from lm.runs.folder import RunFolder
 
 _CHOSEN = ("data.prompt", "data.answer", "data.answers_only")
 _HOW_TO_READ = (*_CHOSEN, "data.pairs", "data.label", "data.template", "data.split_on")

@@ -6,10 +6,10 @@ from typing import get_args
 
 from lm.config.model import NOISE, Family, ModelConfig
 from lm.config.schema import Config
-from lm.data.sources.columns import CHATS_READ_WHOLE
 from lm.data.store.manifest import Store
-from lm.data.store.summary import Summary
 from lm.errors import UserError
+from lm.ingest.sources.columns import CHATS_READ_WHOLE
+from lm.ingest.summary import Summary
 from lm.model.lora import adapter_shapes
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer

@@ -12,11 +12,11 @@ from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import READER, Store
 from lm.data.store.tokens import joined
 from lm.errors import UserError
+from lm.exchange.models import find_run
 from lm.files import digest
 from lm.network.downloads import no_downloads
-from lm.storage.models import find_run
-from lm.storage.run import RunFolder
-from lm.storage.run_records import Corpus
+from lm.runs.folder import RunFolder
+from lm.runs.record import Corpus
 from lm.training.setup import own_tokens, resume
 
 

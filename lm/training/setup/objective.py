@@ -1,7 +1,7 @@
 """Checking that a run's objective, model and data go together."""
 
+from lm.config.kinds import use_of
 from lm.config.schema import Config
-from lm.config.uses import use_of
 from lm.errors import UserError
 
 SHORTEST_ROW = 4  # room for a token to hide, and one to tell it by

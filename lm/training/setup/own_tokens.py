@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from lm.config.schema import Config, DataConfig
-from lm.data.sources.inputs import check_kind
+from lm.data.inputs import check_kind
 from lm.data.store.manifest import READER, Store, is_store
 from lm.errors import UserError
-from lm.storage.run import RunFolder
+from lm.runs.folder import RunFolder
 from lm.training.setup import branch, resume
 
 _REPEATED_OPTIONS = {"data.sources": "--data", "data.val": "--val", "data.exclude": "--exclude"}

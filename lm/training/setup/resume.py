@@ -8,14 +8,14 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from lm.config.schema import Config, Request
-from lm.data.sources.hub import with_pins
 from lm.data.store.manifest import Store, open_store
 from lm.errors import UserError, log
 from lm.files import cache_folder
-from lm.storage.run import RunFolder
-from lm.storage.run_records import Corpus, Start
+from lm.ingest.sources.hub import with_pins
+from lm.planning.layout import Layout
+from lm.runs.folder import RunFolder
+from lm.runs.record import Corpus, Start
 from lm.training.optimizer import build_schedule
-from lm.training.parallel.layout import Layout
 from lm.upgrades import UNKNOWN_PRESET
 
 _FIXED = (
@@ -26,7 +26,7 @@ _FIXED = (
 _COLUMNS = ("data.column", "data.second_column", "data.label")  # fixed for a classifier
 _FROM_EXAMPLES = ("model.labels", "train.row_examples", "train.row_length")
 # These belong to the machine or to whoever is watching, so each command decides them anew.
-OF_THE_COMMAND = (
+PER_LAUNCH_SETTINGS = (
     *("parallel.", "log.", "train.microbatches", "train.memory_gb", "train.remat", "train.scan"),
     *("train.attention", "train.loss_chunks"),
     "train.new_text",  # It speaks of one command's text, so a branch must not inherit it.
@@ -82,7 +82,7 @@ def settings_to_resume(stored: Config, began: Request, asked: Config, request: R
         )
     old, new, changed = stored.flat(), asked.flat(), _changed_keys(stored, asked)
     is_same_run = not any(key.startswith(_FIXED) for key in changed)
-    keys = {*request.keys, *(key for key in new if key.startswith(OF_THE_COMMAND))}
+    keys = {*request.keys, *(key for key in new if key.startswith(PER_LAUNCH_SETTINGS))}
     if began.preset == UNKNOWN_PRESET:
         is_other_preset = not set(changed).isdisjoint(_SIZES)
     else:

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from lm.exchange.models import StoredModel, find_base
 from lm.model.initialisation import draw_parameters
 from lm.model.lora import draw_adapters
 from lm.model.parameters import parameter_shapes
+from lm.runs.checkpoints.load import Loaded
+from lm.runs.folder import WHOLE_STATE, RunFolder
+from lm.runs.metrics import read_metrics
+from lm.runs.record import Best
 from lm.runtime import hosts
-from lm.storage.checkpoints.load import Loaded
-from lm.storage.metrics import read_metrics
-from lm.storage.models import StoredModel, find_base
-from lm.storage.run import WHOLE_STATE, RunFolder
-from lm.storage.run_records import Best
 from lm.training.parallel.base import Parallel
 from lm.training.setup.branch import Fork
 

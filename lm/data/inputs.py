@@ -1,0 +1,189 @@
+"""Taking stock of some SOURCEs: what kinds they are, and what identifies their content."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lm.config.schema import DataConfig, Name
+from lm.data.names import label, resolve
+from lm.data.store.manifest import SourceTokens, Store, open_store
+from lm.data.token_files import is_validation
+from lm.errors import UserError
+from lm.files import full_path
+from lm.ingest.readers.rows import STRICT
+from lm.ingest.readers.templates import BARE, check_template
+from lm.ingest.readers.text import check_encoding
+from lm.ingest.sources.base import TextSource
+from lm.ingest.sources.examples import templates_of
+from lm.ingest.sources.files import Files
+from lm.ingest.summary import Tally
+from lm.runtime.progress import Activity
+
+Item = TextSource | Store | list[Path]
+SMALLEST_VALIDATION = 1000  # bytes, in files that count as a validation set only by their names
+
+
+@dataclass
+class Source:
+    """What one SOURCE names. It is split, weighted and validated by itself."""
+
+    name: str
+    text: list[TextSource] = field(default_factory=list)
+    stored: list[SourceTokens] = field(default_factory=list)
+    token_files: list[Path] = field(default_factory=list)
+    text_bytes: int = 0
+    is_held_out: bool = False
+    own_validation: "Source | None" = None  # its files of text that are named for validation
+
+    @property
+    def brings_validation(self) -> bool:
+        """Whether the user chose its validation set, by naming files or by preparing a store."""
+        has_files = self.own_validation or any(map(is_validation, self.token_files))
+        return bool(has_files or any(part.validation for part in self.stored))
+
+
+class Inputs:
+    def __init__(
+        self,
+        names: Sequence[Name],
+        config: DataConfig,
+        tally: Tally,
+        verify: bool = True,
+        by_split: bool = False,
+    ):
+        """With `by_split`, files that are named for validation or for a test are set apart."""
+        check_encoding(config.encoding)
+        for option in ("template", "prompt", "answer"):
+            if (template := getattr(config, option)) is not None:
+                check_template(template, f"--{option}")
+        self._by_name: list[list[Item]] = []
+        self.sources: list[Source] = []
+        for name in names:
+            found = resolve(name, config.exclude, tally)
+            items: list[Item] = [
+                open_store(each, verify=verify) if isinstance(each, Path) else each
+                for each in found
+            ]
+            validation: list[Item] = []
+            if by_split:
+                items, validation = _by_split(items, tally)
+            source = _take_stock(label(name), items, tally)
+            if validation and config.held_out:
+                _note_replaced(validation, config, tally)
+            elif validation:
+                source.own_validation = _take_stock(label(name), validation, Tally(False))
+                tally.summary.files += sum(1 for _ in _paths(validation))
+                _check_size(source, source.own_validation, validation)
+                items += validation
+            self._by_name.append(items)
+            self.sources.append(source)
+        self.items = [item for items in self._by_name for item in items]
+        self.text = [text for source in self.sources for text in source.text]
+        self.stores = [item for item in self.items if isinstance(item, Store)]
+        self.token_files = [path for source in self.sources for path in source.token_files]
+        self.text_bytes = sum(source.text_bytes for source in self.sources)
+        self.is_one_store = len(self.items) == len(self.stores) == 1
+        if self.is_one_store and len(parts := self.sources[0].stored) > 1:
+            self.sources = [Source(p.name, stored=[p], is_held_out=p.is_held_out) for p in parts]
+
+    def identity(self) -> list[object]:
+        def of(item: Item) -> object:
+            if isinstance(item, Store):
+                return [item.fingerprint, len(item.train), str(item.folder), item.key]
+            if isinstance(item, list):  # These stay where they are, so their place counts too.
+                places = [str(path.absolute()) for path in item]
+                return [places, Files(places, named=True).content_hash()]
+            return item.identity()
+
+        return [[of(item) for item in items] for items in self._by_name]
+
+
+def _by_split(items: Sequence[Item], tally: Tally) -> tuple[list[Item], list[Item]]:
+    pairs = [i.by_split(tally) if isinstance(i, TextSource) else (i, None) for i in items]
+    return [training for training, _ in pairs], [held for _, held in pairs if held is not None]
+
+
+def _paths(items: Sequence[Item]) -> Iterator[str]:
+    texts = (item for item in items if isinstance(item, TextSource))
+    return (path for text in texts for path in text.walk(STRICT))
+
+
+def _check_size(source: Source, own: Source, validation: Sequence[Item]) -> None:
+    if own.text_bytes < min(SMALLEST_VALIDATION, source.text_bytes / 100):
+        raise UserError(
+            f"{', '.join(_paths(validation)):.300} is named as a validation set, and is too small "
+            "for one. Rename it, leave it out with --exclude, or give it as --val."
+        )
+
+
+def _note_replaced(validation: Sequence[Item], config: DataConfig, tally: Tally) -> None:
+    named = set(map(full_path, config.val))
+    for path in _paths(validation):
+        if full_path(path) not in named:
+            tally.skipped("validation files that --val replaces", path)
+
+
+def _take_stock(name: str, items: Sequence[Item], tally: Tally) -> Source:
+    source = Source(name)
+    for item in items:
+        if isinstance(item, Store):
+            source.stored += item.by_source()
+        elif isinstance(item, list):
+            source.token_files += item
+            tally.summary.files += len(item)
+        else:
+            source.text.append(item)
+            with Activity(f"listing {name}"):
+                count = 0
+                for count, path in enumerate(item.walk(tally), start=1):  # noqa: B007
+                    source.text_bytes += os.stat(path).st_size
+            tally.summary.files += count
+    # A shell gives train.bin and val.bin as two sources.
+    source.is_held_out = all(map(is_validation, source.token_files)) and bool(source.token_files)
+    return source
+
+
+def check_kind(store: Store, config: DataConfig, is_used_alone: bool) -> None:
+    if store.labels and not (config.label and is_used_alone):
+        raise UserError(
+            f"{store.folder} holds labelled texts. It must be a classifier's only source."
+        )
+    if config.label and not store.labels:
+        raise UserError(f"{store.folder} holds no labels. Give the table that has them.")
+    if store.template and store.labels and store.template.texts != config.text_columns:
+        raise UserError(
+            f"{store.folder} was made from the column {' and '.join(store.template.texts)}."
+        )
+    if store.marks and not (config.has_examples and is_used_alone):
+        raise UserError(
+            f"{store.folder} is a store of examples. It must be a run's only source, with the "
+            "instruct preset or --answers-only."
+        )
+    if config.has_examples and not store.marks:
+        raise UserError(
+            f"{store.folder} is a store of documents, which have no answers. Give the table that "
+            "it was made from."
+        )
+    if store.template and config.for_encoder and not store.template.prompt:
+        raise UserError(f"{store.folder} holds conversations, and an encoder-decoder needs pairs.")
+    is_bare = store.template and store.template.both == BARE.both
+    if is_bare and not (config.for_encoder or config.prompt):
+        raise UserError(
+            f"{store.folder} was made for an encoder-decoder, so nothing stands between its "
+            "sources and targets. Give the pairs themselves, or prepare them without --seq2seq."
+        )
+    if store.template and config.prompt and templates_of(config) != store.template.both:
+        raise UserError(
+            f"{store.folder} was made with other templates. Leave out --prompt and --answer, or "
+            "give the table that it was made from."
+        )
+
+
+def nothing_in(config: DataConfig, notes: Sequence[str]) -> UserError:
+    """`notes` say what was passed over."""
+    nothing = "There are no examples in" if config.has_examples else "There is no text in"
+    lines = [f"{nothing} {', '.join(config.names)}.", *notes]
+    if config.for_encoder and not config.pairs:
+        lines.append("For two text files, line by line, give --pairs SOURCES TARGETS.")
+    return UserError("\n".join(lines))

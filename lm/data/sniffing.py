@@ -1,0 +1,72 @@
+"""Whether some SOURCEs hold examples, judged from the first row of their first files."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from lm.config.schema import DataConfig
+from lm.data.names import resolve
+from lm.data.store.manifest import open_store
+from lm.errors import UserError, log
+from lm.ingest.readers.fields import UnknownField
+from lm.ingest.sources.base import TextSource
+from lm.ingest.sources.examples import templates_of
+from lm.ingest.summary import Tally
+from lm.network.downloads import NotDownloaded
+
+FILES_TO_READ = 20
+_ABOUT_THE_DATA = ("readme", "license", "licence", "notice", "citation", "changelog")
+
+
+def holds_examples(config: DataConfig) -> bool:
+    """Of the kind that `config` asks for. What cannot be read is left for `prepare` to explain."""
+    try:
+        verdicts = [each for name in config.sources for each in _verdicts(name, config)]
+    except UnknownField:
+        return True
+    except NotDownloaded:
+        log.info("Note: the data is not here yet, so this plan takes it for plain text.")
+        return False
+    except (UserError, OSError):
+        return False
+    return bool(verdicts) and all(verdicts)
+
+
+def _verdicts(name: str, config: DataConfig) -> Iterator[bool]:
+    for item in resolve(name, config.exclude, Tally(skip_broken=True)):
+        if isinstance(item, TextSource):
+            yield from _of_files(item, config)
+        elif isinstance(item, Path):
+            template = open_store(item, verify=False).template
+            wanted = templates_of(config) or (None, None)
+            yield bool(template and not template.label and template.both == wanted)
+        else:
+            yield False
+
+
+class _Verdict(Exception):
+    """Ends the reading of a file as soon as its kind is known."""
+
+    def __init__(self, has_examples: bool):
+        self.has_examples = has_examples
+
+
+class _Listener(Tally):
+    def skipped(self, reason: str, place: str) -> None:
+        # Columns are entered once a table's first rows have shown that it holds examples.
+        if self.summary.columns:
+            raise _Verdict(True)
+        is_about_the_data = Path(place).name.lower().startswith(_ABOUT_THE_DATA)
+        if reason.startswith("files that are no tables") and not is_about_the_data:
+            raise _Verdict(False)
+
+
+def _of_files(source: TextSource, config: DataConfig) -> Iterator[bool]:
+    listener = _Listener(skip_broken=True)
+    for part in islice(source.parts(config, listener), 1 if source.is_remote else FILES_TO_READ):
+        listener.summary.columns.clear()
+        try:
+            if next(part(), None):
+                yield True
+        except _Verdict as verdict:
+            yield verdict.has_examples

@@ -1,0 +1,103 @@
+"""What a task is: how to read a row, what to ask the model, and how to judge its answers."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar
+
+from lm.evaluation.measures import Measure
+from lm.evaluation.prompts import Prompter, Query
+from lm.evaluation.scripts import ENGLISH, script_of
+from lm.ingest.readers.rows import Row
+
+Example = TypeVar("Example")
+Answer = TypeVar("Answer")  # a Generation or a Score
+Prediction = dict[str, Any]  # a line of predictions/NAME/TASK.jsonl
+Measures = dict[str, Measure]
+
+
+@dataclass(frozen=True)
+class TaskData:
+    """Where rows are: on the hub, and as `folder/name.*` under `--data-dir`."""
+
+    folder: str
+    name: str
+    hub_id: str
+    hub_config: str | None = None
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """The user's choices that bear on what is asked."""
+
+    shots: int | None = None
+    greedy: bool = False
+    baselines: bool = True
+    stride: int | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Case(Generic[Example]):
+    """One data row, with all that its prompts depend on."""
+
+    row: int
+    example: Example
+    shots: Sequence[Example]
+    options: TaskOptions
+
+
+class Task(ABC, Generic[Example, Answer]):
+    name: str
+    data: TaskData | Path
+    columns: tuple[str, ...]
+    shot_data: TaskData | Path | None = None  # for a task whose prompt holds solved examples
+    default_shots = 0
+    is_translation = False  # If so, `ask` also serves an encoder-decoder.
+    # For reports: the skill that it tests, its data set's name, and what the model has to do.
+    title = ""
+    dataset = ""
+    about = ""
+    description = ""  # A task file's own words. They are stored, since the file may be gone later.
+    script = ENGLISH  # of its references
+
+    @abstractmethod
+    def parse(self, row: Row) -> Example: ...
+
+    @abstractmethod
+    def ask(self, case: Case[Example], prompter: Prompter) -> list[Query]: ...
+
+    @abstractmethod
+    def judge(
+        self, case: Case[Example], queries: Sequence[Query], answers: Sequence[Answer]
+    ) -> Prediction: ...
+
+    @abstractmethod
+    def measure(self, predictions: Sequence[Prediction]) -> Measures:
+        """The task's metrics, its main one first."""
+
+    @abstractmethod
+    def protocol(self, options: TaskOptions) -> dict[str, Any]:
+        """The prompt, decoding and scoring, in words that go into the results."""
+
+    @abstractmethod
+    def text(self, example: Example) -> str:
+        """What a training corpus would hold if it had seen this example."""
+
+    def references(self, example: Example) -> Sequence[str]:
+        """The texts that a generated answer is compared with."""
+        return ()
+
+    def for_references_of(self, examples: Sequence[Example]) -> Self:
+        """A copy that knows how to score those."""
+        task = copy.copy(self)
+        task.script = script_of(text for each in examples for text in self.references(each))
+        return task
+
+    def baselines(self, predictions: Sequence[Prediction]) -> dict[str, Measures]:
+        return {}
+
+    def pick_shots(self, pool: Sequence[Example], count: int) -> Sequence[Example]:
+        return pool[:count]

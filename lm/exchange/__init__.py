@@ -1,0 +1,1 @@
+"""Models in and out: what a MODEL names, and the formats of other programs."""

@@ -1,0 +1,1 @@
+"""Importing from and exporting to the folders of Hugging Face Transformers."""

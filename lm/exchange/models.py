@@ -1,0 +1,182 @@
+"""What a MODEL names: a run, one of its checkpoints, a Hugging Face folder, or a hub model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lm.config.model import ModelConfig
+from lm.data.prompt_template import with_prompt_as_chat_template
+from lm.data.vocabulary import is_learned
+from lm.errors import UserError
+from lm.exchange import bases, text_limit
+from lm.exchange.hf import template_file, weight_files
+from lm.exchange.hf.config_json import read_config_and_rest
+from lm.exchange.hf.generation_config import GenerationDefaults, read_generation
+from lm.exchange.hf.model_folder import Extras, ModelFolder, find_folder
+from lm.exchange.hf.spare_keys import check_spare_keys, passed_on
+from lm.files import full_path
+from lm.ingest.readers.templates import BARE, Template
+from lm.model import lora
+from lm.model.parameters import parameter_shapes
+from lm.network import hub
+from lm.runs.checkpoints import Arrays
+from lm.runs.folder import RunFolder
+from lm.runs.placement import Placement
+from lm.runs.record import Base
+from lm.tokenizer.base import Tokenizer
+from lm.tokenizer.build import hub_tokenizer, named_tokenizer
+from lm.tokenizer.huggingface import NoTokenizer, read_huggingface_tokenizer
+from lm.tokenizer.metadata import declared_ends
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """All but the weights, which are read on request: so many models can be checked quickly."""
+
+    name: str
+    config: ModelConfig
+    tokenizer: Tokenizer
+    read: Callable[[Placement | None], tuple[int | None, dict[str, Any]]]  # with a run's step
+    # Finds a name under which it stays the same model, and the files that hold its weights.
+    locate: Callable[[], tuple[str, list[Path]]]
+    run: RunFolder | None = None
+    borrows_tokenizer: bool = False  # It has none of its own.
+    read_pooler: Callable[[], Arrays] = dict
+    exported_template: Template | None = None
+    generation: GenerationDefaults = field(default_factory=GenerationDefaults)
+    read_extras: Callable[[], Extras] = Extras
+
+    @property
+    def template(self) -> Template | None:
+        own = self.run.template() if self.run else self.exported_template
+        return own or (BARE if self.config.encoder_layers else None)
+
+    def as_base(self, of: Path) -> Base:
+        """How the LoRA run in a folder will find it, and know it again."""
+        return bases.describe(self, of)
+
+    def read_parameters(self) -> Arrays:
+        return self.read(None)[1]
+
+    def __post_init__(self) -> None:
+        """Tokens are often added to a tokenizer alone. Only a text that has one is then refused."""
+        rows, tokenizer = self.config.vocab_size or 0, self.tokenizer
+        is_imported = self.run is None or self.run.config().train.init
+        added = set(tokenizer.added_tokens.values()) if is_imported else set()
+        if not added.issuperset(range(rows, tokenizer.vocab_size)):
+            raise UserError(
+                f"{self.name} has {rows} embeddings, too few for its tokenizer's "
+                f"{tokenizer.vocab_size} ids."
+            )
+
+
+def find_model(
+    model: str | Path, spare_tokenizer: str | None = None, *, is_base: bool = False
+) -> StoredModel:
+    """`spare_tokenizer` names the one to use if the model was saved with none.
+
+    A LoRA run has its own settings and takes only weights from its base, whatever else is there.
+    """
+    path = full_path(model)
+    if found := find_run(model):
+        run, step = found
+        read = partial(_read_merged if run.record().base else RunFolder.load_parameters, run, step)
+        tokenizer = run.tokenizer()
+        tokenizer = tokenizer.ending_also_at([tokenizer.end_of_text])  # as its documents did
+        config = text_limit.of_run(run)
+        tokenizer = with_prompt_as_chat_template(
+            tokenizer, run.template(), for_encoder=config.encoder_layers > 0
+        )
+        locate = partial(bases.locate, run, step)
+        generation = GenerationDefaults(run.record().sampling, run.settings)
+        return StoredModel(path.name, config, tokenizer, read, locate, run, generation=generation)
+
+    return _import(find_folder(model), spare_tokenizer, is_base)
+
+
+def _import(folder: ModelFolder, spare_tokenizer: str | None, is_base: bool) -> StoredModel:
+    name, path = folder.hub_name, folder.path
+    config, spare_keys = read_config_and_rest(path)
+    if not is_base:
+        folder.check_files()
+        check_spare_keys(spare_keys, config, path / "config.json")
+    is_borrowed = False
+    try:
+        tokenizer = hub_tokenizer(name) if name else read_huggingface_tokenizer(path)
+    except NoTokenizer as error:
+        tokenizer, is_borrowed = _borrow_tokenizer(path, spare_tokenizer, error), True
+    if weight_files.may_hide_a_head(config) and (
+        stored := weight_files.weights_with_head(name) if name else path
+    ):
+        config = weight_files.with_stored_head(stored, config)
+    config, generation = text_limit.of_folder(config, path), read_generation(path)
+    if config.encoder_layers and (start := generation.start_id(config.vocab_size or 0)) is not None:
+        config = config.model_copy(update={"start_id": start})
+
+    def read(placement: Placement | None) -> tuple[None, dict[str, Any]]:
+        return None, weight_files.read_weights(folder.weights(), config, placement)
+
+    def read_extras() -> Extras:
+        tensors = weight_files.read_spare_tensors(folder.weights(), config)
+        return Extras(passed_on(spare_keys), tensors, folder.files_for_others())
+
+    return StoredModel(
+        hub.repository(name).split("/")[-1] if name else path.name,
+        config,
+        tokenizer,
+        read,
+        locate=lambda: (name or str(path), weight_files.weight_paths(folder.weights())),
+        borrows_tokenizer=is_borrowed,
+        read_pooler=lambda: weight_files.read_pooler(folder.weights(), config),
+        exported_template=template_file.read_template(path),
+        generation=generation,
+        read_extras=read_extras,
+    )
+
+
+def find_base(run: RunFolder) -> StoredModel:
+    """The model that a LoRA run adapts, if it is still there and still the same."""
+    return bases.find(run, partial(find_model, is_base=True))
+
+
+def _read_merged(
+    run: RunFolder, step: int | None, placement: Placement | None
+) -> tuple[int, dict[str, Any]]:
+    config, parameters = run.config(), find_base(run).read_parameters()
+    step, adapters = run.load_parameters(step)
+    merged = lora.merge({**parameters, **adapters}, config.lora)
+    merged = {name: merged[name] for name in parameter_shapes(config.model)}  # Its head may be new.
+    if "positions.embedding" in merged:  # It may have been tuned with a shorter context.
+        merged["positions.embedding"] = merged["positions.embedding"][: config.model.context]
+    return step, placement.take(merged.items()) if placement else merged
+
+
+def _borrow_tokenizer(folder: Path, name: str | None, error: NoTokenizer) -> Tokenizer:
+    """Transformers' Trainer saves a checkpoint with no tokenizer, unless it was handed one."""
+    if name is None or is_learned(name):
+        raise UserError(
+            f"{error} Put the files of the tokenizer that it was trained with there, as "
+            "AutoTokenizer's save_pretrained does. To fine-tune it, naming that one is enough, as "
+            "in --tokenizer gpt2."
+        ) from None
+    tokenizer = named_tokenizer(name)
+    return tokenizer.ending_also_at(declared_ends(folder, tokenizer.vocab_size))
+
+
+def find_run(name: str | Path) -> tuple[RunFolder, int | None] | None:
+    """The run that a path names, with the step if it names one of the run's checkpoints."""
+    path = full_path(name)
+    run, parent = RunFolder(path), RunFolder(path.parent.parent)
+    if run.exists():
+        if not run.checkpoints().listed():
+            raise UserError(f"{name} has no checkpoint yet.")
+        return run, None
+    if path.parent.name != "checkpoints" or not parent.exists():
+        return None
+    if path.name not in map(str, parent.checkpoints().listed()):
+        kept = ", ".join(map(str, parent.steps())) or "none"
+        raise UserError(f"{parent.path} has no checkpoint {path.name}. It has: {kept}.")
+    parent.checkpoints().manifest(int(path.name))  # A foreign one is refused before any work.
+    return parent, int(path.name)

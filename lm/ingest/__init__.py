@@ -1,0 +1,1 @@
+"""Files to documents and rows. Nothing here knows of a model."""

@@ -1,0 +1,133 @@
+"""What a source of text is. A text file is one document, and so is a row of a table."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from lm.config.schema import DataConfig
+from lm.errors import UserError
+from lm.ingest.readers import secrets
+from lm.ingest.readers.rows import Listener
+from lm.ingest.sources import cutting
+from lm.ingest.summary import Tally
+from lm.tokenizer.base import END_OF_TEXT
+
+
+@dataclass(frozen=True)
+class Document:
+    place: str  # for messages, such as "a.csv, line 7"
+    pieces: Callable[[], Iterable[str]]  # reads it from the start; a file may outgrow memory
+    text: str | None = field(default=None, kw_only=True)  # all of it, if it is in memory
+
+    @staticmethod
+    def of(text: str, place: str) -> "Document":
+        return Document(place, lambda: (text,), text=text)
+
+    def without_secrets(self, tally: Tally) -> "Document":
+        if self.text is None:
+            return Document(self.place, cutting.MaskedPieces(self.pieces, self.place, tally))
+        text, count = secrets.mask_and_count(self.text)
+        if not count:
+            return self
+        tally.masked(count, self.place)
+        return Document.of(text, self.place)
+
+    def digest(self) -> bytes | None:
+        """A hash of the text, or None if it is blank."""
+        hasher, blank = hashlib.sha256(), True
+        for piece in self.pieces():
+            hasher.update(piece.encode())
+            blank = blank and (not piece or piece.isspace())
+        return None if blank else hasher.digest()[:16]
+
+
+# A file, or a shard of a data set. It is read when called, so a resumed build skips it for free.
+Part = Callable[[], Iterator[Document]]
+
+
+class TextSource(ABC):
+    is_remote = False
+
+    @abstractmethod
+    def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
+        """Always in the same order."""
+
+    @abstractmethod
+    def identity(self) -> object:
+        """Anything that JSON can hold, and that changes with the text. It keys the token store."""
+
+    def by_split(self, listener: Listener) -> tuple["TextSource", "TextSource | None"]:
+        """What to train on, and what its own names set aside for validation, if anything."""
+        return self, None
+
+    def walk(self, listener: Listener) -> Iterator[str]:
+        """Its local files, if it has any."""
+        return iter(())
+
+    def has_match(self, pattern: str) -> bool:
+        """Whether a pattern of --exclude matches anything in it, be that read or left out."""
+        return False
+
+
+def parts(sources: Sequence[TextSource], config: DataConfig, tally: Tally) -> Iterator[Part]:
+    for source in sources:
+        for part in source.parts(config, tally):
+            yield partial(_cleaned, part, config, tally)
+
+
+def documents(
+    sources: Sequence[TextSource], config: DataConfig, tally: Tally
+) -> Iterator[Document]:
+    return (document for part in parts(sources, config, tally) for document in part())
+
+
+def _cleaned(part: Part, config: DataConfig, tally: Tally) -> Iterator[Document]:
+    """Secrets go first, since a marker could cut one in two."""
+    try:
+        for document in part():
+            document = document.without_secrets(tally)
+            if config.has_examples:
+                yield document
+            elif config.split_on is None:
+                yield from _at_marker_lines(document, tally)
+            else:
+                for each in _at_marker(document, config.split_on, tally):
+                    yield from _at_marker_lines(each, tally)
+    except UserError as error:  # It may quote a row.
+        error.args = (secrets.masked(str(error)),)
+        raise
+
+
+def _at_marker(document: Document, marker: str, tally: Tally) -> Iterator[Document]:
+    find = partial(cutting.occurrences, marker)
+    for n, each in enumerate(_split(document, find, len(marker), tally)):
+        tally.summary.found_split_marker |= n > 0
+        yield each
+
+
+def _at_marker_lines(document: Document, tally: Tally) -> Iterable[Document]:
+    if document.text is not None and not ("|" in document.text and END_OF_TEXT in document.text):
+        return [document]
+    found = _split(document, cutting.marker_lines, cutting.LONGEST_MARKER_LINE, tally)
+    return _without_blanks(found, document.place)
+
+
+def _without_blanks(found: Iterable[Document], place: str) -> Iterator[Document]:
+    """A marker at a file's start or end makes no empty document. A file may still be one."""
+    is_empty = True
+    for document in found:
+        if document.text is None or document.text.strip():
+            is_empty = False
+            yield document
+    if is_empty:
+        yield Document.of("", place)
+
+
+def _split(
+    document: Document, find: cutting.Find, longest: int, tally: Tally
+) -> Iterator[Document]:
+    place = document.place
+    for text in cutting.split(document.pieces, find, longest, tally):
+        yield Document.of(text, place) if isinstance(text, str) else Document(place, text)

@@ -1,0 +1,31 @@
+"""`builtin:python`: text that comes with every Python, so that the demo needs no download."""
+
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from lm.config.schema import DataConfig
+from lm.files import digest
+from lm.ingest.sources.base import Document, Part, TextSource
+from lm.ingest.summary import Tally
+
+
+class PythonManual(TextSource):
+    """The reference manual's topics, as `help()` shows them."""
+
+    def __init__(self) -> None:
+        from pydoc_data.topics import topics
+
+        self._texts = [topics[name] for name in sorted(topics)]
+
+    def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
+        yield lambda: (Document.of(text, "Python's manual") for text in self._texts)
+
+    def identity(self) -> object:
+        return digest(self._texts)
+
+
+def python_modules() -> list[str]:
+    """Without the build's own settings, which are one huge table of paths that nobody wrote."""
+    paths = Path(sysconfig.get_path("stdlib")).glob("*.py")
+    return sorted(str(path) for path in paths if not path.name.startswith("_sysconfigdata"))

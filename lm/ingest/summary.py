@@ -1,0 +1,182 @@
+"""The account of what went into a corpus and what was left out."""
+
+from collections.abc import Iterable
+
+from pydantic import BaseModel
+
+from lm.config.schema import DataConfig
+from lm.ingest.readers import secrets
+from lm.ingest.readers.members import File
+from lm.ingest.readers.rows import BrokenRow, Listener
+from lm.ingest.readers.templates import columns_of
+from lm.tokenizer.base import END_OF_TEXT, Tokenizer, UnknownCharacters
+
+PLACES_KEPT = 100
+PLACES_SHOWN = 5
+
+
+class Mentions(BaseModel):
+    count: int = 0
+    places: list[str] = []  # the first few
+
+    def add(self, place: str) -> None:
+        self.count += 1
+        if len(self.places) < PLACES_KEPT:
+            printable = place.encode("utf-8", "backslashreplace").decode()
+            self.places.append(secrets.masked(printable))  # A broken row's message may quote it.
+
+    def __str__(self) -> str:
+        more = "; ..." if self.count > PLACES_SHOWN else ""
+        return f"({self.count:,}): {'; '.join(self.places[:PLACES_SHOWN])}{more}"
+
+
+class Summary(BaseModel):
+    files: int = 0
+    documents: int = 0
+    duplicates: int = 0
+    markers: int = 0  # literal end-of-text markers, which stay text
+    secrets: int = 0  # keys and passwords that were masked
+    masked: Mentions = Mentions()  # the documents that held them
+    text_bytes: int = 0  # that were tokenized
+    lost_bytes: int = 0  # of those, the ones that the tokenizer has no token for
+    lost: Mentions = Mentions()  # the documents that held them
+    columns: list[str] = []
+    reached_max_tokens: bool = False
+    skipped: dict[str, Mentions] = {}  # by reason
+    guessed: dict[str, Mentions] = {}  # by encoding
+    noted: dict[str, Mentions] = {}  # by remark
+    found_split_marker: bool = False
+    warnings: list[str] = []
+    # The tokens that were on both sides of the split, by what became of them.
+    moved_to_training: int = 0
+    moved_to_validation: int = 0
+    left_out_of_training: int = 0
+    seen_by_earlier_runs: int = 0  # and so taken out of validation
+    longest: list[tuple[int, str]] = []  # the tokens and places of the longest examples
+
+    def notes(self) -> list[str]:
+        lines = []
+        if self.columns:
+            noun = "columns" if self.columns[1:] else "column"
+            lines.append(f"Text came from the {noun} {', '.join(self.columns)}.")
+        lines += [f"Skipped {reason} {places}" for reason, places in self.skipped.items()]
+        for encoding, places in self.guessed.items():
+            lines.append(
+                f"Guessed the encoding {encoding}; if wrong, use --encoding. Files {places}"
+            )
+        lines += [f"{remark}. Files {places}" for remark, places in self.noted.items()]
+        if self.secrets:
+            lines.append(
+                f"Keys and passwords were replaced by {secrets.MASK} ({self.secrets:,}). "
+                f"Documents {self.masked}"
+            )
+        if self.lost_bytes:
+            lines.append(f"{self.loss()} The model does not see them. Documents {self.lost}")
+        if self.markers:
+            lines.append(
+                f"{END_OF_TEXT} markers within lines were kept as text ({self.markers:,}). To "
+                f"split documents at them, add --split-on '{END_OF_TEXT}'."
+            )
+        if self.moved_to_training or self.moved_to_validation:
+            lines.append(
+                f"To keep near-duplicates on one side of the split, {self.moved_to_training:,} "
+                f"tokens were moved to training and {self.moved_to_validation:,} to validation."
+            )
+        if self.left_out_of_training:
+            lines.append(
+                f"{self.left_out_of_training:,} tokens were left out of training, since the "
+                "validation set has the same text."
+            )
+        if self.seen_by_earlier_runs:
+            lines.append(
+                f"{self.seen_by_earlier_runs:,} tokens were taken out of validation, since the "
+                "run that this one starts from was trained on the same text."
+            )
+        if self.reached_max_tokens:
+            lines.append("Reading stopped at the token budget.")
+        return lines + [f"Warning: {warning}" for warning in self.warnings]
+
+    def loss(self) -> str:
+        return (
+            f"The tokenizer has no token for {self.lost_bytes:,} of the text's "
+            f"{self.text_bytes:,} bytes."
+        )
+
+    def unused_options(self, config: DataConfig) -> list[str]:
+        """Warnings, for when all has been read."""
+        unused, marker = [], config.split_on
+        if marker and not self.found_split_marker:
+            hint = " A shell passes a newline as $'\\n'." * ("\\n" in marker)
+            unused.append(f"the marker of --split-on never occurred.{hint}")
+        if config.template and not set(columns_of(config.template)) <= set(self.columns):
+            unused.append("--template was not used, since no table has its columns.")
+        elif config.column and not self.columns:
+            unused.append("--column was not used, since no file was read as a table.")
+        return unused
+
+
+MOST_LOST = 0.1  # of the text's bytes
+_ENOUGH_LOST = 1_000_000  # bytes, after which the rest of the text is not waited for
+_WAY_ON = "add --skip-broken."
+
+
+class Tally(Listener):
+    """Enters what readers leave out in a summary, unless muted while old ground is read again."""
+
+    def __init__(self, skip_broken: bool, summary: Summary | None = None):
+        self._skip_broken, self.summary, self.muted = skip_broken, summary or Summary(), False
+        self._last_masked = self._last_lost = ""
+
+    def broken(self, error: BrokenRow, what: str = "rows") -> None:
+        if not self._skip_broken:
+            if str(error).endswith(_WAY_ON):  # It has come up from a row, or from an inner archive.
+                raise error
+            raise BrokenRow(f"{error} To pass over such {what}, {_WAY_ON}") from None
+        self.skipped(f"broken {what}", str(error).removesuffix("."))
+
+    def note(self, remark: str, path: File | str) -> None:
+        if not self.muted:
+            self.summary.noted.setdefault(remark, Mentions()).add(str(path))
+
+    def masked(self, count: int, place: str) -> None:
+        if not self.muted:
+            self.summary.secrets += count
+            if place != self._last_masked:  # A long file's are counted one by one.
+                self.summary.masked.add(place)
+        self._last_masked = place
+
+    def tokenized(self, tokenizer: Tokenizer, texts: Iterable[str], place: str) -> None:
+        for text in texts:
+            self.count_bytes(
+                place, len(text.encode("utf-8", "replace")), tokenizer.lost_bytes(text)
+            )
+
+    def count_bytes(self, place: str, size: int, lost: int) -> None:
+        """`lost` are those that the tokenizer dropped, or gave its unknown token."""
+        self.summary.text_bytes += size
+        self.summary.lost_bytes += lost
+        if lost and place != self._last_lost:
+            self.summary.lost.add(place)
+            self._last_lost = place
+        if self.summary.lost_bytes > _ENOUGH_LOST:
+            self.check_little_is_lost()
+
+    def check_little_is_lost(self) -> None:
+        summary = self.summary
+        if summary.lost_bytes > MOST_LOST * summary.text_bytes:
+            raise UnknownCharacters(
+                f"{summary.loss()} That is over {MOST_LOST:.0%}, and the model would not see them. "
+                "Choose a model or a --tokenizer that knows this text, or leave these documents "
+                f"out {summary.lost}"
+            )
+
+    def count_files(self, count: int) -> None:
+        self.summary.files += 0 if self.muted else count
+
+    def skipped(self, reason: str, place: str) -> None:
+        if not self.muted:
+            self.summary.skipped.setdefault(reason, Mentions()).add(place)
+
+    def guessed(self, encoding: str, place: str) -> None:
+        if not self.muted:
+            self.summary.guessed.setdefault(encoding, Mentions()).add(place)

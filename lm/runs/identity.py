@@ -1,0 +1,44 @@
+"""Whether a checkpoint is a run's own."""
+
+from pathlib import Path
+
+from lm.config.model import NOISE, ModelConfig
+from lm.config.schema import Config
+from lm.model.parameters import parameter_shapes
+from lm.runs.checkpoints.folder import AnotherModel, ForeignCheckpoint
+from lm.runs.checkpoints.manifest import Manifest
+from lm.runs.record import RunRecord
+
+
+def check_identity(folder: Path, manifest: Manifest, run: RunRecord, config: Config) -> None:
+    """`folder` is the checkpoint's, within the run's."""
+    foreign, settings = f"{folder} is foreign to this run:", folder.parent.parent / "config.json"
+    if (theirs := manifest.identity) == "anonymous":
+        _check_shapes(foreign, settings, manifest, config.model)
+        if int(folder.name) > run.id_since:
+            raise ForeignCheckpoint(f"{foreign} it names no run, and this one did not write it.")
+        return
+    for key, value in config.model:
+        if key not in NOISE and (found := getattr(theirs.model, key)) != value:
+            raise AnotherModel(f"{foreign} its model.{key} is {found}, and {settings} has {value}.")
+    if theirs.tokenizer != run.tokenizer:
+        raise AnotherModel(f"{foreign} it was trained with another tokenizer.")
+    if theirs.base != (run.base and run.base.fingerprint):
+        raise AnotherModel(f"{foreign} it and {settings} differ in the model that LoRA adapts.")
+    if theirs.run != run.id:
+        raise ForeignCheckpoint(
+            f"{foreign} run {theirs.run:.8} wrote it, and {settings} has the id {run.id:.8}."
+        )
+    if str(theirs.step) != folder.name:
+        raise ForeignCheckpoint(f"{folder} is misnamed: it holds step {theirs.step}.")
+
+
+def _check_shapes(foreign: str, settings: Path, manifest: Manifest, model: ModelConfig) -> None:
+    found = {name: array.shape for name, array in manifest.arrays.get("parameters", {}).items()}
+    wanted = parameter_shapes(model)
+    for name in sorted(found | wanted):
+        if found.get(name) != wanted.get(name):
+            raise AnotherModel(
+                f"{foreign} its {name} is {found.get(name, 'absent')}, and for the model in "
+                f"{settings}, that is {wanted.get(name, 'absent')}."
+            )
