@@ -13,8 +13,8 @@ from bench.shakespeare import CORPUS
 from bench.training import WARM_UP_STEPS
 from bench.workbench import TUNED_ALLOCATOR, Finished, Workbench
 from lm.data.batches import Batches
-from lm.data.corpus import datasets_of
 from lm.data.store.manifest import open_store
+from lm.objectives import objective_of
 from lm.objectives.masked import Masked
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics
@@ -63,7 +63,7 @@ def masked(bench: Workbench) -> Iterator[Contest]:
 def _write_batches(run: RunFolder, path: Path) -> Path:
     config, store = run.config(), open_store(Path(run.record().corpus["store"]))
     make_batch = partial(Masked(config).make_batch, tokenizer=store.tokenizer)
-    batches = Batches(datasets_of(store, config).training, make_batch, config.batch_rows)
+    batches = Batches(objective_of(config).datasets(store).training, make_batch, config.batch_rows)
     ids, labels = [], []
     for batch in map(batches.for_step, range(1, TIMED_STEPS + 1)):
         ids.append(batch["inputs"])

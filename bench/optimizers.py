@@ -9,7 +9,7 @@ from bench.contest import table
 from bench.recipe import ADAMW, CORPUS
 from bench.search import climb
 from bench.workbench import Workbench
-from lm.config.presets import load_config
+from lm.objectives.settings import load_config
 from lm.runs.metrics import read_metrics
 
 PRESET, STEPS = "shakespeare-long", 1500

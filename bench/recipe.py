@@ -7,7 +7,7 @@ from functools import partial
 from bench.contest import table
 from bench.search import climb
 from bench.workbench import Workbench
-from lm.config.presets import load_config
+from lm.objectives.settings import load_config
 from lm.runs.metrics import read_metrics
 
 CORPUS = "corpora/novels"

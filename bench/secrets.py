@@ -17,7 +17,7 @@ from pathlib import Path
 
 import typer
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.ingest.readers import secrets
 from lm.ingest.sources import clutter, cutting
 from lm.ingest.sources.files import Files

@@ -11,7 +11,7 @@ from bench.contest import Contest, Disagreement, Lap, table
 from bench.workbench import TUNED_ALLOCATOR, Workbench, as_arguments
 from lm.config.model import ModelConfig
 from lm.config.schema import Config, TrainConfig
-from lm.planning.layout import flops_per_token
+from lm.planning.flops import flops_per_token
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from bench.contest import Lap
 from bench.workbench import TUNED_ALLOCATOR, Workbench
-from lm.config.presets import load_config
 from lm.config.schema import Config
 from lm.data.batches import Batches
 from lm.data.datasets import windows_of
@@ -21,7 +20,8 @@ from lm.data.prepare import prepare_corpus
 from lm.exchange.hf.families import GPT2
 from lm.model.initialisation import initial_parameters
 from lm.objectives.causal import Causal
-from lm.planning.layout import flops_per_token
+from lm.objectives.settings import load_config
+from lm.planning.flops import flops_per_token
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics
 from lm.tokenizer.bpe import with_end_of_text

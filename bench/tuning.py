@@ -14,11 +14,11 @@ from bench.contest import Contest, Lap, table, within
 from bench.workbench import TUNED_ALLOCATOR, Finished, Workbench
 from bench.workers import Example
 from lm.data.batches import Batches
-from lm.data.corpus import datasets_of
 from lm.data.store.manifest import open_store
 from lm.data.token_records import ANSWER, START
 from lm.evaluation.measures import paired_interval
 from lm.evaluation.metrics import translation_measures
+from lm.objectives import objective_of
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics
 
@@ -46,7 +46,7 @@ def _examples_by_step(run: RunFolder) -> list[list[Example]]:
         return {"examples": [(ids.tolist(), int(np.argmax(own == ANSWER))) for ids, own in pairs]}
 
     config, store = run.config(), open_store(Path(run.record().corpus["store"]))
-    rows = datasets_of(store, config).training
+    rows = objective_of(config).datasets(store).training
     batches = Batches(rows, unpacked, config.train.batch_size, config.train.seed)
     return [batches.for_step(step)["examples"] for step in range(1, config.train.steps + 1)]
 

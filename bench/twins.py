@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import typer
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.data.leaks import ranges
 from lm.data.leaks.overlap import SharedText
 from lm.data.leaks.stream import Stream

@@ -32,6 +32,19 @@ class UserError(ValueError):
     """A problem that the user can fix. The message says what is wrong, where, and what to do."""
 
 
+class Caution(str):
+    """Among the lines of a plan or a summary, one that warns."""
+
+    def __new__(cls, text: str) -> "Caution":
+        return super().__new__(cls, "Warning: " + text.removeprefix("Warning: "))
+
+
+def tell(lines: Iterable[str]) -> None:
+    """Logs each line, as a warning if it is a `Caution`."""
+    for line in lines:
+        log.log(logging.WARNING if isinstance(line, Caution) else logging.INFO, "%s", line)
+
+
 def some(count: int, noun: str) -> str:
     """As in "1 file" and "2,048 files"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -23,6 +23,11 @@ def full_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
+def checkpoint_parts(path: Path) -> tuple[Path, str] | None:
+    """The run's folder and the step, if a path has the form RUN/checkpoints/STEP."""
+    return (path.parent.parent, path.name) if path.parent.name == "checkpoints" else None
+
+
 def cache_folder(kind: str) -> Path:
     """Where things that can be made again are kept: `$LM_CACHE`, or else `~/.cache/lm`."""
     root = os.environ.get("LM_CACHE")

@@ -12,8 +12,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from lm.config.data import DataConfig
 from lm.config.model import ModelConfig
-from lm.config.schema import Config, DataConfig
+from lm.config.schema import Config
 from lm.inference.engine import Engine
 from lm.model.parameters import assemble, parameter_shapes
 from lm.tokenizer.bpe import byte_tokenizer

@@ -3,9 +3,10 @@ import re
 
 import pytest
 
-from lm.config.presets import load_config, presets
+from lm.config.presets import presets
 from lm.config.schema import Config
 from lm.errors import UserError
+from lm.objectives.settings import load_config
 from tests.helpers import ROOT, write
 
 
@@ -31,7 +32,7 @@ def test_overrides_take_the_type_of_their_key():
         ("model.heads", 3, r"model.width \(128\).*model.heads \(3\)"),
         ("model.kv_heads", 3, "model.kv_heads"),
         ("model.head_size", 7, "even"),
-        ("optimizer.name", "sgd", "adamw"),
+        ("train.objective", "casual", "no objective casual. Did you mean causal.*--plugin"),
     ],
 )
 def test_a_bad_setting_is_named(key, value, message):

@@ -73,7 +73,7 @@ def host(
 
 
 def _parallel(overrides: dict[str, Any], devices: list[Any]) -> Any:
-    from lm.config.presets import load_config
+    from lm.objectives.settings import load_config
     from lm.planning.layout import choose_layout
     from lm.training.compilation.lowering import build_parallel
 

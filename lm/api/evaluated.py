@@ -12,7 +12,7 @@ from lm.config.kinds import check_use
 from lm.errors import UserError, log
 from lm.evaluation.results import Checkpoint, Result
 from lm.exchange.models import StoredModel
-from lm.files import full_path
+from lm.files import checkpoint_parts, full_path
 from lm.inference.engine import Engine
 from lm.ingest.readers.templates import Template
 from lm.runs.folder import RunFolder
@@ -37,9 +37,8 @@ def holding_run(model: AnyModel) -> RunFolder | None:
     """The run in whose `checkpoints` folder a path lies."""
     if isinstance(model, Model):
         return None
-    path = full_path(model)
-    run = RunFolder(path.parent.parent)
-    return run if path.parent.name == "checkpoints" and run.exists() else None
+    parts = checkpoint_parts(full_path(model))
+    return RunFolder(parts[0]) if parts and RunFolder(parts[0]).exists() else None
 
 
 def checkpoint_name(run: str, step: int | str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from lm.api.evaluated import AnyModel, EvaluatedModel, find_evaluated_models
 from lm.api.model import Model, start_engine
 from lm.config.base import Precision
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.data.texts import CorpusText
 from lm.errors import UserError, log, some
 from lm.evaluation import runner, supervised

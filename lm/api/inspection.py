@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lm.config.schema import Config, DataConfig
+from lm.config.data import DataConfig, Sources, listed
+from lm.config.schema import Config
 from lm.data.derived import with_unseen_validation
 from lm.data.inspection import SPLITS, Shown, SplitName, shown
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import Store, is_store, open_store
 from lm.errors import UserError, log, suggest
-from lm.files import full_path
+from lm.files import checkpoint_parts, full_path
 from lm.runs.folder import RunFolder
 from lm.training.setup.lineage import tokens_of
-from lm.training.setup.resolve import Sources, listed
 
 DEFAULT_LIMIT = 10
 _OPTIONS = DataConfig().model_dump().keys() - {"sources", "weights"}
@@ -65,7 +65,8 @@ def _open(
 ) -> tuple[Store, Config | None]:
     is_alone = len(sources) == 1 and not (reading or seq2seq)
     for path in map(full_path, sources):
-        run = RunFolder(path.parents[1] if path.parent.name == "checkpoints" else path)
+        folder, _ = checkpoint_parts(path) or (path, None)
+        run = RunFolder(folder)
         if run.exists():
             if not is_alone:
                 raise UserError(f"{path} is a run, which takes no other source or reading option.")

@@ -12,8 +12,9 @@ from lm.api import seen
 from lm.api.classifying import check_sides, probabilities_of
 from lm.api.model import start_engine
 from lm.config.base import Precision
+from lm.config.data import DataConfig
 from lm.config.portable import portable_names
-from lm.config.schema import Config, DataConfig
+from lm.config.schema import Config
 from lm.data.classes import Classes, no_class
 from lm.data.inputs import Inputs, nothing_in
 from lm.data.labelled import class_numbers

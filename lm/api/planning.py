@@ -1,31 +1,19 @@
 """`lm.plan`: what a run would do and cost, here or on hardware that is not attached."""
 
 import math
-import tempfile
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from lm.config.schema import Config
-from lm.data.corpus import datasets_of
-from lm.data.estimate import CorpusSize, estimate_corpus
-from lm.data.labelled import with_labels
-from lm.data.prepare import prepare_corpus
-from lm.data.store.manifest import Store, is_store
-from lm.errors import UserError, log
+from lm.config.data import Sources
+from lm.errors import Caution, UserError
 from lm.files import write_text
 from lm.network.downloads import no_downloads
-from lm.planning import description as planning
-from lm.planning.layout import Layout, choose_layout
-from lm.runtime import devices as runtime
-from lm.runtime.hardware import MAX_DEVICES, Hardware, find_hardware
-from lm.runtime.progress import Activity
-from lm.training.compilation.compilers import compile_for
-from lm.training.compilation.lowering import compile_step, fit_to_compiler, lower_step
-from lm.training.setup.finetune import check_chats_are_turns
-from lm.training.setup.fitting import fit_to_corpus
-from lm.training.setup.resolve import Launch, Sources, resolve_run, with_epochs, with_vocabulary
+from lm.planning import description
+from lm.planning.disk import check_disk
+from lm.runtime.hardware import MAX_DEVICES, find_hardware
+from lm.training import dry_run
+from lm.training.setup.resolve import resolve_run
 
 
 class Plan(str):
@@ -35,12 +23,19 @@ class Plan(str):
     """The same as numbers, as `--json` prints them."""
     fits: bool
     """Whether a step fits in memory, and the checkpoints on the disk."""
+    warnings: list[str]
+    """Those of its lines that warn."""
 
     def __new__(
-        cls, text: str, figures: Mapping[str, Any] | None = None, fits: bool = True
+        cls,
+        text: str,
+        figures: Mapping[str, Any] | None = None,
+        fits: bool = True,
+        warnings: Sequence[str] = (),
     ) -> Self:
         plan = super().__new__(cls, text)
         plan.figures, plan.fits = dict(figures or {}), fits
+        plan.warnings = [str(line) for line in warnings]
         return plan
 
 
@@ -58,7 +53,7 @@ def plan(
     compile: bool = False,
     save_hlo: str | Path | None = None,
     price: float | None = None,
-    mfu: float = planning.USUAL_MFU,
+    mfu: float = description.USUAL_MFU,
 ) -> Plan:
     """What `train` would do on this host, on `hosts` like it, or on `hardware` such as `h100x8`.
 
@@ -78,81 +73,33 @@ def plan(
 
     with no_downloads():
         launch = resolve_run(preset, data, out, init, overrides, branch)
-    own = launch.own_store()
-    if own:
-        corpus = CorpusSize(own.tokenizer.vocab_size, (), has_mask=own.tokenizer.has_mask)
-    else:
-        padded_to = launch.config.sequence_length // launch.config.predictions
-        with launch.explaining_sources():
-            corpus = estimate_corpus(launch.config.data, launch.tokenizer, padded_to)
-        if not launch.run.has_begun():
-            check_chats_are_turns(launch.tokenizer, launch.request.keys, corpus.summary)
-    config, notes = with_vocabulary(launch.config, corpus.vocab_size, corpus.has_mask), list[str]()
-    if own:
-        config, corpus, notes = _measure(replace(launch, config=config), corpus, own)
-    elif config.data.has_examples and launch.tokenizer and corpus.is_small:
-        config, corpus, notes = _pack_examples(replace(launch, config=config), corpus)
-    elif config.data.label and not config.model.labels:
-        config = config.changed({"model.labels": ["0", "1"]})
-        notes = [
-            "Note: the table is not tokenized, so this takes two labels, and texts of full length."
-        ]
-    if corpus.total.is_exact or not launch.run.has_begun():  # A run knows its steps better.
-        config = with_epochs(launch, config, corpus)
+    config, corpus, notes = dry_run.size_up(launch)
     if rented:
-        everywhere = runtime.stand_in_devices(rented.hosts, rented.devices_per_host, rented)
-        capacity: int | None = runtime.chip_memory(rented.chip)
-    else:
-        runtime.configure_xla(config.train.deterministic)
-        local = runtime.local_devices(devices)
-        everywhere = (
-            local if compile else runtime.stand_in_devices(hosts or 1, len(local), local[0])
-        )
-        capacity = runtime.memory_bytes(local)
-    layout = choose_layout(config, everywhere, capacity, corpus.vocab_size)
+        layout = dry_run.layout_on(rented, config, corpus.vocab_size)
+    else:  # Only real devices can be compiled for.
+        stand_ins = None if compile else hosts or 1
+        layout = dry_run.layout_here(config, corpus.vocab_size, devices, stand_ins)
     if compile:
-        layout, hlo = _compile(config, layout, rented, save_hlo is not None)
+        layout, hlo = dry_run.compiled(config, layout, rented, save_hlo is not None)
         if save_hlo is not None:
             write_text(hlo_file, hlo)
 
-    lines = planning.describe_plan(
-        config, layout, corpus, launch.run.path, launch.first_step, mfu, price
-    )
+    run, first_step = launch.run, launch.first_step
+    lines = description.describe_plan(config, layout, corpus, run.path, first_step, mfu, price)
     lines = [*notes, *lines, *launch.notes()]
-    if steps := launch.run.steps():
-        lines.append(f"It would resume {launch.run.path} at step {steps[-1]}.")
+    if steps := run.steps():
+        lines.append(f"It would resume {run.path} at step {steps[-1]}.")
     has_room = True
     try:
         if not rented:  # That has its own disk.
-            prunable = list(filter(launch.run.checkpoints().can_prune, steps))
-            step = max(steps, default=launch.first_step)
-            planning.check_disk(config, launch.run.path, step, len(prunable))
+            check_disk(config, run, max(steps, default=first_step))
     except UserError as error:
-        lines.append(f"Warning: {error}")
+        lines.append(Caution(str(error)))
         has_room = False
-    figures = planning.figures(config, layout, mfu, price, launch.first_step)
-    figures["sources"] = planning.source_figures(config, corpus, figures["tokens"])
-    return Plan("\n".join(lines), figures, has_room and figures["fits"])
-
-
-def _pack_examples(launch: Launch, corpus: CorpusSize) -> tuple[Config, CorpusSize, list[str]]:
-    """Only their tokens show which examples are too long, and how many sequences the rest fill."""
-    data = launch.data
-    is_stored = is_store(Path(data.names[0]).expanduser())
-    with tempfile.TemporaryDirectory() as folder, no_downloads():
-        store = prepare_corpus(
-            data, None if is_stored else Path(folder), launch.tokenizer, quiet=True
-        )
-        return _measure(launch, corpus, store)
-
-
-def _measure(
-    launch: Launch, corpus: CorpusSize, store: Store
-) -> tuple[Config, CorpusSize, list[str]]:
-    config = with_labels(fit_to_corpus(launch, store), store, launch.known_labels)
-    datasets = datasets_of(store, config)
-    sizes = CorpusSize.exactly(corpus.vocab_size, datasets.sizes).sources
-    return config, replace(corpus, sources=sizes), [*store.summary.notes(), *datasets.notes]
+    figures = description.figures(config, layout, mfu, price, first_step)
+    figures["sources"] = description.source_figures(config, corpus, figures["tokens"])
+    warnings = [line for line in lines if isinstance(line, Caution)]
+    return Plan("\n".join(lines), figures, has_room and figures["fits"], warnings)
 
 
 def _check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:
@@ -164,21 +111,3 @@ def _check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:
         raise UserError(f"--price is in dollars an hour, from 0 up, not {price:g}.")
     if not 0.001 <= mfu <= 1:
         raise UserError(f"--mfu is a share of the peak, from 0.001 to 1, such as 0.4, not {mfu:g}.")
-
-
-def _compile(
-    config: Config, layout: Layout, hardware: Hardware | None, keep_hlo: bool
-) -> tuple[Layout, str]:
-    hlo = ""
-
-    def count(layout: Layout) -> int | None:
-        nonlocal hlo
-        log.info("Compiling the step for %s.", hardware.name if hardware else "this machine")
-        with Activity("compiling"):
-            if hardware:
-                counted, hlo = compile_for(hardware, config, layout, keep_hlo=keep_hlo)
-            else:
-                counted, hlo = compile_step(lower_step(config, layout), keep_hlo)
-        return counted
-
-    return fit_to_compiler(config, layout, count), hlo

@@ -12,9 +12,10 @@ from lm.api import seen
 from lm.api.label_scoring import score_labels
 from lm.api.model import Model, find, run_of, start_engine, template_of
 from lm.config.base import Precision
+from lm.config.data import DataConfig, Sources, listed
 from lm.config.kinds import check_use
 from lm.config.portable import portable_names
-from lm.config.schema import Config, DataConfig
+from lm.config.schema import Config
 from lm.data.store.manifest import is_store, open_store
 from lm.errors import UserError, log, suggest
 from lm.evaluation import answers, likelihood
@@ -27,7 +28,6 @@ from lm.runs.folder import RunFolder
 from lm.runtime.devices import local_devices
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
-from lm.training.setup.resolve import Sources, listed
 
 READING = (
     *("column", "template", "extract", "encoding", "split_on", "exclude", "skip_broken"),

@@ -7,9 +7,10 @@ from itertools import islice, pairwise
 
 import numpy as np
 
+from lm.config.data import DataConfig
 from lm.config.model import ModelConfig
-from lm.config.schema import Config, DataConfig
-from lm.data.corpus import ValidationSet, datasets_of
+from lm.config.schema import Config
+from lm.data.corpus import ValidationSet
 from lm.data.inputs import Inputs
 from lm.data.names import label
 from lm.data.packing import MOST_TOO_LONG, Packed
@@ -28,6 +29,7 @@ from lm.ingest.sources.base import documents
 from lm.ingest.sources.examples import Example, templates_of
 from lm.ingest.sources.unused import check_exclude, check_reading_options
 from lm.ingest.summary import Tally
+from lm.objectives import objective_of
 from lm.runs.folder import RunFolder
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
@@ -191,7 +193,7 @@ def of_validation(
     length, sides = min(config.sequence_length, model.context), model.encoder_layers
     settings = {"train.sequence_length": length, "model.encoder_layers": sides}
     config = config.changed(settings | {"train.objective": "causal"})  # It may be a BERT's text.
-    datasets = datasets_of(store, config)
+    datasets = objective_of(config).datasets(store)
     sets, weighted = (
         datasets.validation,
         "; sources weighted by data.weights" * bool(config.data.weights),

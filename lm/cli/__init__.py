@@ -18,6 +18,7 @@ from lm.cli import (
     train,
     zeroshot,
 )
+from lm.cli.plugins import Plugins, taking_plugins
 from lm.cli.process import run, show
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -47,7 +48,9 @@ def main(only: str | None = None) -> None:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in [only] if only else COMMANDS:
-        app.command(name, context_settings=app.info.context_settings)(COMMANDS[name])
+        app.command(name, context_settings=app.info.context_settings)(
+            taking_plugins(COMMANDS[name])
+        )
     if not only:
         app.callback()(_options)
     run(app)
@@ -66,5 +69,6 @@ def _options(
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
     ] = False,
+    plugin: Plugins = None,
 ) -> None:
     pass

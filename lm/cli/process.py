@@ -126,6 +126,8 @@ def typed_text(argument: str) -> str:
 
 def command_line(name: str, *arguments: str) -> str:
     """A command for the user to paste, spelled the way that this one was started."""
+    from lm.registry import plugin_options
+
     started = Path(sys.argv[0])
     if started.stem == "lm":
         words = [_shortest(str(started)), name]
@@ -133,7 +135,7 @@ def command_line(name: str, *arguments: str) -> str:
         words = [_shortest(sys.executable), "-m", "lm", name]
     else:
         words = [_shortest(sys.executable), str(started.with_name(f"{name}.py"))]
-    return " ".join(map(_quoted, [*words, *arguments]))
+    return " ".join(map(_quoted, [*words, *arguments, *plugin_options()]))
 
 
 def _quoted(word: str) -> str:

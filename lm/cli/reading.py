@@ -113,7 +113,7 @@ def refuse_file_name(text: str | None, option: str) -> None:
 
 def data_settings(sources: list[str] | None, context: Context) -> dict[str, Any]:
     """The reading options that a command was given, as the `data.*` settings of their names."""
-    from lm.config.schema import DataConfig
+    from lm.config.data import DataConfig
 
     options: dict[str, Any] = context.params | {"sources": sources}
     given = {n: v for n, v in options.items() if n in DataConfig.model_fields and (v or v == "")}

@@ -2,14 +2,13 @@
 
 import json
 import re
-from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
 import lm
 from lm.cli import reading
-from lm.cli.process import command_line, show
+from lm.cli.process import show
 from lm.errors import UserError, log
 from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
@@ -134,65 +133,27 @@ def train(
         use_own_tpus_only()
         on: Any = {"devices": devices, "hosts": hosts} | for_plan
         planned = lm.plan(preset, out=out, init=init, branch=branch, overrides=overrides, **on)
-        for line in planned.splitlines() if as_json else ():
-            if line.startswith("Warning"):
-                log.warning("%s", line)
+        for line in planned.warnings if as_json else ():
+            log.warning("%s", line)
         show(json.dumps(planned.figures) if as_json else planned)
         if not planned.fits:
             raise UserError("This plan does not fit. Its warning says what to change.")
         return
-    from lm.api.training import outcome, set_up
+    from lm.cli.after_training import conclude
     from lm.runtime.hosts import is_first, wait_for_all
-    from lm.training.loop import train_loop
-    from lm.training.setup.resolve import resolve_run
 
-    launch = partial(resolve_run, preset, None, out, init, overrides, branch)
-    with set_up(launch, stop_at, devices, coordinator, hosts, host_id) as trainer:
-        train_loop(trainer)
-    run = outcome(trainer)
-    del trainer  # Its state makes room for the sample's model.
+    run = lm.train(
+        preset,
+        out=out,
+        init=init,
+        branch=branch,
+        overrides=overrides,
+        stop_at=stop_at,
+        devices=devices,
+        coordinator=coordinator,
+        hosts=hosts,
+        host_id=host_id,
+    )
     if is_first():
-        _conclude(run)
+        conclude(run)
     wait_for_all()  # A host that left during the sample would look dead.
-
-
-def _conclude(run: "lm.Run") -> None:
-    from lm.runs.folder import RunFolder
-
-    config = RunFolder(run.path).config()
-    unit = "an example" if config.model.labels else "a token"
-    if run.best_step:
-        show(f"Stopped early at step {run.step}. The run stands for its best step.")
-    show(f"Validation loss at step {run.best_step or run.step}: {run.val_loss:.4f} nats {unit}.")
-    folder = f"./{run.path}" if str(run.path).startswith("-") else str(run.path)
-    if config.model.labels:
-        second = ["--second", "THE OTHER TEXT"] * bool(config.data.second_column)
-        commands = [["score", folder], ["classify", folder, "YOUR TEXT", *second]]
-    elif not config.model.is_causal:
-        table = ["--data", "TABLE", "--column", "NAME", "--label", "NAME"]
-        commands = [["fill", folder, "It was a [MASK] day."]]
-        commands.append(["train", "classify", "--init", folder, *table])
-    else:
-        commands = _show_a_sample(run, folder)
-    show(f"\nThe run is in {run.path}. Try next:")
-    for command in [*commands, ["report", folder]]:
-        show(f"  {command_line(*command)}")
-
-
-def _show_a_sample(run: "lm.Run", folder: str) -> list[list[str]]:
-    """Returns the commands to suggest."""
-    from lm.api.callbacks import keep_last_sample, sample_prompt, sample_text
-    from lm.runs.folder import RunFolder
-
-    template = RunFolder(run.path).template()
-    prompt = sample_prompt(RunFolder(run.path).config(), template)
-    try:
-        text = sample_text(run.load(), prompt)
-    except Exception as error:  # The run is saved, and a model may be too large for one device.
-        log.warning("There is no sample: %s", error)
-    else:
-        show(f"\nA sample:\n\n{prompt}{text}", exact=True)
-        keep_last_sample(RunFolder(run.path), run.step, run.best_step, prompt, text)
-    typed = "YOUR INPUT" if template and (len(prompt) > 200 or prompt[:1] == "-") else prompt
-    measure = ["score", folder, "--generate"] if template else ["zeroshot", folder, "--demo"]
-    return [["sample", folder, *([typed] if typed else [])], measure]

@@ -1,1 +1,1 @@
-"""A run's settings: `schema.py` and `model.py` have the keys, and `presets.py` reads them."""
+"""A run's settings: `schema.py` has the keys, and `presets.py` reads them from files."""

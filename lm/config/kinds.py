@@ -1,5 +1,9 @@
-"""What each kind of model is for. What it cannot do is refused, with the command that suits it."""
+"""The kinds of model, and what each is for. This is the one place that tells them apart.
 
+Code that differs by kind keeps a table by `ModelKind` or by `Use`, and does not ask again.
+"""
+
+from dataclasses import dataclass
 from typing import Literal
 
 from lm.config.model import ModelConfig
@@ -8,30 +12,54 @@ from lm.errors import UserError
 Use = Literal["continue text", "fill in [MASK]", "classify"]
 
 
-def use_of(model: ModelConfig) -> Use | None:
+@dataclass(frozen=True)
+class ModelKind:
+    objective: str  # the built-in one that makes such a model
+    description: str
+    use: Use | None
+    advice: str  # for someone who asks it for another use
+
+
+_TEACH_LABELS = "`lm train classify --init MODEL --data TABLE --column NAME --label NAME`"
+_FILL = f'Use `lm fill MODEL "It was a [MASK] day."`, or fine-tune it with {_TEACH_LABELS}.'
+
+CAUSAL = ModelKind("causal", "a causal model, as GPT is", "continue text", "Use `lm sample`.")
+ENCODER_DECODER = ModelKind("seq2seq", "an encoder-decoder", "continue text", "Use `lm sample`.")
+MASKED = ModelKind("masked", "a masked model, as BERT is", "fill in [MASK]", _FILL)
+PERMUTATION = ModelKind("permutation", "a permutation model, as XLNet is", "fill in [MASK]", _FILL)
+CLASSIFIER = ModelKind(
+    "classify",
+    "a classifier",
+    "classify",
+    "Use `lm classify` on new text, or `lm score` on a table.",
+)
+HEADLESS = ModelKind(
+    "",
+    "a model with no head",
+    None,
+    "Train it one for tokens with `lm train --init MODEL --data TEXT`.",
+)
+
+
+def pretrained_kind(model: ModelConfig) -> ModelKind:
+    """What its blocks were made for, whichever head it has now."""
+    if model.encoder_layers:
+        return ENCODER_DECODER
+    return {"causal": CAUSAL, "masked": MASKED, "permutation": PERMUTATION}[model.family]
+
+
+def kind_of(model: ModelConfig) -> ModelKind:
     if model.labels:
-        return "classify"
-    if not model.lm_head:
-        return None
-    return "continue text" if model.is_causal else "fill in [MASK]"
+        return CLASSIFIER
+    return pretrained_kind(model) if model.lm_head else HEADLESS
 
 
 def check_use(name: str, model: ModelConfig, wanted: Use, purpose: str = "") -> None:
     """`purpose` says what the use is wanted for, where a command's name does not."""
-    if (use := use_of(model)) == wanted:
+    kind = kind_of(model)
+    if kind.use == wanted:
         return
-    train = "`lm train classify --init MODEL --data TABLE --column NAME --label NAME`"
-    if use == "classify":
-        kind, advice = "a classifier", "Use `lm classify` on new text, or `lm score` on a table."
-    elif use is None:
-        kind = "a model with no head"
-        advice = "Train it one for tokens with `lm train --init MODEL --data TEXT`."
-    elif use == "continue text":
-        kind = "an encoder-decoder" if model.encoder_layers else "a causal model, as GPT is"
-        advice = "Use `lm sample`."
-    else:
-        kind = f"a {model.family} model, as {'BERT' if model.family == 'masked' else 'XLNet'} is"
-        advice = 'Use `lm fill MODEL "It was a [MASK] day."`, or fine-tune it with ' + train + "."
-    if wanted == "classify" and not model.encoder_layers:
-        advice = f"Teach it labels first, with {train}."
-    raise UserError(f"{name} is {kind}, so it cannot {purpose or wanted}. {advice}")
+    advice = kind.advice
+    if wanted == "classify" and kind is not ENCODER_DECODER:
+        advice = f"Teach it labels first, with {_TEACH_LABELS}."
+    raise UserError(f"{name} is {kind.description}, so it cannot {purpose or wanted}. {advice}")

@@ -5,7 +5,9 @@ from typing import Annotated, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from lm.config.base import MAX_LAYERS, MAX_SIZE, BelowOne, Section, Size, by_commas
+from lm.config.base import MAX_LAYERS, MAX_SIZE, BelowOne, PluggableSection, Size, by_commas
+from lm.config.rules import Fixed, Inherited
+from lm.errors import some
 
 # The settings that each kind of `model.rope_scaling` reads.
 _STRETCH = ("rope_factor", "rope_original_context")
@@ -27,57 +29,61 @@ MAX_LABELS = 1000
 NOISE = ("dropout", "attention_dropout")  # These act in training alone, so a model may change them.
 
 
-class ModelConfig(Section):
+class ModelConfig(PluggableSection):
     """The model's shape. The defaults are GPT-2 124M."""
 
-    family: Family = "causal"
-    layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)] = 12
-    encoder_layers: Annotated[int, Field(ge=0, le=MAX_LAYERS)] = 0
-    start_id: NonNegativeInt | None = None
-    width: Size = 768
-    heads: Size = 12
-    kv_heads: Size | None = None
-    head_size: Size | None = None
-    hidden: Size | None = None
-    context: Annotated[int, Field(ge=2, le=MAX_SIZE)] = 1024
-    vocab_size: Size | None = None
-    similarity: Literal["scaled_dot", "dot", "general", "additive", "gaussian"] = "scaled_dot"
-    positions: Literal[
-        "learned", "rotary", "sinusoidal", "sinusoidal_concat", "relative", "none"
+    family: Inherited[Family] = "causal"
+    layers: Inherited[Annotated[int, Field(gt=0, le=MAX_LAYERS)]] = 12
+    encoder_layers: Inherited[Annotated[int, Field(ge=0, le=MAX_LAYERS)]] = 0
+    start_id: Inherited[NonNegativeInt | None] = None
+    width: Inherited[Size] = 768
+    heads: Inherited[Size] = 12
+    kv_heads: Inherited[Size | None] = None
+    head_size: Inherited[Size | None] = None
+    hidden: Inherited[Size | None] = None
+    context: Inherited[Annotated[int, Field(ge=2, le=MAX_SIZE)]] = 1024
+    vocab_size: Inherited[Size | None] = None
+    similarity: Inherited[Literal["scaled_dot", "dot", "general", "additive", "gaussian"]] = (
+        "scaled_dot"
+    )
+    positions: Inherited[
+        Literal["learned", "rotary", "sinusoidal", "sinusoidal_concat", "relative", "none"]
     ] = "learned"
-    token_types: Annotated[int, Field(ge=0, le=1024)] = 0
-    rope_theta: PositiveFloat = 10_000.0
-    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
-    rope_factor: PositiveFloat = 1.0
-    rope_original_context: Size | None = None
-    rope_low_freq_factor: PositiveFloat = 1.0
-    rope_high_freq_factor: PositiveFloat = 4.0
-    rope_beta_slow: PositiveFloat = 1.0
-    rope_beta_fast: PositiveFloat = 32.0
-    rope_truncate: bool = True
-    rope_attention_factor: PositiveFloat | None = None
-    norm: Literal["layer", "rms"] = "layer"
-    norm_position: Literal["pre", "post"] = "pre"
-    norm_eps: PositiveFloat = 1e-5
-    qk_norm: bool = False
-    activation: Literal["gelu", "swiglu", "relu", "gelu_erf", "silu"] = "gelu"
-    bias: bool = True
-    qkv_bias: bool | None = None
-    mlp_bias: bool | None = None
-    tied_head: bool = True
-    head_bias: bool = False
-    head_transform: bool = False
-    lm_head: bool = True
-    labels: Annotated[
-        tuple[str, ...], Field(max_length=MAX_LABELS), pydantic.BeforeValidator(by_commas)
+    token_types: Inherited[Annotated[int, Field(ge=0, le=1024)]] = 0
+    rope_theta: Inherited[PositiveFloat] = 10_000.0
+    rope_scaling: Inherited[Literal["none", "linear", "llama3", "yarn"]] = "none"
+    rope_factor: Inherited[PositiveFloat] = 1.0
+    rope_original_context: Inherited[Size | None] = None
+    rope_low_freq_factor: Inherited[PositiveFloat] = 1.0
+    rope_high_freq_factor: Inherited[PositiveFloat] = 4.0
+    rope_beta_slow: Inherited[PositiveFloat] = 1.0
+    rope_beta_fast: Inherited[PositiveFloat] = 32.0
+    rope_truncate: Inherited[bool] = True
+    rope_attention_factor: Inherited[PositiveFloat | None] = None
+    norm: Inherited[Literal["layer", "rms"]] = "layer"
+    norm_position: Inherited[Literal["pre", "post"]] = "pre"
+    norm_eps: Inherited[PositiveFloat] = 1e-5
+    qk_norm: Inherited[bool] = False
+    activation: Inherited[Literal["gelu", "swiglu", "relu", "gelu_erf", "silu"]] = "gelu"
+    bias: Inherited[bool] = True
+    qkv_bias: Inherited[bool | None] = None
+    mlp_bias: Inherited[bool | None] = None
+    tied_head: Inherited[bool] = True
+    head_bias: Inherited[bool] = False
+    head_transform: Inherited[bool] = False
+    lm_head: Inherited[bool] = True
+    labels: Inherited[
+        Annotated[
+            tuple[str, ...], Field(max_length=MAX_LABELS), pydantic.BeforeValidator(by_commas)
+        ]
     ] = ()
-    scale_embeddings: bool = False
-    embedding_norm: bool = False
-    input_norm: bool = False
-    zero_init: bool = False
-    head_std: NonNegativeFloat | None = None
-    dropout: BelowOne = 0.0
-    attention_dropout: BelowOne | None = None
+    scale_embeddings: Inherited[bool] = False
+    embedding_norm: Inherited[bool] = False
+    input_norm: Inherited[bool] = False
+    zero_init: Inherited[bool] = False
+    head_std: Inherited[NonNegativeFloat | None] = None
+    dropout: Fixed[BelowOne] = 0.0
+    attention_dropout: Fixed[BelowOne | None] = None
     # No setting: a stored classifier knows how many tokens of a text it was trained on.
     text_limit: int | None = Field(default=None, exclude=True)
 
@@ -108,6 +114,14 @@ class ModelConfig(Section):
     def predicts_tokens(self) -> bool:
         """A classifier has given up that head, and some imported models come without one."""
         return self.lm_head and not self.labels
+
+    @property
+    def depth(self) -> str:
+        """In words, for a plan or a card."""
+        layers = some(self.layers, "layer")
+        if self.encoder_layers:
+            return f"{layers} in the decoder and {self.encoder_layers} in the encoder"
+        return layers
 
     @property
     def blocks(self) -> int:

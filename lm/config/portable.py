@@ -7,15 +7,12 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from lm.config.addresses import JOINTS, is_address, without_secrets
-
-_PATH_SETTINGS = (
-    *("data.sources", "data.val", "data.pairs", "data.val_pairs", "data.exclude", "data.tokenizer"),
-    *("train.init", "log.tasks", "log.data_dir"),
-)
+from lm.config.schema import names_files
+from lm.files import checkpoint_parts
 
 
 def portable(name: str, folders: int = 0) -> str:
@@ -31,7 +28,7 @@ def _portable(name: str, folders: int) -> str:
     if not (os.path.isabs(name) or name.startswith("~")):
         return name
     parts = PurePath(os.path.normpath(name)).parts[1:]
-    if parts[-2:-1] == ("checkpoints",):
+    if checkpoint_parts(Path(name)):
         folders += 2  # A step says nothing without its run.
     elif parts and re.search(r"[*?]", parts[-1]):
         folders += sum(bool(re.search(r"[*?]", part)) for part in parts)
@@ -49,12 +46,14 @@ def portable_names(names: Iterable[str]) -> dict[str, str]:
 
 def portable_settings(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Of each run's settings, by their dotted names."""
-    values = [run[key] for run in runs for key in _PATH_SETTINGS if run[key]]
+    paths = [{key: run[key] for key in run if names_files(key) and run[key]} for run in runs]
+    values = [value for of_run in paths for value in of_run.values()]
     short = portable_names(name for v in values for name in ([v] if isinstance(v, str) else v))
 
     def shortened(value: str | Sequence[str]) -> str | list[str]:
         return short[value] if isinstance(value, str) else [short[name] for name in value]
 
     return [
-        {**run, **{key: shortened(run[key]) for key in _PATH_SETTINGS if run[key]}} for run in runs
+        {**run, **{key: shortened(value) for key, value in of_run.items()}}
+        for run, of_run in zip(runs, paths, strict=True)
     ]

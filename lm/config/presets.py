@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from lm.config.addresses import redact
-from lm.config.model import Family
 from lm.config.schema import Config, Request
 from lm.config.toml import dotted, read_toml
 from lm.errors import UserError, suggest
@@ -35,24 +34,9 @@ def own_settings(preset: str | Path) -> dict[str, Any]:
     return dotted({key: value for key, value in table.items() if key != "preset"})
 
 
-def load_config(preset: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
+def read_config(preset: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
     """Reads a preset by name or a TOML file by path, then applies `overrides`."""
-    config = _read(preset).changed(dotted(overrides or {}))
-    model, objective = config.model, config.train.objective
-    if objective == "seq2seq" and not model.encoder_layers:
-        return config.changed({"model.encoder_layers": model.layers})
-    if objective != "seq2seq" and model.encoder_layers and not config.train.init:
-        raise UserError(
-            f"train.objective={objective} trains no encoder. Set train.objective=seq2seq, or "
-            "model.encoder_layers=0."
-        )
-    if objective in get_args(Family) and not config.train.init:
-        if model.family != objective and "model.family" in dotted(overrides or {}):
-            raise UserError(
-                f"model.family follows the objective. Set train.objective={model.family}."
-            )
-        return config.changed({"model.family": objective})
-    return config
+    return _read(preset).changed(dotted(overrides or {}))
 
 
 def _read(preset: str | Path) -> Config:

@@ -13,7 +13,7 @@ def dotted(table: Mapping[str, Any]) -> dict[str, Any]:
     flat = {}
     for name, value in table.items():
         if isinstance(value, Mapping):
-            flat.update({f"{name}.{key}": inner for key, inner in value.items()})
+            flat.update({f"{name}.{key}": inner for key, inner in dotted(value).items()})
         else:
             flat[name] = value
     return flat

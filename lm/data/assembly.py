@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.data import token_files
 from lm.data.inputs import Inputs, Source
 from lm.data.store import splits

@@ -21,7 +21,7 @@ import numpy as np
 from jaxtyping import UInt32
 from pydantic import BaseModel
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.data.inputs import Source
 from lm.data.store import splits
 from lm.data.store.manifest import WORK_FILE

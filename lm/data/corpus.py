@@ -40,14 +40,15 @@ class Datasets:
         return replace(self, training=replace(self.training, drawn_before=drawn))
 
 
-def datasets_of(store: Store, config: Config) -> Datasets:
-    length, weights = config.window_length, config.data.weights
+def datasets_of(store: Store, config: Config, length: int) -> Datasets:
+    """`length` is how many of the store's tokens a row holds."""
+    weights = config.data.weights
     trained = [source for source in store.by_source() if not source.is_held_out]
     check_weights(weights, [source.name for source in trained])
     everything = SourceTokens("all", store.train, store.validation, marks=store.marks)
     training, held_out = (
-        _training(everything, store, config),
-        _validation(everything, store, config),
+        _training(everything, store, config, length),
+        _validation(everything, store, config, length),
     )
     if isinstance(training, Packed) and isinstance(held_out.dataset, Packed):
         notes = _check_examples(training, held_out.dataset, store, config)
@@ -57,14 +58,18 @@ def datasets_of(store: Store, config: Config) -> Datasets:
         windows_of(store, length)  # which refuses too little text
         notes = []
 
-    apart = [_training(source, store, config) for source in trained] if trained[1:] else [training]
+    apart = (
+        [_training(source, store, config, length) for source in trained]
+        if trained[1:]
+        else [training]
+    )
     sizes = {
         source.name: len(rows) * length if source.marks else len(source.train)
         for source, rows in zip(trained, apart, strict=True)
     }
-    sets = _validation_sets(store, config, dict(zip(sizes, shares(weights), strict=False))) or [
-        held_out
-    ]
+    sets = _validation_sets(
+        store, config, length, dict(zip(sizes, shares(weights), strict=False))
+    ) or [held_out]
     if len(weights) < 2:
         return Datasets(training, sets, sizes, notes)
     for source, rows, weight in zip(trained, apart, weights, strict=True):
@@ -73,8 +78,8 @@ def datasets_of(store: Store, config: Config) -> Datasets:
     return Datasets(Mixture(apart, weights), sets, sizes, notes)
 
 
-def _training(source: SourceTokens, store: Store, config: Config) -> Dataset:
-    identity, length = f"{store.fingerprint}/{len(source.train)}", config.window_length
+def _training(source: SourceTokens, store: Store, config: Config, length: int) -> Dataset:
+    identity = f"{store.fingerprint}/{len(source.train)}"
     if source.marks and store.labels:
         return LabelledRows(source.train, source.marks.train, store, config, identity)
     if source.marks:
@@ -86,9 +91,9 @@ def _training(source: SourceTokens, store: Store, config: Config) -> Dataset:
     return Windows(source.train, length, identity)
 
 
-def _validation(source: SourceTokens, store: Store, config: Config) -> ValidationSet:
+def _validation(source: SourceTokens, store: Store, config: Config, length: int) -> ValidationSet:
     identity, tokens = f"{store.fingerprint}/validation", len(source.validation) - 1
-    length, two_sided = config.window_length, config.data.for_encoder
+    two_sided = config.data.for_encoder
     if not source.marks:
         windows = Windows(source.validation, length, identity, keep_remainder=True)
         return ValidationSet(source.name, windows, tokens, length, tokens)
@@ -103,10 +108,10 @@ def _validation(source: SourceTokens, store: Store, config: Config) -> Validatio
 
 
 def _validation_sets(
-    store: Store, config: Config, weights: dict[str, float]
+    store: Store, config: Config, length: int, weights: dict[str, float]
 ) -> list[ValidationSet]:
     """One for each source, or none if they are too many."""
-    sets = [_validation(source, store, config) for source in store.by_source()]
+    sets = [_validation(source, store, config, length) for source in store.by_source()]
     sets = [each for each in sets if each.tokens > 0]
     if all(each.name in weights for each in sets) and any(weights[each.name] for each in sets):
         return [each._replace(weight=weights[each.name]) for each in sets]
@@ -116,15 +121,15 @@ def _validation_sets(
 def packed_examples(store: Store, config: Config) -> tuple[Packed, Packed]:
     """Those for training, and those for validation."""
     everything = SourceTokens("all", store.train, store.validation, marks=store.marks)
-    training = _training(everything, store, config)
-    held_out = _validation(everything, store, config).dataset
+    training = _training(everything, store, config, config.sequence_length)
+    held_out = _validation(everything, store, config, config.sequence_length).dataset
     assert isinstance(training, Packed) and isinstance(held_out, Packed)
     return training, held_out
 
 
 def too_long(sides: Sequence[Packed], store: Store, config: Config) -> str:
     """Of the examples that fit no row, if there are any. Lengths leave out the end token."""
-    length, context = config.window_length, config.model.context
+    length, context = config.sequence_length, config.model.context
     count, examples = sum(rows.too_long for rows in sides), sum(len(rows.sizes) for rows in sides)
     if not count:
         return ""
@@ -185,7 +190,7 @@ def _check_labelled(training: LabelledRows, held_out: LabelledRows, config: Conf
     notes = [
         f"Labels, {len(labels):,} in all, with their training examples: {counted:.300}.",
         f"Examples: {len(training.sizes):,} for training and {len(held_out.sizes):,} for "
-        f"validation; {config.train.batch_size:,} a step, and {config.predictions} in each "
+        f"validation; {config.train.batch_size:,} a step, and {config.train.row_examples} in each "
         f"sequence, which they fill to {filled / config.sequence_length:.0%}.",
     ]
     if unscored := [repr(label) for label in labels if trained[label] and not validated[label]]:

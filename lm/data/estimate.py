@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.data import token_files
 from lm.data.inputs import Inputs, Source, check_kind, nothing_in
 from lm.data.mixture import check_weights

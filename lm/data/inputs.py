@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lm.config.schema import DataConfig, Name
+from lm.config.data import DataConfig, Name
 from lm.data.names import label, resolve
 from lm.data.store.manifest import SourceTokens, Store, open_store
 from lm.data.token_files import is_validation

@@ -69,7 +69,7 @@ def _of_stream(
         record = TokenRecord(tokens, stream.marks.read(start, stop))
         if store.labels:
             yield Shown(source, split, _labelled(record, store, run))
-        elif run is None or record.places(run.data.for_encoder) <= run.window_length:
+        elif run is None or record.places(run.data.for_encoder) <= run.sequence_length:
             edges = [0, *chain(*record.answers())]
             stretches = [
                 Stretch(decode(tokens[first:end].tolist()), record.marks[first] == ANSWER)

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool
 
+from lm.config.data import DataConfig
 from lm.config.model import MAX_LABELS
-from lm.config.schema import DataConfig
 from lm.data import classes
 from lm.data.inputs import Source
 from lm.data.record_builder import RecordBuilder, examples_in

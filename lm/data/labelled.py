@@ -20,7 +20,7 @@ from lm.data.packing import Rows
 from lm.data.shuffling import mix
 from lm.data.store.manifest import Store
 from lm.data.store.tokens import Tokens
-from lm.errors import UserError
+from lm.errors import Caution, UserError
 from lm.tokenizer.framing import frame_for
 
 Sizes = Int[np.ndarray, " records"]
@@ -58,7 +58,8 @@ class LabelledRows(Rows):
     @cached_property
     def _rows(self) -> tuple[Int[np.ndarray, " records"], Int[np.ndarray, " rows"]]:
         """A validation set's texts may be longer, and then need more rows, with fewer in each."""
-        sizes, each, length = self.sizes, self._config.predictions, self._config.sequence_length
+        sizes, length = self.sizes, self._config.sequence_length
+        each = self._config.train.row_examples or 1
         count = max(-(-len(sizes) // each), -(-int(sizes.sum()) // length))
         while np.bincount(rows := deal(sizes, count, each), sizes).max(initial=0) > length:
             count += 1 + count // 50
@@ -121,8 +122,8 @@ def with_labels(config: Config, store: Store, known: Sequence[str] = ()) -> Conf
 
 
 def cut_warning(cut: int, total: int, limit: int, why: str) -> str:
-    return (
-        f"Warning: long texts are cut to {limit:,} tokens, {why}. That cuts {cut:,} of {total:,}."
+    return Caution(
+        f"long texts are cut to {limit:,} tokens, {why}. That cuts {cut:,} of {total:,}."
     )
 
 

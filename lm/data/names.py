@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from lm.config.schema import Name
+from lm.config.data import Name
 from lm.data import token_files
 from lm.data.store.manifest import is_store
 from lm.errors import UserError

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.data import token_files, vocabulary
 from lm.data.assembly import assemble, make_store, with_own_validation
 from lm.data.builder import Builder

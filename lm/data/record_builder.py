@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, UInt64
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.data.inputs import Source
 from lm.data.store.manifest import WORK_FILE, Marks, SourceTokens
 from lm.data.store.shards import ShardWriter

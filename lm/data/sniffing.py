@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.data.names import resolve
 from lm.data.store.manifest import open_store
 from lm.errors import UserError, log

@@ -8,7 +8,7 @@ from operator import itemgetter
 import numpy as np
 from jaxtyping import Int
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.data import token_files
 from lm.data.inputs import Inputs
 from lm.data.store.tokens import Tokens

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest
 from lm.ingest.sources.base import TextSource, documents

@@ -16,11 +16,12 @@ from lm.exchange.hf.config_json import read_config_and_rest
 from lm.exchange.hf.generation_config import GenerationDefaults, read_generation
 from lm.exchange.hf.model_folder import Extras, ModelFolder, find_folder
 from lm.exchange.hf.spare_keys import check_spare_keys, passed_on
-from lm.files import full_path
+from lm.files import checkpoint_parts, full_path
 from lm.ingest.readers.templates import BARE, Template
 from lm.model import lora
 from lm.model.parameters import parameter_shapes
 from lm.network import hub
+from lm.registry import require_plugins
 from lm.runs.checkpoints import Arrays
 from lm.runs.folder import RunFolder
 from lm.runs.placement import Placement
@@ -82,6 +83,8 @@ def find_model(
     path = full_path(model)
     if found := find_run(model):
         run, step = found
+        layers = [each for each in run.record().plugins if each.setting.startswith("model.")]
+        require_plugins(run.path, layers)  # The other parts are needed only to train it.
         read = partial(_read_merged if run.record().base else RunFolder.load_parameters, run, step)
         tokenizer = run.tokenizer()
         tokenizer = tokenizer.ending_also_at([tokenizer.end_of_text])  # as its documents did
@@ -168,12 +171,12 @@ def _borrow_tokenizer(folder: Path, name: str | None, error: NoTokenizer) -> Tok
 def find_run(name: str | Path) -> tuple[RunFolder, int | None] | None:
     """The run that a path names, with the step if it names one of the run's checkpoints."""
     path = full_path(name)
-    run, parent = RunFolder(path), RunFolder(path.parent.parent)
+    run, parts = RunFolder(path), checkpoint_parts(path)
     if run.exists():
         if not run.checkpoints().listed():
             raise UserError(f"{name} has no checkpoint yet.")
         return run, None
-    if path.parent.name != "checkpoints" or not parent.exists():
+    if parts is None or not (parent := RunFolder(parts[0])).exists():
         return None
     if path.name not in map(str, parent.checkpoints().listed()):
         kept = ", ".join(map(str, parent.steps())) or "none"

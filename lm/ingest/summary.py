@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.ingest.readers import secrets
 from lm.ingest.readers.members import File
 from lm.ingest.readers.rows import BrokenRow, Listener

@@ -6,17 +6,33 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
+from lm.config.geometry import Geometry, MaskKind
+from lm.config.schema import Config
 from lm.data.batches import Batch, Seeds
 from lm.data.datasets import DatasetRow
+from lm.data.formats.answers import Answers
+from lm.data.formats.base import ExampleFormat, Fitting
+from lm.data.formats.text import Text
+from lm.data.store.manifest import Store
 from lm.data.token_records import ANSWER, START
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
+from lm.objectives import added_tokens
 from lm.objectives.base import Forward, Objective
 from lm.objectives.cross_entropy import Loss
 from lm.tokenizer.base import Tokenizer
 
 
 class Causal(Objective):
+    detects_examples = True
+
+    @property
+    def geometry(self) -> Geometry:
+        length, has_examples = self.config.sequence_length, self.config.data.has_examples
+        keeps_apart = has_examples or self.config.train.isolate_documents
+        mask: MaskKind = "documents" if keeps_apart else "causal"
+        return Geometry(length, length, length, mask, has_prompts=has_examples)
+
     def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         shape = (rows, self.config.sequence_length)
         spec = {
@@ -25,7 +41,7 @@ class Causal(Objective):
             "loss_mask": jax.ShapeDtypeStruct(shape, bool),
             "text_bytes": jax.ShapeDtypeStruct((rows,), np.int32),
         }
-        if self.config.has_segments:
+        if self.geometry.has_segments:
             spec["segment_ids"] = spec["positions"] = spec["inputs"]
         return spec
 
@@ -48,13 +64,25 @@ class Causal(Objective):
             batch["loss_mask"][row, : len(targets)] = scored
             batch["text_bytes"][row] = tokenizer.byte_lengths[targets[scored]].sum()
             starts[row, : len(opens)] = opens
-        return batch | segments(starts) if self.config.has_segments else batch
+        return batch | segments(starts) if self.geometry.has_segments else batch
 
     def summed_loss(self, model: Forward, batch: Batch, dropout: Dropout) -> Loss:
         # Under the causal mask no token sees its own target, so one pass trains every position.
         mask = Mask(causal=True, segment_ids=batch.get("segment_ids"))
         hidden = model.hidden_states(batch["inputs"], mask, dropout, batch.get("positions"))
         return model.cross_entropy(hidden, batch["targets"], batch["loss_mask"])
+
+    @property
+    def example_format(self) -> ExampleFormat:
+        return Answers() if self.config.data.has_examples else Text()
+
+    @property
+    def fitted_settings(self) -> tuple[str, ...]:
+        return (*super().fitted_settings, added_tokens.setting_for(self.config))
+
+    def fit(self, store: Store, fitting: Fitting) -> Config:
+        config = added_tokens.taught(self.config, store, fitting)
+        return self.example_format.fit(config, store, fitting)
 
 
 def segments(starts: Bool[np.ndarray, "rows time"]) -> Batch:

@@ -1,14 +1,20 @@
-"""Choosing the tokens to predict, for the objectives that predict only some of a row."""
+"""What BERT's and XLNet's objectives share: they predict only some of a row's tokens."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from lm.config.schema import Config
 from lm.data.batches import Seeds
 from lm.data.shuffling import mix
+from lm.errors import UserError
+from lm.objectives.base import Objective
 from lm.tokenizer.base import Tokenizer
+
+# The purposes of a row's random numbers. Exact resuming depends on these values.
+ROUNDING, ORDER, FATE, REPLACEMENT = range(4)
+SHORTEST_ROW = 4  # room for a token to hide, and one to tell it by
 
 
 class Choice(NamedTuple):
@@ -22,19 +28,40 @@ def uniform(seeds: Seeds, purpose: int, count: int) -> Float[np.ndarray, "rows c
     return np.asarray((bits >> np.uint64(11)) / 2**53)
 
 
-def choose(
-    config: Config,
-    ids: Int[np.ndarray, "rows time"],
-    is_text: Bool[np.ndarray, "rows time"],
-    seeds: Seeds,
-    tokenizer: Tokenizer,
-) -> Choice:
-    """`train.predicted_share` of each row's ordinary tokens, and at least one."""
-    eligible = is_text & ~np.isin(ids, list(tokenizer.special_ids))
-    available, most = eligible.sum(axis=1), config.predictions
-    # Rounding up or down at random keeps the share exact on average.
-    count = np.floor(config.train.predicted_share * available + uniform(seeds, 0, 1)[:, 0])
-    order = np.where(eligible, uniform(seeds, 1, ids.shape[1]), 1).argsort(axis=1, kind="stable")
-    is_used = np.arange(most) < np.minimum(np.maximum(count, 1), available)[:, None]
-    places = np.pad(order, ((0, 0), (0, most)))[:, :most]
-    return Choice((places * is_used).astype(np.int32), is_used)
+class PredictsSome(Objective):
+    memorising_epochs = 40  # Each epoch hides other tokens.
+
+    def most_predictions(self, window: int) -> int:
+        """In a row. It is rounded up to a multiple of 4, so that the loss's chunks divide it."""
+        return 4 * math.ceil(self.config.train.predicted_share * window / 4)
+
+    def choose(
+        self,
+        ids: Int[np.ndarray, "rows time"],
+        is_text: Bool[np.ndarray, "rows time"],
+        seeds: Seeds,
+        tokenizer: Tokenizer,
+    ) -> Choice:
+        """`train.predicted_share` of each row's ordinary tokens, and at least one."""
+        eligible = is_text & ~np.isin(ids, list(tokenizer.special_ids))
+        available, most = eligible.sum(axis=1), self.geometry.predictions
+        # Rounding up or down at random keeps the share exact on average.
+        wanted = self.config.train.predicted_share * available
+        count = np.floor(wanted + uniform(seeds, ROUNDING, 1)[:, 0])
+        draws = np.where(eligible, uniform(seeds, ORDER, ids.shape[1]), 1)
+        order = draws.argsort(axis=1, kind="stable")
+        is_used = np.arange(most) < np.minimum(np.maximum(count, 1), available)[:, None]
+        places = np.pad(order, ((0, 0), (0, most)))[:, :most]
+        return Choice((places * is_used).astype(np.int32), is_used)
+
+    def check(self) -> None:
+        super().check()
+        name = self.config.train.objective
+        if self.config.data.has_examples:
+            raise UserError(
+                f"A {name} model writes no answers. Give it plain text, or teach it labels with "
+                "`lm train classify --init MODEL`."
+            )
+        if self.config.train.isolate_documents:
+            raise UserError(f"train.objective={name} takes no train.isolate_documents.")
+        self.require_length(SHORTEST_ROW)

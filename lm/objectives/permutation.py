@@ -10,17 +10,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lm.config import kinds
+from lm.config.geometry import Geometry
 from lm.data.batches import Batch, Seeds
 from lm.data.datasets import DatasetRow
 from lm.model.layers import Dropout
 from lm.model.streams import UNSEEN, two_streams
-from lm.objectives.base import Forward, Objective
-from lm.objectives.choice import choose
+from lm.objectives.base import Forward
+from lm.objectives.choice import PredictsSome
 from lm.objectives.cross_entropy import Loss
 from lm.tokenizer.base import Tokenizer
 
 
-class Permutation(Objective):
+class Permutation(PredictsSome):
+    kind = kinds.PERMUTATION
+
+    @property
+    def geometry(self) -> Geometry:
+        length = self.config.sequence_length
+        queries = self.most_predictions(length)  # Their stream follows the tokens.
+        return Geometry(length, length + queries, queries, "dense")
+
     def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         return self.spec_with_places(rows, "inputs", "ranks")
 
@@ -32,7 +42,7 @@ class Permutation(Objective):
         for row, example in enumerate(examples):
             ids = example["tokens"][: inputs.shape[1]]
             inputs[row, : len(ids)], ranks[row, len(ids) :] = ids, UNSEEN
-        places, is_used = choose(self.config, inputs, ranks == 0, seeds, tokenizer)
+        places, is_used = self.choose(inputs, ranks == 0, seeds, tokenizer)
         # A query that saw nothing would attend to everything, so one token is always given.
         is_used &= np.arange(1, places.shape[1] + 1) < (ranks == 0).sum(axis=1, keepdims=True)
         rows, turns = is_used.nonzero()

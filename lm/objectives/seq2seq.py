@@ -1,12 +1,17 @@
 """Sequence to sequence, as in the 2017 Transformer: given a source, predict its target."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
+from lm.config import kinds
+from lm.config.geometry import Geometry
 from lm.data.batches import Batch, Seeds
 from lm.data.datasets import DatasetRow
+from lm.data.formats.base import ExampleFormat
+from lm.data.formats.pairs import Pairs
 from lm.data.token_records import ANSWER, START
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
@@ -14,11 +19,21 @@ from lm.objectives.base import Forward, Objective
 from lm.objectives.cross_entropy import Loss
 from lm.tokenizer.base import Tokenizer
 
+ENCODER, DECODER = 0, 1  # dropout's streams
 _IDS = ("source", "source_segment_ids", "source_positions", "inputs", "segment_ids", "positions")
 
 
 class Seq2Seq(Objective):
     """A row has several pairs: their sources end to end, and beside those, their targets."""
+
+    kind = kinds.ENCODER_DECODER
+    memorising_epochs = 50  # Translators are trained for tens of epochs, under dropout.
+    detects_examples = True
+
+    @property
+    def geometry(self) -> Geometry:
+        length = self.config.sequence_length
+        return Geometry(length, length, length, "documents", sides=2)
 
     def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         shape = (rows, self.config.sequence_length)
@@ -55,9 +70,21 @@ class Seq2Seq(Objective):
         return batch
 
     def summed_loss(self, model: Forward, batch: Batch, dropout: Dropout) -> Loss:
-        ids, segment_ids, positions = (batch[name] for name in _IDS[:3])
-        source = model.encode(ids, segment_ids, dropout.fold_in(0), positions)
+        source = model.encode(
+            batch["source"],
+            batch["source_segment_ids"],
+            dropout.fold_in(ENCODER),
+            batch["source_positions"],
+        )
         mask = Mask(causal=True, segment_ids=batch["segment_ids"])
         inputs, positions = batch["inputs"], batch["positions"]
-        hidden = model.hidden_states(inputs, mask, dropout.fold_in(1), positions, source)
+        hidden = model.hidden_states(inputs, mask, dropout.fold_in(DECODER), positions, source)
         return model.cross_entropy(hidden, batch["targets"], batch["loss_mask"])
+
+    @property
+    def example_format(self) -> ExampleFormat:
+        return Pairs()
+
+    def new_model(self, asked: Collection[str]) -> dict[str, Any]:
+        model = self.config.model
+        return {"model.encoder_layers": model.encoder_layers or model.layers}

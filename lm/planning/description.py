@@ -1,9 +1,6 @@
 """What a run is about to do, and the checks that can be made before anything is compiled."""
 
-import math
-import shutil
 from collections.abc import Sequence
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +10,15 @@ from lm.config.schema import Config
 from lm.data import mixture
 from lm.data.estimate import CorpusSize, SourceSize
 from lm.data.store.manifest import SOURCES_SHOWN
-from lm.errors import UserError, some
+from lm.errors import Caution, UserError, some
 from lm.model.parameters import count_parameters
-from lm.planning.layout import Layout, fits, flops_per_token
-from lm.planning.memory import memory_needed, state_bytes
+from lm.objectives import objective_of
+from lm.planning.disk import checkpoints_at_once
+from lm.planning.flops import flops_per_token
+from lm.planning.layout import Layout, fits
+from lm.planning.memory import checkpoint_bytes, memory_needed, state_bytes
 from lm.runtime.devices import peak_flops
 
-# Repeated text is worth nearly as much as new text for about four epochs (Muennighoff et al. 2023).
-MEMORISING_EPOCHS = 4
-# Translators are trained for tens of epochs under dropout, and so is BERT, with fresh masks.
-MEMORISING_EPOCHS_BY_OBJECTIVE = {"seq2seq": 50, "masked": 40, "permutation": 40, "classify": 10}
 MAX_PADDING = 0.1  # of the rows that a step computes, before it is worth a warning
 USUAL_MFU = 0.4  # the share of the peak that a well-tuned run reaches, for want of a measurement
 
@@ -63,24 +59,14 @@ def describe_plan(
     price: float | None = None,
 ) -> list[str]:
     model, train, steps = config.model, config.train, config.train.steps - first_step
-    numbers, kept = (
-        figures(config, layout, mfu, price, first_step),
-        checkpoints_at_once(config, first_step),
-    )
+    numbers = figures(config, layout, mfu, price, first_step)
     tokens, flops = numbers["tokens"], numbers["flops"]
     passes = _passes(corpus.total, tokens)
     if len(config.data.weights) > 1:
         passes = f"from {len(corpus.sources)} sources"
-    to_store = f", and about {decimal(size)} for tokens" if (size := corpus.bytes_to_store) else ""
-    is_packed = config.has_segments and train.objective != "masked"
-    layers, unit = some(model.layers, "layer"), "tokens"
-    if model.encoder_layers:
-        layers += f" in the decoder and {model.encoder_layers} in the encoder"
-        unit += " on each side"
-    chunks = f"; logits in {some(layout.loss_chunks, 'chunk')}"
-    chunks += f", padded to {layout.padded_ids:,} ids" * (layout.padded_ids != model.vocab_size)
+    unit = "tokens on each side" if layout.geometry.sides > 1 else "tokens"
     lines = [
-        f"Model: {count_parameters(model):,} parameters; {layers}, "
+        f"Model: {count_parameters(model):,} parameters; {model.depth}, "
         f"width {model.width}, context {model.context}.",
         *_adapters(config),
         f"Plan: {some(steps, 'step')} of {config.batch_rows} x {config.sequence_length} "
@@ -88,43 +74,72 @@ def describe_plan(
         *_sources(config, corpus, tokens),
         f"Devices: {len(layout.devices)} x {layout.devices[0].device_kind} in {layout.dtype}, "
         f"on {some(layout.hosts, 'host')}; {_arrangement(config, layout)}.",
-        f"Step: {layout.microbatches} x {layout.microbatch_size} sequences a device "
-        "(micro-batches x rows)"
-        + ", rematerialised" * layout.remat
-        + "; layers in a scan" * layout.scan
-        + chunks * (train.objective != "classify")
-        + ".",
-        f"Attention: {layout.attention}, because {layout.attention_reason}"
-        + "; its mask keeps documents apart" * (is_packed and layout.attention == "plain")
-        + ".",
+        _step(config, layout),
+        _attention(layout),
         describe_memory(config, layout),
         *_time_and_cost(numbers, price),
-        f"Disk: {decimal(kept * sum(state_bytes(config)))} for {some(kept, 'checkpoint')} in "
-        f"{folder}{to_store}.",
     ]
     if train.patience:
         wait = train.patience * train.eval_every
-        lines.insert(-1, f"It stops early once {wait:,} steps bring no better validation loss.")
+        lines.append(f"It stops early once {wait:,} steps bring no better validation loss.")
+    lines.append(_disk(config, corpus, folder, first_step))
+    warnings = _step_warnings(config, layout)
+    warnings += _repetition_warnings(config, corpus, tokens, first_step)
+    return [*lines, *map(Caution, warnings)]
+
+
+def _step(config: Config, layout: Layout) -> str:
+    line = f"Step: {layout.microbatches} x {layout.microbatch_size} sequences a device"
+    line += " (micro-batches x rows)"
+    if layout.remat:
+        line += ", rematerialised"
+    if layout.scan:
+        line += "; layers in a scan"
+    if layout.geometry.classes is None:
+        line += f"; logits in {some(layout.loss_chunks, 'chunk')}"
+        if layout.padded_ids != config.model.vocab_size:
+            line += f", padded to {layout.padded_ids:,} ids"
+    return f"{line}."
+
+
+def _attention(layout: Layout) -> str:
+    line = f"Attention: {layout.attention}, because {layout.attention_reason}"
+    if layout.geometry.mask == "documents" and layout.attention == "plain":
+        line += "; its mask keeps documents apart"
+    return f"{line}."
+
+
+def _disk(config: Config, corpus: CorpusSize, folder: Path, first_step: int) -> str:
+    kept = checkpoints_at_once(config, first_step)
+    size = decimal(kept * checkpoint_bytes(config))
+    line = f"Disk: {size} for {some(kept, 'checkpoint')} in {folder}"
+    if corpus.bytes_to_store:
+        line += f", and about {decimal(corpus.bytes_to_store)} for tokens"
+    return f"{line}."
+
+
+def _step_warnings(config: Config, layout: Layout) -> list[str]:
+    train, warnings = config.train, []
     if (warmup := config.optimizer.warmup_steps) >= train.steps:
-        lines.append(
-            f"Warning: the rate will only rise, since optimizer.warmup_steps is {warmup:,}. Try "
+        warnings.append(
+            f"the rate will only rise, since optimizer.warmup_steps is {warmup:,}. Try "
             f"{train.steps // 10}."
         )
     rows = layout.data_parallel_size * layout.microbatches * layout.microbatch_size
     if rows - config.batch_rows > MAX_PADDING * rows:
         size = rows * (train.row_examples or 1)
-        lines.append(
-            f"Warning: a step computes {rows:,} sequences for a batch of {config.batch_rows:,}, "
-            f"and the rest are padding. train.batch_size={size} would cost no more a step."
+        warnings.append(
+            f"a step computes {rows:,} sequences for a batch of {config.batch_rows:,}, and the "
+            f"rest are padding. train.batch_size={size} would cost no more a step."
         )
     if not fits(config, layout):
-        lines.append(f"Warning: {memory_advice(config, layout)}")
+        warnings.append(memory_advice(config, layout))
     if not layout.capacity and layout.platform != "cpu":
-        lines.append(
-            "Warning: this device does not report its memory, so micro-batches are small. Give "
-            "its size, as in train.memory_gb=24."
+        warnings.append(
+            "this device does not report its memory, so micro-batches are small. Give its size, "
+            "as in train.memory_gb=24."
         )
-    return lines + _repetition_warnings(config, corpus, tokens, first_step)
+    return warnings
 
 
 def source_figures(config: Config, corpus: CorpusSize, tokens: int) -> list[dict[str, Any]]:
@@ -164,7 +179,8 @@ def _passes(source: SourceSize, tokens: float) -> str:
 
 
 def _sources(config: Config, corpus: CorpusSize, tokens: int) -> list[str]:
-    if not (config.data.weights or len(corpus.sources) <= SOURCES_SHOWN) or not corpus.sources[1:]:
+    count = len(corpus.sources)
+    if count < 2 or (count > SOURCES_SHOWN and not config.data.weights):
         return []
     return [
         f"  {source.name}: {share:.1%} of the tokens, {_passes(source, share * tokens)}"
@@ -176,11 +192,11 @@ def _sources(config: Config, corpus: CorpusSize, tokens: int) -> list[str]:
 def _repetition_warnings(
     config: Config, corpus: CorpusSize, tokens: int, first_step: int
 ) -> list[str]:
-    most = MEMORISING_EPOCHS_BY_OBJECTIVE.get(config.train.objective, MEMORISING_EPOCHS)
+    most = objective_of(config).memorising_epochs
     if len(config.data.weights) > 1:
         each = zip(corpus.sources, source_figures(config, corpus, tokens), strict=True)
         return [
-            f"Warning: in {epochs:,.2f} epochs the model will start to memorise {source.name}. "
+            f"in {epochs:,.2f} epochs the model will start to memorise {source.name}. "
             "Lower its weight, or add text to it."
             for source, figures in each
             if source.is_whole and (epochs := figures["epochs"] or 0) > most
@@ -193,7 +209,7 @@ def _repetition_warnings(
         return []
     enough = max(1, int((config.train.steps - first_step) * most / epochs))
     return [
-        f"Warning: in {epochs:,.2f} epochs the model will start to memorise this text. "
+        f"in {epochs:,.2f} epochs the model will start to memorise this text. "
         f"Add more, or set train.steps={first_step + enough}."
     ]
 
@@ -210,7 +226,8 @@ def _time_and_cost(numbers: dict[str, Any], price: float | None) -> list[str]:
         why = "lm has peak speeds only in bfloat16, for what --hardware can name"
         return [] if price is None else [f"Cost: unknown. {why}."]
     line = f"Time: {hours:,.2f} hours, if it reaches {100 * numbers['mfu']:.3g}% of the peak (MFU)"
-    line += ", which rematerialisation makes harder" * numbers["remat"]
+    if numbers["remat"]:
+        line += ", which rematerialisation makes harder"
     cost = "" if price is None else f"; ${numbers['cost']:,.2f} at ${price:,.2f} an hour"
     return [f"{line}{cost}."]
 
@@ -220,7 +237,7 @@ def _arrangement(config: Config, layout: Layout) -> str:
         replicas = layout.data_parallel_size // layout.fsdp
         return f"a mesh of {replicas} x {layout.fsdp} x {layout.tensor} (replicas x fsdp x tensor)"
     is_sharded = config.parallel.shard_optimizer and len(layout.devices) > 1
-    return "pmap" + ", with the optimizer's state sharded" * is_sharded
+    return "pmap, with the optimizer's state sharded" if is_sharded else "pmap"
 
 
 def memory_advice(config: Config, layout: Layout) -> str:
@@ -240,33 +257,4 @@ def check_memory(config: Config, layout: Layout) -> None:
         raise UserError(
             f"It needs {decimal(memory_needed(config, layout))}, so {memory_advice(config, layout)}"
             f" To try anyway, set train.microbatches={layout.microbatches}."
-        )
-
-
-def checkpoints_at_once(config: Config, step: int = 0, already_saved: int = 0) -> int:
-    """The newest few, the best, and one more, since a new one is whole before an old one goes.
-
-    It is fewer if the run will not write so many. Saves by the clock cannot be foreseen.
-    """
-    checkpoint, train, log = config.checkpoint, config.train, config.log
-    evals = train.eval_every * checkpoint.keep_best  # Each may be the best so far.
-    periods = {checkpoint.every, evals, log.sample_every, log.tasks_every * bool(log.tasks)} - {0}
-    written = 1 + (step > 0 and not already_saved)  # the last step, and a branch's first
-    for size in range(1, len(periods) + 1):  # The multiples of any, by inclusion and exclusion.
-        for some_periods in combinations(periods, size):
-            every = math.lcm(*some_periods)
-            written -= (-1) ** size * (max(step, train.steps - 1) // every - step // every)
-    if checkpoint.keep == "all":
-        return already_saved + written
-    return min(already_saved + written, checkpoint.keep + (0 < evals < train.steps) + 1)
-
-
-def check_disk(config: Config, folder: Path, step: int, already_saved: int) -> None:
-    count = max(1, checkpoints_at_once(config, step, already_saved) - already_saved)
-    needed, folder = count * sum(state_bytes(config)), folder / "checkpoints"
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if (free := shutil.disk_usage(existing).free) < needed:
-        raise UserError(
-            f"Checkpoints need {needed:,} bytes in {folder}, and {free:,} are free. Make room, "
-            "lower checkpoint.keep, or choose another --out."
         )

@@ -7,11 +7,12 @@ from functools import cache
 
 import jax.numpy as jnp
 
+from lm.config.geometry import Geometry
 from lm.config.schema import Config
 from lm.errors import UserError
 from lm.model.kernels import choose_kernel
-from lm.model.parameters import count_parameters
-from lm.planning.memory import adapter_count, logits_width, memory_needed
+from lm.objectives import objective_of
+from lm.planning.memory import memory_needed
 from lm.runtime.devices import Device, compute_dtype
 
 VOCABULARY_TILE = 128  # Accelerators multiply fastest in whole tiles.
@@ -28,6 +29,7 @@ TOKENS_IN_UNKNOWN_MEMORY = 4096  # a micro-batch that even a small card holds
 @dataclass(frozen=True)
 class Layout:
     devices: Sequence[Device]  # of all hosts, host by host
+    geometry: Geometry
     dtype: jnp.dtype
     fsdp: int
     tensor: int
@@ -48,9 +50,13 @@ class Layout:
         return str(self.devices[0].platform)
 
     @property
+    def logits_width(self) -> int:
+        return self.geometry.classes or self.padded_ids
+
+    @property
     def microbatching(self) -> str:
         sizes = f"{self.microbatches} x {self.microbatch_size} sequences"
-        return sizes + ", rematerialised" * self.remat
+        return f"{sizes}, rematerialised" if self.remat else sizes
 
     @property
     def steps_ahead(self) -> int:
@@ -77,14 +83,16 @@ def choose_layout(
 ) -> Layout:
     """The fewest micro-batches that fit in memory; rematerialised only if one sequence does not."""
     train, device = config.train, devices[0]
+    geometry = objective_of(config).geometry
     dtype = compute_dtype(train.precision, device)
     tile = 1 if device.platform == "cpu" else VOCABULARY_TILE
     scan_pays = device.platform != "cpu" and config.model.blocks > MAX_UNROLLED_LAYERS
     base = Layout(
         devices,
+        geometry,
         dtype,
         *_mesh_sizes(config, len(devices)),
-        *choose_kernel(config, device, dtype),
+        *choose_kernel(config, geometry, device, dtype),
         real_ids=min(filter(None, (real_ids, config.model.vocab_size)), default=0),
         padded_ids=_divide_up(config.model.vocab_size or 0, tile) * tile,
         capacity=int(train.memory_gb * 1e9) if train.memory_gb else capacity,
@@ -154,22 +162,6 @@ def _least_padded(fitting: Sequence[Layout]) -> Layout:
     return min(near, key=lambda layout: layout.microbatches * layout.microbatch_size)
 
 
-def flops_per_token(config: Config) -> int:
-    """Forward and backward: 6 for each weight in a matmul, or 4 if it is frozen, and attention.
-
-    With an encoder, that is for a target's token together with a source's.
-    """
-    model = config.model
-    length, per_weight = config.stream_length, 4 if config.lora.rank else 6
-    blocks = per_weight * count_parameters(model, ".kernel") + 6 * adapter_count(config)
-    blocks += 12 * model.attention_layers * model.heads * model.head_width * length
-    head = per_weight * logits_width(config, model.vocab_size or 0) * model.width
-    # Of a token that predicts nothing, the last block computes only the key and the value.
-    keys_and_values = 2 * per_weight * model.width * model.key_heads * model.head_width
-    spared = (blocks // model.layers - keys_and_values) * (length - config.predictions)
-    return (blocks * length - spared + head * config.predictions) // config.sequence_length
-
-
 def _mesh_sizes(config: Config, devices: int) -> tuple[int, int]:
     parallel, model = config.parallel, config.model
     if parallel.mode == "pmap":
@@ -193,19 +185,16 @@ def _mesh_sizes(config: Config, devices: int) -> tuple[int, int]:
 
 def _loss_chunks(config: Config, layout: Layout, rows: int) -> int:
     """The next divisor of what a device scores of a sequence, so that all chunks have one shape."""
-    length = scored_length(config)
+    length = scored_length(layout)
     most = MAX_LOGITS.get(layout.platform, MAX_LOGITS_ELSEWHERE)
-    wanted = config.train.loss_chunks or _divide_up(
-        rows * length * logits_width(config, layout.padded_ids), most
-    )
+    wanted = config.train.loss_chunks or _divide_up(rows * length * layout.logits_width, most)
     return next((count for count in _divisors(length) if count >= wanted), length)
 
 
-def chunk_sizes(config: Config, layout: Layout) -> int:
-    tokens = layout.microbatch_size * scored_length(config) // layout.loss_chunks
+def chunk_sizes(layout: Layout) -> int:
+    tokens = layout.microbatch_size * scored_length(layout) // layout.loss_chunks
     step, most = CHUNK_SIZES.get(layout.platform, CHUNK_SIZES_ELSEWHERE)
-    has_prompts = config.data.has_examples and not config.model.encoder_layers
-    return min(most, _divide_up(tokens, step)) if has_prompts else 0
+    return min(most, _divide_up(tokens, step)) if layout.geometry.has_prompts else 0
 
 
 @cache
@@ -214,9 +203,9 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // n for n in small)})
 
 
-def scored_length(config: Config) -> int:
+def scored_length(layout: Layout) -> int:
     """Devices that split a layer divide each sequence's tokens for the loss, if they can."""
-    length, tensor = config.predictions, config.parallel.tensor
+    length, tensor = layout.geometry.predictions, layout.tensor
     return length if length % tensor else length // tensor
 
 

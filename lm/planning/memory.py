@@ -6,12 +6,15 @@ in programs compiled for an H100. Fractions stand for those that XLA only someti
 """
 
 import math
+from functools import cache
 from typing import TYPE_CHECKING
 
-from lm.config.schema import Config
+from lm.config.schema import Config, OptimizerConfig
 from lm.model.heads import is_classifier
 from lm.model.lora import adapter_shapes
 from lm.model.parameters import count_parameters, parameter_shapes
+from lm.objectives import objective_of
+from lm.optimizers import optimizer_of
 
 if TYPE_CHECKING:
     from lm.planning.layout import Layout
@@ -26,10 +29,6 @@ def adapter_count(config: Config) -> int:
     return sum(config.model.copies_of(name) * math.prod(shape) for name, shape in shapes.items())
 
 
-def logits_width(config: Config, ids: int) -> int:
-    return max(2, len(config.model.labels)) if config.train.objective == "classify" else ids
-
-
 def state_bytes(config: Config) -> tuple[int, int]:
     """Of the trained parameters, and of the optimizer's averages: two for Adam, one for Muon."""
     if config.lora.rank:
@@ -37,19 +36,40 @@ def state_bytes(config: Config) -> tuple[int, int]:
         count = adapter_count(config) + sum(math.prod(s) for n, s in shapes if is_classifier(n))
         return 4 * count, 8 * count
     count = count_parameters(config.model)
-    by_muon = count_parameters(config.model, ".kernel") if config.optimizer.name == "muon" else 0
-    return 4 * count, 4 * (2 * count - by_muon)
+    matrices = count_parameters(config.model, ".kernel")
+    averages = _arrays_a_matrix(config.optimizer) * matrices + 2 * (count - matrices)
+    return 4 * count, 4 * averages
+
+
+@cache
+def _arrays_a_matrix(config: OptimizerConfig) -> int:
+    return optimizer_of(config).arrays_a_matrix()
+
+
+def reference_bytes(config: Config) -> int:
+    """Of the copy of its starting weights that a run may keep. LoRA never changes those."""
+    is_kept = objective_of(config).needs_reference and not config.lora.rank
+    return 4 * count_parameters(config.model) if is_kept else 0
+
+
+def checkpoint_bytes(config: Config) -> int:
+    return sum(state_bytes(config)) + reference_bytes(config)
 
 
 def memory_needed(config: Config, layout: "Layout") -> int:
     """One device's peak, in bytes."""
     model, size = config.model, _itemsize(layout)
     parameters, optimizer = state_bytes(config)
-    shards, tokens = layout.fsdp * layout.tensor, layout.microbatch_size * config.stream_length
+    shards, tokens = (
+        layout.fsdp * layout.tensor,
+        layout.microbatch_size * layout.geometry.stream_length,
+    )
     on_mesh, accumulates = shards > 1, layout.microbatches > 1
     held = parameters / shards + optimizer / _optimizer_shards(config, layout)
     is_frozen = config.lora.rank > 0
-    held += is_frozen * 4 * count_parameters(model) / shards
+    if is_frozen:
+        held += 4 * count_parameters(model) / shards
+    held += reference_bytes(config) / shards
     held += 9 * tokens * layout.microbatches  # the batch
     if layout.platform == "tpu":
         held += TPU_CODE_BYTES * (1 + (model.shallow() if layout.scan else model).blocks)
@@ -62,14 +82,15 @@ def memory_needed(config: Config, layout: "Layout") -> int:
         is_kept = not (layout.scan or layout.remat)
         weights += matrices / layout.tensor * (0.75 * is_kept + 0.25 / model.blocks)
     kept, working = (tokens * count for count in _activations_per_token(config, layout))
-    has_matrix = config.has_segments or not model.is_causal
-    if has_matrix and layout.attention != "splash":  # One mask serves all layers.
+    if (
+        layout.geometry.mask != "causal" and layout.attention != "splash"
+    ):  # One mask serves all layers.
         masks = model.shallow().attention_layers * (size if layout.attention == "cudnn" else 1)
-        kept += tokens * config.stream_length * masks
+        kept += tokens * layout.geometry.stream_length * masks
     common, embedding = gradient_sum + weights + kept, 4 * layout.padded_ids * model.width
 
     # The logits and their gradient; the cast embedding, its gradient, and a mesh's copy.
-    logits = layout.microbatch_size * config.predictions * logits_width(config, layout.padded_ids)
+    logits = layout.microbatch_size * layout.geometry.predictions * layout.logits_width
     loss = 2 * size * logits / layout.tensor / layout.loss_chunks
     tables = config.trains_embeddings + bool(config.lora.tokens)  # LoRA's rows go into a copy.
     copies = (tables + 1.25 * on_mesh) * (1 if layout.loss_chunks > 1 else 0.35)
@@ -97,7 +118,7 @@ def _activations_per_token(config: Config, layout: "Layout") -> tuple[float, flo
     attention, feed_forward = layer + (2 + model.qk_norm) * heads, layer + (2 + gated) * hidden
     widest = (2.5 + gated) * hidden
     if layout.attention == "plain":  # It holds a score and a weight for each pair of tokens.
-        pairs = model.heads * config.stream_length / layout.tensor
+        pairs = model.heads * layout.geometry.stream_length / layout.tensor
         if model.similarity == "additive":  # and here a vector
             pairs *= 1 + model.head_width
         drops = model.attention_dropout_rate > 0
@@ -107,11 +128,13 @@ def _activations_per_token(config: Config, layout: "Layout") -> tuple[float, flo
         widest = max(widest, (0.5 + 0.35 / model.attention_layers) * pairs * (4 + size))
     remat, block = (
         layout.saves_by_remat,
-        feed_forward + attention * (1 + bool(model.encoder_layers)),
+        feed_forward + attention * layout.geometry.sides,
     )
     everything = model.blocks * feed_forward + model.attention_layers * attention
     # Of a token that predicts nothing, the last block keeps only its input, key and value.
-    everything -= (block - layer - heads) * (1 - config.predictions / config.stream_length)
+    everything -= (block - layer - heads) * (
+        1 - layout.geometry.predictions / layout.geometry.stream_length
+    )
     working = widest + 3.25 * stream + block * (1 if remat else 0.75 * layout.scan)
     return model.blocks * stream if remat else everything, working
 

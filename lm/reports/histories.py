@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from lm.config.addresses import label_without_secrets
-from lm.config.kinds import use_of
+from lm.config.kinds import kind_of
 from lm.config.portable import portable_names, portable_settings
 from lm.config.schema import Config
 from lm.errors import UserError
@@ -90,7 +90,7 @@ class Group:
     @property
     def has_bits(self) -> bool:
         """Only a model that predicts every token has bits a byte."""
-        return use_of(self.runs[0].config.model) == "continue text"
+        return kind_of(self.runs[0].config.model).use == "continue text"
 
     def last(self, column: str) -> tuple[int, float, float | None] | None:
         """The last step at which all have a value, with its mean and standard deviation."""

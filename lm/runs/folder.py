@@ -15,6 +15,7 @@ from lm.ingest.readers.templates import Template
 from lm.errors import UserError, log
 from lm.files import read_json, write_json
 from lm.records import check_version, read_record, validated
+from lm.registry import plugins_needed
 from lm.runs import identity
 from lm.runs.checkpoints.folder import AnotherModel, Checkpoints
 from lm.runs.checkpoints.load import Loaded
@@ -91,6 +92,7 @@ class RunFolder:
             base=base,
             corpus=corpus,
             earlier=list(earlier),
+            plugins=plugins_needed(config),
             sampling=dict(sampling or {}),
             request=request or Request(upgrades.UNKNOWN_PRESET, ()),
         )
@@ -102,6 +104,7 @@ class RunFolder:
         record = self.record()
         starts = [*(old for old in record.starts if old["step"] < start["step"]), start]
         changes: dict[str, Any] = {"corpus": corpus, "starts": starts, "request": request}
+        changes["plugins"] = plugins_needed(config)
         changes["id_since"] = min(record.id_since, start["step"])  # Later ones will name the run.
         self._write(config, record.model_copy(update=changes))
 

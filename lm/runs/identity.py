@@ -18,8 +18,10 @@ def check_identity(folder: Path, manifest: Manifest, run: RunRecord, config: Con
         if int(folder.name) > run.id_since:
             raise ForeignCheckpoint(f"{foreign} it names no run, and this one did not write it.")
         return
-    for key, value in config.model:
-        if key not in NOISE and (found := getattr(theirs.model, key)) != value:
+    ours, stored = dict(config.model), dict(theirs.model)
+    for key in ours | stored:
+        found, value = stored.get(key), ours.get(key)
+        if key not in NOISE and found != value:
             raise AnotherModel(f"{foreign} its model.{key} is {found}, and {settings} has {value}.")
     if theirs.tokenizer != run.tokenizer:
         raise AnotherModel(f"{foreign} it was trained with another tokenizer.")

@@ -9,6 +9,7 @@ from lm.config.addresses import SourceName
 from lm.config.schema import Request
 from lm.ingest.readers.templates import Template
 from lm.records import Record
+from lm.registry import PluginRecord
 
 FORMAT_VERSION = 2
 
@@ -75,6 +76,7 @@ class RunRecord(Record):
     earlier: list[Corpus]  # that its starting weights were trained on, with the first one first
     starts: list[Start] = Field(default=[])
     request: Request
+    plugins: list[PluginRecord] = Field(default=[])
     sampling: dict[str, Any] = Field(default={})  # from its start's generation_config.json
 
     def examples_by(self, step: int, batch_size: int) -> int:

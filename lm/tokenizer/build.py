@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lm.errors import UserError
+from lm.files import checkpoint_parts
 from lm.network import hub
 from lm.tokenizer.base import FILE_NAME, Tokenizer
 from lm.tokenizer.bpe import byte_tokenizer, with_end_of_text
@@ -27,7 +28,7 @@ def named_tokenizer(name: str) -> Tokenizer:
     if name == "bytes":
         return byte_tokenizer()
     folder = Path(name).expanduser()
-    run = folder.parent.parent if folder.parent.name == "checkpoints" else folder
+    run, _ = checkpoint_parts(folder) or (folder, None)
     for holder in (folder, run):
         if (holder / FILE_NAME).exists():
             return load_tokenizer(holder)

@@ -1,5 +1,6 @@
 """The model's forward pass as training runs it: in mixed precision, sharded, with fast kernels."""
 
+import math
 import re
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from lm.errors import UserError
 from lm.model import lora
 from lm.model.cross_attention import Encoded
 from lm.model.decoder import Block, RunBlock
@@ -20,6 +22,7 @@ from lm.objectives.base import RowIds
 from lm.objectives.cross_entropy import Loss, LossSettings, cross_entropy
 from lm.planning.layout import chunk_sizes
 from lm.training.parallel.base import StepContext
+from lm.training.state import REFERENCE, reference_in
 
 _READERS = {  # Every layer that reads a block's norm must be here, or it would lose the gain.
     "attention_norm": ("attention.query", "attention.key", "attention.value"),
@@ -30,13 +33,15 @@ _READERS = {  # Every layer that reads a block's norm must be here, or it would 
 class TrainingForward:
     def __init__(self, context: StepContext, parameters: Parameters):
         config, self._layout, _, self._collectives = context
+        self._context, self._parameters = context, parameters
+        parameters = {name: x for name, x in parameters.items() if not name.startswith(REFERENCE)}
         layout = self._layout
         self._loss_settings = LossSettings(
             layout.real_ids,
             layout.padded_ids,
             layout.loss_chunks,
             config.train.z_loss,
-            sizes=chunk_sizes(config, layout),
+            sizes=chunk_sizes(layout),
             trains_embedding=config.trains_embeddings,
             smoothing=config.train.label_smoothing,
         )
@@ -93,6 +98,29 @@ class TrainingForward:
     def cross_entropy(self, hidden: Array, targets: Array, loss_mask: Array) -> Loss:
         loss = self._collectives.shard_loss(partial(cross_entropy, self._loss_settings))
         return loss(*self._with_bias(hidden), targets, loss_mask)
+
+    def logprobs(
+        self, hidden: Float[Array, "rows time width"], targets: RowIds
+    ) -> Float[Array, "rows time"]:
+        @jax.checkpoint  # The backward pass makes a chunk's logits again.
+        def of_chunk(chunk: tuple[Array, Array]) -> Array:
+            x, ids = chunk
+            logprobs = jax.nn.log_softmax(self.logits(x))
+            return jnp.take_along_axis(logprobs, ids[..., None], axis=-1)[..., 0]
+
+        # Chunks are cut along time, since the rows may be on different devices.
+        rows, time = targets.shape
+        count = math.gcd(self._layout.loss_chunks, time)
+        chunks = jax.tree.map(
+            lambda x: x.reshape(rows, count, -1, *x.shape[2:]).swapaxes(0, 1), (hidden, targets)
+        )
+        logprobs: Array = jax.lax.map(of_chunk, chunks)
+        return logprobs.swapaxes(0, 1).reshape(rows, time)
+
+    def reference(self) -> "TrainingForward":
+        if not self._context.objective.needs_reference:
+            raise UserError("An objective that calls model.reference() must set needs_reference.")
+        return TrainingForward(self._context, reference_in(self._parameters))
 
     def _with_bias(self, hidden: Array) -> tuple[Array, Float[Array, "vocab width"]]:
         """The logits' bias is one more column of the output embedding, which meets a 1."""

@@ -1,17 +1,17 @@
-"""From gradients to updates: AdamW or Muon, and the learning-rate schedule."""
-
-import math
-from functools import partial
+"""From gradients to updates: each parameter's optimizer, and the learning-rate schedule."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jaxtyping import Array, Float
 
 from lm.config.schema import OptimizerConfig
+from lm.errors import UserError
 from lm.model.lora import is_adapter
 from lm.model.parameters import FLOAT32, Parameters
+from lm.optimizers import optimizer_of
 from lm.training.parallel.collectives import ONE_DEVICE, Collectives
+from lm.training.state import named_state, parameter_of
 
 
 def build_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -43,34 +43,33 @@ def build_optimizer(
 
     The state is float32. `dtype` is for Muon's matmuls.
     """
-
-    def adam(rate: float, decay: float = 0.0) -> optax.GradientTransformation:
-        """Each weight moves by its mean gradient, divided by its root mean square gradient."""
-        return optax.adamw(rate, config.beta1, config.beta2, config.epsilon, weight_decay=decay)
-
-    def orthogonalise_all(updates: Parameters, _: object) -> Parameters:
-        ours = {name: u for name, u in updates.items() if not isinstance(u, optax.MaskedNode)}
-        function = jax.vmap(partial(orthogonalise, steps=config.muon_steps))
-        done = collectives.map_matrices(function, optax.tree.cast(ours, dtype))
-        return updates | optax.tree.cast(done, FLOAT32)  # type: ignore[no-any-return]
-
-    matrices = adam(config.learning_rate, config.weight_decay)
-    if config.name == "muon":
-        # In two steps, unlike Optax's: momentum can be sharded, but the rest needs whole matrices.
-        matrices = optax.chain(
-            optax.trace(config.muon_momentum, nesterov=True),
-            optax.stateless(orthogonalise_all),
-            optax.add_decayed_weights(config.weight_decay),
-            optax.scale_by_learning_rate(config.muon_learning_rate),
-        )
+    optimizer = optimizer_of(config)
+    adam = optimizer.adam
     by_group = {
-        "matrices": matrices,
+        "matrices": optimizer.for_matrices(collectives.map_matrices, dtype),
         "embeddings": adam(config.learning_rate * config.embedding_multiplier),
         "adapters": adam(config.learning_rate * config.lora_multiplier, config.weight_decay),
         "others": adam(config.learning_rate),
         "vectors": adam(config.learning_rate * config.vector_multiplier),
     }
     return optax.partition(by_group, _groups)
+
+
+def check_optimizer(config: OptimizerConfig) -> None:
+    """Checkpoints and sharding rely on the form of its state, which a plug-in's may not have."""
+    transformation = optimizer_of(config).for_matrices(ONE_DEVICE.map_matrices, FLOAT32)
+    state = transformation.init({"matrix": np.ones((2, 3), np.float32)})
+    named = named_state(state)
+    averages = [leaf for leaf in jax.tree.leaves(state) if leaf.shape]
+    is_storable = len(averages) == len(named.keys() - {"count"}) and all(
+        name == "count" or (parameter_of(name) == "matrix" and leaf.shape == (2, 3))
+        for name, leaf in named.items()
+    )
+    if not is_storable or any(np.any(np.asarray(leaf)) for leaf in named.values()):
+        raise UserError(
+            f"lm cannot store the state of the optimizer {config.name}. It must start at zero, and "
+            "each array in it must be a count, or have its parameter's shape and a name of its own."
+        )
 
 
 def with_fast_tokens(
@@ -89,29 +88,6 @@ def with_fast_tokens(
         rates = jnp.broadcast_to(jnp.where(is_fast, config.lora_multiplier, 1)[:, None], shape)
         faster[name] = updates[name] * collectives.shard(name, rates)
     return faster
-
-
-def orthogonalise(
-    update: Float[Array, "inputs outputs"], steps: int
-) -> Float[Array, "inputs outputs"]:
-    """Muon (Jordan et al. 2024): Newton-Schulz steps bring every singular value near 1.
-
-    Near is all that it aims for, so bfloat16 matmuls will do. Norms and sums are float32.
-    """
-    (inputs, outputs), dtype = update.shape, update.dtype
-    x: Array = update.T if inputs > outputs else update  # so that x x' is the smaller square
-    x = (x / (jnp.linalg.norm(x.astype(FLOAT32)) + 1e-8)).astype(dtype)
-    identity = jnp.eye(len(x), dtype=FLOAT32)
-    for step in range(steps):
-        square = x @ x.T
-        if step == 0 and steps < 5:  # A tighter bound on the largest value is worth about a step.
-            bound = jnp.linalg.norm(square.astype(FLOAT32)) + 1e-8
-            x, square = (x / jnp.sqrt(bound)).astype(dtype), (square / bound).astype(dtype)
-        second, fourth = square.astype(FLOAT32), (square @ square).astype(FLOAT32)
-        # One matmul with x, and no sum after it, is a quarter faster on a CPU.
-        x = (3.4445 * identity - 4.775 * second + 2.0315 * fourth).astype(dtype) @ x
-    # An update that widens its input needs more length to move each output as far.
-    return x.T if inputs > outputs else x * math.sqrt(outputs / inputs)
 
 
 def _groups(parameters: Parameters) -> dict[str, str]:

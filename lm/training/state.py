@@ -6,13 +6,23 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
+from lm.model.lora import is_adapter
 from lm.model.parameters import Parameters
+
+# Before the names of the starting weights, where an objective has the run keep a copy of them.
+REFERENCE = "reference."
 
 
 class TrainState(NamedTuple):
     parameters: Parameters  # those that are trained
     optimizer: optax.OptState  # its running averages of their gradients
     frozen: Parameters
+
+
+def reference_in(parameters: Parameters) -> Parameters:
+    """The starting weights: the copy, or under LoRA, the model without its adapters."""
+    copy = {n.removeprefix(REFERENCE): x for n, x in parameters.items() if n.startswith(REFERENCE)}
+    return copy or {name: x for name, x in parameters.items() if not is_adapter(name)}
 
 
 def named_state(state: optax.OptState) -> dict[str, Any]:

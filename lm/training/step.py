@@ -20,7 +20,7 @@ from lm.training.forward import TrainingForward
 from lm.training.optimizer import build_optimizer, build_schedule, with_fast_tokens
 from lm.training.parallel.base import StepContext
 from lm.training.parallel.collectives import map_named
-from lm.training.state import TrainState
+from lm.training.state import REFERENCE, TrainState
 
 Scalar = Float[Array, ""]
 
@@ -36,13 +36,15 @@ class StepMetrics(NamedTuple):
 def initial_state(objective: Objective, parameters: Parameters) -> TrainState:
     def trains(name: str) -> bool:  # In a scan, one array holds all layers, named by a *.
         layers = range(objective.config.model.copies_of(name))
-        answer, *others = {objective.trains(name.replace("*", str(n))) for n in layers}
-        if others:
+        answers = {objective.trains(name.replace("*", str(n))) for n in layers}
+        if len(answers) > 1:
             raise UserError(f"A scan cannot freeze only some of {name}. Set train.scan=false.")
-        return answer
+        return answers.pop()
 
     trained = {name: value for name, value in parameters.items() if trains(name)}
     frozen = {name: value for name, value in parameters.items() if name not in trained}
+    if objective.needs_reference and not objective.config.lora.rank:
+        frozen |= {REFERENCE + name: value.copy() for name, value in parameters.items()}
     return TrainState(trained, build_optimizer(objective.config.optimizer).init(trained), frozen)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from lm.config.presets import load_config
+from lm.objectives.settings import load_config
 from lm.runtime.hardware import find_hardware
 from lm.training.compilation import compilers
 from tests.compile.test_compilers import matmul_inputs, skip_without_libtpu

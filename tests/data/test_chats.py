@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.data.prepare import prepare_corpus
 from lm.errors import UserError
 from lm.tokenizer.bpe import byte_tokenizer

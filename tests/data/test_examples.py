@@ -9,15 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm.config.schema import Config, DataConfig
+from lm.config.data import DataConfig
+from lm.config.schema import Config
 from lm.data import record_builder
-from lm.data.corpus import datasets_of
 from lm.data.packing import Packed, best_fit
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import open_store
 from lm.data.token_records import ANSWER
 from lm.errors import UserError
 from lm.ingest.readers.templates import Template
+from lm.objectives import objective_of
 from lm.tokenizer.build import train_bpe
 from tests.examples import records, spelled
 from tests.helpers import edit_json, prepare, write, write_rows
@@ -129,13 +130,13 @@ def test_examples_that_are_too_long_are_counted_and_named():
     rows = [{"q": n, "a": "x" * (90 if n in (3, 7) else 2)} for n in range(20)]
     store = prepare(write_rows("a.jsonl", rows), **QA)
     settings = {"data.answers_only": True, "model.context": 128, "train.sequence_length": 32}
-    datasets = datasets_of(store, Config().changed(settings))
+    datasets = objective_of(Config().changed(settings)).datasets(store)
     assert "2 of the 20 examples (10.0%) have more than 32 tokens" in datasets.notes[1]
     assert "a.jsonl, line 8, with 98; a.jsonl, line 4, with 98" in datasets.notes[1]
     assert "train.sequence_length=98 would hold them all" in datasets.notes[1]
     assert datasets.training.scored + datasets.validation[0].tokens == 18 * 4
     longer = Config().changed(settings | {"train.sequence_length": 98})
-    assert len(datasets_of(store, longer).notes) == 1
+    assert len(objective_of(longer).datasets(store).notes) == 1
 
 
 @given(sizes=st.lists(st.integers(1, 20), max_size=300))

@@ -11,7 +11,7 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.data.names import resolve
 from lm.errors import UserError
 from lm.ingest.sources.base import documents

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from lm.config.schema import Config
 from lm.data import prepare as preparing
 from lm.data.batches import Batches
-from lm.data.corpus import datasets_of
 from lm.data.mixture import Mixture
 from lm.data.store import manifest, tokens
 from lm.errors import UserError
+from lm.objectives import objective_of
 from lm.runtime import progress
 from tests.helpers import edit_json, ids_of, prepare, prose, read_rows, write, write_rows
 
@@ -61,7 +61,10 @@ def test_token_files_that_a_shell_listed_keep_their_division():
 def test_named_validation_sets_are_sources_of_their_own():
     store = prepare(rows("a.jsonl", 9), val=[str(rows(name, 2)) for name in ("v.jsonl", "w.jsonl")])
     config = Config().changed({"model.context": 4, "data.weights": "1"})
-    assert [each.name for each in datasets_of(store, config).validation] == ["v.jsonl", "w.jsonl"]
+    assert [each.name for each in objective_of(config).datasets(store).validation] == [
+        "v.jsonl",
+        "w.jsonl",
+    ]
 
 
 def test_weights_are_no_part_of_a_store_and_are_counted_before_any_work(monkeypatch):
@@ -83,7 +86,7 @@ def test_a_weighted_source_needs_a_sequence():
     store = prepare(write("a.txt", prose(99)), write("b.txt", prose(99, 1)), max_tokens=200)
     config = Config().changed({"model.context": 8, "data.weights": "1,1"})
     with pytest.raises(UserError, match=r"b\.txt has 0 training tokens.*mix the stores"):
-        datasets_of(store, config)
+        objective_of(config).datasets(store)
 
 
 def test_counts_that_do_not_add_up_are_damage():

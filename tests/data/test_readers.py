@@ -15,7 +15,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from xopen import zstd
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.errors import UserError
 from lm.ingest.readers import json_rows, members, rows, text
 from lm.ingest.readers.prompt_rows import PromptReader

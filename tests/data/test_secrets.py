@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from bench.secrets import fake_secrets
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.data.names import resolve
 from lm.errors import UserError
 from lm.ingest.readers import secrets

@@ -12,7 +12,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.data.names import short_name
 from lm.data.token_files import check_character_ids
 from lm.errors import UserError

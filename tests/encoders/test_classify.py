@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 import lm
 from lm.config.schema import Config
-from lm.data.corpus import datasets_of
 from lm.data.labelled import deal, in_order, with_labels
 from lm.evaluation.classification import summarise
+from lm.objectives import objective_of
 from lm.reports.curves import draw_curves
 from lm.reports.histories import by_seed, read_histories
 from lm.runs.folder import RunFolder
@@ -44,7 +44,7 @@ COLUMNS = {"column": "review", "label": "mood"}
 def rows_of(store, **settings):
     settings |= {"train.objective": "classify", "train.batch_size": 8}
     config = with_labels(Config(model=BERT).changed(settings), store)
-    return config, datasets_of(store, config)
+    return config, objective_of(config).datasets(store)
 
 
 def unpacked(rows, config):
@@ -62,8 +62,8 @@ def test_an_epoch_has_each_example_once_and_a_batch_exactly_its_size():
     config, datasets = rows_of(prepare(write_rows("a.jsonl", train), val=val, **COLUMNS))
     for rows, table in ((datasets.training, train), (datasets.validation[0].dataset, longer)):
         assert Counter(unpacked(rows, config)) == Counter(tuple(row.values()) for row in table)
-    assert config.predictions > 1 and config.predictions * config.batch_rows == 8
-    assert {len(row["labels"]) for row in datasets.training} == {config.predictions}
+    assert config.train.row_examples > 1 and config.train.row_examples * config.batch_rows == 8
+    assert {len(row["labels"]) for row in datasets.training} == {config.train.row_examples}
 
 
 @given(st.lists(st.integers(1, 99), min_size=1, max_size=60), st.integers(1, 9))

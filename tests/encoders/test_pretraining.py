@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 
 import lm
-from lm.config.presets import load_config
 from lm.config.schema import Config
 from lm.data.batches import Batches
-from lm.data.corpus import datasets_of
 from lm.model.layers import NO_DROPOUT
 from lm.model.masks import Mask
 from lm.model.parameters import assemble, count_parameters
 from lm.model.streams import two_streams
-from lm.objectives import OBJECTIVES
+from lm.objectives import OBJECTIVES, objective_of
+from lm.objectives.settings import load_config
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.forward import TrainingForward
 from tests.helpers import (
@@ -77,7 +76,7 @@ def test_fifteen_in_a_hundred_are_chosen_and_then_masked_replaced_or_kept():
 @pytest.mark.parametrize("objective", PRESETS)
 def test_the_choice_is_fresh_each_epoch_and_depends_on_the_seed_and_step_alone(objective):
     config, store = config_of(objective), prepare(write("a.txt", prose(100)))
-    dataset = datasets_of(store, config).training
+    dataset = objective_of(config).datasets(store).training
     make_batch = partial(OBJECTIVES[objective](config).make_batch, tokenizer=store.tokenizer)
     epochs = partial(Batches, dataset, make_batch, len(dataset))
 
@@ -94,7 +93,7 @@ def test_the_choice_is_fresh_each_epoch_and_depends_on_the_seed_and_step_alone(o
 
 def test_berts_rows_hold_every_token_once():
     config, store = config_of("masked"), prepare(write("a.txt", prose(300)))
-    held_out = datasets_of(store, config).validation[0].dataset
+    held_out = objective_of(config).datasets(store).validation[0].dataset
     batch = batch_of(config, [held_out[n]["tokens"] for n in range(len(held_out))])
     used = batch["loss_mask"]
     batch["inputs"][used.nonzero()[0], batch["places"][used]] = batch["targets"][used]

@@ -7,10 +7,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 import lm
-from lm.config.presets import load_config
 from lm.exchange.hf import export
 from lm.exchange.models import find_model
 from lm.ingest.readers.templates import Template
+from lm.objectives.settings import load_config
 from lm.reports.card import model_card
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.chat import encode_chat

@@ -13,10 +13,11 @@ import pytest
 
 import lm
 from lm.config.model import ModelConfig
-from lm.config.presets import load_config, presets
+from lm.config.presets import presets
 from lm.exchange.gguf import export
 from lm.exchange.gguf.layout import architecture_name
 from lm.exchange.models import StoredModel
+from lm.objectives.settings import load_config
 from lm.tokenizer.base import Metadata
 from lm.tokenizer.bpe import byte_tokenizer, with_end_of_text
 from lm.tokenizer.bytelevel import GPT2_PATTERN

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from lm.config.model import ModelConfig
-from lm.config.presets import load_config
 from lm.model.attention import attend
 from lm.model.initialisation import initial_parameters
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
 from lm.model.parameters import assemble, count_parameters
+from lm.objectives.settings import load_config
 from tests import reference
 from tests.helpers import LAYOUTS, MODERN, random_parameters
 

@@ -8,11 +8,11 @@ import optax
 import pytest
 
 from lm.config.model import ModelConfig
-from lm.config.presets import load_config
 from lm.inference.requests import GenerationRequest
 from lm.model.initialisation import initial_parameters
 from lm.model.parameters import assemble
 from lm.model.positions import sinusoids
+from lm.objectives.settings import load_config
 from tests import reference
 from tests.helpers import GPT2, MODERN, XLNET, in_order, make_engine, random_parameters
 

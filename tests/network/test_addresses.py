@@ -12,9 +12,9 @@ import pytest
 import lm
 from lm.config import addresses
 from lm.config.addresses import redact, with_secrets, without_secrets
-from lm.config.presets import load_config
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.files import cache_folder
+from lm.objectives.settings import load_config
 from tests.helpers import (
     QUICK,
     as_arguments,

@@ -14,12 +14,12 @@ from sklearn import metrics
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import lm
-from lm.config.presets import load_config
 from lm.config.schema import Config
 from lm.evaluation.classification import summarise
 from lm.exchange.hf.weight_files import read_config, read_weights
 from lm.exchange.models import find_model
 from lm.model.layers import NO_DROPOUT
+from lm.objectives.settings import load_config
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.build import hub_tokenizer, train_bpe
 from lm.tokenizer.export import write_huggingface_tokenizer

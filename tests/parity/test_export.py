@@ -9,7 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lm
-from lm.config.presets import load_config, presets
+from lm.config.presets import presets
+from lm.objectives.settings import load_config
 from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer
 from lm.tokenizer.build import hub_tokenizer, train_bpe
 from tests import reference

@@ -12,12 +12,13 @@ from peft import AutoPeftModelForSeq2SeqLM
 from safetensors.numpy import load_file, save_file
 
 import lm
-from lm.config.presets import load_config, presets
+from lm.config.presets import presets
 from lm.config.schema import Config
 from lm.data.token_records import ANSWER, PROMPT, START
 from lm.exchange.hf.weight_files import read_config, read_weights
 from lm.model.layers import NO_DROPOUT
 from lm.objectives.seq2seq import Seq2Seq
+from lm.objectives.settings import load_config
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.export import write_huggingface_tokenizer
 from lm.training.forward import TrainingForward

@@ -10,8 +10,9 @@ import lm
 from lm.exchange.models import find_model
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.bytelevel import GPT2_PATTERN
+from lm.training.setup.corpus import corpus_for
 from lm.training.setup.fitting import fit_to_corpus
-from lm.training.setup.resolve import corpus_for, resolve_run
+from lm.training.setup.resolve import resolve_run
 from tests.helpers import MODERN, edit_json, random_run, write_rows
 from tests.parity.test_llama_cpp import serving
 

@@ -12,10 +12,11 @@ import numpy as np
 import optax
 import pytest
 
-from lm.config.presets import load_config
 from lm.config.schema import Config
 from lm.errors import UserError
 from lm.model import kernels
+from lm.objectives import objective_of
+from lm.objectives.settings import load_config
 from lm.runtime import devices, machine
 from tests.helpers import MODERN, causal_batch, make_parallel, parallel_step, random_parameters
 
@@ -44,14 +45,14 @@ OLD_TPU = SimpleNamespace(platform="tpu", device_kind="TPU v3")
 def test_the_choice_of_attention(device, settings, expected, reason):
     config = Config().changed(settings)
     dtype = devices.compute_dtype(config.train.precision, device)
-    name, why = kernels.choose_kernel(config, device, dtype)
+    name, why = kernels.choose_kernel(config, objective_of(config).geometry, device, dtype)
     assert name == expected and reason in why
     assert (dtype == jnp.float32) == (device is T4 or "train.precision" in settings)
     if name == "plain":
         kernel = "splash" if device.platform == "tpu" else "cudnn"
         forced = config.changed({"train.attention": kernel})
         with pytest.raises(UserError, match=reason):
-            kernels.choose_kernel(forced, device, dtype)
+            kernels.choose_kernel(forced, objective_of(forced).geometry, device, dtype)
 
 
 @pytest.mark.parametrize(

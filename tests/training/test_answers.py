@@ -21,7 +21,8 @@ from lm.objectives.causal import Causal
 from lm.runs.folder import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.forward import TrainingForward
-from lm.training.setup.resolve import corpus_for, resolve_run
+from lm.training.setup.corpus import corpus_for
+from lm.training.setup.resolve import resolve_run
 from tests.helpers import (
     GPT2,
     LAYOUTS,

@@ -9,7 +9,8 @@ from lm.data.batches import Batches
 from lm.reports.curves import curve, draw_curves, fork
 from lm.reports.histories import by_seed, read_histories
 from lm.runs.folder import RunFolder
-from lm.training.setup.resolve import corpus_for, resolve_run
+from lm.training.setup.corpus import corpus_for
+from lm.training.setup.resolve import resolve_run
 from tests.helpers import QUICK, column, edit_json, prose, saved, snapshot, train_quickly, write
 
 pytestmark = pytest.mark.slow

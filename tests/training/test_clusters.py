@@ -15,7 +15,7 @@ import typer
 
 import lm
 from lm.cli import COMMANDS
-from lm.config.presets import load_config
+from lm.objectives.settings import load_config
 from lm.planning import layout
 from lm.runtime import allocator, devices, hosts, machine
 from lm.runtime.allocator import HeapTrimmer

@@ -16,7 +16,8 @@ NOISE = np.random.default_rng(0).exponential(size=1000)
 def verdict(losses, labels=()):
     """The step at which it diverged, and the last good one."""
     model = GPT2.model_copy(update={"labels": labels})
-    config = Config().changed({"train.steps": len(losses)}).model_copy(update={"model": model})
+    settings = {"train.steps": len(losses), "train.objective": "classify" if labels else "causal"}
+    config = Config().changed(settings).model_copy(update={"model": model})
     divergence = Divergence.start(config, 0)
     for step, loss in enumerate(losses, 1):
         divergence.observe(step, loss, range(step))

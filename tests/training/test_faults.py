@@ -14,11 +14,11 @@ import pytest
 
 import lm
 from lm.cli.process import command_line, run, show
-from lm.config.presets import load_config
-from lm.data.corpus import datasets_of
 from lm.data.store.tokens import Span, Tokens
 from lm.ingest import checksums
-from lm.planning.description import checkpoints_at_once
+from lm.objectives import objective_of
+from lm.objectives.settings import load_config
+from lm.planning.disk import checkpoints_at_once
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.control.trainer import Trainer
 from tests.helpers import (
@@ -168,7 +168,7 @@ def test_weights_of_any_size_give_their_shares(weight):
     sources = ["corpus.txt", str(write("other.txt", prose(150, seed=1)))]
     settings = QUICK | {"data.weights": f"{weight},{weight}"}
     planned = lm.plan(data=sources, overrides=settings).figures["sources"]
-    sets = datasets_of(prepare(*sources), load_config("tiny", settings)).validation
+    sets = objective_of(load_config("tiny", settings)).datasets(prepare(*sources)).validation
     assert [each["share"] for each in planned] == [each.weight for each in sets] == [0.5, 0.5]
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 
+from lm.config.geometry import Geometry
 from lm.config.schema import Config
 from lm.errors import UserError
 from lm.model.masks import Mask
@@ -28,6 +29,8 @@ BATCH = {
 
 class Regression(Objective):
     """A number for each text, from its first token, which sees all. Only the block is trained."""
+
+    geometry = Geometry(8, 8, 1, "dense")
 
     def batch_spec(self, rows):
         number = jax.ShapeDtypeStruct((rows,), "f4")
@@ -60,7 +63,7 @@ def plain_loss(parameters):
     ids=["pmap", "mesh"],
 )
 def test_its_gradient_is_the_plain_one_and_frozen_weights_stay_as_they_are(monkeypatch, settings):
-    monkeypatch.setitem(OBJECTIVES, "causal", Regression)
+    monkeypatch.setitem(OBJECTIVES._parts, "causal", Regression)
     config = Config(model=MODEL).changed(
         {"train.batch_size": 3, "optimizer.clip_norm": 0} | settings
     )
@@ -87,7 +90,7 @@ def test_its_gradient_is_the_plain_one_and_frozen_weights_stay_as_they_are(monke
 
 
 def test_a_scan_refuses_to_freeze_only_some_layers(monkeypatch):
-    monkeypatch.setitem(OBJECTIVES, "causal", Regression)
+    monkeypatch.setitem(OBJECTIVES._parts, "causal", Regression)
     monkeypatch.setattr(Regression, "trains", lambda _, name: not name.startswith("blocks.0."))
     frozen = make_parallel(Config(model=GPT2)).abstract_state.frozen
     assert set(frozen) == {name for name in PARAMETERS if name.startswith("blocks.0.")}

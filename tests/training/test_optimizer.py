@@ -3,9 +3,10 @@ import numpy as np
 import optax
 import pytest
 
-from lm.config.presets import load_config
 from lm.config.schema import OptimizerConfig
-from lm.training.optimizer import build_optimizer, build_schedule, orthogonalise
+from lm.objectives.settings import load_config
+from lm.optimizers.muon import orthogonalise
+from lm.training.optimizer import build_optimizer, build_schedule
 from tests.helpers import MODERN, random_parameters
 
 MODEL = MODERN.model_copy(update={"layers": 1})

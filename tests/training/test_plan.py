@@ -6,9 +6,10 @@ import jax
 import pytest
 
 import lm
-from lm.config.presets import load_config
 from lm.config.schema import Config
+from lm.objectives.settings import load_config
 from lm.planning import layout
+from lm.planning.flops import flops_per_token
 from lm.training.compilation.lowering import compile_step, lower_step
 from tests.helpers import GPT2, QUICK, prepare, prose, train_quickly, write
 
@@ -66,7 +67,7 @@ def test_a_dry_run_plans_for_several_hosts():
 def test_flops_follow_the_palm_papers_formula():
     weights = 12 * 12 * 768**2 + 50257 * 768
     config = load_config("gpt2-124m", {"model.vocab_size": 50257})
-    assert layout.flops_per_token(config) == 6 * weights + 12 * 12 * 768 * 1024
+    assert flops_per_token(config) == 6 * weights + 12 * 12 * 768 * 1024
 
 
 def chosen(batch_size, rows_that_fit, remat=False):

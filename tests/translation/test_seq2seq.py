@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import lm
-from lm.config.presets import load_config
 from lm.config.schema import Config
 from lm.data.batches import Batches
-from lm.data.corpus import datasets_of
 from lm.data.prepare import prepare_corpus
 from lm.model.parameters import count_parameters
+from lm.objectives import objective_of
 from lm.objectives.seq2seq import Seq2Seq
+from lm.objectives.settings import load_config
 from lm.runs.folder import RunFolder
 from tests import reference
 from tests.helpers import (
@@ -47,7 +47,7 @@ def config_of(model="2017", **settings):
 def batches_of(config):
     store = prepare_corpus(config.data)
     make = partial(Seq2Seq(config).make_batch, tokenizer=store.tokenizer)
-    return Batches(datasets_of(store, config).training, make, config.train.batch_size)
+    return Batches(objective_of(config).datasets(store).training, make, config.train.batch_size)
 
 
 def pairs_in(batch):
@@ -126,7 +126,7 @@ def test_a_pair_that_is_skipped_or_too_long_takes_both_its_lines(capsys):
     found = read(french, english, **{"data.skip_broken": True})
     assert found == [("a", "1"), ("c" * 63, "4" * 63), ("d", "5")]
     config = config_of(**{"data.pairs": ("a.fr", "a.en"), "data.skip_broken": True})
-    assert "line 3, with 65" in datasets_of(prepare_corpus(config.data), config).notes[1]
+    assert "line 3, with 65" in objective_of(config).datasets(prepare_corpus(config.data)).notes[1]
 
 
 def test_a_table_gives_the_same_pairs_and_no_warning(capsys):
@@ -232,7 +232,7 @@ def test_a_translator_is_fine_tuned_as_one(translator, rank):
 
 def test_what_cannot_be_trained_is_refused(trained_run):
     write_pairs(20)
-    with pytest.raises(lm.UserError, match=r"no encoder.*instruct"):
+    with pytest.raises(lm.UserError, match=r"a causal model.*instruct"):
         train("run", init=trained_run)
     with pytest.raises(lm.UserError, match="causal trains no encoder"):
         train("run", **{"train.objective": "causal"})
@@ -254,7 +254,7 @@ def test_the_objective_alone_gives_any_preset_an_encoder():
 def test_a_plan_counts_epochs_on_one_side():
     settings = {"data.pairs": write_pairs(2000), "data.tokenizer": "bytes", "train.epochs": 2}
     config = load_config("translator", settings)
-    rows = len(datasets_of(prepare_corpus(config.data), config).training)
+    rows = len(objective_of(config).datasets(prepare_corpus(config.data)).training)
     planned = lm.plan("translator", overrides=settings).figures["tokens"]
     assert planned == pytest.approx(2 * rows * config.sequence_length, rel=0.3)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.errors import UserError
 from lm.ingest.readers import secrets
 from lm.ingest.readers.rows import Listener

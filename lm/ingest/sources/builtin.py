@@ -4,7 +4,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.files import digest
 from lm.ingest.sources.base import Document, Part, TextSource
 from lm.ingest.summary import Tally

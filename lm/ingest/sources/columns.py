@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from functools import partial
 from itertools import chain, islice
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.errors import UserError
 from lm.ingest.readers import chats
 from lm.ingest.readers.rows import BrokenRow, Row, fold

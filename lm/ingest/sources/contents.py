@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.errors import UserError
 from lm.ingest.readers import compression
 from lm.ingest.readers.blobs import may_end_in_a_blob, without_blobs

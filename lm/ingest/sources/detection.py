@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import TypeVar
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.errors import UserError
 from lm.ingest.readers.compression import content_suffix, read_start
 from lm.ingest.readers.json_rows import Value, read_json_values

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.ingest.checksums import remembered, sha256
 from lm.ingest.readers import archives, text
 from lm.ingest.readers.compression import name_suffix, read_start

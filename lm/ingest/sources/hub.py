@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest, full_path, read_json, write_json
 from lm.ingest.readers.rows import Row

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.ingest.readers.rows import Row
 from lm.ingest.sources.examples import Example, check_columns
 

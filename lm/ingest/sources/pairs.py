@@ -6,7 +6,7 @@ from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.errors import UserError, some
 from lm.ingest.checksums import sha256
 from lm.ingest.readers.rows import BrokenRow, Row

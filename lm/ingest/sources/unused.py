@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lm.config.schema import DataConfig
+from lm.config.data import DataConfig
 from lm.errors import UserError
 from lm.ingest.sources.base import TextSource
 from lm.ingest.sources.listing import excluded, exclusion

@@ -5,6 +5,7 @@ A kernel honours the mask, dropout and similarity that it is given, or refuses t
 
 import jax.numpy as jnp
 
+from lm.config.geometry import Geometry
 from lm.config.schema import Config
 from lm.errors import UserError
 from lm.model.attention import Attend, attend
@@ -21,7 +22,9 @@ def find_kernel(name: str) -> Attend:
     return attend if name == "plain" else FUSED[name].attend
 
 
-def choose_kernel(config: Config, device: Device, dtype: jnp.dtype) -> tuple[str, str]:
+def choose_kernel(
+    config: Config, geometry: Geometry, device: Device, dtype: jnp.dtype
+) -> tuple[str, str]:
     """The name of the kernel to train with, and why."""
     wanted = config.train.attention
     if wanted == "plain":
@@ -29,14 +32,14 @@ def choose_kernel(config: Config, device: Device, dtype: jnp.dtype) -> tuple[str
     name = BY_PLATFORM.get(device.platform) if wanted == "auto" else wanted
     if name is None:
         return "plain", "a CPU has no fused kernel"
-    needs = FUSED[name].needs(config, device, dtype)
+    needs = FUSED[name].needs(config, geometry, device, dtype)
     key = "dropout" if config.model.attention_dropout is None else "attention_dropout"
     needs[f"model.{key} to be 0"] = config.model.attention_dropout_rate == 0
     needs["model.similarity to be scaled_dot"] = config.model.similarity == "scaled_dot"
     needs["positions that are not relative"] = config.model.positions != "relative"
     unmet = next((need for need, met in needs.items() if not met), None)
     if unmet is None:
-        how = f"; {FUSED[name].SEGMENTS}" * config.has_segments
+        how = f"; {FUSED[name].SEGMENTS}" if geometry.has_segments else ""
         return name, f"the shapes and types allow it{how}"
     if wanted != "auto":
         raise UserError(f"train.attention is {name}, which needs {unmet}. Set it to auto.")

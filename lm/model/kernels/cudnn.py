@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from lm.config.geometry import Geometry
 from lm.config.schema import Config
 from lm.model.attention import Heads, KVHeads
 from lm.model.layers import Dropout
@@ -28,13 +29,13 @@ def attend(
     ).swapaxes(1, 2)
 
 
-def needs(config: Config, device: Device, dtype: jnp.dtype) -> dict[str, bool]:
+def needs(config: Config, geometry: Geometry, device: Device, dtype: jnp.dtype) -> dict[str, bool]:
     generation, size = nvidia_generation(device), config.model.head_width
     largest = 256 if int(generation) == 9 else 128
     return {
         "an NVIDIA GPU of the A100's generation or later": generation >= 8,
         "bfloat16": dtype == jnp.bfloat16,
         f"a head size that is a multiple of 8, up to {largest}": size % 8 == 0 and size <= largest,
-        "sequences of an even length": config.stream_length % 2 == 0,
+        "sequences of an even length": geometry.stream_length % 2 == 0,
         "train.deterministic to be off": not config.train.deterministic,
     }

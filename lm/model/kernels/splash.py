@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from lm.config.geometry import Geometry
 from lm.config.schema import Config
 from lm.errors import UserError
 from lm.model.attention import Heads, KVHeads
@@ -40,11 +41,11 @@ def attend(
     return jax.vmap(kernel)(q * head_size**-0.5, k, v, segments)  # type: ignore[no-any-return]
 
 
-def needs(config: Config, device: Device, dtype: jnp.dtype) -> dict[str, bool]:
+def needs(config: Config, geometry: Geometry, device: Device, dtype: jnp.dtype) -> dict[str, bool]:
     is_old = device.device_kind.startswith(("TPU v2", "TPU v3"))
     return {
         "a TPU, v4 or later": device.platform == "tpu" and not is_old,
-        f"sequences of a multiple of {BLOCK} tokens": config.sequence_length % BLOCK == 0,
+        f"sequences of a multiple of {BLOCK} tokens": geometry.stream_length % BLOCK == 0,
         "a head size that is a multiple of 64": config.model.head_width % 64 == 0,
-        "an objective with no dense mask": config.train.objective != "permutation",
+        "an objective with no dense mask": geometry.mask != "dense",
     }

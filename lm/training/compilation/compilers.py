@@ -18,6 +18,7 @@ from typing import Any
 from lm.config.schema import Config
 from lm.errors import UserError, log
 from lm.planning.layout import Layout
+from lm.registry import plugin_files
 from lm.runtime.devices import DETERMINISTIC_FLAGS
 from lm.runtime.hardware import Hardware, Tpu
 
@@ -41,6 +42,7 @@ def compile_for(
         "config": config.model_dump(mode="json"),
         "layout": {name: getattr(layout, name) for name in chosen},
         "hlo": keep_hlo,
+        "plugins": plugin_files(config),
     }
     with tempfile.TemporaryDirectory(prefix="lm-compile-") as folder:
         answer = _run(hardware, config, request, Path(folder))
@@ -119,8 +121,9 @@ def _variables(hardware: Hardware, config: Config, prefix: Path, folder: Path) -
     def joined(name: str, separator: str, *ours: str) -> dict[str, str]:
         return {name: separator.join(filter(None, [*ours, os.environ.get(name)]))}
 
+    deterministic = DETERMINISTIC_FLAGS if config.train.deterministic else ""
     return (
         variables
-        | joined("XLA_FLAGS", " ", _GPU_FLAGS, DETERMINISTIC_FLAGS * config.train.deterministic)
+        | joined("XLA_FLAGS", " ", _GPU_FLAGS, deterministic)
         | joined("LD_LIBRARY_PATH", os.pathsep, str(prefix / "cuda-compat"))  # for libcuda
     )

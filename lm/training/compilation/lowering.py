@@ -13,7 +13,7 @@ from lm.errors import UserError, log
 from lm.model.lora import adapter_shapes
 from lm.model.parameters import parameter_shapes
 from lm.model.stacking import stack_layers
-from lm.objectives import OBJECTIVES
+from lm.objectives import objective_of
 from lm.planning.description import describe_memory, memory_advice
 from lm.planning.layout import Layout, fits, smaller_layout
 from lm.runtime import hosts
@@ -27,7 +27,7 @@ from lm.training.step import initial_state, train_step
 
 
 def build_parallel(config: Config, layout: Layout) -> Parallel:
-    objective, shapes = OBJECTIVES[config.train.objective](config), parameter_shapes(config.model)
+    objective, shapes = objective_of(config), parameter_shapes(config.model)
     shapes |= adapter_shapes(config.model, config.lora)
     arrays: Any = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
     if layout.scan:

@@ -16,6 +16,7 @@ from jax.experimental import topologies
 
 from lm.config.schema import Config
 from lm.planning.layout import choose_layout
+from lm.registry import load_plugin
 from lm.runtime.devices import Device
 from lm.runtime.hardware import BY_KIND, Gpu, Hardware, torus
 from lm.training.compilation.lowering import compile_step, lower_step
@@ -52,7 +53,9 @@ def describe_gpu(gpu: Gpu) -> str:
     shared_kb, threads, units, cache_mb, gigahertz = _ARCHITECTURES[gpu.capability]
     major, minor = map(int, gpu.capability.split("."))
     cuda, cudnn = _cuda_versions() or (0, "0.0.0")
-    runtime = version("nvidia-cuda-runtime" + "-cu12" * (cuda == 12)).split(".")[:2]
+    runtime = version("nvidia-cuda-runtime-cu12" if cuda == 12 else "nvidia-cuda-runtime").split(
+        "."
+    )[:2]
     features = "feature_extension: " + ("ACCELERATED_FEATURES" if major >= 9 else "NONE")
     device = {
         "name": json.dumps(gpu.kind),
@@ -100,6 +103,8 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     hardware = Hardware(**request["hardware"] | {"chip": BY_KIND[request["hardware"]["chip"]]})
     if not (_cuda_versions() if hardware.platform == "gpu" else find_spec("libtpu")):
         return {"installed": False}
+    for path in request["plugins"]:  # The command that asks for this has named them.
+        load_plugin(path)
     config = Config.model_validate(request["config"])
     layout = replace(choose_layout(config, abstract_devices(hardware)), **request["layout"])
     counted, hlo = compile_step(lower_step(config, layout), request["hlo"])

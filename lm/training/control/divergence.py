@@ -13,6 +13,7 @@ from typing import Self
 
 from lm.config.schema import Config
 from lm.errors import UserError
+from lm.objectives import objective_of
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics
 from lm.runtime import hosts
@@ -55,9 +56,9 @@ class Divergence:
 
     @classmethod
     def start(cls, config: Config, step: int) -> Self:
-        choices, steps = len(config.model.labels) or config.model.vocab_size, config.train.steps
+        steps = config.train.steps
         patience = min(max(steps // 10, LEAST_PATIENCE), MOST_PATIENCE)
-        return cls(math.log(choices or 1), patience, steps, step)
+        return cls(objective_of(config).blind_loss, patience, steps, step)
 
     @classmethod
     def resumed(cls, config: Config, run: RunFolder, first_step: int, step: int) -> Self:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from lm.data.batches import Batch, Batches, prefetch
-from lm.errors import UserError, log
+from lm.errors import UserError, log, some
 from lm.planning.layout import Layout
 from lm.runs.folder import RunFolder
 from lm.runtime import hosts
@@ -48,7 +48,7 @@ class Trainer:
         self.early_stopping = EarlyStopping(self.config, start.best, self.step)
         self.steps = range(self.step + 1, 0 if self.early_stopping.stopped else last_step + 1)
         self.callbacks: Sequence[Callback] = ()
-        self.initial_loss = math.inf  # of the model that is fine-tuned
+        self._initial_loss = math.inf  # of the model that is fine-tuned
         self._saved_step = 0 if start.is_new else self.step
         self._unlogged: deque[tuple[int, StepMetrics]] = deque()
 
@@ -157,6 +157,21 @@ class Trainer:
         evaluate = partial(self._eval_step, self.state.parameters | self.state.frozen)
         return self.validation.run(self.parallel, evaluate, max_tokens)
 
+    def outcome(self) -> tuple[float, int | None]:
+        """The validation loss of the step that the run stands for, and if it is the best, that."""
+        best = self.early_stopping.best
+        if best and best.val_loss > self._initial_loss:
+            log.warning("Warning: no step beat the model that it started from. Try lower rates.")
+        if best and self.early_stopping.stopped:
+            return best.val_loss, best.step
+        row, unit = self.monitor.metrics.last, self.parallel.context.objective.unit
+        log.info(
+            "Validation scored %s of %s.",
+            f"{row['val_tokens']:,}",
+            some(self.validation.tokens, unit),
+        )
+        return math.nan if row["val_loss"] is None else row["val_loss"], None
+
     def _begin(self) -> None:
         self._saver.mark_good(self._divergence.last_good)
         if self._saved_step != self.step:  # A branch's parent may prune the step that it left.
@@ -190,9 +205,9 @@ class Trainer:
         elif self.step:
             verb = "Resuming" if self.steps else "Nothing is left to train in"
             log.info("%s %s, at step %d.", verb, path, self.step)
-        elif self.config.train.init and not self.config.model.labels:  # A new head knows nothing.
-            self.initial_loss = self.validate(self.config.train.eval_tokens)["val_loss"]
-            log.info("Before fine-tuning, the validation loss is %.4f.", self.initial_loss)
+        elif self.config.train.init and self.parallel.context.objective.can_score_its_start:
+            self._initial_loss = self.validate(self.config.train.eval_tokens)["val_loss"]
+            log.info("Before fine-tuning, the validation loss is %.4f.", self._initial_loss)
 
     def _log(self, leave: int) -> None:
         while len(self._unlogged) > leave:

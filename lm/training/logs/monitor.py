@@ -11,7 +11,9 @@ import jax
 
 from lm.config.schema import Config
 from lm.errors import log
-from lm.planning.layout import Layout, flops_per_token
+from lm.optimizers import optimizer_of
+from lm.planning.flops import flops_per_token
+from lm.planning.layout import Layout
 from lm.runs.checkpoints import Arrays
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import MetricsLog
@@ -78,17 +80,15 @@ class Monitor:
         loss, bits_per_byte, gradient_norm, scale, applied = map(float, metrics)
         self._seconds.append(time.perf_counter() - self._clock)
         self._clock += self._seconds[-1]
-        tokens, optimizer = self._config.tokens_per_step, self._config.optimizer
+        tokens, optimizer = self._config.tokens_per_step, optimizer_of(self._config.optimizer)
         row: dict[str, Any] = {
             "step": step,
             "loss": loss,
             "bits_per_byte": bits_per_byte,
             "tokens_per_second": round(tokens / self._seconds[-1], 1),
             "gradient_norm": gradient_norm,
-            "learning_rate": scale * optimizer.learning_rate,
         }
-        if optimizer.name == "muon":
-            row["muon_learning_rate"] = scale * optimizer.muon_learning_rate
+        row |= {name: scale * peak for name, peak in optimizer.peak_rates().items()}
         if self._peak_speed:
             mfu = row["tokens_per_second"] / self._peak_speed
             row["utilisation"] = round(mfu, 4)

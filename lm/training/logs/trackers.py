@@ -85,7 +85,7 @@ def _wandb(config: Config, run: RunFolder, stack: ExitStack) -> Tracker:
         raise UserError(f"{identity} holds no id. Delete it to start another run there.")
     sections: dict[str, dict[str, Any]] = {}
     for setting, value in portable_settings([config.flat()])[0].items():
-        section, key = setting.split(".")
+        section, key = setting.split(".", 1)
         sections.setdefault(section, {})[key] = value
     folder = str(run.path.resolve())  # It would print this as it is, escape codes and all.
     quiet: dict[str, Any] = {} if escape(folder) == folder else {"silent": True}

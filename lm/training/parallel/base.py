@@ -23,7 +23,7 @@ from lm.runs.checkpoints.save import Groups
 from lm.runs.placement import Placement
 from lm.runtime.devices import Device
 from lm.training.parallel.collectives import ONE_DEVICE, Collectives
-from lm.training.state import TrainState, map_state, named_state
+from lm.training.state import REFERENCE, TrainState, map_state, named_state
 
 
 class StepContext(NamedTuple):
@@ -112,6 +112,10 @@ class Parallel(ABC):
         """Of what a checkpoint holds."""
         return Placement(self._saved(self.placement.wanted))
 
+    @property
+    def saved_group_names(self) -> list[str]:
+        return list(_groups(self.abstract_state))
+
     def saved_groups(self, state: TrainState) -> Groups:
         return {group: self._saved(arrays) for group, arrays in self.groups_of(state).items()}
 
@@ -131,10 +135,12 @@ class Parallel(ABC):
         """From arrays that `placement` has fitted. By default, the optimizer is fresh."""
         shapes = self.abstract_state
         averages = groups.get("optimizer") or self.placement.zeros(named_state(shapes.optimizer))
-        trained, frozen = (
-            {name: groups["parameters"][name] for name in names}
-            for names in (shapes.parameters, shapes.frozen)
-        )
+        arrays = {**groups["parameters"], **groups.get("reference", {})}
+        if "reference" not in groups:  # The run is new, so these are its starting weights.
+            for name in _groups(shapes).get("reference", ()):
+                arrays[name] = arrays[name.removeprefix(REFERENCE)].copy()
+        trained = {name: arrays[name] for name in shapes.parameters}
+        frozen = {name: arrays[name] for name in shapes.frozen}
         # One count serves all groups, and an array can be donated only once.
         optimizer = map_state(
             lambda name, _: averages[name].copy() if name == "count" else averages[name],
@@ -150,7 +156,7 @@ class Parallel(ABC):
         """Whole arrays, for the first host. All hosts must call it; the others get nothing."""
         groups = self.groups_of(state)
         copies: dict[str, Any] = {
-            group: {} for group in groups if optimizer or group != "optimizer"
+            group: {} for group in groups if optimizer or group == "parameters"
         }
         for group in copies:
             for name, array in sorted(groups[group].items()):  # So no device holds them all.
@@ -163,10 +169,10 @@ class Parallel(ABC):
 
 
 def _groups(state: TrainState) -> dict[str, dict[str, Any]]:
-    return {
-        "parameters": state.parameters | state.frozen,
-        "optimizer": named_state(state.optimizer),
-    }
+    reference = {name: x for name, x in state.frozen.items() if name.startswith(REFERENCE)}
+    frozen = {name: x for name, x in state.frozen.items() if name not in reference}
+    groups = {"parameters": state.parameters | frozen, "optimizer": named_state(state.optimizer)}
+    return groups | {"reference": reference} if reference else groups
 
 
 class ParallelStep:

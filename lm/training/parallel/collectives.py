@@ -12,11 +12,10 @@ from jaxtyping import Array, Float
 from lm.model.attention import Attend
 from lm.model.parameters import Parameters
 from lm.objectives.cross_entropy import Loss
+from lm.optimizers.base import MatrixFunction, Stack
 
 Tree = TypeVar("Tree")
 Kind = TypeVar("Kind", bound=Hashable)
-Stack = Float[Array, "matrices inputs outputs"]
-MatrixFunction = Callable[[Stack], Stack]
 SummedLoss = Callable[[Array, Array, Array, Array], Loss]  # of x, embedding, targets, loss mask
 
 

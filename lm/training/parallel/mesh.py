@@ -22,10 +22,11 @@ from lm.model.similarity import Similarity
 from lm.model.stacking import is_stacked
 from lm.objectives.base import Objective
 from lm.objectives.cross_entropy import Loss
+from lm.optimizers.base import MatrixFunction, Stack
 from lm.planning.layout import Layout
 from lm.training.parallel import collectives
 from lm.training.parallel.base import EvalFunction, Parallel, StepContext, leaves_of
-from lm.training.parallel.collectives import Collectives, MatrixFunction, Stack, SummedLoss
+from lm.training.parallel.collectives import Collectives, SummedLoss
 from lm.training.state import TrainState, map_state
 
 AXES = ("replica", "fsdp", "tensor")

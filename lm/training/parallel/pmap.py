@@ -19,10 +19,11 @@ from jaxtyping import Array, Float
 from lm.model.parameters import Parameters
 from lm.model.stacking import is_stacked
 from lm.objectives.base import Objective
+from lm.optimizers.base import MatrixFunction, Stack
 from lm.planning.layout import Layout
 from lm.training.parallel import collectives
 from lm.training.parallel.base import EvalFunction, Parallel, StepContext, leaves_of
-from lm.training.parallel.collectives import Collectives, MatrixFunction, Stack, Tree
+from lm.training.parallel.collectives import Collectives, Tree
 from lm.training.state import TrainState, map_state, parameter_of
 
 AXIS = "devices"

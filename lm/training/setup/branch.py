@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lm.config.model import NOISE
-from lm.config.presets import load_config, own_settings, presets, request_for
-from lm.config.schema import Config, DataConfig, Request
+from lm.config.presets import own_settings, presets, read_config, request_for
+from lm.config.rules import Rule
+from lm.config.schema import Config, Request, rule_of
 from lm.data.mixture import count_draws, quotas
 from lm.data.store.manifest import READER, Store
 from lm.errors import UserError, log
 from lm.exchange.models import find_run
-from lm.files import full_path
+from lm.files import checkpoint_parts, full_path
+from lm.objectives import objective_of
+from lm.registry import with_plugin_settings
 from lm.runs import kept
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics, seconds_by_step
@@ -20,14 +22,10 @@ from lm.runs.record import Parent
 from lm.training.setup import resume
 from lm.upgrades import UNKNOWN_PRESET
 
-# The weights and the optimizer's state make sense only with these.
-_INHERITED = (
-    *("model.", "lora.", "data.tokenizer", "optimizer.name"),
-    *("train.objective", "train.init", "train.epochs"),
-)
-_READING = DataConfig().model_dump().keys() - {"sources", "tokenizer", "val", "weights"}
-_READING -= {"prompt", "answer", "answers_only", "label", "second_column"}  # The task stays.
-_PACKED_BY = ("data.", "train.batch_size", "train.sequence_length", "train.row_")
+_ADVICE = {
+    "optimizer.name": " To start a fresh optimizer, use --init.",
+    "train.epochs": " To train for longer, set train.steps.",
+}
 
 
 class Fork(NamedTuple):
@@ -58,10 +56,9 @@ def default_folder(checkpoint: str | Path) -> Path:
 
 
 def _named_by(checkpoint: str | Path) -> tuple[RunFolder, str]:
-    path = full_path(checkpoint)
-    if path.parent.name != "checkpoints":
+    if (parts := checkpoint_parts(full_path(checkpoint))) is None:
         raise _no_checkpoint(checkpoint)
-    return RunFolder(path.parents[1]), path.name
+    return RunFolder(parts[0]), parts[1]
 
 
 def _no_checkpoint(name: str | Path) -> UserError:
@@ -82,7 +79,7 @@ def settings(
     stored, began = base.config(), base.record().request
     values, named = dict(asked), None
     if preset is not None:
-        load_config(preset)  # which refuses a bad name or file
+        read_config(preset)  # which refuses a bad name or file
         values, named = own_settings(preset) | values, request_for(preset, {}).preset
     preset = named if began.preset == UNKNOWN_PRESET else began.preset
     if named and named != preset:
@@ -90,36 +87,45 @@ def settings(
             f"A branch has its parent's settings, which did not come from {named}. Leave the "
             "preset out, and give only the keys that change."
         )
-    defaults = (load_config(preset) if preset and preset in presets() else Config()).flat()
-    anew = {
-        key: value for key, value in defaults.items() if key.startswith(resume.PER_LAUNCH_SETTINGS)
-    }
-    sources = {key: value for key, value in values.items() if key == "data.sources"}
-    was = stored.data.sources
-    now = resume.with_commits_of(stored, stored.changed(sources)).data.sources
-    if now != was:
-        fresh = _READING - {"column"} if stored.data.label else set(_READING)
-        # The same names in another folder are the same text, which must keep its split.
-        if not is_resuming and [Path(name).name for name in now] != [Path(n).name for n in was]:
-            fresh |= {"weights"}
-        if values.get("data.pairs") and not stored.data.pairs:
-            fresh |= {"prompt", "answer"}
-        anew |= {f"data.{key}": getattr(DataConfig(), key) for key in fresh}
-    if not is_resuming and any(key.startswith(_PACKED_BY) for key in values):
+    defaults = (read_config(preset) if preset and preset in presets() else Config()).flat()
+    anew = {key: value for key, value in defaults.items() if rule_of(key) is Rule.PER_LAUNCH}
+    anew |= _for_other_text(stored, values, is_resuming)
+    if not is_resuming and any(map(_changes_rows, values)):
         anew |= {"train.row_examples": None, "train.row_length": None}
     config = resume.with_commits_of(stored, stored.changed(anew | values))
-    return config, Request(preset, tuple(sorted(values)))
+    return with_plugin_settings(config), Request(preset, tuple(sorted(values)))
+
+
+def _for_other_text(stored: Config, asked: Mapping[str, Any], is_resuming: bool) -> dict[str, Any]:
+    """The defaults for reading, if a command names other text than the run's. The task stays."""
+    sources = {key: value for key, value in asked.items() if key == "data.sources"}
+    was = stored.data.sources
+    now = resume.with_commits_of(stored, stored.changed(sources)).data.sources
+    if now == was:
+        return {}
+    defaults = Config().flat()
+    fresh = {key for key in defaults if rule_of(key) is Rule.READING}
+    fresh -= set(objective_of(stored).example_format.fixed_settings)
+    # The same names in another folder are the same text, which must keep its split.
+    if not is_resuming and [Path(name).name for name in now] != [Path(name).name for name in was]:
+        fresh.add("data.weights")
+    if asked.get("data.pairs") and not stored.data.pairs:
+        fresh |= {"data.prompt", "data.answer"}
+    return {key: defaults[key] for key in fresh}
+
+
+def _changes_rows(key: str) -> bool:
+    return key.startswith(("data.", "train.batch_size", "train.sequence_length", "train.row_"))
 
 
 def check_settings(fork: Fork, config: Config) -> None:
-    old, new = fork.run.config().flat(), config.flat()
-    for key in old:
-        is_noise = key.removeprefix("model.") in NOISE
-        if key.startswith(_INHERITED) and not is_noise and old[key] != new[key]:
-            advice = " To start a fresh optimizer, use --init." * (key == "optimizer.name")
-            advice += " To train for longer, set train.steps." * (key == "train.epochs")
+    before = fork.run.config()
+    old, new = before.flat(), config.flat()
+    for key in resume.changed_keys(before, config):
+        if rule_of(key).is_fixed_in_a_branch:
             raise UserError(
-                f"A branch keeps its parent's {key}, which is {old[key]}, not {new[key]}." + advice
+                f"A branch keeps its parent's {key}, which is {old.get(key)}, not {new.get(key)}."
+                + _ADVICE.get(key, "")
             )
     left, decay = config.train.steps - fork.step, config.optimizer.decay_steps or 0
     if 0 < left < decay != old["optimizer.decay_steps"]:
@@ -137,8 +143,8 @@ def check_settings(fork: Fork, config: Config) -> None:
 def describe(fork: Fork, config: Config) -> list[str]:
     """For the plan: what changes, and what that does to the learning rate."""
     before = fork.run.config()
-    old, new = before.flat(), config.flat()
-    keys = [k for k in old if old[k] != new[k] and not k.startswith(resume.PER_LAUNCH_SETTINGS)]
+    changed, new = resume.changed_keys(before, config), config.flat()
+    keys = [key for key in changed if rule_of(key) is not Rule.PER_LAUNCH]
     changes = ", ".join(f"{key}={new[key]}" for key in keys) or "its settings"
     line = f"Branch: from step {fork.step:,} of {fork.run.path}, with {changes}."
     return [line, *resume.rate_warnings(before, config, fork.step)]

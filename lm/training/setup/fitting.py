@@ -1,71 +1,65 @@
-"""The settings that follow from a run's tokens: the length of its rows, and the tokens to teach."""
+"""The settings that follow from a run's corpus: its vocabulary, its rows, and its length."""
 
 import math
-
-import numpy as np
+from typing import NamedTuple
 
 from lm.config.schema import Config
-from lm.data.corpus import packed_examples, too_long
-from lm.data.packing import MOST_TOO_LONG
+from lm.data.corpus import Datasets
+from lm.data.estimate import CorpusSize
 from lm.data.store.manifest import Store
 from lm.errors import UserError
-from lm.runtime.progress import Activity
-from lm.training.setup.resolve import Launch
-
-# A translator has pairs to spare, and every step would pay for the length of its longest.
-PAIRS_TO_SPARE = 0.002
-OUTLIER = 16  # No row grows to more than so many times the length that holds 99% of the examples.
+from lm.objectives import objective_of
+from lm.training.setup import finetune
+from lm.training.setup.launch import Launch
 
 
-def fit_to_corpus(launch: Launch, store: Store) -> Config:
-    """A run that has begun keeps its settings, and a branch its parent's."""
-    config, asked = launch.config, launch.request.keys
-    if launch.run.has_begun():
-        return config
-    key = "lora.tokens" if config.lora.rank else "optimizer.fast_tokens"
-    if launch.origin and config.train.objective == "causal" and key not in asked:
-        config = config.changed({key: _added_tokens_in(store, config)})
-    if store.marks and not store.labels:
-        if not launch.fork and "train.sequence_length" not in asked:
-            config = _with_longer_rows(config, store, "train.batch_size" in asked)
-        _check_few_are_lost(config, store)
-    return config
+class Fitted(NamedTuple):
+    config: Config
+    datasets: Datasets
+    size: CorpusSize
 
 
-def _added_tokens_in(store: Store, config: Config) -> list[int]:
-    """Pretraining may never have shown the model these, as with the tokens that end a turn."""
+def fit_to_store(launch: Launch, store: Store) -> Fitted:
     tokenizer = store.tokenizer
-    added = set(tokenizer.added_tokens.values()) - {tokenizer.end_of_text, *tokenizer.prefix}
-    unseen = np.array([i for i in added if i < (config.model.vocab_size or 0)], np.int64)
-    found: list[int] = []
-    with Activity("looking for added tokens"):
-        for block in store.train.blocks() if added else ():
-            is_here = np.isin(unseen, block)
-            found += unseen[is_here].tolist()
-            unseen = unseen[~is_here]
-    return sorted(found)
+    config = with_vocabulary(launch.config, tokenizer.vocab_size, tokenizer.has_mask)
+    config = objective_of(config).fit(store, launch.fitting)
+    objective = objective_of(config)
+    objective.check_tokenizer(tokenizer)
+    finetune.check_ids(config, store)
+    datasets = objective.datasets(store)
+    size = CorpusSize.exactly(tokenizer.vocab_size, datasets.sizes)
+    return Fitted(_with_epochs(launch, config, size), datasets, size)
 
 
-def _with_longer_rows(config: Config, store: Store, keeps_batch: bool) -> Config:
-    """A step has about as many tokens as before, in fewer rows."""
-    length, context = config.sequence_length, config.model.context
-    sizes = np.sort(np.concatenate([rows.sizes for rows in packed_examples(store, config)]))
-    usual = np.quantile(sizes, 0.99, method="higher") if len(sizes) else 0
-    sizes = sizes[sizes <= min(context, OUTLIER * max(length, usual))]
-    spared = int(PAIRS_TO_SPARE * len(sizes)) if config.data.for_encoder else 0
-    needed = int(sizes[: len(sizes) - spared].max(initial=0))
-    if needed <= length:
-        return config
-    longer, rows = min(context, length * math.ceil(needed / length)), config.train.batch_size
-    fewer = rows if keeps_batch else max(1, rows * length // longer)
-    return config.changed({"train.sequence_length": longer, "train.batch_size": fewer})
+def fit_to_estimate(launch: Launch, size: CorpusSize) -> tuple[Config, list[str]]:
+    """For a plan that has no tokens to go by. The notes say what it had to assume."""
+    config = with_vocabulary(launch.config, size.vocab_size, size.has_mask)
+    config, notes = objective_of(config).example_format.fit_unread(config)
+    if launch.run.has_begun():  # It knows its steps better.
+        return config, notes
+    return _with_epochs(launch, config, size), notes
 
 
-def _check_few_are_lost(config: Config, store: Store) -> None:
-    sides = packed_examples(store, config)
-    lost, count = sum(rows.too_long for rows in sides), sum(len(rows.sizes) for rows in sides)
-    if lost > MOST_TOO_LONG * count and not config.data.skip_broken:
+def with_vocabulary(config: Config, tokenizer_size: int, has_mask: bool) -> Config:
+    needed = tokenizer_size + objective_of(config).extra_tokens(has_mask)
+    size = config.model.vocab_size or needed
+    if size < needed and not config.train.init:  # `finetune.check_ids` sees to such a model.
         raise UserError(
-            f"{too_long(sides, store, config)}\nThat is too many to lose. To train without them "
-            "all the same, add --skip-broken."
+            f"model.vocab_size is {size}, but the tokenizer has {needed} ids. Leave it unset, or "
+            "choose a smaller tokenizer."
         )
+    return config.changed({"model.vocab_size": size})
+
+
+def _with_epochs(launch: Launch, config: Config, corpus: CorpusSize) -> Config:
+    """`train.epochs` gives the steps, unless the user named those. A branch's are its parent's."""
+    is_branch = launch.fork or (launch.run.exists() and launch.run.record().parent)
+    epochs, tokens, asked = config.train.epochs, corpus.total.train_tokens, launch.request.keys
+    if epochs and "train.epochs" in asked and "train.steps" in asked:
+        raise UserError("Give train.steps or train.epochs, not both.")
+    if not (epochs and tokens) or is_branch or "train.steps" in asked:
+        return config
+    steps = math.ceil(epochs * tokens / config.tokens_per_step)
+    if "train.epochs" not in asked or "train.min_steps" in asked:
+        steps = max(steps, config.train.min_steps)
+    return config.changed({"train.steps": steps})

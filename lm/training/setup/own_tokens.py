@@ -4,7 +4,8 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from lm.config.schema import Config, DataConfig
+from lm.config.data import DataConfig
+from lm.config.schema import Config
 from lm.data.inputs import check_kind
 from lm.data.store.manifest import READER, Store, is_store
 from lm.errors import UserError

@@ -7,30 +7,20 @@ from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from lm.config.schema import Config, Request
+from lm.config.rules import Rule
+from lm.config.schema import Config, Request, rule_of
 from lm.data.store.manifest import Store, open_store
-from lm.errors import UserError, log
+from lm.errors import Caution, UserError, log, tell
 from lm.files import cache_folder
 from lm.ingest.sources.hub import with_pins
+from lm.objectives import objective_of
 from lm.planning.layout import Layout
 from lm.runs.folder import RunFolder
 from lm.runs.record import Corpus, Start
 from lm.training.optimizer import build_schedule
 from lm.upgrades import UNKNOWN_PRESET
 
-_FIXED = (
-    *("model.", "optimizer.", "lora.", "data.tokenizer", "data.weights", "train.isolate_documents"),
-    *("train.seed", "train.batch_size", "train.sequence_length", "train.z_loss", "train.objective"),
-    *("train.label_smoothing", "train.predicted_share", "train.row_"),
-)
-_COLUMNS = ("data.column", "data.second_column", "data.label")  # fixed for a classifier
-_FROM_EXAMPLES = ("model.labels", "train.row_examples", "train.row_length")
-# These belong to the machine or to whoever is watching, so each command decides them anew.
-PER_LAUNCH_SETTINGS = (
-    *("parallel.", "log.", "train.microbatches", "train.memory_gb", "train.remat", "train.scan"),
-    *("train.attention", "train.loss_chunks"),
-    "train.new_text",  # It speaks of one command's text, so a branch must not inherit it.
-)
+# These tell presets apart, where a run of the first releases did not record its own.
 _SIZES = ("model.layers", "model.width", "model.heads", "model.context")
 
 
@@ -70,29 +60,22 @@ def start_record(step: int, layout: Layout) -> Start:
 
 def settings_to_resume(stored: Config, began: Request, asked: Config, request: Request) -> Config:
     """The run's own, with what the command itself sets. A preset's later changes stay out."""
-    asked = with_commits_of(stored, asked)
-    fitted = {"lora.tokens" if asked.lora.rank else "optimizer.fast_tokens"}  # to the corpus
-    if stored.data.has_examples and not stored.data.label:
-        fitted |= {"train.sequence_length", "train.batch_size"}
-    fitted -= {*request.keys, *began.keys}
-    asked = asked.changed({key: stored.flat()[key] for key in fitted})
-    if asked.train.objective == stored.train.objective == "classify":
-        asked = asked.changed(
-            {k: stored.flat()[k] for k in _FROM_EXAMPLES if k not in request.keys}
-        )
-    old, new, changed = stored.flat(), asked.flat(), _changed_keys(stored, asked)
-    is_same_run = not any(key.startswith(_FIXED) for key in changed)
-    keys = {*request.keys, *(key for key in new if key.startswith(PER_LAUNCH_SETTINGS))}
+    asked, old = with_commits_of(stored, asked), stored.flat()
+    fitted = set(objective_of(asked).fitted_settings) - {*request.keys, *began.keys}
+    asked = asked.changed({key: old[key] for key in fitted})
+    new, changed = asked.flat(), changed_keys(stored, asked)
     if began.preset == UNKNOWN_PRESET:
         is_other_preset = not set(changed).isdisjoint(_SIZES)
     else:
         is_other_preset = began.preset != request.preset
     if is_other_preset:
         return asked
-    if is_same_run:  # An override that is left out, such as train.steps, is taken back.
-        # Taking back how many checkpoints to keep would delete some.
-        keys |= {key for key in began.keys if not key.startswith("checkpoint.keep")}
-    if kept := [f"{key}={old[key]}" for key in changed if key not in keys]:
+
+    keys = {*request.keys, *(key for key in new if rule_of(key) is Rule.PER_LAUNCH)}
+    if not any(rule_of(key).is_fixed_on_resume for key in changed):
+        # It is the same command, so an override that is left out is taken back.
+        keys |= {key for key in began.keys if key in new and rule_of(key) is not Rule.REMEMBERED}
+    if kept := [f"{key}={old.get(key)}" for key in changed if key not in keys]:
         log.info("Note: the run keeps the settings that it began with: %s.", ", ".join(kept))
     return stored.changed({key: new[key] for key in keys & new.keys()})
 
@@ -103,10 +86,10 @@ def with_commits_of(stored: Config, asked: Config) -> Config:
     return asked.model_copy(update={"data": data})
 
 
-def _changed_keys(before: Config, now: Config) -> list[str]:
+def changed_keys(before: Config, now: Config) -> list[str]:
     old, new = before.flat(), now.flat()
     new["model.vocab_size"] = new["model.vocab_size"] or old["model.vocab_size"]  # not known yet
-    return [key for key in old if old[key] != new[key]]
+    return [key for key in old | new if old.get(key) != new.get(key)]
 
 
 def saved_step(run: RunFolder) -> int:
@@ -125,9 +108,14 @@ def saved_step(run: RunFolder) -> int:
 
 def check_settings(folder: Path, before: Config, now: Config, saved_step: int) -> None:
     old, new = before.flat(), now.flat()
-    prefixes = (*_FIXED, *(_COLUMNS if before.data.label else ()))
-    if fixed := [key for key in _changed_keys(before, now) if key.startswith(prefixes)]:
-        raise refusal(folder, "; ".join(f"{k} was {old[k]} and is now {new[k]}" for k in fixed))
+    of_the_task = objective_of(before).example_format.fixed_settings
+    differences = [
+        f"{key} was {old.get(key)} and is now {new.get(key)}"
+        for key in changed_keys(before, now)
+        if rule_of(key).is_fixed_on_resume or key in of_the_task
+    ]
+    if differences:
+        raise refusal(folder, "; ".join(differences))
     if now.train.steps < saved_step:
         raise refusal(folder, f"it is at step {saved_step}, beyond train.steps={now.train.steps}")
 
@@ -139,8 +127,7 @@ def note_new_length(before: Config, now: Config, step: int) -> None:
             before.train.steps,
             now.train.steps,
         )
-        for warning in rate_warnings(before, now, step):
-            log.warning("%s", warning)
+        tell(rate_warnings(before, now, step))
 
 
 def rate_warnings(before: Config, now: Config, step: int) -> list[str]:
@@ -148,7 +135,7 @@ def rate_warnings(before: Config, now: Config, step: int) -> list[str]:
     if abs(new - was) < 0.1:
         return []
     return [
-        f"Warning: the new schedule makes the rate jump from {was:.0%} of its peak to {new:.0%}."
+        Caution(f"the new schedule makes the rate jump from {was:.0%} of its peak to {new:.0%}.")
     ]
 
 
@@ -192,7 +179,7 @@ def corpus_refusal(folder: Path, before: Corpus, difference: str) -> UserError:
     error = refusal(folder, difference)
     if (store := stored_corpus(before)) is None:
         return error
-    budget = f" --max-tokens {len(store.train)}" * store.is_truncated
+    budget = f" --max-tokens {len(store.train)}" if store.is_truncated else ""
     old = shlex.quote(str(store.folder))
     return UserError(f"{error} To go on with the old text, give --data {old}{budget}.")
 

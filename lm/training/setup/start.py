@@ -8,7 +8,7 @@ from lm.model.initialisation import draw_parameters
 from lm.model.lora import draw_adapters
 from lm.model.parameters import parameter_shapes
 from lm.runs.checkpoints.load import Loaded
-from lm.runs.folder import WHOLE_STATE, RunFolder
+from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics
 from lm.runs.record import Best
 from lm.runtime import hosts
@@ -43,7 +43,7 @@ def starting_point(
         return groups
 
     if seen[0] and not fork:
-        step, groups = checkpoints.load_newest(WHOLE_STATE, parallel.saved_placement)
+        step, groups = checkpoints.load_newest(parallel.saved_group_names, parallel.saved_placement)
         with hosts.together():
             best = run.best() or _best_logged(run, step, parallel)
             hosts.agree("the best step that they see", repr(best), hosts.SHARED_DISK)
@@ -54,7 +54,9 @@ def starting_point(
                     run.mark_best(best)
         return StartingPoint(step, with_base(groups), False, first_step, best)
     if fork:
-        saved = fork.run.checkpoints().load(fork.step, WHOLE_STATE, parallel.saved_placement)
+        saved = fork.run.checkpoints().load(
+            fork.step, parallel.saved_group_names, parallel.saved_placement
+        )
         groups = with_base(saved)
     elif config.lora.rank:
         adapters = draw_adapters(config.model, config.lora, config.train.seed)

@@ -6,9 +6,11 @@ That is through the templates that it was tuned with, or else as conversations.
 from collections.abc import Collection
 from typing import Any
 
+from lm.config import kinds
 from lm.config.schema import Config
 from lm.data.sniffing import holds_examples
 from lm.exchange.models import StoredModel
+from lm.objectives import objective_of
 from lm.runs.folder import RunFolder
 
 _CHOSEN = ("data.prompt", "data.answer", "data.answers_only")
@@ -19,7 +21,7 @@ def is_left_open(config: Config, asked: Collection[str]) -> bool:
     """`asked` has the keys that the user set."""
     has_a_start = bool(config.train.init and config.data.sources)
     is_told = any(key in asked for key in _HOW_TO_READ)
-    return has_a_start and not is_told and config.train.objective in ("causal", "seq2seq")
+    return has_a_start and not is_told and objective_of(config).detects_examples
 
 
 def chosen_for(run: RunFolder) -> dict[str, Any]:
@@ -35,7 +37,7 @@ def choose(config: Config, origin: StoredModel, is_preset_named: bool) -> dict[s
     if template and template.prompt and not template.is_bare and not config.data.column:
         formats.append({"data.prompt": template.prompt, "data.answer": template.answer})
     # A preset for text reads chats as text, unless the model has a way of its own to put them.
-    can_chat = origin.config.is_causal and not origin.config.encoder_layers
+    can_chat = kinds.kind_of(origin.config) is kinds.CAUSAL
     if can_chat and (origin.tokenizer.chat_template or not is_preset_named):
         formats.append({"data.answers_only": True})
     return next((each for each in formats if holds_examples(config.changed(each).data)), {})

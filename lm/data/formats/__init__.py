@@ -1,0 +1,1 @@
+"""Example formats, a file each: plain text, prompts with answers, pairs, and labelled texts."""

@@ -1,0 +1,69 @@
+"""All that a plug-in needs: decorators that add a part by name, and the types to build it from.
+
+`lm --plugin FILE.py` imports such a file. In Python, import it before calling lm.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lm.config.base import Section as Settings
+from lm.config.geometry import Geometry
+from lm.data.batches import Batch, Seeds
+from lm.data.datasets import DatasetRow
+from lm.model.layers import NO_DROPOUT, Dropout
+from lm.model.masks import Mask
+from lm.objectives import OBJECTIVES
+from lm.objectives.base import Forward, Objective
+from lm.objectives.causal import Causal
+from lm.objectives.cross_entropy import Loss
+from lm.optimizers import OPTIMIZERS
+from lm.optimizers.base import MapMatrices, Optimizer
+from lm.registry import Registry
+from lm.tokenizer.base import Tokenizer
+
+__all__ = [
+    "NO_DROPOUT",
+    "Batch",
+    "Causal",
+    "DatasetRow",
+    "Dropout",
+    "Forward",
+    "Geometry",
+    "Loss",
+    "MapMatrices",
+    "Mask",
+    "Objective",
+    "Optimizer",
+    "Seeds",
+    "Settings",
+    "Tokenizer",
+    "objective",
+    "optimizer",
+]
+
+Part = TypeVar("Part")
+
+
+def objective(name: str, settings: type[Settings] | None = None) -> Callable[[Part], Part]:
+    """Adds a subclass of `Objective`, which `train.objective=NAME` then chooses."""
+    return _registering(OBJECTIVES, Objective, name, settings)
+
+
+def optimizer(name: str, settings: type[Settings] | None = None) -> Callable[[Part], Part]:
+    """Adds a subclass of `Optimizer`, which `optimizer.name=NAME` then chooses."""
+    return _registering(OPTIMIZERS, Optimizer, name, settings)
+
+
+def _registering(
+    registry: Registry[Any], base: type, name: str, settings: type[Settings] | None
+) -> Callable[[Part], Part]:
+    if not isinstance(name, str):
+        raise TypeError(f'The decorator needs the name of the {registry.kind}, as in ("mine").')
+
+    def register(part: Part) -> Part:
+        if not (isinstance(part, type) and issubclass(part, base)):
+            raise TypeError(f"The {registry.kind} {name} must be a subclass of {base.__name__}.")
+        registry.register(name, part, settings)
+        return part
+
+    return register

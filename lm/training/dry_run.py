@@ -1,0 +1,85 @@
+"""A launch up to its plan, with nothing downloaded, allocated or stored."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from lm.config.schema import Config
+from lm.data.estimate import CorpusSize, estimate_corpus
+from lm.data.prepare import prepare_corpus
+from lm.data.store.manifest import Store, is_store
+from lm.errors import log
+from lm.network.downloads import no_downloads
+from lm.objectives import objective_of
+from lm.planning.layout import Layout, choose_layout
+from lm.runtime import devices as runtime
+from lm.runtime.hardware import Hardware
+from lm.runtime.progress import Activity
+from lm.training.compilation.compilers import compile_for
+from lm.training.compilation.lowering import compile_step, fit_to_compiler, lower_step
+from lm.training.setup.finetune import check_chats_are_turns
+from lm.training.setup.fitting import fit_to_estimate, fit_to_store
+from lm.training.setup.launch import Launch
+
+
+def size_up(launch: Launch) -> tuple[Config, CorpusSize, list[str]]:
+    """The settings and the corpus's size, as exactly as they can be known, with notes on those."""
+    if store := launch.own_store():
+        return _measured(launch, store, bytes_to_store=0)
+
+    objective = objective_of(launch.config)
+    padded_to = launch.config.sequence_length // objective.geometry.predictions
+    with launch.explaining_sources():
+        estimate = estimate_corpus(launch.config.data, launch.tokenizer, padded_to)
+    if not launch.run.has_begun():
+        check_chats_are_turns(launch.tokenizer, launch.request.keys, estimate.summary)
+
+    if objective.example_format.is_packed and launch.tokenizer and estimate.is_small:
+        # Only their tokens show which examples are too long, and how many rows the rest fill.
+        is_stored = is_store(Path(launch.data.names[0]).expanduser())
+        with tempfile.TemporaryDirectory() as folder, no_downloads():
+            out = None if is_stored else Path(folder)
+            store = prepare_corpus(launch.data, out, launch.tokenizer, quiet=True)
+            return _measured(launch, store, estimate.bytes_to_store)
+    config, notes = fit_to_estimate(launch, estimate)
+    return config, estimate, notes
+
+
+def _measured(
+    launch: Launch, store: Store, bytes_to_store: int
+) -> tuple[Config, CorpusSize, list[str]]:
+    config, datasets, size = fit_to_store(launch, store)
+    notes = [*store.summary.notes(), *datasets.notes]
+    return config, replace(size, bytes_to_store=bytes_to_store), notes
+
+
+def layout_on(hardware: Hardware, config: Config, real_ids: int) -> Layout:
+    devices = runtime.stand_in_devices(hardware.hosts, hardware.devices_per_host, hardware)
+    return choose_layout(config, devices, runtime.chip_memory(hardware.chip), real_ids)
+
+
+def layout_here(config: Config, real_ids: int, count: int | None, hosts: int | None) -> Layout:
+    """On `count` of this host's devices, or with `hosts`, on stand-ins for so many like it."""
+    runtime.configure_xla(config.train.deterministic)
+    local = runtime.local_devices(count)
+    devices = runtime.stand_in_devices(hosts, len(local), local[0]) if hosts else local
+    return choose_layout(config, devices, runtime.memory_bytes(local), real_ids)
+
+
+def compiled(
+    config: Config, layout: Layout, hardware: Hardware | None, keep_hlo: bool
+) -> tuple[Layout, str]:
+    """The layout that the compiler finds to fit, and its program."""
+    hlo = ""
+
+    def count(layout: Layout) -> int | None:
+        nonlocal hlo
+        log.info("Compiling the step for %s.", hardware.name if hardware else "this machine")
+        with Activity("compiling"):
+            if hardware:
+                counted, hlo = compile_for(hardware, config, layout, keep_hlo=keep_hlo)
+            else:
+                counted, hlo = compile_step(lower_step(config, layout), keep_hlo)
+        return counted
+
+    return fit_to_compiler(config, layout, count), hlo

@@ -1,0 +1,185 @@
+"""From a command to a `Trainer`: the hosts join, the corpus is made, and the run's folder opens."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
+
+import jax
+
+from lm.config.schema import Config
+from lm.data.batches import Batches
+from lm.data.corpus import Datasets
+from lm.data.store.manifest import Store
+from lm.errors import UserError, log, tell
+from lm.ingest.sources.hub import pinning, to_pin
+from lm.locks import locked
+from lm.planning.description import check_memory, describe_plan
+from lm.planning.layout import Layout, choose_layout
+from lm.runs.folder import RunFolder
+from lm.runs.record import RunRecord
+from lm.runtime import hosts
+from lm.runtime.devices import Device, configure_xla, local_devices, memory_bytes
+from lm.runtime.machine import use_own_tpus_only
+from lm.training.compilation.lowering import build_parallel
+from lm.training.control.trainer import Trainer
+from lm.training.control.validation import Validation
+from lm.training.logs.monitor import Callback
+from lm.training.logs.trackers import check_login
+from lm.training.optimizer import check_optimizer
+from lm.training.setup import opening, resume
+from lm.training.setup.corpus import corpus_for
+from lm.training.setup.fitting import fit_to_store, with_vocabulary
+from lm.training.setup.launch import Launch
+from lm.training.setup.start import starting_point
+
+SECONDS_TO_TELL = 15
+
+
+class Cluster(NamedTuple):
+    """Where a command trains, as `lm.train`'s arguments of these names say."""
+
+    devices: int | None
+    coordinator: str | None
+    hosts: int | None
+    host_id: int | None
+
+
+class Evaluations(NamedTuple):
+    """Samples and tasks during training. They come from a higher layer, which can run a model."""
+
+    check_tasks: Callable[[Config], None]
+    callbacks: Callable[[Config, Layout, Store, RunFolder, int], list[Callback]]
+
+
+@contextmanager
+def set_up(
+    resolve: Callable[[], Launch], cluster: Cluster, stop_at: int | None, evaluations: Evaluations
+) -> Iterator[Trainer]:
+    """The run's lock is held until the block ends."""
+    launch, local = _join(resolve, cluster)
+    with ExitStack() as stack:
+        yield _trainer_for(launch, local, stop_at, evaluations, stack)
+
+
+def _join(resolve: Callable[[], Launch], cluster: Cluster) -> tuple[Launch, list[Device]]:
+    """A host whose command is refused still joins, if the others come soon, to tell them why."""
+    if cluster.hosts == 1:
+        use_own_tpus_only()
+    connect = partial(hosts.connect, cluster.coordinator, cluster.hosts, cluster.host_id)
+    try:
+        launch = resolve()
+    except (UserError, OSError) as refusal:
+        with suppress(UserError):
+            connect(Config().parallel.heartbeat_seconds, SECONDS_TO_TELL)
+            if jax.distributed.is_initialized():
+                local_devices(cluster.devices)
+                with hosts.together():
+                    raise refusal
+        raise
+    configure_xla(launch.config.train.deterministic)
+    connect(launch.config.parallel.heartbeat_seconds)
+    with hosts.together():
+        local = local_devices(cluster.devices)
+    return launch, local
+
+
+def _trainer_for(
+    launch: Launch,
+    local: list[Device],
+    stop_at: int | None,
+    evaluations: Evaluations,
+    stack: ExitStack,
+) -> Trainer:
+    run, is_new_folder = launch.run, not launch.run.path.exists()
+    lock = cache(lambda: stack.enter_context(locked(run.path)))
+    with hosts.together():
+        if hosts.is_first() and launch.starting_run:
+            lock()  # Preparing may take hours, in which the other run may train on.
+            stack.enter_context(opening.keeping_start(launch, launch.starting_run, is_new_folder))
+
+    with hosts.together():
+        config, layout, store, datasets = _prepare(launch, local, evaluations)
+        parallel = build_parallel(config, layout)
+        corpus = datasets.training.fingerprint
+        hosts.agree("their settings or corpus", [config.flat(), corpus, stop_at])
+    last_step = min(stop_at or config.train.steps, config.train.steps)
+    if launch.fork and last_step <= launch.fork.step:
+        raise UserError(
+            f"--stop-at must be beyond step {launch.fork.step}, where the branch begins."
+        )
+
+    with hosts.together():
+        if hosts.is_first():
+            lock()
+            opening.open_run(launch, config, store, last_step)
+    record = _shared_record(run, config)
+    datasets = datasets.after(record.parent.by_source if record.parent else ())
+    offset = record.examples_by(0, config.batch_rows)
+    with hosts.together():
+        origin, fork = opening.from_kept_start(launch)
+    make_batch = partial(parallel.context.objective.make_batch, tokenizer=store.tokenizer)
+    trainer = Trainer(
+        run,
+        parallel,
+        starting_point(run, parallel, origin, fork),
+        Batches(datasets.training, make_batch, config.batch_rows, config.train.seed, offset),
+        Validation(datasets.validation, make_batch),
+        last_step=last_step,
+        record_start=partial(_record_start, launch, config, store),
+    )
+    with hosts.together():
+        trainer.callbacks = evaluations.callbacks(config, layout, store, run, trainer.step)
+    return trainer
+
+
+def _prepare(
+    launch: Launch, local: list[Device], evaluations: Evaluations
+) -> tuple[Config, Layout, Store, Datasets]:
+    everywhere = hosts.all_devices(local)
+    if hosts.is_first():
+        check_login(launch.config)
+        if launch.config.log.tasks:
+            evaluations.check_tasks(launch.config)
+    else:
+        log.setLevel(logging.ERROR)
+    capacity = int(hosts.gather((memory_bytes(local) or 0) >> 20).min()) << 20  # in whole MiB
+
+    # What cannot work with any vocabulary is refused before a corpus takes hours to prepare.
+    check_optimizer(launch.config.optimizer)
+    smallest = with_vocabulary(launch.config, tokenizer_size=1, has_mask=True)
+    check_memory(smallest, choose_layout(smallest, everywhere, capacity, real_ids=1))
+
+    with ExitStack() as stack:
+        if to_pin(launch.config.data) and not launch.own_store():
+            data = stack.enter_context(pinning(launch.config.data))
+            launch = replace(launch, config=launch.config.model_copy(update={"data": data}))
+        store = corpus_for(launch, once_listed=hosts.wait_for_all)
+    if launch.run.has_begun():
+        store = resume.with_known_names(store, launch.run.record().corpus)
+
+    config, datasets, size = fit_to_store(launch, store)
+    layout = choose_layout(config, everywhere, capacity, size.vocab_size)
+    plan = describe_plan(config, layout, size, launch.run.path, launch.first_step)
+    tell([*datasets.notes, *plan, *launch.notes()])
+    check_memory(config, layout)
+    return config, layout, store, datasets
+
+
+def _record_start(launch: Launch, config: Config, store: Store, step: int, layout: Layout) -> None:
+    with hosts.together():
+        if hosts.is_first():
+            resume.note_new_length(launch.run.config(), config, step)
+            start = resume.start_record(step, layout)
+            launch.run.record_launch(config, resume.corpus_record(store), launch.request, start)
+
+
+def _shared_record(run: RunFolder, config: Config) -> RunRecord:
+    with hosts.together():
+        is_here = hosts.sees(run.settings, config.parallel.heartbeat_seconds)
+        hosts.agree("whether the run folder exists", is_here, hosts.SHARED_DISK)
+        record = run.record()
+        hosts.agree("the run that they see", record.id, hosts.SHARED_DISK)
+    return record

@@ -1,0 +1,47 @@
+"""The token store that a launch trains on, with a validation set that no weights have seen."""
+
+from collections.abc import Callable
+
+from lm.data.prepare import prepare_corpus
+from lm.data.store.manifest import Store
+from lm.errors import log
+from lm.tokenizer.base import UnknownCharacters
+from lm.training.setup import finetune, lineage, own_tokens, resume
+from lm.training.setup.launch import Launch
+
+
+def corpus_for(launch: Launch, once_listed: Callable[[], None]) -> Store:
+    """`once_listed` is called between finding the files and tokenizing them."""
+    run = launch.run
+    if store := launch.own_store():
+        once_listed()
+        if launch.fork:
+            store = lineage.split_to_go_on_from(store, launch.fork.run, launch.config)
+        log.info("%s", "\n".join(store.describe()))
+        return store
+
+    store = _prepared(launch, once_listed)
+    if run.has_begun():
+        store = lineage.split_to_resume(store, run)
+    elif launch.starting_run:
+        store = lineage.split_to_go_on_from(store, launch.starting_run, launch.config)
+    log.info("%s", "\n".join(store.describe()))
+    if run.has_begun():
+        own_tokens.check_made_again(run, launch.config, store)
+    else:
+        finetune.check_chats_are_turns(launch.tokenizer, launch.request.keys, store.summary)
+    return store
+
+
+def _prepared(launch: Launch, once_listed: Callable[[], None]) -> Store:
+    try:
+        with launch.explaining_sources():
+            return prepare_corpus(
+                launch.data, tokenizer=launch.tokenizer, once_listed=once_listed, quiet=True
+            )
+    except UnknownCharacters as error:
+        if not launch.run.has_begun():
+            raise
+        raise resume.corpus_refusal(
+            launch.run.path, launch.run.record().corpus, f"the corpus has changed ({error})"
+        ) from None
