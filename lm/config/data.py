@@ -21,27 +21,54 @@ def listed(sources: Sources) -> list[str]:
 
 class DataConfig(Section):
     sources: OfCorpus[Paths[OneOrMany]] = ()
+    """The files, folders, addresses, data sets or token stores to train on. Its flag is
+    `--data`."""
     tokenizer: Inherited[Paths[str]] = "bpe:4096"
+    """`bpe:SIZE` trains a tokenizer of that size on the corpus. The other choices are `char`,
+    `bytes`, `gpt2`, and a model or a token store whose tokenizer is to be used."""
     val: OfCorpus[Paths[OneOrMany]] = ()
+    """Sources to validate on. If there are none, a share of the training data is held out."""
     max_tokens: OfReading[PositiveInt | None] = None
+    """Reading stops after this many tokens. If unset, everything is read."""
     column: OfReading[str | None] = None
+    """The column that holds a table's text. If unset, lm looks for it."""
     encoding: OfReading[str | None] = None
+    """The encoding of files that are not in Unicode. If unset, lm works it out."""
     split_on: OfReading[Annotated[str, Field(min_length=1)] | None] = None
+    """A marker in the text at which a new document starts."""
     exclude: OfReading[Paths[OneOrMany]] = ()
+    """Glob patterns for the files and folders to leave out."""
     skip_broken: OfReading[bool] = False
+    """Whether broken rows are listed and skipped. If false, one of them is an error."""
     template: OfReading[str | None] = None
+    """A template that makes one document from several columns of a row."""
     extract: OfReading[bool] = True
+    """Whether the text is taken out of web pages, notebooks and the like. If false, their markup is
+    read as it is."""
     prompt: OfCorpus[str | None] = None
+    """A template for the prompt. With it, each row is an example, and only its answer carries a
+    loss."""
     answer: OfCorpus[str | None] = None
+    """A template for each example's answer."""
     pairs: OfReading[Paths[tuple[str, str] | None]] = None
+    """Two files of examples, aligned by line: the first has the prompts, and the second their
+    answers."""
     val_pairs: OfReading[Paths[tuple[str, str] | None]] = None
+    """Two such files to validate on."""
     answers_only: OfCorpus[bool] = False
+    """Whether conversations are read as examples, with the loss on the answers alone, and not as
+    documents. With `--init`, lm sets this for you."""
     ignore_columns: OfReading[Words] = ()
+    """Fields of the examples that have no bearing on what is learned, and may be left unread."""
     second_column: OfCorpus[str | None] = None
+    """The column of the second text, for a classifier of pairs of texts."""
     label: OfCorpus[str | None] = None
+    """The column that holds a classifier's labels."""
     weights: Fixed[
         Annotated[tuple[NonNegativeFloat, ...], pydantic.BeforeValidator(by_commas)]
     ] = ()
+    """Each source's share of the training tokens, such as `6,3,1`. If empty, the shares follow the
+    sources' sizes."""
     # No setting: `Config` derives it. A prompt and its answer are then two texts, and not one.
     for_encoder: bool = Field(default=False, exclude=True)
     # Likewise: the model's labels, which are classes even if they are spelled as `none` is.

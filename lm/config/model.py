@@ -33,57 +33,123 @@ class ModelConfig(PluggableSection):
     """The model's shape. The defaults are GPT-2 124M."""
 
     family: Inherited[Family] = "causal"
+    """Which tokens each token sees. In a `causal` model, as in GPT, it sees only those before it.
+    In a `masked` model (BERT) or a `permutation` model (XLNet), it sees both ways.
+    `train.objective` or `--init` sets this for you."""
     layers: Inherited[Annotated[int, Field(gt=0, le=MAX_LAYERS)]] = 12
+    """The number of blocks. In an encoder-decoder, these are the decoder's."""
     encoder_layers: Inherited[Annotated[int, Field(ge=0, le=MAX_LAYERS)]] = 0
+    """The number of blocks in the encoder, to which each of the decoder's blocks also attends. 0
+    means no encoder, except under the `seq2seq` objective, which then uses `model.layers`."""
     start_id: Inherited[NonNegativeInt | None] = None
+    """The id of the decoder's first input, in an encoder-decoder. If unset, it is the end token."""
     width: Inherited[Size] = 768
+    """The size of each token's vector in the residual stream."""
     heads: Inherited[Size] = 12
+    """The number of attention heads for queries."""
     kv_heads: Inherited[Size | None] = None
+    """The number of heads for keys and values. Fewer than `model.heads` gives grouped-query
+    attention. If unset, the two are equal."""
     head_size: Inherited[Size | None] = None
+    """The size of each attention head. If unset, it is the width divided by the heads."""
     hidden: Inherited[Size | None] = None
+    """The inner size of the feed-forward layer. If unset, it is four times the width."""
     context: Inherited[Annotated[int, Field(ge=2, le=MAX_SIZE)]] = 1024
+    """The most tokens that the model sees at once. An encoder-decoder sees this many on each
+    side."""
     vocab_size: Inherited[Size | None] = None
+    """The number of rows in the embedding. If unset, it follows from the tokenizer. Rows beyond the
+    tokenizer's are never sampled."""
     similarity: Inherited[Literal["scaled_dot", "dot", "general", "additive", "gaussian"]] = (
         "scaled_dot"
     )
+    """The function that scores a query against a key in attention."""
     positions: Inherited[
         Literal["learned", "rotary", "sinusoidal", "sinusoidal_concat", "relative", "none"]
     ] = "learned"
+    """How the model learns where each token stands. `relative` is XLNet's way, which a causal model
+    cannot use."""
     token_types: Inherited[Annotated[int, Field(ge=0, le=1024)]] = 0
+    """The number of rows in an embedding that says which text of a pair a token belongs to. BERT
+    has 2, and 0 means no such embedding."""
     rope_theta: Inherited[PositiveFloat] = 10_000.0
+    """The base of the angles by which rotary positions turn each pair of features."""
     rope_scaling: Inherited[Literal["none", "linear", "llama3", "yarn"]] = "none"
+    """How the rotary angles are slowed, to serve a longer context. `linear` slows every pair of
+    features, while `llama3` and `yarn` spare those that turn fast."""
     rope_factor: Inherited[PositiveFloat] = 1.0
+    """How many times slower `model.rope_scaling` makes the angles."""
     rope_original_context: Inherited[Size | None] = None
+    """The context before scaling. The `llama3` and `yarn` scalings need it."""
     rope_low_freq_factor: Inherited[PositiveFloat] = 1.0
+    """Under `llama3`, a pair that turns fewer times than this in the original context is slowed in
+    full."""
     rope_high_freq_factor: Inherited[PositiveFloat] = 4.0
+    """Under `llama3`, a pair that turns more times than this in the original context is left
+    alone."""
     rope_beta_slow: Inherited[PositiveFloat] = 1.0
+    """Under `yarn`, a pair that turns fewer times than this in the original context is slowed in
+    full."""
     rope_beta_fast: Inherited[PositiveFloat] = 32.0
+    """Under `yarn`, a pair that turns more times than this in the original context is left
+    alone."""
     rope_truncate: Inherited[bool] = True
+    """Under `yarn`, whether the ramp between the slowed and the untouched pairs starts and ends at
+    whole pairs."""
     rope_attention_factor: Inherited[PositiveFloat | None] = None
+    """Under `yarn`, the factor on queries and keys. If unset, it is 1 + 0.1
+    ln(`model.rope_factor`)."""
     norm: Inherited[Literal["layer", "rms"]] = "layer"
+    """The kind of normalisation: LayerNorm or RMSNorm."""
     norm_position: Inherited[Literal["pre", "post"]] = "pre"
+    """Where each norm stands. `pre` puts it before each sublayer. `post` puts it after each
+    residual sum ("Add & Norm"), and leaves out the final norm."""
     norm_eps: Inherited[PositiveFloat] = 1e-5
+    """The small number that a norm adds to the variance."""
     qk_norm: Inherited[bool] = False
+    """Whether queries and keys pass through an RMSNorm before they are rotated."""
     activation: Inherited[Literal["gelu", "swiglu", "relu", "gelu_erf", "silu"]] = "gelu"
+    """The feed-forward layer's activation. `gelu` is GPT-2's tanh approximation, and `gelu_erf` is
+    the exact function. `swiglu` adds a third matrix as a gate."""
     bias: Inherited[bool] = True
+    """Whether the projections and LayerNorm have biases."""
     qkv_bias: Inherited[bool | None] = None
+    """Whether the query, key and value projections have biases. If unset, it follows `model.bias`.
+    Qwen2 has these biases and no others."""
     mlp_bias: Inherited[bool | None] = None
+    """Whether the feed-forward layer has biases. If unset, it follows `model.bias`."""
     tied_head: Inherited[bool] = True
+    """Whether the embedding's matrix also makes the logits."""
     head_bias: Inherited[bool] = False
+    """Whether a bias is added to the logits."""
     head_transform: Inherited[bool] = False
+    """Whether a dense layer, an activation and a norm come before the logits, as in BERT."""
     lm_head: Inherited[bool] = True
+    """Whether the model has a head that predicts tokens. Some imported models come without one."""
     labels: Inherited[
         Annotated[
             tuple[str, ...], Field(max_length=MAX_LABELS), pydantic.BeforeValidator(by_commas)
         ]
     ] = ()
+    """A classifier's labels, in order. If empty, they are those of its training table, sorted."""
     scale_embeddings: Inherited[bool] = False
+    """Whether each token's vector is multiplied by the square root of its size."""
     embedding_norm: Inherited[bool] = False
+    """Whether each token's vector passes through an RMSNorm, which makes a large learning rate safe
+    for the embedding."""
     input_norm: Inherited[bool] = False
+    """Whether the sum of the embeddings passes through a norm, as in BERT."""
     zero_init: Inherited[bool] = False
+    """Whether the output projections and an untied head start at zero, with the other weights at a
+    scale to suit. If false, the weights start as GPT-2's do."""
     head_std: Inherited[NonNegativeFloat | None] = None
+    """The standard deviation that an untied head starts with. If unset, it follows from
+    `model.zero_init`."""
     dropout: Fixed[BelowOne] = 0.0
+    """The rate of dropout on embeddings, attention weights and residual branches."""
     attention_dropout: Fixed[BelowOne | None] = None
+    """The rate of dropout on attention weights alone. If unset, it follows `model.dropout`. The
+    fused attention kernels need 0."""
     # No setting: a stored classifier knows how many tokens of a text it was trained on.
     text_limit: int | None = Field(default=None, exclude=True)
 
