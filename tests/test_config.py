@@ -4,7 +4,8 @@ import re
 import pytest
 
 from lm.config.presets import presets
-from lm.config.schema import Config
+from lm.config.rules import Rule
+from lm.config.schema import Config, rule_of
 from lm.errors import UserError
 from lm.objectives.settings import load_config
 from tests.helpers import ROOT, write
@@ -65,3 +66,9 @@ def test_every_setting_is_documented():
     page = (ROOT / "docs" / "settings.md").read_text("utf-8")
     documented = {line.split("`")[1] for line in page.splitlines() if line.startswith("| `")}
     assert documented - set(presets()) == set(Config().flat())
+
+
+def test_every_setting_has_one_rule_for_resuming():
+    assert {rule_of(key) for key in Config().flat()} == set(Rule)
+    with pytest.raises(ValueError, match=r"model\.text_limit must declare one rule"):
+        rule_of("model.text_limit")  # It is no setting, and so has none.

@@ -96,7 +96,9 @@ def _explaining_errors(command: Callable[[], object]) -> None:
     except UserError as error:
         message = str(error)
     except OSError as error:
-        message = f"{error.strerror or error}" + f": {error.filename}" * bool(error.filename)
+        message = error.strerror or str(error)
+        if error.filename:
+            message += f": {error.filename}"
     except Exception as error:
         if _has_peers() and _LOST_PEER.search(str(error)):
             lost = "Lost contact with another host. See its output; the same command resumes."
@@ -142,14 +144,11 @@ def _quoted(word: str) -> str:
     """A control character is spelled out, in a way that bash and zsh read back."""
     if escape(word) == word:
         return shlex.quote(word)
-    return (
-        "$'"
-        + "".join(
-            f"\\x{byte:02x}" if byte in b"'\\" or not 32 <= byte < 127 else chr(byte)
-            for byte in os.fsencode(word)
-        )
-        + "'"
+    spelled = "".join(
+        f"\\x{byte:02x}" if byte in b"'\\" or not 32 <= byte < 127 else chr(byte)
+        for byte in os.fsencode(word)
     )
+    return f"$'{spelled}'"
 
 
 def _shortest(program: str) -> str:

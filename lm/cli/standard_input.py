@@ -41,7 +41,7 @@ def refusing_unread(beside: str, advice: str, is_used: bool = False) -> Iterator
                 "another program, add < /dev/null."
             )
 
-    if not is_used and _has_unread_text() and _is_a_scripts():
+    if not is_used and _has_unread_text() and _is_shared_with_a_shell():
         log.info("Note: standard input is left to the shell's loop or script.")
         is_used = True
     check()
@@ -65,7 +65,7 @@ def _has_unread_text() -> bool:
     return False
 
 
-def _is_a_scripts() -> bool:
+def _is_shared_with_a_shell() -> bool:
     """Whether a shell above this command has the same input, as in a `while read` loop.
 
     In `cat FILE | lm ...`, the shell gives the pipe to the command alone. Linux's /proc shows that.

@@ -346,8 +346,10 @@ def rule_of(name: str) -> Rule:
     """A plug-in's settings are fixed for a run. A branch may change all but a layer's."""
     if _is_of_a_plugin(name):
         return Rule.INHERITED if name.startswith("model.") else Rule.FIXED
-    [rule] = [each for each in field_of(name).metadata if isinstance(each, Rule)]
-    return rule
+    rules = [each for each in field_of(name).metadata if isinstance(each, Rule)]
+    if len(rules) != 1:
+        raise ValueError(f"{name} must declare one rule for resuming, as in Fixed[int].")
+    return rules[0]
 
 
 def names_files(name: str) -> bool:

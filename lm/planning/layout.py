@@ -61,7 +61,7 @@ class Layout:
     @property
     def steps_ahead(self) -> int:
         """Queued before a result is read. On a CPU, a queue takes memory, and can deadlock."""
-        return int(self.platform != "cpu")
+        return 0 if self.platform == "cpu" else 1
 
     @property
     def saves_by_remat(self) -> bool:
@@ -87,14 +87,15 @@ def choose_layout(
     dtype = compute_dtype(train.precision, device)
     tile = 1 if device.platform == "cpu" else VOCABULARY_TILE
     scan_pays = device.platform != "cpu" and config.model.blocks > MAX_UNROLLED_LAYERS
+    rows = config.model.vocab_size or 0  # of the embedding
     base = Layout(
         devices,
         geometry,
         dtype,
         *_mesh_sizes(config, len(devices)),
         *choose_kernel(config, geometry, device, dtype),
-        real_ids=min(filter(None, (real_ids, config.model.vocab_size)), default=0),
-        padded_ids=_divide_up(config.model.vocab_size or 0, tile) * tile,
+        real_ids=min(real_ids, rows) if real_ids and rows else real_ids or rows,
+        padded_ids=_divide_up(rows, tile) * tile,
         capacity=int(train.memory_gb * 1e9) if train.memory_gb else capacity,
         scan=train.scan if train.scan is not None else scan_pays,
     )

@@ -156,10 +156,8 @@ class RunFolder:
         return self.path / "checkpoints" / str(step)
 
     def checkpoints(self) -> Checkpoints:
-        record, config = (
-            cache(self.record),
-            cache(partial(self.config, ["model", "train", "checkpoint"])),
-        )
+        record = cache(self.record)
+        config = cache(partial(self.config, ["model", "train", "checkpoint"]))
 
         def check(step: int, manifest: Manifest) -> None:
             identity.check_identity(self.checkpoint(step), manifest, record(), config())
@@ -191,10 +189,10 @@ class RunFolder:
         if step is not None:
             return step, read(step)
         checkpoints = self.checkpoints()
-        for newest in checkpoints.listed()[-1:]:
-            self._refuse_another_model(newest)
+        if listed := checkpoints.listed():
+            self._refuse_another_model(listed[-1])
         best = self.best()
-        if best and [best.stopped_at] == self.steps()[-1:]:
+        if best and best.stopped_at == max(self.steps(), default=-1):
             try:
                 return best.step, read(best.step)
             except UnusableCheckpoint as error:
@@ -206,7 +204,8 @@ class RunFolder:
         try:
             self.checkpoints().manifest(newest)
         except AnotherModel as error:
-            own = "".join(f", or name {self.checkpoint(step)}" for step in self.steps()[-1:])
+            steps = self.steps()
+            own = f", or name {self.checkpoint(steps[-1])}" if steps else ""
             raise UserError(f"{error} Move it away{own}.") from None
         except UnusableCheckpoint:
             return

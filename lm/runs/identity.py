@@ -25,7 +25,7 @@ def check_identity(folder: Path, manifest: Manifest, run: RunRecord, config: Con
             raise AnotherModel(f"{foreign} its model.{key} is {found}, and {settings} has {value}.")
     if theirs.tokenizer != run.tokenizer:
         raise AnotherModel(f"{foreign} it was trained with another tokenizer.")
-    if theirs.base != (run.base and run.base.fingerprint):
+    if theirs.base != (run.base.fingerprint if run.base else None):
         raise AnotherModel(f"{foreign} it and {settings} differ in the model that LoRA adapts.")
     if theirs.run != run.id:
         raise ForeignCheckpoint(

@@ -52,7 +52,9 @@ class MetricsLog:
             return
         with open_guarded(path, "a+") as file:
             file.seek(0)
-            end, last_end, cut = 0, 0, None
+            end = 0  # of the whole lines so far
+            last_end = 0  # of the last row that stays
+            cut = None  # where the rows begin that are to be dropped
             for number, line in enumerate(file, 1):
                 try:
                     row = _parse(line, path, number)
@@ -84,7 +86,10 @@ class MetricsLog:
             check_lock(self._path)
             # It stays open, because a mounted bucket uploads a file each time that it is closed.
             file = self._file = self._file or open_guarded(self._path, "r+")
-            self._last_start = file.seek(0, os.SEEK_END) if is_new else file.seek(self._last_start)
+            if is_new:
+                self._last_start = file.seek(0, os.SEEK_END)
+            else:
+                file.seek(self._last_start)
             file.write(json.dumps(self.last).encode() + b"\n")
             file.flush()
             if not is_new:
@@ -116,7 +121,8 @@ def read_metrics(path: Path, *, quiet: bool = False) -> Iterator[dict[str, Any]]
 
 def seconds_by_step(speeds: Any, tokens_per_step: int) -> Float[np.ndarray, " rows"]:
     """From tokens a second. A step with no known speed counts as a typical one."""
-    known = (speeds := np.array(speeds, float)) > 0
+    speeds = np.array(speeds, float)
+    known = speeds > 0
     typical = np.median(speeds[known]) if known.any() else np.inf
     return tokens_per_step / np.where(known, speeds, typical)
 

@@ -43,10 +43,11 @@ class Placement:
         if is_stacked(name) and not is_stacked(like):
             spec = [None, *spec]
         elif is_stacked(like) and not is_stacked(name):
-            by_layer, spec = spec[0] if spec else None, spec[1:]
-            spec = [by_layer] if by_layer else spec
+            is_sharded_by_layer = bool(spec and spec[0])
+            spec = spec[:1] if is_sharded_by_layer else spec[1:]  # A lone layer shards its rows.
+        found = NamedSharding(sharding.mesh, P(*spec))
         try:
-            (found := NamedSharding(sharding.mesh, P(*spec))).shard_shape(shape)
+            found.shard_shape(shape)
         except ValueError:  # It does not divide.
             return NamedSharding(sharding.mesh, P())
         return found

@@ -20,6 +20,8 @@ Device = Any  # jax.Device, which type checkers see as a variable
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 MAX_LOCAL_DEVICES = 1024
+CPU_MEMORY_SHARE = 0.6  # The rest is for the system, and for a save on its way to the disk.
+ASSUMED_FREE_BYTES = 4 << 30  # beside a second copy of the weights, on a device of unknown size
 GPU_MEMORY_SHARE = 0.9  # The rest is for the driver and NCCL.
 DETERMINISTIC_FLAGS = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
 
@@ -52,21 +54,22 @@ def memory_bytes(local: Sequence[Device]) -> int | None:
     """What one of this host's devices can hold in all, so it is the same at each start."""
     if local[0].platform != "cpu":
         chip = BY_KIND.get(local[0].device_kind)  # Some allocators keep no count.
-        return (local[0].memory_stats() or {}).get("bytes_limit") or (chip and chip_memory(chip))
+        known = chip_memory(chip) if chip else None
+        return (local[0].memory_stats() or {}).get("bytes_limit") or known
     limits = []
     with suppress(AttributeError, ValueError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
-    # The system, and a save that is on its way to the disk, need the rest.
-    return int(0.6 * min(limits)) // len(local) if limits else None
+    return int(CPU_MEMORY_SHARE * min(limits)) // len(local) if limits else None
 
 
 def free_memory_bytes(local: Sequence[Device], known: int) -> int:
     """What one device has left. Where it keeps no count, `known` bytes are taken to be in use."""
     in_use = (local[0].memory_stats() or {}).get("bytes_in_use", known)
-    return int((memory_bytes(local) or 2 * in_use + (4 << 30)) - in_use)
+    capacity = memory_bytes(local) or 2 * in_use + ASSUMED_FREE_BYTES
+    return int(capacity - in_use)
 
 
 def chip_memory(chip: Gpu | Tpu) -> int:

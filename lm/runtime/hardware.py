@@ -9,6 +9,10 @@ from lm.errors import UserError
 
 GPUS_PER_HOST = 8
 MAX_DEVICES = 16_384
+SLICE_SIZES = {  # as in their names, by the dimensions of the torus
+    2: (1, 4, 8, 16, 32, 64, 128, 256),
+    3: (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
+}
 
 
 class Gpu(NamedTuple):
@@ -111,9 +115,7 @@ def _cards(card: str, count: int, hosts: int | None) -> Hardware:
 
 def _slice(generation: str, count: int) -> Hardware:
     chip = TPUS[generation]
-    sizes = (
-        [1, *(4 << n for n in range(7))] if chip.dimensions == 2 else [8 << n for n in range(11)]
-    )
+    sizes = SLICE_SIZES[chip.dimensions]
     if count not in sizes:
         names = ", ".join(f"{generation}-{size}" for size in sizes)
         raise UserError(f"lm knows no slice {generation}-{count}. Choose from: {names}.")

@@ -91,8 +91,8 @@ def _given(coordinator: str | None, hosts: int | None, host_id: int | None) -> d
     if not 0 <= host_id < hosts:
         raise UserError(f"--host-id must be from 0 to --hosts minus 1, not {host_id} of {hosts}.")
     listen_on = None  # A host's own name may resolve to loopback, so a name listens everywhere.
-    with suppress(ValueError):
-        listen_on = (address[1] == "localhost" or ipaddress.ip_address(address[1])) and coordinator
+    if address[1] == "localhost" or _is_ip_address(address[1]):
+        listen_on = coordinator
     return {
         "coordinator_address": coordinator,
         "num_processes": hosts,
@@ -100,6 +100,14 @@ def _given(coordinator: str | None, hosts: int | None, host_id: int | None) -> d
         "cluster_detection_method": "deactivate",
         "coordinator_bind_address": listen_on,
     }
+
+
+def _is_ip_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
 
 
 def is_first() -> bool:
@@ -148,7 +156,8 @@ def first_message(message: str | None) -> str | None:
 def _gather(value: int, failure: str | None) -> Int[np.ndarray, " hosts"]:
     values, failed = _all_gather(np.array([value, failure is not None], np.int32)).T
     if failed.any():
-        message = _broadcast(failure, host := int(failed.argmax()))
+        host = int(failed.argmax())
+        message = _broadcast(failure, host)
         if failure is None:
             raise HostFailed(f"Host {host} stopped: {message}")
     return np.asarray(values)

@@ -32,7 +32,7 @@ class ProgressBar:
 
     def __enter__(self) -> Self:
         with self._lock:
-            self._bar = ProgressBar._shared = ProgressBar._shared or Progress(
+            self._bar = ProgressBar._shared or Progress(
                 BarColumn(bar_width=16),
                 TaskProgressColumn(),
                 TextColumn("{task.description}", markup=False),
@@ -42,6 +42,7 @@ class ProgressBar:
                 refresh_per_second=4,
                 disable=not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)),
             )
+            ProgressBar._shared = self._bar
             self._bar.add_task("starting", total=None)
             self._task = self._bar.tasks[-1]
             self._bar.start()

@@ -57,7 +57,8 @@ class Checkpoints:
 
     def manifest(self, step: int) -> Manifest:
         """Of one of the run's own."""
-        self._check(step, manifest := read_manifest(self.path / str(step)))
+        manifest = read_manifest(self.path / str(step))
+        self._check(step, manifest)
         return manifest
 
     def own(self) -> list[int]:
@@ -91,8 +92,9 @@ class Checkpoints:
         """The newest that is intact and the run's own. A run in progress may prune it meanwhile."""
         problems: dict[int, str] = {}
         while untried := set(self.listed()) - set(problems):
+            step = max(untried)
             try:
-                loaded = read(step := max(untried))
+                loaded = read(step)
             except UnusableCheckpoint as error:
                 problems[step] = str(error) if step in self.listed() else ""
                 continue
@@ -145,16 +147,18 @@ class Checkpoints:
             elif marker.is_dir():  # Orbax's own, or what was written after a link had gone
                 shutil.rmtree(marker, ignore_errors=True)
             elif named := re.fullmatch(r"\.(\d+)\.unfinished", marker.name):
-                if self._is_unfinished(int(named[1])):
-                    shutil.rmtree(self.path / named[1], ignore_errors=True)
-                if not (self._is_unfinished(int(named[1])) and (self.path / named[1]).exists()):
+                step, folder = int(named[1]), self.path / named[1]
+                if self._is_unfinished(step):
+                    shutil.rmtree(folder, ignore_errors=True)
+                if not (self._is_unfinished(step) and folder.exists()):  # Removing it may fail.
                     marker.unlink()
 
     def prune(self, keep: int | None, needed: Collection[int]) -> None:
         """Keeps the newest few, or all, and those needed. Only the run's own count, or go."""
         steps = self.own() if keep else []
         with orbax() as ocp:
-            policies, describe = ocp.training.preservation_policies, ocp.training.CheckpointMetadata
+            policies = ocp.training.preservation_policies
+            describe = ocp.training.CheckpointMetadata
             wanted = [policies.LatestN(keep), policies.CustomSteps(list(needed))]
             verdicts = policies.AnyPreservationPolicy(wanted).should_preserve(
                 [describe(step, self.path / str(step), metadata=None) for step in steps],

@@ -59,11 +59,12 @@ def plain_path(folder: Path, *, on_all_hosts: bool = False) -> Iterator[Path]:
     Orbax takes a path as a glob and as an address: under runs/x[1] it silently saves nothing. To
     save, it also needs the same path on every host.
     """
-    folder, number = folder.absolute(), secrets.randbits(31)
-    is_plain = re.fullmatch(r"[\w ./=,+@-]*", folder.as_posix().removeprefix(folder.drive))
-    home = tempfile.gettempdir()
+    folder = folder.absolute()
+    is_plain = bool(re.fullmatch(r"[\w ./=,+@-]*", folder.as_posix().removeprefix(folder.drive)))
+    home, number = tempfile.gettempdir(), secrets.randbits(31)
     if on_all_hosts and jax.process_count() > 1:
-        is_plain = None if hosts.differing(str(folder)) else is_plain
+        if hosts.differing(str(folder)):
+            is_plain = False
         home, number = "/tmp", hosts.gather(number)[0]  # Slurm gives each node its own TMPDIR.
     if is_plain:
         yield folder

@@ -145,7 +145,7 @@ def _parts(stored: dict[str, StoredArray]) -> Iterator[list[str]]:
     most = max(SMALLEST_PART_BYTES, sum(sizes.values()) // PARTS)
     names: list[str] = []
     for name in sorted(sizes, key=lambda name: -sizes[name]):
-        if names and sum(map(sizes.__getitem__, [*names, name])) > most:
+        if names and sum(sizes[each] for each in names) + sizes[name] > most:
             yield names
             names = []
         names.append(name)

@@ -61,9 +61,11 @@ class Save:
             group: {name: StoredArray(shape=a.shape, dtype=a.dtype.name) for name, a in of.items()}
             for group, of in groups.items()
         }
-        self._manifest = identity and Manifest(
-            identity=identity, hosts=jax.process_count(), checksums_of="files", arrays=described
-        )
+        self._manifest = None
+        if identity:
+            self._manifest = Manifest(
+                identity=identity, hosts=jax.process_count(), checksums_of="files", arrays=described
+            )
         with ExitStack() as stack:
             ocp = stack.enter_context(orbax())
             stack.enter_context(writing_to_any_disk())
@@ -122,7 +124,7 @@ class _Group:
         arrays, self._arrays = self._arrays, {}
         with suppress(OSError):  # An error here would leave Orbax waiting. The writing reports it.
             self._folder.mkdir(parents=True, exist_ok=True)
-        made: Any = _Made(type(directory.path)(self._folder))
+        made: Any = _ExistingFolder(type(directory.path)(self._folder))
         writing = [await ocp.handlers.PyTreeHandler().save(made, arrays)]
 
         async def in_the_background() -> None:
@@ -140,13 +142,13 @@ class _Group:
 
 
 @dataclass(frozen=True)
-class _Made:
+class _ExistingFolder:
     """Orbax's `PathAwaitingCreation`, for a folder that is there."""
 
     path: Any
 
-    def __truediv__(self, name: str) -> "_Made":
-        return _Made(self.path / name)
+    def __truediv__(self, name: str) -> "_ExistingFolder":
+        return _ExistingFolder(self.path / name)
 
     async def await_creation(self) -> Any:
         return self.path
@@ -165,12 +167,15 @@ def _context(ocp: Any, groups: Groups) -> Any:
         shard_axes=(0,) if is_stacked(path[-1].key) else None
     )
     chunks = (
-        math.prod(array.sharding.shard_shape(array.shape)[is_stacked(name) :]) * array.itemsize
-        for arrays in groups.values()
-        for name, array in arrays.items()
+        _chunk_bytes(name, array) for arrays in groups.values() for name, array in arrays.items()
     )
     saving.ocdbt_target_data_file_size = max(FILE_BYTES, *chunks)
     saving.use_replica_parallel = jax.process_count() > 1
     saving.min_slice_bytes_for_replica_parallel = SHARED_WRITE_BYTES
     saving.enable_write_sharding_file = False  # The reader chooses its own.
     return context
+
+
+def _chunk_bytes(name: str, array: Array) -> int:
+    shard = array.sharding.shard_shape(array.shape)
+    return math.prod(shard[1:] if is_stacked(name) else shard) * array.itemsize

@@ -34,7 +34,8 @@ _ARCHITECTURES = {
 
 
 def abstract_devices(hardware: Hardware) -> list[Device]:
-    chip, options = hardware.chip, dict[str, Any]()
+    chip = hardware.chip
+    options: dict[str, Any] = {}
     if isinstance(chip, Gpu):
         options["topology"] = f"1x{hardware.hosts}x{hardware.devices_per_host}"
         return topologies.get_topology_desc(

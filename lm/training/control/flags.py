@@ -41,10 +41,11 @@ class Control:
         flags = np.array(self._own_flags() if self._is_alone else ControlFlags())
         while len(self._unread) > (0 if is_pausing or flags.any() else self._lag):
             flags = np.maximum(flags, np.asarray(self._unread.popleft()))
-        if flags[0] == FAILED:  # Nothing is saved: that host may have had no batch.
+        decided = ControlFlags(*flags.tolist())
+        if decided.stop_signal == FAILED:  # Nothing is saved: that host may have had no batch.
             self.raise_errors()
-        self.stop_signal = int(flags[0])
-        return ControlFlags(*flags.tolist())
+        self.stop_signal = decided.stop_signal
+        return decided
 
     def raise_errors(self) -> None:
         """Raises any host's `error` on all of them."""

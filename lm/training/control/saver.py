@@ -37,7 +37,8 @@ class Saver:
         before_commit: Callable[[], None],
     ):
         self._run, self._keep, self._before_commit = run, settings.keep, before_commit
-        self._best, self._is_abandoned = best.step if best else None, False
+        self._best = best.step if best else None
+        self._is_abandoned = False
         self._good: int | None = None  # the last step whose weights are known to be good
         self._unproven: int | None = None  # the newest save, until its weights are known to be
         self._thread = ThreadPoolExecutor(1)
@@ -59,8 +60,10 @@ class Saver:
         """Returns once the next step may overwrite the arrays."""
         self.wait()  # so that a host holds one copy of its shards at most
         is_cpu = jax.default_backend() == "cpu"
-        is_finite = (_own_shards_are_finite if is_cpu else _all_are_finite)(jax.tree.leaves(groups))
-        checkpoints, is_linked = self._run.checkpoints(), False
+        arrays = jax.tree.leaves(groups)
+        is_finite = _own_shards_are_finite(arrays) if is_cpu else _all_are_finite(arrays)
+        checkpoints = self._run.checkpoints()
+        is_linked = False
         number = int(hosts.gather(secrets.randbits(31))[0])
         with hosts.together():
             if not is_finite:
@@ -72,7 +75,7 @@ class Saver:
         through = checkpoints.link(step, number) if hosts.gather(is_linked)[0] else folder
         in_place = False
         if is_cpu:  # Orbax would read the very arrays that a step updates.
-            in_place = sum(a.nbytes for a in jax.tree.leaves(groups)) > LARGEST_COPY_BYTES
+            in_place = sum(array.nbytes for array in arrays) > LARGEST_COPY_BYTES
             groups = groups if in_place else jax.tree.map(copy_shards, groups)
         save = Save(folder, through, groups, identity, self._before_commit)
         self._pending.append(self._thread.submit(self._finish, save, step))

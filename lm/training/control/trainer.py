@@ -46,7 +46,9 @@ class Trainer:
         self.step, self.state = start.step, parallel.state_of(start.groups)
         start.groups.clear()  # Only the state may keep them, since each step replaces it.
         self.early_stopping = EarlyStopping(self.config, start.best, self.step)
-        self.steps = range(self.step + 1, 0 if self.early_stopping.stopped else last_step + 1)
+        if self.early_stopping.stopped:
+            last_step = self.step
+        self.steps = range(self.step + 1, last_step + 1)  # that are left
         self.callbacks: Sequence[Callback] = ()
         self._initial_loss = math.inf  # of the model that is fine-tuned
         self._saved_step = 0 if start.is_new else self.step

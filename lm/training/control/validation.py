@@ -14,7 +14,7 @@ from lm.runtime import hosts
 from lm.runtime.progress import Activity
 from lm.training.parallel.base import Parallel
 
-Totals = Float[np.ndarray, " 3"]  # the summed loss, the scored tokens, and their bytes
+LossTotals = Float[np.ndarray, " 3"]  # the summed loss, the scored tokens, and their bytes
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,18 @@ class Validation:
         if len(self.sets) == 1:
             return _losses(totals[0]) | counted
         pairs = list(zip(self.sets, totals, strict=True))
-        mean = sum(
-            each.weight * total / total[1] for each, total in pairs if each.weight * total[1]
-        )
-        scores = _losses(mean + np.zeros(3)) | counted
+        weighted = np.zeros(3)
+        for each, total in pairs:
+            _, tokens, _ = total
+            if each.weight and tokens:  # Each counts by its weight, whatever its size.
+                weighted += each.weight * total / tokens
+        scores = _losses(weighted) | counted
         for each, total in pairs:
             scores |= {f"{name}/{each.name}": value for name, value in _losses(total).items()}
         return scores
 
 
-def _losses(totals: Totals) -> dict[str, float]:
+def _losses(totals: LossTotals) -> dict[str, float]:
     loss, tokens, text_bytes = totals.tolist()
     return {
         "val_loss": loss / (tokens or math.nan),

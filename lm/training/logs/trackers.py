@@ -45,8 +45,11 @@ def open_trackers(
     config: Config, run: RunFolder, first_step: int, stack: ExitStack
 ) -> list[Tracker]:
     """`stack` closes them."""
-    trackers = [_tensorboard(run, first_step, stack)] if config.log.tensorboard else []
-    trackers += [_wandb(config, run, stack)] if config.log.wandb else []
+    trackers = []
+    if config.log.tensorboard:
+        trackers.append(_tensorboard(run, first_step, stack))
+    if config.log.wandb:
+        trackers.append(_wandb(config, run, stack))
     return [partial(_with_portable_names, tracker) for tracker in trackers]
 
 
@@ -77,8 +80,10 @@ def _wandb(config: Config, run: RunFolder, stack: ExitStack) -> Tracker:
     import wandb
 
     identity = run.path / "wandb-id.txt"  # so that a resumed run goes on in the same charts
-    advice = f"If its run was deleted there, delete {identity}. " * identity.exists()
-    if not identity.exists():
+    advice = ""
+    if identity.exists():
+        advice = f"If its run was deleted there, delete {identity}. "
+    else:
         write_text(identity, uuid.uuid4().hex[:16])
     name = identity.read_text("utf-8-sig", "replace").strip()
     if not re.fullmatch(r"[\w.-]+", name, re.ASCII):

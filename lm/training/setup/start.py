@@ -31,8 +31,8 @@ def starting_point(
     """All hosts must call it. Each reads only what its devices will hold."""
     placement, config, checkpoints = parallel.placement, parallel.config, run.checkpoints()
     with hosts.together():
-        seen, record = [checkpoints.listed(), checkpoints.own()], run.record()
-    hosts.agree("the checkpoints that they see", seen, hosts.SHARED_DISK)
+        listed, own, record = checkpoints.listed(), checkpoints.own(), run.record()
+    hosts.agree("the checkpoints that they see", [listed, own], hosts.SHARED_DISK)
     first_step = record.parent.step if record.parent else 0
 
     def with_base(groups: Loaded) -> Loaded:
@@ -42,7 +42,7 @@ def starting_point(
             groups["parameters"] = _weights_of(base, parallel) | groups["parameters"]
         return groups
 
-    if seen[0] and not fork:
+    if listed and not fork:
         step, groups = checkpoints.load_newest(parallel.saved_group_names, parallel.saved_placement)
         with hosts.together():
             best = run.best() or _best_logged(run, step, parallel)

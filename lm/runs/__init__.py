@@ -1,0 +1,1 @@
+"""Run folders: their settings, metrics and checkpoints. Start at `folder.py`."""
