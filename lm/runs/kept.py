@@ -14,10 +14,10 @@ from typing import NamedTuple
 from lm.errors import UserError
 from lm.files import check_lock, full_path, read_json, sync, write_bytes, write_json
 from lm.records import Record, read_record
-from lm.runtime.progress import Activity
 from lm.runs.checkpoints.manifest import UnusableCheckpoint, verify
 from lm.runs.folder import RunFolder
 from lm.runs.record import FORMAT_VERSION
+from lm.runtime.progress import Activity
 from lm.tokenizer.base import FILE_NAME as TOKENIZER_FILE
 
 BASE = "lm-base"  # the model that LoRA adapts, for as long as the run lives

@@ -13,8 +13,8 @@ from orbax.checkpoint import v1 as ocp
 import lm
 from lm.config.model import ModelConfig
 from lm.data.store.manifest import open_store
-from lm.reports.evaluation import write_reports
 from lm.evaluation.folder import ResultsFolder
+from lm.reports.evaluation import write_reports
 from tests import reference
 from tests.helpers import ids_of, read_rows, write, write_rows
 

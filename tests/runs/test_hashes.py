@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from lm.data.shuffling import shuffled
+from lm.evaluation.datasets import DEMO_FOLDER, load_benchmarks
+from lm.evaluation.task import TaskOptions
+from lm.evaluation.tasks import find_task
 from lm.inference.engine import fingerprints
 from lm.model.layers import Dropout
 from lm.model.parameters import assemble, parameter_shapes
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.stored import load_tokenizer
-from lm.evaluation.datasets import DEMO_FOLDER, load_benchmarks
-from lm.evaluation.task import TaskOptions
-from lm.evaluation.tasks import find_task
 from tests.helpers import BERT, GPT2, MODERN, ROOT, TRANSLATOR, XLNET, prepare, write, write_rows
 
 RELEASED = ROOT / "tests/released"

@@ -11,10 +11,10 @@ import pytest
 import lm
 from lm.api import training
 from lm.config.schema import Config
+from lm.exchange.models import find_model
 from lm.model import lora
 from lm.runs import kept
 from lm.runs.checkpoints import load
-from lm.exchange.models import find_model
 from lm.runs.folder import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
 from tests.helpers import (

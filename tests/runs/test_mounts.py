@@ -21,12 +21,12 @@ import lm
 from lm import locks
 from lm.data.store.manifest import open_store
 from lm.data.store.shards import ShardWriter
+from lm.evaluation.cache import ResponseCache
 from lm.files import open_guarded
 from lm.runs.checkpoints import save
-from lm.runs.metrics import MetricsLog
 from lm.runs.folder import RunFolder
+from lm.runs.metrics import MetricsLog
 from lm.tokenizer.bpe import byte_tokenizer
-from lm.evaluation.cache import ResponseCache
 from tests.helpers import (
     GPT2,
     QUICK,

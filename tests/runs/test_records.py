@@ -8,11 +8,11 @@ import pytest
 
 import lm
 from lm.data.store.manifest import open_store
+from lm.evaluation.folder import ResultsFolder
+from lm.exchange.models import find_model
 from lm.reports.evaluation import write_reports
 from lm.reports.histories import read_histories
-from lm.exchange.models import find_model
 from lm.runs.folder import RunFolder
-from lm.evaluation.folder import ResultsFolder
 from tests.helpers import ROOT, edit_json, write
 
 

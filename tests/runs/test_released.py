@@ -11,11 +11,11 @@ import pytest
 
 import lm
 from lm import cli
-from lm.training.setup.resolve import resolve_run
 from lm.data.store.manifest import READER, open_store
+from lm.evaluation.folder import ResultsFolder
 from lm.reports.evaluation import write_reports
 from lm.runs.folder import RunFolder
-from lm.evaluation.folder import ResultsFolder
+from lm.training.setup.resolve import resolve_run
 from tests.helpers import (
     ROOT,
     column,

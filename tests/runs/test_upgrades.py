@@ -9,16 +9,16 @@ import pytest
 
 import lm
 from lm import upgrades
-from lm.training.setup.resolve import resolve_run
 from lm.config.model import ModelConfig
 from lm.config.schema import Config
 from lm.config.toml import dotted
 from lm.data.store import manifest as stores
+from lm.evaluation import results
 from lm.runs import record as run_records
 from lm.runs.checkpoints import manifest as checkpoints
 from lm.runs.folder import RunFolder
 from lm.tokenizer import base as tokenizers
-from lm.evaluation import results
+from lm.training.setup.resolve import resolve_run
 from tests.helpers import GPT2, ROOT, edit_json, prepare, prose, random_run, write
 
 RELEASED = ROOT / "tests/released"

@@ -14,7 +14,6 @@ import numpy as np
 
 from lm.errors import UserError
 from lm.model.stacking import unstack_layers
-from lm.runtime import hosts
 from lm.runs.checkpoints.library import orbax, plain_path
 from lm.runs.checkpoints.manifest import (
     Manifest,
@@ -26,6 +25,7 @@ from lm.runs.checkpoints.manifest import (
     verify,
 )
 from lm.runs.placement import Placement
+from lm.runtime import hosts
 
 PARTS = 16  # What is being read is in memory twice, so a state is read a part at a time.
 SMALLEST_PART_BYTES = 32 << 20
