@@ -16,13 +16,13 @@ QUICK_COMPILE = --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_
 SUITE = XLA_FLAGS="$(QUICK_COMPILE)" \
 	$(BIN)/python -m pytest --ignore tests/parity --ignore tests/compile --numprocesses 2 --dist worksteal
 
-.PHONY: demo install compilers llama-cpp test test-slow test-gpu test-compile parity lint format
+.PHONY: demo docs install compilers llama-cpp test test-slow test-gpu test-compile parity lint format
 
 # A stamp for each set of extras, so that pip, which needs the network, runs only after a change.
 demo: $(VENV)/.base
-	$(BIN)/python train.py
-	$(BIN)/python sample.py $(DEMO_RUN) "class" --max-tokens 100 --top-k 40 --seed 0
-	$(BIN)/python zeroshot.py $(DEMO_RUN) --demo
+	$(BIN)/lm train
+	$(BIN)/lm sample $(DEMO_RUN) "class" --max-tokens 100 --top-k 40 --seed 0
+	$(BIN)/lm zeroshot $(DEMO_RUN) --demo
 
 install: $(VENV)/.pip
 	$(PIP_INSTALL) ".$(if $(EXTRAS),[$(EXTRAS)])"
@@ -56,6 +56,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.base
+	$(BIN)/python docs/generate_settings.py
 
 format: $(VENV)/.dev
 	$(BIN)/ruff format .

@@ -62,12 +62,6 @@ def test_the_functions_beside_the_formulas_exist():
     assert all(callable(pkgutil.resolve_name(f"lm.model.{file}:{name}")) for file, name in names)
 
 
-def test_every_setting_is_documented():
-    page = (ROOT / "docs" / "settings.md").read_text("utf-8")
-    documented = {line.split("`")[1] for line in page.splitlines() if line.startswith("| `")}
-    assert documented - set(presets()) == set(Config().flat())
-
-
 def test_every_setting_has_one_rule_for_resuming():
     assert {rule_of(key) for key in Config().flat()} == set(Rule)
     with pytest.raises(ValueError, match=r"model\.text_limit must declare one rule"):

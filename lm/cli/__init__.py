@@ -18,9 +18,11 @@ from lm.cli import (
     train,
     zeroshot,
 )
+from lm.cli.help import Command, TrainCommand
 from lm.cli.plugins import Plugins, taking_plugins
 from lm.cli.process import run, show
 
+# `lm --help` lists them in this order, with the main path first.
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "sample": sample.sample,
@@ -41,6 +43,8 @@ def main(only: str | None = None) -> None:
     app = typer.Typer(
         help="Pretrain a GPT-style language model, sample from it, and measure it zero-shot. "
         "Translators, BERT, XLNet and classifiers train in the same way.",
+        epilog="To begin, run `lm train`, which trains a tiny demo model and says what to try "
+        "next. `lm COMMAND --help` explains each command.",
         add_completion=False,
         no_args_is_help=True,
         rich_markup_mode=None,
@@ -48,9 +52,9 @@ def main(only: str | None = None) -> None:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in [only] if only else COMMANDS:
-        app.command(name, context_settings=app.info.context_settings)(
-            taking_plugins(COMMANDS[name])
-        )
+        layout = TrainCommand if name == "train" else Command
+        add = app.command(name, cls=layout, context_settings=app.info.context_settings)
+        add(taking_plugins(COMMANDS[name]))
     if not only:
         app.callback()(_options)
     run(app)
@@ -71,4 +75,4 @@ def _options(
     ] = False,
     plugin: Plugins = None,
 ) -> None:
-    pass
+    """Declares the options that stand before a command. Their callbacks do the work."""

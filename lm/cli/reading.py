@@ -26,9 +26,12 @@ ModelName = Annotated[
 ]
 TokenizerName = Annotated[
     str | None,
-    Option(metavar="NAME", help="gpt2, bytes, char, bpe:SIZE, or a MODEL to take it from."),
+    Option(metavar="NAME", help="bpe:SIZE, char, bytes, gpt2, or a model to take it from."),
 ]
-Val = Annotated[list[str] | None, Option(metavar="SOURCE", help="The validation set. Repeatable.")]
+Val = Annotated[
+    list[str] | None,
+    Option(metavar="SOURCE", help="Validate on this, not on a held-out share. Repeatable."),
+]
 MaxTokens = Annotated[
     str | None, Option(metavar="N", help="Stop reading after this many tokens, such as 10B.")
 ]
@@ -37,9 +40,11 @@ Column = Annotated[
     Option(metavar="NAME", help="The column that holds a table's text, or A|B if tables differ."),
 ]
 SecondColumn = Annotated[
-    str | None, Option(metavar="NAME", help="For a classifier of pairs: the other text's column.")
+    str | None, Option(metavar="NAME", help="The second text's column, for a classifier of pairs.")
 ]
-Label = Annotated[str | None, Option(metavar="NAME", help="For a classifier: the labels' column.")]
+Label = Annotated[
+    str | None, Option(metavar="NAME", help="The column of labels, for a classifier.")
+]
 Template = Annotated[
     str | None,
     Option(
@@ -54,35 +59,38 @@ Extract = Annotated[
     ),
 ]
 Prompt = Annotated[
-    str | None, Option(metavar="TEMPLATE", help='Makes each row a prompt: "Q: {question}\\nA:".')
+    str | None, Option(metavar="TEMPLATE", help='Make a prompt of each row: "Q: {question}\\nA:".')
 ]
 Answer = Annotated[
-    str | None, Option(metavar="TEMPLATE", help='Its answer, which alone is scored: " {answer}".')
+    str | None,
+    Option(metavar="TEMPLATE", help='Make its answer: " {answer}". Only that has a loss.'),
 ]
 Pairs = Annotated[
     tuple[str, str] | None,
     Option(
         metavar="SOURCES TARGETS",
         callback=_two_files,
-        help="Prompts and answers from two files, line by line.",
+        help="Read prompts and answers from two files, line by line.",
     ),
 ]
 ValPairs = Annotated[
     tuple[str, str] | None,
-    Option(metavar="SOURCES TARGETS", callback=_two_files, help="The same, for validation."),
+    Option(metavar="SOURCES TARGETS", callback=_two_files, help="Validate on two such files."),
 ]
 AnswersOnly = Annotated[
-    bool, Option("--answers-only", help="Of chat rows, score only the assistant's turns.")
+    bool,
+    Option("--answers-only", help="In conversations, only the assistant's turns carry a loss."),
 ]
 IgnoreColumns = Annotated[
     str | None,
-    Option(metavar="A,B", help="Fields of examples that have no bearing on what is learned."),
+    Option(metavar="A,B", help="Pass over these fields of the examples."),
 ]
 Seq2Seq = Annotated[
-    bool, Option("--seq2seq", help="For an encoder-decoder: no newline ends a source.")
+    bool, Option("--seq2seq", help="For an encoder-decoder: put no newline after a source.")
 ]
 Encoding = Annotated[
-    str | None, Option(metavar="NAME", help="For files that are not Unicode, such as cp1251.")
+    str | None,
+    Option(metavar="NAME", help="The encoding of files that are not Unicode, such as cp1251."),
 ]
 SplitOn = Annotated[str | None, Option(metavar="TEXT", help="Start a new document at this marker.")]
 Exclude = Annotated[
@@ -94,7 +102,7 @@ BatchSize = Annotated[
     int | None, Option(metavar="N", help="The most sequences at once; by default, what fits.")
 ]
 Devices = Annotated[
-    int | None, Option(metavar="N", help="Use N devices, not all; a CPU simulates them.")
+    int | None, Option(metavar="N", help="Use only N devices. A CPU simulates them.")
 ]
 PrecisionName = Annotated[
     Literal["auto", "float32", "bfloat16"],
@@ -103,7 +111,7 @@ PrecisionName = Annotated[
 
 
 def refuse_file_name(text: str | None, option: str) -> None:
-    """Where a text is wanted. A word with no suffix may be a file's name by chance."""
+    """Refuses a path where a text is wanted. A bare word may name a file by chance, and passes."""
     if text and os.path.isfile(text) and (os.path.splitext(text)[1] or os.sep in text):
         raise UserError(
             f"{text} is a file. To read it, write {option} {text}. To take its name as the text, "
@@ -116,8 +124,12 @@ def data_settings(sources: list[str] | None, context: Context) -> dict[str, Any]
     from lm.config.data import DataConfig
 
     options: dict[str, Any] = context.params | {"sources": sources}
-    given = {n: v for n, v in options.items() if n in DataConfig.model_fields and (v or v == "")}
-    if options.get("extract") is not None:
+    given = {
+        name: value
+        for name, value in options.items()
+        if name in DataConfig.model_fields and (value or value == "")
+    }
+    if options.get("extract") is not None:  # --no-extract is given, though it is false.
         given["extract"] = options["extract"]
     if columns := list(dict.fromkeys(given.pop("column", ()))):
         if len(columns) > 1:
@@ -127,7 +139,7 @@ def data_settings(sources: list[str] | None, context: Context) -> dict[str, Any]
                 raise UserError("For a pair of texts, give --column and --second-column.")
             raise several_columns(columns)
         given["column"] = columns[0]
-    return {f"data.{name}": typed_setting(f"data.{name}", v) for name, v in given.items()}
+    return {f"data.{name}": typed_setting(f"data.{name}", value) for name, value in given.items()}
 
 
 def typed_setting(key: str, value: Any) -> Any:

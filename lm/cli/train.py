@@ -13,12 +13,6 @@ from lm.errors import UserError, log
 from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
 
-_PRESETS = (
-    "tiny by default; small, shakespeare, shakespeare-long, finetune, instruct, transformer-2017, "
-    "fast-124m, gpt2-124m, gpt2-355m, gpt2-774m, gpt2-1558m, translator, translator-long, "
-    "transformer-base, bert-small, bert-base, xlnet-small, classify"
-)
-
 
 def train(
     context: Context,
@@ -26,18 +20,22 @@ def train(
         list[str] | None,
         Argument(
             metavar="[PRESET | FILE.toml] [section.key=value]...",
-            help=f"A preset ({_PRESETS}) or a file, and changes to it, such as "
-            "train.steps=2000 or optimizer.learning_rate=1e-3. docs/settings.md has every key.",
+            help="A preset or a file of settings, and then any changes to it, such as "
+            "train.steps=2000. docs/settings.md has every key. The default preset is tiny; with "
+            "--init or --label, lm picks one that suits the data.",
         ),
     ] = None,
     data: Annotated[
         list[str] | None,
         Option(
-            metavar="SOURCE", help="A file, folder, glob, address, hf:name or store. Repeatable."
+            metavar="SOURCE",
+            help="What to train on: a file, folder, glob, address, hf:owner/name or token store. "
+            "Repeatable.",
         ),
     ] = None,
     out: Annotated[
-        str | None, Option(metavar="DIR", help="The run folder: runs/PRESET-DATANAME by default.")
+        str | None,
+        Option(metavar="DIR", help="The run's folder. The default is runs/PRESET-DATANAME."),
     ] = None,
     init: Annotated[
         str | None, Option(metavar="MODEL", help="Fine-tune this model, with its tokenizer.")
@@ -45,28 +43,29 @@ def train(
     branch: Annotated[
         str | None,
         Option(
-            metavar="RUN/checkpoints/STEP", help="Go on from there in a new run, with its settings."
+            metavar="RUN/checkpoints/STEP",
+            help="Start a new run from this checkpoint, with its run's settings.",
         ),
     ] = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Print the plan; download, allocate and write nothing.")
+        bool, Option("--dry-run", help="Only print the plan. The other options here need this one.")
     ] = False,
     hardware: Annotated[
         str | None,
         Option(metavar="NAME", help="Plan for hardware such as h100x8, rtx4090x2 or v5e-8."),
     ] = None,
     compile_step: Annotated[
-        bool, Option("--compile", help="In a plan, compile the step and give its memory.")
+        bool, Option("--compile", help="Compile the step, and give the compiler's count of memory.")
     ] = False,
     save_hlo: Annotated[
-        str | None, Option(metavar="FILE", help="--compile, and keep the optimized program.")
+        str | None, Option(metavar="FILE", help="Compile the step, and write the program to FILE.")
     ] = None,
     price: Annotated[
-        float | None, Option(metavar="USD", help="In a plan, what all the hardware costs an hour.")
+        float | None, Option(metavar="USD", help="What all of the hardware costs an hour.")
     ] = None,
     mfu: Annotated[
         float | None,
-        Option(metavar="SHARE", help="In a plan, the share of peak speed to expect: 0.4."),
+        Option(metavar="SHARE", help="The share of peak speed to expect. The default is 0.4."),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
     profile: Annotated[
@@ -76,13 +75,14 @@ def train(
         int | None, Option(metavar="STEP", help="Save and stop here, with the schedule unchanged.")
     ] = None,
     devices: Annotated[
-        int | None, Option(metavar="N", help="Use N devices a host; a CPU simulates them.")
+        int | None, Option(metavar="N", help="Use N devices on each host. A CPU simulates them.")
     ] = None,
     coordinator: Annotated[
-        str | None, Option(metavar="ADDRESS:PORT", help="Host 0's, outside Slurm and TPU pods.")
+        str | None,
+        Option(metavar="ADDRESS:PORT", help="Host 0's address. Slurm jobs and TPU pods need none."),
     ] = None,
     hosts: Annotated[
-        int | None, Option(metavar="N", help="How many hosts, to train on or plan for.")
+        int | None, Option(metavar="N", help="The number of hosts to train on, or to plan for.")
     ] = None,
     host_id: Annotated[int | None, Option(metavar="I", help="This host's number, from 0.")] = None,
     tokenizer: reading.TokenizerName = None,
@@ -105,39 +105,35 @@ def train(
     skip_broken: reading.SkipBroken = False,
 ) -> None:
     """Pretrain or fine-tune a model. The same command again resumes it."""
-    presets, overrides = [], {}
-    for argument in arguments or []:
-        if setting := re.fullmatch(r"([\w.-]+)=(.*)", argument, re.DOTALL):
-            overrides[setting[1]] = reading.typed_setting(setting[1], setting[2])
-        else:
-            presets.append(argument)
-    if len(presets) > 1:
-        may_be_pairs = len(presets) == 3 and not (data or pairs)
-        raise UserError(
-            f"{presets[1]} is no section.key=value. Give each source its own --data, and put "
-            "quotation marks around a glob."
-            + " For two files that translate each other, write --pairs before them."
-            * may_be_pairs
-        )
+    preset, overrides = _preset_and_overrides(arguments or [], names_data=bool(data or pairs))
     overrides |= reading.data_settings(data, context)
-    overrides |= {"log.profile": "true"} if profile else {}
-    preset = presets[0] if presets else None
-    given: Any = context.params | {"compile": compile_step or None}
-    names = ("hardware", "compile", "save_hlo", "price", "mfu")
-    for_plan = {name: given[name] for name in names if given[name] is not None}
+    if profile:
+        overrides["log.profile"] = "true"
+    of_plans = {
+        "hardware": hardware,
+        "compile": compile_step or None,
+        "save_hlo": save_hlo,
+        "price": price,
+        "mfu": mfu,
+    }
+    for_plan: dict[str, Any] = {key: value for key, value in of_plans.items() if value is not None}
     if (for_plan or as_json) and not dry_run:
         flag = next(iter(for_plan), "json").replace("_", "-")
         raise UserError(f"--{flag} is for a plan. Add --dry-run, or to train here, leave it out.")
     tune_process(cache=not dry_run)
     if dry_run:
         use_own_tpus_only()
-        on: Any = {"devices": devices, "hosts": hosts} | for_plan
-        planned = lm.plan(preset, out=out, init=init, branch=branch, overrides=overrides, **on)
-        for line in planned.warnings if as_json else ():
-            log.warning("%s", line)
-        show(json.dumps(planned.figures) if as_json else planned)
-        if not planned.fits:
-            raise UserError("This plan does not fit. Its warning says what to change.")
+        planned = lm.plan(
+            preset,
+            out=out,
+            init=init,
+            branch=branch,
+            overrides=overrides,
+            devices=devices,
+            hosts=hosts,
+            **for_plan,
+        )
+        _show_plan(planned, as_json)
         return
     from lm.cli.after_training import conclude
     from lm.runtime.hosts import is_first, wait_for_all
@@ -157,3 +153,34 @@ def train(
     if is_first():
         conclude(run)
     wait_for_all()  # A host that left during the sample would look dead.
+
+
+def _preset_and_overrides(
+    arguments: list[str], names_data: bool
+) -> tuple[str | None, dict[str, Any]]:
+    others, overrides = [], {}
+    for argument in arguments:
+        if setting := re.fullmatch(r"([\w.-]+)=(.*)", argument, re.DOTALL):
+            overrides[setting[1]] = reading.typed_setting(setting[1], setting[2])
+        else:
+            others.append(argument)
+    if not others:
+        return None, overrides
+    preset, *strays = others
+    if strays:
+        advice = "Give each source its own --data, and put quotation marks around a glob."
+        if len(strays) == 2 and not names_data:
+            advice += " For two files that translate each other, write --pairs before them."
+        raise UserError(f"{strays[0]} is no section.key=value. {advice}")
+    return preset, overrides
+
+
+def _show_plan(plan: "lm.Plan", as_json: bool) -> None:
+    if as_json:
+        for line in plan.warnings:
+            log.warning("%s", line)
+        show(json.dumps(plan.figures))
+    else:
+        show(plan)
+    if not plan.fits:
+        raise UserError("This plan does not fit. Its warning says what to change.")

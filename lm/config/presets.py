@@ -5,19 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from lm.config.addresses import redact
+from lm.config.preset_files import preset_folder
 from lm.config.schema import Config, Request
 from lm.config.toml import dotted, read_toml
 from lm.errors import UserError, suggest
 
 
-def _folder() -> Path:
-    """Inside the package in a wheel, beside it in a checkout."""
-    package = Path(__file__).parent.parent
-    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-
-
 def presets() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(_folder().glob("*.toml"))}
+    return {path.stem: path for path in sorted(preset_folder().glob("*.toml"))}
 
 
 def request_for(preset: str | Path, overrides: Mapping[str, Any]) -> Request:

@@ -24,7 +24,7 @@ class Rule(Enum):
         "The command that resumes the run may change it, or take it back by leaving it out."
     )
     REMEMBERED = "The command that resumes the run may change it. Leaving it out changes nothing."
-    PER_LAUNCH = "It belongs to the machine or to the observer, so each command decides it anew."
+    PER_LAUNCH = "Each command sets it anew. A resumed run or a branch does not remember it."
 
     @property
     def is_fixed_on_resume(self) -> bool:

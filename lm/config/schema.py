@@ -117,7 +117,8 @@ class TrainConfig(PluggableSection):
     final_eval_tokens: Adjustable[PositiveInt] = 2_097_152
     """The most tokens that the last validation scores."""
     sample_prompt: Adjustable[str] = ""
-    """The text that the run's samples start with."""
+    """The text that the run's samples start with. If it is empty, a sample starts a new document,
+    or answers one of the run's examples. On `builtin:python`, it starts with `def`."""
 
 
 class OptimizerConfig(PluggableSection):

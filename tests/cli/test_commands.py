@@ -18,7 +18,7 @@ UNICODE = "café 日本語 🙂"
 @pytest.mark.slow
 def test_train_then_the_commands_that_it_suggests():
     write("my notes/a.txt", prose(600) + UNICODE)
-    arguments = as_arguments(QUICK | {"data.tokenizer": "bpe:280"})
+    arguments = as_arguments(QUICK | {"data.tokenizer": "bpe:280", "train.sample_prompt": "def"})
     out, err = finish(
         start(
             "train.py",

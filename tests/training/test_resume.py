@@ -19,7 +19,7 @@ NEW_KEYS = {"model": ["embedding_norm"], "train": ["scan", "z_loss"], "optimizer
 @pytest.fixture(autouse=True)
 def own_presets(monkeypatch):
     shutil.copytree(ROOT / "configs", "configs")
-    monkeypatch.setattr(presets, "_folder", lambda: Path("configs"))
+    monkeypatch.setattr(presets, "preset_folder", lambda: Path("configs"))
     write("corpus.txt", prose(150))
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import lm
 from lm.api import callbacks
+from lm.config.presets import read_config
 from lm.training.control.trainer import Trainer
 from lm.training.logs import trackers
 from tests.helpers import (
@@ -47,7 +48,7 @@ def test_samples_tasks_and_a_trace_during_training():
     run = train_quickly(log__data_dir="demo", log__profile=True, **settings)
     samples = read_rows("run/samples.jsonl")
     assert [sample["step"] for sample in samples] == [3, 6]
-    assert samples[-1]["text"] == callbacks.sample_text(run.load(), "def")
+    assert samples[-1]["text"] == callbacks.sample_text(run.load(), "")
     [result] = lm.evaluate(run.path, "lambada", demo=True)
     assert column("run", "lambada/perplexity") == [None] * 5 + [result["metrics"]["perplexity"]]
     assert list(Path("run/profile").rglob("*.xplane.pb"))
@@ -174,3 +175,16 @@ def test_a_missing_extra_is_named_before_any_work(monkeypatch):
     with pytest.raises(lm.UserError, match="EXTRAS=wandb"):
         train_quickly(log__wandb="project")
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "prompt"),
+    [
+        ({}, "def"),
+        ({"data.sources": ["novel.txt"]}, ""),
+        ({"data.sources": ["builtin:python", "novel.txt"]}, ""),
+        ({"data.sources": ["novel.txt"], "train.sample_prompt": "It was"}, "It was"),
+    ],
+)
+def test_the_default_preset_prompts_with_code_only_on_code(settings, prompt):
+    assert callbacks.sample_prompt(read_config("tiny", settings), None) == prompt
