@@ -14,7 +14,6 @@ if _TYPE_CHECKING:
     from lm.api.filling import fill as fill
     from lm.api.inspection import inspect as inspect
     from lm.api.model import Model as Model
-    from lm.api.model import Sample as Sample
     from lm.api.model import load as load
     from lm.api.planning import Plan as Plan
     from lm.api.planning import plan as plan
@@ -23,6 +22,7 @@ if _TYPE_CHECKING:
     from lm.api.training import Run as Run
     from lm.api.training import train as train
     from lm.errors import UserError as UserError
+    from lm.inference.loaded import Sample as Sample
     from lm.inference.maps import AttentionMaps as AttentionMaps
     from lm.inference.requests import Score as Score
     from lm.inference.translation_maps import TranslationMaps as TranslationMaps
@@ -35,12 +35,13 @@ _HOMES = {
     "lm.api.export": ["export"],
     "lm.api.filling": ["fill"],
     "lm.api.inspection": ["inspect"],
-    "lm.api.model": ["Model", "Sample", "load"],
+    "lm.api.model": ["Model", "load"],
     "lm.api.planning": ["Plan", "plan"],
     "lm.api.report": ["report"],
     "lm.api.scoring": ["score"],
     "lm.api.training": ["Run", "train"],
     "lm.errors": ["UserError"],
+    "lm.inference.loaded": ["Sample"],
     "lm.inference.maps": ["AttentionMaps"],
     "lm.inference.requests": ["Score"],
     "lm.inference.translation_maps": ["TranslationMaps"],

@@ -45,6 +45,12 @@ def tell(lines: Iterable[str]) -> None:
         log.log(logging.WARNING if isinstance(line, Caution) else logging.INFO, "%s", line)
 
 
+def require_at_least(option: str, value: int | None, least: int) -> None:
+    """None stands for an option that was not given."""
+    if value is not None and value < least:
+        raise UserError(f"{option} must be at least {least}, not {value}.")
+
+
 def some(count: int, noun: str) -> str:
     """As in "1 file" and "2,048 files"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -6,14 +6,14 @@
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from lm.api.model import Model, load
+from lm.api.model import AnyModel, handle_of
 from lm.config.base import Precision
-from lm.config.kinds import check_use
+from lm.config.kinds import ENCODER_DECODER, check_use, kind_of
 from lm.errors import UserError
 from lm.inference.requests import GenerationRequest, Sampling, Score, score_request
+from lm.runtime.devices import local_devices
 
 try:
     from lm_eval.api.instance import Instance
@@ -34,7 +34,7 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     def __init__(
         self,
-        pretrained: Model | str | Path,
+        pretrained: AnyModel,
         precision: Precision = "auto",
         seed: int = 0,
         batch_size: int | str | None = None,
@@ -43,16 +43,15 @@ class HarnessModel(LM):  # type: ignore[misc]
         trust_remote_code: bool = False,  # Its flag of that name adds this. No model's code is run.
     ):
         super().__init__()
-        model = (
-            pretrained if isinstance(pretrained, Model) else load(pretrained, precision=precision)
-        )
-        check_use(model.name, model._engine.config, "continue text")
-        if model._prompting.translates:
+        model = handle_of(pretrained)
+        check_use(model.name, model.config, "continue text")
+        if kind_of(model.config) is ENCODER_DECODER:
             raise UserError(
                 "The harness's tasks are for models that continue text. Measure an encoder-decoder "
                 "with `lm score --generate`."
             )
-        self._engine, self._seed = model._scorer, seed
+        self._engine = model.start_engine(precision, local_devices())
+        self._seed = seed
         # The harness passes 1 when the user said nothing, and 1 would share no prefix.
         chosen = int(str(batch_size)) if str(batch_size).isdecimal() else 0
         self._batch_size = chosen if chosen > 1 else max_batch_size
@@ -77,9 +76,11 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     def _generation(self, index: int, prompt: str, given: dict[str, Any]) -> GenerationRequest:
         settings = normalize_gen_kwargs(given)
-        for name in settings.keys() - _KNOWN_SETTINGS:
+        if unknown := settings.keys() - _KNOWN_SETTINGS:
+            name = min(unknown)
             raise UserError(f"The task sets {name}, which lm's generation does not implement.")
-        beams, length_penalty = (settings.get(name, 1) for name in _SEARCH)
+        beams = settings.get("num_beams", 1)
+        length_penalty = settings.get("length_penalty", 1)
         if beams > 1 and settings["do_sample"]:
             raise UserError(
                 "The task sets num_beams with do_sample, and lm's search draws nothing."
@@ -87,7 +88,8 @@ class HarnessModel(LM):  # type: ignore[misc]
         temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0.0
         sampling = Sampling(temperature, **{k: settings[k] for k in _SAMPLING if k in settings})
         # As the harness does, a long prompt loses its start; but it always keeps some room.
-        context, wanted = self._engine.context, settings["max_gen_toks"]
+        context = self._engine.context
+        wanted = settings["max_gen_toks"]
         budget = wanted if wanted < context else context // 2
         tokens = self._engine.tokenizer.encode_prompt(prompt)[budget - context :]
         stop = tuple(filter(None, settings["until"]))

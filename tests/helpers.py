@@ -12,10 +12,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
+import lm
 from lm.config.data import DataConfig
 from lm.config.model import ModelConfig
 from lm.config.schema import Config
 from lm.inference.engine import Engine
+from lm.inference.loaded import LoadedModel
 from lm.model.parameters import assemble, parameter_shapes
 from lm.tokenizer.bpe import byte_tokenizer
 
@@ -169,6 +171,14 @@ def wait_for_steps(process, run, count):
         assert process.poll() is None, process.stderr.read()
         assert time.monotonic() < deadline, "it hangs"
         time.sleep(0.02)
+
+
+def as_model(name, engine):
+    return lm.Model(LoadedModel(name, engine))
+
+
+def engine_of(model):
+    return model._loaded.engine
 
 
 def uniform_engine(context=64, tokenizer=None):

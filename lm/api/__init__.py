@@ -1,1 +1,1 @@
-"""Joins the layers below into what the commands and `lm.*` offer."""
+"""The public functions and types, as docs/api.md lists them. The layers below do the work."""

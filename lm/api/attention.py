@@ -5,9 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lm.api.evaluated import checkpoint_name, holding_run
-from lm.api.model import Model, find, start_engine, template_of
-from lm.api.prompting import Prompting
+from lm.api.model import AnyModel, handle_of
 from lm.config.base import Precision
 from lm.errors import UserError
 from lm.files import output_kind, write_bytes, write_text
@@ -19,13 +17,14 @@ from lm.inference.maps import (
     longest_text,
     two_sided_maps,
 )
+from lm.inference.prompting import Prompting, prompting_for
 from lm.inference.translation_maps import TranslationMaps, translation_maps
 from lm.runtime.devices import local_devices
 from lm.tokenizer.framing import with_masks
 
 
 def attention(
-    model: Model | str | Path,
+    model: AnyModel,
     text: str,
     *,
     out: str | Path | None = None,
@@ -43,17 +42,16 @@ def attention(
     kind = path and output_kind(path, ("html", "png", "svg"))
     if not isinstance(text, str) or not text:
         raise UserError("Attention maps need a text, and one that is not empty.")
-    name, found = find(model)
-    if (run := holding_run(model)) and name.isdecimal():
-        name = checkpoint_name(run.path.name, name)
+    found = handle_of(model)
+    name = found.full_name
     config, layers = found.config, max(found.config.layers, found.config.encoder_layers)
     for what, number, count in (("layer", layer, layers), ("head", head, config.heads)):
         if not 0 <= number < count:
             raise UserError(f"There is no {what} {number}: the model has {count}, counted from 0.")
 
-    start = partial(start_engine, found, precision, local_devices())
+    start = partial(found.start_engine, precision, local_devices())
     if config.encoder_layers:
-        prompting = Prompting(found.tokenizer, config, template_of(model, found))
+        prompting = prompting_for(found)
         maps = _of_translation(name, start, prompting, text, target)
     elif target is not None:
         raise UserError("--target is for an encoder-decoder. Give this model one text.")
@@ -72,8 +70,8 @@ def attention(
 def _of_translation(
     name: str, start: Callable[[], Engine], prompting: Prompting, text: str, target: str | None
 ) -> AttentionMaps:
-    request = next(prompting.requests(text, {}, None))
-    check_length(len(request.prompt) + 1, prompting.config)
+    request = next(prompting.requests(text, {}))
+    check_length(len(request.prompt) + 1, prompting.recipient.config)
     engine = start()
     if target is None:
         [(_, answer)] = engine.generate([request])

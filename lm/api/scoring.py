@@ -1,16 +1,12 @@
 """`lm.score`: how well a model predicts some text, or answers some prompts."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from lm.api import scoring_inputs as inputs
-from lm.api import seen
-from lm.api.label_scoring import score_labels
-from lm.api.model import Model, find, run_of, start_engine, template_of
+from lm.api.model import AnyModel, handle_of
 from lm.config.base import Precision
 from lm.config.data import DataConfig, Sources, listed
 from lm.config.kinds import check_use
@@ -18,10 +14,12 @@ from lm.config.portable import portable_names
 from lm.config.schema import Config
 from lm.data.store.manifest import is_store, open_store
 from lm.errors import UserError, log, suggest
-from lm.evaluation import answers, likelihood
-from lm.exchange.models import StoredModel
+from lm.evaluation import answers, likelihood, seen
+from lm.evaluation import scoring_inputs as inputs
+from lm.evaluation.label_scoring import score_labels
 from lm.files import full_path
 from lm.inference.engine import Engine
+from lm.inference.handle import ModelHandle
 from lm.inference.requests import GenerationRequest
 from lm.ingest.readers.templates import Template
 from lm.runs.folder import RunFolder
@@ -36,7 +34,7 @@ READING = (
 
 
 def score(
-    model: Model | str | os.PathLike[str],
+    model: AnyModel,
     sources: Sources | None = None,
     *,
     generate: bool = False,
@@ -69,8 +67,8 @@ def score(
     settings = {f"data.{name}": value for name, value in reading.items()}
     settings["data.sources"] = listed(sources or ())
     settings["data.pairs"] = listed(reading.get("pairs") or ()) or None
-    name, found = find(model)
-    template, run = template_of(model, found), run_of(model, found)
+    found = handle_of(model)
+    name, template, run = found.name, found.template, found.run
     if found.config.labels and not generate:
         return score_labels(
             name, found, template, run, settings, limit, batch_size, precision, devices
@@ -93,7 +91,7 @@ def score(
     trained = seen.trained_on(run, is_own_validation=not config.names)
     with TemporaryDirectory() as scratch:
         parts = _divide(scored, found.tokenizer, trained, Path(scratch))
-        engine = start_engine(found, precision, local_devices(devices))
+        engine = found.start_engine(precision, local_devices(devices))
         with Activity("scoring", 0 if limit and not scored.examples else scored.bytes) as activity:
             measured = [_measure(engine, part, batch_size, activity) for part in parts]
     for note in scored.notes():
@@ -169,7 +167,7 @@ def _read(
     config: DataConfig,
     template: Template | None,
     name: str,
-    found: StoredModel | Engine,
+    found: ModelHandle,
     own: RunFolder | None,
     limit: int | None,
 ) -> inputs.Scored:

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lm.api.callbacks import callbacks, check_tasks
 from lm.api.model import Model, load
 from lm.config.data import Sources
 from lm.errors import UserError
+from lm.evaluation.callbacks import callbacks, check_tasks
 from lm.training.launching import Cluster, Evaluations, set_up
 from lm.training.loop import train_loop
 from lm.training.setup.resolve import resolve_run

@@ -3,11 +3,13 @@
 import gc
 from collections.abc import Callable
 
-from lm.api.callbacks import keep_last_sample, sample_prompt, sample_text
 from lm.api.training import Run
 from lm.cli.process import command_line, show
 from lm.config.kinds import Use
 from lm.errors import log
+from lm.evaluation.callbacks import keep_last_sample, sample_prompt, sample_text
+from lm.exchange.models import find_model
+from lm.inference.loaded import load_model
 from lm.objectives import objective_of
 from lm.runs.folder import RunFolder
 
@@ -36,7 +38,7 @@ def _for_writing(run: Run, folder: str) -> Commands:
     prompt = sample_prompt(stored.config(), template)
     gc.collect()  # The state of training makes room for the sample's model.
     try:
-        text = sample_text(run.load(), prompt)
+        text = sample_text(load_model(find_model(run.path)), prompt)
     except Exception as error:  # The run is saved, and a model may be too large for one device.
         log.warning("There is no sample: %s", error)
     else:

@@ -1,12 +1,12 @@
 """`lm classify`."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
-import lm
 from lm.cli import reading, standard_input
 from lm.cli.process import show, typed_text
 from lm.errors import UserError
@@ -39,37 +39,35 @@ def classify(
         prompts = Path("-")
     if (text is None) == (prompts is None):
         raise UserError("Give a TEXT, or --prompts FILE, and not both.")
-    if (second is not None and prompts) or ((column or second_column) and not prompts):
+    is_misplaced = second is not None if prompts else bool(column or second_column)
+    if is_misplaced:
         raise UserError("--second goes with a TEXT; --column and --second-column with --prompts.")
     if second_column and not column:
         raise UserError("--second-column needs --column.")
     use_own_tpus_only()
     tune_process()
-    from lm.api.model import open_model
-    from lm.config.kinds import check_use
-    from lm.exchange.models import find_model
+    from lm.api.model import handle_of
+    from lm.inference.classifying import Labeller
     from lm.ingest.readers.prompts import read_texts, read_whole
 
-    stored = find_model(model)
-    check_use(stored.name, stored.config, "classify")
+    labeller = Labeller(handle_of(model))
     is_read = text == "-" or standard_input.is_named_by(prompts)
     beside = "--prompts" if prompts else "a TEXT"
     context.with_resource(standard_input.refusing_unread(beside, "Give one or the other.", is_read))
-    texts: list[Any]
+    examples: list[Sequence[str] | None]
     if prompts:
         named = [typed_text(name) for name in (column, second_column) if name]
-        own = stored.template.texts if stored.template else ()
-        texts = read_texts(prompts, encoding, named or own, is_named=bool(named))
+        examples = read_texts(prompts, encoding, named or labeller.columns, is_named=bool(named))
     else:
         reading.refuse_file_name(text, "--prompts")
         first = read_whole(Path("-"), encoding) if text == "-" else typed_text(text or "")
-        texts = [[first, *([] if second is None else [typed_text(second)])]]
-    loaded = open_model(stored, "float32" if precision == "auto" else precision)
-    answers = iter(lm.classify(loaded, filter(None, texts), batch_size=batch_size))
-    for parts in texts:
-        if parts:
+        examples = [[first] if second is None else [first, typed_text(second)]]
+    answers = iter(labeller.classify(filter(None, examples), batch_size, precision))
+    for example in examples:
+        if example:
             answer = next(answers)
             line = f"{' '.join(answer['label'].split())}\t{answer['probability']:.4f}"
         else:  # A blank line or row keeps its place, so that answer n is that of text n.
-            answer, line = {"label": None, "probability": None}, ""
+            answer = {"label": None, "probability": None}
+            line = ""
         show(json.dumps(answer) if as_json else line, exact=True)

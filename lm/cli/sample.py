@@ -2,23 +2,28 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from typer import Argument, Context, Option
 
-import lm
 from lm.cli import reading, standard_input
 from lm.cli.process import show, typed_text
 from lm.errors import UserError, log
 from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
 
+if TYPE_CHECKING:
+    from lm.inference.loaded import LoadedModel
+    from lm.inference.options import GenerationOptions
+    from lm.inference.prompting import Prompt, Prompting, TaskWrapper
+
 Message = dict[str, str]
+_RULE = "-" * 40 + "\n"  # between samples
 
 
 def sample(
@@ -101,7 +106,7 @@ def sample(
     precision: reading.PrecisionName = "auto",
 ) -> None:
     """Continue a text, hold a conversation, or summarize, answer or translate."""
-    if (prompt is not None) + (prompts is not None) + interactive > 1:
+    if [prompt is not None, prompts is not None, interactive].count(True) > 1:
         raise UserError("Give only one of PROMPT, --prompts and --interactive.")
     if passage is not None and passage_file is not None:
         raise UserError("Give --passage or --passage-file, not both.")
@@ -109,38 +114,31 @@ def sample(
         raise UserError("--ignore-columns needs --prompts.")
     if system is not None and not chat:
         raise UserError("A system message needs --chat.")
-    if chat and (task or raw):
-        raise UserError(f"Give --chat or --{'task' if task else 'raw'}, not both.")
+    # With either of these options, a prompt is a text, whatever the model was trained on.
+    text_option = "--task" if task else "--raw" if raw else None
+    if chat and text_option:
+        raise UserError(f"Give --chat or {text_option}, not both.")
     if chat and prompt is None and prompts is None:
         interactive = True
         if num_samples > 1:
             raise UserError("A conversation has one reply a turn. For several, give a PROMPT.")
     use_own_tpus_only()
     tune_process()
-    from lm.api.model import open_model
-    from lm.api.options import GenerationOptions, check_options
-    from lm.api.prompting import check_translator
-    from lm.config.kinds import check_use
+    from lm.evaluation.wrapping import task_in
     from lm.exchange.models import find_model
-    from lm.ingest.readers.prompt_rows import PromptReader
-    from lm.ingest.readers.prompts import has_header, read_prompts, read_whole
-    from lm.tokenizer.chat import encode_chat
+    from lm.inference.handle import stored_handle
+    from lm.inference.loaded import load_model
+    from lm.inference.prompting import prompting_for
 
-    reading.refuse_file_name(passage, "--passage-file")
-    if passage_file:
-        passage = read_whole(passage_file, encoding)
-    languages = [typed_text(name or "") for name in (source, target)]
-    options: Any = {name: context.params.get(name) for name in GenerationOptions.__annotations__}
-    options["stop"] = [typed_text(text) for text in stop or []]
-    options["passage"] = passage and typed_text(passage)
-    options["languages"] = languages if source or target else None
-    check_options(options, num_samples)  # A bad value is refused before a long load.
-    if any("\\n" in text for text in stop or []):
-        log.info("Note: --stop takes \\n as it is. For a newline, write $'\\n' in most shells.")
+    # All that can be refused is refused before the weights are read.
+    options = _generation_options(context.params)
+    wrapper = task_in(options)
     stored = find_model(model)
-    check_use(stored.name, stored.config, "continue text")
-    if translates := stored.config.encoder_layers > 0:
-        check_translator(task, chat)
+    prompting = prompting_for(stored_handle(stored)).for_call(options, wrapper)
+    messages = [] if system is None else [_message("system", typed_text(system))]
+    if chat:
+        prompting.check_can_chat(messages)
+
     is_piped = prompt is None and not (prompts or interactive) and standard_input.is_piped()
     is_read = is_piped or interactive or prompt == "-" or standard_input.is_named_by(prompts)
     if standard_input.is_named_by(passage_file):
@@ -150,36 +148,36 @@ def sample(
     advice = "To use both, join them, as in: (echo PROMPT; cat FILE) | lm sample MODEL."
     beside = "--prompts" if prompts else "a PROMPT"
     context.with_resource(standard_input.refusing_unread(beside, advice, is_read))
+
+    columns = () if text_option else prompting.columns
+    if prompting.is_line_by_line:
+        reading.refuse_file_name(prompt, "--prompts")
+        if is_piped:
+            prompts = Path("-")
+    elif task:
+        reading.refuse_file_name(prompt, "<")
     texts: list[Any]
-    if translates and is_piped:  # It learned from lines, and would garble several as one.
-        prompts = Path("-")
     if prompts:
-        template = None if raw or task or chat else stored.template
+        from lm.ingest.readers.prompt_rows import PromptReader
+        from lm.ingest.readers.prompts import read_prompts
+
         reader = PromptReader(
-            template.columns if template else (),
+            () if chat else columns,
             typed_text(ignore_columns or "").split(","),
-            f"--{'task' if task else 'raw'} takes a text" if task or raw else "",
+            f"{text_option} takes a text" if text_option else "",
         )
-        texts = read_prompts(prompts, encoding, reader.columns, reader, translates)
+        texts = read_prompts(prompts, encoding, reader.columns, reader, prompting.is_line_by_line)
     elif prompt == "-" or is_piped:
-        texts = [read_whole(Path("-"), encoding)]
-        if stored.template and not (raw or task) and has_header(texts[0], stored.template.columns):
-            raise UserError("A table is piped in. For an answer to each row, add --prompts -.")
+        texts = [_piped_prompt(encoding, columns)]
     else:
         texts = [typed_text(prompt or "")]
-    if task or translates:
-        reading.refuse_file_name(prompt, "--prompts" if translates else "<")
-
-    messages = [] if system is None else [_message("system", typed_text(system))]
     # If one row is a conversation, then the others are too, though their system cells are blank.
     if chat or any(isinstance(text, list) for text in texts):
-        if translates:
-            check_translator(task, is_chat=True)
+        prompting.check_can_chat(messages)
         texts = [_conversation(messages, text) for text in texts]
-        # A model with no template is refused before its weights are read.
-        encode_chat(stored.tokenizer, [*messages, _message("user", "Hello")])
-    loaded = open_model(stored, precision)
-    printer = partial(_print_samples, loaded, options, num_samples, as_json, logprobs)
+
+    output = _Output(prompting, options, wrapper, num_samples, as_json or logprobs, logprobs)
+    printer = partial(output.print_samples, load_model(stored, precision))
 
     def reply(text: str) -> None:
         """A turn that fails, or that Ctrl-C stops, is left out of the conversation."""
@@ -191,6 +189,35 @@ def sample(
         _converse(reply if chat else lambda text: printer([text]), chat)
     else:
         printer(texts)
+
+
+def _generation_options(given: dict[str, Any]) -> "GenerationOptions":
+    """From the command's own options, most of which have the same names."""
+    from lm.inference.options import GenerationOptions, check_options
+    from lm.ingest.readers.prompts import read_whole
+
+    options: Any = {name: given.get(name) for name in GenerationOptions.__annotations__}
+    options["stop"] = [typed_text(text) for text in given["stop"] or []]
+    reading.refuse_file_name(given["passage"], "--passage-file")
+    if given["passage_file"]:
+        options["passage"] = read_whole(Path(given["passage_file"]), given["encoding"])
+    if options["passage"]:
+        options["passage"] = typed_text(options["passage"])
+    if given["source"] or given["target"]:
+        options["languages"] = [typed_text(given[side] or "") for side in ("source", "target")]
+    check_options(options, given["num_samples"])
+    if any("\\n" in text for text in options["stop"]):
+        log.info("Note: --stop takes \\n as it is. For a newline, write $'\\n' in most shells.")
+    return cast(GenerationOptions, options)
+
+
+def _piped_prompt(encoding: str | None, columns: Sequence[str]) -> str:
+    from lm.ingest.readers.prompts import has_header, read_whole
+
+    text = read_whole(Path("-"), encoding)
+    if has_header(text, columns):
+        raise UserError("A table is piped in. For an answer to each row, add --prompts -.")
+    return text
 
 
 def _conversation(
@@ -209,51 +236,47 @@ def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _print_samples(
-    model: "lm.Model", options: Any, count: int, as_json: bool, logprobs: bool, prompts: list[Any]
-) -> str:
-    """Returns the last sample's text. A blank row, which is None, gets an empty sample."""
-    is_task, as_json, text = bool(options.get("task")), as_json or logprobs, ""
-    echoes = not (is_task or model._prompting.gets_an_answer(options)) and not any(
-        isinstance(prompt, list) for prompt in prompts
-    )
-    if len(prompts) == count == 1 and not as_json:
-        pieces = model.stream(prompts[0], **options)
+@dataclass(frozen=True)
+class _Output:
+    prompting: "Prompting"
+    options: "GenerationOptions"
+    task: "TaskWrapper | None"
+    count: int
+    as_json: bool
+    has_logprobs: bool
+
+    def print_samples(self, model: "LoadedModel", prompts: "Sequence[Prompt | None]") -> str:
+        """Returns the last sample's text. A blank row, which is None, gets an empty sample."""
+        if len(prompts) == self.count == 1 and prompts[0] is not None and not self.as_json:
+            return self._stream(model, prompts[0])
+        text = ""
+        samples = model.samples(prompts, self.count, self.options, self.task, in_groups=True)
+        for n, sample in enumerate(samples):
+            text = sample.text
+            if self.as_json:
+                fields = asdict(sample)
+                if not self.has_logprobs:
+                    del fields["logprobs"]
+                show(json.dumps(fields))
+            elif self.prompting.is_line_by_line:
+                show(" ".join(text.splitlines()), exact=True)
+            else:
+                rule = _RULE if n and not self.task else ""
+                echo = self.prompting.echo(prompts[n // self.count] or "")
+                show(rule + echo + text, exact=True)
+        return text
+
+    def _stream(self, model: "LoadedModel", prompt: "Prompt") -> str:
+        pieces = model.stream(prompt, self.options, self.task)
+        text = ""
         try:
-            show(prompts[0] if echoes else "", end="", exact=True)
+            show(self.prompting.echo(prompt), end="", exact=True)
             for piece in pieces:
                 show(piece, end="", exact=True)
                 text += piece
         finally:
             show("")
         return text
-    for n, result in enumerate(_samples(model, prompts, count, options)):
-        text = result.text
-        if as_json:
-            fields = asdict(result).items()
-            show(json.dumps({k: v for k, v in fields if logprobs or k != "logprobs"}))
-        elif model._prompting.translates:  # A line for each line, so that the two files align.
-            show(" ".join(text.splitlines()), exact=True)
-        else:
-            rule = "-" * 40 + "\n" if n and not is_task else ""
-            show(rule + (result.prompt if echoes else "") + text, exact=True)
-    return text
-
-
-def _samples(
-    model: "lm.Model", prompts: list[Any], count: int, options: Any
-) -> Iterator["lm.Sample"]:
-    blank = lm.Sample("", "", [], "stop", 0, [])
-    if model._prompting.translates:  # It keeps a blank's place itself, and numbers lines in errors.
-        yield from model._samples(
-            [prompt or "" for prompt in prompts], count, options, in_groups=True
-        )
-        return
-    given = [prompt for prompt in prompts if prompt is not None]
-    made = model._samples(given, count, options, in_groups=True)
-    for prompt in prompts:
-        for _ in range(count):
-            yield blank if prompt is None else next(made)
 
 
 def _converse(answer: Callable[[str], object], is_chat: bool) -> None:
@@ -261,11 +284,11 @@ def _converse(answer: Callable[[str], object], is_chat: bool) -> None:
     if at_terminal:
         with suppress(ImportError):
             import readline  # noqa: F401 (it gives `input` editing and a history)
-    nouns = ("message", "reply") if is_chat else ("prompt", "sample")
+    given, made = ("message", "reply") if is_chat else ("prompt", "sample")
     if standard_input.is_piped():
-        log.info("Note: each line is a %s. To send it all as one, give - as the PROMPT.", nouns[0])
+        log.info("Note: each line is a %s. To send it all as one, give - as the PROMPT.", given)
     else:
-        log.info("Type a %s. Ctrl-C stops a %s, and Ctrl-D leaves.", *nouns)
+        log.info("Type a %s. Ctrl-C stops a %s, and Ctrl-D leaves.", given, made)
     while True:
         try:
             text = typed_text(input("> " if at_terminal else "")).removesuffix("\r")

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lm.data.token_records import encode_input
 from lm.inference.requests import GenerationRequest, Sampling, ScoreRequest, score_request
-from lm.ingest.readers.templates import Template
 from lm.tokenizer.base import Tokenizer
 
 GREEDY = Sampling(temperature=0)
@@ -23,14 +21,11 @@ class Query:
 class Prompter:
     tokenizer: Tokenizer
     context: int
-    source_template: Template | None = None  # of an encoder-decoder, and of no other model
 
-    def translation(self, text: str) -> Query:
-        """The target has the decoder's whole context, since the source takes none of it."""
-        assert self.source_template
-        tokens = encode_input(text, self.source_template, self.tokenizer, for_encoder=True)
-        kept = tokens[: self.context - 1]
-        changes = _names(cut_text=kept != tokens)
+    def translation(self, source: tuple[int, ...]) -> Query:
+        """For an encoder-decoder, whose target has the decoder's whole context."""
+        kept = source[: self.context - 1]
+        changes = _names(cut_text=kept != source)
         return Query(GenerationRequest(kept, self.context), self.tokenizer.decode(kept), changes)
 
     def budget(self, max_tokens: int) -> int:

@@ -18,6 +18,7 @@ from lm.model.parameters import count_parameters
 
 FORMAT_VERSION = 1
 Result = dict[str, Any]
+SUPERVISED = "supervised"  # the setting of a model that was trained on the task
 
 _PER_TOKEN = ("token_perplexity", "last_token_acc")  # not comparable between tokenizers
 
@@ -62,6 +63,10 @@ class Outcome(NamedTuple):
 def shown(results: Sequence[Result]) -> list[Result]:
     """Those that can stand side by side in a table or a figure."""
     return [result for result in results if "set_aside" not in result]
+
+
+def is_supervised(result: Result) -> bool:
+    return bool(result["protocol"]["setting"] == SUPERVISED)
 
 
 def not_run(model_info: ModelInfo, benchmark: Benchmark, reason: str) -> Result:

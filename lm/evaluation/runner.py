@@ -4,42 +4,41 @@ from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import Any
 
-from lm.errors import log
-from lm.evaluation import supervised
+from lm.errors import log, tell
 from lm.evaluation.cache import AnyRequest, Response, ResponseCache
 from lm.evaluation.datasets import Benchmark
-from lm.evaluation.prompts import Prompter, Query
-from lm.evaluation.task import Case, Prediction
+from lm.evaluation.examiners import Examiner
+from lm.evaluation.task import Prediction
 from lm.inference.capacity import distinct_tokens
 from lm.inference.engine import Engine
 from lm.inference.requests import GenerationRequest, ScoreRequest
-from lm.ingest.readers.templates import Template
 from lm.ingest.summary import Tally
 from lm.runtime.progress import ProgressBar, duration
 
 ROWS_AT_ONCE = 256  # enough to batch by length, and few enough to keep their tokens in memory
 _GENERATED_TOKEN_COST = 6  # in prompt tokens
+_ROWS_SAMPLED = 16
 
 
 def predict(
     benchmark: Benchmark,
+    examiner: Examiner,
     engine: Engine,
     responses: ResponseCache,
     batch_size: int | None,
     advance: Callable[[float, bool], None],
-    source_template: Template | None = None,
 ) -> list[Prediction]:
     """A prediction for each row. `advance(rows, reused)` hears of each answer."""
-    task, prompter = benchmark.task, Prompter(engine.tokenizer, engine.context, source_template)
-    predictions, tally = [], Tally(skip_broken=False)
+    task = benchmark.task
+    tally = Tally(skip_broken=False)
     for case in benchmark.cases:
         tally.tokenized(engine.tokenizer, [task.text(case.example)], f"{task.name}, row {case.row}")
     tally.check_little_is_lost()
-    for note in tally.summary.notes():
-        log.info("%s", note)
+    tell(tally.summary.notes())
+    predictions = []
     for start in range(0, len(benchmark.cases), ROWS_AT_ONCE):
         cases = benchmark.cases[start : start + ROWS_AT_ONCE]
-        asked = [_ask(benchmark, case, prompter) for case in cases]
+        asked = [examiner.ask(task, case) for case in cases]
         requests = [query.request for queries in asked for query in queries]
         answers: dict[int, Response] = {}
         for index, answer, reused in _answer(requests, engine, responses, batch_size):
@@ -52,12 +51,6 @@ def predict(
             shortened = sorted({change for query in queries for change in query.shortened})
             predictions.append({"row": case.row, **judged, "shortened": shortened})
     return predictions
-
-
-def _ask(benchmark: Benchmark, case: Case[Any], prompter: Prompter) -> list[Query]:
-    if prompter.source_template:
-        supervised.check_tasks([benchmark.task])
-    return benchmark.task.ask(case, prompter)
 
 
 def _answer(
@@ -76,17 +69,19 @@ def _answer(
             yield indices[n], answer, False
 
 
-def tokens_per_row(benchmark: Benchmark, prompter: Prompter) -> float:
+def tokens_per_row(benchmark: Benchmark, examiner: Examiner) -> float:
     """A rough cost, from a sample of the rows, so that the time left can span unlike tasks."""
-    cases = benchmark.cases[:: max(1, len(benchmark.cases) // 16)]
-    sequences, generated = [], 0.0
-    for query in (query for case in cases for query in _ask(benchmark, case, prompter)):
-        request = query.request
+    cases = benchmark.cases[:: max(1, len(benchmark.cases) // _ROWS_SAMPLED)]
+    requests = [query.request for case in cases for query in examiner.ask(benchmark.task, case)]
+    context = examiner.prompter.context
+    sequences = []
+    generated = 0.0
+    for request in requests:
         if isinstance(request, GenerationRequest):
             sequences.append(request.prompt)
-            generated += request.max_tokens / (4 if request.stop or prompter.source_template else 1)
+            generated += examiner.expected_tokens(request)
         else:
-            reads = prompter.context / min(request.stride or prompter.context, prompter.context)
+            reads = context / min(request.stride or context, context)
             sequences.append(request.tokens * round(reads))
     return (distinct_tokens(sequences) + _GENERATED_TOKEN_COST * generated) / len(cases)
 

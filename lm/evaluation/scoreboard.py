@@ -6,10 +6,10 @@ from itertools import chain, count
 from lm.errors import UserError, log
 from lm.evaluation.cache import code_fingerprint
 from lm.evaluation.datasets import Benchmark
+from lm.evaluation.examiners import TranslatorExaminer
 from lm.evaluation.folder import ResultsFolder
-from lm.evaluation.results import Outcome, Result, difference, shown
+from lm.evaluation.results import Outcome, Result, difference, is_supervised, shown
 from lm.evaluation.series import comparisons, in_order
-from lm.evaluation.supervised import for_translator, is_supervised
 
 _MAY_DIFFER = ("data", "limit")  # The data's fingerprint and the rows are compared instead.
 
@@ -107,7 +107,9 @@ class Scoreboard:
 
 def _is_alike(result: Result, benchmark: Benchmark) -> bool:
     """Whether it has the benchmark's rows, put and scored in the same way."""
-    protocol = (for_translator(benchmark) if is_supervised(result) else benchmark).protocol
+    if is_supervised(result):
+        benchmark = TranslatorExaminer.adapt(benchmark)
+    protocol = benchmark.protocol
     keys = protocol.keys() - _MAY_DIFFER
     has_the_rows = "not_run" in result or result["examples"] == len(benchmark.cases)
     return has_the_rows and all(result["protocol"].get(key) == protocol[key] for key in keys)

@@ -55,7 +55,7 @@ class Task(ABC, Generic[Example, Answer]):
     columns: tuple[str, ...]
     shot_data: TaskData | Path | None = None  # for a task whose prompt holds solved examples
     default_shots = 0
-    is_translation = False  # If so, `ask` also serves an encoder-decoder.
+    is_translation = False  # If so, it has a `source`, and an encoder-decoder can take it.
     # For reports: the skill that it tests, its data set's name, and what the model has to do.
     title = ""
     dataset = ""
@@ -85,6 +85,10 @@ class Task(ABC, Generic[Example, Answer]):
     @abstractmethod
     def text(self, example: Example) -> str:
         """What a training corpus would hold if it had seen this example."""
+
+    def source(self, example: Example) -> str:
+        """The text to translate, without the words of any prompt."""
+        raise NotImplementedError(f"{self.name} is no translation, so it has no source.")
 
     def references(self, example: Example) -> Sequence[str]:
         """The texts that a generated answer is compared with."""

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from lm.errors import some
-from lm.evaluation.results import Result
+from lm.evaluation.results import Result, is_supervised
 from lm.evaluation.series import last_of_each, place_of, series_of
-from lm.evaluation.supervised import is_supervised
 from lm.evaluation.task import Prediction
 from lm.reports import glossary, table
 from lm.reports.figure import is_by_step

@@ -9,9 +9,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from matplotlib.transforms import ScaledTranslation
 
 from lm.errors import some
-from lm.evaluation.results import Result
+from lm.evaluation.results import Result, is_supervised
 from lm.evaluation.series import place_of, series_of
-from lm.evaluation.supervised import is_supervised
 from lm.reports import glossary
 from lm.reports.rendering import clipped, short
 

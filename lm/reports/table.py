@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields, replace
 from typing import Any
 
-from lm.evaluation.results import Result
+from lm.evaluation.results import SUPERVISED, Result, is_supervised
 from lm.evaluation.series import in_order, last_of_each, place_of, series_of
-from lm.evaluation.supervised import SETTING, is_supervised
 
 DEMO_NOTICE = "This is a smoke test on a few model-written examples, not a benchmark."
 HEADINGS = ("task", "model", "n", "metric", "score", "95% interval")
@@ -56,7 +55,7 @@ def number(value: float | None) -> str:
 
 def lines(result: Result) -> Iterator[Line]:
     groups: list[tuple[str, str, Mapping[str, Any]]] = [
-        ("score", SETTING * is_supervised(result), result)
+        ("score", SUPERVISED * is_supervised(result), result)
     ]
     for kind, key in (("difference", "versus"), ("baseline", "baselines"), ("source", "by_source")):
         groups += [(kind, detail, scores) for detail, scores in result.get(key, {}).items()]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import lm
-from lm.api.evaluated import find_evaluated_models
+from lm.evaluation.evaluated import find_evaluated_models
 from lm.evaluation.results import shown
 from lm.reports.evaluation import write_reports
 from tests.helpers import QUICK, prose, write, write_rows
@@ -36,7 +36,7 @@ def names(results):
 
 
 def found(*models):
-    return [entrant.name for entrant in find_evaluated_models(models, [])]
+    return [entrant.name for entrant in find_evaluated_models(list(map(str, models)), [])]
 
 
 def test_what_else_lies_among_checkpoints_is_passed_over(capsys):

@@ -21,6 +21,8 @@ from lm.reports.table import format_table
 from lm.tokenizer.bpe import character_tokenizer
 from tests.helpers import (
     MODERN,
+    as_model,
+    engine_of,
     make_engine,
     prepare,
     prose,
@@ -34,7 +36,7 @@ PASSAGES = [{"text": f"passage number {n} of this set has these nine words"} for
 
 
 def model(seed=0, name="random"):
-    return lm.Model(name, make_engine(MODERN, random_parameters(MODERN, seed)))
+    return as_model(name, make_engine(MODERN, random_parameters(MODERN, seed)))
 
 
 @pytest.fixture(autouse=True)
@@ -120,7 +122,7 @@ def test_an_answer_is_found_again_only_by_the_same_model_request_and_code(monkey
     for change in ({"ends": (5,)}, {"chat_template": "{{ messages }}"}):
         other = make_engine(MODERN, parameters, tokenizer=engine.tokenizer.with_metadata(**change))
         assert not folder.responses(other).find(request)
-    assert not folder.responses(model(seed=1)._engine).find(request)
+    assert not folder.responses(engine_of(model(seed=1))).find(request)
 
     assert Path(sampling.__file__).is_relative_to(cache.SOURCE)
     monkeypatch.setattr(cache, "SOURCE", Path("source"))
@@ -152,7 +154,7 @@ def test_models_of_one_name_keep_their_entries_and_get_a_paired_difference(score
 
 def test_a_task_that_cannot_be_encoded_is_not_run():
     tokenizer = character_tokenizer(row["text"] for row in PASSAGES)
-    subject = lm.Model("chars", make_engine(tokenizer=tokenizer))
+    subject = as_model("chars", make_engine(tokenizer=tokenizer))
     skipped, run = results = lm.evaluate(subject, ["nq_open", "lambada"], data_dir="data")
     assert (skipped["examples"], skipped["metrics"], run["examples"]) == (0, {}, 30)
     assert "not run on chars" in format_table(results)

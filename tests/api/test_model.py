@@ -8,12 +8,11 @@ from scipy.special import softmax
 from scipy.stats import chisquare
 
 import lm
-from lm.api.model import start_engine
+from lm.api.model import handle_of
 from lm.errors import UserError
-from lm.exchange.models import find_model
 from lm.inference.requests import Sampling
 from tests import reference
-from tests.helpers import MODERN, ROOT, make_engine, saved
+from tests.helpers import MODERN, ROOT, as_model, engine_of, make_engine, saved
 from tests.tokenizer.test_tokenizers import BPE
 
 
@@ -42,7 +41,7 @@ def test_a_stop_string_in_the_prompt_stops_nothing(model):
 
 def test_frequencies_match_the_filtered_distribution(model, trained_run):
     prompt, penalty, temperature, count = "the cat ", 1.3, 1.5, 2048
-    config, parameters = model._engine.decoder.config, saved(trained_run)[1]["parameters"]
+    config, parameters = engine_of(model).decoder.config, saved(trained_run)[1]["parameters"]
     logits = reference.logits(config, parameters, prompt.encode())[-1]
     for token in set(prompt.encode()):
         logits[token] = logits[token] / penalty if logits[token] > 0 else logits[token] * penalty
@@ -63,7 +62,7 @@ def test_frequencies_match_the_filtered_distribution(model, trained_run):
 
 def test_logprobs_are_the_models_own_whatever_the_filters(model, trained_run):
     [sample] = model.sample("the", max_tokens=6, temperature=2, top_k=3, seed=1)
-    config, parameters = model._engine.decoder.config, saved(trained_run)[1]["parameters"]
+    config, parameters = engine_of(model).decoder.config, saved(trained_run)[1]["parameters"]
     expected = reference.logprobs(config, parameters, [*b"the", *sample.tokens])[2:]
     np.testing.assert_allclose(sample.logprobs, expected, atol=1e-4)
 
@@ -94,7 +93,7 @@ def test_a_task_uses_the_benchmarks_prompt(monkeypatch, options, starts, ends, s
     monkeypatch.setattr(
         engine, "stream", lambda r, _: asked.append(r) or [" One. Two. Three", ". Four "]
     )
-    [answer] = lm.Model("m", engine).stream("who is\nit", **options)
+    [answer] = as_model("m", engine).stream("who is\nit", **options)
     prompt = bytes(asked[0].prompt).decode()
     assert prompt.startswith(starts) and prompt.endswith(ends) and asked[0].sampling == sampling
     assert answer == "One. Two. Three." + " Four" * (options["task"] != "summarize")
@@ -120,24 +119,24 @@ def test_where_auto_means_bfloat16_scores_are_still_in_float32(model, trained_ru
     def as_on_a_gpu(precision, _):
         return jnp.dtype("bfloat16" if precision == "auto" else precision)
 
-    monkeypatch.setattr("lm.api.model.compute_dtype", as_on_a_gpu)
+    monkeypatch.setattr("lm.inference.handle.compute_dtype", as_on_a_gpu)
     auto, rough, pairs = (
         lm.load(trained_run),
         lm.load(trained_run, precision="bfloat16"),
         [("a", " cat sat")],
     )
     exact = pytest.approx(model.score(pairs)[0].logprob, abs=1e-4)
-    assert auto._engine.decoder.dtype == "bfloat16"
+    assert engine_of(auto).decoder.dtype == "bfloat16"
     assert auto.score(pairs)[0].logprob == exact != rough.score(pairs)[0].logprob
-    engine = start_engine(find_model(trained_run), "auto", auto._engine.devices)
+    engine = handle_of(trained_run).start_engine("auto", engine_of(auto).devices)
     assert engine.decoder.dtype == "float32"
 
 
 def test_notes_on_a_last_space_and_a_full_context(capsys):
     engine = make_engine(MODERN.model_copy(update={"vocab_size": BPE.vocab_size}), tokenizer=BPE)
-    lm.Model("bpe", engine).stream("the", max_tokens=5)
+    as_model("bpe", engine).stream("the", max_tokens=5)
     assert capsys.readouterr().err == ""
-    lm.Model("bpe", engine).stream("the ", max_tokens=99)
+    as_model("bpe", engine).stream("the ", max_tokens=99)
     err = capsys.readouterr().err
     assert "changes tokenization" in err and "last 32 are kept" in err
 

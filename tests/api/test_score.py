@@ -17,6 +17,7 @@ from lm.tokenizer import base
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.bytelevel import GPT2_PATTERN
 from tests.helpers import (
+    as_model,
     column,
     prepare,
     prose,
@@ -28,20 +29,20 @@ from tests.helpers import (
 
 def test_a_uniform_model_needs_eight_bits_a_byte():
     texts = ["é" * 100, "short", "short"]
-    scores = lm.score(lm.Model("even", uniform_engine()), write_rows("a.jsonl", texts))
+    scores = lm.score(as_model("even", uniform_engine()), write_rows("a.jsonl", texts))
     assert (scores["tokens"], scores["bytes"], scores["documents"]) == (210, 210, 3)
     assert [scores[key] for key in ("loss", "perplexity", "bits_per_byte")] == pytest.approx(
         [math.log(256), 256, 8], rel=1e-5
     )
     assert scores["intervals"]["bits_per_byte"] is None
-    one = lm.score(lm.Model("even", uniform_engine()), "a.jsonl", limit=1)
+    one = lm.score(as_model("even", uniform_engine()), "a.jsonl", limit=1)
     assert (one["tokens"], one["documents"]) == (200, 1)
 
 
 def test_a_dropped_byte_earns_no_credit_and_many_stop_the_score(caplog):
     plain = byte_tokenizer()  # The byte 4 becomes special, and so no text gives it.
     lossy = replace(plain, kind="bpe", pattern=GPT2_PATTERN, special=plain.special | {4})
-    model = lm.Model("even", uniform_engine(tokenizer=lossy))
+    model = as_model("even", uniform_engine(tokenizer=lossy))
     scores = lm.score(model, write("a.txt", "the cat sat\x04 on the mat"))
     assert (scores["bytes"], scores["bits_per_byte"]) == (22, pytest.approx(8, rel=1e-5))
     assert "no token for 1 of the text's 23 bytes" in caplog.text and "a.txt" in caplog.text
@@ -98,10 +99,10 @@ def test_a_run_scores_its_validation_set_wherever_its_tokens_are(trained_run):
 def test_what_cannot_be_scored(sources, options, message):
     write("empty.txt", " \n")
     with pytest.raises(UserError, match=message):
-        lm.score(lm.Model("even", uniform_engine()), sources, **options)
+        lm.score(as_model("even", uniform_engine()), sources, **options)
 
 
 def test_a_score_is_not_of_the_short_examples_alone():
     table = write("a.csv", f"q,a\nshort,yes\n{'long ' * 99},no\n")
     with pytest.raises(lm.UserError, match=r"1 of 2 examples are longer.*--skip-broken"):
-        lm.score(lm.Model("even", uniform_engine()), table, prompt="{q} ", answer="{a}")
+        lm.score(as_model("even", uniform_engine()), table, prompt="{q} ", answer="{a}")

@@ -8,7 +8,18 @@ import pytest
 import lm
 from lm.errors import UserError
 from lm.runs.folder import RunFolder
-from tests.helpers import QUICK, edit_json, prepare, prose, read_rows, reviews, write, write_rows
+from tests.helpers import (
+    QUICK,
+    as_model,
+    edit_json,
+    engine_of,
+    prepare,
+    prose,
+    read_rows,
+    reviews,
+    write,
+    write_rows,
+)
 
 OVERRIDES = QUICK | {"train.steps": 2, "model.context": 64}
 
@@ -31,7 +42,7 @@ def test_a_document_that_is_partly_seen_is_divided_and_its_parts_add_up(trained_
     path = write("a.txt", old + new)
     scores = lm.score(trained_run, path)
     model = lm.load(trained_run)
-    whole = lm.score(lm.Model("no run", model._engine), path)
+    whole = lm.score(as_model("no run", engine_of(model)), path)
     parts = scores, scores["seen"]
     assert len(new) - 1500 < scores["tokens"] <= len(new) + 100 and whole["seen"] is None
     for key in ("tokens", "bytes"):

@@ -8,7 +8,7 @@ from lm.evaluation.tasks.answering import Question
 from lm.evaluation.tasks.custom import fill, read_task
 from lm.inference.requests import Generation
 from lm.ingest.readers.rows import Row
-from tests.helpers import ROOT, read_rows, uniform_engine, write, write_rows
+from tests.helpers import ROOT, as_model, read_rows, uniform_engine, write, write_rows
 
 CHOICE = (
     'kind = "choice"\ndata = "d.csv"\nprompt = "{q}"\nchoices = ["a", "b", "c"]\nanswer = "key"\n'
@@ -17,7 +17,7 @@ GENERATION = 'kind = "generation"\ndata = "d.csv"\nprompt = "Q: {q}\\nA: "\nansw
 
 
 def evaluate(definition, context=64, **options):
-    model = lm.Model("uniform", uniform_engine(context))
+    model = as_model("uniform", uniform_engine(context))
     [result] = lm.evaluate(model, write("tasks/mine.toml", definition), out="out", **options)
     return result, read_rows("out/predictions/uniform/mine.jsonl")
 

@@ -4,12 +4,11 @@ import itertools
 
 import pytest
 
-import lm
 from lm.errors import UserError
 from lm.inference.requests import GenerationRequest
 from lm.tokenizer.bpe import character_tokenizer
 from tests import reference
-from tests.helpers import MODERN, in_order, make_engine, random_parameters
+from tests.helpers import MODERN, as_model, in_order, make_engine, random_parameters
 
 TOKENIZER, END = character_tokenizer(["abc"]), 3
 CONFIG = MODERN.model_copy(update={"vocab_size": 4, "context": 8})
@@ -45,7 +44,7 @@ def test_a_search_is_the_same_in_any_batch_and_ends_with_the_context():
 
 
 def test_the_api_searches_and_stops():
-    model, options = lm.Model("m", engine()), {"beams": 3, "max_tokens": 6, "length_penalty": 5}
+    model, options = as_model("m", engine()), {"beams": 3, "max_tokens": 6, "length_penalty": 5}
     text = model.generate("bc", **options)
     assert text == "".join(model.stream("bc", **options)) != ""
     assert text[0] not in model.generate("bc", stop=text[0], **options)
@@ -65,4 +64,4 @@ def test_the_api_searches_and_stops():
 )
 def test_options_that_do_not_suit_a_search(options, message):
     with pytest.raises(UserError, match=message):
-        lm.Model("m", engine()).sample("a", **options)
+        as_model("m", engine()).sample("a", **options)

@@ -1,12 +1,11 @@
 import pytest
 
-import lm
+from tests.helpers import as_model
 
 
 @pytest.fixture(scope="session")
 def gpt2():
-    from lm.api.model import start_engine
-    from lm.exchange.models import find_model
+    from lm.api.model import handle_of
     from lm.runtime.devices import local_devices
 
-    return lm.Model("gpt2", start_engine(find_model("gpt2"), "float32", local_devices(1)))
+    return as_model("gpt2", handle_of("gpt2").start_engine("float32", local_devices(1)))

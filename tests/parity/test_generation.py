@@ -13,6 +13,7 @@ from lm import cli
 from lm.inference.pool import Pool
 from lm.network.hub import MODEL_ALIASES
 from lm.runtime import allocator
+from tests.helpers import engine_of
 from tests.parity.test_chat_models import INSTRUCT
 
 PROMPTS = ["The capital of France is", "Thanks for reading. See you next time", "1, 2,"]
@@ -33,7 +34,7 @@ def their_gpt2():
     ],
 )
 def test_a_search_finds_transformers_text(gpt2, their_gpt2, beams, options):
-    tokenizer, ended = gpt2._engine.tokenizer, []
+    tokenizer, ended = engine_of(gpt2).tokenizer, []
     for sample in gpt2.sample(PROMPTS, beams=beams, max_tokens=16, **options):
         ids = torch.tensor([tokenizer.encode(sample.prompt)])
         found = their_gpt2.generate(ids, num_beams=beams, max_new_tokens=16, **options)

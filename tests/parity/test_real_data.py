@@ -5,13 +5,15 @@ from dataclasses import replace
 import pytest
 
 import lm
+from lm.api.model import handle_of
 from lm.evaluation import runner
 from lm.evaluation.cache import ResponseCache
 from lm.evaluation.datasets import load_benchmarks
+from lm.evaluation.examiners import examiner_for
 from lm.evaluation.task import TaskOptions
 from lm.evaluation.tasks import BUILT_IN, DEMO_TASKS
 from lm.evaluation.tasks.language import detokenize
-from tests.helpers import prepare, read_rows, texts_of, write_rows
+from tests.helpers import engine_of, prepare, read_rows, texts_of, write_rows
 
 
 @pytest.mark.parametrize("task", [*DEMO_TASKS, "wsc273", "piqa", "arc_easy"])
@@ -20,7 +22,14 @@ def test_gpt2_gives_the_reference_outputs(gpt2, real_data, task):
     options = TaskOptions(greedy=True, baselines=False)
     [whole] = load_benchmarks([BUILT_IN[task]], options, real_data / "benchmarks", None)
     benchmark = replace(whole, cases=[whole.cases[row["row"]] for row in expected])
-    found = runner.predict(benchmark, gpt2._engine, ResponseCache(None), 64, lambda *_: None)
+    found = runner.predict(
+        benchmark,
+        examiner_for(handle_of(gpt2)),
+        engine_of(gpt2),
+        ResponseCache(None),
+        64,
+        lambda *_: None,
+    )
     for ours, theirs in zip(found, expected, strict=True):
         for key, value in theirs.items():
             assert ours[key] == (pytest.approx(value, abs=2e-3) if "logprob" in key else value)

@@ -19,6 +19,7 @@ from lm.inference.sampling import filtered, penalised, stack_rules
 from lm.model.parameters import assemble
 from lm.network.hub import MODEL_ALIASES
 from lm.tokenizer.build import hub_tokenizer, named_tokenizer
+from tests.helpers import engine_of
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 IDS = np.random.default_rng(0).integers(257, size=(2, 24))
@@ -42,7 +43,7 @@ def their_loss(model):
 def test_logits_and_greedy_text_on_real_text(name):
     ours = lm.load(name)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(MODEL_ALIASES[name]).eval()
-    decoder, tokenizer = ours._engine.decoder, ours._engine.tokenizer
+    decoder, tokenizer = engine_of(ours).decoder, engine_of(ours).tokenizer
     ids = np.array([tokenizer.encode(topics["types"])[:1024]])
     prompt = tokenizer.encode("The capital of France is")
     with torch.no_grad():
@@ -82,15 +83,15 @@ def test_gpt2_ids(gpt2):
     choose = random.Random(0).choices
     noise = ["".join(choose("ab '’st19\n\t .é日🙂\u00a0", k=40)) for _ in range(500)]
     for text in ["".join(topics.values()), *noise]:
-        assert gpt2._engine.tokenizer.encode(text) == theirs.encode(text)
-    assert gpt2._engine.tokenizer.end_of_text == theirs.eos_token_id
+        assert engine_of(gpt2).tokenizer.encode(text) == theirs.encode(text)
+    assert engine_of(gpt2).tokenizer.end_of_text == theirs.eos_token_id
 
 
 def test_a_folder_that_transformers_saved(gpt2):
     config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, n_positions=32)
     transformers.GPT2LMHeadModel(config).save_pretrained("saved")
     transformers.AutoTokenizer.from_pretrained(MODEL_ALIASES["gpt2"]).save_pretrained("saved")
-    assert lm.load("saved")._engine.tokenizer == gpt2._engine.tokenizer
+    assert engine_of(lm.load("saved")).tokenizer == engine_of(gpt2).tokenizer
 
 
 GPT2 = {"n_layer": 2, "n_embd": 32, "n_head": 4, "n_positions": 32}
@@ -129,7 +130,7 @@ def test_gradients_of_a_random_model_that_transformers_saved(kind, settings):
 def test_smollm2s_logits_and_greedy_text_with_a_repetition_penalty():
     ours = lm.load(SMOLLM2)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
-    decoder, tokenizer = ours._engine.decoder, ours._engine.tokenizer
+    decoder, tokenizer = engine_of(ours).decoder, engine_of(ours).tokenizer
     ids = np.array([tokenizer.encode(topics["types"])[:512]])
     with torch.no_grad():
         expected = theirs(torch.tensor(ids)).logits.numpy()

@@ -12,7 +12,7 @@ from lm.reports.attention import draw_attention
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.labels import label, labels
 from tests import reference
-from tests.helpers import MODERN, make_engine, random_parameters
+from tests.helpers import MODERN, as_model, make_engine, random_parameters
 
 TEXT = "</script>$a$ 日"
 
@@ -30,7 +30,7 @@ def test_weights_surprise_and_predictions_follow_the_formulas(similarity):
 
 
 def model(config=MODERN):
-    return lm.Model("<i>mine", make_engine(config))
+    return as_model("<i>mine", make_engine(config))
 
 
 def test_a_page_stands_alone_and_a_figure_is_an_image():

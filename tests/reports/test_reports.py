@@ -9,7 +9,7 @@ import lm
 from lm.reports import glossary
 from lm.reports.figure import draw_figure
 from lm.reports.table import DEMO_NOTICE, format_table
-from tests.helpers import GPT2, MODERN, make_engine, write, write_rows
+from tests.helpers import GPT2, MODERN, as_model, make_engine, write, write_rows
 
 MARKUP = "</dd><script>alert(1)</script>"
 NAMES = ["=1+1 $x$ <b>", "_plain"]
@@ -39,7 +39,7 @@ def evaluation(tmp_path_factory):
         write(folder / "write.toml", task + 'kind = "generation"\nmax_tokens = 4'),
         write(folder / "pick.toml", task + 'kind = "choice"\nchoices = ["a", "b"]'),
     ]
-    models = [lm.Model(name, make_engine(c)) for name, c in zip(NAMES, (GPT2, MODERN), strict=True)]
+    models = [as_model(name, make_engine(c)) for name, c in zip(NAMES, (GPT2, MODERN), strict=True)]
     tasks = ["coqa", "cnn_dailymail", "lambada", *own]
     return lm.evaluate(models, tasks, demo=True, out=folder / "out"), folder / "out"
 

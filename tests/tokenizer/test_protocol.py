@@ -5,7 +5,7 @@ import numpy as np
 import lm
 from lm.tokenizer.base import Tokenizer
 from tests import reference
-from tests.helpers import MODERN, make_engine, random_parameters
+from tests.helpers import MODERN, as_model, make_engine, random_parameters
 
 
 class Numbers(Tokenizer):
@@ -25,7 +25,7 @@ class Numbers(Tokenizer):
 
 
 def test_it_generates_scores_and_labels():
-    model, parameters = lm.Model("m", make_engine(tokenizer=Numbers())), random_parameters(MODERN)
+    model, parameters = as_model("m", make_engine(tokenizer=Numbers())), random_parameters(MODERN)
     expected = reference.greedy(MODERN, parameters, [7, 200], 3)
     assert model.generate("7 200", max_tokens=3, temperature=0).split() == list(map(str, expected))
     [score] = model.score([("7", " 200")])

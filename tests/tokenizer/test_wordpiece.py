@@ -13,6 +13,7 @@ from lm.tokenizer.stored import load_tokenizer
 from tests.helpers import (
     BERT,
     GPT2,
+    as_model,
     edit_json,
     make_engine,
     prepare,
@@ -82,7 +83,7 @@ def test_a_zero_shot_task_is_not_run_if_over_a_tenth_of_its_text_is_unknown(ours
         write_rows(f"{name}.jsonl", [{"text": "." * dots + "🙂"}])
         write(f"{name}.toml", f'kind = "perplexity"\ndata = "{name}.jsonl"')
     config = GPT2.model_copy(update={"vocab_size": ours.vocab_size})
-    model = lm.Model("m", make_engine(config, tokenizer=ours))
+    model = as_model("m", make_engine(config, tokenizer=ours))
     tenth, more = lm.evaluate(model, ["tenth.toml", "more.toml"])
     assert "not_run" not in tenth and tenth["metrics"]["bits_per_byte"] > 0
     assert "no token for 4 of the text's 39 bytes" in more["not_run"] and not more["metrics"]

@@ -28,6 +28,7 @@ from tests.helpers import (
     LAYOUTS,
     QUICK,
     column,
+    engine_of,
     finish,
     make_parallel,
     prepare,
@@ -231,7 +232,7 @@ def test_the_loss_on_answers_is_that_of_each_answer_after_its_prompt(trained_run
     write("a.fr", "le chat\nun chien\n")
     write("a.en", "the cat\na dog\n")
     model, scores = lm.load(trained_run), lm.score(trained_run, pairs=("a.fr", "a.en"))
-    engine, total = model._engine, 0
+    engine, total = engine_of(model), 0
     for prompt, answer in (("le chat\n", "the cat"), ("un chien\n", "a dog")):
         request = ScoreRequest((*(prompt + answer).encode(), 256), len(answer) + 1)
         total -= next(engine.score([request]))[1].logprob

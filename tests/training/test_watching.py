@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import lm
-from lm.api import callbacks
 from lm.config.presets import read_config
+from lm.evaluation import callbacks
 from lm.training.control.trainer import Trainer
 from lm.training.logs import trackers
 from tests.helpers import (
@@ -48,7 +48,7 @@ def test_samples_tasks_and_a_trace_during_training():
     run = train_quickly(log__data_dir="demo", log__profile=True, **settings)
     samples = read_rows("run/samples.jsonl")
     assert [sample["step"] for sample in samples] == [3, 6]
-    assert samples[-1]["text"] == callbacks.sample_text(run.load(), "")
+    assert samples[-1]["text"] == callbacks.sample_text(run.load()._loaded, "")
     [result] = lm.evaluate(run.path, "lambada", demo=True)
     assert column("run", "lambada/perplexity") == [None] * 5 + [result["metrics"]["perplexity"]]
     assert list(Path("run/profile").rglob("*.xplane.pb"))

@@ -79,12 +79,12 @@ class _Generation(ShortAnswer):
         cue = fill(self.template[longest.end() :], row)
         return Question(fill(self.template, row), row.texts(self.file.answer), cue)
 
+    def source(self, example: Question) -> str:
+        field = next(match for match in FIELD.finditer(self.template) if match[1])
+        lead = fill(self.template[: field.start()], Row({}, ""))
+        return example.text.removeprefix(lead).removesuffix(example.cue)
+
     def ask(self, case: Case[Question], prompter: Prompter) -> list[Query]:
-        if prompter.source_template:  # It gets the one cell, without the words around it.
-            field = next(match for match in FIELD.finditer(self.template) if match[1])
-            lead = fill(self.template[: field.start()], Row({}, ""))
-            text = case.example.text.removeprefix(lead).removesuffix(case.example.cue)
-            return [prompter.translation(text)]
         space = "" if self.template[-1:].isspace() else " "
         solved = [f"{shot.text}{space}{shot.answers[0]}\n\n" for shot in case.shots]
         cue, limit, stop = case.example.cue, self.file.max_tokens, self.file.stop

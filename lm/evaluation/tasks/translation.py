@@ -43,8 +43,6 @@ class Translation(Task[Pair, Generation]):
         return pool[:: min(100, len(pool) // count)][:count]
 
     def ask(self, case: Case[Pair], prompter: Prompter) -> list[Query]:
-        if prompter.source_template:
-            return [prompter.translation(case.example.source)]
         if not case.shots:
             return [prompter.answer(self.label + case.example.source, self.cue, self.max_tokens)]
         solved = [f"{shot.source} = {shot.target}\n" for shot in case.shots]
@@ -75,6 +73,9 @@ class Translation(Task[Pair, Generation]):
             "scoring": "sacreBLEU's corpus BLEU and chrF",
             "signatures": translation_signatures(self.script),
         }
+
+    def source(self, example: Pair) -> str:
+        return example.source
 
     def references(self, example: Pair) -> Sequence[str]:
         return [example.target]

@@ -8,9 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from lm.api import seen
-from lm.api.classifying import check_sides, probabilities_of
-from lm.api.model import start_engine
 from lm.config.base import Precision
 from lm.config.data import DataConfig
 from lm.config.portable import portable_names
@@ -22,9 +19,10 @@ from lm.data.names import label
 from lm.data.record_builder import examples_in
 from lm.data.token_records import Records, TokenRecord, labelled_record
 from lm.errors import UserError, log
-from lm.evaluation import classification
-from lm.exchange.models import StoredModel
+from lm.evaluation import classification, seen
+from lm.inference.classifying import Labeller, probabilities_of
 from lm.inference.engine import Engine
+from lm.inference.handle import ModelHandle
 from lm.ingest.readers.templates import Template
 from lm.ingest.sources.labels import Labelled
 from lm.ingest.sources.unused import check_exclude
@@ -40,7 +38,7 @@ Item = tuple[list[Ids], int]  # the texts' ids, and the number of their label in
 
 def score_labels(
     name: str,
-    found: StoredModel | Engine,
+    found: ModelHandle,
     template: Template | None,
     run: RunFolder | None,
     settings: Mapping[str, Any],
@@ -52,6 +50,7 @@ def score_labels(
     given = {key: value for key, value in settings.items() if value and key.startswith("data.")}
     if given.keys() & {"data.sources", "data.pairs"}:
         config = _with_columns(name, template, given)
+        Labeller(found).check_sides(len(config.text_columns), "--second-column")
         sources, what = _of_tables(config, found, limit), "each row's likeliest label"
     elif given:
         raise UserError("The reading options need a SOURCE to read.")
@@ -66,7 +65,7 @@ def score_labels(
         parts = seen.divide_examples(
             sources, records, found.tokenizer, trained, Path(scratch), True
         )
-    engine, labels = start_engine(found, precision, local_devices(devices)), found.config.labels
+    engine, labels = found.start_engine(precision, local_devices(devices)), found.config.labels
     protocol = {"scoring": what, "f1": classification.describe_f1(labels), "limit": limit}
     protocol |= {"context": engine.config.longest_text, "precision": str(engine.decoder.dtype)}
     protocol["training_text"] = trained.protocol
@@ -100,14 +99,10 @@ def _with_columns(name: str, template: Template | None, given: dict[str, Any]) -
         given = columns | {"data.label": template.label} | given
     if not given.keys() >= {"data.column", "data.label"}:
         raise UserError(f"{name} is a classifier. Name the table's --column and --label.")
-    config = Config().changed(given, "the options").data
-    check_sides(name, template, len(config.text_columns), "--second-column")
-    return config
+    return Config().changed(given, "the options").data
 
 
-def _of_tables(
-    config: DataConfig, found: StoredModel | Engine, limit: int | None
-) -> dict[str, list[Item]]:
+def _of_tables(config: DataConfig, found: ModelHandle, limit: int | None) -> dict[str, list[Item]]:
     tally, labels = Tally(config.skip_broken), found.config.labels
     classes = Classes(labels)
     inputs = {name: Inputs([name], config, tally) for name in config.sources}
@@ -137,7 +132,7 @@ def _of_tables(
 
 
 def _of_run(
-    name: str, found: StoredModel | Engine, run: RunFolder | None, limit: int | None
+    name: str, found: ModelHandle, run: RunFolder | None, limit: int | None
 ) -> dict[str, list[Item]]:
     if run is None:
         raise UserError(f"{name} is no run folder, so it has no validation set. Name a SOURCE.")

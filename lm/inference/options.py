@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from lm.errors import UserError, suggest
-from lm.evaluation.wrapping import TaskName, TaskPrompt
 from lm.inference.requests import GenerationRequest, Sampling
 
 DRAWING = ("temperature", "top_k", "top_p", "min_p")
+TaskName = Literal["summarize", "answer", "translate"]
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -30,32 +30,27 @@ class GenerationOptions(TypedDict, total=False):
     raw: bool | None
 
 
-def check_options(options: GenerationOptions, num_samples: int = 1) -> TaskPrompt | None:
-    """Refuses bad options, with no model needed, and returns their task if they have one."""
-    for name in options.keys() - GenerationOptions.__annotations__.keys():
-        hint = suggest(name, GenerationOptions.__annotations__)
-        raise TypeError(f"There is no option {name}. {hint}")
-    max_tokens = options.get("max_tokens")
-    with_options(GenerationRequest((0,), 1 if max_tokens is None else max_tokens), options)
+def check_options(options: GenerationOptions, num_samples: int = 1) -> None:
+    """Refuses bad options. It needs no model, so a command can call it before a long load."""
+    known = GenerationOptions.__annotations__
+    for name in options:
+        if name not in known:
+            raise TypeError(f"There is no option {name}. {suggest(name, known)}")
+    given = _given(options)
+    # A request checks its own values.
+    with_options(GenerationRequest((0,), given.get("max_tokens", 1)), options)
     if num_samples < 1:
         raise UserError(f"num-samples must be at least 1, not {num_samples}.")
-    _check_search(options, num_samples)
-    passage, languages = options.get("passage"), options.get("languages")
-    if task := options.get("task"):
-        return TaskPrompt(task, passage, languages)
-    if passage is not None or languages is not None:
-        raise UserError("A passage needs --task answer, and languages need --task translate.")
-    return None
+    _check_search(given, num_samples)
 
 
-def _check_search(options: GenerationOptions, num_samples: int) -> None:
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+def _check_search(given: dict[str, Any], num_samples: int) -> None:
+    if "length_penalty" in given and "beams" not in given:
+        raise UserError("A length penalty ranks the texts of a search, so it needs --beams.")
     if given.get("beams", 1) == 1:
-        if "length_penalty" in given and "beams" not in given:
-            raise UserError("A length penalty ranks the texts of a search, so it needs --beams.")
         return
     for name in DRAWING:
-        if given.get(name, neutral := getattr(Sampling(), name)) != neutral:
+        if name in given and given[name] != getattr(Sampling(), name):
             flag = name.replace("_", "-")
             raise UserError(
                 f"Beam search draws nothing at random. Give --beams or --{flag}, not both."
@@ -64,17 +59,28 @@ def _check_search(options: GenerationOptions, num_samples: int) -> None:
         raise UserError("Beam search has one answer. Give --beams or --num-samples, not both.")
 
 
+def says_how_to_draw(options: GenerationOptions) -> bool:
+    return any(options.get(name) is not None for name in DRAWING)
+
+
 def with_options(request: GenerationRequest, options: GenerationOptions) -> GenerationRequest:
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    given = _given(options)
     rules = {field.name: given[field.name] for field in fields(Sampling) if field.name in given}
     stop = given.get("stop", ())
+    if isinstance(stop, str):
+        stop = [stop]
     beams = given.get("beams", 1)
-    searches = beams > 1 or ("beams" in given and given.keys().isdisjoint(DRAWING))
+    # A search with one beam is greedy, unless an option says how to draw.
+    is_search = beams > 1 or ("beams" in given and not says_how_to_draw(options))
     return replace(
         request,
-        sampling=replace(Sampling() if searches else request.sampling, **rules),
+        sampling=replace(Sampling() if is_search else request.sampling, **rules),
         beams=beams,
         length_penalty=given.get("length_penalty", request.length_penalty),
-        stop=(*request.stop, *([stop] if isinstance(stop, str) else stop)),
+        stop=(*request.stop, *stop),
         seed=(given.get("seed", 0),),
     )
+
+
+def _given(options: GenerationOptions) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
