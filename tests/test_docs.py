@@ -33,7 +33,7 @@ def test_troubleshooting_quotes_real_messages():
     trees = [ast.parse(path.read_text("utf-8")) for path in ROOT.glob("lm/**/*.py")]
     nodes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
     said = "\n".join([*(str(node.value) for node in nodes), (ROOT / "Makefile").read_text("utf-8")])
-    cells = re.findall(r"^\| (`.*?`) \|", prose_of(ROOT / "docs/troubleshooting.md"), re.M)
-    quoted = [message for cell in cells for message in re.findall("`(.*?)`", cell)]
+    entries = re.findall(r"^- \*\*(`.*`)\*\*$", prose_of(ROOT / "docs/troubleshooting.md"), re.M)
+    quoted = [message for entry in entries for message in re.findall("`(.*?)`", entry)]
     assert len(quoted) > 30
     assert [part for text in quoted for part in text.split("...") if part.strip() not in said] == []
