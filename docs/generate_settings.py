@@ -16,7 +16,7 @@ from lm.config.schema import Config, rule_of
 
 PAGE = Path(__file__).with_name("settings.md")
 MARKER = "<!-- `make docs` writes the rest from lm/config/ and configs/. Make changes there. -->\n"
-WIDTH = 110
+WIDTH = 100
 
 _KINDS = {"integer": "a whole number", "number": "a number", "string": "text", "null": "unset"}
 _PLURALS = {"integer": "whole numbers", "number": "numbers", "string": "strings"}
