@@ -17,7 +17,7 @@ from lm.config.schema import Config
 from lm.data.batches import Batches
 from lm.data.datasets import windows_of
 from lm.data.prepare import prepare_corpus
-from lm.exchange.hf.families import GPT2
+from lm.exchange.hf.families.gpt2 import Gpt2
 from lm.model.initialisation import initial_parameters
 from lm.objectives.causal import Causal
 from lm.objectives.settings import load_config
@@ -82,10 +82,11 @@ def write_start(bench: Workbench, settings: Mapping[str, Any]) -> Path:
         "inputs": [batch["inputs"] for batch in steps],
         "targets": [batch["targets"] for batch in steps],
     }
-    for name, parts in GPT2.tensor_names(config.model).items():
+    family = Gpt2()
+    for name, parts in family.tensor_names(config.model).items():
         if parts and parts[0] in ours:
             joined = np.concatenate([ours[part] for part in parts], axis=-1)
-            arrays[GPT2.prefix + name] = joined.T if parts[0].endswith(".kernel") else joined
+            arrays[family.prefix + name] = joined.T if parts[0].endswith(".kernel") else joined
     np.savez(path, **arrays)
     return path
 

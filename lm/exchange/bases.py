@@ -64,7 +64,9 @@ def find(run: RunFolder, find_model: Callable[[str, str], Model]) -> Model:
 def locate(run: RunFolder, step: int | None) -> tuple[str, list[Path]]:
     """A run may train on, so what stays the same is one of its checkpoints."""
     if step is None:
-        best, steps = run.best(), run.steps() or [run.load_parameters()[0]]
+        best = run.best()
+        steps = run.steps() or [run.load_parameters()[0]]
         step = best.step if best and best.stopped_at == steps[-1] else steps[-1]
     files = (run.checkpoint(step) / "parameters").rglob("*")
-    return str(run.checkpoint(step)), sorted(p for p in files if p.is_file() and p.name[0] != ".")
+    visible = [path for path in files if path.is_file() and not path.name.startswith(".")]
+    return str(run.checkpoint(step)), sorted(visible)

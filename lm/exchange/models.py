@@ -10,12 +10,22 @@ from lm.config.model import ModelConfig
 from lm.data.prompt_template import with_prompt_as_chat_template
 from lm.data.vocabulary import is_learned
 from lm.errors import UserError
-from lm.exchange import bases, text_limit
-from lm.exchange.hf import template_file, weight_files
-from lm.exchange.hf.config_json import read_config_and_rest
+from lm.exchange import bases
+from lm.exchange.hf import weight_files
+from lm.exchange.hf.config_json import (
+    check_spare_keys,
+    passed_on,
+    read_config_and_rest,
+    read_family,
+)
 from lm.exchange.hf.generation_config import GenerationDefaults, read_generation
-from lm.exchange.hf.model_folder import Extras, ModelFolder, find_folder
-from lm.exchange.hf.spare_keys import check_spare_keys, passed_on
+from lm.exchange.hf.model_folder import (
+    Extras,
+    ModelFolder,
+    find_folder,
+    read_template,
+    with_text_limit,
+)
 from lm.files import checkpoint_parts, full_path
 from lm.ingest.readers.templates import BARE, Template
 from lm.model import lora
@@ -63,7 +73,8 @@ class StoredModel:
 
     def __post_init__(self) -> None:
         """Tokens are often added to a tokenizer alone. Only a text that has one is then refused."""
-        rows, tokenizer = self.config.vocab_size or 0, self.tokenizer
+        rows = self.config.vocab_size or 0
+        tokenizer = self.tokenizer
         is_imported = self.run is None or self.run.config().train.init
         added = set(tokenizer.added_tokens.values()) if is_imported else set()
         if not added.issuperset(range(rows, tokenizer.vocab_size)):
@@ -80,27 +91,47 @@ def find_model(
 
     A LoRA run has its own settings and takes only weights from its base, whatever else is there.
     """
-    path = full_path(model)
     if found := find_run(model):
         run, step = found
-        layers = [each for each in run.record().plugins if each.setting.startswith("model.")]
-        require_plugins(run.path, layers)  # The other parts are needed only to train it.
-        read = partial(_read_merged if run.record().base else RunFolder.load_parameters, run, step)
-        tokenizer = run.tokenizer()
-        tokenizer = tokenizer.ending_also_at([tokenizer.end_of_text])  # as its documents did
-        config = text_limit.of_run(run)
-        tokenizer = with_prompt_as_chat_template(
-            tokenizer, run.template(), for_encoder=config.encoder_layers > 0
-        )
-        locate = partial(bases.locate, run, step)
-        generation = GenerationDefaults(run.record().sampling, run.settings)
-        return StoredModel(path.name, config, tokenizer, read, locate, run, generation=generation)
-
+        return _open_run(full_path(model).name, run, step)
     return _import(find_folder(model), spare_tokenizer, is_base)
 
 
+def _open_run(name: str, run: RunFolder, step: int | None) -> StoredModel:
+    record = run.record()
+    layers = [each for each in record.plugins if each.setting.startswith("model.")]
+    require_plugins(run.path, layers)  # The other parts are needed only to train it.
+    config = _model_of(run)
+    tokenizer = run.tokenizer()
+    tokenizer = tokenizer.ending_also_at([tokenizer.end_of_text])  # as its documents did
+    tokenizer = with_prompt_as_chat_template(
+        tokenizer, run.template(), for_encoder=config.encoder_layers > 0
+    )
+    return StoredModel(
+        name,
+        config,
+        tokenizer,
+        read=partial(_read_merged if record.base else RunFolder.load_parameters, run, step),
+        locate=partial(bases.locate, run, step),
+        run=run,
+        generation=GenerationDefaults(record.sampling, run.settings),
+    )
+
+
+def _model_of(run: RunFolder) -> ModelConfig:
+    """A classifier reads as many tokens of a text as it did in training, wherever it goes."""
+    config = run.config()
+    if not config.model.labels:
+        return config.model
+    limit = config.longest_input
+    if "train.row_length" in run.record().request.keys:  # Otherwise, the rows grew to fit.
+        limit = min(limit, config.sequence_length)
+    return config.model.model_copy(update={"text_limit": limit})
+
+
 def _import(folder: ModelFolder, spare_tokenizer: str | None, is_base: bool) -> StoredModel:
-    name, path = folder.hub_name, folder.path
+    name = folder.hub_name
+    path = folder.path
     config, spare_keys = read_config_and_rest(path)
     if not is_base:
         folder.check_files()
@@ -109,14 +140,12 @@ def _import(folder: ModelFolder, spare_tokenizer: str | None, is_base: bool) -> 
     try:
         tokenizer = hub_tokenizer(name) if name else read_huggingface_tokenizer(path)
     except NoTokenizer as error:
-        tokenizer, is_borrowed = _borrow_tokenizer(path, spare_tokenizer, error), True
-    if weight_files.may_hide_a_head(config) and (
-        stored := weight_files.weights_with_head(name) if name else path
-    ):
-        config = weight_files.with_stored_head(stored, config)
-    config, generation = text_limit.of_folder(config, path), read_generation(path)
-    if config.encoder_layers and (start := generation.start_id(config.vocab_size or 0)) is not None:
-        config = config.model_copy(update={"start_id": start})
+        tokenizer = _borrow_tokenizer(path, spare_tokenizer, error)
+        is_borrowed = True
+    generation = read_generation(path)
+    config = weight_files.with_stored_head(path, name, config)
+    config = with_text_limit(config, path)
+    config = read_family(path).with_generation(config, generation)
 
     def read(placement: Placement | None) -> tuple[None, dict[str, Any]]:
         return None, weight_files.read_weights(folder.weights(), config, placement)
@@ -133,7 +162,7 @@ def _import(folder: ModelFolder, spare_tokenizer: str | None, is_base: bool) -> 
         locate=lambda: (name or str(path), weight_files.weight_paths(folder.weights())),
         borrows_tokenizer=is_borrowed,
         read_pooler=lambda: weight_files.read_pooler(folder.weights(), config),
-        exported_template=template_file.read_template(path),
+        exported_template=read_template(path),
         generation=generation,
         read_extras=read_extras,
     )
@@ -147,7 +176,8 @@ def find_base(run: RunFolder) -> StoredModel:
 def _read_merged(
     run: RunFolder, step: int | None, placement: Placement | None
 ) -> tuple[int, dict[str, Any]]:
-    config, parameters = run.config(), find_base(run).read_parameters()
+    config = run.config()
+    parameters = find_base(run).read_parameters()
     step, adapters = run.load_parameters(step)
     merged = lora.merge({**parameters, **adapters}, config.lora)
     merged = {name: merged[name] for name in parameter_shapes(config.model)}  # Its head may be new.
@@ -171,11 +201,12 @@ def _borrow_tokenizer(folder: Path, name: str | None, error: NoTokenizer) -> Tok
 def find_run(name: str | Path) -> tuple[RunFolder, int | None] | None:
     """The run that a path names, with the step if it names one of the run's checkpoints."""
     path = full_path(name)
-    run, parts = RunFolder(path), checkpoint_parts(path)
+    run = RunFolder(path)
     if run.exists():
         if not run.checkpoints().listed():
             raise UserError(f"{name} has no checkpoint yet.")
         return run, None
+    parts = checkpoint_parts(path)
     if parts is None or not (parent := RunFolder(parts[0])).exists():
         return None
     if path.name not in map(str, parent.checkpoints().listed()):

@@ -1,7 +1,7 @@
 """Exporting a LoRA run's adapters as a folder that stock PEFT opens."""
 
 import os
-import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,86 +9,125 @@ import numpy as np
 
 from lm.config.portable import portable
 from lm.config.schema import Config
-from lm.errors import log
-from lm.exchange.hf import marian
-from lm.exchange.hf.export import exportable_as, fold_embedding_norm, save_tensors, write_prompting
-from lm.exchange.hf.families import MARIAN
-from lm.exchange.models import StoredModel
+from lm.errors import UserError, log
+from lm.exchange.destination import appearing_whole, check_destination, save_tensors
+from lm.exchange.hf.export import fold_embedding_norm, write_prompting
+from lm.exchange.hf.families import exportable_as
+from lm.exchange.hf.families.base import HfFamily, Weight
+from lm.exchange.models import StoredModel, find_base, find_model, find_run
 from lm.files import write_json
 from lm.model.lora import A, B
 from lm.model.parameters import parameter_shapes
 from lm.runs.checkpoints import Arrays
 
+_WRAPPER = "base_model.model."  # PEFT puts this before the name of each module.
 
-def write_adapter(
-    model: StoredModel, config: Config, adapters: Arrays, base: str, folder: Path
+
+def export_adapter(
+    name: str | Path, destination: Path, write_card: Callable[[StoredModel, int], str]
 ) -> None:
-    architecture, shapes = exportable_as(config.model), parameter_shapes(config.model)
-    if os.path.isabs(base):
-        base = portable(config.train.init or base)
-        log.info(
-            "Note: the adapter names its base as %s, which PEFT looks for where it runs.", base
-        )
-        commit = ""
-    else:
-        base, _, commit = base.partition("@")
-    tensors, ranks = dict[str, np.ndarray](), {}
-    if architecture is MARIAN:
-        adapters = {name: marian.reordered(name, weight) for name, weight in adapters.items()}
-    for block, module, layers in architecture.block_modules(config.model):
-        if chosen := [layer for layer in layers if layer + A in adapters]:
-            # GPT-2 has queries, keys and values in one matrix. Their adapters lie side by side
-            # in one of a higher rank, whose B is zero outside each one's own block.
-            a = np.concatenate([adapters[layer + A] for layer in chosen], axis=1)
-            b = np.block(
-                [
-                    [
-                        adapters[own + B]
-                        if own == layer
-                        else np.zeros((config.lora.rank, shapes[f"{layer}.kernel"][1]), "f4")
-                        for layer in layers
-                    ]
-                    for own in chosen
-                ]
-            )
-            name = f"base_model.model.{architecture.prefix}{block}.{module}"
-            tensors |= {f"{name}.lora_A.weight": a.T, f"{name}.lora_B.weight": b.T}
-            ranks[module] = len(b)
-    rows = _trained_rows(model, config) if config.lora.tokens else {}
-    for module, values in rows.items():
-        tensors[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = values
-    save_tensors(tensors, folder / "adapter_model.safetensors")
+    check_destination(destination)
+    run, step = find_run(name) or (None, None)
+    if run is None or run.record().base is None:
+        raise UserError(f"{name} was not trained with lora.rank, so it has no adapter.")
+    config = run.config()
+    family = exportable_as(config.model)
+    record: dict[str, Any] = {"peft_type": "LORA", "task_type": family.peft_task(config)}
+    model = find_model(name)
+    base = find_base(run)
+    record |= _base_keys(base, config)
+
+    step, adapters = run.load_parameters(step)
+    tensors, ranks = _adapter_tensors(family, config, adapters)
+    record |= _rank_keys(family, config, ranks)
+    if config.lora.tokens:
+        rows = _trained_rows(family, model, config.lora.tokens)
+        for module, values in rows.items():
+            tensors[f"{_WRAPPER}{module}.token_adapter.trainable_tokens_delta"] = values
+        record["trainable_token_indices"] = {
+            module.rpartition(".")[2]: list(config.lora.tokens) for module in rows
+        }
+
+    with appearing_whole(destination, write_card(model, step)) as folder:
+        save_tensors(tensors, folder / "adapter_model.safetensors")
+        write_json(folder / "adapter_config.json", record)
+        write_prompting(model, folder)
+    if base.run:
+        log.info("Note: PEFT must load this onto an export of %s.", base.run.path)
+
+
+def _base_keys(base: StoredModel, config: Config) -> dict[str, Any]:
+    place, _ = base.locate()
+    if not os.path.isabs(place):
+        repository, _, commit = place.partition("@")
+        return {"base_model_name_or_path": repository, "revision": commit or None}
+    name = portable(config.train.init or place)
+    log.info("Note: the adapter names its base as %s, which PEFT looks for where it runs.", name)
+    return {"base_model_name_or_path": name, "revision": None}
+
+
+def _rank_keys(family: HfFamily, config: Config, ranks: dict[str, int]) -> dict[str, Any]:
     wider = {module: rank for module, rank in ranks.items() if rank != config.lora.rank}
-    record: dict[str, Any] = {
-        "peft_type": "LORA",
-        "task_type": "SEQ_2_SEQ_LM" if architecture is MARIAN else "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "revision": commit or None,
+    return {
         "target_modules": list(ranks),
         "r": config.lora.rank,
         "lora_alpha": config.lora.alpha,
         "rank_pattern": wider,
         "alpha_pattern": {module: config.lora.scale * rank for module, rank in wider.items()},
-        "fan_in_fan_out": not architecture.transposed,
+        "fan_in_fan_out": not family.is_transposed,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
     }
-    if rows:
-        record["trainable_token_indices"] = {
-            module.rpartition(".")[2]: list(config.lora.tokens) for module in rows
+
+
+def _adapter_tensors(
+    family: HfFamily, config: Config, adapters: Arrays
+) -> tuple[dict[str, Weight], dict[str, int]]:
+    """PEFT's tensors, and the rank of each module that has an adapter.
+
+    A module may fuse several of our layers, as GPT-2 does its queries, keys and values. Their
+    adapters then lie side by side in one of a higher rank, whose B is zero outside each one's own.
+    """
+    shapes = parameter_shapes(config.model)
+    unwritten = {
+        name: family.to_adapter(name, weight)
+        for name, weight in adapters.items()
+        if name.endswith((A, B))
+    }
+    tensors, ranks = {}, {}
+    for block, module, layers in family.block_modules(config.model):
+        adapted = [layer for layer in layers if layer + A in unwritten]
+        if not adapted:
+            continue
+        zeros = {
+            layer: np.zeros((config.lora.rank, shapes[f"{layer}.kernel"][1]), "f4")
+            for layer in layers
         }
-    write_json(folder / "adapter_config.json", record)
-    write_prompting(model, folder)
-    shutil.copymode(folder / "adapter_config.json", folder / "adapter_model.safetensors")
+        a_parts, b_parts = [], []
+        for layer in adapted:
+            a_parts.append(unwritten.pop(layer + A))
+            outputs = zeros | {layer: unwritten.pop(layer + B)}
+            b_parts.append(family.fuse(list(outputs.values()), config.model))
+        name = f"{_WRAPPER}{family.prefix}{block}.{module}"
+        tensors[f"{name}.lora_A.weight"] = np.concatenate(a_parts, axis=1).T
+        tensors[f"{name}.lora_B.weight"] = np.concatenate(b_parts).T
+        ranks[module] = config.lora.rank * len(adapted)
+    if unwritten:
+        raise UserError(
+            f"{family.class_name} has no module for {next(iter(unwritten))}. Leave out --adapter, "
+            "to merge this run."
+        )
+    return tensors, ranks
 
 
-def _trained_rows(model: StoredModel, config: Config) -> Arrays:
+def _trained_rows(family: HfFamily, model: StoredModel, ids: Sequence[int]) -> Arrays:
     """By their module in Transformers. PEFT stores such rows whole, and not their changes."""
     stock, parameters = fold_embedding_norm(model.config, model.read_parameters())
-    architecture, rows = exportable_as(config.model), {}
-    for tensor, parts in architecture.tensor_names(stock).items():
-        if parts in (["tokens.embedding"], ["head.embedding"]) and parts[0] in parameters:
-            module = architecture.full_name(tensor, stock).removesuffix(".weight")
-            rows[module] = parameters[parts[0]][list(config.lora.tokens)]
+    rows = {}
+    for table in ("tokens.embedding", "head.embedding"):
+        if table in parameters:
+            for tensor in family.names_of(table, stock):
+                module = family.full_name(tensor, stock).removesuffix(".weight")
+                rows[module] = family.to_adapter(table, parameters[table][list(ids)])
     return rows

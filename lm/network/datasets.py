@@ -1,7 +1,6 @@
 """Streaming a data set from Hugging Face's hub, all of it from one commit."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,10 +10,9 @@ from typing import Any
 from lm.errors import log
 from lm.files import cache_folder, digest, write_text
 from lm.network.downloads import TIMEOUT_SECONDS, NotDownloaded, require_permission
-from lm.network.hub import Unavailable, ask
+from lm.network.hub import COMMIT, Unavailable, ask
 from lm.network.retries import patiently
 
-COMMIT = re.compile(r"[0-9a-f]{40}")
 BLOCK_BYTES = 4 << 20  # of one request. Smaller ones would soon meet the hub's limit on requests.
 BLOCKS_KEPT = 32  # Each column of a large row group is read from a block of its own.
 ROWS_AT_ONCE = 256
@@ -48,7 +46,8 @@ def stream_dataset(
     """One split as a `datasets.IterableDataset`. `name` may also be a local folder."""
     from huggingface_hub import HfApi
 
-    what, commit = f"the data set {name}", None
+    what = f"the data set {name}"
+    commit = None
     if not Path(name).is_dir():
         require_permission(f"The data set {name}")
         # Asked even about a commit, since `datasets` would retry a dead hub at length.
@@ -85,7 +84,9 @@ def _parquet_tables(builder: Any, files: Sequence[str], **_: object) -> Iterator
     from datasets.builder import Key
     from pyarrow import parquet
 
-    columns, filters = builder.config.columns, builder.config.filters  # from the data set's card
+    # The data set's card may choose columns, and filter rows.
+    columns = builder.config.columns
+    filters = builder.config.filters
     blocks = {"cache_type": "blockcache", "cache_options": {"maxblocks": BLOCKS_KEPT}}
     for file_number, address in enumerate(files):
         disk, path = fsspec.url_to_fs(str(address))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,7 +13,7 @@ from urllib.parse import urlsplit
 from lm.config.addresses import HIDDEN, with_secrets, without_secrets
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest
-from lm.network.retries import busy_answer, causes, patiently
+from lm.network.retries import DENIED_STATUSES, busy_answer, causes, patiently
 from lm.runtime.progress import Activity
 
 TIMEOUT_SECONDS = 30
@@ -58,7 +59,7 @@ def download(url: str) -> Path:
 
     def refuse_pages(response: Any, **_: object) -> None:
         is_page = response.headers.get("Content-Type", "").startswith("text/html")
-        if is_page and response.status_code == 200 and ".htm" not in name:
+        if is_page and response.status_code == HTTPStatus.OK and ".htm" not in name:
             raise OSError(errno.EBADMSG, "the server sent a web page, not the file")
 
     log.info("Downloading %s", url)
@@ -82,7 +83,7 @@ def _explain(error: Exception) -> str:
         return f"(the server is busy: HTTP {busy.status_code}). Run the same command again later."
     advice = "Fetch it another way, and give the local file in its place, as in --data FILE."
     if (answer := getattr(error, "response", None)) is not None:
-        if answer.status_code in (401, 403):
+        if answer.status_code in DENIED_STATUSES:
             advice = f"Check its password or token, which may have expired. {advice}"
         return f"(HTTP {answer.status_code}). {advice}"
     *_, first = causes(error)

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lm.config.addresses import redact, without_secrets
 from lm.errors import UserError
 from lm.network.downloads import TIMEOUT_SECONDS, NotDownloaded, require_permission
-from lm.network.retries import busy_answer, causes, patiently
+from lm.network.retries import DENIED_STATUSES, busy_answer, causes, patiently
 
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ MODEL_ALIASES = {
     "distilgpt2": "distilbert/distilgpt2",
 }
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+COMMIT = re.compile(r"[0-9a-f]{40}")
 _MODEL_ADVICE = "Check the name, or give a local folder in Hugging Face format."
 _LOG_IN = "set HF_TOKEN to your access token, or run `hf auth login`"
 # The errors of several libraries, which share no base class.
@@ -51,7 +52,7 @@ def model_name(model: str | Path) -> str:
     beside = [
         str(path) for path in Path(name).parent.glob("*") if path.is_dir() and str(path) != name
     ]
-    meant = get_close_matches(name, beside, 1, 0.85)
+    meant = get_close_matches(name, beside, n=1, cutoff=0.85)
     if _NAME.fullmatch(given) and not is_local:
         if (run := Path("runs", name)).is_dir():
             meant = [str(run)]
@@ -78,13 +79,17 @@ def repository(name: str) -> str:
     return MODEL_ALIASES.get(given, given)
 
 
+def _revision(name: str) -> str | None:
+    return name.partition("@")[2] or None
+
+
 def pinned(name: str) -> str:
     """As `repository@commit`, so that all its files are of one version, whatever is pushed.
 
     With no revision, that is the cached version if there is one. A branch or a tag is looked up.
     """
-    revision = name.partition("@")[2]
-    if _COMMIT.fullmatch(revision):
+    revision = _revision(name)
+    if revision and COMMIT.fullmatch(revision):
         return f"{repository(name)}@{revision}"
     if (folder := _cached_folder(name)) is None:
         folder = _download(name, ["config.json"])
@@ -102,8 +107,9 @@ def model_files(name: str, needed: Sequence[str], others: Sequence[str] = ()) ->
     name = pinned(name)
     listed = listing(name)
     if listed is None:  # Like Transformers, it can then only take the cache as it is.
-        if folder := next(filter(None, (cached(name, file) for file in needed)), None):
-            return folder
+        for file in needed:
+            if folder := cached(name, file):
+                return folder
         return _download(name, [*needed, *others])
     first = [file for file in needed if file in listed][:1]
     wanted = [*first, *(file for file in others if file in listed)]
@@ -131,12 +137,13 @@ def listing(name: str) -> frozenset[str] | None:
 def _download(name: str, files: Sequence[str], which: str = "") -> Path:
     from huggingface_hub import snapshot_download
 
-    source, revision = repository(name), name.partition("@")[2] or None
+    source = repository(name)
+    revision = _revision(name)
     require_permission(f"The model {source}")
     patterns = [glob.escape(file) for file in files]
     request = partial(snapshot_download, source, revision=revision, allow_patterns=patterns)
     advice = _MODEL_ADVICE
-    if revision and _COMMIT.fullmatch(revision):
+    if revision and COMMIT.fullmatch(revision):
         advice = f"All files must be of commit {revision:.7}. For the newest, give {source}@main."
     return Path(ask(request, f"{which}the model {source} from the hub", advice))
 
@@ -144,10 +151,9 @@ def _download(name: str, files: Sequence[str], which: str = "") -> Path:
 def _cached_folder(name: str) -> Path | None:
     from huggingface_hub import snapshot_download
 
-    revision = name.partition("@")[2] or None
     with suppress(FileNotFoundError, ValueError):  # It is not cached, or is no hub name.
         options: dict[str, Any] = {"allow_patterns": [], "local_files_only": True}
-        return Path(snapshot_download(repository(name), revision=revision, **options))
+        return Path(snapshot_download(repository(name), revision=_revision(name), **options))
     return None
 
 
@@ -158,7 +164,7 @@ def tensor_names(name: str) -> set[str]:
     request = partial(
         HfApi().get_safetensors_metadata,
         repository(name),
-        revision=name.partition("@")[2] or None,
+        revision=_revision(name),
         timeout=TIMEOUT_SECONDS,
     )
     try:
@@ -189,9 +195,11 @@ def reading(name: str, advice: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # The hub's libraries pass on the errors of many others.
-        kind, reason, remedy = _diagnose(error)
+        error_type, reason, remedy = _diagnose(error)
         reason = redact(" ".join(reason.split()))
-        raise kind(f"Could not read {name} ({reason:.300}). {remedy.format(advice)}") from None
+        raise error_type(
+            f"Could not read {name} ({reason:.300}). {remedy.format(advice)}"
+        ) from None
 
 
 def _diagnose(error: BaseException) -> tuple[type[UserError], str, str]:
@@ -200,20 +208,22 @@ def _diagnose(error: BaseException) -> tuple[type[UserError], str, str]:
 
     if (busy := busy_answer(error)) is not None:
         remedy = "Run the same command again later."
-        if busy.status_code == 429:
+        if busy.status_code == HTTPStatus.TOO_MANY_REQUESTS:
             remedy += f" It allows more requests if you {_LOG_IN}."
         return Busy, f"the hub is busy: HTTP {busy.status_code}", remedy
     cause = error.__cause__ or error
     answer = next((e for e in (error, cause) if isinstance(e, HfHubHTTPError)), None)
-    reason = (answer and answer.server_message) or str(cause) or repr(cause)
+    reason = str(cause) or repr(cause)
+    if answer and answer.server_message:
+        reason = answer.server_message
     if isinstance(answer, GatedRepoError):
         remedy = f"It is gated: ask for access on its page on the hub, then {_LOG_IN}."
         return UserError, reason, remedy
     if isinstance(answer, RevisionNotFoundError):
         return UserError, reason, "The hub has no such revision of it, or has it no longer. {}"
-    if answer and answer.response.status_code in (401, 403):
+    if answer and answer.response.status_code in DENIED_STATUSES:
         return UserError, reason, f"{{}} If it is private, {_LOG_IN}."
-    if answer and answer.response.status_code >= 500:
+    if answer and answer.response.status_code >= HTTPStatus.INTERNAL_SERVER_ERROR:
         return Unavailable, reason, "The fault is the hub's. Run the same command again later."
     if "CERTIFICATE_VERIFY_FAILED" in reason:
         remedy = "If your network has certificates of its own, name them in SSL_CERT_FILE. {}"

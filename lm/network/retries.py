@@ -9,6 +9,7 @@ from lm.errors import log
 T = TypeVar("T")
 
 BUSY_STATUSES = (429, 502, 503, 504)
+DENIED_STATUSES = (401, 403)  # Asking again would not help.
 WAITS_SECONDS = (1, 2, 4, 8, 16)
 # No wait goes beyond this. The hub's client makes tries of its own, which count towards it.
 PATIENCE_SECONDS = 60

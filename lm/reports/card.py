@@ -2,21 +2,29 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from lm.config import kinds
 from lm.config.addresses import is_address, without_secrets
 from lm.config.model import ModelConfig
 from lm.config.portable import portable
 from lm.config.schema import Config
-from lm.errors import escape
+from lm.errors import UserError, escape
+from lm.evaluation.folder import ResultsFolder
 from lm.evaluation.results import Result
+from lm.exchange.hf.export import CardWriter
+from lm.exchange.hf.families import nearest_family
 from lm.exchange.models import StoredModel
+from lm.inference.engine import fingerprints
+from lm.ingest.readers.templates import Template
 from lm.model.parameters import count_parameters
 from lm.network import hub
 from lm.reports.table import format_table
+from lm.runs.checkpoints import Arrays
 from lm.runs.metrics import read_metrics
 from lm.runs.record import RunRecord
 
@@ -38,95 +46,185 @@ folder = "."  # the one that holds this file, or its name on the hub
 model = {loader}.from_pretrained(folder)
 tokenizer = AutoTokenizer.from_pretrained(folder)
 ```"""
-_KINDS = {  # the hub's tag, what it is, what it does, and the end of its class's name
-    "causal": ("text-generation", "A causal language model", "It continues text", "ForCausalLM"),
-    "seq2seq": ("translation", "An encoder-decoder", "It translates a text", "ForSeq2SeqLM"),
-    "masked": ("fill-mask", "A masked language model", "It fills in [MASK]", "ForMaskedLM"),
-    "permutation": (
-        *("text-generation", "A permutation language model"),
-        *("It predicts the tokens that `perm_mask` hides", "ForCausalLM"),
-    ),
-    "classify": (
-        *("text-classification", "A classifier"),
-        *("It labels a text", "ForSequenceClassification"),
-    ),
-    "body": ("feature-extraction", "An encoder", "It gives each token a vector", ""),
-}
 _PUNCTUATION = re.compile(r"[!-,/:-@\[-`{-~]")  # ASCII's, less the hyphen and the full stop
 _PRIVATE = ("log.", "checkpoint.", "data.", "train.init", "train.sample_prompt")
+_FINGERPRINT_DIGITS = 16  # that a result keeps
+
+
+def _about_prompts(template: Template) -> list[str]:
+    if not template.prompt:
+        return ["It was tuned on conversations. Use the tokenizer's `apply_chat_template`."]
+    return [
+        "It was tuned to answer this prompt, with each `{column}` filled in, and then to end:",
+        _verbatim(json.dumps(template.prompt.rstrip(" "), ensure_ascii=False)),
+        "The tokenizer's `apply_chat_template` puts a user's message in that prompt.",
+    ]
+
+
+def _about_sources(template: Template) -> list[str]:
+    if template.is_bare:
+        return ["Give it the source alone, stripped of spaces. The tokenizer adds the end token."]
+    return _about_prompts(template)
+
+
+def _about_texts(template: Template) -> list[str]:
+    given = "a pair of texts" if len(template.texts) > 1 else "one text"
+    return [f"It was trained to give {given} one of its labels."]
+
+
+def _about_labels(config: ModelConfig) -> list[str]:
+    return ["Its labels:", _verbatim(json.dumps(config.labels, ensure_ascii=False))]
+
+
+@dataclass(frozen=True)
+class _Wording:
+    tag: str  # the hub's
+    what: str
+    does: str
+    task: str  # how the name of its Auto class ends
+    about_input: Callable[[Template], list[str]] = _about_prompts
+    about_output: Callable[[ModelConfig], list[str]] = lambda _: []
+    unit: str = "a token"  # of its loss
+    units: str = "tokens"
+    without_results: tuple[str, ...] = ()
+
+
+_NO_ZERO_SHOT = ("No zero-shot scores were given.",)
+_WORDING = {
+    kinds.CAUSAL: _Wording(
+        "text-generation",
+        "A causal language model",
+        "It continues text",
+        "ForCausalLM",
+        without_results=_NO_ZERO_SHOT,
+    ),
+    kinds.ENCODER_DECODER: _Wording(
+        "translation",
+        "An encoder-decoder",
+        "It translates a text",
+        "ForSeq2SeqLM",
+        about_input=_about_sources,
+        without_results=_NO_ZERO_SHOT,
+    ),
+    kinds.MASKED: _Wording(
+        "fill-mask", "A masked language model", "It fills in [MASK]", "ForMaskedLM"
+    ),
+    kinds.PERMUTATION: _Wording(
+        "text-generation",
+        "A permutation language model",
+        "It predicts the tokens that `perm_mask` hides",
+        "ForCausalLM",
+    ),
+    kinds.CLASSIFIER: _Wording(
+        "text-classification",
+        "A classifier",
+        "It labels a text",
+        "ForSequenceClassification",
+        about_input=_about_texts,
+        about_output=_about_labels,
+        unit="an example",
+        units="examples",
+    ),
+    kinds.HEADLESS: _Wording(
+        "feature-extraction", "An encoder", "It gives each token a vector", ""
+    ),
+}
+
+
+def card_writer(results: str | Path | None) -> CardWriter:
+    """Its card has the scores of the very weights that are exported, from a folder of results.
+
+    With no folder named, it takes any that are in `results`.
+    """
+    try:
+        entries = ResultsFolder(Path(results or "results").expanduser()).read()
+    except (UserError, OSError):
+        if results is not None:
+            raise
+        entries = []
+
+    def write(model: StoredModel, step: int | None, parameters: Arrays) -> str:
+        scores = _scores_of(model, parameters, entries) if entries else []
+        if results is not None and not scores:
+            raise UserError(f"{results} has no scores of these weights, other than a demo's.")
+        return model_card(model, step, scores)
+
+    return write
+
+
+def _scores_of(model: StoredModel, parameters: Arrays, entries: Sequence[Result]) -> list[Result]:
+    by_precision = fingerprints(model.config, parameters, model.tokenizer)
+    own = [fingerprint[:_FINGERPRINT_DIGITS] for fingerprint in by_precision.values()]
+    return [
+        entry | {"versus": {}}
+        for entry in entries
+        if entry["protocol"].get("model_fingerprint") in own and not entry["protocol"]["demo"]
+    ]
+
+
+def adapter_card(model: StoredModel, step: int) -> str:
+    return model_card(model, step, [], adapter=True)
 
 
 def model_card(
     model: StoredModel, step: int | None, results: Sequence[Result], adapter: bool = False
 ) -> str:
-    is_masked = model.config.family == "masked"
-    ids = model.tokenizer.vocab_size + (is_masked and not model.tokenizer.has_mask)
-    shape = model.config.model_copy(update={"vocab_size": ids})
-    name = _PUNCTUATION.sub(r"\\\g<0>", escape(" ".join(model.name.split())))
-    sizes = {"parameters": count_parameters(shape), "context": shape.context}
-    template, parts = model.template, [_HEAD.format(name=name, **sizes, **_about(shape, adapter))]
+    wording = _WORDING[kinds.kind_of(model.config)]
+    parts = [_head(model, wording, adapter)]
     if adapter:
         parts.append(
             "That looks for the base model under the name in `adapter_config.json`. If it is "
             "elsewhere, load it first, and give it to `PeftModel.from_pretrained` with this folder."
         )
-    if shape.labels:
-        pair = "a pair of texts" if template and template.texts[1:] else "one text"
-        labels = _verbatim(json.dumps(shape.labels, ensure_ascii=False))
-        parts += [
-            f"It was trained to give {pair} one of these labels:" if template else "Its labels:",
-            labels,
-        ]
-    elif template and shape.encoder_layers and template.is_bare:
-        parts.append(
-            "Give it the source alone, stripped of spaces. The tokenizer adds the end token."
-        )
-    elif template and template.prompt:
-        how = "It was tuned to answer this prompt, with each `{column}` filled in, and then to end:"
-        parts += [how, _verbatim(json.dumps(template.prompt.rstrip(" "), ensure_ascii=False))]
-        parts.append("The tokenizer's `apply_chat_template` puts a user's message in that prompt.")
-    elif template:
-        parts.append("It was tuned on conversations. Use the tokenizer's `apply_chat_template`.")
-    row: Mapping[str, Any] = {}
+    if model.template:
+        parts += wording.about_input(model.template)
+    parts += wording.about_output(model.config)
+
+    scores = []
     if model.run is None or step is None:
         parts += [
             "## Recipe and data",
             "Converted by lm. See the original's card, and its licence.",
         ]
     else:
-        config, record = model.run.config(), model.run.record()
         best = model.run.best()
-        parts += _training(config, record, step, best.stopped_at if best else None)
-        row = next((r for r in read_metrics(model.run.metrics) if r["step"] == step), {})
-    scores = []
-    if row.get("val_loss") is not None:
-        per_byte = (
-            f" ({row['val_bits_per_byte']:.3f} bits a byte)" if row.get("val_bits_per_byte") else ""
-        )
-        each, units = ("an example", "examples") if shape.labels else ("a token", "tokens")
-        scores.append(
-            f"Validation loss: {row['val_loss']:.4f} nats {each}{per_byte}, on "
-            f"{row.get('val_tokens', 0):,} held-out {units}."
-        )
-    if shape.is_causal and not shape.labels:
-        none = "No zero-shot scores were given."
-        scores.append(_verbatim(format_table(results)) if results else none)
-    return "\n\n".join([*parts, *["## Scores"] * bool(scores), *scores]) + "\n"
+        stopped_at = best.stopped_at if best else None
+        parts += _training(model.run.config(), model.run.record(), step, stopped_at)
+        row = next((row for row in read_metrics(model.run.metrics) if row["step"] == step), {})
+        if row.get("val_loss") is not None:
+            scores.append(_validation(row, wording))
+    scores += [_verbatim(format_table(results))] if results else wording.without_results
+    if scores:
+        parts += ["## Scores", *scores]
+    return "\n\n".join(parts) + "\n"
 
 
-def _about(shape: ModelConfig, adapter: bool) -> dict[str, str]:
-    key = "seq2seq" if shape.encoder_layers else shape.family if shape.lm_head else "body"
-    tag, kind, does, task = _KINDS["classify" if shape.labels else key]
-    loader = f"Auto{'Peft' * adapter}Model{task}"
-    imports = f"from transformers import {loader}, AutoTokenizer"
+def _head(model: StoredModel, wording: _Wording, adapter: bool) -> str:
     if adapter:
+        loader = f"AutoPeftModel{wording.task}"
         imports = f"from peft import {loader}\nfrom transformers import AutoTokenizer"
-    loading = {
-        "library": "peft" if adapter else "transformers",
-        "imports": imports,
-        "loader": loader,
-    }
-    return loading | {"tag": tag, "kind": kind, "does": does}
+    else:
+        loader = f"AutoModel{wording.task}"
+        imports = f"from transformers import {loader}, AutoTokenizer"
+    rows = nearest_family(model.config).exported_rows(model.config, model.tokenizer)
+    return _HEAD.format(
+        library="peft" if adapter else "transformers",
+        tag=wording.tag,
+        name=_PUNCTUATION.sub(r"\\\g<0>", escape(" ".join(model.name.split()))),
+        kind=wording.what,
+        parameters=count_parameters(model.config.model_copy(update={"vocab_size": rows})),
+        context=model.config.context,
+        does=wording.does,
+        imports=imports,
+        loader=loader,
+    )
+
+
+def _validation(row: Mapping[str, Any], wording: _Wording) -> str:
+    loss = f"{row['val_loss']:.4f} nats {wording.unit}"
+    if row.get("val_bits_per_byte"):
+        loss += f" ({row['val_bits_per_byte']:.3f} bits a byte)"
+    return f"Validation loss: {loss}, on {row.get('val_tokens', 0):,} held-out {wording.units}."
 
 
 def _training(config: Config, record: RunRecord, step: int, stopped_at: int | None) -> list[str]:
@@ -139,7 +237,8 @@ def _training(config: Config, record: RunRecord, step: int, stopped_at: int | No
     origin = "train.init" if config.train.init else "data.tokenizer"
     settings.append(f"{origin} = {json.dumps(_public(config.flat()[origin]))}")
     verb = "Fine-tuned from the model that `train.init` names," if config.train.init else "Trained"
-    corpus, parent = record.corpus, record.parent
+    corpus = record.corpus
+    parent = record.parent
     sources = map(_public, corpus.get("sources") or config.data.sources)
     branched = f" Up to step {parent.step:,}, that was in another run." if parent else ""
     early = f" The run stopped early, at step {stopped_at:,}." if stopped_at else ""
@@ -169,5 +268,6 @@ def _public(source: str) -> str:
 def _verbatim(text: str, language: str = "text") -> str:
     """With control codes spelled out, in a fence longer than any inside it: so it stays text."""
     text = escape(text)
-    fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest + 1)
     return f"{fence}{language}\n{text}\n{fence}"

@@ -15,7 +15,7 @@ from jaxtyping import UInt32
 from lm.tokenizer.base import CONTEXT, UnknownCharacters
 from lm.tokenizer.bpe import without_surrogates
 from lm.tokenizer.bytelevel import Json, added_token
-from lm.tokenizer.contents import kind_of, open_backend, without_gaps
+from lm.tokenizer.contents import algorithm_of, open_backend, without_gaps
 
 Encoded = UInt32[np.ndarray, " _"]
 
@@ -27,7 +27,8 @@ _JOINS_NOTHING = "\ue000"  # a character for private use
 class Backend:
     def __init__(self, record: Json, size: int, added: Mapping[str, int], special: frozenset[int]):
         """As in Transformers, `added` may have tokens that only the settings name."""
-        self._added, self._special = added, special
+        self._added = added
+        self._special = special
         self._spelled = re.compile("|".join(map(re.escape, added)))
         listed = {token["id"]: token for token in record["added_tokens"]}
         tokens = [listed.get(i) or added_token(i, s, special=True) for s, i in added.items()]
@@ -62,7 +63,8 @@ class Backend:
         for n, (tail, text) in enumerate(pairs):
             if not tail:
                 continue
-            [head], whole = self._run([tail], as_text, mark), encoded[n]
+            [head] = self._run([tail], as_text, mark)
+            whole = encoded[n]
             if not _starts_with(whole, head):  # A token spans the cut.
                 head, whole = self._run([_JOINS_NOTHING, _JOINS_NOTHING + text], as_text, mark)
             encoded[n] = whole[len(head) :] if _starts_with(whole, head) else whole
@@ -82,8 +84,9 @@ class Backend:
         """A decoder treats the first token and the last differently, so this one is neither."""
         decoder = self._running.decoder
         decode = decoder.decode if decoder else " ".join
-        left, both, text = map(decode, (["a"], ["a", "a"], ["a", spelling, "a"]))
-        return str(text).removeprefix(left).removesuffix(both.removeprefix(left))
+        left = decode(["a"])
+        right = decode(["a", "a"]).removeprefix(left)
+        return str(decode(["a", spelling, "a"])).removeprefix(left).removesuffix(right)
 
     def _run(self, texts: Sequence[str], as_text: frozenset[int], mark: str = "") -> list[Encoded]:
         keyed = [self._with_keys(without_surrogates(text), as_text, mark) for text in texts]
@@ -96,13 +99,16 @@ class Backend:
     def _with_keys(self, text: str, as_text: frozenset[int], mark: str) -> str:
         """With the key before each special token that is to give its id."""
         parts = text.split(mark) if mark else [text]
-        text, marked = "".join(parts), set(accumulate(map(len, parts[:-1])))
+        text = "".join(parts)
         if as_text >= self._special or not self._spelled.search(text):
             return text
-        found, cuts = self._finder.encode(text), []
+        marked = set(accumulate(map(len, parts[:-1])))
+        found = self._finder.encode(text)
+        cuts = []
         for number, (start, end) in zip(found.ids, found.offsets, strict=True):
             spelling = self._found[number]
-            token, place = self._added.get(spelling), text.find(spelling, start, end)
+            token = self._added.get(spelling)
+            place = text.find(spelling, start, end)
             is_wanted = token in self._special and token not in as_text
             if is_wanted and place >= 0 and place not in marked:
                 cuts.append(place)
@@ -111,10 +117,10 @@ class Backend:
 
 def _keyed_model(model: Json, keyed: Mapping[str, str]) -> Json:
     """All kinds but a BPE would find a special token in their own vocabulary, by its letters."""
-    if kind_of(model) == "unigram":
+    if algorithm_of(model) == "unigram":
         return model | {"vocab": [(keyed.get(s, s), score) for s, score in model["vocab"]]}
     vocabulary = without_gaps(model["vocab"])
-    if kind_of(model) == "bpe":
+    if algorithm_of(model) == "bpe":
         return model | {"vocab": vocabulary, "dropout": None}
     vocabulary = {keyed.get(s, s): i for s, i in vocabulary.items()}
     return model | {

@@ -69,7 +69,12 @@ class Tokenizer(ABC):
     @property
     def eos(self) -> int:
         """The model's own main end id. A chat model's ends a turn, and not a document."""
-        return (*self.metadata.ends, self.end_of_text)[0]
+        return self.metadata.ends[0] if self.metadata.ends else self.end_of_text
+
+    @property
+    def first_id(self) -> int:
+        """The id that a document starts with."""
+        return self.prefix[0] if self.prefix else self.end_of_text
 
     @property
     def end_ids(self) -> frozenset[int]:

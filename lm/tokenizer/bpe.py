@@ -10,20 +10,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import tiktoken
 from jaxtyping import UInt32
-from pydantic import BeforeValidator, Field, model_validator
 
 from lm.errors import UserError
 from lm.files import digest
-from lm.records import Record
 from lm.tokenizer.base import END_OF_TEXT, Ids, Metadata, Tokenizer, UnknownCharacters, chunks
 from lm.tokenizer.bytelevel import GPT2_PATTERN, STEPS, Json, added_token, spell
 
 Normalizer = Literal["NFC", "NFD", "NFKC", "NFKD"]
+_MOST_LISTED = 10  # of the unknown characters, in an error
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +65,13 @@ class BpeTokenizer(Tokenizer):
     def encode_chunk(self, chunk: str) -> UInt32[np.ndarray, " tokens"]:
         if not self.added:
             return self._encode_plain(chunk)
-        parts = re.split(self._added_pattern, chunk)  # Every other one is an added token.
-        encoded = [
-            np.array([self._added_ids[part]], np.uint32) if n % 2 else self._encode_plain(part)
-            for n, part in enumerate(parts)
-        ]
+        encoded = []
+        for n, part in enumerate(re.split(self._added_pattern, chunk)):
+            is_added_token = n % 2 == 1
+            if is_added_token:
+                encoded.append(np.array([self._added_ids[part]], np.uint32))
+            else:
+                encoded.append(self._encode_plain(part))
         return np.concatenate(encoded)
 
     def encode_chunks(
@@ -94,7 +95,9 @@ class BpeTokenizer(Tokenizer):
         return replace(self)  # Threads that share one of tiktoken's encoders slow each other down.
 
     def lost_bytes(self, text: str, ids: Ids | None = None) -> int:
-        data = text.encode("utf-8", "replace") if self._missing_bytes else b""
+        if not self._missing_bytes:
+            return 0
+        data = text.encode("utf-8", "replace")
         return len(data) - len(data.translate(None, self._missing_bytes))
 
     def save(self, folder: Path) -> None:
@@ -118,7 +121,7 @@ class BpeTokenizer(Tokenizer):
                 added_token(i, spellings[i], i not in self.metadata.not_special)
                 for i in sorted({self.end_of_text, *self.added})
             ],
-            "normalizer": self.normalizer and {"type": self.normalizer},
+            "normalizer": {"type": self.normalizer} if self.normalizer else None,
             "pre_tokenizer": None if is_char else {"type": "Sequence", "pretokenizers": steps},
             "post_processor": None,
             "decoder": {"type": "Fuse"} if is_char else steps[-1],
@@ -145,7 +148,9 @@ class BpeTokenizer(Tokenizer):
 
     def _check(self, text: str) -> None:
         if self.kind == "char" and (unknown := sorted(set(text) - self._characters)):
-            listed = ", ".join(map(repr, unknown[:10])) + (", ..." if len(unknown) > 10 else "")
+            listed = ", ".join(map(repr, unknown[:_MOST_LISTED]))
+            if len(unknown) > _MOST_LISTED:
+                listed += ", ..."
             raise UnknownCharacters(
                 f"The character-level tokenizer has no token for {listed}, which its training text "
                 "did not hold."
@@ -167,7 +172,9 @@ class BpeTokenizer(Tokenizer):
 
     @cached_property
     def _missing_bytes(self) -> bytes:
-        return bytes(b for b in range(256) if self.kind == "bpe" and bytes([b]) not in self._ranks)
+        if self.kind != "bpe":
+            return b""
+        return bytes(byte for byte in range(256) if bytes([byte]) not in self._ranks)
 
     @cached_property
     def _dropping(self) -> Any:
@@ -197,58 +204,6 @@ class BpeTokenizer(Tokenizer):
     @cached_property
     def _characters(self) -> frozenset[str]:
         return frozenset(t.decode() for i, t in enumerate(self.tokens) if i not in self.special)
-
-
-def _from_base64(token: object) -> bytes:
-    try:
-        return base64.b64decode(token, validate=True)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        raise ValueError(f"tokens has {token!r:.60}, which is not base64") from None
-
-
-class StoredIds(Record):
-    """What every kind of stored tokenizer has."""
-
-    end_of_text: int
-    prefix: tuple[int, ...] = ()
-    ends: tuple[int, ...] = ()
-    named: Mapping[Annotated[str, Field(pattern="_token$")], int] = {}
-    not_special: frozenset[int] = frozenset()
-    chat_template: str | None = None
-
-    def check_ids(self, size: int, **others: Iterable[int]) -> None:
-        ids = {"end_of_text": [self.end_of_text], "prefix": self.prefix, "ends": self.ends}
-        ids |= {"named": [*self.named.values()], "not_special": [*self.not_special]}
-        for key, values in (*ids.items(), *others.items()):
-            if beyond := [i for i in values if not 0 <= i < size]:
-                raise ValueError(f"{key} has the id {beyond[0]}, which is not among the tokens")
-
-
-class StoredBpe(StoredIds):
-    kind: Literal["bpe", "bytes", "char"]
-    pattern: str
-    tokens: tuple[Annotated[bytes, BeforeValidator(_from_base64)], ...]
-    special: frozenset[int]
-    added: frozenset[int] = frozenset()
-    normalizer: Normalizer | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        """tiktoken would panic at each of these, and only once it is used."""
-        try:
-            probe = {bytes([byte]): byte for byte in range(256)}
-            tiktoken.Encoding("", pat_str=self.pattern, mergeable_ranks=probe, special_tokens={})
-        except ValueError:
-            raise ValueError(
-                f"pattern is {self.pattern!r:.60}, which is no regular expression"
-            ) from None
-        if not self.pattern:
-            raise ValueError("pattern is empty")
-        self.check_ids(len(self.tokens), special=self.special, added=self.added)
-        ordinary = [token for i, token in enumerate(self.tokens) if i not in self.special]
-        if len(set(ordinary)) < len(ordinary) or not ordinary:
-            raise ValueError("tokens has one twice, or only special ones")
-        return self
 
 
 def without_surrogates(text: str) -> str:

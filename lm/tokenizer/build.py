@@ -20,6 +20,7 @@ from lm.tokenizer.stored import load_tokenizer
 SMALLEST_BPE = 257
 LARGEST_BPE = 1_000_000
 GPT2_VOCAB_SIZE = 50_257
+_GPT2_HELLO = 15_496
 GPT2_FAMILY = {*hub.MODEL_ALIASES, *hub.MODEL_ALIASES.values()}
 
 
@@ -49,7 +50,7 @@ def names_gpt2(name: str) -> bool:
 
 def is_gpt2(tokenizer: Tokenizer) -> bool:
     """A BPE of that size that was trained on other text would number its tokens otherwise."""
-    return tokenizer.vocab_size == GPT2_VOCAB_SIZE and tokenizer.piece(15_496) == b"Hello"
+    return tokenizer.vocab_size == GPT2_VOCAB_SIZE and tokenizer.piece(_GPT2_HELLO) == b"Hello"
 
 
 def hub_tokenizer(name: str) -> Tokenizer:

@@ -17,7 +17,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 THINK, END_THINK = "<think>", "</think>"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _PRIVATE_USE = 0xF0000  # Unicode gives the characters from here on no meaning.
-_MARKS = 4  # about how many tokens a template adds to a message
+_TOKENS_PER_TURN = 4  # about how many tokens a template adds to a message
 
 
 def encode_chat(
@@ -42,7 +42,8 @@ class Chat:
                 "plain prompt, or choose an instruction-tuned model."
             )
         plain = _plain_data(messages)
-        self._tokenizer, self._template = tokenizer, tokenizer.chat_template
+        self._tokenizer = tokenizer
+        self._template = tokenizer.chat_template
         named = tokenizer.metadata.named
         self._names = tuple((name, tokenizer.decode([i])) for name, i in named.items())
 
@@ -93,7 +94,8 @@ class Chat:
             for key, value in turn.items()
         }
         reasoning = next((marked[key] for key in REASONING_KEYS if key in marked), None)
-        marked |= {"role": role} if role != turn["role"] else {}
+        if role != turn["role"]:
+            marked["role"] = role
         return marked if reasoning is None else with_reasoning(marked, reasoning)
 
 
@@ -112,7 +114,10 @@ def cut_points(tokenizer: Tokenizer, messages: Sequence[Turn], spacing: int) -> 
 
     Each cut spoils the KV cache, so these stay where they are as the conversation grows.
     """
-    lengths = (len(tokenizer.encode_ordinary(message["content"])) + _MARKS for message in messages)
+    lengths = (
+        len(tokenizer.encode_ordinary(message["content"])) + _TOKENS_PER_TURN
+        for message in messages
+    )
     stretch = [before // max(1, spacing) for before in accumulate(lengths, initial=0)]
     turns = [n for n, message in enumerate(messages) if message["role"] == "user"]
     return [b for a, b in pairwise(turns) if stretch[b] > stretch[a] or b == turns[-1]]

@@ -1,12 +1,21 @@
-"""What a tokenizer.json holds: its kind, its tokens, and the ids that go around a text."""
+"""What a tokenizer.json holds: its algorithm, its tokens, and the ids that go around a text."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm.errors import UserError
 from lm.tokenizer.bytelevel import Json
 
 _LARGEST_GAP = 65_536  # of ids with no token
+_TEXT_ID = 2**31  # It stands for a text, since no token has it.
+
+
+class Surround(NamedTuple):
+    """The ids that go before a text, between the two of a pair, and after a text."""
+
+    before: tuple[int, ...] = ()
+    between: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
 
 
 def open_backend(record: Json) -> Any:
@@ -20,7 +29,7 @@ def open_backend(record: Json) -> Any:
         raise UserError(f"The tokenizer is damaged: {error!s:.200}.") from None
 
 
-def kind_of(model: Json) -> str:
+def algorithm_of(model: Json) -> str:
     """Older files do not name their model's type."""
     if isinstance(model["vocab"], list):
         return "unigram"
@@ -40,22 +49,20 @@ def spellings_in(record: Json) -> list[str]:
     return sorted(vocabulary, key=vocabulary.__getitem__)
 
 
-def around(post_processor: Json | None) -> tuple[tuple[int, ...], ...]:
-    """The ids that go before a text, between the two of a pair, and after a text."""
+def surround_of(post_processor: Json | None) -> Surround:
+    """Found by running the post-processor on texts of one token."""
     if post_processor is None:
-        return (), (), ()
-    text = 2**31
-    model = {"type": "WordLevel", "vocab": {"a": text}, "unk_token": "a"}
+        return Surround()
+    model = {"type": "WordLevel", "vocab": {"a": _TEXT_ID}, "unk_token": "a"}
     backend = open_backend({"model": model, "post_processor": post_processor})
-    single, pair = backend.encode("a").ids, backend.encode("a", "a").ids
-    if single.count(text) != 1:
+    single = backend.encode("a").ids
+    if single.count(_TEXT_ID) != 1:
         raise UserError("The tokenizer's post_processor repeats a text, or leaves it out.")
-    place, places = single.index(text), [n for n, i in enumerate(pair) if i == text] or [0]
-    return (
-        tuple(single[:place]),
-        tuple(pair[places[0] + 1 : places[-1]]),
-        tuple(single[place + 1 :]),
-    )
+    place = single.index(_TEXT_ID)
+    pair = backend.encode("a", "a").ids
+    places = [n for n, token in enumerate(pair) if token == _TEXT_ID]
+    between = pair[places[0] + 1 : places[-1]] if places else []
+    return Surround(tuple(single[:place]), tuple(between), tuple(single[place + 1 :]))
 
 
 def without_gaps(vocabulary: dict[str, int]) -> dict[str, int]:

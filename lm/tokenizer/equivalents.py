@@ -25,7 +25,8 @@ def as_tiktoken(
     record: Json, spellings: Sequence[str], end: int, prefix: tuple[int, ...]
 ) -> BpeTokenizer | None:
     """One that gives the same ids for any text, or None if that cannot be shown."""
-    model, pattern = record["model"], bytelevel.pattern_of(record)
+    model = record["model"]
+    pattern = bytelevel.pattern_of(record)
     normalizers = [step["type"] for step in steps_of(record.get("normalizer"))]
     added = [token for token in record["added_tokens"] if token["id"] != end]
     if (
@@ -33,11 +34,13 @@ def as_tiktoken(
         or "merges" not in model
         or model.get("continuing_subword_prefix")
         or model.get("end_of_word_suffix")
-        or normalizers not in [[], *([form] for form in get_args(Normalizer))]
+        or len(normalizers) > 1
+        or any(form not in get_args(Normalizer) for form in normalizers)
         or any(token.get(flag) for token in added for flag in MATCHING)
     ):
         return None
-    vocabulary, whole_words = model["vocab"], model.get("ignore_merges")
+    vocabulary = model["vocab"]
+    whole_words = model.get("ignore_merges")
     merged = dict.fromkeys(map("".join, bytelevel.merges_of(model)))
     order = [vocabulary[spelling] for spelling in merged]
     has_fallback = model.get("unk_token") or model.get("byte_fallback")
@@ -72,10 +75,12 @@ def wordpiece_fingerprint(
     record: Json, spellings: Sequence[str], named: Mapping[str, int], special: frozenset[int]
 ) -> str | None:
     """None unless it splits text as BERT's does."""
-    model, normalizer = record["model"], record.get("normalizer") or {}
+    model = record["model"]
+    normalizer = record.get("normalizer") or {}
     words = [token for token in record["added_tokens"] if token["id"] not in special]
     if (
-        (normalizer.get("type"), normalizer.get("clean_text")) != ("BertNormalizer", True)
+        normalizer.get("type") != "BertNormalizer"
+        or not normalizer.get("clean_text")
         or record.get("pre_tokenizer") != {"type": "BertPreTokenizer"}
         or model.get("continuing_subword_prefix") != "##"
         or model.get("max_input_chars_per_word") != 100

@@ -1,51 +1,116 @@
 """Writing a tokenizer in Hugging Face's format."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from lm.config import kinds
 from lm.config.model import ModelConfig
 from lm.files import write_json, write_text
 from lm.tokenizer.base import MASK, Tokenizer
 from lm.tokenizer.bpe import BpeTokenizer
-from lm.tokenizer.bytelevel import ALPHABET, QWEN_PATTERN, Json, added_token, pattern_of, steps_of
-from lm.tokenizer.contents import around, spellings_in
+from lm.tokenizer.bytelevel import ALPHABET, Json, added_token
+from lm.tokenizer.contents import spellings_in, surround_of
 from lm.tokenizer.framing import frame_for
 from lm.tokenizer.imported import ImportedTokenizer
 from lm.tokenizer.metadata import TEMPLATE_FILE
-from lm.tokenizer.overrules import CLASS_KEYS, template
+from lm.tokenizer.overrules import CLASS_KEYS, post_processor
+
+
+class _Inputs(NamedTuple):
+    """How Transformers must batch a model's texts."""
+
+    settings: Json  # for tokenizer_config.json
+    second_type: int  # the token type of a pair's second text
+
+
+_PLAIN_INPUTS = {"model_input_names": ["input_ids", "attention_mask"]}
+_TYPED_INPUTS = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
+_INPUTS = {
+    "causal": _Inputs(_PLAIN_INPUTS, 0),
+    "masked": _Inputs(_TYPED_INPUTS, 1),
+    # Its classifier reads the last position.
+    "permutation": _Inputs({**_TYPED_INPUTS, "padding_side": "left"}, 1),
+}
+_LAST_TYPE = 2  # of XLNet's [CLS]
+
+
+class _Needed(NamedTuple):
+    """The ids that a model needs around its texts."""
+
+    before: tuple[int, ...] = ()
+    between: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    last: tuple[int, ...] = ()
+    takes_pairs: bool = True
+
+
+def _for_prompts(model: ModelConfig, tokenizer: Tokenizer) -> _Needed:
+    return _Needed(tokenizer.prefix, tokenizer.prefix, takes_pairs=False)
+
+
+def _for_sources(model: ModelConfig, tokenizer: Tokenizer) -> _Needed:
+    end = (tokenizer.eos,)
+    return _Needed(tokenizer.prefix, end + tokenizer.prefix, end, takes_pairs=False)
+
+
+def _whole_frame(model: ModelConfig, tokenizer: Tokenizer) -> _Needed:
+    frame = frame_for(model.family, tokenizer)
+    return _Needed(frame.before, (frame.between,), frame.after, frame.last)
+
+
+def _xlnets_own_frame(model: ModelConfig, tokenizer: Tokenizer) -> _Needed:
+    """A permutation model that was pretrained here saw its texts bare."""
+    needed = _whole_frame(model, tokenizer)
+    return needed if needed.last else _Needed()
+
+
+def _as_in_pretraining(model: ModelConfig, tokenizer: Tokenizer) -> _Needed:
+    return _NEEDED[kinds.pretrained_kind(model)](model, tokenizer)
+
+
+_NEEDED: dict[kinds.ModelKind, Callable[[ModelConfig, Tokenizer], _Needed]] = {
+    kinds.CAUSAL: _for_prompts,
+    kinds.ENCODER_DECODER: _for_sources,
+    kinds.MASKED: _whole_frame,
+    kinds.PERMUTATION: _xlnets_own_frame,
+    kinds.CLASSIFIER: _whole_frame,
+    kinds.HEADLESS: _as_in_pretraining,
+}
 
 
 def write_huggingface_tokenizer(tokenizer: Tokenizer, folder: Path, model: ModelConfig) -> None:
     """An imported file is written as it came, unless the model needs other tokens around a text."""
     record = tokenizer.huggingface_record()
     spellings = spellings_in(record)
+    inputs = _INPUTS[model.family]
     settings: dict[str, Any] = {
         # Without this class, AutoTokenizer would replace our splitting with the model type's own.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": model.longest_text,
-        "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
+        **inputs.settings,
+        **{name: spellings[i] for name, i in named_tokens(tokenizer).items()},
     }
-    settings |= {name: spellings[i] for name, i in named_tokens(tokenizer).items()}
-    if not model.is_causal:
-        settings["model_input_names"].insert(1, "token_type_ids")
-    if model.family == "permutation":  # Its classifier reads the last position.
-        settings["padding_side"] = "left"
 
     changes: Json = {}
-    if model.family == "masked" and tokenizer.mask_id == len(spellings) < (model.vocab_size or 0):
-        mask = added_token(len(spellings), MASK, special=True) | {"lstrip": tokenizer.joins_spaces}
+    blank = frame_for(model.family, tokenizer).blank
+    if blank == len(spellings) < (model.vocab_size or 0):  # The model has a [MASK] of its own.
+        mask = added_token(blank, MASK, special=True) | {"lstrip": tokenizer.joins_spaces}
         changes["added_tokens"] = [*record["added_tokens"], mask]
         settings["mask_token"] = MASK
-    needed = _post_processor(tokenizer, model, spellings)
-    if not _frames_alike(record.get("post_processor"), needed, model):
-        changes["post_processor"] = needed
+    needed = _NEEDED[kinds.kind_of(model)](model, tokenizer)
+    processor = _post_processor(needed, inputs.second_type, spellings)
+    if not _act_alike(record.get("post_processor"), processor, needed.takes_pairs):
+        changes["post_processor"] = processor
+
     file = None
     if isinstance(tokenizer, ImportedTokenizer):
         own = tokenizer.settings
-        # BERT's class would put [CLS] and [SEP] around any model's texts.
-        keeps_class = not changes and (tokenizer.kind != "wordpiece" or model.family == "masked")
+        # WordPiece's class would put [CLS] and [SEP] around any model's texts.
+        class_fits = tokenizer.kind != "wordpiece" or (needed.before and needed.after)
+        keeps_class = class_fits and not changes
         settings |= {key: own[key] for key in own if keeps_class or key not in CLASS_KEYS}
         if keeps_class and ("tokenizer_class" in own or not tokenizer.changes):
             file = tokenizer.file
@@ -60,17 +125,10 @@ def reads_back_as(copy: Tokenizer, original: Tokenizer) -> bool:
     if isinstance(original, BpeTokenizer) and original.kind == "bpe":
         letters = (s for s in original.added_tokens if s in ALPHABET)
         if not all(map(str.isascii, letters)):
-            read, written = copy.huggingface_record(), original.huggingface_record()
+            read = copy.huggingface_record()
+            written = original.huggingface_record()
             return all(read[part] == written[part] for part in ("model", "pre_tokenizer"))
     return copy == original
-
-
-def is_qwens(tokenizer: Tokenizer) -> bool:
-    """Whether it has the steps that AutoTokenizer builds for any model of the type `qwen2`."""
-    record = tokenizer.huggingface_record()
-    is_nfc = steps_of(record.get("normalizer")) == [{"type": "NFC"}]
-    merges_only = "merges" in record["model"] and not record["model"].get("ignore_merges")
-    return is_nfc and merges_only and pattern_of(record) == QWEN_PATTERN
 
 
 def named_tokens(tokenizer: Tokenizer) -> dict[str, int]:
@@ -78,37 +136,28 @@ def named_tokens(tokenizer: Tokenizer) -> dict[str, int]:
     end = tokenizer.end_of_text
     if tokenizer.kind == "wordpiece":
         return {"pad_token": end, **tokenizer.metadata.named}
-    named = tokenizer.metadata.named or {"bos_token": (*tokenizer.prefix, end)[0]}
+    named = tokenizer.metadata.named or {"bos_token": tokenizer.first_id}
     return {"eos_token": end, "pad_token": end, **named}
 
 
-def _frames_alike(own: Json | None, needed: Json | None, model: ModelConfig) -> bool:
-    """Only a classifier and an encoder are given pairs of texts."""
-    if model.is_causal and not model.labels:
-        return around(own)[::2] == around(needed)[::2]
-    return own == needed
+def _act_alike(own: Json | None, needed: Json | None, takes_pairs: bool) -> bool:
+    if takes_pairs:
+        return own == needed
+    return surround_of(own)._replace(between=()) == surround_of(needed)._replace(between=())
 
 
-def _post_processor(tokenizer: Tokenizer, model: ModelConfig, spellings: list[str]) -> Json | None:
-    """What goes around a text, and a pair. An encoder's texts get the end token after them."""
-    between: tuple[int, ...]
-    last: tuple[int, ...] = ()
-    frame = frame_for(model.family, tokenizer)
-    if model.labels or model.family == "masked" or frame.last:
-        before, between, after, last = frame.before, (frame.between,), frame.after, frame.last
-    else:
-        before = tokenizer.prefix if model.is_causal else ()
-        after = (tokenizer.eos,) if model.encoder_layers else ()
-        between = after + before
-    if not between:
+def _post_processor(needed: _Needed, second_type: int, spellings: list[str]) -> Json | None:
+    if not needed.between:
         return None
 
-    def parts(ids: tuple[int, ...], type_id: int) -> list[tuple[str, int]]:
-        return [(spellings[i], type_id) for i in ids]
+    def typed(ids: tuple[int, ...], token_type: int) -> list[tuple[str, int]]:
+        return [(spellings[i], token_type) for i in ids]
 
-    first, second = [*parts(before, 0), ("A", 0)], int(not model.is_causal)
-    return template(
-        [*first, *parts(after, 0), *parts(last, 2)],
-        [*first, *parts(between, 0), ("B", second), *parts(after, second), *parts(last, 2)],
-        {spellings[i]: i for i in before + between + after + last},
+    first = [*typed(needed.before, 0), ("A", 0)]
+    second = [("B", second_type), *typed(needed.after, second_type)]
+    last = typed(needed.last, _LAST_TYPE)
+    return post_processor(
+        single=[*first, *typed(needed.after, 0), *last],
+        pair=[*first, *typed(needed.between, 0), *second, *last],
+        ids={spellings[i]: i for i in needed.before + needed.between + needed.after + needed.last},
     )

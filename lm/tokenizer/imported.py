@@ -18,7 +18,7 @@ from lm.tokenizer.backend import Backend
 from lm.tokenizer.base import Ids, Metadata, Tokenizer, chunks
 from lm.tokenizer.bpe import BpeTokenizer, without_surrogates
 from lm.tokenizer.bytelevel import MATCHING, Json, is_byte_level, spell, unspell
-from lm.tokenizer.contents import around, kind_of, spellings_in
+from lm.tokenizer.contents import algorithm_of, spellings_in, surround_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class ImportedTokenizer(Tokenizer):
 
     @cached_property
     def kind(self) -> str:  # type: ignore[override]
-        return kind_of(self.record["model"])
+        return algorithm_of(self.record["model"])
 
     @property
     def vocab_size(self) -> int:
@@ -49,9 +49,10 @@ class ImportedTokenizer(Tokenizer):
 
     @cached_property
     def fingerprint(self) -> str:
-        record, named = self.record, self.metadata.named
         if self._tiktoken:
             return self._tiktoken.fingerprint
+        record = self.record
+        named = self.metadata.named
         parts = [record.get(part) for part in ("normalizer", "pre_tokenizer", "model")]
         return (
             self.known_as
@@ -79,7 +80,7 @@ class ImportedTokenizer(Tokenizer):
 
     @cached_property
     def suffix(self) -> tuple[int, ...]:  # type: ignore[override]
-        return around(self.record.get("post_processor"))[2]
+        return surround_of(self.record.get("post_processor")).after
 
     @cached_property
     def byte_lengths(self) -> UInt32[np.ndarray, " vocab"]:
@@ -88,7 +89,8 @@ class ImportedTokenizer(Tokenizer):
         return lengths
 
     def piece(self, token: int) -> bytes:
-        spelling, model = self.spellings[token], self.record["model"]
+        spelling = self.spellings[token]
+        model = self.record["model"]
         if self.kind == "wordpiece":
             inside = spelling.removeprefix(model["continuing_subword_prefix"])
             return (f" {spelling}" if inside == spelling else inside).encode()
@@ -98,8 +100,8 @@ class ImportedTokenizer(Tokenizer):
             return spelling.encode() if token in self._added_words else unspell(spelling)
         if token in self._normalized:  # Under Llama 2's normaliser, it takes the space before it.
             spelling = self._backend.normalize(spelling)
-        if model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
-            return bytes.fromhex(spelling[3:5])
+        if model.get("byte_fallback") and (byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling)):
+            return bytes.fromhex(byte[1])
         return self._backend.decode_inside(spelling).encode()
 
     def huggingface_record(self) -> Json:
@@ -145,12 +147,13 @@ class ImportedTokenizer(Tokenizer):
         return list(self._backend.encode([(before, text)], frozenset(), mark)[0].tolist())
 
     def lost_bytes(self, text: str, ids: Ids | None = None) -> int:
-        text, lost = without_surrogates(text), 0
+        text = without_surrogates(text)
         if self._is_byte_level:
             if not self._missing_bytes:
                 return 0
             data = text.encode()
             return len(data) - len(data.translate(None, self._missing_bytes))
+        lost = 0
         if self._unknown and (ids is None or np.isin([*self._unknown], ids).any()):
             spans = self._backend.spans(text)
             lost = sum(len(part.strip().encode()) for i, part in spans if i in self._unknown)
@@ -176,7 +179,7 @@ class ImportedTokenizer(Tokenizer):
 
     def _is_normal(self, text: str) -> bool:
         """Other text goes to `tokenizers`, whose version of Unicode is not Python's."""
-        form = self._tiktoken and self._tiktoken.normalizer
+        form = self._tiktoken.normalizer if self._tiktoken else None
         return not form or unicodedata.is_normalized(form, text)
 
     def _is_dropped(self, character: str) -> bool:

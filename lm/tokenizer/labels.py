@@ -29,12 +29,14 @@ def labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     owners = [n for n, piece in enumerate(pieces) for _ in piece]  # of each byte
     text = b"".join(pieces).decode("utf-8", "surrogateescape")
     sizes = [len(character.encode("utf-8", "surrogateescape")) for character in text]
-    shown, parts = [""] * len(ids), [""] * len(ids)
+    shown = [""] * len(ids)
+    parts = [""] * len(ids)
     for character, size, end in zip(text, sizes, accumulate(sizes), strict=True):
         sharers = range(owners[end - size], owners[end - 1] + 1)
         for place, n in enumerate(sharers, start=1):
             shown[n] += character
-            parts[n] += f" {place}/{len(sharers)}" * (len(sharers) > 1)
+            if len(sharers) > 1:
+                parts[n] += f" {place}/{len(sharers)}"
     return [_visible(characters) + part for characters, part in zip(shown, parts, strict=True)]
 
 

@@ -34,18 +34,21 @@ def read_table(path: Path) -> dict[str, Any]:
     return table
 
 
-def read_settings(folder: Path, kind: str = "bpe") -> dict[str, Any]:
+def read_settings(folder: Path, algorithm: str = "bpe") -> dict[str, Any]:
     settings = read_table(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:  # Older folders name their tokens in another file.
         named = read_table(folder / "special_tokens_map.json")
         settings |= {key: value for key, value in named.items() if value}
-    if kind == "wordpiece":
+    if algorithm == "wordpiece":
         return BERT_TOKENS | {key: value for key, value in settings.items() if value is not None}
-    name = family(folder)
-    return next((v for key, v in _CLASS_DEFAULTS.items() if name.startswith(key)), {}) | settings
+    named_class = tokenizer_class(folder)
+    for start, defaults in _CLASS_DEFAULTS.items():
+        if named_class.startswith(start):
+            return defaults | settings
+    return settings
 
 
-def family(folder: Path) -> str:
+def tokenizer_class(folder: Path) -> str:
     """The tokenizer's class in lower case, or else the model's type, which then decides it."""
     named = read_table(folder / "tokenizer_config.json").get("tokenizer_class")
     return str(named or read_table(folder / "config.json").get("model_type") or "gpt2").lower()
@@ -62,7 +65,9 @@ def declared_ends(folder: Path, vocab_size: int) -> list[int]:
     ends = []
     for path in (folder / "generation_config.json", folder / "config.json"):
         value = read_table(path).get("eos_token_id")
-        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if value is None:
+            continue
+        ids = value if isinstance(value, list) else [value]
         if any(type(i) is not int for i in ids):
             raise UserError(f"{path} has eos_token_id = {value!r:.60}. It takes an id, or a list.")
         ends += [i for i in ids if 0 <= i < vocab_size]
@@ -104,7 +109,7 @@ def _chat_template(folder: Path, setting: object) -> str | None:
             raise UserError(f"{path} is not UTF-8.") from None
     if isinstance(setting, list):  # Those with other names are for tools and retrieval.
         setting = {entry["name"]: entry["template"] for entry in setting}
-    template = setting.get("default") if isinstance(setting, dict) else setting
-    if not isinstance(template, str | None):
+    jinja = setting.get("default") if isinstance(setting, dict) else setting
+    if not isinstance(jinja, str | None):
         raise UserError(f"The chat_template in {folder / 'tokenizer_config.json'} is not text.")
-    return template or None
+    return jinja or None

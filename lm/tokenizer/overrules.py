@@ -9,27 +9,30 @@ from lm.tokenizer.bytelevel import (
     is_byte_level,
     steps_of,
 )
-from lm.tokenizer.contents import kind_of
+from lm.tokenizer.contents import algorithm_of
 from lm.tokenizer.equivalents import BERT_OPTIONS
 from lm.tokenizer.metadata import spelling_of
 
 # What an export needs of the settings, to be read as the original was.
 ADDED_KEYS = ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens")
 CLASS_KEYS = ("tokenizer_class", "legacy", "add_prefix_space", *BERT_OPTIONS.values())
+_BYTE_LEVEL_CLASSES = ("gpt2", "gptneox", "roberta", "qwen")
 
 
-def class_steps(record: Json, settings: Json, family: str, model_type: object) -> Json:
-    """The steps that the tokenizer's class builds for itself. `family` is the class's name."""
-    kind, prefix_space = kind_of(record["model"]), settings.get("add_prefix_space")
-    if kind == "wordpiece" and "bert" in family:
+def class_steps(record: Json, settings: Json, class_name: str) -> Json:
+    """The steps that the tokenizer's class builds for itself. Its name is in lower case."""
+    algorithm = algorithm_of(record["model"])
+    if algorithm == "wordpiece" and "bert" in class_name:
         return _bert(record, settings)
-    if kind == "unigram" and family.startswith("xlnet"):
+    if algorithm == "unigram" and class_name.startswith("xlnet"):
         return _xlnet(record, settings)
-    if kind == "bpe" and family.startswith("llamatokenizer") and not is_byte_level(record):
-        return {} if model_type == "mistral" else _llama(settings)
+    if algorithm != "bpe":
+        return {}
+    if class_name.startswith("llamatokenizer") and not is_byte_level(record):
+        return _llama(settings)
     # Without this option we follow the file, which for SmolLM2 has a step that GPT-2's class lacks.
-    if kind == "bpe" and prefix_space and family.startswith(("gpt2", "roberta", "qwen")):
-        *first, last = STEPS[QWEN_PATTERN] if family.startswith("qwen") else [BYTE_LEVEL]
+    if settings.get("add_prefix_space") and class_name.startswith(_BYTE_LEVEL_CLASSES):
+        *first, last = STEPS[QWEN_PATTERN] if class_name.startswith("qwen") else [BYTE_LEVEL]
         steps = [*first, last | {"add_prefix_space": True}]
         return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
     return {}
@@ -77,20 +80,22 @@ def _xlnet(record: Json, settings: Json) -> Json:
     steps += [step for step in steps_of(record.get("normalizer")) if step["type"] == "Precompiled"]
     spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
     split = [{"type": "WhitespaceSplit"}, spaces]
-    sep, cls = (spelling_of(settings[name]) or "" for name in ("sep_token", "cls_token"))
+    sep = spelling_of(settings["sep_token"]) or ""
+    cls = spelling_of(settings["cls_token"]) or ""
     ids = {spelling: i for i, (spelling, _) in enumerate(record["model"]["vocab"])}
     ids |= {token["content"]: token["id"] for token in record["added_tokens"]}
     single = [("A", 0), (sep, 0), (cls, 2)]
+    pair = [("A", 0), (sep, 0), ("B", 1), (sep, 1), (cls, 2)]
     return {
         "normalizer": {"type": "Sequence", "normalizers": steps},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": split},
         "decoder": spaces,
-        "post_processor": template(single, [*single[:2], ("B", 1), (sep, 1), (cls, 2)], ids),
+        "post_processor": post_processor(single, pair, ids),
     }
 
 
-def template(single: list[tuple[str, int]], pair: list[tuple[str, int]], ids: Json) -> Json:
-    """A post-processor. Each part is the text A or B or a token's spelling, with its token type."""
+def post_processor(single: list[tuple[str, int]], pair: list[tuple[str, int]], ids: Json) -> Json:
+    """Each part is the text A or B or a token's spelling, with its token type."""
 
     def parts(pieces: list[tuple[str, int]]) -> list[Json]:
         return [

@@ -95,8 +95,10 @@ def encode_replies(
 
 class _Reply:
     def __init__(self, chat: Chat, number: int):
-        self._chat, self._number = chat, number
-        self._history, self._turn = chat.turns[:number], chat.turns[number]
+        self._chat = chat
+        self._number = number
+        self._history = chat.turns[:number]
+        self._turn = chat.turns[number]
         self.prompt = chat.render(self._history, True)
         # A prompt may open the reasoning, or close it so that the model answers at once.
         self._opens_reasoning = self.prompt.rstrip().endswith(THINK)
@@ -109,12 +111,16 @@ class _Reply:
             raise UserError("The model's chat template leaves out the assistant's turns.")
 
     def text(self) -> str:
-        turn, content = self._turn, str(self._turn["content"])
-        reasoning, answer = str(turn.get("reasoning_content", "")).strip(), content.strip()
+        turn = self._turn
+        content = str(turn["content"])
+        reasoning = str(turn.get("reasoning_content", "")).strip()
+        answer = content.strip()
         forms = [turn]
         may_spell_it = not reasoning and END_THINK in content
-        if spelled := _SPELLED_REASONING.fullmatch(content) if may_spell_it else None:
-            reasoning, answer = spelled[1], spelled[2].strip()
+        spelled = _SPELLED_REASONING.fullmatch(content) if may_spell_it else None
+        if spelled:
+            reasoning = spelled[1]
+            answer = spelled[2].strip()
             forms.append(with_reasoning({**turn, "content": answer}, reasoning))
         for form in forms:
             text = self._added_to_prompt(form)

@@ -7,7 +7,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 import lm
-from lm.exchange.hf import export
+from lm.exchange import destination
+from lm.exchange.hf.families import exportable_as
 from lm.exchange.models import find_model
 from lm.ingest.readers.templates import Template
 from lm.objectives.settings import load_config
@@ -78,25 +79,25 @@ def test_names_and_labels_in_the_card_stay_text():
 )
 def test_what_no_stock_architecture_has_is_refused_by_name(model, changes, key):
     with pytest.raises(lm.UserError, match=f"model.{key}"):
-        export.exportable_as(model.model_copy(update=changes))
+        exportable_as(model.model_copy(update=changes))
 
 
 def test_the_2017_preset_is_refused_by_name():
     with pytest.raises(
         lm.UserError, match=r"transformer-2017 layout.*pre in place of model\.norm_position"
     ):
-        export.exportable_as(load_config("transformer-2017").model)
+        exportable_as(load_config("transformer-2017").model)
 
 
 def test_an_export_that_reads_back_wrong_leaves_nothing(monkeypatch):
     random_run("run", MODERN, byte_tokenizer())
-    save_file = export.save_file
+    save_file = destination.save_file
 
     def scrambling(tensors, *arguments, **options):
         tensors["model.norm.weight"] = tensors["model.norm.weight"][::-1].copy()
         save_file(tensors, *arguments, **options)
 
-    monkeypatch.setattr(export, "save_file", scrambling)
+    monkeypatch.setattr(destination, "save_file", scrambling)
     with pytest.raises(lm.UserError, match="same logits"):
         lm.export("run", "out")
     assert os.listdir() == ["run"]

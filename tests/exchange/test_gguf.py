@@ -15,7 +15,7 @@ import lm
 from lm.config.model import ModelConfig
 from lm.config.presets import presets
 from lm.exchange.gguf import export
-from lm.exchange.gguf.layout import architecture_name
+from lm.exchange.gguf.layout import architecture_for
 from lm.exchange.models import StoredModel
 from lm.objectives.settings import load_config
 from lm.tokenizer.base import Metadata
@@ -47,14 +47,14 @@ def exported(model, quantize=None):
 def test_every_preset_that_continues_text_but_2017s_has_an_architecture():
     models = {name: load_config(name).model for name in presets()}
     with pytest.raises(lm.UserError, match="transformer-2017 layout"):
-        architecture_name(models.pop("transformer-2017"))
+        architecture_for(models.pop("transformer-2017"))
     for name in ("translator", "translator-long", "transformer-base"):
         with pytest.raises(lm.UserError, match="runs no Marian"):
-            architecture_name(models.pop(name))
+            architecture_for(models.pop(name))
     for name in ("bert-small", "bert-base", "xlnet-small"):
         with pytest.raises(lm.UserError, match="only for models that continue text"):
-            architecture_name(models.pop(name))
-    assert set(map(architecture_name, models.values())) == {"gpt2", "qwen3"}
+            architecture_for(models.pop(name))
+    assert {architecture_for(model).name for model in models.values()} == {"gpt2", "qwen3"}
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -7,10 +7,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from lm.errors import UserError
-from lm.exchange.hf.config_json import read_config_and_rest
+from lm.exchange.hf.config_json import check_spare_keys, read_config, read_config_and_rest
 from lm.exchange.hf.generation_config import read_generation
-from lm.exchange.hf.spare_keys import check_spare_keys
-from lm.exchange.hf.weight_files import read_config, read_weights
+from lm.exchange.hf.weight_files import read_weights
 from lm.exchange.models import find_model
 from tests.helpers import write
 

@@ -16,7 +16,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import lm
 from lm.config.schema import Config
 from lm.evaluation.classification import summarise
-from lm.exchange.hf.weight_files import read_config, read_weights
+from lm.exchange.hf.config_json import read_config
+from lm.exchange.hf.weight_files import read_weights
 from lm.exchange.models import find_model
 from lm.model.layers import NO_DROPOUT
 from lm.objectives.settings import load_config

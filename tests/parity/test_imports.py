@@ -16,9 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import lm
 from lm.config.model import ModelConfig
 from lm.exchange.hf import generation_config
-from lm.exchange.hf.config_json import read_config_and_rest
+from lm.exchange.hf.config_json import check_spare_keys, read_config_and_rest
 from lm.exchange.hf.families import BY_TYPE
-from lm.exchange.hf.spare_keys import check_spare_keys
 from lm.exchange.models import find_model
 from lm.model.parameters import assemble
 from lm.tokenizer.bpe import byte_tokenizer

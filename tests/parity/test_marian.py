@@ -15,7 +15,8 @@ import lm
 from lm.config.presets import presets
 from lm.config.schema import Config
 from lm.data.token_records import ANSWER, PROMPT, START
-from lm.exchange.hf.weight_files import read_config, read_weights
+from lm.exchange.hf.config_json import read_config
+from lm.exchange.hf.weight_files import read_weights
 from lm.model.layers import NO_DROPOUT
 from lm.objectives.seq2seq import Seq2Seq
 from lm.objectives.settings import load_config
@@ -168,9 +169,11 @@ def test_an_exports_attention_is_transformers(model):
     np.testing.assert_allclose(maps.surprise[1:], losses / np.log(2), atol=1e-3)
 
 
-def test_peft_gets_a_translators_adapters(translator):
+@pytest.mark.parametrize("tokens", ["", "5,70"])
+def test_peft_gets_a_translators_adapters(translator, tokens):
     lm.export(translator, "base")
     settings = {"data.pairs": write_pairs(40)[::-1], "lora.rank": 2, "train.steps": 6}
+    settings["lora.tokens"] = tokens
     lm.train(
         init="base", out="run", overrides=settings | {"optimizer.learning_rate": 3e-3}, devices=1
     )

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lm
 from lm.data.packing import Packed
-from lm.exchange.hf.families import architecture_of
+from lm.exchange.hf.families import nearest_family
 from lm.exchange.models import find_base
 from lm.model.layers import NO_DROPOUT
 from lm.runs.folder import RunFolder
@@ -72,7 +72,7 @@ def test_peft_gets_the_adapters_logits_and_gradients(shape, targets, tokens):
 
     ours, gradients = jax.value_and_grad(mean_loss)(run.load_parameters()[1])
     assert ours == pytest.approx(loss.item(), abs=1e-5)
-    architecture, compared = architecture_of(config.model), 0
+    architecture, compared = nearest_family(config.model), 0
     for name, module in theirs.named_modules():
         if hasattr(module, "lora_A"):
             depth, inner = name.split(f".{architecture.blocks}.")[1].split(".", 1)

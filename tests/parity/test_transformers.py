@@ -12,7 +12,8 @@ import torch
 import transformers
 
 import lm
-from lm.exchange.hf.weight_files import read_config, read_weights
+from lm.exchange.hf.config_json import read_config
+from lm.exchange.hf.weight_files import read_weights
 from lm.inference.matmuls import stored_parameters
 from lm.inference.requests import Sampling
 from lm.inference.sampling import filtered, penalised, stack_rules

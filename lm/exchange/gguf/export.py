@@ -1,6 +1,7 @@
 """Writing the file: in float32 or quantized, whole or not at all, and over no other."""
 
 import glob
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -18,17 +19,23 @@ from lm.data.prompt_template import (
     with_prompt_as_chat_template,
 )
 from lm.errors import UserError, escape, log, some, suggest
-from lm.exchange.gguf.layout import Tensor, add_settings, architecture_name, tensors
+from lm.exchange.gguf.layout import Tensor, add_settings, architecture_for, tensors
 from lm.exchange.gguf.vocabulary import add_vocabulary
-from lm.exchange.hf.export import exported_ids, fold_embedding_norm
-from lm.exchange.models import StoredModel
+from lm.exchange.hf.export import fold_embedding_norm
+from lm.exchange.hf.keys import embedded_ids
+from lm.exchange.models import StoredModel, find_model
 from lm.files import replacing, sync, temporaries
 
 FLOAT32 = GGMLQuantizationType.F32
 QUANTIZATIONS = {"q8_0": (GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0)}
 
 
-def check_request(path: Path, quantize: str | None) -> None:
+def export_gguf(name: str | Path, path: Path, quantize: str | None) -> None:
+    _check_request(path, quantize)
+    write_gguf(find_model(name), path, quantize)
+
+
+def _check_request(path: Path, quantize: str | None) -> None:
     """It also removes the hidden file of an export to there that was killed."""
     if quantize is not None and quantize not in QUANTIZATIONS:
         raise UserError(
@@ -50,20 +57,22 @@ def _refuse_if_taken(path: Path) -> None:
 
 def write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
     """What llama.cpp cannot run is refused before the weights are read."""
-    config, tokenizer = model.config, model.tokenizer
+    config = model.config
+    tokenizer = model.tokenizer
+    architecture = architecture_for(config)
     if reason := why_unwritable(tokenizer, model.template):
         raise UserError(reason)
     matrix_type, file_type = QUANTIZATIONS.get(quantize or "", (FLOAT32, LlamaFileType.ALL_F32))
     block, _ = gguf.GGML_QUANT_SIZES[matrix_type]
-    hidden = config.hidden_width + -config.hidden_width % block  # Rows must hold whole blocks.
-    vocab_size = exported_ids(config, tokenizer)
+    hidden = math.ceil(config.hidden_width / block) * block  # Rows must hold whole blocks.
+    vocab_size = embedded_ids(config, tokenizer)
 
-    writer = GGUFWriter(None, architecture_name(config))
+    writer = GGUFWriter(None, architecture.name)
     if not re.search("(?i)phi-?3", model.name):  # llama.cpp would look for Phi-3's tokens.
         writer.add_name(escape(model.name))
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    add_settings(writer, config, hidden)
+    add_settings(writer, architecture, config, hidden)
     if model.template and model.template.prompt and spaces_only_a_texts_start(tokenizer):
         # No other template suits such a tokenizer in llama.cpp, so `add_vocabulary` refuses all.
         add_vocabulary(writer, tokenizer.with_metadata(chat_template=None), vocab_size)
@@ -76,7 +85,7 @@ def write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
     config, parameters = fold_embedding_norm(config, model.read_parameters())
     if broken := [name for name, value in parameters.items() if not np.isfinite(value).all()]:
         raise UserError(f"{model.name} has NaN or infinite weights, in {broken[0]}.")
-    named = dict(tensors(writer.arch, config, parameters, vocab_size, hidden))
+    named = dict(tensors(architecture, config, parameters, vocab_size, hidden))
     # llama.cpp's own quantizer leaves vectors and learned positions alone too.
     matrices = [name for name, x in named.items() if x.ndim == 2 and "position" not in name]
     types = {name: matrix_type for name in matrices if named[name].shape[1] % block == 0}

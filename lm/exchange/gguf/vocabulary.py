@@ -37,7 +37,8 @@ _FIRST_SPACE = {"type": "Prepend", "prepend": "▁"}
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
     """Its first `size` ids. What llama.cpp would run otherwise is refused."""
     record = tokenizer.huggingface_record()
-    model, spellings = record["model"], spellings_in(record)
+    model = record["model"]
+    spellings = spellings_in(record)
     if (
         "merges" not in model
         or model.get("continuing_subword_prefix")
@@ -87,7 +88,8 @@ def _add_merges(writer: GGUFWriter, pattern: str, merges: list[tuple[str, str]])
 
 
 def _add_byte_level(writer: GGUFWriter, record: Json, ordinary: list[str]) -> None:
-    model, pattern = record["model"], bytelevel.pattern_of(record)
+    model = record["model"]
+    pattern = bytelevel.pattern_of(record)
     forms = [step["type"] for step in steps_of(record.get("normalizer"))]
     if pattern is None or forms not in ([], ["NFC"]):
         raise _refusal("cannot normalise and split text as this tokenizer does")
@@ -104,14 +106,17 @@ def _add_sentencepiece(
     writer: GGUFWriter, record: Json, tokenizer: Tokenizer, spellings: list[str]
 ) -> None:
     """llama.cpp joins the neighbours that spell the token with the best score."""
-    model, scheme = record["model"], _prepend_scheme(record)
+    model = record["model"]
+    scheme = _prepend_scheme(record)
     words = [s for s in model["vocab"] if s not in tokenizer.added_tokens]
     has_bytes = model.get("byte_fallback") and model["vocab"].keys() >= set(_BYTES)
     if not (scheme and has_bytes) or 2 in bytelevel.unreached(model, words).values():
         raise _refusal("cannot normalise and split text as this tokenizer does")
     if scheme == "first" and (tokenizer.chat_template or tokenizer.metadata.not_special):
         raise _refusal("would put a space after each special or added token, unlike this model")
-    ranks = {a + b: rank for rank, (a, b) in reversed([*enumerate(bytelevel.merges_of(model))])}
+    ranks: dict[str, int] = {}
+    for rank, (left, right) in enumerate(bytelevel.merges_of(model)):
+        ranks.setdefault(left + right, rank)
     writer.add_tokenizer_model("llama")
     writer.add_add_space_prefix(scheme != "never")
     writer.add_token_scores([-float(ranks.get(s, len(model["merges"]))) for s in spellings])
@@ -147,5 +152,5 @@ def _add_start_and_ends(writer: GGUFWriter, tokenizer: Tokenizer, size: int) -> 
         add(token)
     if len(others) > 2:
         raise _refusal(
-            f"takes three end tokens at most, and would run past {tokenizer.decode(others[2:3])!r}"
+            f"takes three end tokens at most, and would run past {tokenizer.decode([others[2]])!r}"
         )

@@ -55,7 +55,9 @@ class GenerationDefaults:
                     "implement. To sample without it, remove the key from a copy of the model's "
                     "folder. Scoring, tuning and export to a folder work as it is."
                 )
-        numbers = ("repetition_penalty", *(_DRAWING if self.keys.get("do_sample") else ()))
+        numbers = ["repetition_penalty"]
+        if self.keys.get("do_sample"):
+            numbers += _DRAWING
         options = {key: self.keys[key] for key in numbers if self.keys.get(key) is not None}
         for key, value in options.items():
             if type(value) not in ((int,) if key == "top_k" else (int, float)):
@@ -92,5 +94,6 @@ def read_generation(folder: Path) -> GenerationDefaults:
     """As in Transformers, config.json serves where the model has no such file."""
     if (path := folder / FILE_NAME).exists():
         return GenerationDefaults(read_table(path), path)
-    path, known = folder / "config.json", {*APPLIED, *HARMLESS, *LACKING}
+    path = folder / "config.json"
+    known = {*APPLIED, *HARMLESS, *LACKING}
     return GenerationDefaults({k: v for k, v in read_table(path).items() if k in known}, path)

@@ -16,12 +16,18 @@ from typing import Any
 
 import numpy as np
 
+from lm.config.model import ModelConfig
 from lm.errors import UserError
-from lm.exchange.hf import generation_config, template_file, weight_files
-from lm.files import full_path
+from lm.exchange.hf import generation_config, weight_files
+from lm.files import full_path, write_json
+from lm.ingest.readers.templates import Template
 from lm.network import hub
+from lm.records import Record, read_record
+from lm.tokenizer.metadata import read_table
 
 _ADAPTER = "adapter_config.json"
+_TEMPLATE = "lm-template.json"  # lm's own, which says how the model's examples were made
+_TEMPLATE_VERSION = 1
 _CHANGE_THE_MODEL = {
     _ADAPTER: "an adapter, which Transformers would add to its weights. Merge the two with PEFT's "
     "merge_and_unload, or for the weights alone, remove it",
@@ -56,7 +62,8 @@ class ModelFolder:
         return weight_files.download_weights(self.hub_name) if self.hub_name else self.path
 
     def check_files(self) -> None:
-        for file in sorted(self._files() & _CHANGE_THE_MODEL.keys()):
+        if found := self._files() & _CHANGE_THE_MODEL.keys():
+            file = min(found)
             place = hub.repository(self.hub_name) if self.hub_name else self.path
             raise UserError(
                 f"{place} has {file}, {_CHANGE_THE_MODEL[file]}, in a copy of the model's folder."
@@ -80,10 +87,36 @@ def find_folder(model: str | Path) -> ModelFolder:
     folder = ModelFolder(full_path(model))
     if not any((folder.path / name).exists() for name in ("config.json", _ADAPTER)):
         name = hub.pinned(hub.model_name(model))
-        others = [template_file.FILE_NAME]
+        others = [_TEMPLATE]
         if hub.repository(name) not in hub.MODEL_ALIASES.values():  # Theirs holds only the ids.
             others.append(generation_config.FILE_NAME)
         folder = ModelFolder(hub.model_files(name, ["config.json", _ADAPTER], others), name)
     if not (folder.path / "config.json").exists() and (folder.path / _ADAPTER).exists():
         raise UserError(f"{model} is an adapter for PEFT. Give its run, or a merged export.")
     return folder
+
+
+class _StoredTemplate(Record):
+    format_version: int
+    template: Template
+
+
+def write_template(template: Template, folder: Path) -> None:
+    """An export is passed on, so it holds no example's text."""
+    record = template.model_dump(mode="json", exclude={"sample"})
+    write_json(folder / _TEMPLATE, {"format_version": _TEMPLATE_VERSION, "template": record})
+
+
+def read_template(folder: Path) -> Template | None:
+    path = folder / _TEMPLATE
+    return read_record(path, _StoredTemplate, _TEMPLATE_VERSION).template if path.exists() else None
+
+
+def with_text_limit(config: ModelConfig, folder: Path) -> ModelConfig:
+    """Transformers cuts a classifier's text at its tokenizer's `model_max_length`."""
+    if not config.labels:
+        return config
+    limit = read_table(folder / "tokenizer_config.json").get("model_max_length")
+    if not isinstance(limit, int) or not 0 < limit < config.context:
+        return config
+    return config.model_copy(update={"text_limit": limit})

@@ -1,56 +1,49 @@
-"""Importing a model from Hugging Face's format, without torch."""
+"""Reading a model's weights from safetensors files, without torch. Its family names them."""
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
 
 from lm.config.model import ModelConfig
 from lm.errors import UserError, log
-from lm.exchange.hf import bidirectional, marian
-from lm.exchange.hf.architecture import LOGITS_BIAS, Architecture
-from lm.exchange.hf.config_json import read_config as read_config
-from lm.exchange.hf.families import BERT, MARIAN, XLNET, architecture_of
+from lm.exchange.hf.config_json import read_family
+from lm.exchange.hf.families.base import HfFamily, Weight
 from lm.files import read_json
 from lm.model.parameters import parameter_shapes
 from lm.network import hub
 from lm.runs.placement import Placement
 from lm.runtime import hosts
 
-WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
-HEAD = "lm_head.weight"
+WEIGHTS = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
 NamedTensors = dict[str, Any]
-Tensors = Iterator[tuple[str, Float[np.ndarray, "..."]]]
+Tensors = Iterator[tuple[str, Weight]]
 
-# Old versions of Transformers stored these, and now it computes them, as we do.
-_BUFFERS = ("rotary_emb.inv_freq", "embeddings.position_ids", "embeddings.token_type_ids")
-# The parts that Transformers' and TRL's other classes add, which no next-token logit reads.
-_OTHER_TASKS = re.compile(
-    r"(score|classifier|qa_outputs|multiple_choice_head|v_head|value_head)\..+"
-    r"|h\.\d+\.(crossattention|ln_cross_attn)\..+"
-)
+_TOKENS = "tokens.embedding"
+_HEAD = "head.embedding"
+_FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
+_HEADER_SIZE_BYTES = 8  # A safetensors file starts with the size of its header.
 
 
-def may_hide_a_head(config: ModelConfig) -> bool:
-    return config.tied_head and config.is_causal and not (config.encoder_layers or config.labels)
-
-
-def with_stored_head(folder: Path, config: ModelConfig) -> ModelConfig:
+def with_stored_head(folder: Path, hub_name: str | None, config: ModelConfig) -> ModelConfig:
     """As in Transformers, a stored head that differs from the embedding is not tied to it."""
-    if not may_hide_a_head(config):
+    family = read_family(folder)
+    if not family.may_hide_a_head(config):
         return config
+    head_names = family.names_of(_HEAD, config)
+    weights = _weights_with_head(hub_name, head_names) if hub_name else folder
+    if weights is None:
+        return config
+    [table_name] = family.names_of(_TOKENS, config)
     with suppress(UserError):  # What is wrong with the weights is said when they are read.
-        if (head := _tensor(folder, HEAD)) is not None:
-            architecture = architecture_of(config)
-            name = next(f"{k}.weight" for k, v in architecture.outer.items() if v == "tokens")
-            tables = (_tensor(folder, prefix + name) for prefix in (architecture.prefix, ""))
-            if any(table is not None and not np.array_equal(table, head) for table in tables):
+        if (head := _tensor(weights, *head_names)) is not None:
+            table = _tensor(weights, family.prefix + table_name, table_name)
+            if table is not None and not np.array_equal(table, head):
                 return config.model_copy(update={"tied_head": False})
     return config
 
@@ -71,91 +64,96 @@ def read_weights(
 
 
 def _parameters(folder: Path, config: ModelConfig, tensors: Tensors) -> Tensors:
-    architecture, shapes = architecture_of(config), parameter_shapes(config)
-    names, is_marian = _names_read(config), architecture is MARIAN
-    first: dict[str, str] = {}  # by parameter, the tensor that gave it
-    unused: set[str] = set()
-    for name, tensor in tensors:
-        bare = _bare_name(name, architecture)
-        if (ours := names.get(bare)) is None:
-            if other := _other_task(bare, config):
-                unused.add(other)
-                continue
-            raise UserError(f"{folder} has the tensor {name}, which its config does not explain.")
-        if not ours:
-            if bare.endswith("embed_positions.weight") and not marian.are_sinusoids(tensor):
-                raise UserError(f"In {folder}, {name} is not the sinusoids, which lm computes.")
+    family = read_family(folder)
+    shapes = parameter_shapes(config)
+    sources: dict[str, str] = {}  # by parameter, the tensor that gave it
+    for name, tensor, held in _tensors_with_parameters(folder, family, config, tensors):
+        if held == [_HEAD] and _HEAD not in shapes:  # A tied head is the embedding.
+            held = [_TOKENS]
+        if held[0] in sources:
+            _check_copy(folder, family, config, name, tensor, sources[held[0]])
             continue
-        if tensor.dtype.name not in ("float64", "float32", "float16", "bfloat16"):
+        for parameter, array in zip(held, family.from_tensor(tensor, held, config), strict=True):
+            if array.shape != shapes[parameter]:
+                raise UserError(
+                    f"In {folder}, {parameter} is {array.shape}; its config needs "
+                    f"{shapes[parameter]}."
+                )
+            sources[parameter] = name
+            yield parameter, np.asarray(array, "f4")
+    for parameter, shape in shapes.items():
+        if parameter in sources:
+            continue
+        if parameter not in family.zero_if_missing:
+            raise UserError(f"In {folder}, {parameter} is missing; its config needs {shape}.")
+        yield parameter, np.zeros(shape, "f4")
+
+
+def _tensors_with_parameters(
+    folder: Path, family: HfFamily, config: ModelConfig, tensors: Tensors
+) -> Iterator[tuple[str, Weight, list[str]]]:
+    """Each with the parameters that it holds. Buffers and other tasks' heads are passed over."""
+    names = _names_read(family, config)
+    spare_parts: set[str] = set()
+    for name, tensor in tensors:
+        bare_name = family.bare_name(name)
+        if bare_name not in names:
+            if (found := family.other_tasks.fullmatch(bare_name)) is None:
+                raise UserError(
+                    f"{folder} has the tensor {name}, which its config does not explain."
+                )
+            spare_parts.update(part for part in found.groups() if part)
+        elif not names[bare_name]:
+            family.check_buffer(name, tensor, folder)
+        elif tensor.dtype.name not in _FLOAT_TYPES:
             raise UserError(f"In {folder}, {name} is {tensor.dtype}; lm reads plain floats.")
-        flip = architecture.transposed and ours[0].endswith(".kernel")
-        tensor = tensor.ravel() if bare == LOGITS_BIAS else tensor
-        tensor = bidirectional.from_xlnet(ours[0], tensor) if architecture is XLNET else tensor
-        parts = np.array_split(tensor.T if flip else tensor, len(ours), axis=-1)
-        for part, array in zip(ours, parts, strict=True):
-            part = part if part in shapes else "tokens.embedding"  # A tied head is that table.
-            if array.shape != shapes[part]:
-                raise UserError(
-                    f"In {folder}, {part} is {array.shape}; its config needs {shapes[part]}."
-                )
-            if part not in first:
-                array = np.asarray(array, "f4")
-                yield part, marian.reordered(part, array, back=True) if is_marian else array
-                first[part] = name
-            elif not np.array_equal(array, next(_tensors(folder, only=first[part]))[1]):
-                if is_marian or not config.is_causal:
-                    raise UserError(
-                        f"In {folder}, {name} is not {first[part]}; lm needs it shared."
-                    )
-                raise UserError(
-                    f"{folder} sets tie_word_embeddings, yet its lm_head is its own. Repeat the "
-                    "command: now that the weights are here, it is read as untied."
-                )
-    if is_marian and first.setdefault("head_bias", "") == "":  # Transformers takes it to be 0.
-        yield "head_bias", np.zeros(shapes["head_bias"], "f4")
-    for name in shapes:
-        if name not in first:
-            raise UserError(f"In {folder}, {name} is missing; its config needs {shapes[name]}.")
-    if unused := unused - {"pooler", *["cls"] * config.predicts_tokens}:  # Most BERTs have those.
-        log.info("Left out of %s, as no logit needs it: %s.", folder, ", ".join(sorted(unused)))
+        else:
+            yield name, tensor, names[bare_name]
+    if unusual := spare_parts - family.usual_spare_parts(config):
+        log.info("Left out of %s, as no logit needs it: %s.", folder, ", ".join(sorted(unusual)))
+
+
+def _check_copy(
+    folder: Path, family: HfFamily, config: ModelConfig, name: str, tensor: Weight, original: str
+) -> None:
+    """Two tensors that hold one parameter must be equal."""
+    first = _tensor(folder, original)
+    if first is not None and np.array_equal(tensor, first):
+        return
+    if family.may_hide_a_head(config):
+        raise UserError(
+            f"{folder} sets tie_word_embeddings, yet its lm_head is its own. Repeat the "
+            "command: now that the weights are here, it is read as untied."
+        )
+    raise UserError(f"In {folder}, {name} is not {original}; lm needs it shared.")
+
+
+def _names_read(family: HfFamily, config: ModelConfig) -> dict[str, list[str]]:
+    """For each tensor of this model, the parameters that it holds. A buffer holds none."""
+    known = set(parameter_shapes(config))
+    if family.reads_head(config):
+        known.add(_HEAD)
+    names = family.tensor_names(config)
+    return {name: held for name, held in names.items() if known.issuperset(held)}
 
 
 def read_spare_tensors(folder: Path, config: ModelConfig) -> NamedTensors:
     """Those of other tasks' heads, which `read_weights` passes over, without the body's prefix."""
-    architecture, names = architecture_of(config), _names_read(config)
-    tensors = ((_bare_name(name, architecture), tensor) for name, tensor in _tensors(folder))
+    family = read_family(folder)
+    names = _names_read(family, config)
+    tensors = ((family.bare_name(name), tensor) for name, tensor in _tensors(folder))
     return {name: np.array(tensor, "f4") for name, tensor in tensors if name not in names}
 
 
-def _names_read(config: ModelConfig) -> dict[str, list[str]]:
-    """For each tensor of this model, the parameters that it holds. A buffer holds none."""
-    known = set(parameter_shapes(config))
-    if config.is_causal or config.predicts_tokens:
-        known.add("head.embedding")
-    names = architecture_of(config).tensor_names(config)
-    held = {name: parts for name, parts in names.items() if known.issuperset(parts)}
-    return held | {buffer: [] for buffer in _BUFFERS}
-
-
-def _bare_name(tensor: str, architecture: Architecture) -> str:
-    bare = tensor.removeprefix(architecture.prefix)
-    return bidirectional.current_name(bare) if architecture is BERT else bare
-
-
-def _other_task(tensor: str, config: ModelConfig) -> str | None:
-    """The name of the head that a tensor belongs to, if it is one that no logit of ours reads."""
-    found = (_OTHER_TASKS if config.is_causal else bidirectional.OTHER_TASKS).fullmatch(tensor)
-    return next(filter(None, found.groups()), None) if found else None
-
-
 def read_pooler(folder: Path, config: ModelConfig) -> NamedTensors:
-    """Pretraining may have left a BERT with one, which a classifier then starts from."""
-    found, width = {}, config.width
-    for theirs, ours in BERT.others.items() if config.family == "masked" else ():
-        for name in (theirs, BERT.prefix + theirs):
-            tensor = _tensor(folder, name)
-            if tensor is not None and tensor.shape == (width,) * (1 + ours.endswith("kernel")):
-                found[ours] = np.asarray(tensor, "f4").T
+    """Pretraining may have left a model with one, which a classifier then starts from."""
+    family = read_family(folder)
+    found = {}
+    for name, parameter in family.pooler.items():
+        tensor = _tensor(folder, name, family.prefix + name)
+        shape = (config.width, config.width) if parameter.endswith("kernel") else (config.width,)
+        if tensor is not None and tensor.shape == shape:
+            [found[parameter]] = family.from_tensor(np.asarray(tensor, "f4"), [parameter], config)
     return found
 
 
@@ -170,29 +168,32 @@ def weight_paths(folder: Path) -> list[Path]:
     return [folder / name for name in _weight_files(folder)]
 
 
-def weights_with_head(name: str) -> Path | None:
+def _weights_with_head(name: str, head_names: Collection[str]) -> Path | None:
     """A hub model's weights if they are at hand, or if only they can tell whether it is tied."""
     if folder := hub.cached(name, WEIGHTS) or hub.cached(name, SHARD_INDEX):
         return folder
-    return download_weights(name) if HEAD in hub.tensor_names(name) else None
+    return download_weights(name) if hub.tensor_names(name).intersection(head_names) else None
 
 
-def _tensor(folder: Path, name: str) -> Float[np.ndarray, "..."] | None:
-    return next((tensor for _, tensor in _tensors(folder, only=name)), None)
+def _tensor(folder: Path, *names: str) -> Weight | None:
+    """The first that is stored under any of these names."""
+    return next((tensor for _, tensor in _tensors(folder, only=names)), None)
 
 
-def _tensors(folder: Path, *, one_by_one: bool = False, only: str | None = None) -> Tensors:
+def _tensors(folder: Path, *, one_by_one: bool = False, only: Collection[str] = ()) -> Tensors:
     """What is read from a mapped file stays in memory, so `one_by_one` maps it anew for each."""
     for file_name in _weight_files(folder):
         if not (path := folder / file_name).exists():
             raise UserError(f"{path} is missing. lm reads safetensors only, and never unpickles.")
         try:
             with safe_open(path, framework="numpy") as file:  # which checks the header
-                names = [name for name in file.keys() if only in (None, name)]  # noqa: SIM118
-            for together in [[name] for name in names] if one_by_one else [names]:
+                stored = file.keys()
+            names = [name for name in stored if name in only] if only else stored
+            groups = [[name] for name in names] if one_by_one else [names]
+            for group in groups:
                 with safe_open(path, framework="numpy") as file:
                     views = _float32_views(path)
-                    for name in together:
+                    for name in group:
                         yield name, views[name] if name in views else file.get_tensor(name)
         except (SafetensorError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged, or has an unknown type ({error}).") from None
@@ -212,9 +213,10 @@ def _weight_files(folder: Path) -> list[str]:
 def _float32_views(path: Path) -> NamedTensors:
     """safetensors would copy each tensor, and the device then copies it again."""
     raw = np.asarray(np.memmap(path, np.uint8, "r"))
-    start = 8 + int(raw[:8].view("<u8")[0])
+    start = _HEADER_SIZE_BYTES + int(raw[:_HEADER_SIZE_BYTES].view("<u8")[0])
+    header = json.loads(raw[_HEADER_SIZE_BYTES:start].tobytes())
     return {
         name: raw[start:][slice(*entry["data_offsets"])].view("<f4").reshape(entry["shape"])
-        for name, entry in json.loads(raw[8:start].tobytes()).items()
+        for name, entry in header.items()
         if name != "__metadata__" and entry["dtype"] == "F32"
     }
