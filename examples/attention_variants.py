@@ -2,7 +2,7 @@
 
     python examples/attention_variants.py tinyshakespeare.txt
 
-Each variant changes one setting of the `shakespeare` preset. The same command again resumes.
+Each variant changes one setting of the `shakespeare` preset. Repeat the command to resume.
 """
 
 import argparse

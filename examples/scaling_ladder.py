@@ -2,7 +2,7 @@
 
     python examples/scaling_ladder.py novels/
 
-Every size sees the same tokens in the same order. The same command again resumes.
+Every size sees the same tokens in the same order. Repeat the command to resume.
 """
 
 import argparse
@@ -18,10 +18,14 @@ import lm
 
 WIDTHS = (32, 48, 64, 96, 128, 192)
 SHARED = {"data.tokenizer": "bpe:2048", "train.eval_every": 0, "train.final_eval_tokens": 131_072}
+HEAD_SIZE = 16
+FLOORS_TRIED = 2000
 Values = Float[np.ndarray, " models"]
 
 
 class Law(NamedTuple):
+    """loss = floor + scale / parameters^exponent"""
+
     floor: float
     scale: float
     exponent: float
@@ -34,19 +38,23 @@ class Law(NamedTuple):
 
 
 def fit(parameters: Values, losses: Values) -> Law:
-    """Least squares. Above the right floor, the losses are a straight line in logarithms."""
+    """The law with the least squared error, of one for each of many possible floors.
 
-    def above(floor: float) -> Law:
+    With the right floor subtracted, the losses lie on a straight line in a log-log plot.
+    """
+
+    def law_with_floor(floor: float) -> Law:
         slope, intercept = np.polyfit(np.log(parameters), np.log(losses - floor), 1)
         return Law(floor, np.exp(intercept), -slope)
 
-    laws = map(above, np.linspace(0, losses.min(), 2000, endpoint=False))
+    laws = map(law_with_floor, np.linspace(0, losses.min(), FLOORS_TRIED, endpoint=False))
     return min(laws, key=lambda law: float(np.square(law(parameters) - losses).sum()))
 
 
 def draw(parameters: Values, losses: Values, law: Law, path: Path) -> None:
     figure = Figure(figsize=(6, 3.8), layout="constrained")
-    axes, sizes = figure.subplots(), np.geomspace(parameters[0], parameters[-1])
+    axes = figure.subplots()
+    sizes = np.geomspace(parameters[0], parameters[-1])
     axes.semilogx(sizes, law(sizes), color="grey", label=str(law))
     axes.plot(parameters[:-1], losses[:-1], "o", label="fitted")
     axes.plot(parameters[-1], losses[-1], "D", label="left out of the fit")
@@ -68,8 +76,13 @@ def main() -> None:
 
     runs = []
     for width in WIDTHS:
-        shape = {"model.width": width, "model.heads": width // 16, "model.hidden": width * 8 // 3}
-        settings = SHARED | shape | {"model.layers": 3, "train.steps": options.steps}
+        settings = SHARED | {
+            "model.layers": 3,
+            "model.width": width,
+            "model.heads": width // HEAD_SIZE,
+            "model.hidden": width * 8 // 3,  # the usual ratio for SwiGLU
+            "train.steps": options.steps,
+        }
         out = options.out / f"width-{width}"
         runs.append(lm.train("small", data=options.data, out=out, overrides=settings))
     models = [run.load() for run in runs]
@@ -78,8 +91,8 @@ def main() -> None:
 
     law = fit(parameters[:-1], losses[:-1])
     print("| Width | Parameters | Loss | Fit without the largest |\n|---|---|---|---|")
-    for row in zip(WIDTHS, parameters, losses, law(parameters), strict=True):
-        print("| {} | {:,.0f} | {:.3f} | {:.3f} |".format(*row))
+    for width, count, loss, fitted in zip(WIDTHS, parameters, losses, law(parameters), strict=True):
+        print(f"| {width} | {count:,.0f} | {loss:.3f} | {fitted:.3f} |")
     print(f"\nWithout the largest, loss = {law}\nWith it, loss = {fit(parameters, losses)}")
     draw(parameters, losses, law, options.out / "scaling.png")
 

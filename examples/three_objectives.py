@@ -2,8 +2,8 @@
 
     python examples/three_objectives.py novels/ sst2/train.tsv sst2/validation.tsv
 
-One shape reads the same text for the same number of tokens under each objective. Each is then
-fine-tuned with three seeds, beside that shape with no pretraining. The same command again resumes.
+One shape of model is pretrained under each objective, on the same tokens. Each model is then
+fine-tuned with three seeds, and so is one with no pretraining. Repeat the command to resume.
 """
 
 import argparse
@@ -26,8 +26,9 @@ OBJECTIVES = {
     "masked": "Masked (BERT)",
     "permutation": "Permutation (XLNet)",
 }
-NONE, SEEDS = "Not pretrained", (0, 1, 2)
-SHAPE = {"model.context": 128, "train.eval_every": 0, "checkpoint.every": 100_000}
+NOT_PRETRAINED = "Not pretrained"
+SEEDS = (0, 1, 2)
+SHARED = {"model.context": 128, "train.eval_every": 0, "checkpoint.every": 100_000}
 TUNING = {
     "train.objective": "classify",
     "train.batch_size": 32,
@@ -37,29 +38,30 @@ TUNING = {
     "optimizer.warmup_steps": 30,
     "optimizer.decay_fraction": 1.0,
 }
-WORDS, ORDER = ["the", "cat", "sat", "on", "a", "mat"], [4, 1]  # XLNet predicts "a", and then "cat"
+WORDS = ["the", "cat", "sat", "on", "a", "mat"]
+ORDER = [4, 1]  # XLNet predicts "a", and then "cat".
 Scores = dict[str, list[dict[str, Any]]]
 
 
 def masks() -> dict[str, tuple[list[str], list[str], Bool[np.ndarray, "queries keys"]]]:
-    """Of each objective, what the queries and the keys are, and the mask that training uses."""
-    count, ranks = len(WORDS), np.zeros((1, len(WORDS)), int)
+    """For each objective: the queries' labels, the keys' labels, and the mask used in training."""
+    count = len(WORDS)
+    ranks = np.zeros((1, count), int)  # Each target's place in the order. Other words have 0.
     ranks[0, ORDER] = range(1, len(ORDER) + 1)
-    *_, both = two_streams(jnp.zeros_like(ranks), jnp.asarray(ranks), jnp.array([ORDER]))
+    *_, two_stream_mask = two_streams(jnp.zeros_like(ranks), jnp.asarray(ranks), jnp.array([ORDER]))
     hidden = ["[MASK]" if n in ORDER else word for n, word in enumerate(WORDS)]
     blanks = [f"blank for “{WORDS[n]}”" for n in ORDER]
     return {
         "causal": (WORDS, WORDS, np.asarray(CAUSAL.matrix(count, count))[0]),
         "masked": (hidden, hidden, np.asarray(Mask().matrix(count, count))[0]),
-        "permutation": (WORDS + blanks, WORDS, np.asarray(both.dense)[0, :, :count]),
+        "permutation": (WORDS + blanks, WORDS, np.asarray(two_stream_mask.dense)[0, :, :count]),
     }
 
 
 def draw_masks(path: Path) -> None:
     figure = Figure(figsize=(10, 3.9), layout="constrained")
-    for axes, (name, (rows, columns, sees)) in zip(
-        figure.subplots(1, 3), masks().items(), strict=True
-    ):
+    for axes, (name, mask) in zip(figure.subplots(1, 3), masks().items(), strict=True):
+        rows, columns, sees = mask
         axes.pcolormesh(sees, cmap="Blues", vmin=-0.1, vmax=1.4, edgecolors="white")
         axes.set_xticks(np.arange(len(columns)) + 0.5, columns, rotation=90)
         axes.set_yticks(np.arange(len(rows)) + 0.5, rows)
@@ -74,14 +76,24 @@ def draw_scores(scores: Scores, path: Path) -> None:
     axes = figure.subplots()
     for place, runs in enumerate(scores.values()):
         places = place + np.linspace(-0.15, 0.15, len(runs))
-        axes.vlines(
-            places, *np.transpose([run["intervals"]["accuracy"] for run in runs]), alpha=0.5
-        )
+        lows, highs = np.transpose([run["intervals"]["accuracy"] for run in runs])
+        axes.vlines(places, lows, highs, alpha=0.5)
         axes.plot(places, [run["accuracy"] for run in runs], "o", color="C0")
     axes.set_xticks(range(len(scores)), list(scores))
     axes.set(ylabel="accuracy, %", title="Each seed, with its 95% interval")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)
+
+
+def print_scores(scores: Scores) -> None:
+    print("| Pretraining | Mean accuracy | Each seed (95% interval) |\n|---|---|---|")
+    for name, runs in scores.items():
+        cells = []
+        for run in runs:
+            low, high = run["intervals"]["accuracy"]
+            cells.append(f"{run['accuracy']:.1f} ({low:.1f} to {high:.1f})")
+        mean = statistics.mean(run["accuracy"] for run in runs)
+        print(f"| {name} | {mean:.1f} | {'; '.join(cells)} |")
 
 
 def main() -> None:
@@ -99,7 +111,7 @@ def main() -> None:
     lm.tune_process()
     logging.getLogger("lm").setLevel(logging.WARNING)
 
-    bases: dict[str, Path | None] = {}
+    bases: dict[str, Path | None] = {NOT_PRETRAINED: None}
     for objective, name in OBJECTIVES.items():
         recipe = {
             "train.objective": objective,
@@ -107,30 +119,22 @@ def main() -> None:
             "train.batch_size": 16,
         }
         out = options.out / objective
-        bases[name] = lm.train(
-            options.preset, data=options.text, out=out, overrides=SHAPE | recipe
-        ).path
-    # The one that starts from random weights has the same tokenizer, and sees both ways.
-    fresh = {"data.tokenizer": str(options.out / "causal"), "model.family": "masked"}
-    tuning = SHAPE | TUNING | {"train.steps": options.tuning_steps, "data.val": options.test}
+        run = lm.train(options.preset, data=options.text, out=out, overrides=SHARED | recipe)
+        bases[name] = run.path
+
+    # The model that starts from random weights has the same tokenizer, and attends both ways.
+    from_scratch = {"data.tokenizer": str(options.out / "causal"), "model.family": "masked"}
+    tuning = SHARED | TUNING | {"train.steps": options.tuning_steps, "data.val": options.test}
     tuning |= {"data.column": "sentence", "data.label": "label"}
     scores: Scores = {}
-    for name, base in ({NONE: None} | bases).items():
+    for name, base in bases.items():
         for seed in SEEDS:
             out = options.out / f"{base.name if base else 'none'}-tuned-{seed}"
-            recipe = tuning | {"train.seed": seed} | ({} if base else fresh)
+            recipe = tuning | {"train.seed": seed} | ({} if base else from_scratch)
             run = lm.train(options.preset, data=options.train, init=base, out=out, overrides=recipe)
             scores.setdefault(name, []).append(lm.score(run.path))
 
-    print("| Pretraining | Mean accuracy | Each seed (95% interval) |\n|---|---|---|")
-    for name, runs in scores.items():
-        each = [
-            "{:.1f} ({:.1f} to {:.1f})".format(r["accuracy"], *r["intervals"]["accuracy"])
-            for r in runs
-        ]
-        print(
-            f"| {name} | {statistics.mean(r['accuracy'] for r in runs):.1f} | {'; '.join(each)} |"
-        )
+    print_scores(scores)
     draw_scores(scores, options.out / "scores.png")
     draw_masks(options.out / "masks.png")
     print(f"\nThe figures are scores.png and masks.png, in {options.out}")
