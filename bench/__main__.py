@@ -92,19 +92,19 @@ NEEDS_DATA = {
 def main(
     parts: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Of {', '.join(PARTS)}; by default all but the last three."),
+        typer.Argument(help=f"Any of {', '.join(PARTS)}. By default, all but the last three."),
     ] = None,
     nanogpt: Annotated[Path | None, typer.Option(help="A checkout of nanoGPT.")] = None,
     data: Annotated[
-        Path | None, typer.Option(envvar="LM_TEST_DATA", help="Has corpora/ and the like.")
+        Path | None, typer.Option(envvar="LM_TEST_DATA", help="The folder of test data.")
     ] = None,
-    rounds: Annotated[int | None, typer.Option(min=1, help="3, or for gpu, 1.")] = None,
+    rounds: Annotated[int | None, typer.Option(min=1, help="By default 3, or 1 for gpu.")] = None,
     peer_batch: Annotated[
         int | None, typer.Option(min=1, help="The peer's zero-shot batch size, with no search.")
     ] = None,
     toy: Annotated[
         bool,
-        typer.Option("--toy", help="gpu, checkpoints and the tasks at a tiny size, as a check."),
+        typer.Option("--toy", help="Run gpu, checkpoints and the tasks at a tiny size."),
     ] = False,
 ) -> None:
     """Runs lm and its peers in interleaved rounds, and checks that their outputs agree."""
@@ -114,12 +114,13 @@ def main(
         os.environ["LM_CACHE"] = f"{scratch}/cache"
         jax.config.update("jax_platforms", "cpu")  # An accelerator is for the workers alone.
         bench = Workbench(Path(scratch), data, nanogpt, toy, peer_batch)
-        for part in parts:  # Now, and not an hour in.
+        for part in parts:  # A missing input should stop the benchmark now, and not an hour in.
             _check_needs(part, bench)
         print(_machine(), flush=True)
         try:
             for part in parts:
-                for title, report in _reports(part, bench, rounds or (1 if part == "gpu" else 3)):
+                default_rounds = 1 if part == "gpu" else 3
+                for title, report in _reports(part, bench, rounds or default_rounds):
                     print(f"\n## {title}\n\n{report}", flush=True)
         except Disagreement as error:
             raise SystemExit(f"{part}: {error}") from None
@@ -135,7 +136,8 @@ def _check_needs(part: str, bench: Workbench) -> None:
     if part in NEEDS_LLAMA_CPP:
         llama_cpp_program(NEEDS_LLAMA_CPP[part])
     peers = ("torch", "transformers", "lm_eval", "peft")
-    if (part in CONTESTS or part in ("e2e", "translation")) and not all(map(find_spec, peers)):
+    has_peers = part in CONTESTS or part in ("e2e", "translation")
+    if has_peers and not all(map(find_spec, peers)):
         raise UserError(f"{part} needs the peers. Run `make install EXTRAS=parity`.")
 
 

@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from typing import Any
 
-from bench.training import gpt2_job
+from bench.contest import GIB
+from bench.training import GPT2_VOCABULARY, TOY_VOCABULARY, gpt2_job
 from bench.workbench import Workbench, loopback_address
 
-GIB = 1 << 30
 SHARDED = {"parallel.mode": "mesh", "model.bias": True}  # An export has biases.
 SMALL = {"model.layers": 4, "model.width": 256, "model.heads": 4}
-ALONE = {
+ONE_HOST_ROWS = {
     "peak": "Peak GiB, with saves at steps 3 and 6 of 7",
     "resumed": "The same when it is resumed",
     "wait": "Seconds that training waits for a save",
@@ -30,24 +30,30 @@ STAGES = {
 
 def checkpoints(bench: Workbench, rounds: int) -> str:
     sizes = {"model.context": 256, "train.batch_size": 2, "train.steps": 7, "model.bias": False}
-    sizes |= {"model.layers": 2, "model.width": 48, "model.context": 16} if bench.toy else {}
-    settings = gpt2_job(bench, 300 if bench.toy else 50_257, sizes | {"checkpoint.every": 3})
-    alone = [_alone(bench, settings) for _ in range(rounds)]
-    small = [_alone(bench, settings | ({} if bench.toy else SMALL)) for _ in range(rounds)]
-    pairs = [_two_hosts(bench, settings | SHARDED) for _ in range(rounds)]
+    if bench.toy:
+        sizes |= {"model.layers": 2, "model.width": 48, "model.context": 16}
+    vocab_size = TOY_VOCABULARY if bench.toy else GPT2_VOCABULARY
+    settings = gpt2_job(bench, vocab_size, sizes | {"checkpoint.every": 3})
+    small_settings = settings if bench.toy else settings | SMALL
+    large = [_one_host(bench, settings) for _ in range(rounds)]
+    small = [_one_host(bench, small_settings) for _ in range(rounds)]
+    sharded = [_two_hosts(bench, settings | SHARDED) for _ in range(rounds)]
     lines = [
         "| On one host | 124M | 16M |",
         "|---|---|---|",
-        *(f"| {title} | {_spread(alone, k)} | {_spread(small, k)} |" for k, title in ALONE.items()),
+        *(
+            f"| {title} | {_spread(large, key)} | {_spread(small, key)} |"
+            for key, title in ONE_HOST_ROWS.items()
+        ),
         "",
-        f"| On two hosts, each with {pairs[0]['share'] / GIB:.2f} GiB | Peak growth, in shares |",
+        f"| On two hosts, each with {sharded[0]['share'] / GIB:.2f} GiB | Peak growth, in shares |",
         "|---|---|",
-        *(f"| {title} | {_spread(pairs, stage)} |" for stage, title in STAGES.items()),
+        *(f"| {title} | {_spread(sharded, stage)} |" for stage, title in STAGES.items()),
     ]
     return "\n".join(lines)
 
 
-def _alone(bench: Workbench, settings: dict[str, Any]) -> dict[str, float]:
+def _one_host(bench: Workbench, settings: dict[str, Any]) -> dict[str, float]:
     out = bench.folder()
     first = bench.worker("saving.train", overrides=settings, out=out)
     again = bench.worker("saving.train", overrides=settings | {"train.steps": 10}, out=out)
@@ -57,7 +63,10 @@ def _alone(bench: Workbench, settings: dict[str, Any]) -> dict[str, float]:
 
 
 def _two_hosts(bench: Workbench, settings: dict[str, Any]) -> dict[str, float]:
-    """Each stage's worse host. New processes keep a stage from using another's freed memory."""
+    """How far memory grows in each stage, on the host where it grows more.
+
+    Each stage has new processes, so that it cannot reuse the memory that another freed.
+    """
     folder = bench.folder()
     found: dict[str, float] = {}
     for stage in STAGES:
@@ -68,10 +77,8 @@ def _two_hosts(bench: Workbench, settings: dict[str, Any]) -> dict[str, float]:
         with ThreadPoolExecutor(2) as pool:
             hosts = [pool.submit(bench.worker, "saving.host", {}, host=n, **job) for n in (0, 1)]
         answers = [host.result().answer for host in hosts]
-        found |= {
-            stage: max(a["growth"] / a["share"] for a in answers),
-            "share": answers[0]["share"],
-        }
+        found[stage] = max(answer["growth"] / answer["share"] for answer in answers)
+        found["share"] = answers[0]["share"]
     shutil.rmtree(folder)
     return found
 

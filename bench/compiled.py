@@ -14,7 +14,7 @@ PLANS = [
     ("h100x8", "gpt2-1558m"),
     ("rtx4090x1", "gpt2-774m"),
 ]
-SHAPES_A_ROUND = 8
+SHAPES_PER_ROUND = 8
 
 
 def compiled(bench: Workbench, rounds: int) -> str:
@@ -24,7 +24,9 @@ def compiled(bench: Workbench, rounds: int) -> str:
         estimate = json.loads(bench.lm(*command).text)["memory_bytes"]
         runs = [bench.lm(*command, "--compile") for _ in range(rounds)]
         plan = json.loads(runs[0].text)
-        pieces = f"{plan['microbatches']} x {plan['microbatch_size']}" + ", remat" * plan["remat"]
+        pieces = f"{plan['microbatches']} x {plan['microbatch_size']}"
+        if plan["remat"]:
+            pieces += ", remat"
         memory = [f"{count / 1e9:.1f}" for count in (estimate, plan["memory_bytes"])]
         seconds = statistics.median(run.seconds for run in runs)
         rows.append([f"{preset} on {hardware}", pieces, *memory, f"{seconds:.0f}"])
@@ -32,9 +34,9 @@ def compiled(bench: Workbench, rounds: int) -> str:
 
 
 def estimate(bench: Workbench, rounds: int) -> str:
-    """On shapes drawn at random, so that nobody chose them to suit the estimate."""
+    """The shapes are drawn at random, so that nobody chose them to suit the estimate."""
     rows = []
-    for seed in range(rounds * SHAPES_A_ROUND):
+    for seed in range(rounds * SHAPES_PER_ROUND):
         shape = random_shape(seed)
         command = ["train", *shape, "--dry-run", "--json"]
         counted = json.loads(bench.lm(*command, "--compile").text)
@@ -47,9 +49,11 @@ def estimate(bench: Workbench, rounds: int) -> str:
 
 
 def random_shape(seed: int) -> list[str]:
-    """As arguments of `lm train`. A repeated choice is a likelier one."""
+    """Arguments for `lm train`. A value that is listed twice is twice as likely to be picked."""
     pick = random.Random(seed).choice
-    cards, width, context = pick([1, 2, 4, 8]), pick([512, 1024, 1536, 2048]), pick([512, 2048])
+    cards = pick([1, 2, 4, 8])
+    width = pick([512, 1024, 1536, 2048])
+    context = pick([512, 2048])
     layouts: list[dict[str, object]] = [
         {"parallel.shard_optimizer": False},
         {"parallel.shard_optimizer": True},

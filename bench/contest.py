@@ -9,6 +9,10 @@ from typing import Any
 from bench.limits import Limits
 from lm.errors import UserError
 
+GIB = 1 << 30
+# Rounding can tip a near tie between two tokens, after which a greedy text goes its own way.
+TEXTS_PER_DIFFERENCE = 50
+
 
 class Disagreement(Exception):
     """The contestants did not do the same work, so their times say nothing."""
@@ -16,11 +20,14 @@ class Disagreement(Exception):
 
 @dataclass(frozen=True)
 class Lap:
+    """One contestant's result in one round."""
+
     seconds: float
     peak_bytes: int
-    output: Any  # None from a peer's own benchmark, which has none to compare
+    output: Any  # None for a peer's own benchmark program, which has no output to compare
     tokens: float | None = None  # If given, the table has tokens a second in place of seconds.
-    flops: float = 0  # the least that the work needs, like `bytes_read`
+    # The least arithmetic and reading that the work needs, for the roofline.
+    flops: float = 0
     bytes_read: float = 0
     note: str = ""
 
@@ -32,9 +39,9 @@ class Lap:
 @dataclass(frozen=True)
 class Contest:
     title: str
-    contestants: Mapping[str, Callable[[int], Lap]]  # each takes the round; the first is ours
-    check: Callable[[list[Any], list[Any]], str]  # our outputs and another's, by round
-    unit: str = "Tokens a second"  # of laps that count something
+    contestants: Mapping[str, Callable[[int], Lap]]  # Each takes the round. The first is ours.
+    check: Callable[[list[Any], list[Any]], str]  # It compares our outputs with a peer's.
+    unit: str = "Tokens a second"  # The heading for the speed, if the laps count tokens.
 
     def run(self, rounds: int, failures: list[str] | None = None) -> dict[str, list[Lap]]:
         """Every other round runs backwards, so that a machine's drift favours nobody.
@@ -43,9 +50,13 @@ class Contest:
         """
         laps: dict[str, list[Lap]] = {name: [] for name in self.contestants}
         for number in range(rounds):
-            for name in list(laps)[:: -1 if number % 2 else 1]:
+            order = list(laps)
+            if number % 2 == 1:
+                order.reverse()
+            for name in order:
                 try:
-                    laps[name].append(lap := self.contestants[name](number))
+                    lap = self.contestants[name](number)
+                    laps[name].append(lap)
                     print(f"Round {number + 1}, {name}: {lap.seconds:.3g} s", file=sys.stderr)
                 except UserError as error:
                     if failures is None or len(laps) == 1:
@@ -56,17 +67,18 @@ class Contest:
 
     def report(self, laps: Mapping[str, Sequence[Lap]], limits: Limits | None) -> str:
         first, *others = laps
-        ours, rows = laps[first], []
+        ours = laps[first]
+        rows = []
         for name, theirs in laps.items():
             ratios = [a.speed / b.speed for a, b in zip(ours, theirs, strict=True)]
-            shares = [
-                limits.seconds(lap.flops, lap.bytes_read) / lap.seconds for lap in theirs if limits
-            ]
+            shares = []
+            if limits:
+                shares = [limits.seconds(lap.flops, lap.bytes_read) / lap.seconds for lap in theirs]
             rows.append(
                 [
                     name + theirs[0].note,
                     spread(lap.speed if lap.tokens else lap.seconds for lap in theirs),
-                    f"{max(lap.peak_bytes for lap in theirs) / 2**30:.2f}",
+                    f"{max(lap.peak_bytes for lap in theirs) / GIB:.2f}",
                     f"{statistics.median(shares):.0%}" if any(shares) else "",
                     spread(ratios) if name != first else "",
                 ]
@@ -96,6 +108,11 @@ def spread(values: Iterable[float]) -> str:
     return short(statistics.median(ordered)) + ends
 
 
+def with_interval(value: float, interval: Sequence[float]) -> str:
+    low, high = interval
+    return f"{value:.1f} ({low:.1f} to {high:.1f})"
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [headings, ["---"] * len(headings), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
@@ -114,9 +131,9 @@ def within(tolerance: float, what: str) -> Callable[[list[Any], list[Any]], str]
 
 
 def same_texts(ours: list[list[str]], theirs: list[list[str]]) -> str:
-    """Rounding may tip a near tie, after which a greedy text goes its own way: so 1 in 50 may."""
+    """A check that nearly all the texts are the same."""
     same = [a == b for a, b in _pairs(ours, theirs)]
-    if same.count(False) > len(same) / 50:
+    if same.count(False) > len(same) / TEXTS_PER_DIFFERENCE:
         raise Disagreement(f"{same.count(False)} of {len(same)} texts differ.")
     return f"{sum(same):,} of {len(same):,} texts are the same"
 

@@ -28,8 +28,9 @@ from lm.evaluation.measures import Measure
 from lm.inference.requests import ScoreRequest
 
 REQUIRED = 0.93
-AMPLE = 0.97
-POPULATION = 20_000
+AMPLE = 0.97  # A first batch of trials with this coverage needs no more.
+POPULATION = 20_000  # rows in a synthetic population
+ROUNDING = 1e-9
 FEWEST_GIVEN = 0.1  # Where a smaller share of samples gets an interval, too few do to measure it.
 Ends = dict[str, Sequence[float] | None]
 
@@ -50,10 +51,11 @@ class Coverage(NamedTuple):
 
 def simulate(case: Case, size: int, trials: int, seed: int) -> dict[str, Coverage]:
     random = np.random.default_rng([seed, size, zlib.crc32(case.population.encode())])
-    samples, found = [case.sample(random, size) for _ in range(trials)], {}
+    samples = [case.sample(random, size) for _ in range(trials)]
+    found = {}
     for name, truth in case.truths.items():
         given = [ends for sample in samples if (ends := sample[name])]
-        covered = sum(low - 1e-9 <= truth <= high + 1e-9 for low, high in given)
+        covered = sum(low - ROUNDING <= truth <= high + ROUNDING for low, high in given)
         found[name] = Coverage(covered, len(given), trials)
     return found
 
@@ -68,10 +70,10 @@ def measured(case: Case, size: int, trials: int, seed: int) -> dict[str, Coverag
 
 
 def least_coverage_of_accuracy(size: int) -> float:
-    """Exactly, over every true accuracy: the least is just outside an end of some interval."""
+    """This is exact: the worst true accuracy lies just outside an end of some interval."""
     hits = np.arange(size + 1)
     lows, highs = np.array([intervals.clopper_pearson(k, size) for k in range(size + 1)]).T / 100
-    truths = np.concatenate([lows - 1e-9, highs + 1e-9]).clip(0, 1)[:, None]
+    truths = np.concatenate([lows - ROUNDING, highs + ROUNDING]).clip(0, 1)[:, None]
     holds = (lows <= truths) & (truths <= highs)
     return float((stats.binom.pmf(hits, size, truths) * holds).sum(axis=1).min())
 
@@ -79,7 +81,7 @@ def least_coverage_of_accuracy(size: int) -> float:
 def of_measure(
     kind: str, name: str, sizes: Sequence[int], first: Measure, second: Measure | None = None
 ) -> Case:
-    """With a second measure, of the paired difference."""
+    """The case of one measure, or if there is a second, of their paired difference."""
 
     def sample(random: np.random.Generator, size: int) -> Ends:
         rows = random.integers(len(first.statistics), size=size)
@@ -93,7 +95,7 @@ def of_measure(
 
 
 def of_documents(name: str, *sources: Statistics, weights: Sequence[float] = ()) -> Case:
-    """`lm score`, on as many documents from each source. Each has its nats, tokens and bytes."""
+    """`lm score` on equally many documents from each source. A row is nats, tokens and bytes."""
 
     def scored(samples: Sequence[Statistics]) -> dict[str, Any]:
         sums = [likelihood.Sums(len(rows), rows) for rows in samples]
@@ -104,8 +106,9 @@ def of_documents(name: str, *sources: Statistics, weights: Sequence[float] = ())
         return dict(scored(samples)["intervals"])
 
     means = np.array([rows.mean(axis=0) for rows in sources])
-    nats, tokens, size = (weights / means[:, 1]) @ means if weights else means.sum(axis=0)
-    truths = {"loss": nats / tokens, "bits_per_byte": nats / size / np.log(2)}
+    totals = (weights / means[:, 1]) @ means if weights else means.sum(axis=0)
+    nats, tokens, text_bytes = totals
+    truths = {"loss": nats / tokens, "bits_per_byte": nats / text_bytes / np.log(2)}
     return Case("lm score", name, (30, 60, 200, 1000), truths, sample)
 
 
@@ -115,12 +118,14 @@ def of_stream(name: str, losses: Sequence[Float[np.ndarray, " words"]], context:
     def sample(random: np.random.Generator, size: int) -> Ends:
         chosen = [losses[n] for n in random.integers(len(losses), size=size)]
         stream = np.concatenate(chosen)
-        starts, ends = np.arange(0, len(stream), context), np.cumsum([len(x) for x in chosen]) - 1
-        # Two tokens stand for a window: 1 for a document's end inside it, and at its close.
+        starts = np.arange(0, len(stream), context)
+        ends = np.cumsum([len(document) for document in chosen]) - 1
+        # Two tokens stand for each window. The first is 1, for end-of-text, if a document ends
+        # inside the window, and the second is 1 if a document ends at its last token.
         marks = np.zeros((len(starts), 2), int)
         marks[ends // context, (ends % context == context - 1).astype(int)] = 1
         windows = (likelihood.Window(ScoreRequest((0, *mark), 2), 0) for mark in marks.tolist())
-        closes = [w.ends_document for w in likelihood.grouped_by_document(windows, 1)]
+        closes = [window.ends_document for window in likelihood.grouped_by_document(windows, 1)]
         opens = starts[[True, *closes[:-1]]]
         sizes = np.diff(opens, append=len(stream))
         rows = np.column_stack([np.add.reduceat(stream, opens), sizes, sizes])
@@ -131,7 +136,9 @@ def of_stream(name: str, losses: Sequence[Float[np.ndarray, " words"]], context:
 
 
 def of_classifier(name: str, shares: Sequence[float], said: Float[np.ndarray, "true said"]) -> Case:
-    cells, count = np.array(shares)[:, None] / sum(shares) * said, len(shares)
+    """`shares` has each label's frequency, and `said` the chance of each answer to each label."""
+    count = len(shares)
+    cells = np.array(shares)[:, None] / sum(shares) * said
     totals = np.concatenate([cells.diagonal(), cells.sum(axis=1), cells.sum(axis=0)])
     truths = {"f1": classification.f1(totals), "matthews": classification.matthews(totals)}
 
@@ -144,28 +151,36 @@ def of_classifier(name: str, shares: Sequence[float], said: Float[np.ndarray, "t
     def sample(random: np.random.Generator, size: int) -> Ends:
         return ends(tuple(random.multinomial(size, cells.ravel()).tolist()))
 
-    sizes = (1, 10, 50, 500) if count == 2 else (10, 50, 300) if count <= 10 else (10, 800)
+    if count == 2:
+        sizes = [1, 10, 50, 500]
+    elif count <= 10:
+        sizes = [10, 50, 300]
+    else:
+        sizes = [10, 800]
     return Case("classifier", name, sizes, {k: float(v) for k, v in truths.items()}, sample)
 
 
 def classifiers() -> Iterator[Case]:
-    def right(recalls: Sequence[float]) -> Float[np.ndarray, "true said"]:
+    def confusion(recalls: Sequence[float]) -> Float[np.ndarray, "true said"]:
         hits = np.array(recalls)[:, None]
         return np.where(np.eye(len(hits)), hits, (1 - hits) / (len(hits) - 1))
 
-    yield of_classifier("even labels, 90% right", [1, 1], right([0.9, 0.9]))
-    yield of_classifier("even labels, 99% right", [1, 1], right([0.99, 0.99]))
-    yield of_classifier("guessing", [1, 2], right([0.5, 0.5]))
-    yield of_classifier("a label in 5% of rows", [19, 1], right([0.98, 0.6]))
-    yield of_classifier("nearly constant answers", [7, 3], right([0.99, 0.03]))
-    yield of_classifier("3 labels, one in 4% of rows", [16, 8, 1], right([0.95, 0.9, 0.4]))
-    yield of_classifier("40 even labels, 70% right", [1] * 40, right([0.7] * 40))
+    yield of_classifier("even labels, 90% right", [1, 1], confusion([0.9, 0.9]))
+    yield of_classifier("even labels, 99% right", [1, 1], confusion([0.99, 0.99]))
+    yield of_classifier("guessing", [1, 2], confusion([0.5, 0.5]))
+    yield of_classifier("a label in 5% of rows", [19, 1], confusion([0.98, 0.6]))
+    yield of_classifier("nearly constant answers", [7, 3], confusion([0.99, 0.03]))
+    yield of_classifier("3 labels, one in 4% of rows", [16, 8, 1], confusion([0.95, 0.9, 0.4]))
+    yield of_classifier("40 even labels, 70% right", [1] * 40, confusion([0.7] * 40))
     zipf = (1 / np.arange(1, 11)).tolist()
-    yield of_classifier("10 labels by Zipf's law", zipf, right(np.linspace(0.95, 0.4, 10).tolist()))
+    yield of_classifier(
+        "10 labels by Zipf's law", zipf, confusion(np.linspace(0.95, 0.4, 10).tolist())
+    )
 
 
 def synthetic() -> Iterator[Case]:
-    random, n = np.random.default_rng(0), POPULATION
+    random = np.random.default_rng(0)
+    n = POPULATION
 
     def documents(spread: float, losses: Float[np.ndarray, " n"], median: int = 300) -> Statistics:
         tokens = np.ceil(median * np.sort(random.lognormal(0, spread, n)))
@@ -185,13 +200,14 @@ def synthetic() -> Iterator[Case]:
     yield of_documents("two sources", even * [0.5, 1, 1], skewed)
     yield of_documents("two sources, weighted 3 to 1", even * [0.5, 1, 1], skewed, weights=(3, 1))
 
-    sizes, ease = (1, 5, 20, 100, 300), random.random(n)
-    for name, changed in {"1% of rows differ": 0.01, "30% of rows differ": 0.3}.items():
+    sizes = (1, 5, 20, 100, 300)
+    ease = random.random(n)
+    for name, changed in {"1% of rows redrawn": 0.01, "30% of rows redrawn": 0.3}.items():
         other = np.where(random.random(n) < changed, 0.8 * random.random(n), ease)
         hits = [measures.accuracy((each < 0.5).tolist()) for each in (ease, other)]
-        yield of_measure("accuracy", name.replace("differ", "redrawn"), sizes, *hits)
+        yield of_measure("accuracy", name, sizes, *hits)
         scores = [measures.percentage(each.tolist()) for each in (ease, other)]
-        yield of_measure("mean", name.replace("differ", "redrawn"), sizes, *scores)
+        yield of_measure("mean", name, sizes, *scores)
     for name, (a, b) in {"beta(1, 8)": (1, 8), "beta(0.3, 3)": (0.3, 3)}.items():
         yield of_measure("mean", name, sizes, measures.percentage(random.beta(a, b, n).tolist()))
     chance = measures.percentage(np.where(ease < 0.01, 1 / 3, 1 / 4).tolist())
@@ -213,7 +229,7 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 
 def word_losses(texts: Sequence[str], bigram: float) -> list[Float[np.ndarray, " words"]]:
-    """Under a mixture of unigrams and bigrams, counted in the texts less the word that is scored.
+    """Each word's loss under a mixture of unigrams and bigrams, counted on all the other words.
 
     That is cheap, and keeps the real lengths of documents and the real drift of their subjects.
     """
@@ -221,13 +237,13 @@ def word_losses(texts: Sequence[str], bigram: float) -> list[Float[np.ndarray, "
     ids: dict[str, int] = {}
     words = np.array([ids.setdefault(word, len(ids)) for word in chain(*split)])
 
-    def others(keys: Int[np.ndarray, " words"]) -> Int[np.ndarray, " words"]:
+    def other_occurrences(keys: Int[np.ndarray, " words"]) -> Int[np.ndarray, " words"]:
         _, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
         return np.asarray(counts[inverse] - 1)
 
     before = np.roll(words, 1)
-    alone = (others(words) + 1) / (len(words) + len(ids))
-    after = others(before * len(ids) + words) / np.maximum(1, others(before))
+    alone = (other_occurrences(words) + 1) / (len(words) + len(ids))
+    after = other_occurrences(before * len(ids) + words) / np.maximum(1, other_occurrences(before))
     losses = -np.log((1 - bigram) * alone + bigram * after)
     return np.split(losses, np.cumsum([len(each) for each in split])[:-1])
 
@@ -291,13 +307,13 @@ def real_answers(data: Path) -> Iterator[Case]:
     yield of_measure("mean", "CoQA's F1, those two", sizes, *coqa)
 
     articles = read(data / "benchmarks/cnn_dailymail/test.csv")
-    first, later = (
-        [
-            metrics.rouge("\n".join(metrics.sentences(a["article"])[n : n + 3]), a["highlights"])
-            for a in articles
-        ]
-        for n in (0, 3)
-    )
+
+    def rouge_of_three_sentences(row: dict[str, Any], start: int) -> dict[str, float]:
+        summary = "\n".join(metrics.sentences(row["article"])[start : start + 3])
+        return metrics.rouge(summary, row["highlights"])
+
+    first = [rouge_of_three_sentences(row, 0) for row in articles]
+    later = [rouge_of_three_sentences(row, 3) for row in articles]
     for kind in ("rouge1", "rouge2"):
         rouge = [measures.percentage([row[kind] for row in rows]) for rows in (first, later)]
         yield of_measure("mean", f"{kind}, lead-3", sizes, rouge[0])
@@ -306,16 +322,17 @@ def real_answers(data: Path) -> Iterator[Case]:
 
 def real_translations(data: Path) -> Iterator[Case]:
     pairs = [row["translation"] for row in read(data / "benchmarks/wmt14_fr_en/test.jsonl")]
-    french, english = ([pair[side] for pair in pairs] for side in ("fr", "en"))
+    french = [pair["fr"] for pair in pairs]
+    english = [pair["en"] for pair in pairs]
     said = generations(data, "wmt14_fr_en")
     gpt2 = metrics.translation_measures(said, english[: len(said)])
     copy = metrics.translation_measures(french, english)
     groups = [row["references"] for row in read(data / "supervised/e2e/test.jsonl")]
     groups = [group for group in groups if len(group) > 2]
-    one, two = (
-        metrics.translation_measures([g[n] for g in groups], [g[2:] for g in groups])
-        for n in (0, 1)
-    )
+    # The first two references stand for two people's answers, and are scored against the rest.
+    references = [group[2:] for group in groups]
+    one = metrics.translation_measures([group[0] for group in groups], references)
+    two = metrics.translation_measures([group[1] for group in groups], references)
     sizes = (10, 20, 200)
     for name, kind in {"bleu": "BLEU", "chrf": "chrF"}.items():
         yield of_measure(kind, "WMT-14, GPT-2", sizes, gpt2[name])
@@ -328,7 +345,7 @@ def real_translations(data: Path) -> Iterator[Case]:
 
 
 def main(
-    data: Annotated[Path | None, typer.Argument(help="Has reference-gpt2/ and the like.")] = None,
+    data: Annotated[Path | None, typer.Argument(help="The folder of test data.")] = None,
     only: Annotated[str, typer.Option(help="A pattern for the kinds to run.")] = "",
     trials: Annotated[int, typer.Option(min=5, help="Samples of each size.")] = 2500,
     seed: int = 1,
@@ -338,7 +355,7 @@ def main(
     print("| Kind | Population | Rows: coverage, % (samples with an interval, if not all) |")
     print("|---|---|---|")
     least = exact
-    real = [group(data) for group in (real_losses, real_answers, real_translations) if data]
+    real = [real_losses(data), real_answers(data), real_translations(data)] if data else []
     for case in chain(synthetic(), *real):
         if not re.search(only, case.kind):
             continue
@@ -351,7 +368,7 @@ def main(
                     least = min(least, covered / given)
                     note = f" ({given / drawn:.0%})" if given < 0.995 * drawn else ""
                     cells.append(f"{size}: {100 * covered / given:.1f}{note}")
-            kind = ", ".join(filter(None, [case.kind, name]))
+            kind = f"{case.kind}, {name}" if name else case.kind
             print(f"| {kind} | {case.population} | {'; '.join(cells)} |", flush=True)
     print(f"\nThe least is {least:.1%}.")
     if least < REQUIRED:

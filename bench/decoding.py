@@ -14,31 +14,34 @@ from lm.model.parameters import count_parameters
 MODEL = "gpt2"
 PEER_ENVIRONMENT = TUNED_ALLOCATOR | {"HF_HUB_OFFLINE": "1"}  # so that it waits for no network
 SUBJECTS = ("river", "king", "doctor", "machine", "city", "child", "letter", "storm")
-PROMPTS = [f"{start} {s} was" for start in ("The old", "That year the") for s in SUBJECTS]
+PROMPTS = [
+    f"{start} {subject} was" for start in ("The old", "That year the") for subject in SUBJECTS
+]
 NEW_TOKENS = 64
+FLOAT32_BYTES = 4
 
 
 def fetch_model() -> tuple[str, int]:
-    """Its folder, for the peer, and its parameters. Nobody is timed while it downloads."""
+    """Downloads the model before anyone is timed. Returns its folder and its parameter count."""
     return str(download_weights(MODEL)), count_parameters(find_model(MODEL).config)
 
 
 def decoding(bench: Workbench) -> Iterator[Contest]:
     folder, parameters = fetch_model()
 
-    def lap(worker: str, prompts: list[str], _: int) -> Lap:
+    def lap(worker: str, prompts: list[str], _round: int) -> Lap:
         env = {} if worker == "ours" else PEER_ENVIRONMENT
         job = {"model": folder, "groups": [prompts], "tokens": NEW_TOKENS}
         done = bench.worker(f"{worker}.decode", env, **job)
-        [found], tokens = done.answer, len(prompts) * NEW_TOKENS
-        work = (2 * parameters * tokens, 4 * parameters * NEW_TOKENS)
-        return Lap(found["seconds"], done.peak_bytes, found["texts"], tokens, *work)
+        [found] = done.answer
+        tokens = len(prompts) * NEW_TOKENS
+        flops = 2 * parameters * tokens
+        bytes_read = FLOAT32_BYTES * parameters * NEW_TOKENS  # A step reads every weight once.
+        return Lap(found["seconds"], done.peak_bytes, found["texts"], tokens, flops, bytes_read)
 
     files = {
-        f"llama.cpp, {kind or 'float32'}": lm.export(
-            MODEL, bench.folder() / "a.gguf", quantize=kind
-        )
-        for kind in (None, "q8_0")
+        "llama.cpp, float32": lm.export(MODEL, bench.folder() / "a.gguf"),
+        "llama.cpp, q8_0": lm.export(MODEL, bench.folder() / "a.gguf", quantize="q8_0"),
     }
     for prompts in (PROMPTS[:1], PROMPTS):
         contestants = {
@@ -52,18 +55,22 @@ def decoding(bench: Workbench) -> Iterator[Contest]:
 
 
 def first_token(bench: Workbench) -> Iterator[Contest]:
-    (folder, parameters), prompt = fetch_model(), PROMPTS[0]
+    folder, parameters = fetch_model()
+    prompt = PROMPTS[0]
+    weight_bytes = FLOAT32_BYTES * parameters
 
-    def ours(_: int) -> Lap:
+    def ours(_round: int) -> Lap:
         done = bench.lm("sample", MODEL, prompt, "--max-tokens", 1, "--temperature", 0)
         text = done.text.removeprefix(prompt).removesuffix("\n")
-        return Lap(done.seconds_to_last_output, done.peak_bytes, [text], bytes_read=4 * parameters)
+        return Lap(done.seconds_to_last_output, done.peak_bytes, [text], bytes_read=weight_bytes)
 
-    def theirs(_: int) -> Lap:
+    def theirs(_round: int) -> Lap:
         job = {"model": folder, "prompt": prompt}
         done = bench.worker("torch_inference.first_token", PEER_ENVIRONMENT, **job)
         seconds = done.seconds_to_last_output
-        return Lap(seconds, done.peak_bytes, done.answer, bytes_read=4 * parameters)
+        return Lap(seconds, done.peak_bytes, done.answer, bytes_read=weight_bytes)
 
-    ours(0), theirs(0)  # These fill the compilation cache, and the system's.
+    # An untimed lap of each fills our compilation cache, and the system's cache of files.
+    ours(0)
+    theirs(0)
     yield Contest("Process start to first token", {"lm": ours, "Transformers": theirs}, same_texts)

@@ -12,7 +12,14 @@ from importlib.util import find_spec
 from bench.contest import Contest, Lap, table, within
 from bench.decoding import PROMPTS
 from bench.limits import Limits
-from bench.training import gpt2_job, our_steps, torch_steps, write_start
+from bench.training import (
+    GPT2_VOCABULARY,
+    TOY_VOCABULARY,
+    gpt2_job,
+    our_steps,
+    torch_steps,
+    write_start,
+)
 from bench.workbench import Workbench
 from lm.errors import UserError
 from lm.runs.folder import RunFolder
@@ -44,9 +51,10 @@ def gpu(bench: Workbench, rounds: int) -> str:
     if not (on_gpu or bench.toy):
         raise UserError("JAX sees no GPU. Run `make install EXTRAS=cuda12`, or add --toy.")
     sizes = (TOY if bench.toy else FULL) | {"train.precision": "bfloat16"}
-    settings, run = gpt2_job(bench, 300 if bench.toy else 50_257, sizes), bench.folder()
+    settings = gpt2_job(bench, TOY_VOCABULARY if bench.toy else GPT2_VOCABULARY, sizes)
+    run = bench.folder()
 
-    def ours(path: dict[str, object], _: int) -> Lap:
+    def ours(path: dict[str, object], _round: int) -> Lap:
         is_first = not RunFolder(run).steps()  # That run is kept, to decode with.
         return our_steps(bench, settings | path, out=run if is_first else None)
 
@@ -72,11 +80,12 @@ def gpu(bench: Workbench, rounds: int) -> str:
     limits = Limits(device["peak_flops"], math.inf) if device["peak_flops"] else None
     training = contest.report(contest.run(rounds, notes), limits)
 
-    # Another model, so its losses have nothing to agree with.
+    # This is a different model, so its losses are not compared.
     lap = our_steps(bench, settings, "fast-124m")
     muon = f"fast-124m, with Muon and a z-loss: {lap.speed:,.0f} tokens a second."
 
-    groups, tokens = [PROMPTS[:1], PROMPTS], 4 if bench.toy else 128
+    groups = [PROMPTS[:1], PROMPTS]
+    tokens = 4 if bench.toy else 128
     laps = bench.worker("ours.decode", model=run, groups=groups, tokens=tokens).answer
     speeds = [[len(lap["texts"]), f"{lap['tokens'] / lap['seconds']:,.0f}"] for lap in laps]
     return "\n\n".join(

@@ -2,7 +2,7 @@
 
 import statistics
 
-from bench.contest import spread, table
+from bench.contest import GIB, spread, table
 from bench.decoding import MODEL, fetch_model
 from bench.shakespeare import CORPUS
 from bench.training import our_steps
@@ -10,7 +10,8 @@ from bench.workbench import Workbench
 
 
 def growth(bench: Workbench, rounds: int) -> str:
-    corpus, tenfold = bench.input(CORPUS), bench.folder() / "tenfold.txt"
+    corpus = bench.input(CORPUS)
+    tenfold = bench.folder() / "tenfold.txt"
     tenfold.write_bytes(10 * corpus.read_bytes())
     base = {"data.sources": str(corpus), "train.steps": 30, "train.final_eval_tokens": 1}
     changes: dict[str, dict[str, object]] = {
@@ -28,7 +29,7 @@ def growth(bench: Workbench, rounds: int) -> str:
             name,
             spread(1000 * each[n].seconds for each in laps),
             f"{statistics.median(each[n].seconds / each[0].seconds for each in laps):.1f}",
-            f"{max(each[n].peak_bytes for each in laps) / 2**30:.2f}",
+            f"{max(each[n].peak_bytes for each in laps) / GIB:.2f}",
         ]
         for n, name in enumerate(changes)
     ]

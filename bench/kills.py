@@ -5,6 +5,7 @@ python -m bench.kills --hosts 2 --kills 20
 """
 
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -25,11 +26,11 @@ SETTINGS = (
     "data.tokenizer=bytes data.max_tokens=20000 train.eval_every=25 checkpoint.every=4"
 )
 SHARDED = "parallel.mode=mesh parallel.heartbeat_seconds=10"
-STEPS_A_KILL = 16
+STEPS_PER_KILL = 16
 
 
 @dataclass(frozen=True)
-class Job:
+class KillableRun:
     run: RunFolder
     steps: int
     hosts: int
@@ -38,16 +39,17 @@ class Job:
         command = [sys.executable, "-m", "lm", "train", *SETTINGS.split()]
         command += [f"train.steps={self.steps}", "--out", str(self.run.path)]
         command += ["--hosts", str(self.hosts)]
-        own: list[list[str]] = [[]]
+        options_by_host: list[list[str]] = [[]]
         if self.hosts > 1:
             command += [*SHARDED.split(), "--coordinator", loopback_address()]
-            own = [["--host-id", str(host)] for host in range(self.hosts)]
+            options_by_host = [["--host-id", str(host)] for host in range(self.hosts)]
         return [
-            subprocess.Popen(command + more, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
-            for more in own
+            subprocess.Popen(command + options, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+            for options in options_by_host
         ]
 
     def finish(self) -> object:
+        """Trains to the end, and returns everything that must not depend on the kills."""
         for process in self.start():
             expect(process, 0)
         run = self.run
@@ -55,17 +57,19 @@ class Job:
         left = sorted(path.name for path in (run.path / "checkpoints").iterdir())
         return run.load_newest(), rows, run.best(), left
 
-    def kill_once(self, chance: random.Random, victim: int) -> None:
-        """One kill in five comes while it starts; the rest, after it has saved once more."""
-        before, processes = self.run.checkpoints().listed()[-1:], self.start()
-        if is_early := chance.random() < 0.2:
-            time.sleep(chance.uniform(0, 8 * self.hosts))
+    def kill_once(self, generator: random.Random, victim: int) -> None:
+        """One kill in five comes during start-up. The others come soon after the next save."""
+        before = self.run.checkpoints().listed()[-1:]
+        processes = self.start()
+        is_early = generator.random() < 0.2
+        if is_early:
+            time.sleep(generator.uniform(0, 8 * self.hosts))
         else:
             while self.run.checkpoints().listed()[-1:] == before and processes[0].poll() is None:
                 time.sleep(0.005)
-            time.sleep(chance.uniform(0, 0.4))
+            time.sleep(generator.uniform(0, 0.4))
         processes[victim].kill()
-        expect(processes.pop(victim), -9)
+        expect(processes.pop(victim), -signal.SIGKILL)
         for other in processes:
             if is_early:  # It may still be waiting for the victim to join.
                 other.kill()
@@ -80,16 +84,18 @@ def expect(process: subprocess.Popen[bytes], status: int) -> None:
 
 def main(kills: int = 50, hosts: int = 1, seed: int = 0) -> None:
     """With several hosts, each is killed in turn."""
-    steps, chance, during_saves = STEPS_A_KILL * (kills + 10), random.Random(seed), 0
+    steps = STEPS_PER_KILL * (kills + 10)
+    generator = random.Random(seed)
+    during_saves = 0
     with tempfile.TemporaryDirectory() as scratch:
-        alone, killed = (
-            Job(RunFolder(Path(scratch, n)), steps, hosts) for n in ("alone", "killed")
-        )
+        alone = KillableRun(RunFolder(Path(scratch, "alone")), steps, hosts)
+        killed = KillableRun(RunFolder(Path(scratch, "killed")), steps, hosts)
         for kill in range(kills):
             began = time.time()
-            killed.kill_once(chance, victim=kill % hosts)
+            killed.kill_once(generator, victim=kill % hosts)
             leftovers = killed.run.path.glob("checkpoints/.*unfinished*")
-            during_saves += any(path.stat().st_ctime > began for path in leftovers)
+            if any(path.stat().st_ctime > began for path in leftovers):
+                during_saves += 1
         reached = killed.run.steps()[-1:]
         np.testing.assert_equal(killed.finish(), alone.finish())
     print(

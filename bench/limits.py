@@ -1,4 +1,4 @@
-"""The most that this machine's CPU does: no program multiplies or reads much faster."""
+"""The peak arithmetic and memory speed of this machine's CPU, for the roofline."""
 
 import timeit
 from dataclasses import dataclass
@@ -20,7 +20,8 @@ class Limits:
 
 def measure_limits() -> Limits:
     """The best of several float32 products in BLAS: a square one, and one too large for a cache."""
-    square, tall = np.ones((1536, 1536), np.float32), np.ones((100_000, 1024), np.float32)
+    square = np.ones((1536, 1536), np.float32)
+    tall = np.ones((100_000, 1024), np.float32)
     # For a second or so, the system may keep both of BLAS's threads on one core.
     multiply = min(timeit.repeat(lambda: square @ square, number=1, repeat=60))
     read = min(timeit.repeat(lambda: tall @ tall[0], number=1, repeat=10))

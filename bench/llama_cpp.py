@@ -18,11 +18,13 @@ def llama_cpp_program(name: str) -> Path:
     return path
 
 
-def decode(bench: Workbench, file: Path, tokens: int, _: int) -> Lap:
+def decode(bench: Workbench, file: Path, tokens: int, _round: int) -> Lap:
     """llama-bench warms up first, as the others do. It has no prompt, and draws no tokens."""
     flags = ["--n-prompt", 0, "--n-gen", tokens, "--repetitions", 1, "--threads", os.cpu_count()]
     done = bench.run(llama_cpp_program("llama-bench"), "--model", file, *flags, "--output", "json")
     [found] = json.loads(done.text)
-    work = file.stat().st_size * tokens
+    bytes_read = file.stat().st_size * tokens
     note = f" (build {found['build_commit']})"
-    return Lap(found["avg_ns"] / 1e9, done.peak_bytes, None, tokens, bytes_read=work, note=note)
+    return Lap(
+        found["avg_ns"] / 1e9, done.peak_bytes, None, tokens, bytes_read=bytes_read, note=note
+    )

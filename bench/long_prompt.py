@@ -1,7 +1,7 @@
 """How the memory and time of `lm sample` grow with the prompt."""
 
 from bench.contest import spread, table
-from bench.quantization import CORPUS
+from bench.quantization import sample_text
 from bench.workbench import Workbench
 from lm.exchange.hf.weight_files import download_weights
 from lm.exchange.models import find_model
@@ -12,8 +12,9 @@ LENGTHS = (800, 4000, 8000)
 
 def long_prompt(bench: Workbench, rounds: int) -> str:
     download_weights(MODEL)
-    tokenizer, rows = find_model(MODEL).tokenizer, []
-    ids = tokenizer.encode(bench.input(CORPUS).read_text("utf-8")[50_000:100_000])
+    tokenizer = find_model(MODEL).tokenizer
+    ids = tokenizer.encode(sample_text(bench))
+    rows = []
     for length in LENGTHS:
         arguments = MODEL, tokenizer.decode(ids[:length]), "--max-tokens", 20, "--temperature", 0
         laps = [bench.lm("sample", *arguments, cold=True) for _ in range(rounds)]

@@ -10,17 +10,20 @@ import sys
 import time
 
 if __name__ == "__main__":
-    started, output, last_output = time.perf_counter(), b"", 0.0
+    output = b""
+    last_output = 0.0
+    started = time.perf_counter()
     process = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE, bufsize=0)
     while process.stdout and (piece := process.stdout.read(1 << 16)):
-        output, last_output = output + piece, time.perf_counter() - started
+        output += piece
+        last_output = time.perf_counter() - started
     status = process.wait()
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     record = {
         "text": output.decode(errors="replace"),
         "seconds": time.perf_counter() - started,
         "seconds_to_last_output": last_output,
-        "peak_bytes": peak * (1 if sys.platform == "darwin" else 1024),
+        "peak_bytes": peak * (1 if sys.platform == "darwin" else 1024),  # Linux counts KiB.
     }
     print(json.dumps(record))
     sys.exit(status)

@@ -7,12 +7,13 @@ from functools import partial
 
 from bench.contest import table
 from bench.recipe import ADAMW, CORPUS
-from bench.search import climb
+from bench.search import cheapest, climb
 from bench.workbench import Workbench
 from lm.objectives.settings import load_config
 from lm.runs.metrics import read_metrics
 
-PRESET, STEPS = "shakespeare-long", 1500
+PRESET = "shakespeare-long"
+STEPS = 1500
 # Each one's settings, the rate to tune, and where the search starts.
 OPTIMIZERS: dict[str, tuple[Mapping[str, object], str, float]] = {
     "Muon": ({"optimizer.name": "muon"}, "optimizer.muon_learning_rate", 0.012),
@@ -28,11 +29,13 @@ def optimizers(bench: Workbench, rounds: int) -> str:
         "train.steps": STEPS,
         "train.final_eval_tokens": 131_072,
     }
-    tokens, rows = STEPS * load_config(PRESET).tokens_per_step, []
+    tokens = STEPS * load_config(PRESET).tokens_per_step
+    rows = []
 
     def train(name: str, seed: int, rate: float) -> float:
         settings, key, _ = OPTIMIZERS[name]
-        out, changes = bench.folder(), {**common, **settings, key: rate, "train.seed": seed}
+        out = bench.folder()
+        changes = {**common, **settings, key: rate, "train.seed": seed}
         bench.worker("ours.train", preset=PRESET, overrides=changes, out=out)
         log = list(read_metrics(out / "metrics.jsonl"))
         seconds = tokens / statistics.median(row["tokens_per_second"] for row in log)
@@ -43,5 +46,5 @@ def optimizers(bench: Workbench, rounds: int) -> str:
     for name, (_, _, start) in OPTIMIZERS.items():
         losses = climb(partial(train, name, 0), start)
         for seed in range(1, rounds):
-            train(name, seed, min(losses, key=losses.__getitem__))
+            train(name, seed, cheapest(losses))
     return table(["", "Rate", "Seed", "Validation loss", "Seconds in steps"], rows)

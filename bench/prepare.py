@@ -3,7 +3,7 @@
     python -m bench.prepare FOLDER_OF_TEXT_FILES [--tokenizer MODEL --peer tokenizers]
 
 The text is repeated to each size, with its words in a new order each time, so that it has no
-near-duplicates. With --repeated it keeps their order, and then all of it has.
+near-duplicates. With --repeated the words keep their order, so all of the text is duplicated.
 """
 
 import json
@@ -27,18 +27,23 @@ from lm.tokenizer.bpe import BpeTokenizer
 from lm.tokenizer.build import named_tokenizer
 
 DOCUMENT_BYTES = 5000  # so 500 MB is 100,000 files
+DOCUMENTS_AT_ONCE = 4000  # that the peer encodes in one call
+DOCUMENTS_JOINED = 20  # into each of the peer's texts, where lm reads one large file
 
 
 def documents(text: bytes, megabytes: int, repeated: bool) -> Iterator[str]:
-    """Each has a number, so that none is an exact duplicate."""
-    words, draw, start = text.split(b" "), random.Random(0), 0
+    """Each document starts with its own number, so that none is an exact duplicate."""
+    words = text.split(b" ")
+    generator = random.Random(0)
+    start = 0
     for n in range(megabytes * 10**6 // DOCUMENT_BYTES):
         if start >= len(text) - DOCUMENT_BYTES:
             start -= len(text) - DOCUMENT_BYTES
             if not repeated:
-                draw.shuffle(words)
+                generator.shuffle(words)
                 text = b" ".join(words)
-        yield f"{n:07} " + text[start : start + DOCUMENT_BYTES - 8].decode("utf-8", "ignore")
+        number = f"{n:07} "
+        yield number + text[start : start + DOCUMENT_BYTES - len(number)].decode("utf-8", "ignore")
         start += DOCUMENT_BYTES
 
 
@@ -65,9 +70,9 @@ def batch_encoder(tokenizer: str, peer: str) -> Callable[[list[str]], Sequence[S
 def time_peer(
     texts: Iterator[str], encode: Callable[[list[str]], Sequence[Sized]], joined: int
 ) -> tuple[float, int]:
-    """Encoding alone, of text already in memory, in items of `joined` documents."""
+    """The seconds and tokens of encoding text in memory, with `joined` documents in each item."""
     seconds, tokens = 0.0, 0
-    while batch := list(islice(texts, 4000)):
+    while batch := list(islice(texts, DOCUMENTS_AT_ONCE)):
         items = ["".join(batch[n : n + joined]) for n in range(0, len(batch), joined)]
         started = time.perf_counter()
         encoded = encode(items)
@@ -77,7 +82,7 @@ def time_peer(
 
 
 def time_prepare(source: Path, tokenizer: str) -> tuple[float, int, float]:
-    """The whole process with empty caches: its seconds, its tokens and its peak in megabytes."""
+    """The seconds, tokens and peak megabytes of a whole `lm prepare`, with empty caches."""
     with tempfile.TemporaryDirectory() as scratch:
         command = ["prepare", str(source), "--out", f"{scratch}/store", "--tokenizer", tokenizer]
         started = time.perf_counter()
@@ -89,8 +94,10 @@ def time_prepare(source: Path, tokenizer: str) -> tuple[float, int, float]:
         )
         seconds = time.perf_counter() - started
     summary = json.loads(done.stdout)
-    marks = summary["documents"] * (1 + len(named_tokenizer(tokenizer).prefix))
-    return seconds, summary["tokens"] - marks, int(done.stderr.split()[-2]) / 1000
+    # The peer does not put end-of-text, or the tokenizer's prefix, before each document.
+    separators = summary["documents"] * (1 + len(named_tokenizer(tokenizer).prefix))
+    peak_kilobytes = int(done.stderr.split()[-2])  # The last line is "VmHWM: N kB".
+    return seconds, summary["tokens"] - separators, peak_kilobytes / 1000
 
 
 # Linux's own high-water mark. A child's ru_maxrss would start at this larger process's.
@@ -123,12 +130,12 @@ def main(
                     seconds, tokens, peak = time_prepare(source, tokenizer)
                     ours.append(size / seconds)
                     peaks.append(peak)
-                    seconds, expected = time_peer(
-                        documents(text, size, repeated), encode, 1 if many else 20
-                    )
+                    joined = 1 if many else DOCUMENTS_JOINED
+                    seconds, expected = time_peer(documents(text, size, repeated), encode, joined)
                     theirs.append(size / seconds)
                     # One file's words are cut in other places, and a moved passage gains a token.
-                    if abs(tokens - expected) > (0 if many and not repeated else 1e-3 * expected):
+                    tolerance = 0 if many and not repeated else 1e-3 * expected
+                    if abs(tokens - expected) > tolerance:
                         raise SystemExit(f"lm made {tokens:,} tokens, and {peer} {expected:,}.")
             ratios = sorted(a / b for a, b in zip(ours, theirs, strict=True))
             files = f"{size * 10**6 // DOCUMENT_BYTES:,} files" if many else "one file"

@@ -19,14 +19,21 @@ from lm.model.parameters import assemble
 
 CORPUS = "corpora/novels/Dickens_Expectations_1861.txt"
 MODELS = ("gpt2", "HuggingFaceTB/SmolLM2-135M")
-WINDOWS, WINDOW = 8, 512
+WINDOWS = 8
+WINDOW = 512  # tokens
 FLOAT32_CACHE = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+
+
+def sample_text(bench: Workbench) -> str:
+    """A stretch of the novel that is past its title and table of contents."""
+    return bench.input(CORPUS).read_text("utf-8")[50_000:100_000]
 
 
 def quantization(bench: Workbench, rounds: int) -> str:
     """Nothing in it is random or timed, so there is one round."""
-    text = bench.input(CORPUS).read_text("utf-8")[50_000:100_000]  # past the title and contents
-    (sample := bench.folder() / "sample.txt").write_bytes(text.encode())
+    text = sample_text(bench)
+    sample = bench.folder() / "sample.txt"
+    sample.write_bytes(text.encode())
     rows = []
     for model in MODELS:
         row = [model, f"{loss_in_lm(model, text, WINDOWS, WINDOW):.4f}"]
@@ -58,7 +65,7 @@ def loss_in_llama_cpp(file: Path, text: Path, windows: int, window: int) -> floa
 
 
 def loss_in_lm(model: str, text: str, windows: int, window: int) -> float:
-    """As llama-perplexity has it for a model with no start token: over each window's last half."""
+    """Scores each window's last half, as llama-perplexity does for a model with no start token."""
     stored = find_model(model)
     decoder = assemble(stored.config, jax.device_put(stored.read_parameters()))
     losses = []

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from functools import partial
 
 from bench.contest import table
-from bench.search import climb
+from bench.search import cheapest, climb
 from bench.workbench import Workbench
 from lm.objectives.settings import load_config
 from lm.runs.metrics import read_metrics
 
 CORPUS = "corpora/novels"
-PRESET, STEPS = "shakespeare", 300
+PRESET = "shakespeare"
+STEPS = 300
 ADAMW = {
     "optimizer.name": "adamw",
     "optimizer.warmup_steps": 20,
@@ -39,7 +40,8 @@ def recipe(bench: Workbench, rounds: int) -> str:
         "data.tokenizer": "bpe:2048",
         "train.final_eval_tokens": 65_536,
     }
-    tokens_per_step, rows = load_config(PRESET).tokens_per_step, []
+    tokens_per_step = load_config(PRESET).tokens_per_step
+    rows = []
 
     def train(name: str, steps: int, seeds: int, changes: Mapping[str, object]) -> float:
         losses, seconds = [], []
@@ -61,6 +63,6 @@ def recipe(bench: Workbench, rounds: int) -> str:
 
     train("The recipe: modern layout, Muon", STEPS, rounds, {})
     for layout in RIVALS:
-        losses = climb(partial(adamw, layout, STEPS, 1), 2e-3)
-        adamw(layout, MORE_STEPS, rounds, min(losses, key=losses.__getitem__))
+        losses = climb(partial(adamw, layout, STEPS, 1), start=2e-3)
+        adamw(layout, MORE_STEPS, rounds, cheapest(losses))
     return table(["", "Steps", "Validation loss, by seed", "Seconds in steps"], rows)

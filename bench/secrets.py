@@ -24,6 +24,7 @@ from lm.ingest.sources.files import Files
 from lm.ingest.summary import Tally
 
 PIECE = 5000  # characters, as in bench.prepare's small files
+TRIALS = 1000  # planted secrets of each kind
 ALPHANUMERIC = string.ascii_letters + string.digits
 
 
@@ -33,8 +34,11 @@ def fake_secrets(generator: random.Random) -> dict[str, tuple[str, str]]:
     def some(count: int, letters: str = ALPHANUMERIC) -> str:
         return "".join(generator.choices(letters, k=count))
 
-    url_safe, capitals = ALPHANUMERIC + "-_", string.ascii_uppercase + "234567"
-    begin, end = (f"-----{word} OPENSSH PRIVATE" + " KEY-----" for word in ("BEGIN", "END"))
+    url_safe = ALPHANUMERIC + "-_"
+    capitals = string.ascii_uppercase + "234567"
+    # These are written in two parts, so that no scanner takes this file for a key.
+    begin = "-----BEGIN OPENSSH PRIVATE" + " KEY-----"
+    end = "-----END OPENSSH PRIVATE" + " KEY-----"
     body = base64.encodebytes(generator.randbytes(1200)).decode()
     prefixed = {
         "OpenAI": "sk-" + some(48),
@@ -72,7 +76,8 @@ def texts_in(files: Files, config: DataConfig, left_out: list[str]) -> Iterator[
                 document.pieces, cutting.marker_lines, cutting.LONGEST_MARKER_LINE, tally
             )
             for text in found:
-                if whole := text if isinstance(text, str) else "".join(text()):
+                whole = text if isinstance(text, str) else "".join(text())
+                if whole:
                     yield document.place, whole
     if entry := tally.summary.skipped.get(clutter.SECRETS):
         left_out += entry.places
@@ -88,10 +93,12 @@ def standard_library() -> Files:
 
 def main(sources: list[Path], template: str | None = None) -> None:
     corpora = {path.name: Files([str(path)]) for path in sources}
-    rows, hosts = [], []
+    rows = []
+    hosts = []  # the texts in which secrets will be planted
     for name, files in (corpora | {"Python's library": standard_library()}).items():
         left_out: list[str] = []
-        count, masked, size, seconds = 0, 0, 0, 0.0
+        count = masked = size = 0
+        seconds = 0.0
         for place, text in texts_in(files, DataConfig(template=template), left_out):
             spans = secrets.find(text)
             for start, end in spans:
@@ -101,7 +108,10 @@ def main(sources: list[Path], template: str | None = None) -> None:
             for piece in pieces:
                 secrets.find(piece)
             seconds += time.process_time() - started
-            count, masked, size = count + 1, masked + bool(spans), size + len(text.encode())
+            count += 1
+            size += len(text.encode())
+            if spans:
+                masked += 1
             hosts += pieces[:1]
         for place in left_out:
             print(f"{place}: left out")
@@ -112,21 +122,25 @@ def main(sources: list[Path], template: str | None = None) -> None:
         )
     print("\n| Corpus | Documents | MB | Masked | Left out | Share | CPU, ms a MB |")
     print("|---|---|---|---|---|---|---|", *rows, sep="\n")
+    report_planted(hosts)
 
-    generator, trials = random.Random(0), 1000
+
+def report_planted(hosts: list[str]) -> None:
+    """Plants secrets of each kind in the texts, and prints the share that are masked whole."""
+    generator = random.Random(0)
     found = dict.fromkeys(fake_secrets(generator), 0)
-    for _ in range(trials):
+    for _ in range(TRIALS):
         for kind, (secret, around) in fake_secrets(generator).items():
             host = generator.choice(hosts)
             at = host.rfind(" ", 0, generator.randint(0, len(host))) + 1
             text = f"{host[:at]}{around.format(secret)} {host[at:]}"
             start = at + around.index("{}")
-            found[kind] += any(
-                a <= start and start + len(secret) <= b for a, b in secrets.find(text)
-            )
+            end = start + len(secret)
+            if any(first <= start and end <= last for first, last in secrets.find(text)):
+                found[kind] += 1
     print("\n| Planted | Masked whole |\n|---|---|")
     for kind, count in found.items():
-        print(f"| {kind} | {count / trials:.1%} |")
+        print(f"| {kind} | {count / TRIALS:.1%} |")
 
 
 if __name__ == "__main__":

@@ -65,7 +65,8 @@ def _flops(config: Config) -> int:
 
 
 def _ours(bench: Workbench, preset: str, seed: int) -> Lap:
-    run, corpus = RunFolder(bench.folder()), bench.input(CORPUS)
+    run = RunFolder(bench.folder())
+    corpus = bench.input(CORPUS)
     done = bench.lm(
         "train", preset, f"train.seed={seed}", "--data", corpus, "--out", run.path, cold=True
     )
@@ -75,16 +76,19 @@ def _ours(bench: Workbench, preset: str, seed: int) -> Lap:
 
 def _nanogpt(bench: Workbench) -> Lap:
     """Its seed is fixed in its script. Preparing its data and scoring its result are not timed."""
-    folder, checkout = bench.folder(), bench.checkout()
+    folder = bench.folder()
+    checkout = bench.checkout()
     shutil.copy(checkout / "configurator.py", folder)  # It reads that from the working folder.
-    (data := folder / "data/shakespeare_char").mkdir(parents=True)
+    data = folder / "data/shakespeare_char"
+    data.mkdir(parents=True)
     characters, ids = np.unique(list(bench.input(CORPUS).read_text("utf-8")), return_inverse=True)
     for name, part in zip(("train", "val"), np.split(ids, [len(ids) * 9 // 10]), strict=True):
         part.astype(np.uint16).tofile(data / f"{name}.bin")
     (data / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": len(characters)}))
 
     flags = [f"--{flag}" for flag in as_arguments(NANOGPT_FLAGS | {"out_dir": "out"})]
-    script, recipe = checkout / "train.py", checkout / "config/train_shakespeare_char.py"
+    script = checkout / "train.py"
+    recipe = checkout / "config/train_shakespeare_char.py"
     done = bench.python("-B", script, recipe, *flags, env=TUNED_ALLOCATOR, cwd=folder)
     loss = bench.worker(
         "torch_training.whole_loss",

@@ -3,7 +3,14 @@
 from collections.abc import Iterator, Mapping
 
 from bench.contest import Contest, within
-from bench.training import gpt2_job, our_steps, torch_steps, write_start
+from bench.training import (
+    BYTES_VOCABULARY,
+    GPT2_VOCABULARY,
+    gpt2_job,
+    our_steps,
+    torch_steps,
+    write_start,
+)
 from bench.workbench import Workbench
 
 SMALL = {"model.layers": 4, "model.heads": 4, "model.width": 128, "model.context": 64}
@@ -11,17 +18,21 @@ SMALL = {"model.layers": 4, "model.heads": 4, "model.width": 128, "model.context
 
 def small(bench: Workbench) -> Iterator[Contest]:
     sizes = SMALL | {"train.batch_size": 12, "train.steps": 100}
-    yield _contest(bench, "Training 4 layers of width 128, 12 x 64 tokens a step", 257, sizes)
+    yield _contest(
+        bench, "Training 4 layers of width 128, 12 x 64 tokens a step", BYTES_VOCABULARY, sizes
+    )
 
 
 def large(bench: Workbench) -> Iterator[Contest]:
     sizes = {"model.context": 256, "train.batch_size": 2, "train.steps": 7}
-    yield _contest(bench, "Training 124M, 2 x 256 tokens a step", 50_257, sizes)
+    yield _contest(bench, "Training 124M, 2 x 256 tokens a step", GPT2_VOCABULARY, sizes)
 
 
-def _contest(bench: Workbench, title: str, ids: int, sizes: Mapping[str, int]) -> Contest:
+def _contest(bench: Workbench, title: str, vocab_size: int, sizes: Mapping[str, int]) -> Contest:
     nanogpt = bench.checkout()
-    settings = gpt2_job(bench, ids, {**sizes, "model.bias": False})  # nanoGPT's faster default
+    settings = gpt2_job(
+        bench, vocab_size, {**sizes, "model.bias": False}
+    )  # nanoGPT's faster default
     job = (bench, settings, write_start(bench, settings))
     return Contest(
         title,

@@ -27,21 +27,25 @@ from lm.runs.metrics import read_metrics
 from lm.tokenizer.bpe import with_end_of_text
 from lm.tokenizer.bytelevel import GPT2_PATTERN
 
+GPT2_VOCABULARY = 50_257
+BYTES_VOCABULARY = 257  # each byte, and end-of-text
+TOY_VOCABULARY = 300
 WARM_UP_STEPS = 3
 COMPARED_STEPS = 5  # Later, rounding and nanoGPT's exact GELU have had time to grow.
 
 
-def gpt2_job(bench: Workbench, ids: int, changes: Mapping[str, object]) -> dict[str, Any]:
+def gpt2_job(bench: Workbench, vocab_size: int, changes: Mapping[str, object]) -> dict[str, Any]:
     """Settings for `gpt2-124m` at a constant rate, on Python's own text, so with no network."""
     folder = bench.folder()
+    # Only the vocabulary's size matters, so its tokens are the first strings of one or two bytes.
     spellings = (bytes(token) for size in (1, 2) for token in product(range(256), repeat=size))
-    with_end_of_text("bpe", GPT2_PATTERN, list(islice(spellings, ids - 1))).save(folder)
+    with_end_of_text("bpe", GPT2_PATTERN, list(islice(spellings, vocab_size - 1))).save(folder)
     data = {"data.sources": "builtin:python", "data.tokenizer": str(folder)}
     prepare_corpus(load_config("gpt2-124m", data).data, folder / "store")
     return data | {
         "data.sources": str(folder / "store"),
         "data.max_tokens": None,
-        "model.vocab_size": ids,
+        "model.vocab_size": vocab_size,
         "train.eval_every": 0,
         "train.final_eval_tokens": 1,
         "optimizer.learning_rate": 1e-4,
@@ -60,19 +64,22 @@ def our_steps(
     """A median step, from the run's own log. Without `out`, the run is removed."""
     run = RunFolder(out or bench.folder())
     done = bench.worker("ours.train", preset=preset, overrides=settings, out=run.path)
-    config, rows = run.config(), list(read_metrics(run.metrics))
+    config = run.config()
+    rows = list(read_metrics(run.metrics))
     pieces = run.record().starts[-1]["microbatches"]
     if out is None:
         shutil.rmtree(run.path)
     seconds = [config.tokens_per_step / row["tokens_per_second"] for row in rows]
     lap = _lap(config, seconds, [row["loss"] for row in rows], done.answer or done.peak_bytes)
-    return replace(lap, note=f", in {pieces} micro-batches" * (pieces > 1))
+    return replace(lap, note=f", in {pieces} micro-batches") if pieces > 1 else lap
 
 
 def write_start(bench: Workbench, settings: Mapping[str, Any]) -> Path:
     """The weights and batches that our run will have, with the tensor names of GPT-2."""
-    config, path = load_config("gpt2-124m", settings), bench.folder() / "start.npz"
-    train, ours = config.train, initial_parameters(config.model, config.train.seed)
+    config = load_config("gpt2-124m", settings)
+    path = bench.folder() / "start.npz"
+    train = config.train
+    ours = initial_parameters(config.model, train.seed)
     store = prepare_corpus(config.data)
     make_batch = partial(Causal(config).make_batch, tokenizer=store.tokenizer)
     windows, _ = windows_of(store, config.sequence_length)
@@ -109,5 +116,6 @@ def torch_steps(
 
 def _lap(config: Config, seconds: list[float], losses: list[float], peak_bytes: int) -> Lap:
     # The last step is left out too: we log it with no next one running, so its time is short.
-    step, tokens = statistics.median(seconds[WARM_UP_STEPS:-1]), config.tokens_per_step
+    step = statistics.median(seconds[WARM_UP_STEPS:-1])
+    tokens = config.tokens_per_step
     return Lap(step, peak_bytes, losses[:COMPARED_STEPS], tokens, tokens * flops_per_token(config))

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.contest import table
+from bench.contest import table, with_interval
 from bench.workbench import TUNED_ALLOCATOR, Workbench
 from lm.evaluation.measures import Measure, paired_interval
 from lm.evaluation.metrics import translation_measures
 
-MULTI30K, BEAMS = "supervised/multi30k", 4
+MULTI30K = "supervised/multi30k"
+BEAMS = 4
 HEADINGS = ["", "BLEU (95% interval)", "chrF", "Seconds to train", "Seconds to translate"]
 
 
@@ -21,13 +22,14 @@ def _row(
 ) -> tuple[list[object], Measure]:
     references = _files(bench, "test2016")[1].read_text("utf-8").splitlines()
     scores = translation_measures(texts, references)
-    bleu = "{:.1f} ({:.1f} to {:.1f})".format(scores["bleu"].value, *scores["bleu"].interval())
+    bleu = with_interval(scores["bleu"].value, scores["bleu"].interval())
     return [name, bleu, f"{scores['chrf'].value:.1f}", *map(round, seconds)], scores["bleu"]
 
 
 def _ours(bench: Workbench, preset: str) -> tuple[list[object], Measure]:
-    """Both are whole commands, from a cold start."""
-    run, sources = bench.folder() / "run", _files(bench, "test2016")[0]
+    """Trains and then translates, each as a whole command with empty caches."""
+    run = bench.folder() / "run"
+    sources = _files(bench, "test2016")[0]
     trained = bench.lm("train", preset, "--pairs", *_files(bench, "train"), "--out", run, cold=True)
     made = bench.lm("sample", run, "--prompts", sources, "--beams", BEAMS, cold=True)
     return _row(bench, f"`{preset}`", made.text.splitlines(), trained.seconds, made.seconds)
@@ -39,8 +41,9 @@ def race(bench: Workbench, rounds: int) -> str:
     files = {"training": _files(bench, "train"), "test": _files(bench, "test2016")[0]}
     peer = bench.worker("torch_marian.learn", TUNED_ALLOCATOR, beams=BEAMS, **files).answer
     theirs, their_bleu = _row(bench, "Transformers' Marian", peer["texts"], *peer["seconds"])
-    difference = "\n\n- lm's BLEU less the peer's: {:.1f} to {:.1f}"
-    return table(HEADINGS, [ours, theirs]) + difference.format(*paired_interval(bleu, their_bleu))
+    low, high = paired_interval(bleu, their_bleu)
+    difference = f"- lm's BLEU less the peer's: {low:.1f} to {high:.1f}"
+    return f"{table(HEADINGS, [ours, theirs])}\n\n{difference}"
 
 
 def long_run(bench: Workbench, rounds: int) -> str:

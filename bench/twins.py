@@ -29,15 +29,18 @@ from lm.data.store.tokens import Tokens
 from lm.errors import log
 
 FOLDS = 10
+PHRASE_WORDS = 5  # for judging whether a document was rightly taken for a twin
 GIVEN = 500  # stories in the validation set that is given
 
 
-def edited(text: str, share: float, draw: random.Random) -> str:
+def edited(text: str, share: float, generator: random.Random) -> str:
     others = ["blue", "quietly", "window", "seven", "market", ""]
-    return re.sub(r"\w+", lambda w: draw.choice(others) if draw.random() < share else w[0], text)
+    return re.sub(
+        r"\w+", lambda w: generator.choice(others) if generator.random() < share else w[0], text
+    )
 
 
-def reordered(text: str, draw: random.Random) -> str:
+def reordered(text: str, _: random.Random) -> str:
     paragraphs = text.split("\n")
     return "\n".join([*paragraphs[1:], paragraphs[0]]) + " "
 
@@ -48,11 +51,12 @@ FORMS: dict[str, Callable[[str, random.Random], str]] = {
     "Curly quotation marks": lambda text, _: "“" + text.replace("'", "’").replace('"', "”"),
     "Wrapped at 40 columns": lambda text, _: textwrap.fill(text, 40),
     "Quoted in a reply": lambda text, _: textwrap.indent(textwrap.fill(text, 60), "> "),
-    "A date line": lambda text, draw: f"Monday {draw.randint(1, 28)} March 2024\n{text}",
-    "A header and a footer": lambda text, draw: (
-        f"From: the editor\nSubject: draft {draw.randint(1, 999)}\n\n{text}\n\nAll rights reserved."
+    "A date line": lambda text, generator: f"Monday {generator.randint(1, 28)} March 2024\n{text}",
+    "A header and a footer": lambda text, generator: (
+        f"From: the editor\nSubject: draft {generator.randint(1, 999)}\n\n"
+        f"{text}\n\nAll rights reserved."
     ),
-    "One word in twenty changed": lambda text, draw: edited(text, 0.05, draw) + " ",
+    "One word in twenty changed": lambda text, generator: edited(text, 0.05, generator) + " ",
     "The last quarter cut": lambda text, _: text[: len(text) * 3 // 4],
     "A paragraph moved": reordered,
 }
@@ -79,22 +83,28 @@ def phrases(text: str, length: int) -> list[tuple[str, ...]]:
 
 
 def count_leaks(store: Store) -> tuple[int, int]:
-    """Held-out documents, and those with most of their three-word phrases in one training text."""
+    """How many documents are held out, and how many of those have leaked.
+
+    A document has leaked if one training text has most of its three-word phrases.
+    """
     holders = defaultdict(list)
     for n, text in enumerate(documents(store, store.train)):
         for phrase in set(phrases(text, 3)):
             holders[phrase].append(n)
     held = [set(phrases(text, 3)) for text in documents(store, store.validation)]
     shared = [Counter(n for phrase in each for n in holders[phrase]) for each in held]
-    pairs = zip(held, shared, strict=True)
-    return len(held), sum(max(found.values(), default=0) > len(own) / 2 for own, found in pairs)
+    leaks = 0
+    for own, counts in zip(held, shared, strict=True):
+        if max(counts.values(), default=0) > len(own) / 2:
+            leaks += 1
+    return len(held), leaks
 
 
 def planted(folder: Path, stories: list[str]) -> Iterator[str]:
     yield "| The twin has | Half have a twin | All have one | With --val |\n|---|---|---|---|"
     for name, form in FORMS.items():
-        draw = random.Random(0)
-        twins = [form(story, draw) for story in stories]
+        generator = random.Random(0)
+        twins = [form(story, generator) for story in stories]
         corpora = [
             (stories + twins[::2], []),
             (stories + twins, []),
@@ -105,7 +115,7 @@ def planted(folder: Path, stories: list[str]) -> Iterator[str]:
 
 
 def taken_for_twins(folder: Path, name: str, texts: Sequence[str]) -> Iterator[str]:
-    """Each tenth in turn is held out. What lm mostly takes for seen is listed, to be read."""
+    """Holds out each tenth in turn, and lists the documents that lm takes for mostly seen."""
     store = prepared(folder, texts, ["The whole corpus is wanted on one side."])
     whole = Stream(store.train, store.tokenizer)
     found = []
@@ -121,7 +131,9 @@ def taken_for_twins(folder: Path, name: str, texts: Sequence[str]) -> Iterator[s
         ]
         if twins:
             known = {
-                phrase for text in documents(store, rest.tokens) for phrase in phrases(text, 5)
+                phrase
+                for text in documents(store, rest.tokens)
+                for phrase in phrases(text, PHRASE_WORDS)
             }
             found += [(share_in(text, known), text) for text in twins]
     doubtful = sum(share <= 0.5 for share, _ in found)
@@ -133,9 +145,12 @@ def taken_for_twins(folder: Path, name: str, texts: Sequence[str]) -> Iterator[s
 
 
 def share_in(text: str, known: set[tuple[str, ...]]) -> float:
-    own = phrases(text, 5)
-    covered = {n + k for n, phrase in enumerate(own) if phrase in known for k in range(5)}
-    return len(covered) / (len(own) + 4)
+    """The share of a text's words that lie in one of the known phrases."""
+    own = phrases(text, PHRASE_WORDS)
+    covered = {
+        n + k for n, phrase in enumerate(own) if phrase in known for k in range(PHRASE_WORDS)
+    }
+    return len(covered) / (len(own) + PHRASE_WORDS - 1)
 
 
 def main(data: Path) -> None:

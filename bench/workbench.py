@@ -32,12 +32,12 @@ class Finished:
 
     @property
     def programs(self) -> int:
-        """How many a cold command of ours compiled."""
+        """How many programs one of our commands compiled, if it ran with empty caches."""
         return self.errors.count("Finished XLA compilation")
 
     @property
     def answer(self) -> Any:
-        """A worker's."""
+        """The JSON on the last line of the output, where a worker prints its result."""
         return json.loads(self.text.splitlines()[-1])
 
 
@@ -48,7 +48,7 @@ class Workbench:
     nanogpt: Path | None = None
     toy: bool = False  # tiny sizes, to see that it all runs
     peer_batch: int | None = None
-    # By default on the CPU, as the peers are, even where there is a GPU.
+    # By default lm runs on the CPU, as the peers do, even where there is a GPU.
     environment: Mapping[str, str] = field(default_factory=lambda: {"JAX_PLATFORMS": "cpu"})
 
     def folder(self) -> Path:
@@ -98,12 +98,13 @@ class Workbench:
     def worker(self, name: str, env: Mapping[str, str] = {}, **job: object) -> Finished:
         """`name` is module.function, in `bench/workers/`."""
         module, function = name.split(".")
-        (path := self.folder() / "job.json").write_text(json.dumps(job, default=str))
+        path = self.folder() / "job.json"
+        path.write_text(json.dumps(job, default=str))
         return self.python("-m", f"bench.workers.{module}", function, path, env=env)
 
 
 def loopback_address() -> str:
-    """For a coordinator."""
+    """A free port on this machine, for the coordinator of several hosts."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return f"127.0.0.1:{probe.getsockname()[1]}"

@@ -20,26 +20,28 @@ from lm.model.parameters import count_parameters
 
 
 @dataclass(frozen=True)
-class Job:
+class TaskJob:
     tasks: tuple[str, ...]
     rows: int  # of each task: three to four minutes of the peer's time on two cores
     batch_size: int  # where the search for the peer's best starts
-    sample: int  # the requests that it times
+    sample: int  # how many requests that search times
 
 
 JOBS = {
-    "coqa": Job(("coqa",), 13, 1, 8),
-    "nq": Job(("nq_open",), 550, 16, 32),
-    "translation": Job(("wmt14_fr_en",), 85, 2, 12),
-    "summaries": Job(("cnn_dailymail",), 72, 8, 8),
-    "scoring": Job(("lambada", "piqa", "arc_easy"), 330, 8, 64),
+    "coqa": TaskJob(("coqa",), 13, 1, 8),
+    "nq": TaskJob(("nq_open",), 550, 16, 32),
+    "translation": TaskJob(("wmt14_fr_en",), 85, 2, 12),
+    "summaries": TaskJob(("cnn_dailymail",), 72, 8, 8),
+    "scoring": TaskJob(("lambada", "piqa", "arc_easy"), 330, 8, 64),
 }
 
 
 def contest(name: str, bench: Workbench) -> Iterator[Contest]:
-    job, data = JOBS[name], bench.input("benchmarks")
+    job = JOBS[name]
+    data = bench.input("benchmarks")
     rows = 1 if bench.toy else job.rows
-    (folder, _), stored = fetch_model(), find_model(MODEL)
+    folder, _ = fetch_model()
+    stored = find_model(MODEL)
     prompter = Prompter(stored.tokenizer, stored.config.context)
     options = TaskOptions(greedy=True, baselines=False)
     requests: list[Any] = [
@@ -48,17 +50,18 @@ def contest(name: str, bench: Workbench) -> Iterator[Contest]:
         for case in benchmark.cases
         for query in benchmark.task.ask(case, prompter)
     ]
-    first, decode = requests[0], stored.tokenizer.decode
+    first = requests[0]
+    decode = stored.tokenizer.decode
     generates = isinstance(first, GenerationRequest)
     sequences = [request.prompt if generates else request.tokens[:-1] for request in requests]
     prefilled = distinct_tokens(sequences)
 
     def flops(outputs: list[Any]) -> int:
-        """Of the blocks' products, if no prefix were computed twice."""
+        """The FLOPs of the blocks' matrix products, if no prefix were computed twice."""
         made = sum(len(stored.tokenizer.encode(text)) for text in outputs) if generates else 0
         return 2 * count_parameters(stored.config, ".kernel") * (prefilled + made)
 
-    def ours(_: int) -> Lap:
+    def ours(_round: int) -> Lap:
         out = bench.folder()
         flags = ["--greedy", "--no-baselines", "--limit", rows, "--data-dir", data, "--out", out]
         done = bench.lm("zeroshot", MODEL, "--tasks", ",".join(job.tasks), *flags, cold=True)
@@ -81,7 +84,7 @@ def contest(name: str, bench: Workbench) -> Iterator[Contest]:
         print(f"The peer's seconds a request, by batch size: {times}", file=sys.stderr)
         batch_size = int(min(times, key=times.get))
 
-    def theirs(_: int) -> Lap:
+    def theirs(_round: int) -> Lap:
         done = bench.worker(
             "torch_inference.answer", PEER_ENVIRONMENT, batch_size=batch_size, **work
         )
@@ -96,6 +99,11 @@ def contest(name: str, bench: Workbench) -> Iterator[Contest]:
 
 
 def _outputs(prediction: dict[str, Any]) -> list[Any]:
-    """One for each of the row's requests."""
-    key = next(k for k in ("generations", "generation", "logprobs", "logprob") if k in prediction)
-    return prediction[key] if key.endswith("s") else [prediction[key]]
+    """The output for each of a row's requests."""
+    if "generations" in prediction:
+        return list(prediction["generations"])
+    if "generation" in prediction:
+        return [prediction["generation"]]
+    if "logprobs" in prediction:
+        return list(prediction["logprobs"])
+    return [prediction["logprob"]]

@@ -1,14 +1,17 @@
-"""Contestants that are no ready command. Each takes its job as JSON, and prints JSON last."""
+"""Contestants that have no command of their own. Each reads a JSON job, and prints JSON last."""
 
 import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-Example = tuple[list[int], int]  # to fine-tune on: its ids, and where its answer starts
+Example = tuple[list[int], int]  # an example's ids, and the place at which its answer starts
+UNSCORED = -100  # the label that PyTorch's cross-entropy ignores
 
 
 def serve(*functions: Callable[..., object]) -> None:
-    """Calls the function that the first argument names, with the arguments in the second's file."""
-    function = {function.__name__: function for function in functions}[sys.argv[1]]
-    print("\n" + json.dumps(function(**json.loads(Path(sys.argv[2]).read_bytes()))), flush=True)
+    """Runs a command line of the form FUNCTION JOB_FILE, where the file has keyword arguments."""
+    name, job_file = sys.argv[1:]
+    by_name = {function.__name__: function for function in functions}
+    result = by_name[name](**json.loads(Path(job_file).read_bytes()))
+    print("\n" + json.dumps(result), flush=True)

@@ -18,7 +18,8 @@ def train(preset: str, overrides: dict[str, Any], out: str) -> int | None:
 
 def decode(model: str, groups: list[list[str]], tokens: int) -> list[dict[str, Any]]:
     """Times the second call for each group of prompts, since the first compiles."""
-    loaded, laps = lm.load(model), []
+    loaded = lm.load(model)
+    laps = []
     for prompts in groups:
         for _ in range(2):
             started = time.perf_counter()
@@ -34,7 +35,7 @@ def decode(model: str, groups: list[list[str]], tokens: int) -> list[dict[str, A
 
 
 def seconds_per_token(model: str, prompt: str, tokens: int) -> float:
-    """Between streamed pieces, so with no prefill."""
+    """The time between streamed pieces, which leaves out the prefill."""
     loaded = lm.load(model)
     for _ in range(2):
         stream = loaded.stream(prompt, max_tokens=tokens, temperature=0)

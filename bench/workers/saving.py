@@ -15,7 +15,8 @@ def train(overrides: dict[str, Any], out: str) -> dict[str, float]:
     from lm.runs.checkpoints.save import Save
     from lm.training.control.trainer import Trainer
 
-    saves, commits = _timed(Trainer, "save"), _timed(Save, "finish")
+    saves = _timed(Trainer, "save")
+    commits = _timed(Save, "finish")
     lm.train("gpt2-124m", overrides=overrides, out=out, devices=1)
     return {
         "wait": mean(end - start for start, end in saves[:-1]),
@@ -36,7 +37,7 @@ def copy(overrides: dict[str, Any]) -> dict[str, float]:
 def host(
     stage: str, overrides: dict[str, Any], folder: str, coordinator: str, host: int
 ) -> dict[str, int]:
-    """The bytes by which its peak grows in one stage, and those of its share of the state."""
+    """How many bytes this host's peak grows by in a stage, and how many its share of state has."""
     import jax
     import orbax.checkpoint  # noqa: F401 (its import is no part of a stage)
 
@@ -49,7 +50,8 @@ def host(
     hosts.connect(coordinator, 2, host, heartbeat_seconds=60)
     scan = {"train.scan": stage == "restack"}
     parallel = _parallel(overrides | scan, hosts.all_devices(jax.local_devices()))
-    run, placement = RunFolder(Path(folder, "run")), parallel.placement
+    run = RunFolder(Path(folder, "run"))
+    placement = parallel.placement
     if stage == "save":
         if hosts.is_first():
             run.create(parallel.config, named_tokenizer(overrides["data.tokenizer"]), {})
@@ -82,6 +84,7 @@ def _parallel(overrides: dict[str, Any], devices: list[Any]) -> Any:
 
 
 def _timed(owner: type, name: str) -> list[tuple[float, float]]:
+    """Wraps a method, and returns the list that will hold each call's start and end."""
     method: Callable[..., None] = getattr(owner, name)
     spans = []
 
@@ -95,8 +98,9 @@ def _timed(owner: type, name: str) -> list[tuple[float, float]]:
 
 
 def _memory(key: str) -> int:
+    """In bytes, whereas Linux gives it in KiB."""
     lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(key))
+    return next(1024 * int(line.split()[1]) for line in lines if line.startswith(key))
 
 
 if __name__ == "__main__":

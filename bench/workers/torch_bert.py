@@ -12,6 +12,8 @@ from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassificatio
 
 from bench.workers import serve
 
+BATCH = 32
+
 
 def _update(model: Any, optimizer: Any, loss: Any) -> None:
     loss.backward()
@@ -38,29 +40,35 @@ def classify(
 
     optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=0.01, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, warmup, steps)
-    rows, started = random.Random(seed).sample(tables[0], 32 * steps), time.perf_counter()
+    training, validation = tables
+    rows = random.Random(seed).sample(training, BATCH * steps)
+    started = time.perf_counter()
     for step in range(steps):
-        _update(model, optimizer, model(**batch(rows[32 * step :][:32])).loss)
+        _update(model, optimizer, model(**batch(rows[BATCH * step : BATCH * (step + 1)])).loss)
         schedule.step()
-    seconds, hits = time.perf_counter() - started, 0
-    held_out = sorted(tables[1], key=lambda row: len(row["sentence"]))
+    seconds = time.perf_counter() - started
+
+    hits = 0
+    held_out = sorted(validation, key=lambda row: len(row["sentence"]))
     with torch.inference_mode():
-        for first in range(0, len(held_out), 32):
-            inputs = batch(held_out[first : first + 32])
+        for first in range(0, len(held_out), BATCH):
+            inputs = batch(held_out[first : first + BATCH])
             hits += int((model.eval()(**inputs).logits.argmax(-1) == inputs["labels"]).sum())
     return {"seconds": seconds, "accuracy": 100 * hits / len(held_out)}
 
 
 def pretrain(folder: str, batches: str) -> dict[str, Any]:
-    """Goes on from an export, on batches that are masked already."""
-    model, arrays = AutoModelForMaskedLM.from_pretrained(folder).train(), np.load(batches)
+    """Continues from an export, on batches that are already masked."""
+    model = AutoModelForMaskedLM.from_pretrained(folder).train()
+    arrays = np.load(batches)
+    all_ids = torch.from_numpy(arrays["ids"]).long()
+    all_labels = torch.from_numpy(arrays["labels"]).long()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     seconds, losses = [], []
-    for ids, labels in zip(
-        *(torch.from_numpy(arrays[n]).long() for n in ("ids", "labels")), strict=True
-    ):
+    for ids, labels in zip(all_ids, all_labels, strict=True):
         started = time.perf_counter()
-        _update(model, optimizer, loss := model(input_ids=ids, labels=labels).loss)
+        loss = model(input_ids=ids, labels=labels).loss
+        _update(model, optimizer, loss)
         seconds.append(time.perf_counter() - started)
         losses.append(loss.item())
     return {"seconds": seconds, "loss": losses[0]}

@@ -10,23 +10,26 @@ VOCABULARY_TILE = 128
 class GPT2(nn.Module):  # type: ignore[misc]
     """Its parameters have the names that GPT-2's have in Transformers."""
 
-    def __init__(self, layers: int, width: int, heads: int, context: int, ids: int):
+    def __init__(self, layers: int, width: int, heads: int, context: int, vocab_size: int):
         super().__init__()
-        self.heads, self.ids = heads, ids
-
-        def pair(first: str, middle: int, last: int) -> nn.ModuleDict:
-            return nn.ModuleDict(
-                {first: nn.Linear(width, middle), "c_proj": nn.Linear(last, width)}
-            )
+        self.heads = heads
+        self.vocab_size = vocab_size
 
         def block() -> nn.ModuleDict:
-            parts = {"attn": pair("c_attn", 3 * width, width)}
-            parts["mlp"] = pair("c_fc", 4 * width, 4 * width)
-            return nn.ModuleDict(parts | {name: nn.LayerNorm(width) for name in ("ln_1", "ln_2")})
+            attention = {"c_attn": nn.Linear(width, 3 * width), "c_proj": nn.Linear(width, width)}
+            mlp = {"c_fc": nn.Linear(width, 4 * width), "c_proj": nn.Linear(4 * width, width)}
+            return nn.ModuleDict(
+                {
+                    "attn": nn.ModuleDict(attention),
+                    "mlp": nn.ModuleDict(mlp),
+                    "ln_1": nn.LayerNorm(width),
+                    "ln_2": nn.LayerNorm(width),
+                }
+            )
 
         self.transformer = nn.ModuleDict(
             {
-                "wte": nn.Embedding(ids, width),
+                "wte": nn.Embedding(vocab_size, width),
                 "wpe": nn.Embedding(context, width),
                 "h": nn.ModuleList(block() for _ in range(layers)),
                 "ln_f": nn.LayerNorm(width),
@@ -44,8 +47,8 @@ class GPT2(nn.Module):  # type: ignore[misc]
             x = x + block.attn.c_proj(mixed.transpose(1, 2).flatten(2))
             hidden = functional.gelu(block.mlp.c_fc(block.ln_2(x)), approximate="tanh")
             x = x + block.mlp.c_proj(hidden)
-        table = functional.pad(parts.wte.weight, (0, 0, 0, -self.ids % VOCABULARY_TILE))
+        table = functional.pad(parts.wte.weight, (0, 0, 0, -self.vocab_size % VOCABULARY_TILE))
         logits = functional.linear(parts.ln_f(x), table).flatten(0, 1)
-        is_padding = torch.arange(len(table), device=x.device) >= self.ids
+        is_padding = torch.arange(len(table), device=x.device) >= self.vocab_size
         logits = logits.masked_fill(is_padding, -torch.inf)
         return None, functional.cross_entropy(logits, targets.flatten())

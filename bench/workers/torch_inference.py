@@ -19,7 +19,8 @@ class Generator:
         self.tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
         self.tokenizer.pad_token = self.tokenizer.eos_token
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
-        self.to_newline, self.ends = to_newline, [self.tokenizer.eos_token_id]
+        self.to_newline = to_newline
+        self.ends = [self.tokenizer.eos_token_id]
         if to_newline:  # Far cheaper than `stop_strings`. Ċ is a byte-level BPE's newline.
             self.ends += [n for token, n in self.tokenizer.get_vocab().items() if "Ċ" in token]
 
@@ -39,10 +40,11 @@ class Generator:
 
 
 def decode(model: str, groups: list[list[str]], tokens: int) -> list[dict[str, Any]]:
-    generate, laps = Generator(model), []
+    generate = Generator(model)
+    laps = []
     for prompts in groups:
         ids = generate.tokenizer(prompts)["input_ids"]
-        generate(ids, tokens)
+        generate(ids, tokens)  # to warm up
         started = time.perf_counter()
         texts = generate(ids, tokens)
         laps.append({"seconds": time.perf_counter() - started, "texts": texts})
@@ -55,7 +57,10 @@ def first_token(model: str, prompt: str) -> list[str]:
 
 
 def _answerer(model: str, tokens: int, to_newline: bool) -> Callable[[list[Any], int], list[Any]]:
-    """Takes prompts' ids; or with no tokens to generate, pairs of a context and a continuation."""
+    """A function that answers a list of requests, in batches of a given size.
+
+    A request is a prompt's ids. If `tokens` is 0, it is a context and a continuation to score.
+    """
     if tokens:
         generate = Generator(model, to_newline)
 
@@ -87,7 +92,10 @@ def answer(requests: list[Any], batch_size: int, **kind: Any) -> list[Any]:
 
 
 def batch_times(requests: list[Any], start: int, sample: int, **kind: Any) -> dict[int, float]:
-    """Seconds a request, on `sample` of the median length, or on one batch if that is more."""
+    """The seconds per request at each batch size that the search tries.
+
+    Each is timed on `sample` requests of about the median length, or on one batch if that is more.
+    """
     answer_all = _answerer(**kind)
     ordered = sorted(requests, key=lambda request: len(str(request)))
 
@@ -95,11 +103,13 @@ def batch_times(requests: list[Any], start: int, sample: int, **kind: Any) -> di
         if size >= 2 * len(ordered) and size != start:
             return math.inf
         count = max(int(size), sample)
-        some, started = ordered[max(0, len(ordered) - count) // 2 :][:count], time.perf_counter()
+        first = max(0, len(ordered) - count) // 2
+        some = ordered[first : first + count]
+        started = time.perf_counter()
         answer_all(some, int(size))
         return (time.perf_counter() - started) / len(some)
 
-    answer_all(ordered[:1], 1)
+    answer_all(ordered[:1], 1)  # to warm up
     return {int(size): cost for size, cost in sorted(climb(seconds_each, start, least=1).items())}
 
 

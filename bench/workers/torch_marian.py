@@ -10,10 +10,16 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import MarianConfig, MarianMTModel
 
-from bench.workers import serve
+from bench.workers import UNSCORED, serve
 
-PAD, END, VOCABULARY = 0, 1, 4096
-STEPS, WARM_UP, BATCH, RATE = 2270, 300, 128, 3e-3
+PAD = 0
+END = 1
+VOCABULARY = 4096
+STEPS = 2270
+WARM_UP = 300
+BATCH = 128
+RATE = 3e-3
+TEST_BATCH = 32
 BATCHES_SORTED = 50  # as in the Trainer's own grouping
 Pair = tuple[list[int], list[int]]
 
@@ -37,22 +43,27 @@ def _model() -> Any:
 
 
 def _padded(rows: list[list[int]], value: int) -> Any:
-    return torch.nn.utils.rnn.pad_sequence([*map(torch.tensor, rows)], True, value)
+    return torch.nn.utils.rnn.pad_sequence(
+        [torch.tensor(row) for row in rows], batch_first=True, padding_value=value
+    )
 
 
 def _batches(pairs: list[Pair]) -> Iterator[list[Pair]]:
-    draw, span = random.Random(0), BATCH * BATCHES_SORTED
+    generator = random.Random(0)
+    span = BATCH * BATCHES_SORTED
     while True:
-        order, batches = draw.sample(pairs, len(pairs)), []
+        order = generator.sample(pairs, len(pairs))
+        batches = []
         for start in range(0, len(order), span):
             some = sorted(order[start : start + span], key=lambda pair: tuple(map(len, pair)))
             batches += [some[n : n + BATCH] for n in range(0, len(some), BATCH)]
-        yield from draw.sample(batches, len(batches))
+        yield from generator.sample(batches, len(batches))
 
 
 def learn(training: list[str], test: str, beams: int) -> dict[str, Any]:
     torch.manual_seed(0)
-    tokenizer, model = ByteLevelBPETokenizer(), _model()
+    tokenizer = ByteLevelBPETokenizer()
+    model = _model()
     tokenizer.train(training, VOCABULARY, show_progress=False, special_tokens=["<pad>", "</s>"])
 
     def encode(path: str) -> list[list[int]]:
@@ -65,20 +76,25 @@ def learn(training: list[str], test: str, beams: int) -> dict[str, Any]:
     for step, batch in zip(range(STEPS), _batches(pairs), strict=False):
         share = min((step + 1) / WARM_UP, (STEPS - step) / (STEPS - WARM_UP))
         optimizer.param_groups[0]["lr"] = RATE * share
-        source, labels = _padded([s for s, _ in batch], PAD), _padded([t for _, t in batch], -100)
+        source = _padded([ids for ids, _ in batch], PAD)
+        labels = _padded([ids for _, ids in batch], UNSCORED)
         inputs = model.prepare_decoder_input_ids_from_labels(labels)
         logits = model(source, source != PAD, inputs, use_cache=False).logits.flatten(0, 1)
         torch.nn.functional.cross_entropy(logits, labels.flatten(), label_smoothing=0.1).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    trained, sources, texts = time.perf_counter(), encode(test), dict[int, str]()
+    trained = time.perf_counter()
+
+    sources = encode(test)
+    texts: dict[int, str] = {}
     by_length = sorted(range(len(sources)), key=lambda n: len(sources[n]))
-    for start in range(0, len(sources), 32):
-        source = _padded([sources[n] for n in by_length[start : start + 32]], PAD)
+    for start in range(0, len(sources), TEST_BATCH):
+        rows = by_length[start : start + TEST_BATCH]
+        source = _padded([sources[n] for n in rows], PAD)
         options = {"attention_mask": source != PAD, "num_beams": beams, "max_new_tokens": 100}
         made = model.eval().generate(source, **options).tolist()
-        texts |= zip(by_length[start : start + 32], tokenizer.decode_batch(made), strict=True)
+        texts |= zip(rows, tokenizer.decode_batch(made), strict=True)
     return {
         "texts": [texts[n].strip() for n in range(len(sources))],
         "seconds": [trained - started, time.perf_counter() - trained],

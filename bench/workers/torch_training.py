@@ -42,7 +42,10 @@ def train(
     others: list[Any] = []
     for name, parameter in model.to(device).named_parameters():
         parameter.data.copy_(torch.from_numpy(arrays[name]))
-        (decayed if ".h." in name and parameter.ndim == 2 else others).append(parameter)
+        if ".h." in name and parameter.ndim == 2:  # As in lm, only the blocks' matrices decay.
+            decayed.append(parameter)
+        else:
+            others.append(parameter)
     optimizer = torch.optim.AdamW(
         [{"params": decayed}, {"params": others, "weight_decay": 0}],
         lr=settings["optimizer.learning_rate"],
@@ -72,11 +75,12 @@ def train(
 
 
 def whole_loss(nanogpt: str, checkpoint: str, tokens: str) -> float:
-    """Of a nanoGPT checkpoint, over every token but the first, in the windows that we use."""
+    """A nanoGPT checkpoint's loss on every token but the first, in the windows that lm uses."""
     saved = torch.load(checkpoint)
     model = _nanogpt(nanogpt, **saved["model_args"]).eval()
     model.load_state_dict(saved["model"])
-    ids, context = torch.from_numpy(np.fromfile(tokens, np.uint16)).long(), model.config.block_size
+    ids = torch.from_numpy(np.fromfile(tokens, np.uint16)).long()
+    context = model.config.block_size
     padding = (0, -(len(ids) - 1) % context)
     inputs = torch.nn.functional.pad(ids[:-1], padding).view(-1, context)
     targets = torch.nn.functional.pad(ids[1:], padding, value=-1).view(-1, context)

@@ -7,12 +7,14 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench.workers import Example, serve
+from bench.workers import UNSCORED, Example, serve
+
+SEQUENCES_AT_ONCE = 32  # in generation, counting each beam
 
 
 def _batch(examples: list[Example]) -> dict[str, Any]:
     ids = torch.zeros(len(examples), max(len(tokens) for tokens, _ in examples), dtype=torch.long)
-    labels = torch.full_like(ids, -100)
+    labels = torch.full_like(ids, UNSCORED)
     for row, (tokens, start) in enumerate(examples):
         ids[row, : len(tokens)] = torch.tensor(tokens)
         labels[row, start : len(tokens)] = ids[row, start : len(tokens)]
@@ -42,7 +44,8 @@ def tune(
         losses = [float(model(**_batch([example])).loss) for example in probe]
     seconds = []
     for examples, rate in zip(steps, rates, strict=True):
-        started, optimizer.param_groups[0]["lr"] = time.perf_counter(), rate
+        started = time.perf_counter()
+        optimizer.param_groups[0]["lr"] = rate
         model(**_batch(examples)).loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
@@ -51,18 +54,21 @@ def tune(
     if prompts and rank:
         model = model.merge_and_unload()
     return {
-        "loss": sum(a * b for a, b in zip(losses, counts, strict=True)) / sum(counts),
+        "loss": sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts),
         "seconds": seconds,
         "texts": _answer(model, model_name, prompts, beams, max_tokens),
     }
 
 
 def _answer(model: Any, name: str, prompts: list[str], beams: int, max_tokens: int) -> list[str]:
-    tokenizer, texts = AutoTokenizer.from_pretrained(name, padding_side="left"), dict[str, str]()
-    tokenizer.pad_token, by_length = tokenizer.eos_token, sorted(prompts, key=len)
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    by_length = sorted(prompts, key=len)
+    batch_size = SEQUENCES_AT_ONCE // beams
+    texts: dict[str, str] = {}
     options = {"num_beams": beams, "max_new_tokens": max_tokens, "use_cache": True}
-    for start in range(0, len(prompts), 32 // beams):
-        some = by_length[start : start + 32 // beams]
+    for start in range(0, len(prompts), batch_size):
+        some = by_length[start : start + batch_size]
         inputs = tokenizer(some, return_tensors="pt", padding=True)
         made = model.generate(
             **inputs, **options, do_sample=False, pad_token_id=tokenizer.eos_token_id
