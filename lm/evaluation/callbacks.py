@@ -59,7 +59,12 @@ def _data_dir(config: Config) -> Path | None:
 
 
 def sample_prompt(config: Config, template: Template | None) -> str:
-    return config.train.sample_prompt or (template.sample if template else "")
+    """An empty prompt starts a new document, which suits any text."""
+    if config.train.sample_prompt:
+        return config.train.sample_prompt
+    if template:
+        return template.sample
+    return "def" if config.data.sources == ("builtin:python",) else ""
 
 
 def sample_text(model: LoadedModel, prompt: str) -> str:
