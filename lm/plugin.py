@@ -4,12 +4,20 @@
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from lm.config.base import Section as Settings
 from lm.config.geometry import Geometry
 from lm.data.batches import Batch, Seeds
 from lm.data.datasets import DatasetRow
+from lm.evaluation.measures import accuracy, percentage
+from lm.evaluation.prompts import Prompter, Query
+from lm.evaluation.task import Case, Task, TaskData
+from lm.evaluation.tasks import register_task
+from lm.evaluation.tasks.answering import Question, ShortAnswer
+from lm.evaluation.tasks.choice import Choices, MultipleChoice, after_prompt
+from lm.evaluation.tasks.language import Perplexity, scored_text
+from lm.ingest.readers.rows import Row
 from lm.model.layers import NO_DROPOUT, Dropout
 from lm.model.masks import Mask
 from lm.objectives import OBJECTIVES
@@ -24,7 +32,9 @@ from lm.tokenizer.base import Tokenizer
 __all__ = [
     "NO_DROPOUT",
     "Batch",
+    "Case",
     "Causal",
+    "Choices",
     "DatasetRow",
     "Dropout",
     "Forward",
@@ -32,13 +42,27 @@ __all__ = [
     "Loss",
     "MapMatrices",
     "Mask",
+    "MultipleChoice",
     "Objective",
     "Optimizer",
+    "Perplexity",
+    "Prompter",
+    "Query",
+    "Question",
+    "Row",
     "Seeds",
     "Settings",
+    "ShortAnswer",
+    "Task",
+    "TaskData",
     "Tokenizer",
+    "accuracy",
+    "after_prompt",
     "objective",
     "optimizer",
+    "percentage",
+    "scored_text",
+    "task",
 ]
 
 Part = TypeVar("Part")
@@ -52,6 +76,20 @@ def objective(name: str, settings: type[Settings] | None = None) -> Callable[[Pa
 def optimizer(name: str, settings: type[Settings] | None = None) -> Callable[[Part], Part]:
     """Adds a subclass of `Optimizer`, which `optimizer.name=NAME` then chooses."""
     return _registering(OPTIMIZERS, Optimizer, name, settings)
+
+
+def task(name: str) -> Callable[[Part], Part]:
+    """Adds a subclass of `Task`, which `--tasks NAME` and `log.tasks=NAME` then choose."""
+    if not isinstance(name, str):
+        raise TypeError('The decorator needs the name of the task, as in ("mine").')
+
+    def register(part: Part) -> Part:
+        if not (isinstance(part, type) and issubclass(part, Task)):
+            raise TypeError(f"The task {name} must be a subclass of Task.")
+        register_task(name, part())
+        return cast(Part, part)
+
+    return register
 
 
 def _registering(

@@ -14,7 +14,7 @@ from lm.runtime.tuning import tune_process
 
 _TASKS_HELP = (
     "Any of coqa, wmt14_fr_en, cnn_dailymail, nq_open (the default four), lambada, wmt14_en_fr, "
-    "wikitext2, wsc273, piqa, arc_easy, hellaswag, or your own FILE.toml."
+    "wikitext2, wsc273, piqa, arc_easy, hellaswag, your own FILE.toml, or a plug-in's task."
 )
 
 
@@ -64,15 +64,18 @@ def zeroshot(
     tune_process()
     from lm.evaluation.folder import ResultsFolder
     from lm.evaluation.results import shown
-    from lm.evaluation.tasks import BUILT_IN
+    from lm.evaluation.tasks import TASKS
+    from lm.reports.demo_table import format_demo_table
     from lm.reports.table import format_table
 
     for model in models:
-        if (model in BUILT_IN or model.endswith(".toml")) and not Path(model).is_dir():
+        if (model in TASKS or model.endswith(".toml")) and not Path(model).is_dir():
             raise UserError(f"{model} is a task, not a model. Join tasks with commas: --tasks A,B.")
     names = [name.strip() for group in tasks or [] for name in group.split(",") if name.strip()]
     out = out or Path("results/demo" if demo else "results")
     ours: Any = {"tasks": names if tasks else None, "overlap": overlap or (), "out": out}
     lm.evaluate(**context.params | ours)  # It takes these very options.
-    show(format_table(shown(ResultsFolder(out.expanduser()).read())))  # with earlier models too
+    results = shown(ResultsFolder(out.expanduser()).read())  # with earlier models too
+    is_all_demo = all(result["protocol"]["demo"] for result in results)
+    show(format_demo_table(results) if is_all_demo else format_table(results))
     log.info("The scores, the figure and every example are in %s", out / "report.html")

@@ -43,18 +43,23 @@ def answerer(engine: Engine) -> str:
     return digest([code_fingerprint(), engine.fingerprint, rest])
 
 
+def _checksum(key: str, answer: object) -> str:
+    return digest([key, answer])[:8]
+
+
 class ResponseCache:
     """With no path, it remembers nothing."""
 
     def __init__(self, path: Path | None, answerer: str = ""):
-        self._path, self._answerer = path, answerer
+        self._path = path
+        self._answerer = answerer
         self._answers: dict[str, Response] = {}
         if path is None or not path.exists():
             return
         for line in path.read_bytes().splitlines():
             with suppress(ValueError, KeyError, TypeError):  # A kill may have cut a line short.
                 entry = json.loads(line)
-                if entry["check"] == digest([entry["request"], entry["answer"]])[:8]:
+                if entry["check"] == _checksum(entry["request"], entry["answer"]):
                     kind = Generation if "text" in entry["answer"] else Score
                     self._answers[entry["request"]] = kind(**entry["answer"])
 
@@ -65,12 +70,13 @@ class ResponseCache:
         if self._path is None:
             return
         check_lock(self._path)
-        key, values = self._key(request), vars(answer)
+        key = self._key(request)
+        values = vars(answer)
         entry = {"format_version": FORMAT_VERSION, "request": key, "answer": values}
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a", encoding="utf-8") as file:
             # The newline comes first, so that a line cut short does not take this one with it.
-            file.write("\n" + json.dumps(entry | {"check": digest([key, values])[:8]}))
+            file.write("\n" + json.dumps(entry | {"check": _checksum(key, values)}))
 
     def _key(self, request: AnyRequest) -> str:
         return digest([self._answerer, asdict(request)])[:32]

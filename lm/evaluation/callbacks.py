@@ -131,6 +131,6 @@ def callbacks(
 
 def _outcome(result: Result) -> str:
     if "not_run" in result:
-        return str(result["not_run"])
+        return result["not_run"]
     name, value = next(iter(result["metrics"].items()))
     return f"{name} overflows" if value is None else f"{name} {value:.2f}"

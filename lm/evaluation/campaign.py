@@ -17,8 +17,9 @@ from lm.evaluation.evaluated import EvaluatedModel, find_evaluated_models
 from lm.evaluation.examiners import Examiner, NoTranslation
 from lm.evaluation.folder import ResultsFolder
 from lm.evaluation.overlap import Overlap, find_overlap
-from lm.evaluation.results import Outcome, Result, describe_model, not_run, summarise
+from lm.evaluation.results import Result
 from lm.evaluation.scoreboard import Scoreboard
+from lm.evaluation.summaries import Outcome, describe_model, not_run, summarise
 from lm.evaluation.task import Task, TaskOptions
 from lm.evaluation.tasks import find_task
 from lm.inference.engine import Engine

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lm.errors import UserError, log
+from lm.evaluation.fingerprints import data_fingerprint
 from lm.evaluation.layouts import check_shards, local_files, rows_of
 from lm.evaluation.scripts import UNICODE_WORDS
 from lm.evaluation.task import Case, Task, TaskData, TaskOptions
@@ -64,15 +65,16 @@ def _load(
     encoding: str | None,
 ) -> Benchmark:
     def read(source: TaskData | Path) -> tuple[Path, list[Any]]:
-        path, *others = _locate(source, data_dir)
-        examples = [task.parse(row) for row in rows_of([path, *others], task.columns, encoding)]
+        paths = _locate(source, data_dir)
+        examples = [task.parse(row) for row in rows_of(paths, task.columns, encoding)]
         if not examples:
-            raise UserError(f"{path} has no rows.")
-        return path, examples
+            raise UserError(f"{paths[0]} has no rows.")
+        return paths[0], examples
 
     path, examples = read(task.data)
     task = task.for_references_of(examples)  # of them all, so that a limit changes no row's score
-    count, shots = _shot_count(task, options), ()
+    count = _shot_count(task, options)
+    shots: tuple[Any, ...] = ()
     if options.shots and task.shot_data is None:
         log.warning("%s takes no solved examples, so --shots does not change it.", task.name)
     if count and task.shot_data is not None:
@@ -91,12 +93,14 @@ def _load(
         "shots": count,
         "setting": f"few-shot ({count} examples in the prompt)" if count else "zero-shot",
         "data": source,
-        "data_fingerprint": digest(repr((examples, shots)))[:16],
+        "data_fingerprint": data_fingerprint(examples, shots),
         "rows_in_data": len(examples),
         "limit": limit,
         "seed": options.seed,
         "demo": demo,
     }
+    if task.plugin_code:  # Results that other code judged are then set aside.
+        protocol["plugin_fingerprint"] = task.plugin_code[:16]
     if not task.script.is_ascii:
         protocol["words"] = UNICODE_WORDS
     return Benchmark(task, [Case(n, examples[n], shots, options) for n in rows], options, protocol)
@@ -106,20 +110,23 @@ def _require_files(tasks: Sequence[Task[Any, Any]], options: TaskOptions, data_d
     if not data_dir.is_dir():
         raise UserError(f"The data folder {data_dir} does not exist.")
     missing = [
-        f"{task.name} ({split.folder}/{split.name}.*)"
+        (task.name, split)
         for task in tasks
         for split in (task.data, task.shot_data if _shot_count(task, options) else None)
         if isinstance(split, TaskData) and not local_files(split, data_dir)
     ]
-    if missing and data_dir == DEMO_FOLDER:
-        raise UserError(f"--demo has no examples for {', '.join(m.split()[0] for m in missing)}.")
-    if missing and any(data_dir.name == m.split()[0] for m in missing):
+    if not missing:
+        return
+    names = list(dict.fromkeys(name for name, _ in missing))
+    if data_dir == DEMO_FOLDER:
+        raise UserError(f"--demo has no examples for {', '.join(names)}.")
+    if data_dir.name in names:
         raise UserError(f"--data-dir holds a folder for each task. Did you mean {data_dir.parent}?")
-    if missing:
-        raise UserError(
-            f"{data_dir} has no data for {', '.join(missing)}. Add each as one of "
-            f"{', '.join(FORMATS)}, or choose others with --tasks."
-        )
+    files = ", ".join(f"{name} ({split.folder}/{split.name}.*)" for name, split in missing)
+    raise UserError(
+        f"{data_dir} has no data for {files}. Add each as one of {', '.join(FORMATS)}, or choose "
+        "others with --tasks."
+    )
 
 
 def _locate(source: TaskData | Path, data_dir: Path | None) -> list[Path]:

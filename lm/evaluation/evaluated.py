@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lm.errors import UserError, log
 from lm.evaluation.examiners import Examiner, examiner_for
-from lm.evaluation.results import Checkpoint, Result
+from lm.evaluation.results import CheckpointEntry, Result
 from lm.exchange.models import StoredModel, find_model
 from lm.files import checkpoint_parts, full_path
 from lm.inference.handle import ModelHandle, checkpoint_name, stored_handle
@@ -22,7 +22,7 @@ class EvaluatedModel:
     source: str  # as the user gave it
     model: ModelHandle
     examiner: Examiner
-    checkpoint: Checkpoint | None = None
+    checkpoint: CheckpointEntry | None = None
 
     @property
     def run(self) -> str | None:
@@ -80,7 +80,7 @@ class _Roster:
         else:
             run_name = self._name_for(run)
         step = int(full_path(source).name)
-        checkpoint = Checkpoint(run=run_name, step=step, run_id=run.record().id)
+        checkpoint = CheckpointEntry(run=run_name, step=step, run_id=run.record().id)
         name = checkpoint_name(run_name, step)
         twin = self.models.get(name.lower())
         if twin and twin.checkpoint == checkpoint:
@@ -99,7 +99,7 @@ class _Roster:
         earlier_names = [result["checkpoint"]["run"] for result in self._earlier]
         for name, result in zip(earlier_names, self._earlier, strict=True):
             if its_own.fullmatch(name) and name not in taken and _is_about(result, run):
-                return str(name)
+                return name
         return _unused(run.path.name, [*taken, *earlier_names])
 
     def report_unusable(self) -> None:
@@ -138,7 +138,7 @@ def _expanded(source: str) -> Iterator[str]:
 def _is_about(result: Result, run: RunFolder) -> bool:
     record = run.record()
     if run_id := result["checkpoint"].get("run_id"):
-        return bool(run_id == record.id)
+        return run_id == record.id
     # The first runs had no id, and of an absolute path, only the run's own folder is kept.
     folder = Path(str(result["protocol"].get("model_source"))).parent.parent
     had_no_id = record.id_since > 0

@@ -17,6 +17,7 @@ Influence = Float[np.ndarray, " rows"]
 
 NO_INTERVAL: Interval = (math.nan, math.nan)
 TAIL = 0.025
+MOST_NATS = 700  # The exponential of much more overflows a float.
 FEWEST_FOR_LOSS = 30
 FEWEST_EFFECTIVE = 8
 DRAWS = 1000
@@ -47,7 +48,8 @@ def bounded_bootstrap(
     That row stands for what the sample missed, so rows that all agree claim no certainty. For a
     mean this is Gaffke's interval, and for a share, Clopper and Pearson's. `rows` may be sparse.
     """
-    random, step = np.random.default_rng(0), max(1, _WEIGHTS_AT_ONCE // len(repeats))
+    random = np.random.default_rng(0)
+    step = max(1, _WEIGHTS_AT_ONCE // len(repeats))
     sizes = [min(step, DRAWS - start) for start in range(0, DRAWS, step)]
     totals = np.vstack([random.standard_gamma(repeats, (n, len(repeats))) @ rows for n in sizes])
     totals = np.asfortranarray(totals)  # Scores sum over the short axis.
@@ -101,13 +103,14 @@ def around_loss(loss: float, margins: tuple[float, float], size: float) -> Inter
     """For a loss in nats a unit, over `size` units. It has a floor but no ceiling."""
     below, above = margins
     if loss > 0:  # the same margin for the loss's logarithm
-        above = loss * math.expm1(min(above / loss, 700))
+        above = loss * math.expm1(min(above / loss, MOST_NATS))
     return max(0.0, loss - below), loss + max(above, UNSEEN_LOSS / size)
 
 
 def mover(values: Sequence[float], intervals: Sequence[Interval]) -> Interval:
     """Of the first value minus the second, from their own intervals (Zou and Donner 2008)."""
-    (first, second), ((low, high), (other_low, other_high)) = values, intervals
+    first, second = values
+    (low, high), (other_low, other_high) = intervals
     below = math.hypot(first - low, other_high - second)
     above = math.hypot(high - first, second - other_low)
     return first - second - below, first - second + above

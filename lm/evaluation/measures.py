@@ -15,6 +15,7 @@ from jaxtyping import Float, Int
 
 from lm.evaluation import intervals
 from lm.evaluation.intervals import (
+    MOST_NATS,
     NO_INTERVAL,
     Influence,
     Interval,
@@ -26,6 +27,7 @@ from lm.evaluation.intervals import (
 
 FEWEST_FOR_STUDENT = 20
 FEWEST_SUREST = 10
+_ELLIPSE_POINTS = 120
 MOST_TIED = 0.25  # With more of the rows on one score, a few others may decide the mean.
 
 
@@ -159,11 +161,8 @@ class MeanLoss(Measure):
         sizes = self.statistics[:, 1]
         if not intervals.is_enough_for_loss(sizes):
             return NO_INTERVAL
-        ours, theirs, counts = (
-            self._influence(),
-            other._influence(),
-            [intervals.effective_count(sizes)],
-        )
+        counts = [intervals.effective_count(sizes)]
+        ours, theirs = self._influence(), other._influence()
         of_mean, of_gap = (ours + theirs) / 2, ours - theirs
         mean, gap = (self._nats() + other._nats()) / 2, self._nats() - other._nats()
         unseen = intervals.UNSEEN_LOSS / sizes.sum()
@@ -174,7 +173,7 @@ class MeanLoss(Measure):
 
         spread = math.sqrt((of_mean @ of_mean) * (of_gap @ of_gap))
         phase = math.acos(np.clip(of_mean @ of_gap / spread, -1, 1)) if spread else math.pi / 2
-        angles = np.linspace(0, 2 * math.pi, 120, endpoint=False)
+        angles = np.linspace(0, 2 * math.pi, _ELLIPSE_POINTS, endpoint=False)
         gaps = np.interp(np.cos(angles), [-1, 0, 1], [gap - below, gap, gap + above])
         means = np.interp(np.cos(angles + phase), [-1, 0, 1], [low, mean, high])
         found = [
@@ -207,7 +206,7 @@ def percentage(values: Sequence[float], counts: Sequence[float] | None = None) -
 
 def perplexity(logprobs: Sequence[float], counts: Sequence[float]) -> Measure:
     statistics = _columns(logprobs, counts) * [-1, 1]
-    return MeanLoss(statistics, lambda nats: math.exp(nats) if nats < 700 else math.inf)
+    return MeanLoss(statistics, lambda nats: math.exp(nats) if nats < MOST_NATS else math.inf)
 
 
 def bits(logprobs: Sequence[float], counts: Sequence[float]) -> Measure:

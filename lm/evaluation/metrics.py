@@ -90,7 +90,8 @@ def _rouge_scorer(is_english: bool) -> Any:
     from rouge_score import rouge_scorer, tokenizers
 
     # Given no tokenizer, the scorer logs through absl, which configures the root logger.
-    stemming, ours = tokenizers.DefaultTokenizer(True), SimpleNamespace(tokenize=unicode_words)
+    stemming = tokenizers.DefaultTokenizer(use_stemmer=True)
+    ours = SimpleNamespace(tokenize=unicode_words)
     return rouge_scorer.RougeScorer(ROUGE_KINDS, tokenizer=stemming if is_english else ours)
 
 
@@ -130,9 +131,11 @@ class Chrf(_CorpusScore):
     """For each order, a row has the output's n-grams, the reference's, and their matches."""
 
     def score(self, totals: Totals) -> Scores:
-        output, reference, matches = (totals[..., n::3] for n in range(3))
+        output, reference, matches = totals[..., 0::3], totals[..., 1::3], totals[..., 2::3]
         orders = ((output > 0) & (reference > 0)).sum(axis=-1)
-        precision, recall = (_share(matches, side).sum(axis=-1) for side in (output, reference))
+        precision = _share(matches, output).sum(axis=-1)
+        recall = _share(matches, reference).sum(axis=-1)
+        # The F-score in percent, with recall counting twice as much: 100 (1 + 2²) and 2².
         return _share(500 * precision * recall, (4 * precision + recall) * orders)
 
     def extremes(self) -> Float[np.ndarray, "2 numbers"]:

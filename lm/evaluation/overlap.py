@@ -15,7 +15,7 @@ from jaxtyping import UInt64
 from lm.evaluation.datasets import Benchmark
 from lm.tokenizer.base import chunks
 
-N = 8
+NGRAM_WORDS = 8
 _WORD = re.compile(r"[^\W_]+")
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -45,8 +45,8 @@ def find_overlap(
 
     def hashes(text: list[str]) -> UInt64[np.ndarray, " ngrams"]:
         coded = np.fromiter(map(codes.get, text, repeat(0)), np.uint64, len(text))
-        total = np.zeros(max(0, len(text) - N + 1), np.uint64)
-        for offset in range(N):
+        total = np.zeros(max(0, len(text) - NGRAM_WORDS + 1), np.uint64)
+        for offset in range(NGRAM_WORDS):
             total = total * _MULTIPLIER + coded[offset : offset + len(total)]
         return total
 
@@ -56,7 +56,7 @@ def find_overlap(
     for pieces in documents if len(wanted) else ():
         text: list[str] = []
         for chunk in chunks(pieces):
-            text = text[1 - N :] + _WORD.findall(chunk.lower())
+            text = text[1 - NGRAM_WORDS :] + _WORD.findall(chunk.lower())
             seen = hashes(text)
             places = np.searchsorted(wanted, seen).clip(max=len(wanted) - 1)
             found[places[wanted[places] == seen]] = True

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from lm.inference.requests import GenerationRequest, Sampling, ScoreRequest, score_request
 from lm.tokenizer.base import Tokenizer
 
 GREEDY = Sampling(temperature=0)
+Shortening = Literal["dropped_examples", "cut_text", "cut_generation"]
 
 
 @dataclass(frozen=True)
 class Query:
     request: GenerationRequest | ScoreRequest
     prompt: str  # what the model sees, after any shortening
-    shortened: frozenset[str] = frozenset()  # "dropped_examples", "cut_text", "cut_generation"
+    shortened: frozenset[Shortening] = frozenset()
     lost_bytes: int = 0  # of a whole document, those that have no token
 
 
@@ -25,7 +27,7 @@ class Prompter:
     def translation(self, source: tuple[int, ...]) -> Query:
         """For an encoder-decoder, whose target has the decoder's whole context."""
         kept = source[: self.context - 1]
-        changes = _names(cut_text=kept != source)
+        changes = _shortenings(cut_text=kept != source)
         return Query(GenerationRequest(kept, self.context), self.tokenizer.decode(kept), changes)
 
     def budget(self, max_tokens: int) -> int:
@@ -52,7 +54,9 @@ class Prompter:
         budget = self.budget(max_tokens)
         prompt = tuple(tokens) or (self.tokenizer.end_of_text,)
         request = GenerationRequest(prompt, budget, sampling, stop, seed)
-        changes = _names(dropped_examples=dropped, cut_text=cut, cut_generation=budget < max_tokens)
+        changes = _shortenings(
+            dropped_examples=dropped, cut_text=cut, cut_generation=budget < max_tokens
+        )
         return Query(request, self.tokenizer.decode(tokens), changes)
 
     def answer(
@@ -100,7 +104,7 @@ class Prompter:
         queries = []
         for request in requests:
             seen = request.tokens[-self.context - 1 : len(request.tokens) - request.scored]
-            changes = _names(dropped_examples=dropped > 0, cut_text=cut)
+            changes = _shortenings(dropped_examples=dropped > 0, cut_text=cut)
             queries.append(Query(request, self.tokenizer.decode(seen), changes))
         return queries
 
@@ -110,5 +114,12 @@ class Prompter:
         return Query(request, "", lost_bytes=self.tokenizer.lost_bytes(text, request.tokens))
 
 
-def _names(**flags: bool) -> frozenset[str]:
-    return frozenset(name for name, is_set in flags.items() if is_set)
+def _shortenings(
+    *, dropped_examples: bool = False, cut_text: bool = False, cut_generation: bool = False
+) -> frozenset[Shortening]:
+    happened: dict[Shortening, bool] = {
+        "dropped_examples": dropped_examples,
+        "cut_text": cut_text,
+        "cut_generation": cut_generation,
+    }
+    return frozenset(name for name in happened if happened[name])

@@ -95,25 +95,33 @@ _BURST_SECONDS = 0.02
 class EtaEstimator:
     def __init__(self, bar: ProgressBar, total_cost: float, max_rows: int):
         self.reused = 0
-        self._bar, self._total, self._max_rows = bar, total_cost, max_rows
-        self._label, self._cost_per_row = "", 0.0
+        self._bar = bar
+        self._total = total_cost
+        self._max_rows = max_rows
+        self._label = ""
+        self._cost_per_row = 0.0
         self._done = self._computed = self._seconds = 0.0
-        self._last, self._advised = monotonic(), False
+        self._last = monotonic()
+        self._advised = False
         self._left: float | None = None
 
     def begin(self, label: str, cost_per_row: float) -> None:
-        self._label, self._cost_per_row, self._last = label, cost_per_row, monotonic()
+        self._label = label
+        self._cost_per_row = cost_per_row
+        self._last = monotonic()
         self._show()
 
     def advance(self, rows: float, reused: bool) -> None:
-        now, cost = monotonic(), rows * self._cost_per_row
+        now = monotonic()
+        cost = rows * self._cost_per_row
         # A batch's answers come in a burst, so the speed is known only when the next one starts.
         if now - self._last > _BURST_SECONDS and self._computed:
             self._left = max(0.0, self._total - self._done) * self._seconds / self._computed
             self._advise(self._left)
         self._done += cost
-        self.reused += reused
-        if not reused:  # Answers from disk say nothing of the speed.
+        if reused:  # Answers from disk say nothing of the speed.
+            self.reused += 1
+        else:
             self._computed += cost
             self._seconds += now - self._last
         self._last = now

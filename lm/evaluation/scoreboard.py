@@ -8,8 +8,9 @@ from lm.evaluation.cache import code_fingerprint
 from lm.evaluation.datasets import Benchmark
 from lm.evaluation.examiners import TranslatorExaminer
 from lm.evaluation.folder import ResultsFolder
-from lm.evaluation.results import Outcome, Result, difference, is_supervised, shown
+from lm.evaluation.results import Result, is_supervised, shown
 from lm.evaluation.series import comparisons, in_order
+from lm.evaluation.summaries import Outcome, difference
 
 _MAY_DIFFER = ("data", "limit")  # The data's fingerprint and the rows are compared instead.
 
@@ -22,7 +23,8 @@ class Scoreboard:
         self._outcomes: dict[tuple[str, str], Outcome] = {}
 
     def add(self, result: Result, outcome: Outcome | None = None) -> None:
-        model, task = key = result["model"], result["task"]
+        model, task = result["model"], result["task"]
+        key = model, task
         self._results[key] = result
         self._outcomes.pop(key, None)
         if outcome:
@@ -37,7 +39,7 @@ class Scoreboard:
         for result in folder.read_everything():
             self._results[result["model"], result["task"]] = result
             try:
-                self._judge(result, folder, today.get(result["task"]))
+                self._take_in(result, folder, today.get(result["task"]))
             except (UserError, OSError, KeyError, TypeError):
                 result["set_aside"] = True
                 log.warning(
@@ -47,7 +49,7 @@ class Scoreboard:
                     result["task"],
                 )
 
-    def _judge(self, result: Result, folder: ResultsFolder, benchmark: Benchmark | None) -> None:
+    def _take_in(self, result: Result, folder: ResultsFolder, benchmark: Benchmark | None) -> None:
         if benchmark and _is_alike(result, benchmark):
             result.pop("set_aside", None)
         elif benchmark:
@@ -59,10 +61,10 @@ class Scoreboard:
             return
         if [p["row"] for p in predictions] != [case.row for case in benchmark.cases]:
             raise UserError("they are of other rows")
-        measures, protocol = benchmark.task.measure(predictions), result["protocol"]
-        if (
-            protocol.get("code_fingerprint") == code_fingerprint()
-        ):  # Other code may answer otherwise.
+        measures = benchmark.task.measure(predictions)
+        protocol = result["protocol"]
+        # Other code may answer otherwise, so what it scored is not compared with today's.
+        if protocol.get("code_fingerprint") == code_fingerprint():
             outcome = Outcome(protocol["tokenizer_fingerprint"], len(predictions), measures)
             self._outcomes[result["model"], result["task"]] = outcome
 
@@ -89,7 +91,8 @@ class Scoreboard:
                 result["versus"] = {name: versus[name] for name in versus if name in visible}
         current = [result for result in results if (result["model"], task) in self._outcomes]
         for name, others in comparisons(current).items():
-            result, ours = self._results[name, task], self._outcomes[name, task]
+            result = self._results[name, task]
+            ours = self._outcomes[name, task]
             result["versus"] = {
                 other: result["versus"].get(other) or difference(ours, self._outcomes[other, task])
                 for other in others
@@ -99,7 +102,7 @@ class Scoreboard:
         """The models of earlier commands come first."""
 
         def rank(result: Result) -> int:
-            name = result.get("checkpoint", {}).get("run", result["model"])
+            name = result["checkpoint"]["run"] if "checkpoint" in result else result["model"]
             return self._order.index(name) if name in self._order else -1
 
         return in_order(sorted(self._results.values(), key=rank))

@@ -32,7 +32,8 @@ ENGLISH = Script()
 def script_of(references: Iterable[str]) -> Script:
     texts = list(references)
     joined = "".join(texts)
-    letters, foreign = _count(r"\p{L}", joined), regex.sub(r"[\x00-\x7f]+", "", joined)
+    letters = _count(r"\p{L}", joined)
+    foreign = regex.sub(r"[\x00-\x7f]+", "", joined)
     enough = max(1, LEAST_SHARE * letters)
     if _count(r"\p{L}\p{M}", foreign) < enough:
         return ENGLISH

@@ -1,21 +1,22 @@
 """A run's checkpoints as a series: their order, and which results are worth comparing."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from lm.evaluation.results import Result
 
 
-class Place(NamedTuple):
+class CurvePlace(NamedTuple):
     """Where a checkpoint lies on its run's curve."""
 
     run: str
     step: int
 
 
-def place_of(result: Result) -> Place | None:
+def place_of(result: Result) -> CurvePlace | None:
     if checkpoint := result.get("checkpoint"):
-        return Place(checkpoint["run"], int(checkpoint["step"]))
+        return CurvePlace(checkpoint["run"], checkpoint["step"])
     return None
 
 
@@ -48,7 +49,11 @@ def comparisons(results: Sequence[Result]) -> dict[str, list[str]]:
     finals: list[str] = []
     for series in series_of([result for result in results if "not_run" not in result]):
         names = [result["model"] for result in series]
-        chosen |= {name: names[max(0, n - 1) : n] for n, name in enumerate(names)}
-        chosen[names[-1]] += [*names[:-2][:1], *finals]
+        chosen[names[0]] = []
+        for before, name in pairwise(names):
+            chosen[name] = [before]
+        if len(names) > 2:
+            chosen[names[-1]].append(names[0])
+        chosen[names[-1]] += finals
         finals.append(names[-1])
     return chosen

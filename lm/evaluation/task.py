@@ -12,6 +12,8 @@ from lm.evaluation.prompts import Prompter, Query
 from lm.evaluation.scripts import ENGLISH, script_of
 from lm.ingest.readers.rows import Row
 
+UNSTATED_PROMPT = "as the task's code makes it"  # for the protocol of a task with no template
+
 Example = TypeVar("Example")
 Answer = TypeVar("Answer")  # a Generation or a Score
 Prediction = dict[str, Any]  # a line of predictions/NAME/TASK.jsonl
@@ -50,6 +52,8 @@ class Case(Generic[Example]):
 
 
 class Task(ABC, Generic[Example, Answer]):
+    """`MultipleChoice`, `ShortAnswer` and `Perplexity` already do all but `parse`."""
+
     name: str
     data: TaskData | Path
     columns: tuple[str, ...]
@@ -61,18 +65,22 @@ class Task(ABC, Generic[Example, Answer]):
     dataset = ""
     about = ""
     description = ""  # A task file's own words. They are stored, since the file may be gone later.
+    plugin_code: str | None = None  # a hash of the plug-in that adds it
     script = ENGLISH  # of its references
 
     @abstractmethod
-    def parse(self, row: Row) -> Example: ...
+    def parse(self, row: Row) -> Example:
+        """Raise `row.error(...)` for a row that is not as it should be."""
 
     @abstractmethod
-    def ask(self, case: Case[Example], prompter: Prompter) -> list[Query]: ...
+    def ask(self, case: Case[Example], prompter: Prompter) -> list[Query]:
+        """What to ask the model about one row. The prompter fits it into the context."""
 
     @abstractmethod
     def judge(
         self, case: Case[Example], queries: Sequence[Query], answers: Sequence[Answer]
-    ) -> Prediction: ...
+    ) -> Prediction:
+        """All that `measure` needs, as JSON. The page shows its `prompt` and `reference`."""
 
     @abstractmethod
     def measure(self, predictions: Sequence[Prediction]) -> Measures:
@@ -101,6 +109,7 @@ class Task(ABC, Generic[Example, Answer]):
         return task
 
     def baselines(self, predictions: Sequence[Prediction]) -> dict[str, Measures]:
+        """What simple methods score on the same rows, by their names."""
         return {}
 
     def pick_shots(self, pool: Sequence[Example], count: int) -> Sequence[Example]:

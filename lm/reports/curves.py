@@ -1,5 +1,6 @@
 """Training curves: a line for each group of runs, with the range of its seeds as a band."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ from lm.reports.rendering import COLOURS, short
 Axis = Literal["steps", "tokens", "time"]
 AXES: dict[Axis, str] = {"steps": "steps", "tokens": "tokens", "time": "seconds in training steps"}
 MAX_POINTS = 200
+FEWEST_UNMARKED = 25  # A line with fewer points shows each as a dot.
 ACROSS = 4
 LONGEST_NAME = 40
 PANELS = {
@@ -43,7 +45,7 @@ def curve(group: Group, column: str, axis: Axis) -> Curve | None:
     if not runs:
         return None
     steps = np.unique(np.concatenate([run.columns["step"][known] for run, known in runs]))
-    starts = steps[:: -(-len(steps) // MAX_POINTS)]
+    starts = steps[:: math.ceil(len(steps) / MAX_POINTS)]
     xs, ys = np.full((2, len(runs), len(starts)), np.nan)
     for n, (run, known) in enumerate(runs):
         step = run.columns["step"]
@@ -62,7 +64,8 @@ def fork(
     group: Group, groups: Sequence[Group], column: str, axis: Axis
 ) -> tuple[float, float] | None:
     """The point on its parent's line at which a branch left it, if that line is drawn."""
-    parent = (branch := group.runs[0]).record.parent
+    branch = group.runs[0]
+    parent = branch.record.parent
     home = next((g for g in groups if any(run.is_parent_of(branch) for run in g.runs)), None)
     if parent is None or home is None or (line := curve(home, column, axis)) is None:
         return None
@@ -70,7 +73,7 @@ def fork(
     return (x, float(np.interp(x, line.x, line.mean))) if x >= line.x[0] else None
 
 
-def _title(column: str) -> str:
+def _source_title(column: str) -> str:
     name = escape(column.partition("/")[2])
     shown = name if len(name) <= LONGEST_NAME else f"…{name[1 - LONGEST_NAME :]}"
     return f"Validation loss of\n{shown}"
@@ -78,17 +81,17 @@ def _title(column: str) -> str:
 
 def _panels(groups: Sequence[Group]) -> dict[str, str]:
     has_bits = any(group.has_bits for group in groups)
-    units = {"an example" if group.runs[0].config.model.labels else "a token" for group in groups}
+    units = {group.unit for group in groups}
     return {
         column: title.replace("a token", " or ".join(sorted(units)))
         for column, title in PANELS.items()
         if has_bits or "bits" not in column
-    } | {column: _title(column) for column in source_columns(groups)}
+    } | {column: _source_title(column) for column in source_columns(groups)}
 
 
 def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
     panels = _panels(groups)
-    rows = -(-len(panels) // ACROSS)
+    rows = math.ceil(len(panels) / ACROSS)
     figure = Figure(figsize=(14, 3.4 * rows + 0.25 * (len(groups) // 3)), layout="constrained")
     styles: list[dict[str, Any]] = [
         {"color": COLOURS[n % len(COLOURS)], "linestyle": ("-", "--", ":")[n // len(COLOURS)]}
@@ -101,8 +104,8 @@ def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
         for group, style in zip(groups, styles, strict=True):
             if (line := curve(group, column, axis)) is None:
                 continue
-            is_sparse = len(line.x) < 25
-            axes.plot(line.x, line.mean, linewidth=1.3, marker="." * is_sparse, **style)
+            marker = "." if len(line.x) < FEWEST_UNMARKED else ""
+            axes.plot(line.x, line.mean, linewidth=1.3, marker=marker, **style)
             if start := fork(group, groups, column, axis):
                 xs, ys = [start[0], line.x[0]], [start[1], line.mean[0]]
                 axes.plot(xs, ys, linewidth=1.3, marker="o", markevery=[0], markersize=4, **style)
@@ -124,7 +127,9 @@ def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
     # Matplotlib would hide a name that starts with an underscore.
     names = [f" {group.name}" for group in groups]
     figure.legend(keys, names, loc="outside upper center", ncols=min(3, len(keys)), frameon=False)
-    notes = ["Seeds are drawn as their mean, within their range."] * any(g.runs[1:] for g in groups)
+    notes = []
+    if any(len(group.runs) > 1 for group in groups):
+        notes.append("Seeds are drawn as their mean, within their range.")
     if len({group.runs[0].settings["corpus"] for group in groups}) > 1:
         notes.append("These runs' tokens differ, so their losses may not compare.")
     if notes:

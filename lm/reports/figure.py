@@ -18,7 +18,6 @@ from lm.reports import glossary
 from lm.reports.panel import (
     BASELINE,
     NO_HINT,
-    OWN_BASELINE,
     PAPER,
     PARAMETERS,
     Panel,
@@ -47,7 +46,8 @@ def draw_figure(results: Sequence[Result], *, narrow: bool = False) -> Figure:
         figure = Figure(figsize=(PANEL_WIDTH, 0.6))
         figure.text(0.5, 0.5, "No task could be run.", ha="center", va="center")
         return figure
-    by_step, tasks = is_by_step(measured), by_task(measured)
+    by_step = is_by_step(measured)
+    tasks = by_task(measured)
     styles: dict[str, Style] = {
         name: {"color": COLOURS[n % len(COLOURS)], "marker": _SHAPES[n % len(_SHAPES)]}
         for n, name in enumerate(dict.fromkeys(series_name(r, by_step) for r in measured))
@@ -60,11 +60,14 @@ def draw_figure(results: Sequence[Result], *, narrow: bool = False) -> Figure:
 
     panels = []
     for n, (task, group) in enumerate(tasks.items(), 1):
-        panels.append(panel := Panel(figure.add_subplot(rows, columns, n), group, styles))
+        panel = Panel(figure.add_subplot(rows, columns, n), group, styles)
+        panels.append(panel)
         if by_step:
             panel.draw_by_step()
         else:
-            sizes = [*(r["parameters"] for r in measured), *PARAMETERS * bool(paper_scores(task))]
+            sizes = [result["parameters"] for result in measured]
+            if paper_scores(task):
+                sizes += PARAMETERS
             panel.draw_by_size(min(sizes), max(sizes))
     legend = [*_models(measured, styles, by_step), *_references(panels, by_step)]
     _add_legend(figure, legend, above=narrow)
@@ -93,7 +96,8 @@ def _models(results: Sequence[Result], styles: Mapping[str, Style], by_step: boo
 
 
 def _references(panels: Sequence[Panel], by_step: bool) -> Legend:
-    legend, paper = [], PAPER | {"linestyle": ""}
+    legend = []
+    paper = PAPER | {"linestyle": ""}
     stated = {s.is_stated for panel in panels for s in paper_scores(panel.task) if not by_step}
     if True in stated:
         legend.append(("GPT-2 paper, stated", paper))
@@ -101,7 +105,7 @@ def _references(panels: Sequence[Panel], by_step: bool) -> Legend:
         legend.append(("GPT-2 paper, approximate", paper | {"markerfacecolor": "white"}))
     names = [n for panel in panels for r in panel.results for n in r.get("baselines", {})]
     for name in dict.fromkeys(names):
-        style = NO_HINT | {"color": "#777777"} if name == OWN_BASELINE else BASELINE
+        style = NO_HINT | {"color": "#777777"} if name == glossary.OWN_BASELINE else BASELINE
         meaning, _ = glossary.BASELINES.get(name, ("a baseline", ""))
         legend.append((clipped(f"{name}: {meaning}", 40), style))
     return legend
@@ -124,12 +128,17 @@ def _add_legend(figure: Figure, entries: Legend, *, above: bool) -> None:
 
 
 _ALONG = ((0.99, "right"), (0.02, "left"), (0.5, "center"), (0.7, "center"), (0.3, "center"))
-_BESIDE = ((2, "bottom"), (-3, "top"), (13, "bottom"), (-14, "top"))  # in points
+_NEAR = ((2, "bottom"), (-3, "top"))  # in points from the line
+_FARTHER = ((13, "bottom"), (-14, "top"))
+# What a place for a label costs, where each line that crosses it costs 1.
+_COST_OF_DISTANCE = 1.5
+_COST_OF_A_MARKER = 3
+_COST_OF_BEING_UNREADABLE = 100
 _MARKER_RADIUS = 6  # in pixels
 
 
 def label_levels(axes: Axes, levels: Sequence[tuple[str, float]], **style: Any) -> None:
-    """For a layout that is final, since it measures the text."""
+    """Names each level line where that hides least. The layout must be final, as it measures."""
     paths = [line.get_transform().transform_path(line.get_path()) for line in axes.lines]
     markers = [
         Bbox([point, point]).padded(_MARKER_RADIUS)
@@ -143,17 +152,21 @@ def label_levels(axes: Axes, levels: Sequence[tuple[str, float]], **style: Any) 
             name, (0, value), (0, 0), axes.get_yaxis_transform(), "offset points", **style
         )
         tried = []
-        for (up, va), (along, ha) in product(_BESIDE, _ALONG):
+        for (up, va), (along, ha) in product(_NEAR + _FARTHER, _ALONG):
             place = {"position": (0, up), "ha": ha, "va": va}
             text.set(**place)
             text.xy = along, value
             box = text.get_window_extent()
             is_inside = axes.bbox.y0 <= box.y0 and box.y1 <= axes.bbox.y1
-            cost = 100 * (box.count_overlaps(labels) + (not is_inside))
-            cost += 3 * box.count_overlaps(markers)
-            cost += sum(path.intersects_bbox(box, filled=False) for path in paths)
-            tried.append((cost + (abs(up) > 10) * 1.5, along, place, box))
-            if not cost and abs(up) < 10:
+            cost: float = sum(path.intersects_bbox(box, filled=False) for path in paths)
+            cost += _COST_OF_A_MARKER * box.count_overlaps(markers)
+            cost += _COST_OF_BEING_UNREADABLE * box.count_overlaps(labels)
+            if not is_inside:
+                cost += _COST_OF_BEING_UNREADABLE
+            if (up, va) in _FARTHER:
+                cost += _COST_OF_DISTANCE
+            tried.append((cost, along, place, box))
+            if not cost:
                 break
         _, along, place, box = min(tried, key=lambda attempt: attempt[0])
         text.set(**place)

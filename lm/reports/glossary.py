@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from lm.evaluation.results import Result
 from lm.evaluation.tasks import BUILT_IN
+from lm.evaluation.tasks.answering import ShortAnswer
+from lm.evaluation.tasks.choice import MultipleChoice
+from lm.evaluation.tasks.language import Perplexity
 
 
 class Metric(NamedTuple):
@@ -96,6 +99,7 @@ BASELINES = {
         "score shows whether it understood the request.",
     ),
 }
+OWN_BASELINE = "no hint"  # Each model has its own. The others depend on the data alone.
 SOURCES = {  # of CoQA's stories
     "cnn": "CNN news",
     "gutenberg": "literature",
@@ -117,17 +121,20 @@ PROTOCOL = {
     "model_fingerprint": "Checksum of the model",
     "tokenizer_fingerprint": "Checksum of the tokenizer",
     "code_fingerprint": "Checksum of lm's code",
+    "plugin_fingerprint": "Checksum of the plug-in",
     "words": "How words are found",
     "context": "Tokens that the model sees at once",
     "precision": "Number format",
 }
-_BY_MAIN_METRIC = {
-    "acc": "The model gets a prompt and several choices. Its answer is the one that it finds "
-    "likeliest as text.",
-    "word_perplexity": "The model reads each text, and is scored on the probability that it gives "
-    "each next piece of it.",
+_BY_MAIN_METRIC = {"acc": MultipleChoice.about, "word_perplexity": Perplexity.about}
+# What the main metrics count, in a few words.
+COUNTS = {
+    "acc": "right answers",
+    "exact_match": "right answers",
+    "f1": "matching words",
+    "bleu": "matching phrases",
+    "rouge_mean": "matching wording",
 }
-_GENERATION = "The model continues a prompt, and what it writes is compared with the reference."
 
 
 def metric(name: str) -> Metric:
@@ -136,12 +143,18 @@ def metric(name: str) -> Metric:
 
 
 def main_metric(result: Result) -> str:
-    return str(next(iter(result["metrics"]), ""))
+    return next(iter(result["metrics"]), "")
 
 
 def task_words(result: Result) -> TaskWords:
-    name, known = result["task"], BUILT_IN.get(result["task"])
-    if known and known.title:
+    """They come from the result and from lm's own tasks, and never from a plug-in's code."""
+    name = result["task"]
+    if known := BUILT_IN.get(name):
         return TaskWords(known.title, known.dataset, known.about)
-    general = _BY_MAIN_METRIC.get(main_metric(result), _GENERATION if result["metrics"] else "")
-    return TaskWords(name, "", f"{result.get('description', '')} {general}".strip())
+    if stored := result.get("task_words"):
+        words = TaskWords(stored["title"] or name, stored["dataset"], stored["about"])
+    elif result["metrics"]:  # A task file's kind shows in its main metric.
+        words = TaskWords(name, "", _BY_MAIN_METRIC.get(main_metric(result), ShortAnswer.about))
+    else:
+        words = TaskWords(name, "", "")
+    return words._replace(about=f"{result.get('description', '')} {words.about}".strip())

@@ -17,6 +17,7 @@ from lm.config.portable import portable_names, portable_settings
 from lm.config.schema import Config
 from lm.errors import UserError
 from lm.model.parameters import count_parameters
+from lm.objectives import OBJECTIVES
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics, seconds_by_step
 from lm.runs.record import RunRecord
@@ -43,22 +44,22 @@ class History:
 
     @property
     def step(self) -> int:
-        return int(
-            self.columns["step"].max(initial=self.record.parent.step if self.record.parent else 0)
-        )
+        first = self.record.parent.step if self.record.parent else 0
+        return int(self.columns["step"].max(initial=first))
 
     @property
     def seconds(self) -> Float[np.ndarray, " rows"]:
         """In steps, up to the end of each. A branch's clock goes on from its parent's."""
         each = seconds_by_step(self.columns["tokens_per_second"], self.config.tokens_per_step)
-        return np.asarray(
-            np.cumsum(each) + (self.record.parent.seconds if self.record.parent else 0)
-        )
+        before = self.record.parent.seconds if self.record.parent else 0
+        return np.asarray(before + np.cumsum(each))
 
     def is_parent_of(self, other: "History") -> bool:
         parent = other.record.parent
-        if parent is None or parent.id is None:
-            return parent is not None and Path(parent.path) == self.path
+        if parent is None:
+            return False
+        if parent.id is None:
+            return Path(parent.path) == self.path
         return parent.id == self.record.id
 
     def column(self, name: str) -> Float[np.ndarray, " rows"]:
@@ -88,6 +89,13 @@ class Group:
         return count_parameters(model) if model.vocab_size else None
 
     @property
+    def unit(self) -> str:
+        """What its loss is a mean over. A report loads no plug-in to learn that."""
+        name = self.runs[0].config.train.objective
+        noun = OBJECTIVES[name].unit if name in OBJECTIVES else "prediction"
+        return f"an {noun}" if noun[0] in "aeiou" else f"a {noun}"
+
+    @property
     def has_bits(self) -> bool:
         """Only a model that predicts every token has bits a byte."""
         return kind_of(self.runs[0].config.model).use == "continue text"
@@ -98,7 +106,7 @@ class Group:
         if (step := max(set.intersection(*map(set, each)), default=None)) is None:
             return None
         values = [values[step] for values in each]
-        return step, statistics.mean(values), statistics.stdev(values) if each[1:] else None
+        return step, statistics.mean(values), statistics.stdev(values) if len(each) > 1 else None
 
 
 def read_histories(folders: Sequence[Path]) -> list[History]:
@@ -135,7 +143,8 @@ def _read(name: str, run: RunFolder) -> History:
     settings = config.flat()
     del settings["train.seed"]
     settings["corpus"] = record.corpus.get("fingerprint", "")[:8]
-    settings["branch"] = (p := record.parent) and f"{Path(p.path).name} at step {p.step}"
+    parent = record.parent
+    settings["branch"] = f"{Path(parent.path).name} at step {parent.step}" if parent else None
     devices = [device for start in record.starts[-1:] for device in start["devices"]]
     settings["devices"] = f"{len(devices)} x {devices[0]}" if devices else None
     sources = [source["name"] for source in record.corpus.get("by_source", [])]
@@ -193,5 +202,6 @@ def by_seed(runs: Sequence[History]) -> list[Group]:
 def differences(runs: Sequence[History]) -> list[str]:
     """The settings in which any differ. One corpus may go by several paths."""
     first = runs[0].settings
-    keys = [key for key in first if any(run.settings[key] != first[key] for run in runs)]
+    known = dict.fromkeys(key for run in runs for key in run.settings)  # A plug-in adds its own.
+    keys = [key for key in known if any(run.settings.get(key) != first.get(key) for run in runs)]
     return [key for key in keys if key != "data.sources" or "corpus" in keys]

@@ -1,5 +1,6 @@
 """One HTML file with the scores, the figure, and every example's prompt, output and reference."""
 
+import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -27,14 +28,14 @@ class _Turn:
 
 
 @dataclass(frozen=True)
-class _Section:
+class _TaskSection:
     """All that the page says about one task."""
 
     task: str
     words: glossary.TaskWords
     measured: list[Result]
     metrics: dict[str, glossary.Metric]
-    lines: dict[str, list[table.Line]]  # of the main metric, by kind
+    lines: dict[str, list[table.ScoreLine]]  # of the main metric, by kind
     notes: list[str]
 
 
@@ -44,8 +45,8 @@ def render_page(
     svg: bytes,
     narrow_svg: bytes,
 ) -> str:
-    by_step, tasks = is_by_step(results), table.by_task(results)
-    sections = [_section(task, group) for task, group in tasks.items()]
+    by_step = is_by_step(results)
+    sections = [_section(task, group) for task, group in table.by_task(results).items()]
     return page(
         "zeroshot.html",
         models=[_title(series) for series in series_of(results)],
@@ -69,10 +70,10 @@ def _title(series: Sequence[Result]) -> str:
     first, last = place_of(series[0]), place_of(series[-1])
     if first and last and first != last:
         return f"{first.run} (steps {first.step:,} to {last.step:,})"
-    return str(series[0]["model"])
+    return series[0]["model"]
 
 
-def _section(task: str, results: Sequence[Result]) -> _Section:
+def _section(task: str, results: Sequence[Result]) -> _TaskSection:
     measured = [result for result in results if result["metrics"]]
     first = (measured or results)[0]
     finals = {result["model"] for result in last_of_each(measured)}
@@ -84,10 +85,10 @@ def _section(task: str, results: Sequence[Result]) -> _Section:
     lines["baseline"] = [line for line in table.main_lines(measured) if line.kind == "baseline"]
     metrics = {name: glossary.metric(name) for name in first["metrics"]}
     words = glossary.task_words(first)
-    return _Section(task, words, measured, metrics, lines, table.notes(results))
+    return _TaskSection(task, words, measured, metrics, lines, table.notes(results))
 
 
-def _verdict(difference: table.Line) -> str:
+def _verdict(difference: table.ScoreLine) -> str:
     if difference.low is None or difference.high is None or difference.low <= 0 <= difference.high:
         return "unclear"
     is_better = (difference.high < 0) == glossary.metric(difference.metric).is_loss
@@ -107,26 +108,39 @@ def _examples(predictions: Sequence[Prediction]) -> tuple[str, list[tuple[int, l
     return common, rows
 
 
-def _turns(p: Prediction) -> Iterator[_Turn]:
-    if "generations" in p:
-        for prompt, output, references, f1 in zip(
-            p["prompts"], p["generations"], p["references"], p["f1"], strict=True
-        ):
-            yield _Turn(prompt, output, " | ".join(dict.fromkeys(references)), f"F1 {100 * f1:.0f}")
-        return
+def _turns(prediction: Prediction) -> Iterator[_Turn]:
+    match prediction:
+        case {"prompts": prompts, "generations": outputs, "references": accepted, "f1": list(f1)}:
+            for prompt, output, references, score in zip(
+                prompts, outputs, accepted, f1, strict=True
+            ):
+                shown = " | ".join(dict.fromkeys(references))
+                yield _Turn(prompt, output, shown, f"F1 {100 * score:.0f}")
+        case _:
+            reference = prediction.get("reference", "")
+            if isinstance(reference, list):
+                reference = " | ".join(map(str, reference))
+            output, verdict = _output_and_verdict(prediction)
+            yield _Turn(str(prediction.get("prompt", "")), output, str(reference), verdict)
 
-    reference = p["reference"] if isinstance(p["reference"], str) else " | ".join(p["reference"])
-    if "generation" in p:
-        metric = next((key for key in ("rougeLsum", "f1") if key in p), None)
-        verdict = f"{glossary.metric(metric).label} {100 * p[metric]:.0f}" if metric else ""
-        output = p["generation"]
-    elif "choices" in p:
-        ranked = sorted(zip(p["logprobs"], p["choices"], strict=True), reverse=True)
-        output = "\n".join(
-            f"{choice}  (log-probability {logprob:.2f})" for logprob, choice in ranked
-        )
-        verdict = "right" if p["choice"] == p["gold"] else "wrong"
-    else:
-        output = f"log-probability {p['logprob']:.2f}"
-        verdict = {True: "right", False: "wrong", None: ""}[p.get("correct")]
-    yield _Turn(p["prompt"], output, reference, verdict)
+
+def _output_and_verdict(prediction: Prediction) -> tuple[str, str]:
+    match prediction:
+        case {"generation": str(text), "rougeLsum": float(score)}:
+            return text, f"ROUGE-L {100 * score:.0f}"
+        case {"generation": str(text), "f1": float(score)}:
+            return text, f"F1 {100 * score:.0f}"
+        case {"generation": str(text)}:
+            return text, ""
+        case {"choices": list(choices), "logprobs": list(logprobs), "choice": choice, "gold": gold}:
+            ranked = sorted(zip(logprobs, choices, strict=True), reverse=True)
+            lines = [f"{text}  (log-probability {logprob:.2f})" for logprob, text in ranked]
+            return "\n".join(lines), "right" if choice == gold else "wrong"
+        case {"logprob": float(logprob), "correct": is_correct}:
+            return f"log-probability {logprob:.2f}", "right" if is_correct else "wrong"
+        case {"logprob": float(logprob) | int(logprob)}:
+            return f"log-probability {logprob:.2f}", ""
+    # A plug-in's task may keep any keys.
+    shown_elsewhere = ("row", "prompt", "reference", "shortened")
+    rest = {key: value for key, value in prediction.items() if key not in shown_elsewhere}
+    return json.dumps(rest, ensure_ascii=False), ""

@@ -4,21 +4,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
 from lm.errors import some
-from lm.evaluation.results import Result, is_supervised
+from lm.evaluation.results import Result, ScoreSet, is_supervised
 from lm.evaluation.series import place_of, series_of
 from lm.reports import glossary
+from lm.reports.glossary import OWN_BASELINE
 from lm.reports.rendering import clipped, short
 
 Style = dict[str, Any]
 PAPER: Style = {"color": "#777777", "marker": "s", "markersize": 8, "linewidth": 1}
 BASELINE: Style = {"color": "#8C6D31", "linestyle": ":", "linewidth": 1.4}
 NO_HINT: Style = {"marker": "x", "markersize": 5, "linestyle": ""}
-OWN_BASELINE = "no hint"  # Each model has its own, so it is no level line.
 _POINT: Style = {"markeredgecolor": "white", "markeredgewidth": 0.5, "zorder": 4, "clip_on": False}
 _BARE: Style = {"marker": ""}
 _LARGEST = 1e100  # A logarithmic axis overflows on the way to its ticks.
@@ -26,16 +27,19 @@ _LARGEST = 1e100  # A logarithmic axis overflows on the way to its ticks.
 
 def series_name(result: Result, by_step: bool) -> str:
     """What the legend calls a result's line or marker."""
-    name = str(result["model"])
+    name = result["model"]
     if place := place_of(result):
         name = f"{place.run}, by step" if by_step else f"{place.run} at step {place.step:,}"
-    return name + " (supervised)" * is_supervised(result)
+    return f"{name} (supervised)" if is_supervised(result) else name
 
 
 class Panel:
     def __init__(self, axes: Axes, results: Sequence[Result], styles: Mapping[str, Style]):
-        self.axes, self.results, self.styles = axes, results, styles
-        self.task, self.metric = results[0]["task"], glossary.main_metric(results[0])
+        self.axes = axes
+        self.results = results
+        self.styles = styles
+        self.task = results[0]["task"]
+        self.metric = glossary.main_metric(results[0])
         self.levels: list[tuple[str, float]] = []  # the baselines, which are yet to be labelled
 
     def draw_by_size(self, smallest: int, largest: int) -> None:
@@ -43,11 +47,11 @@ class Panel:
         axes.set(xscale="log", xlim=(smallest / 1.6, largest * 1.6))
         axes.set_xlabel("model size, in parameters")
         spread = largest / smallest
-        subs = (1, 2, 5) if spread < 8 else (1, 3) if spread < 100 else (1,)
-        axes.xaxis.set_major_locator(LogLocator(subs=subs, numticks=6))
+        axes.xaxis.set_major_locator(LogLocator(subs=_ticks_in_a_decade(spread), numticks=6))
         self._draw_paper()
         for result in self.results:
-            style, size = self.styles[series_name(result, False)], result["parameters"]
+            style = self.styles[series_name(result, by_step=False)]
+            size = result["parameters"]
             # Models of one size stand side by side, or one would hide the others.
             twins = [r["model"] for r in self.results if r["parameters"] == size]
             points = (twins.index(result["model"]) - (len(twins) - 1) / 2) * min(7, 28 / len(twins))
@@ -60,11 +64,12 @@ class Panel:
         axes.set_xlabel("training step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         for series in series_of(self.results):
-            style = self.styles[series_name(series[0], True)]
+            style = self.styles[series_name(series[0], by_step=True)]
             steps = [place.step for place in map(place_of, series) if place]
             band: Style = {"color": style["color"], "alpha": 0.11, "linewidth": 0}
             if len(steps) > 1:
-                values, size = [self._value(r) for r in series], 6 if len(steps) < 16 else 4
+                values = [self._value(result) for result in series]
+                size = 6 if len(steps) < 16 else 4
                 axes.plot(steps, values, markersize=size, **style | _POINT)
                 lows, highs = zip(*map(self._interval, series), strict=True)
                 axes.fill_between(steps, lows, highs, **band)
@@ -77,7 +82,7 @@ class Panel:
                     axes.axhspan(*interval, **band | {"alpha": 0.06})
         self._finish()
 
-    def _value(self, scores: Mapping[str, Any]) -> float:
+    def _value(self, scores: ScoreSet) -> float:
         value = scores["metrics"].get(self.metric)
         return np.nan if value is None or value > _LARGEST else float(value)
 
@@ -109,14 +114,16 @@ class Panel:
             self.axes.plot(size, value, markerfacecolor=face, **PAPER)
 
     def _finish(self) -> None:
-        axes, first = self.axes, self.results[0]
+        axes = self.axes
+        first = self.results[0]
         baselines = {n: s for r in self.results for n, s in r.get("baselines", {}).items()}
         for name, scores in baselines.items():
             if name != OWN_BASELINE and not np.isnan(value := self._value(scores)):
                 axes.axhline(value, **BASELINE)
                 self.levels.append((name, value))
 
-        words, metric = glossary.task_words(first), glossary.metric(self.metric)
+        words = glossary.task_words(first)
+        metric = glossary.metric(self.metric)
         shots = first["protocol"]["shots"]
         about = f"{shots or 'zero'}-shot, {some(first['examples'], 'example')}"
         values = np.array([self._value(result) for result in self.results])
@@ -131,7 +138,7 @@ class Panel:
         axes.spines[["top", "right"]].set_visible(False)
         self._scale(values[~np.isnan(values)], metric.is_loss)
 
-    def _scale(self, values: np.ndarray[Any, Any], is_loss: bool) -> None:
+    def _scale(self, values: Float[np.ndarray, " scores"], is_loss: bool) -> None:
         axes = self.axes
         if not is_loss:
             highest = max([axes.dataLim.y1, *(value for _, value in self.levels), 1])
@@ -150,6 +157,13 @@ class Panel:
         axes.yaxis.set_major_formatter(
             FuncFormatter(lambda y, _: short(y) if y < 1e15 else f"{y:g}")
         )
+
+
+def _ticks_in_a_decade(spread: float) -> tuple[int, ...]:
+    """`spread` is an axis's largest value over its smallest."""
+    if spread < 8:
+        return (1, 2, 5)
+    return (1, 3) if spread < 100 else (1,)
 
 
 class PaperScore(NamedTuple):

@@ -42,7 +42,8 @@ def figure_files(draw: Callable[[], Figure], *kinds: str) -> dict[str, bytes]:
         for label in figure.findobj(Text):
             label.set_text(escape(label.get_text()))
         for kind in kinds:
-            file, metadata = io.BytesIO(), {"Date": None} if kind == "svg" else {}
+            file = io.BytesIO()
+            metadata = {"Date": None} if kind == "svg" else {}
             figure.savefig(file, format=kind, dpi=120, metadata=metadata)
             files[kind] = file.getvalue()
     return files
@@ -50,7 +51,8 @@ def figure_files(draw: Callable[[], Figure], *kinds: str) -> dict[str, bytes]:
 
 def clipped(name: str, length: int) -> str:
     """Cut in the middle, since long names tend to differ at their ends."""
-    name, half = escape(" ".join(name.split())), (length - 1) // 2
+    name = escape(" ".join(name.split()))
+    half = (length - 1) // 2
     return name if len(name) <= length else f"{name[:half]}…{name[-half:]}"
 
 

@@ -2,15 +2,15 @@
 
 import csv
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, fields, replace
-from typing import Any
+from itertools import islice
 
-from lm.evaluation.results import SUPERVISED, Result, is_supervised
+from lm.evaluation.results import SUPERVISED, Result, ScoreSet, is_supervised
 from lm.evaluation.series import in_order, last_of_each, place_of, series_of
 
 DEMO_NOTICE = "This is a smoke test on a few model-written examples, not a benchmark."
-HEADINGS = ("task", "model", "n", "metric", "score", "95% interval")
+HEADINGS = ("model", "n", "metric", "score", "95% interval")
 _SHORTENED = {
     "dropped_examples": "lost solved examples or earlier turns",
     "cut_text": "had their text cut",
@@ -19,7 +19,7 @@ _SHORTENED = {
 
 
 @dataclass(frozen=True)
-class Line:
+class ScoreLine:
     model: str
     task: str
     kind: str  # score, baseline, difference, source or without_overlap
@@ -33,7 +33,7 @@ class Line:
     @property
     def label(self) -> str:
         return {
-            "score": self.model + f" ({self.detail})" * bool(self.detail),
+            "score": f"{self.model} ({self.detail})" if self.detail else self.model,
             "baseline": f"baseline: {self.detail}",
             "difference": f"{self.model} - {self.detail}",
             "source": f"{self.model} on {self.detail}",
@@ -44,7 +44,7 @@ class Line:
         interval = "n/a" if self.low is None else f"{number(self.low)} to {number(self.high)}"
         sign = "+" if self.kind == "difference" and (self.value or 0) > 0 else ""
         score = sign + number(self.value)
-        return self.task, self.label, f"{self.examples:,}", self.metric, score, interval
+        return self.label, f"{self.examples:,}", self.metric, score, interval
 
 
 def number(value: float | None) -> str:
@@ -53,19 +53,27 @@ def number(value: float | None) -> str:
     return f"{value:.2f}" if abs(value) < 1e5 else f"{value:.2e}"
 
 
-def lines(result: Result) -> Iterator[Line]:
-    groups: list[tuple[str, str, Mapping[str, Any]]] = [
-        ("score", SUPERVISED * is_supervised(result), result)
-    ]
-    for kind, key in (("difference", "versus"), ("baseline", "baselines"), ("source", "by_source")):
-        groups += [(kind, detail, scores) for detail, scores in result.get(key, {}).items()]
-    if result.get("overlap"):
-        groups.append(("without_overlap", "", result["overlap"]["without"]))
-    for kind, detail, scores in groups:
+def lines(result: Result) -> Iterator[ScoreLine]:
+    for kind, detail, scores in _score_sets(result):
         for metric, value in scores["metrics"].items():
             low, high = scores["intervals"][metric] or (None, None)
-            name, task, examples = result["model"], result["task"], scores["examples"]
-            yield Line(name, task, kind, detail, examples, metric, value, low, high)
+            examples = scores["examples"]
+            yield ScoreLine(
+                result["model"], result["task"], kind, detail, examples, metric, value, low, high
+            )
+
+
+def _score_sets(result: Result) -> Iterator[tuple[str, str, ScoreSet]]:
+    """Each with its lines' kind and detail."""
+    yield "score", SUPERVISED if is_supervised(result) else "", result
+    for other_model, scores in result.get("versus", {}).items():
+        yield "difference", other_model, scores
+    for method, scores in result.get("baselines", {}).items():
+        yield "baseline", method, scores
+    for source, scores in result.get("by_source", {}).items():
+        yield "source", source, scores
+    if overlap := result.get("overlap"):
+        yield "without_overlap", "", overlap["without"]
 
 
 def by_task(results: Sequence[Result]) -> dict[str, list[Result]]:
@@ -75,7 +83,7 @@ def by_task(results: Sequence[Result]) -> dict[str, list[Result]]:
     return {task: in_order(group) for task, group in tasks.items()}
 
 
-def main_lines(results: Sequence[Result]) -> list[Line]:
+def main_lines(results: Sequence[Result]) -> list[ScoreLine]:
     """For one task: all of each model's metrics, then the main metric of everything else.
 
     A run's earlier checkpoints get their main score alone, or a curve would fill many screens.
@@ -100,14 +108,23 @@ def notes(results: Sequence[Result]) -> list[str]:
     found = []
     if shots := max(result["protocol"]["shots"] for result in results):
         found.append(f"few-shot, with {shots} solved examples in the prompt.")
+    found += _model_notes(results)
+    scores = [line for result in results for line in lines(result) if line.kind == "score"]
+    if lacking := dict.fromkeys(x.metric for x in scores if x.low is None and x.value is not None):
+        found.append(f"there are too few examples for an interval of {', '.join(lacking)}.")
+    return [*found, *_overlap_notes(results)]
+
+
+def _model_notes(results: Sequence[Result]) -> Iterator[str]:
     cramped: dict[str, list[str]] = {}  # Models that lost the same share one note.
     for series in series_of(results):  # A run's checkpoints share a tokenizer and a context.
-        result, place = series[-1], place_of(series[-1])
+        result = series[-1]
+        place = place_of(result)
         name = place.run if place and len(series) > 1 else result["model"]
         if "not_run" in result:
-            found.append(f"not run on {name}. {result['not_run']}")
+            yield f"not run on {name}. {result['not_run']}"
         elif is_supervised(result):
-            found.append(
+            yield (
                 f"the score of {name} is supervised, not zero-shot: it is an encoder-decoder that "
                 "was trained on translated pairs, and it gets the source alone."
             )
@@ -118,56 +135,57 @@ def notes(results: Sequence[Result]) -> list[str]:
     for loss, sharing in cramped.items():
         names = list(dict.fromkeys(sharing))
         verb = "sees" if len(names) == 1 else "see"
-        found.append(f"some examples are too long for {', '.join(names)}, which {verb} {loss}.")
-    shown = (line for result in results for line in lines(result) if line.kind == "score")
-    if lacking := dict.fromkeys(x.metric for x in shown if x.low is None and x.value is not None):
-        found.append(f"there are too few examples for an interval of {', '.join(lacking)}.")
-    overlaps = {
-        ", ".join(result["overlap"].get("sources", ())): (result["overlap"], result["examples"])
-        for result in results
-        if result.get("overlap")
-    }
-    for sources, (overlap, examples) in overlaps.items():
+        yield f"some examples are too long for {', '.join(names)}, which {verb} {loss}."
+
+
+def _overlap_notes(results: Sequence[Result]) -> Iterator[str]:
+    by_corpus = {", ".join(r["overlap"].get("sources", ())): r for r in results if "overlap" in r}
+    for corpus, result in by_corpus.items():
+        overlap = result["overlap"]
         if not overlap["ngrams"]:
-            found.append("its rows are too short to have 8-grams, so overlap is unknown.")
+            yield "its rows are too short to have 8-grams, so overlap is unknown."
             continue
-        found.append(
+        yield (
             f"{overlap['percent_found']:.2f}% of its {overlap['ngrams']:,} 8-grams are in "
-            f"{sources or 'the corpus'}, from {len(overlap['rows']):,} rows."
+            f"{corpus or 'the corpus'}, from {len(overlap['rows']):,} rows."
         )
-        if len(overlap["rows"]) == examples:
-            found.append("every row overlaps, so there is no score without them.")
-    return found
+        if len(overlap["rows"]) == result["examples"]:
+            yield "every row overlaps, so there is no score without them."
 
 
 def is_demo(results: Sequence[Result]) -> bool:
     return any(result["protocol"]["demo"] for result in results)
 
 
+def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """Rows of cells as lines. `sides` has < or > for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    padded = [
+        [f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)]
+        for row in rows
+    ]
+    return ["  ".join(row).rstrip() for row in padded]
+
+
 def format_table(results: Sequence[Result]) -> str:
     tasks = by_task(results)
-    # Each task is a heading, not a column, so that the table fits a terminal.
-    rows = {task: [line.cells()[1:] for line in main_lines(group)] for task, group in tasks.items()}
-    everything = [HEADINGS[1:], *(row for group in rows.values() for row in group)]
-    widths = [max(map(len, column)) for column in zip(*everything, strict=True)]
-
-    def aligned(row: Sequence[str]) -> str:
-        cells = zip(row, "<><><", widths, strict=True)
-        return "".join(f"  {cell:{side}{width}}" for cell, side, width in cells)
-
-    text = [aligned(HEADINGS[1:])]
-    for task, group in rows.items():
-        text += [task, *map(aligned, group)]
+    rows = {task: [line.cells() for line in main_lines(group)] for task, group in tasks.items()}
+    cells = [HEADINGS, *(row for group in rows.values() for row in group)]
+    indented = (f"  {line}" for line in aligned(cells, "<><><"))
+    text = [next(indented)]
+    for task, group in rows.items():  # A task is a heading, so that the table fits a terminal.
+        text += [task, *islice(indented, len(group))]
     remarks = [f"{task}: {note}" for task, group in tasks.items() for note in notes(group)]
-    remarks += [DEMO_NOTICE] if is_demo(results) else []
-    return "\n".join([*map(str.rstrip, text), "", *remarks]).rstrip()
+    if is_demo(results):
+        remarks.append(DEMO_NOTICE)
+    return "\n".join([*text, "", *remarks]).rstrip()
 
 
 def format_csv(results: Sequence[Result]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     others = ("parameters", "setting", "data", "run", "step")
-    writer.writerow([*(field.name for field in fields(Line)), *others])
+    writer.writerow([*(field.name for field in fields(ScoreLine)), *others])
     for result in results:
         about = (result["parameters"], result["protocol"]["setting"], result["protocol"]["data"])
         place = place_of(result) or (None, None)

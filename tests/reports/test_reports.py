@@ -7,6 +7,7 @@ import pytest
 
 import lm
 from lm.reports import glossary
+from lm.reports.demo_table import format_demo_table
 from lm.reports.figure import draw_figure
 from lm.reports.table import DEMO_NOTICE, format_table
 from tests.helpers import GPT2, MODERN, as_model, make_engine, write, write_rows
@@ -99,3 +100,16 @@ def test_the_table_gives_sizes_intervals_and_the_demo_notice(evaluation):
     assert re.search(r"perplexity +\S+  n/a", table)
     assert "too few examples for an interval of perplexity." in table
     assert table.count("baseline: lead-3") == 1 and table.endswith(DEMO_NOTICE)
+
+
+def test_the_demos_table_has_a_row_for_each_task_and_one_caveat(evaluation):
+    demos = [result for result in evaluation[0] if result["protocol"]["demo"]]
+    heading, reading, summary, last_word, blank, *caveat = format_demo_table(demos).splitlines()
+    assert all(name in heading for name in NAMES) and not blank
+    assert reading.startswith("Reading comprehension") and last_word.endswith("right answers")
+    summaries = [result for result in demos if result["task"] == "cnn_dailymail"]
+    scores = [f"{result['metrics']['rouge_mean']:.0f}" for result in summaries]
+    assert summary.split()[:4] == ["Summarization", "3", *scores]
+    floor = summaries[0]["baselines"]["random-3"]["metrics"]["rouge_mean"]
+    assert summary.endswith(f"(3 random sentences: {floor:.0f})")
+    assert "not a benchmark" in caveat[0] and "".join(caveat).count(".") == 1

@@ -1,16 +1,17 @@
-"""The built-in tasks, by name."""
+"""The tasks by name: lm's own, and those of plug-ins."""
 
 from pathlib import Path
 from typing import Any
 
 from lm.errors import UserError, suggest
-from lm.evaluation.task import Task
+from lm.evaluation.task import Task, TaskData
 from lm.evaluation.tasks.answering import CoQA, NaturalQuestions
 from lm.evaluation.tasks.choice import ArcEasy, HellaSwag, Piqa, Winograd
 from lm.evaluation.tasks.custom import read_task
 from lm.evaluation.tasks.language import Lambada, WikiText
 from lm.evaluation.tasks.summarization import CnnDailyMail
 from lm.evaluation.tasks.translation import Translation
+from lm.registry import Registry
 
 _ALL: tuple[Task[Any, Any], ...] = (
     CoQA(),
@@ -26,18 +27,35 @@ _ALL: tuple[Task[Any, Any], ...] = (
     HellaSwag(),
 )
 BUILT_IN = {task.name: task for task in _ALL}
+# A run does not need the tasks that it was scored on, since each launch names its own.
+TASKS = Registry("task", "log.tasks", BUILT_IN, names_in=lambda _: ())
 PAPER_TASKS = ("coqa", "wmt14_fr_en", "cnn_dailymail", "nq_open")
 DEMO_TASKS = (*PAPER_TASKS, "lambada")
 
 
+def register_task(name: str, task: Task[Any, Any]) -> None:
+    """For a plug-in."""
+    if not isinstance(getattr(task, "data", None), TaskData | Path):
+        raise UserError(f"The task {name} must set `data` to a TaskData, or to a table's Path.")
+    columns = getattr(task, "columns", None)
+    if not columns or isinstance(columns, str):
+        raise UserError(f'The task {name} must list the `columns` that it reads, as in ("text",).')
+    if getattr(task, "name", name) != name and task.name not in TASKS:  # It may be inherited.
+        raise UserError(f"The task {name} also has the name {task.name}. Remove its `name`.")
+    TASKS.register(name, task)
+    task.name = name
+    task.plugin_code = TASKS.code_of(name)
+
+
 def find_task(name: str | Path) -> Task[Any, Any]:
-    """A built-in task, or the one that a TOML file defines."""
-    if str(name) in BUILT_IN:
-        return BUILT_IN[str(name)]
+    """One that has a name, or the one that a TOML file defines."""
+    if str(name) in TASKS:
+        return TASKS[str(name)]
     path = Path(name).expanduser()
     if path.suffix.lower() != ".toml":
         raise UserError(
-            f"There is no task {name}. {suggest(str(name), BUILT_IN)} Your own is a .toml file."
+            f"There is no task {name}. {suggest(str(name), TASKS)} Your own is a .toml file, or "
+            "comes from a plug-in that --plugin names."
         )
     if not path.is_file():
         raise UserError(f"The task file {name} does not exist.")

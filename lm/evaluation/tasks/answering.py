@@ -5,14 +5,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from lm.evaluation.fingerprints import hashed_as
 from lm.evaluation.measures import accuracy, confident_accuracy, percentage
 from lm.evaluation.metrics import answer_words, exact_match, leave_one_out, word_f1
 from lm.evaluation.prompts import Prompter, Query
-from lm.evaluation.task import Case, Measures, Prediction, Task, TaskData, TaskOptions
+from lm.evaluation.task import (
+    UNSTATED_PROMPT,
+    Case,
+    Measures,
+    Prediction,
+    Task,
+    TaskData,
+    TaskOptions,
+)
 from lm.inference.requests import Generation
 from lm.ingest.readers.rows import Row
 
 
+@hashed_as("Question(text={}, answers={}, cue={})")
 @dataclass(frozen=True)
 class Question:
     text: str
@@ -23,6 +33,27 @@ class Question:
 class ShortAnswer(Task[Question, Generation]):
     """A generated answer, judged against the accepted one that it is nearest to."""
 
+    about = "The model continues a prompt, and what it writes is compared with the reference."
+    template = UNSTATED_PROMPT
+    max_tokens = 32
+    stop: tuple[str, ...] = ("\n",)
+
+    def ask(self, case: Case[Question], prompter: Prompter) -> list[Query]:
+        solved = []
+        for shot in case.shots:
+            space = "" if shot.text[-1:].isspace() else " "
+            solved.append(f"{shot.text}{space}{shot.answers[0]}\n\n")
+        cue = case.example.cue
+        body = case.example.text.removesuffix(cue)
+        return [prompter.answer(body, cue, self.max_tokens, examples=solved, stop=self.stop)]
+
+    def protocol(self, options: TaskOptions) -> dict[str, Any]:
+        return {
+            "prompt": self.template,
+            "decoding": f"greedy, {self.max_tokens} tokens, to any of {list(self.stop)}",
+            "scoring": "SQuAD normalisation, best accepted answer",
+        }
+
     def words(self, text: str) -> list[str]:
         return answer_words(text, self.script)
 
@@ -32,7 +63,8 @@ class ShortAnswer(Task[Question, Generation]):
     def judge(
         self, case: Case[Question], queries: Sequence[Query], answers: Sequence[Generation]
     ) -> Prediction:
-        generation, accepted = answers[0].text.strip(), case.example.answers
+        generation = answers[0].text.strip()
+        accepted = case.example.answers
         return {
             "prompt": queries[0].prompt,
             "generation": generation,
@@ -54,7 +86,8 @@ class ShortAnswer(Task[Question, Generation]):
 
 class NaturalQuestions(ShortAnswer):
     name = "nq_open"
-    title, dataset = "Question answering", "Natural Questions"
+    title = "Question answering"
+    dataset = "Natural Questions"
     about = (
         "The model answers short factual questions that people typed into a search engine. It "
         "gets no text to look in, so it must know the answer."
@@ -80,7 +113,8 @@ class NaturalQuestions(ShortAnswer):
         ]
 
     def measure(self, predictions: Sequence[Prediction]) -> Measures:
-        hits, logprobs = ([p[key] for p in predictions] for key in ("exact_match", "logprob"))
+        hits = [p["exact_match"] for p in predictions]
+        logprobs = [p["logprob"] for p in predictions]
         surest = confident_accuracy(hits, logprobs, share=0.01)
         return super().measure(predictions) | {"exact_match_top_1pct": surest}
 
@@ -92,6 +126,7 @@ class NaturalQuestions(ShortAnswer):
         }
 
 
+@hashed_as("Conversation(story={}, source={}, turns={})")
 @dataclass(frozen=True)
 class Conversation:
     story: str
@@ -101,7 +136,8 @@ class Conversation:
 
 class CoQA(Task[Conversation, Generation]):
     name = "coqa"
-    title, dataset = "Reading comprehension", "CoQA"
+    title = "Reading comprehension"
+    dataset = "CoQA"
     about = (
         "The model reads a story and a conversation about it, and answers the next question. Each"
         " example is one story with all its questions."

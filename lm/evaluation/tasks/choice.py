@@ -7,13 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from lm.evaluation.fingerprints import hashed_as
 from lm.evaluation.measures import accuracy, percentage
 from lm.evaluation.prompts import Prompter, Query
-from lm.evaluation.task import Case, Measures, Prediction, Task, TaskData, TaskOptions
+from lm.evaluation.task import (
+    UNSTATED_PROMPT,
+    Case,
+    Measures,
+    Prediction,
+    Task,
+    TaskData,
+    TaskOptions,
+)
 from lm.inference.requests import Score
 from lm.ingest.readers.rows import Row
 
 
+@hashed_as("Choices(options={}, pairs={}, gold={})")
 @dataclass(frozen=True)
 class Choices:
     options: list[str]
@@ -22,12 +32,19 @@ class Choices:
 
 
 def after_prompt(prompt: str, options: Sequence[str], gold: int) -> Choices:
+    """Options that each follow one prompt. `gold` is the right one's index."""
     space = "" if prompt[-1:].isspace() else " "
     return Choices(list(options), [(prompt, space + option) for option in options], gold)
 
 
 class MultipleChoice(Task[Choices, Score]):
-    template: str
+    """Its `parse` returns `Choices`, which `after_prompt` makes."""
+
+    about = (
+        "The model gets a prompt and several choices. Its answer is the one that it finds "
+        "likeliest as text."
+    )
+    template = UNSTATED_PROMPT
 
     def ask(self, case: Case[Choices], prompter: Prompter) -> list[Query]:
         solved = [f"{self.text(shot)}\n\n" for shot in case.shots]
@@ -70,7 +87,8 @@ class MultipleChoice(Task[Choices, Score]):
 
 class Piqa(MultipleChoice):
     name = "piqa"
-    title, dataset = "Physical common sense", "PIQA"
+    title = "Physical common sense"
+    dataset = "PIQA"
     about = (
         "The model gets an everyday goal and two ways to reach it, of which one works. Its answer"
         " is the one that it finds likelier as text."
@@ -86,7 +104,8 @@ class Piqa(MultipleChoice):
 
 class ArcEasy(MultipleChoice):
     name = "arc_easy"
-    title, dataset = "School science", "ARC-Easy"
+    title = "School science"
+    dataset = "ARC-Easy"
     about = (
         "The model gets a school science question with about four choices. Its answer is the one "
         "that it finds likeliest as text."
@@ -97,10 +116,11 @@ class ArcEasy(MultipleChoice):
 
     def parse(self, row: Row) -> Choices:
         # Its authors keep the choices inside the question.
-        stem, choices = ("question.stem", "question.choices")
-        if not row.has(stem):
-            stem, choices = "question", "choices"
-        options, labels = row.texts(f"{choices}.text"), row.texts(f"{choices}.label")
+        is_nested = row.has("question.stem")
+        stem = "question.stem" if is_nested else "question"
+        choices = "question.choices" if is_nested else "choices"
+        options = row.texts(f"{choices}.text")
+        labels = row.texts(f"{choices}.label")
         key = row.text("answerKey").strip()
         if len(labels) != len(options) or key not in labels:
             raise row.error(f"answerKey {key!r:.40} labels none of the {len(options)} choices")
@@ -110,7 +130,8 @@ class ArcEasy(MultipleChoice):
 
 class HellaSwag(MultipleChoice):
     name = "hellaswag"
-    title, dataset = "What happens next", "HellaSwag"
+    title = "What happens next"
+    dataset = "HellaSwag"
     about = (
         "The model gets the start of an everyday scene and four endings, of which one is real. "
         "Its answer is the one that it finds likeliest as text."
@@ -136,7 +157,8 @@ class Winograd(MultipleChoice):
     """Each candidate takes the pronoun's place, and the rest of the sentence is scored."""
 
     name = "wsc273"
-    title, dataset = "Resolving pronouns", "Winograd schemas"
+    title = "Resolving pronouns"
+    dataset = "Winograd schemas"
     about = (
         "A sentence has a pronoun that could mean either of two things, and only common sense "
         "tells which. The model's answer is the one that makes the rest of the sentence likelier."
@@ -146,12 +168,16 @@ class Winograd(MultipleChoice):
 
     def parse(self, row: Row) -> Choices:
         if row.has("context_options"):
-            contexts, rest, answer = row.texts("context_options"), row.text("continuation"), "gold"
+            contexts, rest = row.texts("context_options"), row.text("continuation")
+            answer_column = "gold"
         else:
-            (contexts, rest), answer = _substitute(row), "label"
+            contexts, rest = _substitute(row)
+            answer_column = "label"
         rest = rest.strip()
         pairs = [(context, f" {rest}" if rest[:1].isalnum() else rest) for context in contexts]
-        return Choices(["".join(pair) for pair in pairs], pairs, row.index(answer, len(pairs)))
+        return Choices(
+            ["".join(pair) for pair in pairs], pairs, row.index(answer_column, len(pairs))
+        )
 
     def measure(self, predictions: Sequence[Prediction]) -> Measures:
         return {"acc": super().measure(predictions)["acc"]}
@@ -170,7 +196,8 @@ def _substitute(row: Row) -> tuple[list[str], str]:
     text = next((t for t in (text.replace("  ", " "), text) if t.startswith(pronoun, at)), "")
     if not text:
         raise row.error(f"the text has no {pronoun!r} at pronoun_loc {at}")
-    before, contexts = text[:at], []
+    before = text[:at]
+    contexts = []
     for option in row.texts("options"):
         if pronoun.lower() in ("my", "his", "her", "our", "their"):
             option += "'s"

@@ -13,11 +13,11 @@ from lm.errors import UserError, explain, suggest
 from lm.evaluation import metrics
 from lm.evaluation.measures import percentage
 from lm.evaluation.metrics import ROUGE_KINDS, rouge, sentences
-from lm.evaluation.prompts import Prompter, Query
+from lm.evaluation.prompts import Query
 from lm.evaluation.task import Case, Measures, Prediction, Task, TaskOptions
 from lm.evaluation.tasks.answering import Question, ShortAnswer
 from lm.evaluation.tasks.choice import Choices, MultipleChoice, after_prompt
-from lm.evaluation.tasks.language import Perplexity, ScoredText
+from lm.evaluation.tasks.language import Perplexity, ScoredText, scored_text
 from lm.inference.requests import Generation
 from lm.ingest.readers.rows import Row, fold
 from lm.ingest.readers.templates import FIELD, check_template, columns_of, fill
@@ -58,6 +58,8 @@ class _ChoiceFile(_PromptedFile):
 class _Generation(ShortAnswer):
     def __init__(self, file: _GenerationFile):
         self.file = file
+        self.max_tokens = file.max_tokens
+        self.stop = file.stop
         self.counts = {1}  # of a row's references
         self.columns = (*columns_of(file.prompt), file.answer)
         self.template = file.prompt.rstrip(" ")  # A last space would split from its word's token.
@@ -84,20 +86,13 @@ class _Generation(ShortAnswer):
         lead = fill(self.template[: field.start()], Row({}, ""))
         return example.text.removeprefix(lead).removesuffix(example.cue)
 
-    def ask(self, case: Case[Question], prompter: Prompter) -> list[Query]:
-        space = "" if self.template[-1:].isspace() else " "
-        solved = [f"{shot.text}{space}{shot.answers[0]}\n\n" for shot in case.shots]
-        cue, limit, stop = case.example.cue, self.file.max_tokens, self.file.stop
-        body = case.example.text.removesuffix(cue)
-        return [prompter.answer(body, cue, limit, examples=solved, stop=stop)]
-
     def judge(
         self, case: Case[Question], queries: Sequence[Query], answers: Sequence[Generation]
     ) -> Prediction:
         prediction = super().judge(case, queries, answers)
         if self.file.metric == "rouge":
-            texts = prediction["generation"], *case.example.answers
-            summary, *references = ("\n".join(sentences(text)) for text in texts)
+            summary = "\n".join(sentences(prediction["generation"]))
+            references = ["\n".join(sentences(text)) for text in case.example.answers]
             scores = [rouge(summary, reference, self.script) for reference in references]
             prediction |= {kind: max(each[kind] for each in scores) for kind in ROUGE_KINDS}
         return prediction
@@ -112,9 +107,7 @@ class _Generation(ShortAnswer):
         return super().measure(predictions)
 
     def protocol(self, options: TaskOptions) -> dict[str, Any]:
-        protocol: dict[str, Any] = {
-            "prompt": self.template,
-            "decoding": f"greedy, {self.file.max_tokens} tokens, to any of {list(self.file.stop)}",
+        protocol = super().protocol(options) | {
             "scoring": f"{self.file.metric} against the column {self.file.answer}",
             "normalize": self.file.normalize,
         }
@@ -125,7 +118,8 @@ class _Generation(ShortAnswer):
 
 class _Choice(MultipleChoice):
     def __init__(self, file: _ChoiceFile):
-        self.file, self.template = file, file.prompt
+        self.file = file
+        self.template = file.prompt
         self.columns = (*columns_of(file.prompt), *file.choices, file.answer)
 
     def parse(self, row: Row) -> Choices:
@@ -134,7 +128,8 @@ class _Choice(MultipleChoice):
             slots = row.texts(columns[0])
         else:
             slots = [row.text(column, may_be_empty=True) for column in columns]
-        names = [str(label) for label in self.file.labels] or slots
+        letters = [str(label) for label in self.file.labels]  # such as A and B
+        names = letters or slots
         answer = row.text(self.file.answer)
         matches = [n for n, name in enumerate(names) if name == answer]
         matches = matches or [n for n, name in enumerate(names) if fold(name) == fold(answer)]
@@ -143,7 +138,7 @@ class _Choice(MultipleChoice):
             raise row.error(f"{' and '.join(columns)} should hold at least two choices")
         if not matches or matches[0] not in filled:
             # A bare number might count from 0 or from 1, so the task file must say.
-            hint = "" if self.file.labels else '; for letters or numbers, set labels = ["A", "B"]'
+            hint = "" if letters else '; for letters or numbers, set labels = ["A", "B"]'
             raise row.error(f"{self.file.answer} is {answer!r:.40}, which names no choice{hint}")
         options = [slots[n].strip() for n in filled]
         return after_prompt(fill(self.template, row), options, filled.index(matches[0]))
@@ -158,7 +153,7 @@ class _Perplexity(Perplexity):
         text = fill(self.file.text, row)
         if not text.strip():
             raise row.error(f"{self.file.text} is empty")
-        return ScoredText(text, len(text.split()), len(text.encode()))
+        return scored_text(text)
 
 
 _KINDS: dict[str, tuple[type[_File], Any]] = {
@@ -174,7 +169,8 @@ def read_task(path: Path) -> Task[Any, Any]:
     if kind not in _KINDS:
         raise UserError(f"{path} needs a valid kind. {suggest(kind, _KINDS)}")
     schema, build = _KINDS[kind]
-    for key in table.keys() - schema.model_fields.keys():
+    if unknown := table.keys() - schema.model_fields.keys():
+        key = min(unknown)
         raise UserError(
             f"{path}: a {kind} task has no key {key}. {suggest(key, schema.model_fields)}"
         )
@@ -195,7 +191,8 @@ def read_task(path: Path) -> Task[Any, Any]:
         raise UserError(f"{path}: a stop string cannot be empty.")
 
     task: Task[Any, Any] = build(file)
-    task.name, task.data = file.name, path.parent / file.data
+    task.name = file.name
+    task.data = path.parent / file.data
     task.description = file.description.strip()
     if isinstance(file, _PromptedFile):
         if file.shots and not file.examples:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lm.evaluation.fingerprints import hashed_as
 from lm.evaluation.measures import accuracy, bits, perplexity
 from lm.evaluation.prompts import Prompter, Query
 from lm.evaluation.task import Case, Measures, Prediction, Task, TaskData, TaskOptions
@@ -11,6 +12,7 @@ from lm.inference.requests import Score
 from lm.ingest.readers.rows import Row
 
 
+@hashed_as("Passage(context={}, word={})")
 class Passage(NamedTuple):
     context: str
     word: str
@@ -18,7 +20,8 @@ class Passage(NamedTuple):
 
 class Lambada(Task[Passage, Score]):
     name = "lambada"
-    title, dataset = "Predicting the last word", "LAMBADA"
+    title = "Predicting the last word"
+    dataset = "LAMBADA"
     about = (
         "The model predicts the last word of a passage from a novel. People can guess that word "
         "from the whole passage, but not from its last sentence alone."
@@ -63,14 +66,24 @@ class Lambada(Task[Passage, Score]):
         return " ".join(example)
 
 
+@hashed_as("ScoredText(text={}, words={}, bytes={})")
 class ScoredText(NamedTuple):
     text: str
     words: int
     bytes: int
 
 
+def scored_text(text: str) -> ScoredText:
+    return ScoredText(text, len(text.split()), len(text.encode()))
+
+
 class Perplexity(Task[ScoredText, Score]):
-    """Whole documents, each scored from end-of-text."""
+    """Whole documents, each scored from end-of-text. `scored_text` makes an example."""
+
+    about = (
+        "The model reads each text, and is scored on the probability that it gives each next "
+        "piece of it."
+    )
 
     def ask(self, case: Case[ScoredText], prompter: Prompter) -> list[Query]:
         return [prompter.document(case.example.text, case.options.stride)]
@@ -108,7 +121,8 @@ class Perplexity(Task[ScoredText, Score]):
 
 class WikiText(Perplexity):
     name = "wikitext2"
-    title, dataset = "Predicting text", "WikiText-2"
+    title = "Predicting text"
+    dataset = "WikiText-2"
     about = (
         "The model reads Wikipedia articles, and is scored on the probability that it gives each "
         "next piece of the text."

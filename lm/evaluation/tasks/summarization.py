@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lm.evaluation.fingerprints import hashed_as
 from lm.evaluation.measures import percentage
 from lm.evaluation.metrics import ROUGE_KINDS, rouge, sentences
 from lm.evaluation.prompts import GREEDY, Prompter, Query
@@ -17,6 +18,7 @@ SENTENCES = 3
 TOP_TWO = Sampling(temperature=1, top_k=2)
 
 
+@hashed_as("Article(body={}, highlights={})")
 class Article(NamedTuple):
     body: str
     highlights: str
@@ -24,7 +26,8 @@ class Article(NamedTuple):
 
 class CnnDailyMail(Task[Article, Generation]):
     name = "cnn_dailymail"
-    title, dataset = "Summarization", "CNN/Daily Mail"
+    title = "Summarization"
+    dataset = "CNN/Daily Mail"
     about = (
         "The model reads a news article followed by “TL;DR:”, which is how people online announce"
         " a summary. The first three sentences that it writes are compared with the article's own"

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lm.evaluation.fingerprints import hashed_as
 from lm.evaluation.metrics import translation_measures, translation_signatures
 from lm.evaluation.prompts import Prompter, Query
 from lm.evaluation.task import Case, Measures, Prediction, Task, TaskData, TaskOptions
 from lm.inference.requests import Generation
 from lm.ingest.readers.rows import Row
 
+_SHOT_SPACING = 100  # in rows
 LANGUAGES = {"fr": "French", "en": "English"}
 
 
+@hashed_as("Pair(source={}, target={})")
 class Pair(NamedTuple):
     source: str
     target: str
@@ -28,8 +31,10 @@ class Translation(Task[Pair, Generation]):
         self.name = f"wmt14_{source}_{target}"
         self.columns = (f"translation.{source}", f"translation.{target}")
         original, wanted = LANGUAGES.get(source, source), LANGUAGES.get(target, target)
-        self.label, self.cue = f"{original}: ", f"\n{wanted}:"
-        self.title, self.dataset = "Translation", f"WMT-14 {original}-{wanted}"
+        self.lead = f"{original}: "
+        self.cue = f"\n{wanted}:"
+        self.title = "Translation"
+        self.dataset = f"WMT-14 {original}-{wanted}"
         self.about = (
             f"The model translates sentences of news from {original} into {wanted}, and each is "
             "compared with a translator's."
@@ -40,11 +45,11 @@ class Translation(Task[Pair, Generation]):
 
     def pick_shots(self, pool: Sequence[Pair], count: int) -> Sequence[Pair]:
         # Neighbouring rows come from one article, so the examples are spread out.
-        return pool[:: min(100, len(pool) // count)][:count]
+        return pool[:: min(_SHOT_SPACING, len(pool) // count)][:count]
 
     def ask(self, case: Case[Pair], prompter: Prompter) -> list[Query]:
         if not case.shots:
-            return [prompter.answer(self.label + case.example.source, self.cue, self.max_tokens)]
+            return [prompter.answer(self.lead + case.example.source, self.cue, self.max_tokens)]
         solved = [f"{shot.source} = {shot.target}\n" for shot in case.shots]
         return [prompter.answer(case.example.source, " =", self.max_tokens, examples=solved)]
 
@@ -68,7 +73,7 @@ class Translation(Task[Pair, Generation]):
     def protocol(self, options: TaskOptions) -> dict[str, Any]:
         with_examples = "{source} = {target}\n for each example, then {source} ="
         return {
-            "prompt": f"{self.label}{{source}}{self.cue}" if options.shots == 0 else with_examples,
+            "prompt": f"{self.lead}{{source}}{self.cue}" if options.shots == 0 else with_examples,
             "decoding": f"greedy, {self.max_tokens} tokens, to a newline",
             "scoring": "sacreBLEU's corpus BLEU and chrF",
             "signatures": translation_signatures(self.script),
