@@ -18,7 +18,7 @@ from lm.data.batches import Batches
 from lm.data.datasets import windows_of
 from lm.data.prepare import prepare_corpus
 from lm.exchange.hf.families.gpt2 import Gpt2
-from lm.model.initialisation import initial_parameters
+from lm.model.parameters import initial_parameters
 from lm.objectives.causal import Causal
 from lm.objectives.settings import load_config
 from lm.planning.flops import flops_per_token

@@ -16,7 +16,7 @@ from lm.evaluation.tasks import find_task
 from lm.exchange.models import find_model
 from lm.inference.capacity import distinct_tokens
 from lm.inference.requests import GenerationRequest
-from lm.model.parameters import count_parameters
+from lm.model.parameters import parameter_counts
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def contest(name: str, bench: Workbench) -> Iterator[Contest]:
     def flops(outputs: list[Any]) -> int:
         """The FLOPs of the blocks' matrix products, if no prefix were computed twice."""
         made = sum(len(stored.tokenizer.encode(text)) for text in outputs) if generates else 0
-        return 2 * count_parameters(stored.config, ".kernel") * (prefilled + made)
+        return 2 * parameter_counts(stored.config).used_by_a_token * (prefilled + made)
 
     def ours(_round: int) -> Lap:
         out = bench.folder()

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from lm.config.base import Section as Settings
 from lm.config.geometry import Geometry
+from lm.config.model import ModelConfig
 from lm.data.batches import Batch, Seeds
 from lm.data.datasets import DatasetRow
 from lm.evaluation.measures import accuracy, percentage
@@ -18,8 +19,11 @@ from lm.evaluation.tasks.answering import Question, ShortAnswer
 from lm.evaluation.tasks.choice import Choices, MultipleChoice, after_prompt
 from lm.evaluation.tasks.language import Perplexity, scored_text
 from lm.ingest.readers.rows import Row
-from lm.model.layers import NO_DROPOUT, Dropout
-from lm.model.masks import Mask
+from lm.model.feed_forward import FEED_FORWARD_LAYERS, FeedForward
+from lm.model.layers import ACTIVATIONS, NO_DROPOUT, Dropout, linear
+from lm.model.masks import MASK_RULES, Mask, MaskRule
+from lm.model.roles import BIAS, FROM_STREAM, GAIN, TO_STREAM, Role, parameter
+from lm.model.side_inputs import Auxiliary
 from lm.objectives import OBJECTIVES
 from lm.objectives.base import Forward, Objective
 from lm.objectives.causal import Causal
@@ -30,18 +34,27 @@ from lm.registry import Registry
 from lm.tokenizer.base import Tokenizer
 
 __all__ = [
+    "ACTIVATIONS",
+    "BIAS",
+    "FROM_STREAM",
+    "GAIN",
     "NO_DROPOUT",
+    "TO_STREAM",
+    "Auxiliary",
     "Batch",
     "Case",
     "Causal",
     "Choices",
     "DatasetRow",
     "Dropout",
+    "FeedForward",
     "Forward",
     "Geometry",
     "Loss",
     "MapMatrices",
     "Mask",
+    "MaskRule",
+    "ModelConfig",
     "MultipleChoice",
     "Objective",
     "Optimizer",
@@ -49,6 +62,7 @@ __all__ = [
     "Prompter",
     "Query",
     "Question",
+    "Role",
     "Row",
     "Seeds",
     "Settings",
@@ -58,8 +72,12 @@ __all__ = [
     "Tokenizer",
     "accuracy",
     "after_prompt",
+    "feed_forward",
+    "linear",
+    "mask",
     "objective",
     "optimizer",
+    "parameter",
     "percentage",
     "scored_text",
     "task",
@@ -90,6 +108,16 @@ def task(name: str) -> Callable[[Part], Part]:
         return cast(Part, part)
 
     return register
+
+
+def feed_forward(name: str, settings: type[Settings] | None = None) -> Callable[[Part], Part]:
+    """Adds a subclass of `FeedForward`, which `model.feed_forward=NAME` then chooses."""
+    return _registering(FEED_FORWARD_LAYERS, FeedForward, name, settings)
+
+
+def mask(name: str, settings: type[Settings] | None = None) -> Callable[[Part], Part]:
+    """Adds a subclass of `MaskRule`, which `model.mask=NAME` then chooses."""
+    return _registering(MASK_RULES, MaskRule, name, settings)
 
 
 def _registering(

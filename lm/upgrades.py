@@ -50,6 +50,8 @@ _SETTINGS_OF_FORMAT_1: dict[str, Json] = {
         "norm_position": "pre",
         "norm_eps": 1e-05,
         "qk_norm": False,
+        "mask": "none",
+        "feed_forward": "mlp",
         "activation": "gelu",
         "bias": True,
         "qkv_bias": None,

@@ -108,6 +108,12 @@ class ModelConfig(PluggableSection):
     """The small number that a norm adds to the variance."""
     qk_norm: Inherited[bool] = False
     """Whether queries and keys pass through an RMSNorm before they are rotated."""
+    mask: Inherited[str] = "none"
+    """A plug-in's rule that hides more tokens from attention, such as a sliding window. It holds
+    wherever the model runs."""
+    feed_forward: Inherited[str] = "mlp"
+    """The kind of feed-forward layer in each block. A plug-in can add one, such as a mixture of
+    experts."""
     activation: Inherited[Literal["gelu", "swiglu", "relu", "gelu_erf", "silu"]] = "gelu"
     """The feed-forward layer's activation. `gelu` is GPT-2's tanh approximation, and `gelu_erf` is
     the exact function. `swiglu` adds a third matrix as a gate."""
@@ -196,7 +202,7 @@ class ModelConfig(PluggableSection):
     @property
     def attention_layers(self) -> int:
         """With an encoder, each of the decoder's blocks has two."""
-        return self.blocks + self.layers * (self.encoder_layers > 0)
+        return self.blocks + self.layers if self.encoder_layers else self.blocks
 
     @property
     def attention_dropout_rate(self) -> float:
@@ -230,7 +236,9 @@ class ModelConfig(PluggableSection):
     @property
     def token_width(self) -> int:
         """Of a token's own vector. Concatenated sinusoids take a quarter of the width."""
-        return self.width - self.width // 4 * (self.positions == "sinusoidal_concat")
+        if self.positions == "sinusoidal_concat":
+            return self.width - self.width // 4
+        return self.width
 
     @pydantic.model_validator(mode="after")
     def _check_shapes(self) -> Self:
@@ -260,6 +268,9 @@ class ModelConfig(PluggableSection):
                 raise ValueError("relative positions take no model.kv_heads or model.similarity")
             if self.width % 2:
                 raise ValueError("relative positions need an even model.width")
+        if self.mask != "none" and self.family == "permutation":
+            # A hidden token does not see itself, so the rule could leave it nothing to see.
+            raise ValueError("a permutation model takes no model.mask")
         if len(self.labels) == 1 or len(set(self.labels)) < len(self.labels):
             raise ValueError("model.labels needs two or more, each named once")
         return self

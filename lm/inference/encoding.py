@@ -12,9 +12,9 @@ from lm.data.packing import best_fit
 from lm.errors import UserError
 from lm.inference.capacity import bucket
 from lm.inference.engine import Engine
-from lm.model.attention import Positions, TokenTypes
 from lm.model.decoder import Block, Decoder
 from lm.model.masks import Mask
+from lm.model.side_inputs import Positions, SideInputs, TokenTypes
 from lm.model.streams import UNSEEN, two_streams
 from lm.runtime.devices import true_precision
 from lm.tokenizer.framing import Framed
@@ -121,7 +121,7 @@ def _embed(model: Decoder, ids: Array, positions: Positions, types: TokenTypes) 
 
 @jax.jit
 def _block(block: Block, x: Array, positions: Positions, mask: Mask, types: TokenTypes) -> Array:
-    return block(x, positions, mask, token_types=types)[0]
+    return block(x, SideInputs(positions, mask, token_types=types))
 
 
 @jax.jit

@@ -21,7 +21,7 @@ from lm.inference.pool import KeptCache, Pool
 from lm.inference.replica import PAGE_SIZE, Replica
 from lm.inference.requests import Generation, GenerationRequest, Score, ScoreRequest, split_source
 from lm.model.decoder import Decoder
-from lm.model.parameters import FLOAT32, assemble, parameters_of
+from lm.model.parameters import FLOAT32, assemble, parameters_of, plugin_code
 from lm.runtime.allocator import reserve_huge_pages
 from lm.runtime.devices import Device, free_memory_bytes
 from lm.tokenizer.base import Tokenizer
@@ -41,6 +41,8 @@ def fingerprints(
     for _, array in sorted(parameters.items()):
         weights.update(np.ascontiguousarray(array).data)
     layout = config.model_dump(exclude_defaults=True)
+    if code := plugin_code(config):
+        layout["plugin_code"] = code
     if len(tokenizer.end_ids) > 1:
         layout["end_ids"] = sorted(tokenizer.end_ids)
     return {

@@ -13,11 +13,11 @@ from lm.errors import UserError
 from lm.inference.capacity import bucket
 from lm.inference.encoding import hidden_logprobs, shown
 from lm.inference.engine import Engine
-from lm.model.attention import Positions, attend, attention_weights
-from lm.model.cross_attention import Encoded
+from lm.model.attention import attend, attention_weights
 from lm.model.decoder import Block, Decoder
 from lm.model.layers import Dropout
 from lm.model.masks import CAUSAL, Mask
+from lm.model.side_inputs import Encoded, Positions, SideInputs
 from lm.model.similarity import Similarity
 from lm.runtime.devices import true_precision
 from lm.tokenizer.base import MASK
@@ -141,7 +141,7 @@ def _watched(
         seen.append(attention_weights(q, k, mask, how)[0])
         return attend(q, k, v, mask, similarity=how)
 
-    return block(x, positions, mask, attend=watch, source=source)[0], seen
+    return block(x, SideInputs(positions, mask, source=source, kernel=watch)), seen
 
 
 def predictions_of(

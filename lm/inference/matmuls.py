@@ -35,6 +35,10 @@ class WeightsFirst(nnx.Module):
         y = project(x, self.transposed[...])
         return y if self.bias is None else y + self.bias[...]
 
+    def as_stored(self) -> dict[str, object]:
+        """Its arrays under an `nnx.Linear`'s names."""
+        return {"kernel": np.asarray(self.transposed.get_value()).T, "bias": self.bias}
+
 
 def is_faster(dtype: jnp.dtype, platform: str) -> bool:
     return platform == "cpu" and dtype == jnp.float32
@@ -52,7 +56,11 @@ def with_weights_first(decoder: Decoder) -> Decoder:
 
 def stored_parameters(decoder: Decoder) -> dict[str, Float[np.ndarray, "..."]]:
     """Views of any decoder's parameters, with the names and shapes that a checkpoint has."""
-    arrays = {name: np.asarray(array) for name, array in parameters_of(decoder).items()}
-    for name in [name for name in arrays if name.endswith(".transposed")]:
-        arrays[name.removesuffix("transposed") + "kernel"] = arrays.pop(name).T
-    return arrays
+
+    def is_changed(part: object) -> bool:
+        return isinstance(part, WeightsFirst)
+
+    restored = jax.tree.map(
+        lambda part: part.as_stored() if is_changed(part) else part, decoder, is_leaf=is_changed
+    )
+    return {name: np.asarray(array) for name, array in parameters_of(restored).items()}

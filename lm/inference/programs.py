@@ -7,7 +7,7 @@ then costs a fraction of what the whole stack would. `Replica` may fuse the part
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,13 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from lm.inference import matmuls
 from lm.inference.sampling import Logits, Rules, draw, penalised
+from lm.model.arrangements import CrossBlock
 from lm.model.cache import KVCache
-from lm.model.cross_attention import CACHED
 from lm.model.decoder import Block, Decoder
 from lm.model.encoder import EncoderDecoder
 from lm.model.kernels.paged import PageTable, SlotTable
 from lm.model.masks import CAUSAL, Mask
+from lm.model.side_inputs import Encoded, SideInputs
 
 M = TypeVar("M")
 Hidden = Float[Array, "tokens width"]
@@ -189,32 +190,38 @@ def _embed(
 def _block(
     block: Flat[Block], x: Hidden, inputs: ProgramInputs, cache: KVCache
 ) -> tuple[Hidden, KVCache]:
-    positions, slots = (
-        each.reshape(inputs.table.shape) for each in (inputs.positions, inputs.slots)
-    )
+    positions = inputs.positions.reshape(inputs.table.shape)
+    slots = inputs.slots.reshape(inputs.table.shape)
 
-    def attend(q: Array, k: Array, v: Array, mask: Mask, *others: Any) -> Array:
-        table = inputs.table if mask.causal else inputs.source_table
-        assert table is not None
-        return table.attend(positions, q, k, v, mask, *others)
+    def attend_to_cache(q: Array, k: Array, v: Array, mask: Mask, *others: Any) -> Array:
+        nonlocal cache
+        if mask.causal:
+            cache = cache.append(k, v, slots)
+            return inputs.table.attend(positions, q, cache.keys, cache.values, mask, *others)
+        assert inputs.source_table is not None
+        return inputs.source_table.attend(positions, q, cache.keys, cache.values, mask, *others)
 
-    cache = cache._replace(slots=slots)
-    return block.module(x, positions, CAUSAL, cache, attend=attend, source=CACHED)
+    # `encode` has cached a source's keys and values. Cross-attention still makes some of this
+    # stand-in, but nothing reads them, so the compiler drops that work.
+    side = SideInputs(positions, CAUSAL, source=Encoded(x, positions), kernel=attend_to_cache)
+    x = block.module(x, side)
+    return x, cache
 
 
 @jax.jit
 def _encoder_block(block: Flat[Block], x: Hidden, sources: EncoderInputs) -> Hidden:
-    return block.module(x, sources.positions[None], Mask(segment_ids=sources.segment_ids[None]))[0]
+    mask = Mask(segment_ids=sources.segment_ids[None])
+    return block.module(x, SideInputs(sources.positions[None], mask))
 
 
 @partial(jax.jit, donate_argnames="cache")
 def _cache_source(
     embeddings: Embeddings, block: Flat[Block], x: Hidden, sources: EncoderInputs, cache: KVCache
 ) -> KVCache:
-    model, cross = embeddings.decoder.module, block.module.cross
-    assert isinstance(model, EncoderDecoder) and cross
-    x, cache = model.encoder.final_hidden(x), cache._replace(slots=sources.slots[None])
-    return cross.attention.keys_and_values(x, sources.positions[None], cache)
+    encoder = cast(EncoderDecoder, embeddings.decoder.module).encoder
+    attention = cast(CrossBlock, block.module).cross.attention
+    keys, values = attention.keys_and_values(encoder.final_hidden(x), sources.positions[None])
+    return cache.append(keys, values, sources.slots[None])
 
 
 @partial(jax.jit, donate_argnums=3)

@@ -15,7 +15,7 @@ from lm.inference import programs
 from lm.inference.programs import Embeddings, Flat, Hidden, Weights
 from lm.model.cache import KVCache
 from lm.model.decoder import Decoder
-from lm.model.encoder import EncoderDecoder
+from lm.model.encoder import encoder_of
 from lm.runtime.allocator import reserve_huge_pages
 from lm.runtime.devices import Device, true_precision
 
@@ -24,11 +24,14 @@ PAGE_SIZE = 128
 
 
 def split_weights(decoder: Decoder, vocab_size: int, platform: str) -> Weights:
-    outer: Decoder = jax.tree.map(lambda leaf: leaf, decoder)
-    blocks, encoder, outer.blocks = list(map(Flat.of, decoder.blocks)), [], nnx.List()
-    if isinstance(outer, EncoderDecoder):
-        encoder, outer.encoder.blocks = list(map(Flat.of, outer.encoder.blocks)), nnx.List()
-    return Weights(Embeddings(Flat.of(outer), vocab_size, platform), blocks, encoder)
+    outer: Decoder = jax.tree.map(lambda leaf: leaf, decoder)  # a copy that shares the arrays
+    blocks = [Flat.of(block) for block in outer.blocks]
+    outer.blocks = nnx.List()
+    encoder_blocks = []
+    if encoder := encoder_of(outer):
+        encoder_blocks = [Flat.of(block) for block in encoder.blocks]
+        encoder.blocks = nnx.List()
+    return Weights(Embeddings(Flat.of(outer), vocab_size, platform), blocks, encoder_blocks)
 
 
 @cache

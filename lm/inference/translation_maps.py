@@ -12,9 +12,9 @@ from jaxtyping import Float
 from lm.inference.engine import Engine
 from lm.inference.maps import AttentionMaps, padded, predictions_of, watched
 from lm.inference.requests import split_source
-from lm.model.cross_attention import Encoded
 from lm.model.encoder import EncoderDecoder
 from lm.model.masks import Mask
+from lm.model.side_inputs import Encoded
 from lm.runtime.devices import true_precision
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.labels import label, labels

@@ -5,27 +5,26 @@ passes on). It gets back the mean of the values, weighted by how well their keys
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from lm.config.model import ModelConfig
-from lm.model.cache import KVCache
-from lm.model.layers import NO_DROPOUT, Dropout, Norm, linear, pick
-from lm.model.masks import Mask
+from lm.model.layers import ATTENTION_OUTPUT, ATTENTION_WEIGHTS, NO_DROPOUT, Dropout, Norm, linear
+from lm.model.masks import Mask, mask_rule_of
 from lm.model.positions import rotate
 from lm.model.relative import Relative
+from lm.model.roles import FROM_STREAM, TO_STREAM
+from lm.model.side_inputs import Attended, Positions, SideInputs, Stream
 from lm.model.similarity import Similarity, scaled_dot, similarity
 
 MASKED = -1e30  # Its softmax is 0. Minus infinity would make a row that sees nothing NaN.
 
 Heads = Float[Array, "batch heads time head_size"]
 KVHeads = Float[Array, "batch kv_heads slots head_size"]  # a slot for each token that can be seen
-Positions = Int[Array, "#batch time"]
-TokenTypes = Int[Array, "batch time"] | None  # 0, or 1 in the second text of a pair
-Places = Int[Array, "batch chosen"] | None  # the only tokens whose results are wanted, or all
 
 
 def masked_scores(
@@ -69,62 +68,54 @@ class Attention(nnx.Module):
     QK-norm (Henry et al. 2020) bounds the scores, so that high learning rates are safe.
     """
 
-    def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
+    def __init__(self, config: ModelConfig, dtype: jnp.dtype):
+        self.config = config
         width, size = config.width, config.head_width
-        self.config, self.head_size = config, size
-        self.query = linear(width, config.heads * size, config.has_qkv_bias, dtype, rngs)
-        self.key = linear(width, config.key_heads * size, config.has_qkv_bias, dtype, rngs)
-        self.value = linear(width, config.key_heads * size, config.has_qkv_bias, dtype, rngs)
-        self.output = linear(config.heads * size, width, config.has_output_bias, dtype, rngs)
+        all_heads, key_heads = config.heads * size, config.key_heads * size
+        self.query = linear(width, all_heads, FROM_STREAM, dtype, bias=config.has_qkv_bias)
+        self.key = linear(width, key_heads, FROM_STREAM, dtype, bias=config.has_qkv_bias)
+        self.value = linear(width, key_heads, FROM_STREAM, dtype, bias=config.has_qkv_bias)
+        self.output = linear(all_heads, width, TO_STREAM, dtype, bias=config.has_output_bias)
         self.similarity = similarity(config)
-        self.relative = Relative(config, dtype, rngs) if config.positions == "relative" else None
-        self.query_norm, self.key_norm = (
-            Norm(size, config.norm_eps) if config.qk_norm else None for _ in range(2)
-        )
+        self.relative = Relative(config, dtype) if config.positions == "relative" else None
+        self.query_norm = Norm(size, config.norm_eps) if config.qk_norm else None
+        self.key_norm = Norm(size, config.norm_eps) if config.qk_norm else None
+        self.mask_rule = mask_rule_of(config)
 
-    def __call__(
-        self,
-        x: Float[Array, "batch*time width"],
-        positions: Positions,
-        mask: Mask,
-        cache: KVCache | None = None,
-        dropout: Dropout = NO_DROPOUT,
-        attend: Attend = attend,
-        kv: tuple[Float[Array, "batch*slots width"], Positions] | KVCache | None = None,
-        token_types: TokenTypes = None,
-        at: Places = None,
-    ) -> tuple[Float[Array, "batch*time width"], KVCache]:
-        """Self-attention, or with `kv`, cross-attention: to those tokens, or to cached keys."""
-        if not isinstance(kv, KVCache):
-            kv = self.keys_and_values(*kv or (x, positions), cache)
-        scores = self.relative.similarity(positions, token_types, at) if self.relative else None
-        if at is not None:
-            x, mask = pick(x, at), mask.of_queries(at, positions.shape[1])
-            positions = jnp.take_along_axis(positions, at, axis=1)
-        q = self._split_heads(self.query(x), positions)
-        q = self._norm_and_rotate(self.query_norm, q, positions)
-        dropout = dropout.with_rate(self.config.attention_dropout)
-        heads = attend(q, kv.keys, kv.values, mask, dropout, scores or self.similarity)
+    def __call__(self, x: Stream, side: SideInputs) -> Stream:
+        """Self-attention, in which the tokens of a sequence look at one another."""
+        attended = side.attended or Attended(x, side.positions, side.token_types)
+        # The model's own rule is added here, so that no caller can leave it out.
+        mask = side.mask.with_rule(self.mask_rule, side.positions, attended.positions)
+        within = replace(side, mask=mask, dropout=side.dropout.fold_in(ATTENTION_WEIGHTS))
+        return side.dropout.fold_in(ATTENTION_OUTPUT)(self.mix(x, attended, within))
+
+    def mix(self, x: Stream, attended: Attended, side: SideInputs) -> Stream:
+        """Each token of x gets a mix of the attended tokens' values."""
+        k, v = self.keys_and_values(attended.states, attended.positions)
+        q = self._split_heads(self.query(x), side.positions)
+        q = self._norm_and_rotate(self.query_norm, q, side.positions)
+        scoring = self.relative.similarity(side, attended) if self.relative else self.similarity
+        dropout = side.dropout.with_rate(self.config.attention_dropout)
+        kernel: Attend = side.kernel or attend
+        heads = kernel(q, k, v, side.mask, dropout, scoring)
         # Concatenate the heads, and project them back into the residual stream.
-        return self.output(heads.swapaxes(1, 2).reshape(len(x), -1)), kv
+        return self.output(heads.swapaxes(1, 2).reshape(len(x), -1))
 
-    def keys_and_values(
-        self, x: Float[Array, "batch*slots width"], positions: Positions, cache: KVCache | None
-    ) -> KVCache:
+    def keys_and_values(self, x: Stream, positions: Positions) -> tuple[KVHeads, KVHeads]:
         # K = x Wk and V = x Wv. Under one jit, their gradients are summed inside the matmul.
         k, v = jax.jit(lambda key, value: (key(x), value(x)))(self.key, self.value)
         k, v = self._split_heads(k, positions), self._split_heads(v, positions)
-        k = self._norm_and_rotate(self.key_norm, k, positions)
-        return KVCache(k, v) if cache is None else cache.append(k, v)
+        return self._norm_and_rotate(self.key_norm, k, positions), v
 
     def _split_heads(self, y: Float[Array, "batch*time _"], positions: Positions) -> Heads:
         time = positions.shape[1]
-        return y.reshape(len(y) // time, time, -1, self.head_size).swapaxes(1, 2)
+        return y.reshape(len(y) // time, time, -1, self.config.head_width).swapaxes(1, 2)
 
     def _norm_and_rotate(self, norm: Norm | None, y: Heads, positions: Positions) -> Heads:
         @jax.checkpoint  # The backward pass does this again, which is quicker than storing it.
-        def both(norm: Norm | None, y: Heads, at: Positions) -> Heads:
-            y = y if norm is None else norm(y)
-            return rotate(y, at, self.config) if self.config.positions == "rotary" else y
+        def both(norm: Norm | None, y: Heads, positions: Positions) -> Heads:
+            y = y if norm is None else norm.formula(y)
+            return rotate(y, positions, self.config) if self.config.positions == "rotary" else y
 
         return both(norm, y, positions)  # type: ignore[no-any-return]

@@ -16,16 +16,15 @@ Pages = Float[Array, "pages kv_heads page_size head_size"]
 class KVCache(NamedTuple):
     keys: Pages
     values: Pages
-    slots: Int[Array, "batch time"] | None = None  # where the next tokens go
 
     def append(
         self,
         keys: Float[Array, "batch kv_heads time head_size"],
         values: Float[Array, "batch kv_heads time head_size"],
+        slots: Int[Array, "batch time"],
     ) -> "KVCache":
         """A slot beyond the last page is padding, and nothing is written for it."""
-        assert self.slots is not None
-        index = rows_of(self.keys, self.slots)
+        index = rows_of(self.keys, slots)
 
         def write(pages: Pages, new: Array) -> Pages:
             return as_rows(pages).at[index].set(new, mode="drop").reshape(pages.shape)

@@ -1,7 +1,7 @@
-"""The small parts of a block: projections, normalisation, the feed-forward layer, dropout."""
+"""The small parts of a model: projections, embeddings, normalisation and dropout."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -10,9 +10,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, Key
 
 from lm.config.model import ModelConfig
+from lm.model.roles import BIAS, GAIN, Initialiser, OptimizerGroup, Role, parameter
 
-# Layers are built empty. Their values come from `initialisation.py`, or from a checkpoint.
-EMPTY = nnx.initializers.zeros
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": partial(jax.nn.gelu, approximate=True),
     "gelu_erf": partial(jax.nn.gelu, approximate=False),
@@ -22,12 +21,33 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def linear(inputs: int, outputs: int, bias: bool, dtype: jnp.dtype, rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(inputs, outputs, use_bias=bias, kernel_init=EMPTY, dtype=dtype, rngs=rngs)
+def linear(
+    inputs: int, outputs: int, role: Role, dtype: jnp.dtype, *, bias: bool = False
+) -> nnx.Linear:
+    """x W + b, computed in `dtype`. The role is W's."""
+    layer = nnx.Linear(
+        inputs,
+        outputs,
+        use_bias=bias,
+        kernel_init=nnx.initializers.zeros,
+        dtype=dtype,
+        rngs=nnx.Rngs(0),
+    )
+    layer.kernel = parameter((inputs, outputs), replace(role, is_linear=True))
+    if bias:  # It lies where the outputs do.
+        splits_outputs = role.sharding[-1:] == ("tensor",)
+        layer.bias = parameter(
+            (outputs,), replace(BIAS, sharding=("tensor",)) if splits_outputs else BIAS
+        )
+    return layer
 
 
-def embedding(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
-    return nnx.Embed(rows, width, embedding_init=EMPTY, rngs=rngs)
+def embedding(
+    rows: int, width: int, initialiser: Initialiser, group: OptimizerGroup = "embeddings"
+) -> nnx.Embed:
+    table = nnx.Embed(rows, width, embedding_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    table.embedding = parameter((rows, width), Role(initialiser, group, is_table=True))
+    return table
 
 
 class Norm(nnx.Module):
@@ -39,10 +59,14 @@ class Norm(nnx.Module):
 
     def __init__(self, width: int, epsilon: float, *, centre: bool = False, bias: bool = False):
         self.epsilon, self.centre = epsilon, centre
-        self.scale = nnx.Param(jnp.ones(width))
-        self.bias = nnx.Param(jnp.zeros(width)) if bias else None
+        self.scale = parameter((width,), GAIN)
+        self.bias = parameter((width,), BIAS) if bias else None
 
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
+        """It keeps only x for the backward pass, which is quicker than keeping every step."""
+        return jax.checkpoint(Norm.formula)(self, x)  # type: ignore[no-any-return]
+
+    def formula(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
         y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         if self.centre:  # E[x^2] - E[x]^2 would lose digits on GPT-2's few very large activations.
             y = y - y.mean(axis=-1, keepdims=True)
@@ -51,48 +75,18 @@ class Norm(nnx.Module):
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
-def normalise(norm: Norm, x: Float[Array, "tokens width"]) -> Float[Array, "tokens width"]:
-    """Keeps only x for the backward pass, which is quicker than keeping the float32 steps."""
-    return jax.checkpoint(Norm.__call__)(norm, x)  # type: ignore[no-any-return]
-
-
-def pick(
-    x: Float[Array, "batch*time width"], at: Int[Array, "batch chosen"] | None
-) -> Float[Array, "batch*chosen width"]:
-    """The tokens at those places of each sequence, or with no places, all."""
-    if at is None:
-        return x
-    sequences = x.reshape(len(at), -1, x.shape[1])
-    return jnp.take_along_axis(sequences, at[..., None], axis=1).reshape(at.size, -1)
-
-
 def norm(config: ModelConfig) -> Norm:
     is_layer = config.norm == "layer"
     return Norm(config.width, config.norm_eps, centre=is_layer, bias=is_layer and config.bias)
 
 
-class FeedForward(nnx.Module):
-    """The MLP, which holds most of the parameters: widen, apply a nonlinearity, and narrow again.
-
-    That is down(gelu(up(x))), or with SwiGLU (Shazeer 2020), down(silu(gate(x)) * up(x)).
-    """
-
-    def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
-        width, hidden, bias = config.width, config.hidden_width, config.has_mlp_bias
-        gated = config.activation == "swiglu"
-        self.activation = ACTIVATIONS[config.activation]
-        self.gate = linear(width, hidden, bias, dtype, rngs) if gated else None
-        self.up = linear(width, hidden, bias, dtype, rngs)
-        self.down = linear(hidden, width, bias, dtype, rngs)
-
-    def __call__(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens width"]:
-        # Only the activation's inputs are kept for the backward pass, which computes it again. On
-        # a GPU that is quicker than storing its parts, and lets GELU run inside the matmul.
-        inputs = [self.up(x)] if self.gate is None else [self.gate(x), self.up(x)]
-        return self.down(jax.checkpoint(self._activate)(*inputs))
-
-    def _activate(self, x: Float[Array, "tokens hidden"], gated: Array | float = 1.0) -> Array:
-        return self.activation(x) * gated
+# The places that draw dropout's noise. A run resumes exactly only while these keep their numbers.
+EMBEDDINGS = 0  # The blocks follow, from 1 on, and the rest are places within a block.
+ATTENTION_WEIGHTS = 0
+ATTENTION_OUTPUT = 1
+FEED_FORWARD = 2
+CROSS_WEIGHTS = 3
+CROSS_OUTPUT = 4
 
 
 @partial(jax.tree_util.register_dataclass, data_fields=["keys"], meta_fields=["rate"])

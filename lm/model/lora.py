@@ -15,17 +15,22 @@ from jaxtyping import Array, Float
 from lm.config.model import ModelConfig
 from lm.config.schema import LoraConfig
 from lm.model.decoder import Decoder
-from lm.model.parameters import Parameters, parameter_shapes
+from lm.model.heads import VOCABULARY_TABLES
+from lm.model.parameters import Parameters, parameter_shapes, role_of
+from lm.model.roles import Role, Shape, zeros
+from lm.model.stacking import ALL_BLOCKS
 
 A, B = ".lora_a", ".lora_b"  # beside a layer's ".kernel"
 ROWS = ".lora_rows"  # beside an ".embedding": what is added to the rows of `lora.tokens`
+ADAPTER = Role(zeros, "adapters")  # `draw_adapters` gives A its own first values.
 
 
 class Adapted(nnx.Module):
     """(x A) B is computed apart from x W, so no gradient of W's size is ever formed."""
 
     def __init__(self, frozen: nnx.Linear, a: Float[Array, "in rank"], b: Float[Array, "rank out"]):
-        self.frozen, self.a, self.b = frozen, nnx.data(a), nnx.data(b)
+        self.frozen = frozen
+        self.a, self.b = nnx.data(a), nnx.data(b)
 
     def __call__(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
         return self.frozen(x) + (x @ self.a) @ self.b
@@ -35,14 +40,18 @@ def is_adapter(name: str) -> bool:
     return name.endswith((A, B, ROWS))
 
 
-def adapter_shapes(model: ModelConfig, lora: LoraConfig) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for name, shape in parameter_shapes(model).items() if lora.rank else ():
-        if name.endswith(".kernel") and name.split(".")[-2] in lora.targets:
-            layer = name.removesuffix(".kernel")
-            shapes |= {layer + A: (shape[0], lora.rank), layer + B: (lora.rank, shape[1])}
-        elif name in ("tokens.embedding", "head.embedding") and lora.tokens:
-            shapes[name.removesuffix(".embedding") + ROWS] = (len(lora.tokens), shape[1])
+def adapter_shapes(model: ModelConfig, lora: LoraConfig) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {}
+    if not lora.rank:
+        return shapes
+    for name, shape in parameter_shapes(model).items():
+        layer = name.rpartition(".")[0]
+        if role_of(model, name).is_linear and layer.rpartition(".")[2] in lora.targets:
+            inputs, outputs = shape
+            shapes[layer + A] = (inputs, lora.rank)
+            shapes[layer + B] = (lora.rank, outputs)
+        elif name in VOCABULARY_TABLES and lora.tokens:
+            shapes[layer + ROWS] = (len(lora.tokens), shape[1])
     return shapes
 
 
@@ -58,7 +67,7 @@ def draw_adapters(
 def with_trained_rows(parameters: Parameters, lora: LoraConfig) -> Parameters:
     """For training: the embeddings with their rows' changes added."""
     changed = dict(parameters)
-    for table in (name.removesuffix(ROWS) for name in parameters if name.endswith(ROWS)):
+    for table in _having(ROWS, parameters):
         embedding = jnp.asarray(parameters[f"{table}.embedding"])
         rows = embedding.at[np.array(lora.tokens)]
         changed[f"{table}.embedding"] = rows.add(parameters[table + ROWS])
@@ -67,26 +76,30 @@ def with_trained_rows(parameters: Parameters, lora: LoraConfig) -> Parameters:
 
 def attach(decoder: Decoder, parameters: Parameters, lora: LoraConfig) -> None:
     """For training. In a scan, one block stands for all."""
-    for layer in (name.removesuffix(A) for name in parameters if name.endswith(A)):
-        *path, name = layer.replace("*", "0").split(".")
+    for layer in _having(A, parameters):
+        *path, name = layer.replace(ALL_BLOCKS, "blocks.0.").split(".")
         owner: Any = decoder
         for part in path:
             owner = owner[int(part)] if part.isdecimal() else getattr(owner, part)
         a, b = parameters[layer + A], lora.scale * parameters[layer + B]
-        setattr(
-            owner, name, Adapted(getattr(owner, name), *(x.astype(decoder.dtype) for x in (a, b)))
-        )
+        adapted = Adapted(getattr(owner, name), a.astype(decoder.dtype), b.astype(decoder.dtype))
+        setattr(owner, name, adapted)
 
 
 def merge(parameters: Mapping[str, Any], lora: LoraConfig) -> dict[str, Any]:
     """For everything else: a plain model, which costs nothing extra to run."""
     merged = {name: value for name, value in parameters.items() if not is_adapter(name)}
-    for layer in (name.removesuffix(A) for name in parameters if name.endswith(A)):
+    for layer in _having(A, parameters):
         change = parameters[layer + A] @ (np.float32(lora.scale) * parameters[layer + B])
         merged[f"{layer}.kernel"] = merged[f"{layer}.kernel"] + change
-    for table in (name.removesuffix(ROWS) for name in parameters if name.endswith(ROWS)):
+    for table in _having(ROWS, parameters):
         embedding = merged[f"{table}.embedding"]
         change = np.zeros(embedding.shape, np.float32)
         change[list(lora.tokens)] = parameters[table + ROWS]
         merged[f"{table}.embedding"] = embedding + change
     return merged
+
+
+def _having(adapter: str, parameters: Mapping[str, Any]) -> list[str]:
+    """The layers that have one kind of adapter."""
+    return [name.removesuffix(adapter) for name in parameters if name.endswith(adapter)]

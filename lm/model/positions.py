@@ -1,4 +1,4 @@
-"""Positions as waves: sinusoidal and rotary. Learned ones are an embedding, in `decoder.py`."""
+"""Positions as waves: sinusoidal and rotary. Learned ones are an embedding, in `embeddings.py`."""
 
 import math
 

@@ -10,6 +10,8 @@ from lm.config.model import ModelConfig
 from lm.model.layers import linear
 from lm.model.positions import sinusoids
 from lm.model.products import einsum_float32
+from lm.model.roles import BIAS, Role, inner_matrix, parameter, small
+from lm.model.side_inputs import Attended, SideInputs
 from lm.model.similarity import Keys, Queries, Scores, Similarity, dot
 
 
@@ -19,28 +21,20 @@ class Relative(nnx.Module):
     (q + u)'k  +  (q + v)'W sinusoid(i - j)  +  (q + b)'s, with one s for its own text, and another.
     """
 
-    def __init__(self, config: ModelConfig, dtype: jnp.dtype, rngs: nnx.Rngs):
-        self.width, shape = config.width, (config.heads, config.head_width)
-        self.project = linear(config.width, math.prod(shape), False, dtype, rngs)
-        self.content_bias = nnx.Param(jnp.zeros(shape))
-        self.position_bias = nnx.Param(jnp.zeros(shape))
-        self.type_bias = nnx.Param(jnp.zeros(shape))
-        self.types = nnx.Param(jnp.zeros((2, *shape)))
+    def __init__(self, config: ModelConfig, dtype: jnp.dtype):
+        self.width = config.width
+        shape = (config.heads, config.head_width)
+        self.project = linear(config.width, math.prod(shape), Role(inner_matrix, "matrices"), dtype)
+        self.content_bias = parameter(shape, BIAS)
+        self.position_bias = parameter(shape, BIAS)
+        self.type_bias = parameter(shape, BIAS)
+        self.types = parameter((2, *shape), Role(small, "others"))
 
-    def similarity(
-        self,
-        positions: Int[Array, "#batch time"],
-        token_types: Int[Array, "batch time"] | None,
-        at: Int[Array, "batch queries"] | None,
-    ) -> Similarity:
-        def differences(values: Int[Array, "#batch time"]) -> Int[Array, "#batch 1 queries time"]:
-            own = values if at is None else jnp.take_along_axis(values, at, axis=1)
-            return own[:, None, :, None] - values[:, None, None, :]
-
+    def similarity(self, queries: SideInputs, keys: Attended) -> Similarity:
         def scores(q: Queries, k: Keys) -> Scores:
             def times(bias: nnx.Param[Array], table: Array) -> Scores:
-                biased, table = q + bias[...][:, None].astype(q.dtype), table.astype(q.dtype)
-                return einsum_float32("bhqd,nhd->bhqn", biased, table)
+                biased = q + bias[...][:, None].astype(q.dtype)
+                return einsum_float32("bhqd,nhd->bhqn", biased, table.astype(q.dtype))
 
             _, heads, time, size = k.shape
             total = dot(q + self.content_bias[...][:, None].astype(q.dtype), k)
@@ -48,12 +42,18 @@ class Relative(nnx.Module):
             waves = sinusoids(jnp.arange(1 - time, time), self.width)
             waves = jnp.concatenate([waves[:, ::2], waves[:, 1::2]], axis=1)  # sines, then cosines
             by_distance = times(self.position_bias, self.project(waves).reshape(-1, heads, size))
-            total += jnp.take_along_axis(by_distance, differences(positions) + time - 1, 3, "clip")
-            if token_types is not None:
+            distances = _differences(queries.positions, keys.positions)
+            total += jnp.take_along_axis(by_distance, distances + time - 1, axis=3, mode="clip")
+            if queries.token_types is not None and keys.token_types is not None:
                 by_type = times(self.type_bias, self.types[...])
-                total += jnp.where(
-                    differences(token_types) == 0, by_type[..., :1], by_type[..., 1:]
-                )
+                is_same_text = _differences(queries.token_types, keys.token_types) == 0
+                total += jnp.where(is_same_text, by_type[..., :1], by_type[..., 1:])
             return total / math.sqrt(size)
 
         return scores
+
+
+def _differences(
+    of_queries: Int[Array, "#batch queries"], of_keys: Int[Array, "#batch keys"]
+) -> Int[Array, "#batch 1 queries keys"]:
+    return of_queries[:, None, :, None] - of_keys[:, None, None, :]

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from lm.config.model import ModelConfig
 from lm.model.products import einsum_float32
+from lm.model.roles import Role, Shape, Values, normal, parameter
 
 Queries = Float[Array, "batch heads queries head_size"]
 Keys = Float[Array, "batch heads keys head_size"]
@@ -28,7 +30,8 @@ def scaled_dot(q: Queries, k: Keys) -> Scores:
 
 def gaussian(q: Queries, k: Keys) -> Scores:
     """-|q - k|^2 / (2 sqrt(d)), the logarithm of a Gaussian kernel."""
-    q_squared, k_squared = (jnp.square(x.astype(jnp.float32)).sum(axis=-1) for x in (q, k))
+    q_squared = jnp.square(q.astype(jnp.float32)).sum(axis=-1)
+    k_squared = jnp.square(k.astype(jnp.float32)).sum(axis=-1)
     distances = q_squared[..., :, None] - 2 * dot(q, k) + k_squared[..., None, :]
     return -distances / (2 * math.sqrt(q.shape[-1]))
 
@@ -37,24 +40,34 @@ class General(nnx.Module):
     """q'Wk (Luong et al. 2015)"""
 
     def __init__(self, heads: int, size: int):
-        self.bilinear = nnx.Param(jnp.zeros((heads, size, size)))
+        self.bilinear = parameter((heads, size, size), Role(_as_scaled_dot, "others"))
 
     def __call__(self, q: Queries, k: Keys) -> Scores:
         return dot(q @ self.bilinear[...].astype(q.dtype), k)
+
+
+def _as_scaled_dot(random: np.random.Generator, shape: Shape, config: ModelConfig) -> Values:
+    heads, size, _ = shape
+    return np.tile(np.eye(size, dtype=np.float32) * size**-0.5, (heads, 1, 1))
 
 
 class Additive(nnx.Module):
     """v' tanh(Wq + Uk) (Bahdanau et al. 2015)"""
 
     def __init__(self, heads: int, size: int):
-        self.w = nnx.Param(jnp.zeros((heads, size, size)))
-        self.u = nnx.Param(jnp.zeros((heads, size, size)))
-        self.v = nnx.Param(jnp.zeros((heads, size)))
+        role = Role(_unit_length, "others")
+        self.w = parameter((heads, size, size), role)
+        self.u = parameter((heads, size, size), role)
+        self.v = parameter((heads, size), role)
 
     def __call__(self, q: Queries, k: Keys) -> Scores:
         wq, uk = q @ self.w[...].mT, k @ self.u[...].mT
         pairs = jnp.tanh(wq[:, :, :, None] + uk[:, :, None, :])
         return (pairs * self.v[...][:, None, None]).sum(axis=-1)
+
+
+def _unit_length(random: np.random.Generator, shape: Shape, config: ModelConfig) -> Values:
+    return normal(random, shape, 1 / math.sqrt(shape[-1]))
 
 
 def similarity(config: ModelConfig) -> Similarity:

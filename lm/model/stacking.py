@@ -22,17 +22,25 @@ def stacked_name(name: str) -> str:
     return _BLOCK.sub(ALL_BLOCKS, name)
 
 
+def in_first_block(name: str) -> str:
+    """The name of the first block's copy of a parameter, or of a stack of them."""
+    return stacked_name(name).replace(ALL_BLOCKS, "blocks.0.")
+
+
 def stack_layers(
     arrays: Mapping[str, Any], stack: Callable[[list[Any]], Any] = np.stack
 ) -> dict[str, Any]:
     """Of parameters, or of the optimizer's averages."""
-    stacked, layers = {}, defaultdict[str, dict[int, Any]](dict)
+    stacked = {}
+    layers: dict[str, dict[int, Any]] = defaultdict(dict)
     for name, array in arrays.items():
         if block := _BLOCK.search(name):
             layers[stacked_name(name)][int(block[1])] = array
         else:
             stacked[name] = array
-    return stacked | {name: stack([of[n] for n in sorted(of)]) for name, of in layers.items()}
+    for name, by_depth in layers.items():
+        stacked[name] = stack([by_depth[depth] for depth in sorted(by_depth)])
+    return stacked
 
 
 def unstack_layers(name: str, array: Any) -> dict[str, Any]:

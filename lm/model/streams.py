@@ -5,6 +5,9 @@ ones, it must know what is there. So each target is in the row twice: as its tok
 stream, and as a blank at the same position, in the query stream. Both go through the same blocks.
 """
 
+from dataclasses import dataclass
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
@@ -12,6 +15,12 @@ from lm.model.masks import Mask
 
 QUERY = -1  # the id of a blank
 UNSEEN = 2**30  # the rank of padding
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TwoStreamMask(Mask):
+    """The one dense mask that an objective may train under, since inference makes it too."""
 
 
 def two_streams(
@@ -27,6 +36,7 @@ def two_streams(
     turns = jnp.concatenate([ranks, jnp.take_along_axis(ranks, places, axis=1)], axis=1)
     sees = (ranks[:, None] == 0) | (ranks[:, None] < turns[:, :, None])
     sees |= jnp.eye(turns.shape[1], time, dtype=bool)  # Only in the content stream, it sees itself.
-    mask = Mask(dense=jnp.pad(sees, ((0, 0), (0, 0), (0, places.shape[1]))))  # None sees a blank.
+    # No token sees a blank.
+    mask = TwoStreamMask(dense=jnp.pad(sees, ((0, 0), (0, 0), (0, places.shape[1]))))
     positions = jnp.concatenate([jnp.broadcast_to(jnp.arange(time), ids.shape), places], axis=1)
     return jnp.concatenate([ids, jnp.full_like(places, QUERY)], axis=1), positions, mask

@@ -26,10 +26,10 @@ from lm.data.formats.base import ExampleFormat, Fitting
 from lm.data.formats.text import Text
 from lm.data.store.manifest import Store
 from lm.errors import UserError
-from lm.model.cross_attention import Encoded
 from lm.model.layers import Dropout
 from lm.model.lora import is_adapter
 from lm.model.masks import Mask
+from lm.model.side_inputs import Encoded
 from lm.objectives.cross_entropy import Loss
 from lm.tokenizer.base import Tokenizer
 
@@ -47,9 +47,12 @@ class Forward(Protocol):
         positions: RowIds | None = None,
         source: Encoded | None = None,
         token_types: RowIds | None = None,
-        at: Int[Array, "rows chosen"] | None = None,
+        output_positions: Int[Array, "rows chosen"] | None = None,
     ) -> Float[Array, "rows time width"]:
-        """With `at`, it gives only those places of each row, and computes only what they need."""
+        """With `output_positions`, it gives only those places, and computes only what they need.
+
+        The mask must be the model's own: causal or not, as the model is, with any `segment_ids`.
+        """
 
     def label_logits(
         self, hidden: Float[Array, "rows texts width"], dropout: Dropout

@@ -64,7 +64,12 @@ class Classify(Objective):
         # The model keeps the mask that it was pretrained with.
         mask, train = Mask(self.config.model.is_causal, segment_ids), self.config.train
         hidden = model.hidden_states(
-            inputs, mask, dropout.fold_in(BLOCKS), positions, token_types=types, at=batch["places"]
+            inputs,
+            mask,
+            dropout.fold_in(BLOCKS),
+            positions,
+            token_types=types,
+            output_positions=batch["places"],
         )
         logits = model.label_logits(hidden, dropout.fold_in(HEAD))
         log_z = jax.nn.logsumexp(logits, axis=-1)

@@ -60,7 +60,9 @@ class Masked(PredictsSome):
     def summed_loss(self, model: Forward, batch: Batch, dropout: Dropout) -> Loss:
         # With no causal mask, each token sees the whole row. Only padding is kept apart.
         mask = Mask(segment_ids=batch["segment_ids"])
-        hidden = model.hidden_states(batch["inputs"], mask, dropout, at=batch["places"])
+        hidden = model.hidden_states(
+            batch["inputs"], mask, dropout, output_positions=batch["places"]
+        )
         return model.cross_entropy(hidden, batch["targets"], batch["loss_mask"])
 
     def extra_tokens(self, has_mask: bool) -> int:

@@ -53,5 +53,5 @@ class Permutation(PredictsSome):
     def summed_loss(self, model: Forward, batch: Batch, dropout: Dropout) -> Loss:
         ids, positions, mask = two_streams(batch["inputs"], batch["ranks"], batch["places"])
         queries = jnp.tile(jnp.arange(batch["inputs"].shape[1], ids.shape[1]), (len(ids), 1))
-        hidden = model.hidden_states(ids, mask, dropout, positions, at=queries)
+        hidden = model.hidden_states(ids, mask, dropout, positions, output_positions=queries)
         return model.cross_entropy(hidden, batch["targets"], batch["loss_mask"])

@@ -1,7 +1,7 @@
 """How much arithmetic training takes."""
 
 from lm.config.schema import Config
-from lm.model.parameters import count_parameters
+from lm.model.parameters import parameter_counts
 from lm.objectives import objective_of
 from lm.planning.memory import adapter_count
 
@@ -22,7 +22,7 @@ def flops_per_token(config: Config) -> int:
 def _flops_of_a_row(config: Config, per_weight: int, per_score: int) -> int:
     model, geometry = config.model, objective_of(config).geometry
     length = geometry.stream_length
-    blocks = per_weight * count_parameters(model, ".kernel")
+    blocks = per_weight * parameter_counts(model).used_by_a_token
     blocks += per_score * model.attention_layers * model.heads * model.head_width * length
     head = per_weight * (geometry.classes or model.vocab_size or 0) * model.width
     # Of a token that predicts nothing, the last block computes only the key and the value.

@@ -10,9 +10,10 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from lm.config.schema import Config, OptimizerConfig
+from lm.model.feed_forward import FEED_FORWARD_LAYERS
 from lm.model.heads import is_classifier
 from lm.model.lora import adapter_shapes
-from lm.model.parameters import count_parameters, parameter_shapes
+from lm.model.parameters import count_parameters, parameter_counts, parameter_shapes
 from lm.objectives import objective_of
 from lm.optimizers import optimizer_of
 
@@ -36,7 +37,7 @@ def state_bytes(config: Config) -> tuple[int, int]:
         count = adapter_count(config) + sum(math.prod(s) for n, s in shapes if is_classifier(n))
         return 4 * count, 8 * count
     count = count_parameters(config.model)
-    matrices = count_parameters(config.model, ".kernel")
+    matrices = parameter_counts(config.model).in_matrices
     averages = _arrays_a_matrix(config.optimizer) * matrices + 2 * (count - matrices)
     return 4 * count, 4 * averages
 
@@ -76,15 +77,14 @@ def memory_needed(config: Config, layout: "Layout") -> int:
 
     # Throughout: the sum of the micro-batches' gradients, and the matrices in the compute type.
     gradient_sum = accumulates * parameters / shards
-    matrices = size * count_parameters(model, ".kernel")
+    matrices = size * parameter_counts(model).in_matrices
     weights = (size < 4) * matrices / shards
     if on_mesh:  # Unrolled, what the forward pass gathers is kept for the backward pass.
         is_kept = not (layout.scan or layout.remat)
         weights += matrices / layout.tensor * (0.75 * is_kept + 0.25 / model.blocks)
     kept, working = (tokens * count for count in _activations_per_token(config, layout))
-    if (
-        layout.geometry.mask != "causal" and layout.attention != "splash"
-    ):  # One mask serves all layers.
+    has_mask_matrix = layout.geometry.mask != "causal" or model.mask != "none"
+    if has_mask_matrix and layout.attention != "splash":  # One mask serves all layers.
         masks = model.shallow().attention_layers * (size if layout.attention == "cudnn" else 1)
         kept += tokens * layout.geometry.stream_length * masks
     common, embedding = gradient_sum + weights + kept, 4 * layout.padded_ids * model.width
@@ -109,7 +109,8 @@ def _activations_per_token(config: Config, layout: "Layout") -> tuple[float, flo
     model, size = config.model, _itemsize(layout)
     lanes = TPU_LANES if layout.platform == "tpu" else 1
     head = lanes * math.ceil(model.head_width / lanes)
-    stream, hidden = size * model.width, size * model.hidden_width / layout.tensor
+    stream = size * model.width
+    hidden = size * FEED_FORWARD_LAYERS[model.feed_forward].hidden_units(model) / layout.tensor
     heads = size * (model.heads + model.key_heads) * head / layout.tensor
     gated, drops = model.activation == "swiglu", model.dropout > 0
 
@@ -142,7 +143,7 @@ def _activations_per_token(config: Config, layout: "Layout") -> tuple[float, flo
 def _update(config: Config, layout: "Layout") -> float:
     """The gradients, and the copies that summing them over devices and Muon make."""
     model, size, devices = config.model, _itemsize(layout), len(layout.devices)
-    matrices, shards = 4 * count_parameters(model, ".kernel"), layout.fsdp * layout.tensor
+    matrices, shards = 4 * parameter_counts(model).in_matrices, layout.fsdp * layout.tensor
     needed = matrices / shards + 1.5 * (4 * count_parameters(model) - matrices)
     if shards > 1 and not layout.scan:  # Whole gradients wait to be scattered together.
         needed += matrices * size / 4 / layout.tensor

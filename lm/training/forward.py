@@ -1,63 +1,41 @@
 """The model's forward pass as training runs it: in mixed precision, sharded, with fast kernels."""
 
 import math
-import re
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from lm.errors import UserError
 from lm.model import lora
-from lm.model.cross_attention import Encoded
-from lm.model.decoder import Block, RunBlock
+from lm.model.decoder import Block, Decoder
 from lm.model.encoder import EncoderDecoder
+from lm.model.folding import fold_norms
 from lm.model.kernels import find_kernel
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
-from lm.model.parameters import FLOAT32, Parameters, assemble
+from lm.model.parameters import FLOAT32, Parameters, assemble, role_of
+from lm.model.side_inputs import Auxiliary, Encoded, SideInputs, Stream
+from lm.model.stack import OutputPositions, RunBlock, StackRunner, run_block
+from lm.model.streams import TwoStreamMask
 from lm.objectives.base import RowIds
 from lm.objectives.cross_entropy import Loss, LossSettings, cross_entropy
 from lm.planning.layout import chunk_sizes
 from lm.training.parallel.base import StepContext
 from lm.training.state import REFERENCE, reference_in
 
-_READERS = {  # Every layer that reads a block's norm must be here, or it would lose the gain.
-    "attention_norm": ("attention.query", "attention.key", "attention.value"),
-    "feed_forward_norm": ("feed_forward.gate", "feed_forward.up"),
-}
-
 
 class TrainingForward:
+    """What an objective gets as its model. `objectives.base.Forward` describes the methods."""
+
     def __init__(self, context: StepContext, parameters: Parameters):
-        config, self._layout, _, self._collectives = context
         self._context, self._parameters = context, parameters
-        parameters = {name: x for name, x in parameters.items() if not name.startswith(REFERENCE)}
-        layout = self._layout
-        self._loss_settings = LossSettings(
-            layout.real_ids,
-            layout.padded_ids,
-            layout.loss_chunks,
-            config.train.z_loss,
-            sizes=chunk_sizes(layout),
-            trains_embedding=config.trains_embeddings,
-            smoothing=config.train.label_smoothing,
-        )
-        # Mixed precision: matmuls take a bfloat16 copy, and gradients flow back through the cast
-        # to the float32 weights, in which a small update is not rounded away.
-        if layout.dtype != FLOAT32 and config.model.norm_position == "pre" and not config.lora.rank:
-            parameters = fold_norms(parameters)
-        parameters = lora.with_trained_rows(parameters, config.lora)
-        weights = dict(parameters)
-        for name, weight in parameters.items():
-            if name.endswith(".kernel"):
-                weights[name] = weight.astype(layout.dtype)
-            elif name.endswith(".embedding"):
-                weights[name] = self._collectives.replicate(weight)
-        self._decoder = assemble(config.model, weights, layout.dtype)
-        lora.attach(self._decoder, parameters, config.lora)
+        self._layout, self._collectives = context.layout, context.collectives
+        self._decoder = _prepared_decoder(context, parameters)
+        self.auxiliaries: list[Auxiliary] = []  # of every pass so far
 
     def hidden_states(
         self,
@@ -67,11 +45,12 @@ class TrainingForward:
         positions: RowIds | None = None,
         source: Encoded | None = None,
         token_types: RowIds | None = None,
-        at: Int[Array, "rows chosen"] | None = None,
+        output_positions: OutputPositions = None,
     ) -> Float[Array, "rows time width"]:
-        decoder, how = self._decoder, (self._run_block(), self._layout.scan)
-        x = decoder.transform(ids, mask, dropout, *how, positions, source, token_types, at)
-        hidden = decoder.final_hidden(self._collectives.shard_rows(x))
+        self._check_mask(mask)
+        run = self._runner(output_positions)
+        x = self._decoder.transform(ids, mask, dropout, positions, source, token_types, run)
+        hidden = self._decoder.final_hidden(self._collectives.shard_rows(x))
         return hidden.reshape(len(ids), -1, hidden.shape[1])
 
     def label_logits(
@@ -84,10 +63,8 @@ class TrainingForward:
     def encode(
         self, ids: RowIds, segment_ids: RowIds, dropout: Dropout, positions: RowIds
     ) -> Encoded:
-        model, scan = self._decoder, self._layout.scan
-        assert isinstance(model, EncoderDecoder)
-        source = model.encode(ids, segment_ids, dropout, self._run_block(), scan, positions)
-        assert source.states is not None
+        model = cast(EncoderDecoder, self._decoder)
+        source = model.encode(ids, segment_ids, dropout, positions, self._runner())
         return source._replace(states=self._collectives.shard_rows(source.states))
 
     def logits(self, hidden: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]:
@@ -96,7 +73,17 @@ class TrainingForward:
         return jnp.matmul(hidden, table.T, preferred_element_type=FLOAT32)
 
     def cross_entropy(self, hidden: Array, targets: Array, loss_mask: Array) -> Loss:
-        loss = self._collectives.shard_loss(partial(cross_entropy, self._loss_settings))
+        config, layout = self._context.config, self._layout
+        settings = LossSettings(
+            layout.real_ids,
+            layout.padded_ids,
+            layout.loss_chunks,
+            config.train.z_loss,
+            sizes=chunk_sizes(layout),
+            trains_embedding=config.trains_embeddings,
+            smoothing=config.train.label_smoothing,
+        )
+        loss = self._collectives.shard_loss(partial(cross_entropy, settings))
         return loss(*self._with_bias(hidden), targets, loss_mask)
 
     def logprobs(
@@ -129,47 +116,65 @@ class TrainingForward:
             return hidden, table
         return jnp.append(hidden, jnp.ones_like(hidden[..., :1]), -1), jnp.c_[table, bias[...]]
 
+    def _check_mask(self, mask: Mask) -> None:
+        """Inference knows nothing of objectives, so a model may train only under its own mask."""
+        config = self._context.config
+        is_two_streams = isinstance(mask, TwoStreamMask) and self._decoder.blank is not None
+        if mask.causal != config.model.is_causal:
+            difference = "a causal mask" if mask.causal else "a mask that is not causal"
+        elif (mask.has_pattern and not is_two_streams) or mask.key_segment_ids is not None:
+            difference = "a mask with a pattern of its own"
+        else:
+            return
+        raise UserError(
+            f"The objective {config.train.objective} gives a {config.model.family} model "
+            f"{difference}. Sampling, scoring and export would not use that mask, and so would run "
+            f"another model. Pass Mask(causal={config.model.is_causal}), with any segment_ids. To "
+            "hide more, as a window does, add a rule with lm.plugin.mask, and set model.mask."
+        )
+
+    def _runner(self, output_positions: OutputPositions = None) -> StackRunner:
+        return StackRunner(self._run_block(), self._layout.scan, output_positions, self.auxiliaries)
+
     def _run_block(self) -> RunBlock:
         layout, collectives = self._layout, self._collectives
-        attend = find_kernel(layout.attention)
+        kernel = find_kernel(layout.attention)
         if layout.attention != "plain":
-            attend = collectives.shard_attention(attend)
+            kernel = collectives.shard_attention(kernel)
 
-        def run(block: Block, x: Array, positions: Array, mask: Mask, **named: Any) -> Any:
-            kernel = attend if named["at"] is None else find_kernel("plain")  # for few queries
-            return block(collectives.shard_rows(x), positions, mask, attend=kernel, **named)
+        def run(
+            block: Block, x: Stream, side: SideInputs, output_positions: OutputPositions
+        ) -> tuple[Stream, list[Auxiliary]]:
+            if output_positions is None:  # For a few queries, plain attention is the better.
+                side = replace(side, kernel=kernel)
+            return run_block(block, collectives.shard_rows(x), side, output_positions)
 
-        def rematerialised(block: Block, x: Array, *others: Any, **named: Any) -> Any:
+        def rematerialised(block: Block, x: Stream, *others: Any) -> Any:
             """Keeps only the block's input, and runs it again for its gradients."""
             # Without the barrier, XLA puts off the weights' gradients, and so holds the
             # activations of most layers after all.
-            return jax.checkpoint(run)(*jax.lax.optimization_barrier((block, x)), *others, **named)
+            return jax.checkpoint(run)(*jax.lax.optimization_barrier((block, x)), *others)
 
         # Under its own `jit`, a block is traced and differentiated once, not once for each layer.
         return jax.jit(rematerialised if layout.remat else run)
 
 
-def fold_norms(parameters: Parameters) -> Parameters:
-    """Moves each norm's gain g and bias b into the layers after it: (x g + b) W = x (g W) + b W.
-
-    Their gradients then come from W's, which spares several passes over all the activations.
-    """
-    folded = dict(parameters)
-    for name, gain in parameters.items():
-        if found := re.fullmatch(rf"(.+)\.({'|'.join(_READERS)})\.scale", name):
-            block, norm = found.groups()
-            bias = parameters.get(f"{block}.{norm}.bias")
-            readers = (f"{block}.{reader}" for reader in _READERS[norm])
-            layers = [layer for layer in readers if f"{layer}.kernel" in parameters]
-            if bias is not None and any(f"{layer}.bias" not in parameters for layer in layers):
-                continue  # b W would have nowhere to go.
-            for layer in layers:
-                kernel = parameters[f"{layer}.kernel"]
-                folded[f"{layer}.kernel"] = gain[..., None] * kernel
-                if bias is not None:
-                    through = (bias[..., None] * kernel).sum(axis=-2)
-                    folded[f"{layer}.bias"] = parameters[f"{layer}.bias"] + through
-            folded[name] = jnp.ones_like(gain)
-            if bias is not None:
-                folded[f"{block}.{norm}.bias"] = jnp.zeros_like(bias)
-    return folded
+def _prepared_decoder(context: StepContext, parameters: Parameters) -> Decoder:
+    """The decoder, with its weights in the form that the step computes with."""
+    config, layout, _, collectives = context
+    parameters = {name: x for name, x in parameters.items() if not name.startswith(REFERENCE)}
+    if layout.dtype != FLOAT32 and not config.lora.rank:  # An adapter would read the norm too.
+        parameters = fold_norms(config.model, parameters)
+    parameters = lora.with_trained_rows(parameters, config.lora)
+    weights = {name: x for name, x in parameters.items() if not lora.is_adapter(name)}
+    for name, weight in weights.items():
+        role = role_of(config.model, name)
+        # Mixed precision: matmuls take a bfloat16 copy, and gradients flow back through the cast
+        # to the float32 weights, in which a small update is not rounded away.
+        if role.is_matrix:
+            weights[name] = weight.astype(layout.dtype)
+        elif role.is_table:
+            weights[name] = collectives.replicate(weight)
+    decoder = assemble(config.model, weights, layout.dtype)
+    lora.attach(decoder, parameters, config.lora)
+    return decoder

@@ -1,17 +1,20 @@
 """From gradients to updates: each parameter's optimizer, and the learning-rate schedule."""
 
+from collections.abc import Hashable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from lm.config.schema import OptimizerConfig
+from lm.config.schema import Config, OptimizerConfig
 from lm.errors import UserError
-from lm.model.lora import is_adapter
+from lm.model.heads import VOCABULARY_TABLES
 from lm.model.parameters import FLOAT32, Parameters
+from lm.model.roles import OptimizerGroup
 from lm.optimizers import optimizer_of
 from lm.training.parallel.collectives import ONE_DEVICE, Collectives
-from lm.training.state import named_state, parameter_of
+from lm.training.state import named_state, parameter_of, role_in_state
 
 
 def build_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -37,32 +40,37 @@ def build_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
 
 
 def build_optimizer(
-    config: OptimizerConfig, collectives: Collectives = ONE_DEVICE, dtype: jnp.dtype = FLOAT32
+    config: Config, collectives: Collectives = ONE_DEVICE, dtype: jnp.dtype = FLOAT32
 ) -> optax.GradientTransformation:
     """Updates at the peak rates. The step scales them, so the schedule has no state to restore.
 
     The state is float32. `dtype` is for Muon's matmuls.
     """
-    optimizer = optimizer_of(config)
-    adam = optimizer.adam
-    by_group = {
+    settings = config.optimizer
+    optimizer, rate = optimizer_of(settings), settings.learning_rate
+    by_group: dict[Hashable, optax.GradientTransformation] = {
         "matrices": optimizer.for_matrices(collectives.map_matrices, dtype),
-        "embeddings": adam(config.learning_rate * config.embedding_multiplier),
-        "adapters": adam(config.learning_rate * config.lora_multiplier, config.weight_decay),
-        "others": adam(config.learning_rate),
-        "vectors": adam(config.learning_rate * config.vector_multiplier),
+        "embeddings": optimizer.adam(rate * settings.embedding_multiplier),
+        "adapters": optimizer.adam(rate * settings.lora_multiplier, settings.weight_decay),
+        "others": optimizer.adam(rate),
+        "vectors": optimizer.adam(rate * settings.vector_multiplier),
     }
-    return optax.partition(by_group, _groups)
+
+    def groups(parameters: Parameters) -> dict[str, OptimizerGroup]:
+        return {name: role_in_state(config.model, name).group for name in parameters}
+
+    return optax.partition(by_group, groups)
 
 
 def check_optimizer(config: OptimizerConfig) -> None:
     """Checkpoints and sharding rely on the form of its state, which a plug-in's may not have."""
     transformation = optimizer_of(config).for_matrices(ONE_DEVICE.map_matrices, FLOAT32)
-    state = transformation.init({"matrix": np.ones((2, 3), np.float32)})
+    shape = (2, 3)
+    state = transformation.init({"matrix": np.ones(shape, np.float32)})
     named = named_state(state)
     averages = [leaf for leaf in jax.tree.leaves(state) if leaf.shape]
     is_storable = len(averages) == len(named.keys() - {"count"}) and all(
-        name == "count" or (parameter_of(name) == "matrix" and leaf.shape == (2, 3))
+        name == "count" or (parameter_of(name) == "matrix" and leaf.shape == shape)
         for name, leaf in named.items()
     )
     if not is_storable or any(np.any(np.asarray(leaf)) for leaf in named.values()):
@@ -82,22 +90,9 @@ def with_fast_tokens(
     if not config.fast_tokens:
         return updates
     faster = dict(updates)
-    for name in sorted({"tokens.embedding", "head.embedding"} & updates.keys()):
+    for name in sorted(updates.keys() & VOCABULARY_TABLES):
         shape = parameters[name].shape
         is_fast = jnp.isin(jnp.arange(shape[0]), jnp.array(config.fast_tokens))
         rates = jnp.broadcast_to(jnp.where(is_fast, config.lora_multiplier, 1)[:, None], shape)
         faster[name] = updates[name] * collectives.shard(name, rates)
     return faster
-
-
-def _groups(parameters: Parameters) -> dict[str, str]:
-    def group(name: str) -> str:
-        if name.endswith(".kernel"):
-            return "matrices"
-        if is_adapter(name):
-            return "adapters"
-        if name.startswith(("tokens.", "positions.", "types.", "blank.")):
-            return "embeddings"
-        return "vectors" if name.endswith((".scale", "bias")) else "others"
-
-    return {name: group(name) for name in parameters}

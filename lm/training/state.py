@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from lm.model.lora import is_adapter
-from lm.model.parameters import Parameters
+from lm.config.model import ModelConfig
+from lm.model.lora import ADAPTER, is_adapter
+from lm.model.parameters import Parameters, role_of
+from lm.model.roles import Role
 
 # Before the names of the starting weights, where an objective has the run keep a copy of them.
 REFERENCE = "reference."
@@ -23,6 +25,11 @@ def reference_in(parameters: Parameters) -> Parameters:
     """The starting weights: the copy, or under LoRA, the model without its adapters."""
     copy = {n.removeprefix(REFERENCE): x for n, x in parameters.items() if n.startswith(REFERENCE)}
     return copy or {name: x for name, x in parameters.items() if not is_adapter(name)}
+
+
+def role_in_state(model: ModelConfig, name: str) -> Role:
+    """Of any trained or frozen array, which may be an adapter or a copy of a starting weight."""
+    return ADAPTER if is_adapter(name) else role_of(model, name.removeprefix(REFERENCE))
 
 
 def named_state(state: optax.OptState) -> dict[str, Any]:

@@ -4,7 +4,7 @@ These are pure functions. Under `jax.pmap`, each device runs them on its shard o
 the results meet in `collectives`. On a mesh they see the whole batch, and the compiler shards it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from lm.errors import UserError
 from lm.model.layers import NO_DROPOUT, Dropout
 from lm.model.parameters import Parameters
 from lm.objectives.base import Objective
+from lm.training.auxiliary import AUXILIARY_LOSS, Statistics, summed_auxiliaries
 from lm.training.forward import TrainingForward
 from lm.training.optimizer import build_optimizer, build_schedule, with_fast_tokens
 from lm.training.parallel.base import StepContext
@@ -31,6 +32,7 @@ class StepMetrics(NamedTuple):
     gradient_norm: Scalar
     rate_scale: Scalar  # the share of the peak learning rates
     applied: Bool[Array, ""]
+    statistics: Statistics  # that the model's layers return, if any do
 
 
 def initial_state(objective: Objective, parameters: Parameters) -> TrainState:
@@ -45,7 +47,7 @@ def initial_state(objective: Objective, parameters: Parameters) -> TrainState:
     frozen = {name: value for name, value in parameters.items() if name not in trained}
     if objective.needs_reference and not objective.config.lora.rank:
         frozen |= {REFERENCE + name: value.copy() for name, value in parameters.items()}
-    return TrainState(trained, build_optimizer(objective.config.optimizer).init(trained), frozen)
+    return TrainState(trained, build_optimizer(objective.config).init(trained), frozen)
 
 
 def train_step(
@@ -54,7 +56,7 @@ def train_step(
     """`step` counts from 1. The batch's arrays are [microbatches, rows, ...]."""
     config, layout, _, collectives = context
     tokens, text_bytes = _counts(context, batch)
-    loss, gradients = _loss_and_gradients(context, state, batch, step, tokens)
+    loss, statistics, gradients = _loss_and_gradients(context, state, batch, step, tokens)
 
     # Gradient clipping: a freak batch may choose the direction of a step, but not its length.
     norm = collectives.global_norm(gradients)
@@ -63,28 +65,29 @@ def train_step(
 
     # The optimizer turns gradients into updates, and the schedule says how much of them to take.
     # If its state is sharded, each device updates its own shard of each parameter.
-    old = map_named(collectives.shard, state.parameters), state.optimizer
-    optimizer = build_optimizer(config.optimizer, collectives, layout.dtype)
-    updates, opt_state = optimizer.update(gradients, state.optimizer, old[0])
+    shards = map_named(collectives.shard, state.parameters)
+    optimizer = build_optimizer(config, collectives, layout.dtype)
+    updates, opt_state = optimizer.update(gradients, state.optimizer, shards)
     updates = with_fast_tokens(config.optimizer, updates, state.parameters, collectives)
     scale = jnp.asarray(build_schedule(config.optimizer, config.train.steps)(step - 1))
-    new = optax.apply_updates(old[0], optax.tree.scale(scale, updates)), opt_state
+    updated = optax.apply_updates(shards, optax.tree.scale(scale, updates))
 
     # One NaN would spread to every weight and never leave, so such a step changes nothing.
     applied = jnp.isfinite(loss) & jnp.isfinite(norm)
-    shards, opt_state = optax.tree.where(applied, new, old)
+    shards, opt_state = optax.tree.where(applied, (updated, opt_state), (shards, state.optimizer))
     state = TrainState(map_named(collectives.all_gather, shards), opt_state, state.frozen)
-    return state, StepMetrics(loss, loss * tokens / text_bytes / jnp.log(2), norm, scale, applied)
+    bits_per_byte = loss * tokens / text_bytes / jnp.log(2)
+    return state, StepMetrics(loss, bits_per_byte, norm, scale, applied, statistics)
 
 
 def _loss_and_gradients(
     context: StepContext, state: TrainState, batch: Batch, step: Array, tokens: Array
-) -> tuple[Scalar, Parameters]:
+) -> tuple[Scalar, Statistics, Parameters]:
     """Of the mean loss over the whole batch, which has `tokens` scored tokens on all devices."""
     config, _, objective, collectives = context
     step_key = jax.random.fold_in(jax.random.key(config.train.seed), step)
 
-    def loss_fn(parameters: Parameters, microbatch: Batch) -> tuple[Scalar, Scalar]:
+    def loss_fn(parameters: Parameters, microbatch: Batch) -> tuple[Scalar, Any]:
         # A row's dropout depends on its place in the batch, not on the device that it landed on.
         keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, microbatch["example_index"])
         model = TrainingForward(context, parameters | state.frozen)
@@ -92,21 +95,32 @@ def _loss_and_gradients(
         dropout = Dropout(config.model.dropout, keys) if drops else NO_DROPOUT
         loss = objective.summed_loss(model, microbatch, dropout)
         # Dividing by the whole batch's count makes the micro-batches' shares add up to its mean.
-        return loss.total / tokens, loss.logged / tokens
+        total, logged = loss.total / tokens, loss.logged / tokens
+        sums = summed_auxiliaries(model.auxiliaries, microbatch["loss_mask"])
+        statistics = {name: value / tokens for name, value in sums.items()}
+        if AUXILIARY_LOSS in statistics:
+            total += statistics[AUXILIARY_LOSS]
+        return total, (logged, statistics)
 
-    def share(microbatch: Batch) -> tuple[Scalar, Parameters]:
-        gradients, loss = jax.grad(loss_fn, has_aux=True)(state.parameters, microbatch)
-        return loss, gradients
+    def share(microbatch: Batch) -> tuple[tuple[Scalar, Parameters], Statistics]:
+        gradients, (loss, statistics) = jax.grad(loss_fn, has_aux=True)(
+            state.parameters, microbatch
+        )
+        return (loss, gradients), statistics
+
+    def accumulate(sums: tuple[Scalar, Parameters], microbatch: Batch) -> tuple[Any, Statistics]:
+        more, statistics = share(microbatch)
+        return optax.tree.add(sums, more), statistics
 
     if len(batch["example_index"]) == 1:
-        loss, gradients = share(jax.tree.map(lambda x: x[0], batch))
+        (loss, gradients), statistics = share(jax.tree.map(lambda x: x[0], batch))
     else:  # Gradient accumulation: only one micro-batch's activations are in memory at a time.
         zeros = jnp.zeros(()), optax.tree.zeros_like(state.parameters)
-        (loss, gradients), _ = jax.lax.scan(
-            lambda total, microbatch: (optax.tree.add(total, share(microbatch)), None), zeros, batch
-        )
+        (loss, gradients), by_microbatch = jax.lax.scan(accumulate, zeros, batch)
+        statistics = jax.tree.map(jnp.sum, by_microbatch)
     # Data parallelism: the devices' shares add up in the same way.
-    return collectives.all_reduce(loss), map_named(collectives.reduce_scatter, gradients)
+    loss, statistics = collectives.all_reduce((loss, statistics))
+    return loss, statistics, map_named(collectives.reduce_scatter, gradients)
 
 
 def eval_step(context: StepContext, parameters: Parameters, batch: Batch) -> tuple[Array, ...]:

@@ -12,6 +12,7 @@ from lm.data.batches import Batches
 from lm.model.layers import NO_DROPOUT
 from lm.model.masks import Mask
 from lm.model.parameters import assemble, count_parameters
+from lm.model.stack import StackRunner
 from lm.model.streams import two_streams
 from lm.objectives import OBJECTIVES, objective_of
 from lm.objectives.settings import load_config
@@ -152,7 +153,8 @@ def test_the_last_block_gives_the_chosen_tokens_what_it_would_among_all(model):
     mask, types = Mask(model.is_causal, np.sort(ids % 3)), ids % 2
     transform = jax.jit(type(decoder).transform)
     everything = transform(decoder, ids, mask, token_types=types).reshape(2, 20, -1)
-    chosen = transform(decoder, ids, mask, token_types=types, at=at).reshape(2, 4, -1)
+    last_only = partial(type(decoder).transform, run=StackRunner(output_positions=at))
+    chosen = jax.jit(last_only)(decoder, ids, mask, token_types=types).reshape(2, 4, -1)
     np.testing.assert_allclose(chosen, np.take_along_axis(everything, at[..., None], 1), atol=1e-4)
 
 

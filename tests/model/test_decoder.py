@@ -5,10 +5,9 @@ import pytest
 
 from lm.config.model import ModelConfig
 from lm.model.attention import attend
-from lm.model.initialisation import initial_parameters
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
-from lm.model.parameters import assemble, count_parameters
+from lm.model.parameters import assemble, count_parameters, initial_parameters
 from lm.objectives.settings import load_config
 from tests import reference
 from tests.helpers import LAYOUTS, MODERN, random_parameters

@@ -13,8 +13,9 @@ from scipy.special import softmax
 from lm.model.attention import Attention, attend
 from lm.model.kernels import cudnn, paged, splash
 from lm.model.layers import NO_DROPOUT, Dropout
-from lm.model.masks import CAUSAL, Mask
+from lm.model.masks import CAUSAL, Mask, MaskRule
 from lm.model.parameters import assemble
+from lm.model.side_inputs import Attended, SideInputs
 from lm.model.similarity import dot, scaled_dot
 from lm.training.parallel.mesh import AXES, MeshHints
 from tests.helpers import GPT2, MODERN, random_parameters
@@ -28,6 +29,14 @@ DOCUMENTS = np.stack([np.searchsorted(ends, range(TIME)) for ends in ([99, 530],
 SCATTERED = (RANDOM.random((1, TIME, TIME)) < 0.5) | np.eye(TIME, dtype=bool)
 EARLIER = np.arange(TIME)[:, None] >= np.arange(TIME)
 TOGETHER = DOCUMENTS[:, :, None] == DOCUMENTS[:, None]
+POSITIONS = np.tile(np.arange(TIME, dtype="i4"), (2, 1))
+
+
+class Near(MaskRule):
+    def sees(self, query, key):
+        return query - key < 100
+
+
 MASKS = {  # and what each should let a query see
     "causal": (CAUSAL, EARLIER),
     "full": (Mask(), EARLIER | True),
@@ -38,6 +47,7 @@ MASKS = {  # and what each should let a query see
         DOCUMENTS[:, :, None] == DOCUMENTS[:, None, ::-1],
     ),
     "dense": (Mask(dense=SCATTERED), SCATTERED),
+    "rule": (CAUSAL.with_rule(Near(GPT2), POSITIONS, POSITIONS), np.triu(EARLIER, -99)),
 }
 masks = pytest.mark.parametrize("name", MASKS)
 
@@ -110,10 +120,10 @@ def test_cudnn_honours_the_mask_on_a_gpu(gpu, name):
     check(cudnn.attend, name, "bfloat16", 5e-2)
 
 
-@pytest.mark.parametrize("name", ["documents", "sources", "dense"])
+@pytest.mark.parametrize("name", ["documents", "sources", "dense", "rule"])
 def test_a_mesh_gives_each_device_its_own_rows_of_the_mask(name):
     mesh = Mesh(np.reshape(jax.devices(), (1, 2, 2)), AXES)
-    check(MeshHints(mesh).shard_attention(attend), name)
+    check(MeshHints(mesh, {}).shard_attention(attend), name)
 
 
 @pytest.mark.parametrize("kernel", [cudnn.attend, splash.attend], ids=["cudnn", "splash"])
@@ -121,7 +131,8 @@ def test_a_fused_kernel_refuses_what_it_cannot_do(on_a_cpu, kernel):
     dropout = Dropout(0.1, jax.random.split(jax.random.key(0), 2))
     cases = [(K, CAUSAL, dropout, scaled_dot), (K, CAUSAL, NO_DROPOUT, dot)]
     cases += [(K[:, :, :128], CAUSAL, NO_DROPOUT, scaled_dot)]
-    cases += [(K, MASKS["dense"][0], NO_DROPOUT, scaled_dot)] * (kernel is splash.attend)
+    if kernel is splash.attend:
+        cases += [(K, MASKS[name][0], NO_DROPOUT, scaled_dot) for name in ("dense", "rule")]
     for keys, *others in cases:
         with pytest.raises(ValueError, match=r"takes no|need a dense mask"):
             kernel(Q, keys, keys, *others)
@@ -138,12 +149,12 @@ def test_packed_documents_get_the_activations_that_each_would_alone(config):
 
 def test_cross_attention_is_self_attention_that_sees_only_the_other_tokens():
     layer = assemble(MODERN, random_parameters(MODERN)).blocks[0].attention
-    run, x = jax.jit(Attention.__call__), RANDOM.normal(size=(2, 8, 32)).astype("f4")
+    run, x = jax.jit(Attention.mix), RANDOM.normal(size=(2, 8, 32)).astype("f4")
     positions, first_five = np.arange(8)[None], np.broadcast_to(np.arange(8) < 5, (1, 8, 8))
-    expected, _ = run(layer, x.reshape(16, 32), positions, Mask(dense=first_five))
-    source = x[:, :5].reshape(10, 32), positions[:, :5]
-    found, cache = run(layer, x[:, 5:].reshape(6, 32), positions[:, 5:], Mask(), kv=source)
+    side = SideInputs(positions, Mask(dense=first_five))
+    expected = jax.jit(Attention.__call__)(layer, x.reshape(16, 32), side)
+    source = Attended(x[:, :5].reshape(10, 32), positions[:, :5])
+    found = run(layer, x[:, 5:].reshape(6, 32), source, SideInputs(positions[:, 5:], Mask()))
     np.testing.assert_allclose(
         found.reshape(2, 3, 32), expected.reshape(2, 8, 32)[:, 5:], atol=1e-5
     )
-    assert cache.keys.shape[2] == 5

@@ -9,8 +9,7 @@ import pytest
 
 from lm.config.model import ModelConfig
 from lm.inference.requests import GenerationRequest
-from lm.model.initialisation import initial_parameters
-from lm.model.parameters import assemble
+from lm.model.parameters import assemble, initial_parameters
 from lm.model.positions import sinusoids
 from lm.objectives.settings import load_config
 from tests import reference

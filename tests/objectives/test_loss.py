@@ -8,8 +8,8 @@ import pytest
 from scipy.special import logsumexp
 
 from lm.model.attention import MASKED
+from lm.model.folding import fold_norms
 from lm.objectives.cross_entropy import LossSettings, cross_entropy, online_log_sum_exp
-from lm.training.forward import fold_norms
 from tests import reference
 from tests.helpers import LAYOUTS, random_parameters
 
@@ -91,7 +91,7 @@ def test_the_gpus_one_pass_log_sum_exp_is_scipys():
 def test_folding_the_norms_into_the_matrices_changes_no_logit(layout):
     model = LAYOUTS[layout]
     parameters = random_parameters(model)
-    folded = fold_norms(parameters)
+    folded = fold_norms(model, parameters)
     assert (folded["blocks.1.attention_norm.scale"] == 1).all()
     before, after = (reference.logits(model, p, range(9)) for p in (parameters, folded))
     np.testing.assert_allclose(after, before, atol=1e-5)
@@ -102,6 +102,6 @@ def test_a_norms_bias_is_not_folded_into_a_layer_that_has_none(key):
     model = LAYOUTS["gpt2"].model_copy(update={key: False})
     parameters = random_parameters(model)
     before, after = (
-        reference.logits(model, p, range(9)) for p in (parameters, fold_norms(parameters))
+        reference.logits(model, p, range(9)) for p in (parameters, fold_norms(model, parameters))
     )
     np.testing.assert_allclose(after, before, atol=1e-5)

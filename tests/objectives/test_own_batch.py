@@ -9,14 +9,16 @@ import pytest
 from lm.config.geometry import Geometry
 from lm.config.schema import Config
 from lm.errors import UserError
-from lm.model.masks import Mask
+from lm.model.masks import CAUSAL, Mask
 from lm.model.parameters import assemble
+from lm.model.streams import two_streams
 from lm.objectives import OBJECTIVES
 from lm.objectives.base import Objective
 from lm.objectives.cross_entropy import Loss
+from lm.training.compilation.lowering import lower_step
 from tests.helpers import GPT2, make_parallel, parallel_step, random_parameters
 
-MODEL = GPT2.model_copy(update={"layers": 1, "context": 8})
+MODEL = GPT2.model_copy(update={"layers": 1, "context": 8, "family": "masked"})
 PARAMETERS = random_parameters(MODEL)
 RANDOM = np.random.default_rng(0)
 BATCH = {
@@ -30,7 +32,7 @@ BATCH = {
 class Regression(Objective):
     """A number for each text, from its first token, which sees all. Only the block is trained."""
 
-    geometry = Geometry(8, 8, 1, "dense")
+    geometry = Geometry(8, 8, 1, "padding")
 
     def batch_spec(self, rows):
         number = jax.ShapeDtypeStruct((rows,), "f4")
@@ -96,3 +98,32 @@ def test_a_scan_refuses_to_freeze_only_some_layers(monkeypatch):
     assert set(frozen) == {name for name in PARAMETERS if name.startswith("blocks.0.")}
     with pytest.raises(UserError, match=r"train\.scan=false"):
         make_parallel(Config(model=GPT2), scan=True)
+
+
+WINDOW = np.triu(np.tri(8, dtype=bool), -2)[None]
+ZEROS = np.zeros((3, 8), "i4")
+
+
+@pytest.mark.parametrize(
+    ("family", "mask", "message"),
+    [
+        ("causal", Mask(causal=True, dense=WINDOW), "a pattern of its own"),
+        ("causal", Mask(dense=WINDOW), "a mask that is not causal"),
+        ("causal", Mask(), "a mask that is not causal"),
+        ("causal", Mask(True, ZEROS, key_segment_ids=ZEROS), "a pattern of its own"),
+        ("masked", CAUSAL, "a causal mask"),
+        ("masked", two_streams(ZEROS, ZEROS, ZEROS[:, :0])[2], "a pattern of its own"),
+        ("permutation", Mask(dense=WINDOW), "a pattern of its own"),
+    ],
+)
+def test_it_cannot_train_under_a_mask_that_inference_would_not_use(
+    monkeypatch, family, mask, message
+):
+    def summed_loss(self, model, batch, dropout):
+        return model.hidden_states(batch["ids"], mask, dropout)
+
+    monkeypatch.setitem(OBJECTIVES._parts, "causal", Regression)
+    monkeypatch.setattr(Regression, "summed_loss", summed_loss)
+    config = Config(model=MODEL).changed({"train.batch_size": 3, "model.family": family})
+    with pytest.raises(UserError, match=rf"{message}.*model\.mask"):
+        lower_step(config, make_parallel(config).layout)

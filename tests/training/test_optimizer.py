@@ -3,7 +3,7 @@ import numpy as np
 import optax
 import pytest
 
-from lm.config.schema import OptimizerConfig
+from lm.config.schema import Config, OptimizerConfig
 from lm.objectives.settings import load_config
 from lm.optimizers.muon import orthogonalise
 from lm.training.optimizer import build_optimizer, build_schedule
@@ -30,7 +30,7 @@ def test_schedules(settings, expected):
 
 
 def first_update(gradient, **settings):
-    optimizer = build_optimizer(OptimizerConfig(**settings))
+    optimizer = build_optimizer(Config(model=MODEL, optimizer=OptimizerConfig(**settings)))
     return jax.jit(optimizer.update)(gradient, optimizer.init(PARAMETERS), PARAMETERS)
 
 

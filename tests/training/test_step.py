@@ -100,7 +100,7 @@ def slow(*values):
 def test_a_step_does_not_depend_on_how_it_is_divided(optimizer, devices, settings, shrinks):
     metrics, state, held = one_step(optimizer, devices, **settings)
     expected_metrics, expected, held_alone = alone(optimizer)
-    np.testing.assert_allclose(np.array(metrics, float), np.array(expected_metrics, float), 1e-5)
+    np.testing.assert_allclose(jax.tree.leaves(metrics), jax.tree.leaves(expected_metrics), 1e-5)
     wanted = gradients_of(expected)
     for name, gradient in gradients_of(state).items():
         np.testing.assert_allclose(gradient, wanted[name], atol=1e-5, rtol=0, err_msg=name)

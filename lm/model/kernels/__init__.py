@@ -39,8 +39,12 @@ def choose_kernel(
     needs["positions that are not relative"] = config.model.positions != "relative"
     unmet = next((need for need, met in needs.items() if not met), None)
     if unmet is None:
-        how = f"; {FUSED[name].SEGMENTS}" if geometry.has_segments else ""
-        return name, f"the shapes and types allow it{how}"
+        reasons = ["the shapes and types allow it"]
+        if geometry.has_segments:
+            reasons.append(FUSED[name].SEGMENTS)
+        if config.model.mask != "none":
+            reasons.append("it gets model.mask as a matrix of all pairs of tokens")
+        return name, "; ".join(reasons)
     if wanted != "auto":
         raise UserError(f"train.attention is {name}, which needs {unmet}. Set it to auto.")
     return "plain", f"{name} needs {unmet}"

@@ -1,15 +1,15 @@
 """Attention over the paged KV cache, for inference. It runs on any device.
 
-A table says which slots each query sees, and so takes the mask's place. Both kinds work on a part
-of the keys at a time, and join the parts as FlashAttention does (Dao et al. 2022): the softmax of
-all scores follows from each part's largest score, sum of weights, and weighted sum of values.
+A table says which slots hold each query's sequence, and at which positions. Both kinds work on a
+part of the keys at a time, and join the parts as FlashAttention does (Dao et al. 2022): the softmax
+of all scores follows from each part's largest score, sum of weights, and weighted sum of values.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from lm.model.attention import MASKED, Heads, masked_scores
 from lm.model.cache import Pages, as_rows, rows_of
@@ -47,15 +47,14 @@ class SlotTable(NamedTuple):
         similarity: Similarity,
     ) -> Heads:
         _refuse(mask, dropout)
-        reach = positions[..., None] if mask.causal else jnp.inf
 
         def add_block(n: Array, sums: tuple[PerQuery, PerQuery, Heads]) -> tuple[Array, ...]:
             highest, total, mixed = sums
             index = rows_of(k, self.slots[n])
             keys, values = (as_rows(pages).at[index].get(mode="clip") for pages in (k, v))
             is_own = (self.readers[n][:, None] & self.sequences[..., None]) != 0
-            is_earlier = self.positions[n][:, None] <= reach
-            scores = masked_scores(q, keys, is_own & is_earlier, similarity)
+            visible = is_own & _sees(mask, positions[..., None], self.positions[n][:, None])
+            scores = masked_scores(q, keys, visible, similarity)
             new_highest = jnp.maximum(highest, scores.max(axis=-1, keepdims=True))
             weights, shrink = jnp.exp(scores - new_highest), jnp.exp(highest - new_highest)
             total = total * shrink + weights.sum(axis=-1, keepdims=True)
@@ -94,13 +93,19 @@ class PageTable(NamedTuple):
         if not mask.causal:
             raise ValueError("A table of pages is causal.")
         rows, count = self.readers, len(q)
-        visible = self.positions[:, None] + jnp.arange(k.shape[2]) <= positions[rows]
+        visible = _sees(mask, positions[rows], self.positions[:, None] + jnp.arange(k.shape[2]))
         scores = masked_scores(q[rows], k, visible[:, None], similarity)
         highest = jax.ops.segment_max(scores.max(axis=-1, keepdims=True), rows, count)
         weights = jnp.exp(scores - highest[rows])
         total = jax.ops.segment_sum(weights.sum(axis=-1, keepdims=True), rows, count)
         mixed = jax.ops.segment_sum(_mix(weights, v), rows, count)
         return jnp.astype(mixed / jnp.maximum(total, 1), q.dtype)  # Only padding has less than 1.
+
+
+def _sees(mask: Mask, query: Int[Array, "..."], key: Int[Array, "..."]) -> Bool[Array, "..."]:
+    """By the positions of two tokens of one sequence."""
+    visible = key <= query if mask.causal else jnp.ones(key.shape, bool)
+    return visible if mask.rule is None else visible & mask.rule.sees(query, key)
 
 
 def _mix(weights: Float[Array, "batch heads time slots"], v: Pages) -> Heads:
@@ -110,5 +115,5 @@ def _mix(weights: Float[Array, "batch heads time slots"], v: Pages) -> Heads:
 
 
 def _refuse(mask: Mask, dropout: Dropout) -> None:
-    if jax.tree.leaves(mask) or dropout.rate:
+    if mask.segments or mask.dense is not None or dropout.rate:
         raise ValueError("Paged attention sees each sequence alone, and has no dropout.")

@@ -25,10 +25,10 @@ def attend(
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     heads, time, head_size = q.shape[1:]
-    if dropout.rate or similarity is not scaled_dot or mask.dense is not None or time != k.shape[2]:
+    if dropout.rate or similarity is not scaled_dot or mask.has_pattern or time != k.shape[2]:
         raise UserError(
-            "Splash attention takes no dropout, dense mask or keys of another length, and only "
-            "the scaled dot product. Set train.attention=plain."
+            "Splash attention takes no dropout, dense mask, model.mask or keys of another length, "
+            "and only the scaled dot product. Set train.attention=plain."
         )
     block = math.gcd(time, 4 * BLOCK)
     blocks = dict.fromkeys(("block_q", "block_kv", "block_q_dkv", "block_kv_dkv"), block)
@@ -37,7 +37,7 @@ def attend(
         splash.MultiHeadMask([pattern] * heads),
         block_sizes=splash.BlockSizes(**blocks, use_fused_bwd_kernel=True),  # type: ignore[arg-type]
     )
-    segments = mask.segments and splash.SegmentIds(*mask.segments)
+    segments = splash.SegmentIds(*mask.segments) if mask.segments else None
     return jax.vmap(kernel)(q * head_size**-0.5, k, v, segments)  # type: ignore[no-any-return]
 
 
@@ -48,4 +48,5 @@ def needs(config: Config, geometry: Geometry, device: Device, dtype: jnp.dtype) 
         f"sequences of a multiple of {BLOCK} tokens": geometry.stream_length % BLOCK == 0,
         "a head size that is a multiple of 64": config.model.head_width % 64 == 0,
         "an objective with no dense mask": geometry.mask != "dense",
+        "model.mask to be none": config.model.mask == "none",
     }

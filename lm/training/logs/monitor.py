@@ -77,7 +77,7 @@ class Monitor:
                 self._trackers.remove(tracker)
 
     def record_step(self, step: int, metrics: StepMetrics) -> None:
-        loss, bits_per_byte, gradient_norm, scale, applied = map(float, metrics)
+        loss, bits_per_byte, gradient_norm, scale, applied, of_layers = jax.tree.map(float, metrics)
         self._seconds.append(time.perf_counter() - self._clock)
         self._clock += self._seconds[-1]
         tokens, optimizer = self._config.tokens_per_step, optimizer_of(self._config.optimizer)
@@ -89,6 +89,8 @@ class Monitor:
             "gradient_norm": gradient_norm,
         }
         row |= {name: scale * peak for name, peak in optimizer.peak_rates().items()}
+        layer = self._config.model.feed_forward
+        row |= {f"{layer}/{name}": value for name, value in of_layers.items()}
         if self._peak_speed:
             mfu = row["tokens_per_second"] / self._peak_speed
             row["utilisation"] = round(mfu, 4)

@@ -13,8 +13,7 @@ from jaxtyping import Array, Int
 
 from lm.config.schema import Config
 from lm.data.batches import Batch
-from lm.model.initialisation import draw_parameters
-from lm.model.parameters import Parameters
+from lm.model.parameters import Parameters, draw_parameters
 from lm.model.stacking import unstack_layers
 from lm.objectives.base import Objective
 from lm.planning.layout import Layout

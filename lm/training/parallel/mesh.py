@@ -1,6 +1,6 @@
 """The same step on a mesh, for a model that must be split. The compiler adds the communication."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,8 @@ from lm.model.attention import Attend
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
 from lm.model.parameters import Parameters
+from lm.model.roles import Role, Shape
 from lm.model.similarity import Similarity
-from lm.model.stacking import is_stacked
 from lm.objectives.base import Objective
 from lm.objectives.cross_entropy import Loss
 from lm.optimizers.base import MatrixFunction, Stack
@@ -27,24 +27,24 @@ from lm.planning.layout import Layout
 from lm.training.parallel import collectives
 from lm.training.parallel.base import EvalFunction, Parallel, StepContext, leaves_of
 from lm.training.parallel.collectives import Collectives, SummedLoss
-from lm.training.state import TrainState, map_state
+from lm.training.state import TrainState, map_state, parameter_of, role_in_state
 
 AXES = ("replica", "fsdp", "tensor")
 ROWS = ("replica", "fsdp")
 
-# "fsdp" shards the residual stream's side of each matrix. "tensor" shards the heads and the hidden
-# units, so each sublayer ends in one all-reduce (Shoeybi et al. 2019). The rest is replicated.
-_WIDENING = ("query", "key", "value", "gate", "up")
-SPECS = {
-    **{f"{layer}.kernel": P("fsdp", "tensor") for layer in _WIDENING},
-    **{f"{layer}.bias": P("tensor") for layer in _WIDENING},
-    **{f"{layer}.kernel": P("tensor", "fsdp") for layer in ("output", "down")},
-}
 
-
-def spec_of(name: str) -> P:
-    """Of a block's parameter, or of its entry in the optimizer's state."""
-    return SPECS.get(".".join(name.split(".")[-2:]), P())
+def spec_of(role: Role, shape: Shape, layout: Layout) -> P:
+    """Which axes of the mesh split a parameter. What is not split is replicated."""
+    if role.is_table:  # A vocabulary seldom divides, so its width is split.
+        width = shape[1]
+        if width % (layout.fsdp * layout.tensor) == 0:
+            return P(None, ("fsdp", "tensor"))
+        return P(None, "fsdp" if width % layout.fsdp == 0 else None)
+    devices = {"fsdp": layout.fsdp, "tensor": layout.tensor, None: 1}
+    leading = len(shape) - len(role.sharding)
+    wanted = zip(role.sharding, shape[leading:], strict=True)
+    dividing = [axis if size % devices[axis] == 0 else None for axis, size in wanted]
+    return P(*[None] * leading, *dividing)
 
 
 def arrange(layout: Layout) -> Mesh:
@@ -61,18 +61,22 @@ def arrange(layout: Layout) -> Mesh:
 
 
 class MeshHints(Collectives):
-    def __init__(self, mesh: Mesh):
+    def __init__(self, mesh: Mesh, specs: Mapping[str, P]):
+        self._specs = specs  # of each parameter
         self._on = partial(NamedSharding, mesh)
         self._shard_map = partial(jax.shard_map, mesh=mesh, check_vma=False)
         self._tensor = mesh.shape["tensor"]
 
     def map_matrices(self, function: MatrixFunction, shards: Parameters) -> Parameters:
-        def apply(stack: Stack, spec: P) -> Any:
-            sharded = {"replica": None} | {name: axis for axis, name in enumerate(spec)}
-            local = partial(collectives.map_whole_matrices, function, sharded=sharded)
-            return self._shard_map(local, in_specs=P(None, *spec), out_specs=P(None, *spec))(stack)
+        def apply(stack: Stack, mesh_axes: tuple[str | None, ...]) -> Any:
+            sharded = {name: axis for axis, name in enumerate(mesh_axes) if name is not None}
+            local = partial(
+                collectives.map_whole_matrices, function, sharded={"replica": None} | sharded
+            )
+            spec = P(None, *mesh_axes)
+            return self._shard_map(local, in_specs=spec, out_specs=spec)(stack)
 
-        return collectives.map_stacks(apply, shards, spec_of)
+        return collectives.map_stacks(apply, shards, lambda name: tuple(self._specs[name])[-2:])
 
     def shard_rows(self, x: Float[Array, "tokens _"]) -> Any:
         return jax.lax.with_sharding_constraint(x, self._on(P(ROWS)))
@@ -112,13 +116,24 @@ class Meshed(Parallel):
     def __init__(self, objective: Objective, layout: Layout, abstract_state: TrainState):
         super().__init__(objective, layout, abstract_state)
         mesh = arrange(layout)
-        self.devices, self._on = list(mesh.devices.flat), partial(NamedSharding, mesh)
-        self.context = StepContext(self.config, layout, objective, MeshHints(mesh))
+        self.devices = list(mesh.devices.flat)
+        self._on = partial(NamedSharding, mesh)
         parameters, optimizer, frozen = abstract_state
+        specs = {
+            name: spec_of(role_in_state(self.config.model, name), leaf.shape, layout)
+            for name, leaf in (parameters | frozen).items()
+        }
+        self.context = StepContext(self.config, layout, objective, MeshHints(mesh, specs))
+
+        def of_entry(entry: str, leaf: Array) -> NamedSharding:
+            """The optimizer's averages lie as their parameters do, and its count is replicated."""
+            return self._on(specs[parameter_of(entry)] if leaf.shape else P())
+
+        shardings: Any = {name: self._on(spec) for name, spec in specs.items()}
         self.shardings = TrainState(
-            collectives.map_named(self._sharding, parameters),
-            map_state(self._sharding, optimizer),
-            collectives.map_named(self._sharding, frozen),
+            {name: shardings[name] for name in parameters},
+            map_state(of_entry, optimizer),
+            {name: shardings[name] for name in frozen},
         )
 
     def for_training(self, step: Callable[..., Any]) -> Any:
@@ -149,11 +164,3 @@ class Meshed(Parallel):
             return jax.make_array_from_process_local_data(self._on(P(None, ROWS)), joined, shape)
 
         return jax.tree.map(join_shards, super().split(batch))  # type: ignore[no-any-return]
-
-    def _sharding(self, name: str, leaf: Array) -> Any:
-        if name.endswith(".embedding"):  # A vocabulary seldom divides, so its width is sharded.
-            width, fsdp = leaf.shape[1], self.layout.fsdp
-            if width % (fsdp * self.layout.tensor) == 0:
-                return self._on(P(None, ("fsdp", "tensor")))
-            return self._on(P(None, "fsdp" if width % fsdp == 0 else None))
-        return self._on(P(None, *spec_of(name)) if is_stacked(name) else spec_of(name))

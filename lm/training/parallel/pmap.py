@@ -17,7 +17,6 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from lm.model.parameters import Parameters
-from lm.model.stacking import is_stacked
 from lm.objectives.base import Objective
 from lm.optimizers.base import MatrixFunction, Stack
 from lm.planning.layout import Layout
@@ -62,11 +61,12 @@ class PmapCollectives(Collectives):
 
     def map_matrices(self, function: MatrixFunction, shards: Parameters) -> Parameters:
         def matrix_axis(name: str) -> int | None:
+            """0 for a matrix's inputs and 1 for its outputs. Layers and experts come before."""
             axis = self._sharded.get(name)
-            return None if axis is None else axis - is_stacked(name)
+            return None if axis is None else axis - (shards[name].ndim - 2)
 
         def apply(stack: Stack, axis: int | None) -> Stack:
-            if axis == -1:  # Sharded by layer, a device already has whole matrices of its own.
+            if axis is not None and axis < 0:  # A device already has whole matrices of its own.
                 return function(stack)
             return collectives.map_whole_matrices(function, stack, {AXIS: axis})
 
@@ -80,7 +80,9 @@ def _all_gather(shard: Array, axis: int) -> Array:
 class Pmap(Parallel):
     def __init__(self, objective: Objective, layout: Layout, abstract_state: TrainState):
         super().__init__(objective, layout, abstract_state)
-        self.devices, count, self._sharded = layout.devices, len(layout.devices), {}
+        self.devices = layout.devices
+        count = len(layout.devices)
+        self._sharded: dict[str, int] = {}
         for name, leaf in abstract_state.parameters.items():
             axes = [axis for axis, size in enumerate(leaf.shape) if size % count == 0]
             if axes and count > 1 and self.config.parallel.shard_optimizer:

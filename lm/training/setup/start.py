@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lm.exchange.models import StoredModel, find_base
-from lm.model.initialisation import draw_parameters
 from lm.model.lora import draw_adapters
-from lm.model.parameters import parameter_shapes
+from lm.model.parameters import draw_parameters, parameter_shapes
 from lm.runs.checkpoints.load import Loaded
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics

@@ -1,0 +1,66 @@
+"""What a block's layers need besides the residual stream. It passes through a block unchanged."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from lm.model.layers import NO_DROPOUT, Dropout
+from lm.model.masks import Mask
+
+Stream = Float[Array, "batch*time width"]
+Positions = Int[Array, "#batch time"]
+TokenTypes = Int[Array, "batch time"] | None  # 0, or 1 in the second text of a pair
+
+
+class Encoded(NamedTuple):
+    """A text as the encoder leaves it."""
+
+    states: Stream
+    positions: Positions
+    segment_ids: Int[Array, "batch time"] | None = None  # A target sees the source of its own id.
+
+
+class Attended(NamedTuple):
+    """The tokens of which attention makes its keys and values."""
+
+    states: Stream
+    positions: Positions
+    token_types: TokenTypes = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Auxiliary:
+    """What a layer may return beside its result. Every array has one number for each sequence.
+
+    That is what keeps them from depending on how a batch is divided among devices and
+    micro-batches. The step weighs each sequence by its scored tokens, so padding rows do not count.
+    """
+
+    loss: Float[Array, " batch"] | None = None
+    """It is summed over the layers and minimised, but it is no part of the loss that is logged."""
+    statistics: Mapping[str, Float[Array, " batch"]] = field(default_factory=dict)
+    """Each is averaged over the layers, and logged."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SideInputs:
+    positions: Positions
+    mask: Mask
+    dropout: Dropout = NO_DROPOUT
+    source: Encoded | None = None  # for cross-attention
+    token_types: TokenTypes = None
+    # The tokens that attention looks at, where they are not those of the stream itself.
+    attended: Attended | None = None
+    # What computes attention, in place of `attention.attend`.
+    kernel: Callable[..., Array] | None = field(default=None, metadata={"static": True})
+    # Training collects what the layers return beside their results. Inference has no use for it.
+    collect: Callable[[Auxiliary], None] | None = field(default=None, metadata={"static": True})
+
+    def at_depth(self, depth: int | Int[Array, ""]) -> "SideInputs":
+        """Each block has dropout of its own. They are counted from 1."""
+        return replace(self, dropout=self.dropout.fold_in(depth))
