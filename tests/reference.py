@@ -20,9 +20,10 @@ def logits(config, parameters, ids, maps=None, source=None):
         return x * p[f"{name}.scale"] + p.get(f"{name}.bias", 0)
 
     def rotary(x):
-        turns = np.outer(range(len(x)), config.rope_theta ** (-np.arange(0, size, 2) / size))
-        z = (x[:, : size // 2] + 1j * x[:, size // 2 :]) * np.exp(1j * turns)
-        return np.hstack([z.real, z.imag])
+        n = int(size * config.rotary_fraction)
+        turns = np.outer(range(len(x)), config.rope_theta ** (-np.arange(0, n, 2) / n))
+        z = (x[:, : n // 2] + 1j * x[:, n // 2 : n]) * np.exp(1j * turns)
+        return np.hstack([z.real, z.imag, x[:, n:]])
 
     def sinusoids(time, count):
         angles = np.outer(range(time), 10_000.0 ** (-np.arange(0, count, 2) / count))
@@ -86,10 +87,13 @@ def logits(config, parameters, ids, maps=None, source=None):
         if config.positions == "sinusoidal_concat":
             x = np.hstack([x, sinusoids(time, config.width // 4)])
         for block in (f"{prefix}blocks.{n}" for n in range(layers)):
+            before = x
             for name, layer in sublayers.items():
                 its_norm = f"{block}.cross.norm" if "cross" in name else f"{block}.{name}_norm"
                 if config.norm_position == "pre":
-                    x = x + layer(norm(x, its_norm), f"{block}.{name}")
+                    x = x + layer(
+                        norm(before if config.parallel_block else x, its_norm), f"{block}.{name}"
+                    )
                 else:
                     x = norm(x + layer(x, f"{block}.{name}"), its_norm)
         return norm(x, f"{prefix}final_norm") if config.norm_position == "pre" else x

@@ -72,6 +72,9 @@ class ModelConfig(PluggableSection):
     token_types: Inherited[Annotated[int, Field(ge=0, le=1024)]] = 0
     """The number of rows in an embedding that says which text of a pair a token belongs to. BERT
     has 2, and 0 means no such embedding."""
+    rotary_fraction: Inherited[Annotated[float, Field(gt=0, le=1)]] = 1.0
+    """The share of each head's features that rotary positions turn, from the first one on. Pythia
+    turns a quarter."""
     rope_theta: Inherited[PositiveFloat] = 10_000.0
     """The base of the angles by which rotary positions turn each pair of features."""
     rope_scaling: Inherited[Literal["none", "linear", "llama3", "yarn"]] = "none"
@@ -104,6 +107,9 @@ class ModelConfig(PluggableSection):
     norm_position: Inherited[Literal["pre", "post"]] = "pre"
     """Where each norm stands. `pre` puts it before each sublayer. `post` puts it after each
     residual sum ("Add & Norm"), and leaves out the final norm."""
+    parallel_block: Inherited[bool] = False
+    """Whether attention and the feed-forward layer both read the block's input, as in Pythia,
+    instead of running one after the other."""
     norm_eps: Inherited[PositiveFloat] = 1e-5
     """The small number that a norm adds to the variance."""
     qk_norm: Inherited[bool] = False
@@ -217,6 +223,11 @@ class ModelConfig(PluggableSection):
         return self.head_size or self.width // self.heads
 
     @property
+    def rotary_width(self) -> int:
+        """How many of a head's features are turned. It is rounded down, as in GPT-NeoX."""
+        return int(self.head_width * self.rotary_fraction)
+
+    @property
     def hidden_width(self) -> int:
         return self.hidden or 4 * self.width
 
@@ -251,10 +262,8 @@ class ModelConfig(PluggableSection):
             raise ValueError(
                 f"model.heads ({self.heads}) must be a multiple of model.kv_heads ({self.kv_heads})"
             )
-        if self.positions == "rotary" and self.head_width % 2:
-            raise ValueError(
-                f"rotary positions need an even model.head_size, not {self.head_width}"
-            )
+        if self.parallel_block and (self.norm_position != "pre" or self.encoder_layers):
+            raise ValueError("model.parallel_block needs model.norm_position=pre, and no encoder")
         if self.start_id is not None and self.start_id >= (self.vocab_size or MAX_SIZE):
             raise ValueError(f"model.start_id ({self.start_id}) is beyond the vocabulary")
         if self.positions == "sinusoidal_concat" and self.width < 4:
@@ -273,6 +282,22 @@ class ModelConfig(PluggableSection):
             raise ValueError("a permutation model takes no model.mask")
         if len(self.labels) == 1 or len(set(self.labels)) < len(self.labels):
             raise ValueError("model.labels needs two or more, each named once")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_rotary_width(self) -> Self:
+        if self.positions != "rotary":
+            if self.rotary_fraction != 1:
+                raise ValueError("model.rotary_fraction needs model.positions=rotary")
+        elif self.rotary_fraction == 1 and self.head_width % 2:
+            raise ValueError(
+                f"rotary positions need an even model.head_size, not {self.head_width}"
+            )
+        elif self.rotary_width == 0 or self.rotary_width % 2:
+            raise ValueError(
+                f"model.rotary_fraction ({self.rotary_fraction}) turns {self.rotary_width} of a "
+                f"head's {self.head_width} features, and that must be an even number above 0"
+            )
         return self
 
     @pydantic.model_validator(mode="after")

@@ -21,6 +21,14 @@ class PostNormBlock(Block):
         return self.feed_forward_norm(x + self.feed_forward(x, side))
 
 
+class ParallelBlock(Block):
+    """GPT-NeoX's, in which neither layer waits for the other."""
+
+    def __call__(self, x: Stream, side: SideInputs) -> Stream:
+        mixed = self.attention(self.attention_norm(x), side)
+        return x + mixed + self.feed_forward(self.feed_forward_norm(x), side)
+
+
 class CrossAttention(nnx.Module):
     """How a decoder reads its encoder: the target makes the queries, and the source the keys."""
 
@@ -60,4 +68,6 @@ class CrossBlock(Block):
 
 def block_for(config: ModelConfig) -> type[Block]:
     """The kind of block in a stack that attends only to itself."""
+    if config.parallel_block:
+        return ParallelBlock
     return Block if config.norm_position == "pre" else PostNormBlock

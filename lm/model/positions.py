@@ -26,25 +26,28 @@ def rotate(
     """Turns pair i of each vector by position times frequency i (Su et al. 2021).
 
     A rotated query times a rotated key then depends on their distance alone. As in Llama, the
-    pairs are (i, i + head_size / 2).
+    pairs are (i, i + n / 2), among the first n features. That is all of them, unless
+    `model.rotary_fraction` leaves some as they are.
     """
     frequencies, attention_factor = rotary_frequencies(config)
     angles = positions[:, None, :, None] * jnp.asarray(frequencies)
     cos, sin = attention_factor * jnp.cos(angles), attention_factor * jnp.sin(angles)
-    first, second = jnp.split(x, 2, axis=-1)
-    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return rotated.astype(x.dtype)
+    pairs = len(frequencies)
+    cuts = [pairs] if config.rotary_width == config.head_width else [pairs, 2 * pairs]
+    first, second, *unturned = jnp.split(x, cuts, axis=-1)
+    parts = [first * cos - second * sin, second * cos + first * sin, *unturned]
+    return jnp.concatenate(parts, axis=-1).astype(x.dtype)
 
 
 def rotary_frequencies(config: ModelConfig) -> tuple[Float[np.ndarray, " pairs"], float]:
     """Each pair's radians per position, and the attention factor that scales queries and keys.
 
-    Pair i has the frequency 1 / theta^(2i / head_size). To read a longer text than it was trained
+    Pair i has the frequency 1 / theta^(2i / n). To read a longer text than it was trained
     on, a model slows its pairs by `rope_factor`, so that it meets no angle that is new to it.
     Linear scaling slows them all (Chen et al. 2023). Llama 3's and YaRN (Peng et al. 2023) spare
     the fast ones, which have been through every angle already, and which tell neighbours apart.
     """
-    pairs = config.head_width // 2
+    pairs = config.rotary_width // 2
     frequencies = config.rope_theta ** (-np.arange(pairs) / pairs)
     if config.rope_scaling == "none":
         return frequencies, 1.0
@@ -65,7 +68,7 @@ def rotary_frequencies(config: ModelConfig) -> tuple[Float[np.ndarray, " pairs"]
     )
     if config.rope_truncate:
         first, last = math.floor(first), math.ceil(last)
-    kept = 1 - _ramp(np.arange(pairs), max(first, 0), min(last, config.head_width - 1))
+    kept = 1 - _ramp(np.arange(pairs), max(first, 0), min(last, config.rotary_width - 1))
     attention_factor = config.rope_attention_factor or yarn_attention_factor(config.rope_factor)
     return kept * frequencies + (1 - kept) * slowed, attention_factor
 

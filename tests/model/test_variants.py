@@ -19,7 +19,15 @@ SIZE = {"layers": 2, "width": 32, "heads": 4, "hidden": 48, "context": 64, "voca
 VARIANTS = {
     "2017": (load_config("transformer-2017").model, SIZE),
     "dot": (GPT2, {"similarity": "dot", "positions": "none"}),
-    "exact_gelu": (GPT2, {"activation": "gelu_erf"}),
+    "pythia": (
+        GPT2,
+        {
+            "activation": "gelu_erf",
+            "parallel_block": True,
+            "positions": "rotary",
+            "rotary_fraction": 0.5,
+        },
+    ),
     "general": (MODERN, {"similarity": "general", "norm_position": "post"}),
     "additive": (
         MODERN,
@@ -88,6 +96,21 @@ def test_it_learns_what_only_attention_can(config):
     (end, _), losses = jax.jit(lambda p: jax.lax.scan(step, (p, adam.init(p)), length=80))(start)
     assert losses[0] > 2 and losses[-1] < 0.1
     assert all(np.any(end[name] != start[name]) for name in start if not name.endswith("bias"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rotary_fraction": 0.5}, "needs model.positions=rotary"),
+        ({"positions": "rotary", "rotary_fraction": 0.4}, "turns 3 of a head's 8"),
+        ({"positions": "rotary", "rotary_fraction": 0.1}, "turns 0 of"),
+        ({"parallel_block": True, "norm_position": "post"}, "needs model.norm_position=pre"),
+        ({"parallel_block": True, "encoder_layers": 1}, "no encoder"),
+    ],
+)
+def test_a_setting_that_could_not_be_honoured_is_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        ModelConfig(**SIZE, **changes)
 
 
 def test_sinusoids_are_the_papers():
