@@ -164,7 +164,7 @@ def test_the_logits_loss_and_gradients_are_transformers(objective):
     slopes = {
         n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in theirs.named_parameters()
     }
-    Path("slopes").mkdir()
+    theirs.config.save_pretrained("slopes")
     save_file({n: slope.contiguous() for n, slope in slopes.items()}, "slopes/model.safetensors")
     for name, expected in read_weights(Path("slopes"), model).items():
         np.testing.assert_allclose(gradients[name], expected, atol=1e-5, err_msg=name)

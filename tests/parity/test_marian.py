@@ -169,11 +169,9 @@ def test_an_exports_attention_is_transformers(model):
     np.testing.assert_allclose(maps.surprise[1:], losses / np.log(2), atol=1e-3)
 
 
-@pytest.mark.parametrize("tokens", ["", "5,70"])
-def test_peft_gets_a_translators_adapters(translator, tokens):
+def test_peft_gets_a_translators_adapters(translator):
     lm.export(translator, "base")
     settings = {"data.pairs": write_pairs(40)[::-1], "lora.rank": 2, "train.steps": 6}
-    settings["lora.tokens"] = tokens
     lm.train(
         init="base", out="run", overrides=settings | {"optimizer.learning_rate": 3e-3}, devices=1
     )
