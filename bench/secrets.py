@@ -18,6 +18,7 @@ from pathlib import Path
 import typer
 
 from lm.config.data import DataConfig
+from lm.data.formats.text import Text
 from lm.ingest.readers import secrets
 from lm.ingest.sources import clutter, cutting
 from lm.ingest.sources.files import Files
@@ -70,7 +71,7 @@ def texts_in(files: Files, config: DataConfig, left_out: list[str]) -> Iterator[
     """Each document's place and its text before masking."""
     tally = Tally(skip_broken=True)
     list(files.walk(tally))
-    for part in files.parts(config, tally):
+    for part in files.parts(Text(config), tally):
         for document in part():
             found = cutting.split(
                 document.pieces, cutting.marker_lines, cutting.LONGEST_MARKER_LINE, tally

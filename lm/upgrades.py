@@ -231,6 +231,11 @@ def store(record: Json) -> Json:
         return record
     absent: Json = {"sources": [], "template": None, "train_marks": [], "validation_marks": []}
     record = absent | record | {"format_version": 4, "reader": 2}
+    if record["template"] is None:
+        record |= {"example_format": "text", "contents": "documents"}
+    else:
+        kind = "labels" if _table(record["template"]).get("labels") else "answers"
+        record |= {"example_format": kind, "contents": kind}
     if not record.get("by_source"):  # The first reader split all its sources together.
         sizes = _tokens_in(record.get("train")), _tokens_in(record.get("validation"))
         record |= {"reader": 1, "by_source": [_one_source(record["sources"], *sizes)]}

@@ -7,7 +7,12 @@ from lm.data.packing import Packed
 
 def records(store, *sides):
     packed = [
-        Packed((store.train, store.validation)[side], store.marks[side], 10**6, "")
+        Packed(
+            (store.train, store.validation)[side],
+            (store.train_marks, store.validation_marks)[side],
+            10**6,
+            "",
+        )
         for side in sides or (0, 1)
     ]
     return [each.record(n) for each in packed for n in each.fitting]

@@ -12,7 +12,10 @@ from lm.config.data import DataConfig, Sources, listed
 from lm.config.kinds import check_use
 from lm.config.portable import portable_names
 from lm.config.schema import Config
+from lm.data.formats.choosing import format_for
+from lm.data.formats.records import RecordFormat
 from lm.data.store.manifest import is_store, open_store
+from lm.data.template import Template
 from lm.errors import UserError, log, suggest
 from lm.evaluation import answers, likelihood, seen
 from lm.evaluation import scoring_inputs as inputs
@@ -21,7 +24,6 @@ from lm.files import full_path
 from lm.inference.engine import Engine
 from lm.inference.handle import ModelHandle
 from lm.inference.requests import GenerationRequest
-from lm.ingest.readers.templates import Template
 from lm.runs.folder import RunFolder
 from lm.runtime.devices import local_devices
 from lm.runtime.progress import Activity
@@ -77,8 +79,6 @@ def score(
         check_use(name, found.config, "classify")
     purpose = "" if generate else "give a whole text a probability, which a perplexity needs"
     check_use(name, found.config, "continue text", purpose)
-    # An encoder reads pairs in its own way.
-    settings["model.encoder_layers"] = found.config.encoder_layers
     if template and reading.get("answer") and not (reading.get("prompt") or reading.get("pairs")):
         settings["data.prompt"] = template.prompt
     config = Config().changed(settings, "the options").data
@@ -100,7 +100,9 @@ def score(
     if empty := [source for source in names if not any(source in each for each in measured)]:
         nothing = "There are no examples in" if scored.has_examples else "There is no text in"
         hint = " An encoder-decoder needs a table, or --pairs SOURCES TARGETS."
-        raise UserError(f"{nothing} {', '.join(empty)}.{hint if config.for_encoder else ''}")
+        raise UserError(
+            f"{nothing} {', '.join(empty)}.{hint if found.config.encoder_layers else ''}"
+        )
 
     protocol = {"scoring": scored.protocol, "context": engine.context, "limit": limit}
     protocol |= {"precision": str(engine.decoder.dtype), "documents_are": scored.unit}
@@ -173,23 +175,24 @@ def _read(
 ) -> inputs.Scored:
     how = found.tokenizer, found.config, limit
     if not config.names:
-        if config != DataConfig(for_encoder=config.for_encoder):
+        if config != DataConfig():
             raise UserError("The reading options need a SOURCE to read.")
         if own is None:
             raise UserError(f"{name} is no run folder, so it has no validation set. Name a SOURCE.")
         return inputs.of_run(own, *how)
     for path in map(full_path, config.sources):  # These stand for what they hold out.
         store = open_store(path, verify=False) if is_store(path) else None
-        if config.names[1:] and (RunFolder(path).exists() or (store and store.marks)):
+        if config.names[1:] and (RunFolder(path).exists() or (store and store.template)):
             raise UserError(f"{path} stands for its validation set, and must be the only source.")
         if RunFolder(path).exists():
             return inputs.of_run(RunFolder(path), *how)
-        if store and store.marks:
+        if store and store.template:
             return inputs.of_validation(open_store(path), Config(model=found.config), *how)
     if own and template:
         config = inputs.with_own_columns(config, own.config().data)
-    config = inputs.with_template(config, template) if template else config
-    config = inputs.with_chats_as_turns(config, found.tokenizer)
-    if not config.has_examples:
-        return inputs.of_text(config, *how)
-    return inputs.of_examples(config, *how)
+    seq2seq = found.config.encoder_layers > 0
+    config = inputs.with_template(config, template, seq2seq) if template else config
+    example_format = inputs.with_chats_as_turns(format_for(config, seq2seq), found.tokenizer)
+    if isinstance(example_format, RecordFormat):
+        return inputs.of_examples(example_format, *how)
+    return inputs.of_text(example_format, *how)

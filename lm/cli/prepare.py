@@ -46,14 +46,14 @@ def prepare(
     """Turn text into a token store, by default with a BPE of 4,096 tokens trained on it."""
     collect_less_often()
     from lm.config.schema import Config
+    from lm.data.formats.choosing import format_for
     from lm.data.prepare import prepare_corpus
-    from lm.data.vocabulary import is_learned
 
     if not (sources or pairs):
         raise UserError("Name a SOURCE to prepare, such as a file or a folder.")
-    settings = reading.data_settings(sources, context) | {"model.encoder_layers": int(seq2seq)}
-    config = Config().changed(settings, "the options").data
-    store = prepare_corpus(config, out.expanduser(), overwrite=overwrite)
+    settings = reading.data_settings(sources, context)
+    example_format = format_for(Config().changed(settings, "the options").data, seq2seq)
+    store = prepare_corpus(example_format, out.expanduser(), overwrite=overwrite)
     train, validation = len(store.train), len(store.validation)
     if as_json:
         counts = {
@@ -66,8 +66,5 @@ def prepare(
         show(json.dumps(counts | identity | store.summary.model_dump()))
     else:
         show(f"{out} holds {train + validation:,} tokens. Train on them with:")
-        start = ["instruct", "--init", tokenizer or "MODEL"] if store.marks else ["small"]
-        if store.marks and (tokenizer in (None, "bytes") or is_learned(tokenizer or "")):
-            start = ["small", "--answers-only", "--tokenizer", str(out)]
-        start = ["translator"] if seq2seq else start
+        start = example_format.how_to_train(out)
         show(f"  {command_line('train', *start, '--data', str(out))}")

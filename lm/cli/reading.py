@@ -133,7 +133,7 @@ def data_settings(sources: list[str] | None, context: Context) -> dict[str, Any]
         given["extract"] = options["extract"]
     if columns := list(dict.fromkeys(given.pop("column", ()))):
         if len(columns) > 1:
-            from lm.ingest.sources.columns import several_columns
+            from lm.data.formats.text_columns import several_columns
 
             if "label" in given:
                 raise UserError("For a pair of texts, give --column and --second-column.")

@@ -69,25 +69,6 @@ class DataConfig(Section):
     ] = ()
     """Each source's share of the training tokens, such as `6,3,1`. If empty, the shares follow the
     sources' sizes."""
-    # No setting: `Config` derives it. A prompt and its answer are then two texts, and not one.
-    for_encoder: bool = Field(default=False, exclude=True)
-    # Likewise: the model's labels, which are classes even if they are spelled as `none` is.
-    known_labels: tuple[str, ...] = Field(default=(), exclude=True)
-
-    @property
-    def has_examples(self) -> bool:
-        """Whether the rows are prompts with answers, or texts with labels, and not documents."""
-        return bool(self.answers_only or self.prompt or self.has_pairs or self.label)
-
-    @property
-    def text_columns(self) -> tuple[str, ...]:
-        """Of a classifier's one text, or its pair."""
-        return tuple(filter(None, (self.column, self.second_column)))
-
-    @property
-    def has_pairs(self) -> bool:
-        """Whether the templates may be left out, for the columns `source` and `target`."""
-        return bool(self.pairs or self.val_pairs or self.for_encoder)
 
     @property
     def training(self) -> list[Name]:
@@ -108,24 +89,6 @@ class DataConfig(Section):
         if isinstance(names, list | tuple):
             return [cls._split_off_secrets(name) for name in names]
         return without_secrets(names) if isinstance(names, str) else names
-
-    @pydantic.model_validator(mode="after")
-    def _check_examples(self) -> Self:
-        if (self.prompt is None) != (self.answer is None) and not self.has_pairs:
-            raise ValueError("--prompt and --answer go together")
-        if self.label and self.label in self.text_columns:
-            raise ValueError(f"{self.label} cannot be the column of both the texts and the labels")
-        if self.second_column and not self.label:
-            raise ValueError("--second-column is for a classifier, so it needs --label")
-        for key in ("prompt", "pairs", "val_pairs", "answers_only", "template", "split_on"):
-            if self.label and getattr(self, key):
-                flag = key.replace("_", "-")
-                raise ValueError(f"with --label, texts come from --column, and not from --{flag}")
-        for key in ("template", "split_on", *["column"] * bool(self.prompt)):
-            if getattr(self, key) and self.has_examples:
-                flag = key.replace("_", "-")
-                raise ValueError(f"--{flag} is for documents, and not for prompts and answers")
-        return self
 
     @pydantic.model_validator(mode="after")
     def _check_weights(self) -> Self:

@@ -251,7 +251,7 @@ class LogConfig(Section):
 
 class Config(Section):
     model: ModelConfig = ModelConfig()
-    data: DataConfig = Field(default=DataConfig(), validate_default=True)
+    data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     lora: LoraConfig = LoraConfig()
@@ -280,12 +280,6 @@ class Config(Section):
     @property
     def trains_embeddings(self) -> bool:
         return not self.lora.rank or bool(self.lora.tokens)
-
-    @pydantic.field_validator("data", mode="before")
-    @classmethod
-    def _read_for_the_model(cls, data: Any, known: pydantic.ValidationInfo) -> dict[str, Any]:
-        model = known.data.get("model") or ModelConfig()
-        return dict(data) | {"for_encoder": model.encoder_layers > 0, "known_labels": model.labels}
 
     @pydantic.model_validator(mode="after")
     def _check_lora(self) -> Self:

@@ -1,21 +1,16 @@
 """Putting each source's new tokens together with those that it had already."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from lm.config.data import DataConfig
 from lm.data import token_files
 from lm.data.inputs import Inputs, Source
 from lm.data.store import splits
-from lm.data.store.manifest import Marks, SourceTokens, Store
+from lm.data.store.manifest import SourceTokens
 from lm.data.store.splits import SplitSpans
-from lm.data.store.tokens import Tokens, fingerprint, joined
-from lm.files import digest
-from lm.ingest.readers.templates import Template
+from lm.data.store.tokens import Tokens
 from lm.ingest.summary import Summary, Tally
-from lm.tokenizer.base import Tokenizer
 
 
 def assemble(
@@ -30,7 +25,8 @@ def assemble(
 
     The result has one for each training source, and then one for each of those sets.
     """
-    tokens, new_tokens = partial(Tokens, vocab_size=vocab_size), written[len(given) :]
+    tokens = partial(Tokens, vocab_size=vocab_size)
+    new_tokens = written[len(given) :]
     replacing = given if config.held_out else []
     existing = [_existing(source, replacing, summary) for source in training.sources]
     room = config.max_tokens
@@ -48,7 +44,7 @@ def assemble(
         if not (theirs or config.val or source.own_validation or is_its_train_file):
             train, theirs = splits.last_tenth(tokens(train))
         both = tokens(new.train + train), tokens(new.validation + theirs)
-        assembled.append(SourceTokens(source.name, *both, source.is_held_out))
+        assembled.append(SourceTokens(source.name, *both, is_held_out=source.is_held_out))
     for source, new in zip(given, written, strict=False):
         spans = new.validation + [token_files.span_of(path) for path in source.token_files]
         spans += [span for part in source.stored for span in part.train.spans]
@@ -64,30 +60,10 @@ def with_own_validation(
     owners = [n for n, source in enumerate(training) if source.own_validation]
     sources = list(built[: len(built) - len(owners)])
     for n, own in zip(owners, built[len(sources) :], strict=True):
-        source = sources[n]
-        marks = source.marks and own.marks and Marks(source.marks.train, own.marks.validation)
-        sources[n] = source._replace(validation=own.validation, marks=marks)
+        sources[n] = sources[n]._replace(
+            validation=own.validation, validation_marks=own.validation_marks
+        )
     return sources
-
-
-def make_store(
-    folder: Path,
-    key: str,
-    tokenizer: Tokenizer,
-    sources: Sequence[SourceTokens],
-    summary: Summary,
-    names: Sequence[str],
-    template: Template | None,
-) -> Store:
-    train, held = joined([s.train for s in sources]), joined([s.validation for s in sources])
-    each = [source.marks for source in sources if source.marks]
-    marks = Marks(*map(joined, zip(*each, strict=True))) if each else None
-    identity = fingerprint(train, held, *marks or ())
-    if template and template.labels:  # The tokens have only their numbers.
-        identity = digest([identity, template.labels])
-    counts = [source.counts() for source in sources]
-    store = Store(folder, key, tokenizer, train, held, identity, summary, names, counts)
-    return replace(store, template=template, marks=marks)
 
 
 def _existing(source: Source, held_out: Sequence[Source], summary: Summary) -> SplitSpans:

@@ -21,14 +21,13 @@ import numpy as np
 from jaxtyping import UInt32
 from pydantic import BaseModel
 
-from lm.config.data import DataConfig
 from lm.data.inputs import Source
 from lm.data.store import splits
 from lm.data.store.manifest import WORK_FILE
 from lm.data.store.shards import ShardWriter
 from lm.data.store.tokens import Tokens
 from lm.errors import UserError, log
-from lm.ingest.sources.base import parts
+from lm.ingest.sources.base import Reading, parts
 from lm.ingest.summary import Summary, Tally
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import END_OF_TEXT, Tokenizer, UnknownCharacters, chunks_in_context
@@ -76,9 +75,10 @@ class _State(BaseModel):
 
 
 class Builder:
-    def __init__(self, folder: Path, key: str, tokenizer: Tokenizer, config: DataConfig):
+    def __init__(self, folder: Path, key: str, tokenizer: Tokenizer, reading: Reading):
         self._folder, self._key, self._tokenizer = folder, key, tokenizer
-        self._config = config
+        self._reading = reading
+        self._config = reading.data
         self._by_hash: set[int] = set()  # the sources that are split so
         self._jobs: deque[tuple[list[_Chunk], Future[list[_Encoded]]]] = deque()
         self._copies = cycle([tokenizer.for_thread() for _ in range(min(THREADS, MAX_COPIES))])
@@ -161,7 +161,7 @@ class Builder:
         every_part = (
             (part, n)
             for n, source in enumerate(sources)
-            for part in parts(source.text, self._config, tally)
+            for part in parts(source.text, self._reading, tally)
         )
         for p, (part, n) in islice(enumerate(every_part), first_part, None):
             is_given = n < given

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from lm.data.assembly import make_store
 from lm.data.leaks import ranges
 from lm.data.leaks.overlap import SharedText
 from lm.data.leaks.separation import ENOUGH_LEFT, Sides, separate
 from lm.data.leaks.stream import training_streams
 from lm.data.store.destination import open_or_build
 from lm.data.store.manifest import READER, DamagedStore, SourceTokens, Store, open_store
+from lm.data.template import Template
 from lm.errors import UserError
 from lm.files import cache_folder, digest
 from lm.ingest.summary import Summary
@@ -28,24 +28,23 @@ def with_unseen_validation(store: Store, earlier: Sequence[Store] = ()) -> Store
         if not earlier:
             return store
     inputs = digest([READER, *([each.fingerprint, str(each.folder)] for each in (store, *earlier))])
-    key, folder = (
-        f"{inputs} from {store.fingerprint}",
-        cache_folder("stores").absolute() / inputs[:32],
-    )
+    key = f"{inputs} from {store.fingerprint}"
+    folder = cache_folder("stores").absolute() / inputs[:32]
     with suppress(DamagedStore):
         return replace(open_store(folder), tokenizer=store.tokenizer)
 
-    summary, sources = store.summary.model_copy(deep=True), store.by_source()
+    summary = store.summary.model_copy(deep=True)
+    sources = store.by_source()
     if earlier:
         sources = _without_seen(store, earlier, summary)
     if store.reader != READER or summary != store.summary:
-        sources = separate(sources, store.tokenizer, summary, bool(store.labels))
+        sources = separate(sources, store.tokenizer, summary, store.contents)
     if summary == store.summary:
         return store
-    parts = store.tokenizer, sources, summary, store.sources, store.template
 
     def build() -> Store:
-        return replace(make_store(folder, key, *parts), reader=store.reader)
+        derived = replace(store, folder=folder, key=key, summary=summary, is_truncated=False)
+        return derived.with_sources(sources).fingerprinted()
 
     return open_or_build(folder, key, build, overwrite=True)
 
@@ -63,10 +62,11 @@ def _without_seen(store: Store, earlier: Sequence[Store], summary: Summary) -> l
     if unseen >= ENOUGH_LEFT * len(store.validation):
         return sources
 
-    latest, is_given = earlier[-1], any(source.is_given for source in sources)
+    latest = earlier[-1]
+    is_given = any(source.is_given for source in sources)
     if not is_given and _is_alike(store, latest):
-        spare = SourceTokens(EARLIER, latest.train, latest.validation, True, latest.marks, True)
-        spare = spare.without_training()
+        spare = latest.as_one_source(EARLIER).without_training()
+        spare = spare._replace(is_held_out=True, is_given=True)
         [spare], unseen = _take_out_seen([spare], latest, earlier, Summary())
         if unseen >= ENOUGH_LEFT * len(latest.validation):
             return [*sources, spare]
@@ -80,7 +80,7 @@ def _take_out_seen(
     sources: Sequence[SourceTokens], store: Store, earlier: Sequence[Store], summary: Summary
 ) -> tuple[list[SourceTokens], int]:
     """With the number of validation tokens that are left."""
-    sides = [Sides.of(source, store.tokenizer, bool(store.labels)) for source in sources]
+    sides = [Sides.of(source, store.tokenizer, store.contents) for source in sources]
     trained = [stream for each in earlier for stream in training_streams(each)]
     found = SharedText([each.validation for each in sides], trained).seen()
     for each, seen in zip(sides, found, strict=True):
@@ -95,7 +95,9 @@ def _take_out_seen(
 
 def _is_alike(store: Store, other: Store) -> bool:
     """Whether the other's tokens can stand in this store."""
-    ours, theirs = (
-        each.template and each.template.model_dump(exclude={"sample"}) for each in (store, other)
-    )
-    return ours == theirs and store.tokenizer.fingerprint == other.tokenizer.fingerprint
+    return _how_it_was_made(store) == _how_it_was_made(other)
+
+
+def _how_it_was_made(store: Store) -> tuple[object, ...]:
+    template = (store.template or Template()).model_dump(exclude={"sample"})
+    return store.example_format, template, store.tokenizer.fingerprint

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from lm.config.data import DataConfig
 from lm.data import token_files
-from lm.data.inputs import Inputs, Source, check_kind, nothing_in
+from lm.data.formats.base import ExampleFormat
+from lm.data.inputs import Inputs, Source
 from lm.data.mixture import check_weights
 from lm.data.names import label
-from lm.data.store.splits import ENOUGH_DOCUMENTS
+from lm.data.store.shards import id_type
+from lm.data.store.splits import ENOUGH_DOCUMENTS, HELD_OUT
 from lm.data.vocabulary import bpe_size, is_learned
 from lm.errors import UserError
 from lm.ingest.sources.base import documents
-from lm.ingest.sources.examples import Example
 from lm.ingest.sources.unused import check_exclude
 from lm.ingest.summary import Summary, Tally
 from lm.network.downloads import NotDownloaded, no_downloads
@@ -23,6 +24,7 @@ from lm.tokenizer.build import GPT2_FAMILY, GPT2_VOCAB_SIZE, named_tokenizer
 
 MAX_READ = 32_000_000  # bytes of text; beyond that, files' sizes stand in
 BYTES_PER_BPE_TOKEN = 3.5
+_ALL_BUT_A_TENTH = 0.9
 
 
 class SourceSize(NamedTuple):
@@ -34,7 +36,9 @@ class SourceSize(NamedTuple):
     @property
     def qualifier(self) -> str:
         """For a number of epochs."""
-        return "" if self.is_exact else "about " if self.is_whole else "up to about "
+        if self.is_exact:
+            return ""
+        return "about " if self.is_whole else "up to about "
 
 
 @dataclass(frozen=True)
@@ -52,94 +56,128 @@ class CorpusSize:
 
     @property
     def total(self) -> SourceSize:
-        _, counts, exact, whole = zip(*self.sources, strict=True)
-        return SourceSize("all", None if None in counts else sum(counts), all(exact), all(whole))
+        counts = [source.train_tokens for source in self.sources]
+        return SourceSize(
+            "all",
+            None if None in counts else sum(filter(None, counts)),
+            is_exact=all(source.is_exact for source in self.sources),
+            is_whole=all(source.is_whole for source in self.sources),
+        )
+
+
+@dataclass
+class _Sampled:
+    """What reading a source, or its start, has shown."""
+
+    source: Source
+    is_remote: bool  # It must be downloaded, so none of it is read.
+    text_bytes: int = 0
+    documents: int = 0
+    is_whole: bool = True
+
+    @property
+    def stored_tokens(self) -> int:
+        files = (path for path in self.source.token_files if not token_files.is_validation(path))
+        in_files = sum(token_files.span_of(path).count for path in files)
+        return in_files + sum(len(part.train) for part in self.source.stored)
+
+    @property
+    def scale(self) -> float:
+        """How many times larger the source is than what was read."""
+        return 1 if self.is_whole else max(1, self.source.text_bytes / self.text_bytes)
+
+    def share_trained_on(self, data: DataConfig) -> float:
+        if data.held_out or self.source.own_validation:
+            return 1
+        is_split_by_hash = self.is_remote or self.documents >= ENOUGH_DOCUMENTS
+        return 1 - HELD_OUT if is_split_by_hash else _ALL_BUT_A_TENTH
 
 
 def estimate_corpus(
-    config: DataConfig, tokenizer: Tokenizer | None, padded_to: int = 0
+    example_format: ExampleFormat, tokenizer: Tokenizer | None, padded_to: int = 0
 ) -> CorpusSize:
-    """`tokenizer`, if given, stands in for the one that `config` names.
+    """`tokenizer`, if given, stands in for the one that the settings name.
 
-    A labelled text counts as `padded_to` tokens.
+    `padded_to` is how many places of a row there are for each prediction.
     """
-    tally = Tally(config.skip_broken)
-    found: list[tuple[Source, bool]] = []  # with whether it must be downloaded
-    for name in config.training:
-        try:
-            with no_downloads():
-                inputs = Inputs([name], config, tally, verify=False, by_split=True)
-        except NotDownloaded:
-            found.append((Source(label(name)), True))
-            continue
-        for store in inputs.stores:
-            check_kind(store, config, len(config.training) == 1)
-        tokenizer = tokenizer or next((store.tokenizer for store in inputs.stores), None)
-        sources = [source for source in inputs.sources if not source.is_held_out]
-        if len(sources) > 1 and len(config.training) > 1:
-            sources = [Source(label(name), stored=[part for s in sources for part in s.stored])]
-        found += [(source, any(text.is_remote for text in source.text)) for source in sources]
-    if not found:
-        raise UserError("There is nothing to train on: all the tokens are for validation.")
-    check_weights(config.weights, [source.name for source, _ in found])
-
-    if not (config.held_out or any(is_remote for _, is_remote in found)):
-        check_exclude(config, [text for each, _ in found for text in each.text], tally.summary)
-
+    data = example_format.data
+    tally = Tally(data.skip_broken)
+    samples, of_stores = _list_sources(example_format, tally)
     characters: set[str] = set()
     with Activity("reading the start of the corpus"):
-        read = [
-            (0, 0)
-            if is_remote
-            else _read(source, config, tally, MAX_READ // len(found), characters)
-            for source, is_remote in found
-        ]
-    is_unread = any(remote or each.stored or each.token_files for each, remote in found)
-    if not (is_unread or any(size for size, _ in read)):
-        raise nothing_in(config, tally.summary.notes())
-    kind, vocab_size, has_mask = _vocabulary(config.tokenizer, tokenizer, characters)
-    sizes, written, room = [], 0, config.max_tokens
-    for (source, is_remote), (text_bytes, count) in zip(found, read, strict=True):
-        training = (path for path in source.token_files if not token_files.is_validation(path))
-        stored = sum(token_files.span_of(path).count for path in training)
-        stored += sum(len(part.train) for part in source.stored)
-        is_whole = text_bytes <= MAX_READ // len(found)
-        scale = 1 if is_whole else max(1, source.text_bytes / text_bytes)
-        text_bytes = round(text_bytes * scale)
-        new = int(text_bytes / (BYTES_PER_BPE_TOKEN if kind in ("bpe", "wordpiece") else 1))
+        for sample in samples:
+            if not sample.is_remote:
+                _read(sample, example_format, tally, MAX_READ // len(samples), characters)
+    is_unread = any(s.is_remote or s.source.stored or s.source.token_files for s in samples)
+    if not (is_unread or any(sample.text_bytes for sample in samples)):
+        raise example_format.nothing_in(tally.summary.notes())
+
+    kind, vocab_size, has_mask = _vocabulary(data.tokenizer, tokenizer or of_stores, characters)
+    bytes_a_token = BYTES_PER_BPE_TOKEN if kind in ("bpe", "wordpiece") else 1
+    sizes, written = [], 0
+    room = data.max_tokens
+    for sample in samples:
+        stored, is_whole = sample.stored_tokens, sample.is_whole
+        new = int(round(sample.text_bytes * sample.scale) / bytes_a_token)
         if room is not None:
-            if is_remote or new + stored >= room:
+            if sample.is_remote or new + stored >= room:
                 stored = min(stored, room)
-                new, is_whole = room - stored, True
+                new = room - stored
+                is_whole = True
             room -= new + stored
-        kept = 0.99 if is_remote or count >= ENOUGH_DOCUMENTS else 0.9
-        if config.held_out or source.own_validation:
-            kept = 1
-        tokens = None if is_remote and room is None else stored + int(kept * new)
-        if tokens and config.for_encoder:  # A step's tokens are counted on one side.
-            tokens //= 2
-        if config.label and count:
-            tokens = max(1, int(kept * count * scale)) * padded_to
-        sizes.append(SourceSize(source.name, tokens, False, is_whole))
+        tokens = None
+        if room is not None or not sample.is_remote:
+            kept = sample.share_trained_on(data)
+            count = max(1, int(kept * sample.documents * sample.scale)) if sample.documents else 0
+            tokens = example_format.estimated_epoch(stored + int(kept * new), count, padded_to)
+        sizes.append(SourceSize(sample.source.name, tokens, is_exact=False, is_whole=is_whole))
         written += new
-    is_small = not any(remote for _, remote in found) and all(size.is_whole for size in sizes)
-    to_store = written * (2 if vocab_size <= 1 << 16 else 4)
+    is_small = not any(s.is_remote for s in samples) and all(size.is_whole for size in sizes)
+    to_store = written * id_type(vocab_size).itemsize
     return CorpusSize(vocab_size, sizes, to_store, is_small, has_mask, tally.summary)
 
 
+def _list_sources(
+    example_format: ExampleFormat, tally: Tally
+) -> tuple[list[_Sampled], Tokenizer | None]:
+    """Those that are trained on, and the tokenizer of the first store among them."""
+    data = example_format.data
+    found, stores = [], []
+    for name in data.training:
+        try:
+            with no_downloads():
+                inputs = Inputs([name], example_format, tally, verify=False, by_split=True)
+        except NotDownloaded:
+            found.append(_Sampled(Source(label(name)), is_remote=True))
+            continue
+        for store in inputs.stores:
+            example_format.check_store(store, is_used_alone=len(data.training) == 1)
+        stores += inputs.stores
+        sources = [source for source in inputs.sources if not source.is_held_out]
+        if len(sources) > 1 and len(data.training) > 1:
+            sources = [Source(label(name), stored=[part for s in sources for part in s.stored])]
+        found += [_Sampled(each, any(text.is_remote for text in each.text)) for each in sources]
+    if not found:
+        raise UserError("There is nothing to train on: all the tokens are for validation.")
+    check_weights(data.weights, [each.source.name for each in found])
+    if not (data.held_out or any(each.is_remote for each in found)):
+        check_exclude(data, [text for each in found for text in each.source.text], tally.summary)
+    return found, stores[0].tokenizer if stores else None
+
+
 def _read(
-    source: Source, config: DataConfig, tally: Tally, limit: int, characters: set[str]
-) -> tuple[int, int]:
-    """The bytes and documents of the text, or of its start."""
-    size, count, found = 0, 0, documents(source.text, config, tally)
-    usable = (each for each in found if isinstance(each, Example) or not config.has_examples)
-    for count, document in enumerate(usable, start=1):
+    sample: _Sampled, example_format: ExampleFormat, tally: Tally, limit: int, characters: set[str]
+) -> None:
+    """Counts its text up to `limit` bytes. A tokenizer of characters needs to know which occur."""
+    for document in documents(sample.source.text, example_format, tally):
+        sample.documents += 1
         for piece in document.pieces():
-            size += len(piece.encode())
-            characters.update(piece if config.tokenizer == "char" else ())
-            if size > limit:
-                return size, count
-    return size, count
+            sample.text_bytes += len(piece.encode())
+            if example_format.data.tokenizer == "char":
+                characters.update(piece)
+            if sample.text_bytes > limit:
+                sample.is_whole = False
+                return
 
 
 def _vocabulary(

@@ -12,10 +12,7 @@ from lm.data.token_files import is_validation
 from lm.errors import UserError
 from lm.files import full_path
 from lm.ingest.readers.rows import STRICT
-from lm.ingest.readers.templates import BARE, check_template
-from lm.ingest.readers.text import check_encoding
-from lm.ingest.sources.base import TextSource
-from lm.ingest.sources.examples import templates_of
+from lm.ingest.sources.base import Reading, TextSource
 from lm.ingest.sources.files import Files
 from lm.ingest.summary import Tally
 from lm.runtime.progress import Activity
@@ -47,16 +44,14 @@ class Inputs:
     def __init__(
         self,
         names: Sequence[Name],
-        config: DataConfig,
+        reading: Reading,
         tally: Tally,
         verify: bool = True,
         by_split: bool = False,
     ):
         """With `by_split`, files that are named for validation or for a test are set apart."""
-        check_encoding(config.encoding)
-        for option in ("template", "prompt", "answer"):
-            if (template := getattr(config, option)) is not None:
-                check_template(template, f"--{option}")
+        reading.check()
+        config = reading.data
         self._by_name: list[list[Item]] = []
         self.sources: list[Source] = []
         for name in names:
@@ -135,55 +130,9 @@ def _take_stock(name: str, items: Sequence[Item], tally: Tally) -> Source:
         else:
             source.text.append(item)
             with Activity(f"listing {name}"):
-                count = 0
-                for count, path in enumerate(item.walk(tally), start=1):  # noqa: B007
+                for path in item.walk(tally):
                     source.text_bytes += os.stat(path).st_size
-            tally.summary.files += count
+                    tally.summary.files += 1
     # A shell gives train.bin and val.bin as two sources.
     source.is_held_out = all(map(is_validation, source.token_files)) and bool(source.token_files)
     return source
-
-
-def check_kind(store: Store, config: DataConfig, is_used_alone: bool) -> None:
-    if store.labels and not (config.label and is_used_alone):
-        raise UserError(
-            f"{store.folder} holds labelled texts. It must be a classifier's only source."
-        )
-    if config.label and not store.labels:
-        raise UserError(f"{store.folder} holds no labels. Give the table that has them.")
-    if store.template and store.labels and store.template.texts != config.text_columns:
-        raise UserError(
-            f"{store.folder} was made from the column {' and '.join(store.template.texts)}."
-        )
-    if store.marks and not (config.has_examples and is_used_alone):
-        raise UserError(
-            f"{store.folder} is a store of examples. It must be a run's only source, with the "
-            "instruct preset or --answers-only."
-        )
-    if config.has_examples and not store.marks:
-        raise UserError(
-            f"{store.folder} is a store of documents, which have no answers. Give the table that "
-            "it was made from."
-        )
-    if store.template and config.for_encoder and not store.template.prompt:
-        raise UserError(f"{store.folder} holds conversations, and an encoder-decoder needs pairs.")
-    is_bare = store.template and store.template.both == BARE.both
-    if is_bare and not (config.for_encoder or config.prompt):
-        raise UserError(
-            f"{store.folder} was made for an encoder-decoder, so nothing stands between its "
-            "sources and targets. Give the pairs themselves, or prepare them without --seq2seq."
-        )
-    if store.template and config.prompt and templates_of(config) != store.template.both:
-        raise UserError(
-            f"{store.folder} was made with other templates. Leave out --prompt and --answer, or "
-            "give the table that it was made from."
-        )
-
-
-def nothing_in(config: DataConfig, notes: Sequence[str]) -> UserError:
-    """`notes` say what was passed over."""
-    nothing = "There are no examples in" if config.has_examples else "There is no text in"
-    lines = [f"{nothing} {', '.join(config.names)}.", *notes]
-    if config.for_encoder and not config.pairs:
-        lines.append("For two text files, line by line, give --pairs SOURCES TARGETS.")
-    return UserError("\n".join(lines))

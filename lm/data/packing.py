@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left, insort
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import count
 
 import numpy as np
 from jaxtyping import Int
@@ -10,7 +12,7 @@ from jaxtyping import Int
 from lm.data.datasets import DatasetRow
 from lm.data.shuffling import shuffled
 from lm.data.store.tokens import Tokens
-from lm.data.token_records import Records, TokenRecord, places_taken
+from lm.data.token_records import Counts, Records, RecordSizes, TokenRecord
 from lm.runtime.progress import Activity
 
 PACKED_AT_ONCE = 4096  # More would fill rows a little better.
@@ -35,11 +37,26 @@ class Rows(Records, ABC):
         return [self.record(number) for number in numbers[starts[index] : starts[index + 1]]]
 
 
+class Packing:
+    """How records share a row. This one lays them end to end."""
+
+    def places(self, sizes: RecordSizes) -> Counts:
+        """Those that records take in a row. The last token takes none: it is only a target."""
+        return np.asarray(sizes.total - 1)
+
+    def row(self, records: Sequence[TokenRecord]) -> DatasetRow:
+        """What an objective's `make_batch` gets for a row."""
+        tokens, marks = zip(*records, strict=True)
+        return {"tokens": np.concatenate(tokens), "marks": np.concatenate(marks)}
+
+
+END_TO_END = Packing()
+
+
 class Packed(Rows):
     """Records that fit no row are left out.
 
-    With `two_sided`, prompts fill an encoder's row, and answers a decoder's. With `last`, a record
-    that ends with another token gets that one after it, as a part of its answer.
+    With `last`, a record that ends with another token gets that one after it, in its answer.
     """
 
     def __init__(
@@ -48,37 +65,39 @@ class Packed(Rows):
         marks: Tokens,
         length: int,
         fingerprint: str,
-        two_sided: bool = False,
+        packing: Packing = END_TO_END,
         last: int | None = None,
     ):
         super().__init__(tokens, marks)
-        self.length, self.fingerprint = length, fingerprint
+        self.length = length
+        self.fingerprint = fingerprint
+        self._packing = packing
         self._last = last
-        more = 0 if last is None else self.last_tokens() != last
-        counts, scored = self.counts + more, self.answer_counts + more
-        sizes = np.asarray(places_taken(counts, scored, two_sided))
-        self.fitting = np.flatnonzero(sizes <= length)
-        self.too_long, self.sizes = len(sizes) - len(self.fitting), sizes
-        self.scored = int(scored[self.fitting].sum())
-        self.filled = int((counts + 1 if two_sided else sizes)[self.fitting].sum())
+        parts = self.record_sizes
+        if last is not None:
+            added = np.where(self.last_tokens() == last, 0, 1)
+            parts = parts._replace(answer=parts.answer + added)
+        self.sizes = packing.places(parts)
+        self.fitting = np.flatnonzero(self.sizes <= length)
+        self.too_long = len(self.sizes) - len(self.fitting)
+        self.scored = int((parts.answer + parts.second)[self.fitting].sum())
+        self.filled = int(self.sizes[self.fitting].sum())
 
     def record(self, number: int) -> TokenRecord:
-        tokens, marks = record = super().record(number)
-        if self._last is None or tokens[-1] == self._last:
+        record = super().record(number)
+        if self._last is None or record.tokens[-1] == self._last:
             return record
-        return TokenRecord(
-            np.r_[tokens, [self._last]].astype(tokens.dtype), np.r_[marks, marks[-1:]]
-        )
+        tokens = np.append(record.tokens, self._last).astype(record.tokens.dtype)
+        return TokenRecord(tokens, np.append(record.marks, record.marks[-1]))
 
     def __getitem__(self, index: int) -> DatasetRow:
-        tokens, marks = zip(*self.records_in(index), strict=True)
-        return {"tokens": np.concatenate(tokens), "marks": np.concatenate(marks)}
+        return self._packing.row(self.records_in(index))
 
     @cached_property
     def _rows(self) -> tuple[Int[np.ndarray, " records"], Int[np.ndarray, " rows"]]:
-        """Neighbours in a file are parted."""
-        count = len(self.fitting)
-        order = self.fitting[shuffled(np.arange(count), max(1, count), 0, np.zeros(count, int))]
+        """The records are shuffled first, so that neighbours in a file are parted."""
+        total = len(self.fitting)
+        order = self.fitting[shuffled(np.arange(total), max(1, total), 0, np.zeros(total, int))]
         with Activity("packing examples"):
             rows = best_fit(self.sizes[order], self.length)
         return order[np.argsort(rows, kind="stable")], np.cumsum([0, *np.bincount(rows)])
@@ -86,15 +105,18 @@ class Packed(Rows):
 
 def best_fit(sizes: Int[np.ndarray, " records"], length: int) -> Int[np.ndarray, " records"]:
     """Each one's row. The longest go first, each into the fullest row that has room for it."""
-    rows, made = np.zeros(len(sizes), np.int64), 0
+    rows = np.zeros(len(sizes), np.int64)
+    new_rows = count()
     for start in range(0, len(sizes), PACKED_AT_ONCE):
         some = sizes[start : start + PACKED_AT_ONCE]
         open_rows: list[tuple[int, int]] = []  # by their room
         for n in np.argsort(-some, kind="stable").tolist():
-            if (at := bisect_left(open_rows, (size := int(some[n]), 0))) < len(open_rows):
-                room, row = open_rows.pop(at)
+            size = int(some[n])
+            fullest = bisect_left(open_rows, (size, 0))
+            if fullest < len(open_rows):
+                room, row = open_rows.pop(fullest)
             else:
-                room, row, made = length, made, made + 1
+                room, row = length, next(new_rows)
             rows[start + n] = row
             insort(open_rows, (room - size, row))
     return rows

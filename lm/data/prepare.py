@@ -1,110 +1,97 @@
 """From SOURCEs to a token store, which is made once for each content and set of options."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from lm.config.data import DataConfig
 from lm.data import token_files, vocabulary
-from lm.data.assembly import assemble, make_store, with_own_validation
+from lm.data.assembly import assemble, with_own_validation
 from lm.data.builder import Builder
-from lm.data.classes import named_on_purpose
-from lm.data.derived import with_unseen_validation
-from lm.data.inputs import Inputs, check_kind, nothing_in
-from lm.data.label_builder import LabelBuilder
+from lm.data.formats.base import ExampleFormat
+from lm.data.formats.choosing import format_for
+from lm.data.formats.records import RecordFormat
+from lm.data.inputs import Inputs
 from lm.data.leaks.separation import separate
 from lm.data.mixture import check_weights
 from lm.data.record_builder import RecordBuilder
 from lm.data.store.destination import check_destination, open_or_build
-from lm.data.store.manifest import (
-    READER,
-    Store,
-)
-from lm.errors import UserError, log
+from lm.data.store.manifest import READER, SourceTokens, Store
+from lm.errors import UserError, log, tell
 from lm.files import cache_folder, digest
-from lm.ingest.sources.examples import template_warnings, templates_of
 from lm.ingest.sources.hub import pinning
-from lm.ingest.sources.unused import check_exclude, check_reading_options
-from lm.ingest.summary import Tally
+from lm.ingest.sources.unused import check_exclude
+from lm.ingest.summary import Summary, Tally
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.build import is_gpt2, named_tokenizer, names_gpt2
-from lm.tokenizer.replies import with_chat_template
+
+# The settings that are not part of a store's key, or only by the content that they name.
+_NOT_OPTIONS = {"sources", "val", "pairs", "val_pairs", "tokenizer", "weights"}
 
 
 def prepare_corpus(
-    config: DataConfig,
+    example_format: ExampleFormat | DataConfig,
     out: Path | None = None,
     tokenizer: Tokenizer | None = None,
     once_listed: Callable[[], None] = lambda: None,
     quiet: bool = False,
     overwrite: bool = False,
 ) -> Store:
-    """`tokenizer`, if given, stands in for the one that `config` names.
+    """Settings alone stand for the format that they choose, as `lm prepare`'s options do.
 
-    `once_listed` is called between finding the files and tokenizing them, which may take hours.
+    `tokenizer`, if given, stands in for the one that they name. `once_listed` is called between
+    finding the files and tokenizing them, which may take hours.
     """
-    is_learned = vocabulary.is_learned(config.tokenizer)
-    if tokenizer is None and not (is_learned or names_gpt2(config.tokenizer)):
-        tokenizer = named_tokenizer(config.tokenizer)  # A bad name is refused before any reading.
-    if is_learned and config.tokenizer != "char":
-        vocabulary.bpe_size(config.tokenizer)
+    if isinstance(example_format, DataConfig):
+        example_format = format_for(example_format)
+    example_format.check()
+    named = example_format.data.tokenizer
+    is_learned = vocabulary.is_learned(named)
+    if tokenizer is None and not (is_learned or names_gpt2(named)):
+        tokenizer = named_tokenizer(named)  # A bad name is refused before any reading.
+    if is_learned and named != "char":
+        vocabulary.bpe_size(named)
     if out:
         check_destination(out)
-    with pinning(config, out) as pinned:
-        corpus = _Corpus(pinned)
+    with pinning(example_format.data, out) as pinned:
+        corpus = _Preparation(replace(example_format, data=pinned))
         once_listed()
         store = corpus.store(tokenizer, out, overwrite)
     if not quiet:
-        log.info("%s", "\n".join(store.describe()))
+        tell(store.describe())
     return store
 
 
-def _check_same_turns(store: Store, tokenizer: Tokenizer | None) -> None:
-    """A store of conversations has the chat template that made it, which its run then keeps."""
-    is_chats = store.template and not (store.template.prompt or store.labels)
-    if is_chats and tokenizer and tokenizer.chat_template:
-        theirs = store.tokenizer.chat_template
-        if theirs not in (tokenizer.chat_template, with_chat_template(tokenizer).chat_template):
-            raise UserError(
-                f"{store.folder} was made with another chat template than this model's. Give the "
-                "table that it was made from."
-            )
-
-
-class _Corpus:
-    def __init__(self, config: DataConfig):
-        tally = Tally(config.skip_broken)
-        training = Inputs(config.training, config, tally, by_split=True)
-        held_out = Inputs(config.held_out, config, tally)
-        self.config, self.training, self.held_out = config, training, held_out
-        self.listing, self.stores = tally.summary, training.stores + held_out.stores
-        check_weights(config.weights, [s.name for s in training.sources if not s.is_held_out])
+class _Preparation:
+    def __init__(self, example_format: ExampleFormat):
+        data = example_format.data
+        tally = Tally(data.skip_broken)
+        self.format = example_format
+        self.training = training = Inputs(data.training, example_format, tally, by_split=True)
+        self.held_out = held_out = Inputs(data.held_out, example_format, tally)
+        self.listing = tally.summary
+        self.stores = training.stores + held_out.stores
+        check_weights(data.weights, [s.name for s in training.sources if not s.is_held_out])
         own = [source.own_validation for source in training.sources if source.own_validation]
         self.given = [*held_out.sources, *own]  # the validation sets that are read as text
-        check_exclude(config, [*training.text, *held_out.text], self.listing)
-        not_options = {"sources", "val", "pairs", "val_pairs", "tokenizer", "weights"}
-        options = config.model_dump(exclude=not_options, exclude_defaults=True)
-        options |= {"for_encoder": True} if config.for_encoder else {}
-        if labels := named_on_purpose(config.known_labels):
-            options["labels"] = labels
+        check_exclude(data, [*training.text, *held_out.text], self.listing)
+        options = data.model_dump(exclude=_NOT_OPTIONS, exclude_defaults=True)
+        options |= example_format.key_options()
         self.content = digest([READER, training.identity(), held_out.identity(), options])
 
     def store(self, given: Tokenizer | None, out: Path | None, overwrite: bool) -> Store:
-        config, tokenizer = self.config, self.tokenizer(given)
-        only_a_store = self.training.is_one_store and not config.held_out
+        data, tokenizer = self.format.data, self.tokenizer(given)
+        only_a_store = self.training.is_one_store and not data.held_out
         for source in self.stores:
-            check_kind(source, config, only_a_store and out is None)
-        if only_a_store and self.stores[0].marks:
-            _check_same_turns(self.stores[0], given)
-            return with_unseen_validation(self.stores[0].up_to(config.max_tokens))
-        if config.has_examples and not (templates_of(config) or config.label):
-            tokenizer = with_chat_template(tokenizer)
-        if only_a_store and out is None and (self.stores[0].validation or not config.max_tokens):
-            store = with_unseen_validation(self.stores[0].up_to(config.max_tokens))
-            return replace(store, tokenizer=tokenizer)
-        turns = [tokenizer.eos, tokenizer.chat_template] if config.has_examples else []
-        key = digest([self.content, tokenizer.fingerprint, *turns])
+            self.format.check_store(source, is_used_alone=only_a_store and out is None)
+        if only_a_store:
+            as_it_is = self.format.reuse(self.stores[0], tokenizer, is_copied=out is not None)
+            if as_it_is is not None:
+                return as_it_is
+
+        tokenizer = self.format.tokenizer_for(tokenizer)
+        key = digest([self.content, *self.format.tokenizer_key(tokenizer)])
         folder = (out or cache_folder("stores") / key[:32]).absolute()
         if folder.resolve() in self._folders_of_tokens():
             raise UserError(
@@ -115,7 +102,7 @@ class _Corpus:
         store.summary.skipped = self.listing.skipped | store.summary.skipped
         store = store.renamed([s.name for s in (*self.training.sources, *self.held_out.sources)])
         # A base model and its chat model share a store, but not their end ids or template.
-        return replace(store, sources=config.names, tokenizer=tokenizer)
+        return replace(store, sources=data.names, tokenizer=tokenizer)
 
     def _folders_of_tokens(self) -> set[Path]:
         """A store that was made from another refers to that one's shards."""
@@ -125,7 +112,7 @@ class _Corpus:
         return {folder.resolve() for folder in folders}
 
     def tokenizer(self, tokenizer: Tokenizer | None) -> Tokenizer:
-        config, stores = self.config, self.stores
+        config, stores = self.format.data, self.stores
         if tokenizer is None and names_gpt2(config.tokenizer):
             # A store's copy serves, since clusters are often offline.
             held = (store.tokenizer for store in stores if is_gpt2(store.tokenizer))
@@ -148,36 +135,57 @@ class _Corpus:
                 "them, as in --tokenizer gpt2."
             )
         texts = self.training.text, [text for source in self.given for text in source.text]
-        return tokenizer or vocabulary.learn_tokenizer(*texts, config, self.content)
+        return tokenizer or vocabulary.learn_tokenizer(*texts, self.format, self.content)
 
     def _build(self, folder: Path, key: str, tokenizer: Tokenizer) -> Store:
-        config, training, given = self.config, self.training.sources, self.given
-        examples = None
-        if config.has_examples:
-            kind = LabelBuilder if config.label else RecordBuilder
-            examples = kind(folder, key, tokenizer, config)
-            built, summary = examples.build(training, given)
-        else:
-            written, summary = Builder(folder, key, tokenizer, config).build(training, given)
-            built = assemble(self.training, given, written, config, tokenizer.vocab_size, summary)
+        data, training, given = self.format.data, self.training.sources, self.given
+        if isinstance(self.format, RecordFormat):
+            builder = RecordBuilder(folder, key, tokenizer, self.format)
+            built, summary = builder.build(training, given)
+            sources = self._split(built, tokenizer, summary)
+            template = builder.template_for(sources)
+        else:  # Documents may be many and huge, so they are streamed, and a build can be resumed.
+            written, summary = Builder(folder, key, tokenizer, self.format).build(training, given)
+            built = assemble(self.training, given, written, data, tokenizer.vocab_size, summary)
+            sources = self._split(built, tokenizer, summary)
+            template = None
+        store = Store(
+            folder,
+            key,
+            tokenizer,
+            sources[0].train,
+            sources[0].validation,
+            fingerprint="",
+            summary=summary,
+            sources=data.names,
+            example_format=self.format.name,
+            contents=self.format.contents,
+            template=template,
+        )
+        return store.with_sources(sources).fingerprinted()
+
+    def _split(
+        self, built: Sequence[SourceTokens], tokenizer: Tokenizer, summary: Summary
+    ) -> list[SourceTokens]:
+        """The sources with their final split, once `summary` is complete and shows no mistake."""
+        training = self.training.sources
         summary.files += self.listing.files
         summary.documents += sum(store.summary.documents for store in self.stores)
-        summary.warnings += template_warnings(config)
+        summary.warnings += self.format.warnings()
         if not any(source.train or source.validation for source in built):
-            raise nothing_in(config, self.listing.notes() + summary.notes())
-        check_reading_options(config, summary)
+            raise self.format.nothing_in(self.listing.notes() + summary.notes())
+        self.format.check_options_were_used(summary)
 
         are_given = [source.brings_validation for source in training]
         are_given += [True] * len(self.held_out.sources)
         pairs = zip(with_own_validation(training, built), are_given, strict=True)
         sources = [source._replace(is_given=is_given) for source, is_given in pairs]
-        sources = separate(sources, tokenizer, summary, bool(config.label))
+        sources = separate(sources, tokenizer, summary, self.format.contents)
         if any(are_given) and not any(source.train for source in sources):
             raise UserError(
                 "Nothing is left for training: all the text is in the validation set too."
             )
-        if config.val:  # It replaces a file of validation tokens that was given as a source.
+        if self.format.data.val:  # It replaces a file of validation tokens among the sources.
             own, named = sources[: len(training)], sources[len(training) :]
             sources = [source for source in own if not source.is_held_out] + named
-        template = examples.template_for(sources) if examples else None
-        return make_store(folder, key, tokenizer, sources, summary, config.names, template)
+        return sources

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from lm.config.data import DataConfig
+from lm.data.formats.base import ExampleFormat
 from lm.data.names import resolve
 from lm.data.store.manifest import open_store
 from lm.errors import UserError, log
 from lm.ingest.readers.fields import UnknownField
 from lm.ingest.sources.base import TextSource
-from lm.ingest.sources.examples import templates_of
+from lm.ingest.sources.contents import NO_TABLES
 from lm.ingest.summary import Tally
 from lm.network.downloads import NotDownloaded
 
@@ -18,10 +18,10 @@ FILES_TO_READ = 20
 _ABOUT_THE_DATA = ("readme", "license", "licence", "notice", "citation", "changelog")
 
 
-def holds_examples(config: DataConfig) -> bool:
-    """Of the kind that `config` asks for. What cannot be read is left for `prepare` to explain."""
+def holds_examples(wanted: ExampleFormat) -> bool:
+    """Of the `wanted` format. What cannot be read is left for `prepare` to explain."""
     try:
-        verdicts = [each for name in config.sources for each in _verdicts(name, config)]
+        verdicts = [each for name in wanted.data.sources for each in _verdicts(name, wanted)]
     except UnknownField:
         return True
     except NotDownloaded:
@@ -32,14 +32,12 @@ def holds_examples(config: DataConfig) -> bool:
     return bool(verdicts) and all(verdicts)
 
 
-def _verdicts(name: str, config: DataConfig) -> Iterator[bool]:
-    for item in resolve(name, config.exclude, Tally(skip_broken=True)):
+def _verdicts(name: str, wanted: ExampleFormat) -> Iterator[bool]:
+    for item in resolve(name, wanted.data.exclude, Tally(skip_broken=True)):
         if isinstance(item, TextSource):
-            yield from _of_files(item, config)
+            yield from _of_files(item, wanted)
         elif isinstance(item, Path):
-            template = open_store(item, verify=False).template
-            wanted = templates_of(config) or (None, None)
-            yield bool(template and not template.label and template.both == wanted)
+            yield wanted.would_make(open_store(item, verify=False))
         else:
             yield False
 
@@ -57,13 +55,13 @@ class _Listener(Tally):
         if self.summary.columns:
             raise _Verdict(True)
         is_about_the_data = Path(place).name.lower().startswith(_ABOUT_THE_DATA)
-        if reason.startswith("files that are no tables") and not is_about_the_data:
+        if reason == NO_TABLES and not is_about_the_data:
             raise _Verdict(False)
 
 
-def _of_files(source: TextSource, config: DataConfig) -> Iterator[bool]:
+def _of_files(source: TextSource, wanted: ExampleFormat) -> Iterator[bool]:
     listener = _Listener(skip_broken=True)
-    for part in islice(source.parts(config, listener), 1 if source.is_remote else FILES_TO_READ):
+    for part in islice(source.parts(wanted, listener), 1 if source.is_remote else FILES_TO_READ):
         listener.summary.columns.clear()
         try:
             if next(part(), None):

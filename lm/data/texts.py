@@ -10,10 +10,11 @@ from jaxtyping import Int
 
 from lm.config.data import DataConfig
 from lm.data import token_files
+from lm.data.formats.text import Text
 from lm.data.inputs import Inputs
 from lm.data.store.tokens import Tokens
 from lm.errors import UserError, log
-from lm.ingest.sources.base import documents
+from lm.ingest.sources.base import Reading, documents
 from lm.ingest.summary import Tally
 from lm.tokenizer.base import Tokenizer
 
@@ -22,15 +23,17 @@ class CorpusText:
     """Yields each document's text in pieces. The sources are checked when it is made."""
 
     def __init__(self, config: DataConfig):
-        self._config, self._tally = config, Tally(config.skip_broken)
-        self._inputs = Inputs(config.sources, config, self._tally)
+        self._config = config
+        self._format = Text(config)
+        self._tally = Tally(config.skip_broken)
+        self._inputs = Inputs(config.sources, self._format, self._tally)
         if self._inputs.token_files:
             raise UserError("Token files name no tokenizer. Make a store with `lm prepare`.")
 
     def __iter__(self) -> Iterator[Iterable[str]]:
         summary = self._tally.summary
         try:
-            for document in documents(self._inputs.text, self._config, self._tally):
+            for document in documents(self._inputs.text, self._format, self._tally):
                 summary.documents += 1
                 yield document.pieces()
         except UserError as error:
@@ -49,10 +52,10 @@ class CorpusText:
 
 
 def all_text(
-    inputs: Inputs, config: DataConfig, tally: Tally, tokenizer: Tokenizer
+    inputs: Inputs, reading: Reading, tally: Tally, tokenizer: Tokenizer
 ) -> Iterator[tuple[str, Iterable[str]]]:
     """Each document's place and pieces, with all of a store. `tokenizer` is for token files."""
-    for document in documents(inputs.text, config, tally):
+    for document in documents(inputs.text, reading, tally):
         pieces = iter(document.pieces())
         if (first := next(pieces, "")).strip() or (first := first + next(pieces, "")).strip():
             yield document.place, chain([first], pieces)

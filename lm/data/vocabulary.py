@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from lm.config.data import DataConfig
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest
-from lm.ingest.sources.base import TextSource, documents
+from lm.ingest.sources.base import Reading, TextSource, documents
 from lm.ingest.summary import Tally
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer, chunks
@@ -38,19 +37,19 @@ def bpe_size(name: str) -> int:
 
 
 def learn_tokenizer(
-    sources: Sequence[TextSource], held_out: Sequence[TextSource], config: DataConfig, content: str
+    sources: Sequence[TextSource], held_out: Sequence[TextSource], reading: Reading, content: str
 ) -> Tokenizer:
     """`content` identifies the corpus, so that an interrupted build gets the same tokenizer."""
-    folder = cache_folder("tokenizers") / digest([content, config.tokenizer])[:32]
+    folder = cache_folder("tokenizers") / digest([content, reading.data.tokenizer])[:32]
     with suppress(UserError, OSError):  # A bad entry is made again.
         return load_tokenizer(folder)
-    if config.tokenizer == "char":
+    if reading.data.tokenizer == "char":
         with Activity("collecting the characters"):
-            tokenizer: Tokenizer = character_tokenizer(_stored_text(sources, held_out, config))
+            tokenizer: Tokenizer = character_tokenizer(_stored_text(sources, held_out, reading))
     else:
-        size = bpe_size(config.tokenizer)
+        size = bpe_size(reading.data.tokenizer)
         with Activity("sampling text for the tokenizer"):
-            sample = _sample(sources, config)
+            sample = _sample(sources, reading)
         log.info("Training a BPE of %s tokens.", f"{size:,}")
         with Activity("training the tokenizer"):
             tokenizer = train_bpe(_short_words(sample), size)
@@ -60,12 +59,12 @@ def learn_tokenizer(
 
 
 def _stored_text(
-    sources: Sequence[TextSource], held_out: Sequence[TextSource], config: DataConfig
+    sources: Sequence[TextSource], held_out: Sequence[TextSource], reading: Reading
 ) -> Iterator[str]:
     """All the text that the store will hold, since each of its characters needs an id."""
-    seen, left = set(), config.max_tokens
+    seen, left = set(), reading.data.max_tokens
     for group in (held_out, sources):
-        for document in documents(group, config, Tally(config.skip_broken)):
+        for document in documents(group, reading, Tally(reading.data.skip_broken)):
             if left is not None:
                 if (identity := document.digest()) in seen or identity is None:
                     continue
@@ -76,15 +75,15 @@ def _stored_text(
                     return
 
 
-def _sample(sources: Sequence[TextSource], config: DataConfig) -> list[str]:
+def _sample(sources: Sequence[TextSource], reading: Reading) -> list[str]:
     """The chunks with the lowest hashes: a fair sample that no order or duplicate changes."""
     heap: list[int] = []
     kept: dict[int, str] = {}
     size = 0
     for source in sources:
         left = READ_FROM_HUB if source.is_remote else READ_FROM_FILES
-        left = min(left, 4 * (config.max_tokens or left))
-        found = documents([source], config, Tally(config.skip_broken))
+        left = min(left, 4 * (reading.data.max_tokens or left))
+        found = documents([source], reading, Tally(reading.data.skip_broken))
         for text in (text for document in found for text in chunks(document.pieces())):
             rank = -int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
             if rank not in kept and not text.isspace():

@@ -8,6 +8,7 @@ from typing import Any
 from lm.config.kinds import kind_of
 from lm.config.schema import Config
 from lm.data.store.manifest import Store
+from lm.data.template import Template
 from lm.errors import UserError, log
 from lm.evaluation.campaign import Campaign, EvaluationOptions
 from lm.evaluation.datasets import DEMO_FOLDER, load_benchmarks
@@ -17,7 +18,6 @@ from lm.evaluation.task import TaskOptions
 from lm.evaluation.tasks import find_task
 from lm.inference.engine import Engine
 from lm.inference.loaded import LoadedModel
-from lm.ingest.readers.templates import Template
 from lm.locks import locked
 from lm.model import lora
 from lm.model.parameters import assemble

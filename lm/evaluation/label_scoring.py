@@ -12,19 +12,18 @@ from lm.config.base import Precision
 from lm.config.data import DataConfig
 from lm.config.portable import portable_names
 from lm.config.schema import Config
-from lm.data.classes import Classes, no_class
-from lm.data.inputs import Inputs, nothing_in
-from lm.data.labelled import class_numbers
+from lm.data.formats.label_encoder import labelled_record
+from lm.data.formats.label_rows import class_numbers
+from lm.data.formats.labels import Labels
+from lm.data.inputs import Inputs
 from lm.data.names import label
-from lm.data.record_builder import examples_in
-from lm.data.token_records import Records, TokenRecord, labelled_record
+from lm.data.template import Template
+from lm.data.token_records import Records, TokenRecord
 from lm.errors import UserError, log
 from lm.evaluation import classification, seen
 from lm.inference.classifying import Labeller, probabilities_of
 from lm.inference.engine import Engine
 from lm.inference.handle import ModelHandle
-from lm.ingest.readers.templates import Template
-from lm.ingest.sources.labels import Labelled
 from lm.ingest.sources.unused import check_exclude
 from lm.ingest.summary import Tally
 from lm.runs.folder import RunFolder
@@ -50,7 +49,7 @@ def score_labels(
     given = {key: value for key, value in settings.items() if value and key.startswith("data.")}
     if given.keys() & {"data.sources", "data.pairs"}:
         config = _with_columns(name, template, given)
-        Labeller(found).check_sides(len(config.text_columns), "--second-column")
+        Labeller(found).check_sides(len(Labels(config).text_columns), "--second-column")
         sources, what = _of_tables(config, found, limit), "each row's likeliest label"
     elif given:
         raise UserError("The reading options need a SOURCE to read.")
@@ -63,7 +62,7 @@ def score_labels(
 
     with TemporaryDirectory() as scratch:
         parts = seen.divide_examples(
-            sources, records, found.tokenizer, trained, Path(scratch), True
+            sources, records, found.tokenizer, trained, Path(scratch), "labels"
         )
     engine, labels = found.start_engine(precision, local_devices(devices)), found.config.labels
     protocol = {"scoring": what, "f1": classification.describe_f1(labels), "limit": limit}
@@ -104,27 +103,23 @@ def _with_columns(name: str, template: Template | None, given: dict[str, Any]) -
 
 def _of_tables(config: DataConfig, found: ModelHandle, limit: int | None) -> dict[str, list[Item]]:
     tally, labels = Tally(config.skip_broken), found.config.labels
-    classes = Classes(labels)
-    inputs = {name: Inputs([name], config, tally) for name in config.sources}
+    wanted = Labels(config, labels)
+    inputs = {name: Inputs([name], wanted, tally) for name in config.sources}
     check_exclude(config, [text for each in inputs.values() for text in each.text], tally.summary)
 
     def items(name: str) -> Iterator[Item]:
         for source in inputs[name].sources:
-            for example in examples_in(source, config, tally, found.tokenizer):
-                assert isinstance(example, Labelled)
-                if (known := classes.find(example.label)) is None:
-                    tally.broken(no_class(example.label, example.place, labels))
-                else:
-                    yield [*map(found.tokenizer.encode, example.texts)], labels.index(known)
+            for _, [record] in wanted.read_records(source, tally, found.tokenizer):
+                texts, number = record.labelled(is_pair=bool(config.second_column))
+                yield list[Ids](texts), number
 
     sources = {}
     with Activity("reading the examples"):
         for name in config.sources:
             sources[label(name)] = list(islice(items(name), limit))
             if not sources[label(name)]:
-                raise nothing_in(
-                    config.model_copy(update={"sources": [name]}), tally.summary.notes()
-                )
+                alone = Labels(config.model_copy(update={"sources": [name]}))
+                raise alone.nothing_in(tally.summary.notes())
     tally.check_little_is_lost()
     for note in tally.summary.notes():
         log.info("%s", note)
@@ -140,8 +135,8 @@ def _of_run(
     is_pair = bool(store.template and store.template.texts[1:])
     numbers = class_numbers(store.labels, found.config.labels)
     for source in store.by_source():
-        if source.marks and source.validation:
-            records = Records(source.validation, source.marks.validation)
+        if source.validation:
+            records = Records(source.validation, source.validation_marks)
             read = (records.record(n).labelled(is_pair) for n in range(len(records.counts))[:limit])
             sources[source.name] = [(list[Ids](texts), numbers[n]) for texts, n in read]
     return sources

@@ -11,12 +11,16 @@ from lm.config.data import DataConfig
 from lm.config.model import ModelConfig
 from lm.config.schema import Config
 from lm.data.corpus import ValidationSet
+from lm.data.formats.answers import Answers
+from lm.data.formats.base import ExampleFormat
+from lm.data.formats.choosing import format_for, format_of_store
+from lm.data.formats.records import RecordFormat
 from lm.data.inputs import Inputs
 from lm.data.names import label
 from lm.data.packing import MOST_TOO_LONG, Packed
-from lm.data.record_builder import read_examples
 from lm.data.sniffing import holds_examples
 from lm.data.store.manifest import Store
+from lm.data.template import Template
 from lm.data.texts import all_text
 from lm.data.token_files import check_character_ids
 from lm.data.token_records import TokenRecord
@@ -24,16 +28,13 @@ from lm.errors import UserError, log
 from lm.evaluation import answers, likelihood
 from lm.evaluation.likelihood import Window
 from lm.inference.requests import ScoreRequest
-from lm.ingest.readers.templates import FIELD, Template
+from lm.ingest.readers.templates import FIELD
 from lm.ingest.sources.base import documents
-from lm.ingest.sources.examples import Example, templates_of
-from lm.ingest.sources.unused import check_exclude, check_reading_options
+from lm.ingest.sources.unused import check_exclude
 from lm.ingest.summary import Tally
-from lm.objectives import objective_of
 from lm.runs.folder import RunFolder
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
-from lm.tokenizer.replies import with_chat_template
 from lm.training.setup.lineage import tokens_of
 
 _ANSWERS = "each answer and its end token, after its prompt"
@@ -59,7 +60,7 @@ class Scored:
         return self.unit == "prompt"
 
 
-def with_template(config: DataConfig, template: Template) -> DataConfig:
+def with_template(config: DataConfig, template: Template, seq2seq: bool) -> DataConfig:
     """A tuned run reads tables as it did in training, unless the options say otherwise."""
     if config.prompt or config.column or config.template or config.split_on:
         return config
@@ -72,11 +73,12 @@ def with_template(config: DataConfig, template: Template) -> DataConfig:
     own = {"prompt": template.prompt, "answer": template.answer, "answers_only": True}
     tuned, tally = config.model_copy(update=own), Tally(skip_broken=True)
     try:
-        found = documents(Inputs(config.sources, tuned, tally).text, tuned, tally)
-        if any(isinstance(each, Example) for each in islice(found, 100)) or config.for_encoder:
+        wanted = format_for(tuned, seq2seq)
+        found = documents(Inputs(config.sources, wanted, tally).text, wanted, tally)
+        if next(found, None) or seq2seq:
             return tuned
     except UserError as error:
-        if config.for_encoder:
+        if seq2seq:
             raise
         raise UserError(f"{error} To score a table as plain text, name its --column.") from None
     log.info("Note: there is no table here, so the run's template is not used.")
@@ -91,30 +93,32 @@ def with_own_columns(config: DataConfig, trained: DataConfig) -> DataConfig:
     if not trained.column or config.column or config.prompt or config.template or config.pairs:
         return config
     chats = config.model_copy(update={"column": trained.column, "answers_only": True})
-    return chats if holds_examples(chats) else config
+    return chats if holds_examples(Answers(chats)) else config
 
 
-def with_chats_as_turns(config: DataConfig, tokenizer: Tokenizer) -> DataConfig:
+def with_chats_as_turns(asked: ExampleFormat, tokenizer: Tokenizer) -> ExampleFormat:
     """A model with a chat template gets conversations through it, as when it is sampled."""
-    if config.has_examples or config.template or config.split_on or not tokenizer.chat_template:
-        return config
-    chats = config.model_copy(update={"answers_only": True})
-    return chats if holds_examples(chats) else config
+    data = asked.data
+    if isinstance(asked, RecordFormat) or data.template or data.split_on:
+        return asked
+    chats = Answers(data.model_copy(update={"answers_only": True}))
+    return chats if tokenizer.chat_template and holds_examples(chats) else asked
 
 
 def of_examples(
-    config: DataConfig, tokenizer: Tokenizer, model: ModelConfig, limit: int | None
+    example_format: RecordFormat, tokenizer: Tokenizer, model: ModelConfig, limit: int | None
 ) -> Scored:
+    config = example_format.data
     tally, context = Tally(config.skip_broken), model.context
-    tokenizer = tokenizer if templates_of(config) else with_chat_template(tokenizer)
+    tokenizer = example_format.tokenizer_for(tokenizer)
 
     def fitting(inputs: Inputs) -> Iterator[TokenRecord]:
         total = too_long = 0
         for source in inputs.sources:
-            for example, records in read_examples(source, config, tally, tokenizer):
+            for example, records in example_format.read_records(source, tally, tokenizer):
                 for record in records:
                     total += 1
-                    if record.places(config.for_encoder) <= context:
+                    if example_format.places(record.sizes) <= context:
                         yield record
                     else:
                         too_long += 1
@@ -126,7 +130,7 @@ def of_examples(
                 "--skip-broken."
             )
 
-    sources = {label(name): Inputs([name], config, tally) for name in config.training}
+    sources = {label(name): Inputs([name], example_format, tally) for name in config.training}
     check_exclude(config, [text for each in sources.values() for text in each.text], tally.summary)
     with Activity("reading the examples"):
         groups = {name: answers.by_prompt(fitting(each), limit) for name, each in sources.items()}
@@ -147,24 +151,25 @@ def _examples(
 
 
 def of_text(
-    config: DataConfig, tokenizer: Tokenizer, model: ModelConfig, limit: int | None
+    example_format: ExampleFormat, tokenizer: Tokenizer, model: ModelConfig, limit: int | None
 ) -> Scored:
+    config = example_format.data
     tally = Tally(config.skip_broken)
-    inputs = {name: Inputs([name], config, tally) for name in config.sources}
+    inputs = {name: Inputs([name], example_format, tally) for name in config.sources}
 
     for source in inputs.values():
         check_character_ids(source.token_files, tokenizer)
     check_exclude(config, [text for each in inputs.values() for text in each.text], tally.summary)
 
     def windows(source: Inputs) -> Iterator[Window]:
-        for place, pieces in islice(all_text(source, config, tally, tokenizer), limit):
+        for place, pieces in islice(all_text(source, example_format, tally, tokenizer), limit):
             count = partial(tally.count_bytes, place)
             yield from likelihood.document_windows(pieces, tokenizer, model.context, count)
         tally.check_little_is_lost()
 
     def notes() -> list[str]:
         if not limit:
-            check_reading_options(config, tally.summary)
+            example_format.check_options_were_used(tally.summary)
         return tally.summary.notes()
 
     return Scored(
@@ -190,16 +195,15 @@ def of_validation(
         )
     if model.encoder_layers and not (store.template and store.template.prompt):
         raise UserError(f"{store.folder} holds no pairs, which an encoder-decoder needs.")
-    length, sides = min(config.sequence_length, model.context), model.encoder_layers
-    settings = {"train.sequence_length": length, "model.encoder_layers": sides}
-    config = config.changed(settings | {"train.objective": "causal"})  # It may be a BERT's text.
-    datasets = objective_of(config).datasets(store)
+    length = min(config.sequence_length, model.context)
+    config = config.changed({"train.sequence_length": length})
+    datasets = format_of_store(store, model.encoder_layers > 0).datasets(store, config, length)
     sets, weighted = (
         datasets.validation,
         "; sources weighted by data.weights" * bool(config.data.weights),
     )
     weights = [each.weight for each in sets] if weighted else []
-    if store.marks:
+    if store.template:
         groups = {
             each.name: answers.by_prompt(
                 map(each.dataset.record, each.dataset.fitting.tolist()), limit

@@ -12,10 +12,10 @@ import numpy as np
 from lm.data.leaks import ranges
 from lm.data.leaks.overlap import SharedText
 from lm.data.leaks.ranges import Ranges
-from lm.data.leaks.stream import Stream, training_streams
-from lm.data.store.manifest import READER, Store
+from lm.data.leaks.stream import STREAMS, Stream, training_streams
+from lm.data.record_builder import RecordWriter
+from lm.data.store.manifest import READER, Contents, Store
 from lm.data.store.shards import ShardWriter
-from lm.data.store.tokens import MARK_KINDS
 from lm.data.token_records import TokenRecord
 from lm.evaluation.likelihood import Window
 from lm.inference.requests import ScoreRequest
@@ -53,21 +53,18 @@ def divide_examples(
     tokenizer: Tokenizer,
     trained: Trained,
     scratch: Path,
-    is_labelled: bool = False,
+    contents: Contents = "answers",
 ) -> tuple[dict[str, list[T]], dict[str, list[T]]]:
     """The unseen and the seen, by source. An item is seen if any of its records is."""
     items = [(name, item) for name, each in sources.items() for item in each]
-    tokens = ShardWriter(scratch, "examples", tokenizer.vocab_size, 0)
-    marks = ShardWriter(scratch, "examples", MARK_KINDS, 0, "marks")
+    writer = RecordWriter(scratch, "examples", tokenizer.vocab_size)
     edges = [0]
     for _, item in items:
         for record in records_of(item):
-            tokens.write(record.tokens)
-            marks.write(record.marks)
-        edges.append(tokens.count)
-    tokens.close()
-    marks.close()
-    [found] = _find([Stream(tokens.tokens(), tokenizer, marks.tokens(), is_labelled)], trained)
+            writer.write(record)
+        edges.append(writer.count)
+    tokens, marks = writer.finish()
+    [found] = _find([STREAMS[contents](tokens, tokenizer, marks)], trained)
     unseen, seen = defaultdict[str, list[T]](list), defaultdict[str, list[T]](list)
     for (name, item), bounds in zip(items, pairwise(edges), strict=True):
         side = seen if len(found) and len(ranges.between(found, *bounds)) else unseen

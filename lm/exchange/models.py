@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from lm.config.model import ModelConfig
-from lm.data.prompt_template import with_prompt_as_chat_template
+from lm.data.formats.prompt_template import with_prompt_as_chat_template
+from lm.data.template import BARE, Template
 from lm.data.vocabulary import is_learned
 from lm.errors import UserError
 from lm.exchange import bases
@@ -27,7 +28,6 @@ from lm.exchange.hf.model_folder import (
     with_text_limit,
 )
 from lm.files import checkpoint_parts, full_path
-from lm.ingest.readers.templates import BARE, Template
 from lm.model import lora
 from lm.model.parameters import parameter_shapes
 from lm.network import hub

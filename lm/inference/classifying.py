@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from lm.config.base import Precision
 from lm.config.kinds import check_use
-from lm.data.labelled import cut_warning
+from lm.data.formats.label_rows import cut_warning
 from lm.errors import UserError, log, require_at_least, tell
 from lm.inference.encoding import label_probabilities
 from lm.inference.engine import Engine

@@ -6,9 +6,9 @@ from functools import partial
 
 from lm.config.base import Precision
 from lm.config.model import ModelConfig
+from lm.data.template import Template
 from lm.exchange.models import StoredModel
 from lm.inference.engine import Engine
-from lm.ingest.readers.templates import Template
 from lm.model.parameters import assemble
 from lm.runs.folder import RunFolder
 from lm.runtime.devices import Device, compute_dtype

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, cast
 
 from lm.config.base import Precision
+from lm.data.template import Template
 from lm.exchange.hf.generation_config import GenerationDefaults
 from lm.exchange.models import StoredModel
 from lm.inference.engine import Engine
@@ -16,7 +17,6 @@ from lm.inference.options import DRAWING, GenerationOptions, check_options
 from lm.inference.pool import KeptCache
 from lm.inference.prompting import Prompt, Prompting, TaskWrapper, prompting_for
 from lm.inference.requests import FinishReason, Score
-from lm.ingest.readers.templates import Template
 from lm.runs.folder import RunFolder
 from lm.runtime.devices import local_devices
 

@@ -12,7 +12,7 @@ from typing import ClassVar, Protocol
 
 from lm.config.kinds import CAUSAL, ENCODER_DECODER, ModelKind, check_use, kind_of
 from lm.config.model import ModelConfig
-from lm.data.token_records import encode_input
+from lm.data.template import BARE, Template, encode_input
 from lm.errors import UserError, log
 from lm.inference.handle import ModelHandle
 from lm.inference.options import GenerationOptions, TaskName, says_how_to_draw, with_options
@@ -23,7 +23,6 @@ from lm.inference.requests import (
     score_request,
     split_source,
 )
-from lm.ingest.readers.templates import BARE, Template
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.chat import cut_points, encode_chat
 

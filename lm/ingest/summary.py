@@ -4,11 +4,10 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel
 
-from lm.config.data import DataConfig
+from lm.errors import Caution
 from lm.ingest.readers import secrets
 from lm.ingest.readers.members import File
 from lm.ingest.readers.rows import BrokenRow, Listener
-from lm.ingest.readers.templates import columns_of
 from lm.tokenizer.base import END_OF_TEXT, Tokenizer, UnknownCharacters
 
 PLACES_KEPT = 100
@@ -94,25 +93,13 @@ class Summary(BaseModel):
             )
         if self.reached_max_tokens:
             lines.append("Reading stopped at the token budget.")
-        return lines + [f"Warning: {warning}" for warning in self.warnings]
+        return [*lines, *map(Caution, self.warnings)]
 
     def loss(self) -> str:
         return (
             f"The tokenizer has no token for {self.lost_bytes:,} of the text's "
             f"{self.text_bytes:,} bytes."
         )
-
-    def unused_options(self, config: DataConfig) -> list[str]:
-        """Warnings, for when all has been read."""
-        unused, marker = [], config.split_on
-        if marker and not self.found_split_marker:
-            hint = " A shell passes a newline as $'\\n'." * ("\\n" in marker)
-            unused.append(f"the marker of --split-on never occurred.{hint}")
-        if config.template and not set(columns_of(config.template)) <= set(self.columns):
-            unused.append("--template was not used, since no table has its columns.")
-        elif config.column and not self.columns:
-            unused.append("--column was not used, since no file was read as a table.")
-        return unused
 
 
 MOST_LOST = 0.1  # of the text's bytes
@@ -133,6 +120,11 @@ class Tally(Listener):
                 raise error
             raise BrokenRow(f"{error} To pass over such {what}, {_WAY_ON}") from None
         self.skipped(f"broken {what}", str(error).removesuffix("."))
+
+    def used_columns(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.summary.columns:
+                self.summary.columns.append(name)
 
     def note(self, remark: str, path: File | str) -> None:
         if not self.muted:

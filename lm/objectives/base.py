@@ -20,7 +20,7 @@ from lm.config.kinds import ModelKind
 from lm.config.model import ModelConfig
 from lm.config.schema import Config
 from lm.data.batches import Batch, Seeds
-from lm.data.corpus import Datasets, datasets_of
+from lm.data.corpus import Datasets
 from lm.data.datasets import DatasetRow
 from lm.data.formats.base import ExampleFormat, Fitting
 from lm.data.formats.text import Text
@@ -141,10 +141,10 @@ class Objective(ABC):
 
     @property
     def example_format(self) -> ExampleFormat:
-        return Text()
+        return Text(self.config.data)
 
     def datasets(self, store: Store) -> Datasets:
-        return datasets_of(store, self.config, self.geometry.window)
+        return self.example_format.datasets(store, self.config, self.geometry.window)
 
     def extra_tokens(self, has_mask: bool) -> int:
         """How many ids it needs after the tokenizer's. `has_mask` says that [MASK] is in those."""
@@ -217,6 +217,7 @@ class Objective(ABC):
             raise UserError("log.sample_every and log.tasks are for models that continue text.")
         if config.lora.tokens and "lora.tokens" not in self.fitted_settings:
             raise UserError(f"train.objective={config.train.objective} takes no lora.tokens.")
+        self.example_format.check()
 
     def _check_task(self) -> None:
         model, train = self.config.model, self.config.train

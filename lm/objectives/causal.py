@@ -12,6 +12,7 @@ from lm.data.batches import Batch, Seeds
 from lm.data.datasets import DatasetRow
 from lm.data.formats.answers import Answers
 from lm.data.formats.base import ExampleFormat, Fitting
+from lm.data.formats.choosing import asks_for_answers
 from lm.data.formats.text import Text
 from lm.data.store.manifest import Store
 from lm.data.token_records import ANSWER, START
@@ -28,7 +29,8 @@ class Causal(Objective):
 
     @property
     def geometry(self) -> Geometry:
-        length, has_examples = self.config.sequence_length, self.config.data.has_examples
+        length = self.config.sequence_length
+        has_examples = not isinstance(self.example_format, Text)
         keeps_apart = has_examples or self.config.train.isolate_documents
         mask: MaskKind = "documents" if keeps_apart else "causal"
         return Geometry(length, length, length, mask, has_prompts=has_examples)
@@ -74,7 +76,8 @@ class Causal(Objective):
 
     @property
     def example_format(self) -> ExampleFormat:
-        return Answers() if self.config.data.has_examples else Text()
+        data = self.config.data
+        return Answers(data) if asks_for_answers(data) else Text(data)
 
     @property
     def fitted_settings(self) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from lm.data.batches import Seeds
+from lm.data.formats.choosing import asks_for_answers
 from lm.data.shuffling import mix
 from lm.errors import UserError
 from lm.objectives.base import Objective
@@ -55,13 +56,13 @@ class PredictsSome(Objective):
         return Choice((places * is_used).astype(np.int32), is_used)
 
     def check(self) -> None:
-        super().check()
         name = self.config.train.objective
-        if self.config.data.has_examples:
+        if asks_for_answers(self.config.data):
             raise UserError(
                 f"A {name} model writes no answers. Give it plain text, or teach it labels with "
                 "`lm train classify --init MODEL`."
             )
+        super().check()
         if self.config.train.isolate_documents:
             raise UserError(f"train.objective={name} takes no train.isolate_documents.")
         self.require_length(SHORTEST_ROW)

@@ -83,7 +83,7 @@ class Classify(Objective):
 
     @property
     def example_format(self) -> ExampleFormat:
-        return Labels()
+        return Labels(self.config.data, self.config.model.labels)
 
     def new_model(self, asked: Collection[str]) -> dict[str, Any]:
         self._refuse_an_encoder()

@@ -83,7 +83,7 @@ class Seq2Seq(Objective):
 
     @property
     def example_format(self) -> ExampleFormat:
-        return Pairs()
+        return Pairs(self.config.data)
 
     def new_model(self, asked: Collection[str]) -> dict[str, Any]:
         model = self.config.model

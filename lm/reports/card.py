@@ -13,6 +13,7 @@ from lm.config.addresses import is_address, without_secrets
 from lm.config.model import ModelConfig
 from lm.config.portable import portable
 from lm.config.schema import Config
+from lm.data.template import Template
 from lm.errors import UserError, escape
 from lm.evaluation.folder import ResultsFolder
 from lm.evaluation.results import Result
@@ -20,7 +21,6 @@ from lm.exchange.hf.export import CardWriter
 from lm.exchange.hf.families import nearest_family
 from lm.exchange.models import StoredModel
 from lm.inference.engine import fingerprints
-from lm.ingest.readers.templates import Template
 from lm.model.parameters import count_parameters
 from lm.network import hub
 from lm.reports.table import format_table

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from lm import upgrades
 from lm.config.schema import Config, Request
 from lm.config.toml import dotted
+from lm.data.template import Template
 from lm.errors import UserError, log
 from lm.files import read_json, write_json
-from lm.ingest.readers.templates import Template
 from lm.records import check_version, read_record, validated
 from lm.registry import plugins_needed
 from lm.runs import identity

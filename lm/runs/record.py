@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 
 from lm.config.addresses import SourceName
 from lm.config.schema import Request
-from lm.ingest.readers.templates import Template
+from lm.data.template import Template
 from lm.records import Record
 from lm.registry import PluginRecord
 

@@ -30,16 +30,16 @@ def size_up(launch: Launch) -> tuple[Config, CorpusSize, list[str]]:
     objective = objective_of(launch.config)
     padded_to = launch.config.sequence_length // objective.geometry.predictions
     with launch.explaining_sources():
-        estimate = estimate_corpus(launch.config.data, launch.tokenizer, padded_to)
+        estimate = estimate_corpus(launch.example_format, launch.tokenizer, padded_to)
     if not launch.run.has_begun():
         check_chats_are_turns(launch.tokenizer, launch.request.keys, estimate.summary)
 
     if objective.example_format.is_packed and launch.tokenizer and estimate.is_small:
         # Only their tokens show which examples are too long, and how many rows the rest fill.
-        is_stored = is_store(Path(launch.data.names[0]).expanduser())
+        is_stored = is_store(Path(launch.config.data.names[0]).expanduser())
         with tempfile.TemporaryDirectory() as folder, no_downloads():
             out = None if is_stored else Path(folder)
-            store = prepare_corpus(launch.data, out, launch.tokenizer, quiet=True)
+            store = prepare_corpus(launch.example_format, out, launch.tokenizer, quiet=True)
             return _measured(launch, store, estimate.bytes_to_store)
     config, notes = fit_to_estimate(launch, estimate)
     return config, estimate, notes

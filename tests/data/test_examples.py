@@ -15,9 +15,9 @@ from lm.data import record_builder
 from lm.data.packing import Packed, best_fit
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import open_store
+from lm.data.template import Template
 from lm.data.token_records import ANSWER
 from lm.errors import UserError
-from lm.ingest.readers.templates import Template
 from lm.objectives import objective_of
 from lm.tokenizer.build import train_bpe
 from tests.examples import records, spelled
@@ -147,7 +147,7 @@ def test_no_row_overflows_and_no_two_could_be_one(sizes):
 
 def test_an_epoch_of_rows_has_each_example_once():
     store = prepare(sums(300), **QA)
-    rows = Packed(store.train, store.marks.train, 64, "")
+    rows = Packed(store.train, store.train_marks, 64, "")
     found = [
         ids
         for row in rows
@@ -159,7 +159,7 @@ def test_an_epoch_of_rows_has_each_example_once():
 
 def test_a_store_of_examples_is_versioned_movable_and_whole_or_absent(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(record_builder, "_closed", None)
+        patch.setattr(record_builder.RecordWriter, "finish", None)
         with pytest.raises(TypeError):
             prepare(sums(30), out="store", **QA)
     with pytest.raises(UserError, match="unfinished"):

@@ -12,6 +12,7 @@ import openpyxl
 import pytest
 
 from lm.config.data import DataConfig
+from lm.data.formats.text import Text
 from lm.data.names import resolve
 from lm.errors import UserError
 from lm.ingest.sources.base import documents
@@ -38,7 +39,7 @@ def lay_out(files, layout="folder"):
 
 
 def texts(source, tally):
-    found = documents([source] if source else [], DataConfig(), tally)
+    found = documents([source] if source else [], Text(DataConfig()), tally)
     return sorted("".join(document.pieces()) for document in found)
 
 

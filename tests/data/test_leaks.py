@@ -55,7 +55,7 @@ def most_seen(store, training=None):
 
 
 def examples(store, side):
-    records = Records(getattr(store, side), getattr(store.marks, side))
+    records = Records(getattr(store, side), getattr(store, f"{side}_marks"))
     found = (records.record(n).tokens.tolist() for n in range(len(records.counts)))
     return [store.tokenizer.decode(ids) for ids in found]
 

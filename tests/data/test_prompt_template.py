@@ -4,10 +4,9 @@ import random
 import pytest
 
 import lm
-from lm.data.prompt_template import with_prompt_as_chat_template
-from lm.data.token_records import encode_input
+from lm.data.formats.prompt_template import with_prompt_as_chat_template
+from lm.data.template import Template, encode_input
 from lm.exchange.models import find_model
-from lm.ingest.readers.templates import Template
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.chat import encode_chat
 from tests.helpers import MODERN, random_run

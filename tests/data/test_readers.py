@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from xopen import zstd
 
 from lm.config.data import DataConfig
+from lm.data.formats.text import Text
 from lm.errors import UserError
 from lm.ingest.readers import json_rows, members, rows, text
 from lm.ingest.readers.prompt_rows import PromptReader
@@ -310,7 +311,7 @@ def test_a_text_file_in_pieces_equals_the_whole(content, block, encoding, marker
         patch.setattr(text, "SHORT_FILE", block)
         patch.setattr(contents, "BLOCK", block)
         found = documents(
-            [Files([path])], DataConfig(sources=[path], split_on=marker), Tally(False)
+            [Files([path])], Text(DataConfig(sources=[path], split_on=marker)), Tally(False)
         )
         texts = ["".join(document.pieces()) for document in found]
     assert [t for t in texts if t.strip()] == expected

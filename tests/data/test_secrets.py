@@ -8,6 +8,8 @@ import pytest
 
 from bench.secrets import fake_secrets
 from lm.config.data import DataConfig
+from lm.data.formats.choosing import format_for
+from lm.data.formats.text import Text
 from lm.data.names import resolve
 from lm.errors import UserError
 from lm.ingest.readers import secrets
@@ -109,7 +111,7 @@ def test_no_key_reaches_the_tokenizer_the_store_or_the_terminal(capsys):
 )
 def test_examples_are_masked_in_every_field(row, options):
     sources = resolve(str(write_rows("a.jsonl", [row])), (), tally := Tally(False))
-    [example] = base.documents(sources, DataConfig(**options), tally)
+    [example] = base.documents(sources, format_for(DataConfig(**options)), tally)
     everything = f"{example!r} {list(example.pieces())}"
     assert KEY not in everything and MASK in example.prompt and tally.summary.secrets == 2
 
@@ -143,7 +145,7 @@ def test_a_resumed_build_does_not_count_a_long_files_secrets_again(monkeypatch):
     monkeypatch.setattr(cutting, "HELD_IN_MEMORY", 1000)
     sources = resolve(str(write("a.txt", f"{prose(30_000)} {KEY}")), (), tally := Tally(False))
     tally.muted = True  # as on the way back to where it stopped
-    document = next(found := base.documents(sources, DataConfig(), tally))
+    document = next(found := base.documents(sources, Text(DataConfig()), tally))
     tally.muted = False
     assert "".join(document.pieces()).endswith(MASK) and not list(found)
     assert tally.summary.secrets == 0

@@ -13,6 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from lm.config.data import DataConfig
+from lm.data.formats.text import Text
 from lm.data.names import short_name
 from lm.data.token_files import check_character_ids
 from lm.errors import UserError
@@ -140,7 +141,7 @@ def test_marker_lines_are_found_wherever_the_pieces_end(held, monkeypatch):
             groups.append([]) if line.strip() == marker else groups[-1].append(line)
         source = InPieces(lambda text=text, size=size: re.findall(f"(?s).{{1,{size}}}", text))
         found = []
-        for document in base.documents([source], DataConfig(), Tally(False)):
+        for document in base.documents([source], Text(DataConfig()), Tally(False)):
             if document.digest():  # It is read twice, as for a store.
                 found.append("".join(document.pieces()))
         assert found == list(filter(str.strip, map("\n".join, groups)))
@@ -150,7 +151,7 @@ def test_marker_lines_are_found_wherever_the_pieces_end(held, monkeypatch):
 def test_long_documents_are_never_held_whole(between):
     source = InPieces(lambda: ["word " * 40_000] * 90 + [between] + ["more " * 40_000] * 90)
     tracemalloc.start()
-    found = base.documents([source], DataConfig(), Tally(False))
+    found = base.documents([source], Text(DataConfig()), Tally(False))
     lengths = [sum(map(len, document.pieces())) for document in found]
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

@@ -226,7 +226,7 @@ def test_a_store_outlives_a_replacement_that_fails_or_is_killed(monkeypatch):
     def kill(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(preparing, "make_store", kill)
+    monkeypatch.setattr(preparing, "separate", kill)
     with pytest.raises(KeyboardInterrupt):
         prepare("a.jsonl", out="store", overwrite=True)
     assert texts_of(prepare("store")) == ["old text"]

@@ -14,8 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lm
+from lm.config.data import DataConfig
 from lm.config.schema import Config
-from lm.data.labelled import deal, in_order, with_labels
+from lm.data.formats.label_rows import deal, in_order, with_labels
+from lm.data.formats.labels import Labels
+from lm.data.prepare import prepare_corpus
 from lm.evaluation.classification import summarise
 from lm.objectives import objective_of
 from lm.reports.curves import draw_curves
@@ -139,8 +142,8 @@ def test_doubtful_labels_stop_training_unless_the_model_names_them(labels, messa
     table, names = labelled("a", [0, 1, 0, 1, *labels]), ["0", "1", *map(str, labels)]
     with pytest.raises(lm.UserError, match=message):
         prepare(table, **COLUMNS)
-    data = Config().changed({"model.labels": names}).data
-    assert prepare(table, known_labels=data.known_labels, **COLUMNS).labels == tuple(names)
+    data = DataConfig(sources=[str(table)], tokenizer="bytes", **COLUMNS)
+    assert prepare_corpus(Labels(data, known=tuple(names))).labels == tuple(names)
     if "NA" in labels:
         assert prepare(table, skip_broken=True, **COLUMNS).labels == ("0", "1")
 

@@ -7,10 +7,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 import lm
+from lm.data.template import Template
 from lm.exchange import destination
 from lm.exchange.hf.families import exportable_as
 from lm.exchange.models import find_model
-from lm.ingest.readers.templates import Template
 from lm.objectives.settings import load_config
 from lm.reports.card import model_card
 from lm.tokenizer.bpe import byte_tokenizer

@@ -11,9 +11,10 @@ import jinja2
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from lm.data.token_records import encode
+from lm.config.data import DataConfig
+from lm.data.formats.answer_columns import ChatExample
+from lm.data.formats.answers import Answers
 from lm.errors import UserError
-from lm.ingest.sources.examples import Example
 from lm.tokenizer.base import Metadata
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.chat import encode_chat
@@ -96,7 +97,8 @@ def test_each_reply_follows_the_prompt_that_sampling_gives(path):
     for turns, said, reasoning in conversations(path.stem):
         places = [n for n, turn in enumerate(turns) if turn["role"] == "assistant"]
         try:
-            records = list(encode(Example("", list, "", (), turns, places), tokenizer, False))
+            example = ChatExample("", list, "", messages=turns, learned=places)
+            records = Answers(DataConfig()).encode(example, tokenizer)
         except UserError:
             assert is_beyond_the_template(template, turns, said), turns
             continue

@@ -20,10 +20,9 @@ from transformers import AutoTokenizer
 import lm
 from bench.llama_cpp import llama_cpp_program
 from bench.quantization import FLOAT32_CACHE, loss_in_llama_cpp, loss_in_lm
-from lm.data.token_records import encode_input
+from lm.data.template import Template, encode_input
 from lm.exchange.hf.export import write_prompting
 from lm.exchange.models import find_model
-from lm.ingest.readers.templates import Template
 from lm.tokenizer.base import Metadata
 from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer
 from lm.tokenizer.build import train_bpe

@@ -100,7 +100,7 @@ def test_a_conversation_has_transformers_tokens_and_its_loss_on_the_assistants_t
     said = ["Name a colour.", "Blue.", "Another, in French?", "Rouge, ou bien «vert»."]
     chat = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(said)]
     store = prepare(write_rows("a.jsonl", [{"messages": chat}]), tokenizer=name, answers_only=True)
-    record = Packed(store.train, store.marks.train, 999, "").record(0)
+    record = Packed(store.train, store.train_marks, 999, "").record(0)
     tokenizer = AutoTokenizer.from_pretrained(name)
     ids = tokenizer.apply_chat_template(chat, return_dict=False)[:-1]  # less the last newline
     assert record.tokens.tolist() == ids

@@ -85,7 +85,7 @@ def test_a_store_holds_its_text(release):
 
 def test_a_store_of_labels_has_them():
     stores = map(open_store, (RELEASED / "34ef3a0/cache/stores").iterdir())
-    assert [store.labels for store in stores if store.marks] == [("good", "bad")]
+    assert [store.labels for store in stores if store.template] == [("good", "bad")]
 
 
 @pytest.mark.parametrize(("release", "run"), RUNS)

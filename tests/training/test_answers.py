@@ -54,7 +54,7 @@ def table(count=40):
 def test_packing_changes_no_loss_and_no_gradient(layout, chunks):
     store, model = prepare(table(), prompt="{q}=", answer="{a}"), LAYOUTS[layout]
     config = Config(model=model).changed(QA | {"train.loss_chunks": chunks})
-    rows = Packed(store.train, store.marks.train, 64, "")
+    rows = Packed(store.train, store.train_marks, 64, "")
     batch = Causal(config).make_batch(list(rows), None, store.tokenizer)
     context, parameters = make_parallel(config).context, random_parameters(model)
 
@@ -109,7 +109,7 @@ def test_a_plan_packs_the_examples_as_training_would(trained_run):
         lm.plan(init=trained_run, data=table(), overrides=settings)
     plan = lm.plan(init=trained_run, data=table(), overrides=settings | {"data.skip_broken": True})
     store = prepare("a.jsonl", prompt="{q}=", answer="{a}")
-    rows = Packed(store.train, store.marks.train, 10, "")
+    rows = Packed(store.train, store.train_marks, 10, "")
     assert plan.figures["tokens"] == 2 * 10 * len(rows) and rows.too_long
     assert "are left out, not cut" in plan and "a.jsonl, line 35, with 14" in plan
 
@@ -134,7 +134,7 @@ def test_with_init_the_data_is_read_as_the_model_is_prompted(trained_run, shoute
     chats = job(trained_run, "chats", **{"optimizer.decay_steps": 2})  # Only `instruct` takes it.
     assert chats.request.preset == "instruct" and chats.config.data.answers_only
     assert job(trained_run, prepare("chats", answers_only=True).folder).config.data.answers_only
-    assert not job(trained_run, "chats", "finetune").config.data.has_examples
+    assert not job(trained_run, "chats", "finetune").config.data.answers_only
     assert job(trained_run, write("a.txt", "prose")).request.preset == "finetune"
     assert job(trained_run, table()).request.preset == "finetune"
     assert job(trained_run, table(), **{"data.column": "q"}).request.preset == "finetune"

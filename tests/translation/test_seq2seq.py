@@ -45,7 +45,7 @@ def config_of(model="2017", **settings):
 
 
 def batches_of(config):
-    store = prepare_corpus(config.data)
+    store = prepare_corpus(objective_of(config).example_format)
     make = partial(Seq2Seq(config).make_batch, tokenizer=store.tokenizer)
     return Batches(objective_of(config).datasets(store).training, make, config.train.batch_size)
 
@@ -126,7 +126,12 @@ def test_a_pair_that_is_skipped_or_too_long_takes_both_its_lines(capsys):
     found = read(french, english, **{"data.skip_broken": True})
     assert found == [("a", "1"), ("c" * 63, "4" * 63), ("d", "5")]
     config = config_of(**{"data.pairs": ("a.fr", "a.en"), "data.skip_broken": True})
-    assert "line 3, with 65" in objective_of(config).datasets(prepare_corpus(config.data)).notes[1]
+    assert (
+        "line 3, with 65"
+        in objective_of(config)
+        .datasets(prepare_corpus(objective_of(config).example_format))
+        .notes[1]
+    )
 
 
 def test_a_table_gives_the_same_pairs_and_no_warning(capsys):
@@ -254,7 +259,9 @@ def test_the_objective_alone_gives_any_preset_an_encoder():
 def test_a_plan_counts_epochs_on_one_side():
     settings = {"data.pairs": write_pairs(2000), "data.tokenizer": "bytes", "train.epochs": 2}
     config = load_config("translator", settings)
-    rows = len(objective_of(config).datasets(prepare_corpus(config.data)).training)
+    rows = len(
+        objective_of(config).datasets(prepare_corpus(objective_of(config).example_format)).training
+    )
     planned = lm.plan("translator", overrides=settings).figures["tokens"]
     assert planned == pytest.approx(2 * rows * config.sequence_length, rel=0.3)
 

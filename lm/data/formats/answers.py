@@ -1,55 +1,109 @@
 """Prompts with answers, and conversations. Only the answers are scored."""
 
-import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import ClassVar
 
-import numpy as np
-
 from lm.config.schema import Config
-from lm.data.corpus import packed_examples, too_long
-from lm.data.formats.base import ExampleFormat, Fitting
-from lm.data.packing import MOST_TOO_LONG
+from lm.data.formats.answer_columns import ChatRows, TemplateRows
+from lm.data.formats.prompted import Prompted
+from lm.data.formats.text_columns import names_in
 from lm.data.store.manifest import Store
+from lm.data.template import BARE, Template
+from lm.data.vocabulary import is_learned
 from lm.errors import UserError
-
-OUTLIER = 16  # No row grows to more than so many times the length that holds 99% of the examples.
-
-
-class Answers(ExampleFormat):
-    fitted_settings = ("train.sequence_length", "train.batch_size")
-    is_packed = True
-    share_to_spare: ClassVar[float] = 0  # of the longest examples, for which rows do not grow
-
-    def fit(self, config: Config, store: Store, fitting: Fitting) -> Config:
-        if fitting.has_begun:
-            return config
-        if not fitting.is_branch and "train.sequence_length" not in fitting.asked:
-            keeps_batch = "train.batch_size" in fitting.asked
-            config = _with_longer_rows(config, store, keeps_batch, self.share_to_spare)
-        _check_few_are_lost(config, store)
-        return config
+from lm.ingest.readers import chats
+from lm.ingest.readers.rows import Row
+from lm.ingest.readers.templates import columns_of
+from lm.ingest.sources.base import RowReader
+from lm.ingest.summary import Tally
+from lm.tokenizer.base import Tokenizer
 
 
-def _with_longer_rows(config: Config, store: Store, keeps_batch: bool, to_spare: float) -> Config:
-    """A step has about as many tokens as before, in fewer rows."""
-    length, context = config.sequence_length, config.model.context
-    sizes = np.sort(np.concatenate([rows.sizes for rows in packed_examples(store, config)]))
-    usual = np.quantile(sizes, 0.99, method="higher") if len(sizes) else 0
-    sizes = sizes[sizes <= min(context, OUTLIER * max(length, usual))]
-    spared = int(to_spare * len(sizes))
-    needed = int(sizes[: len(sizes) - spared].max(initial=0))
-    if needed <= length:
-        return config
-    longer, rows = min(context, length * math.ceil(needed / length)), config.train.batch_size
-    fewer = rows if keeps_batch else max(1, rows * length // longer)
-    return config.changed({"train.sequence_length": longer, "train.batch_size": fewer})
+class Answers(Prompted):
+    """A row is read by --prompt and --answer, or without those, as a conversation."""
 
+    name = "answers"
+    usual_columns = chats.COLUMNS
+    how_to_give = "text to train on. Name a file or a folder with --data"
+    keeps_texts_apart: ClassVar[bool] = False  # A prompt and its answer are two texts, not one.
 
-def _check_few_are_lost(config: Config, store: Store) -> None:
-    sides = packed_examples(store, config)
-    lost, count = sum(rows.too_long for rows in sides), sum(len(rows.sizes) for rows in sides)
-    if lost > MOST_TOO_LONG * count and not config.data.skip_broken:
-        raise UserError(
-            f"{too_long(sides, store, config)}\nThat is too many to lose. To train without them "
-            "all the same, add --skip-broken."
-        )
+    @property
+    def templates(self) -> tuple[str, str] | None:
+        """The prompt's and the answer's. With none, rows are conversations."""
+        data = self.data
+        if data.pairs or data.val_pairs:
+            return data.prompt or "{source}\n", data.answer or "{target}"
+        if data.prompt and data.answer:
+            return data.prompt, data.answer
+        return None
+
+    def check_templates(self) -> None:
+        data = self.data
+        if self.templates is None and (data.prompt or data.answer):
+            raise UserError("--prompt and --answer go together.")
+        if self.templates and data.column:
+            raise UserError("--column is for documents, and not for prompts and answers.")
+        self.refuse_options(["label"], "{} is for a classifier, and not for prompts and answers.")
+
+    def template(self) -> Template:
+        prompt, answer = self.templates or (None, None)
+        return Template(prompt=prompt, answer=answer)
+
+    def warnings(self) -> list[str]:
+        if self.templates is None:
+            return []
+        prompt, answer = self.templates
+        warnings = []
+        if prompt.endswith("}") and answer.startswith("{") and not self.keeps_texts_apart:
+            warnings.append(
+                "nothing stands between the prompt and the answer. End --prompt with \\n."
+            )
+        if set(columns_of(answer)) <= set(columns_of(prompt)):
+            warnings.append("the prompt gives away the answer, since it has the same columns.")
+        return warnings
+
+    # From rows to examples
+
+    @property
+    def columns(self) -> list[str]:
+        in_templates = [name for each in self.templates or () for name in columns_of(each)]
+        return list(dict.fromkeys([*in_templates, *names_in(self.data.column)]))
+
+    @property
+    def advice(self) -> str:
+        if self.templates and not self.data.prompt:
+            return "Give it a header that names source and target, or give --prompt and --answer"
+        return "Correct --prompt or --answer"
+
+    def row_reader(self, first: Sequence[Row], tally: Tally, place: str) -> RowReader:
+        if self.templates is None:
+            conversations = ChatRows(first, self.data, tally)
+            return RowReader(conversations.columns, conversations.read)
+        self.check_columns(first, self.columns)
+        ignored = self.data.ignore_columns
+        rows = TemplateRows(self.templates, first, ignored, self.keeps_texts_apart, tally)
+        return RowReader(rows.columns, rows.read)
+
+    # Its store and its rows
+
+    def check_stored_template(self, stored: Template, store: Store) -> None:
+        if stored.both == BARE.both and not (self.keeps_texts_apart or self.data.prompt):
+            raise UserError(
+                f"{store.folder} was made for an encoder-decoder, so nothing stands between its "
+                "sources and targets. Give the pairs themselves, or prepare them without --seq2seq."
+            )
+        super().check_stored_template(stored, store)
+
+    def how_to_train(self, store: Path) -> list[str]:
+        named = self.data.tokenizer
+        if named == "bytes" or is_learned(named):  # No model has this tokenizer.
+            return ["small", "--answers-only", "--tokenizer", str(store)]
+        return ["instruct", "--init", named]
+
+    def last_token(self, tokenizer: Tokenizer, config: Config) -> int | None:
+        """PEFT stops an adapter at its base's end id alone.
+
+        Where a template ends a turn with a token of its own, the model learns to write that next.
+        """
+        return tokenizer.eos if config.lora.tokens else None

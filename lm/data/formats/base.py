@@ -1,12 +1,27 @@
 """What an example format is: all that depends on what a run's rows hold."""
 
-from collections.abc import Collection
+import hashlib
+import sys
+import uuid
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
 
 from lm.config.model import ModelConfig
 from lm.config.schema import Config
-from lm.data.store.manifest import Store
+from lm.data.corpus import Datasets, ValidationSet, datasets_of
+from lm.data.datasets import Dataset
+from lm.data.leaks.stream import Stream
+from lm.data.store.manifest import Contents, SourceTokens, Store
+from lm.errors import UserError
+from lm.ingest.readers.templates import check_template
+from lm.ingest.readers.text import check_encoding
+from lm.ingest.sources.base import Reading
+from lm.ingest.summary import Summary
+from lm.tokenizer.base import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -19,14 +34,115 @@ class Fitting:
     start: ModelConfig | None = None  # the model that --init names
 
 
-class ExampleFormat:
+class Stretch(NamedTuple):
+    """A part of what `lm inspect` shows of a document or an example."""
+
+    text: str
+    is_scored: bool
+
+
+class ExampleFormat(Reading):
+    """As a `Reading`, it has its options and its columns. The rest follows a corpus from there."""
+
+    # A store records these two. Formats that can train on one another's stores share a name.
+    name: ClassVar[str]
+    contents: ClassVar[Contents]
     # The settings that `fit` may choose. A command that resumes a run need not repeat them.
     fitted_settings: ClassVar[tuple[str, ...]] = ()
     # Those that define its task, beside the ones that are fixed for every run.
     fixed_settings: ClassVar[tuple[str, ...]] = ()
     how_to_give: ClassVar[str] = "text to train on. Name a file or a folder with --data"
+    nothing_found: ClassVar[str] = "There is no text in"
     # Whether a plan must tokenize the corpus to know its rows.
     is_packed: ClassVar[bool] = False
+
+    # Its options
+
+    def check(self) -> None:
+        data = self.data
+        check_encoding(data.encoding)
+        for option in ("template", "prompt", "answer"):
+            if (template := getattr(data, option)) is not None:
+                check_template(template, f"--{option}")
+        if data.second_column and not data.label:
+            raise UserError("--second-column is for a classifier, so it needs --label.")
+
+    def refuse_options(self, keys: Sequence[str], why: str) -> None:
+        """`why` is the message, with {} for the flag."""
+        for key in keys:
+            if getattr(self.data, key):
+                raise UserError(why.format("--" + key.replace("_", "-")))
+
+    def starting_from(self, model: ModelConfig | None) -> Self:
+        """With what it takes over from the model that --init names."""
+        return self
+
+    def check_options_were_used(self, summary: Summary) -> None:
+        """For once the sources are read. If reading stopped early, there is no telling."""
+        if not summary.reached_max_tokens and (problem := self.unused_option(summary)):
+            raise UserError(f"{problem} Correct the option, or leave it out.")
+
+    def unused_option(self, summary: Summary) -> str | None:
+        if self.data.column and not summary.columns:
+            return "--column was not used, since no file was read as a table."
+        return None
+
+    def warnings(self) -> list[str]:
+        """Of options that are most likely a mistake. The store keeps them."""
+        return []
+
+    def nothing_in(self, notes: Sequence[str]) -> UserError:
+        """`notes` say what was passed over."""
+        names = ", ".join(self.data.names)
+        return UserError("\n".join([f"{self.nothing_found} {names}.", *notes]))
+
+    # Its store
+
+    def key_options(self) -> dict[str, Any]:
+        """All that its tokens depend on, beside the sources, `data` and the tokenizer."""
+        code = [_hash_of_code(each) for each in type(self).__mro__ if _is_of_a_plugin(each)]
+        return {"format": code} if code else {}
+
+    def tokenizer_for(self, tokenizer: Tokenizer) -> Tokenizer:
+        """The one that its store is made with, and that a run then keeps."""
+        return tokenizer
+
+    def tokenizer_key(self, tokenizer: Tokenizer) -> list[object]:
+        """All of a tokenizer that its tokens depend on."""
+        return [tokenizer.fingerprint]
+
+    def check_store(self, store: Store, is_used_alone: bool) -> None:
+        """Refuses a store that was given as a source, if it cannot train on that."""
+        if store.example_format == self.name:
+            return
+        if store.example_format in _ONLY_FOR:
+            raise UserError(f"{store.folder} {_ONLY_FOR[store.example_format]}")
+        raise UserError(
+            f"{store.folder} holds {store.example_format}, and this needs {self.name}. Give the "
+            "table that it was made from."
+        )
+
+    def would_make(self, store: Store) -> bool:
+        """Whether a store was made as it would make one."""
+        return store.example_format == self.name
+
+    @abstractmethod
+    def reuse(self, store: Store, tokenizer: Tokenizer, is_copied: bool) -> Store | None:
+        """A run's only source as its corpus, or None if a new store must be made from that."""
+
+    def estimated_epoch(self, tokens: int, examples: int, padded_to: int) -> int:
+        """The tokens of an epoch, from those of the text. `padded_to` is a prediction's share."""
+        return tokens
+
+    def how_to_train(self, store: Path) -> list[str]:
+        """The words after `lm train` that `lm prepare` suggests."""
+        return ["small"]
+
+    @abstractmethod
+    def shown(self, stream: Stream, store: Store, run: Config | None) -> Iterator[list[Stretch]]:
+        """Each document or example, decoded. With a `run`, as its rows cut or leave them out."""
+
+    # Its rows
 
     def fit(self, config: Config, store: Store, fitting: Fitting) -> Config:
         return config
@@ -34,3 +150,55 @@ class ExampleFormat:
     def fit_unread(self, config: Config) -> tuple[Config, list[str]]:
         """For a plan that cannot tokenize the corpus: likely settings, and notes that say so."""
         return config, []
+
+    def datasets(self, store: Store, config: Config, window: int) -> Datasets:
+        """`window` is how many of the store's tokens a row holds."""
+        return datasets_of(self, store, config, window)
+
+    @abstractmethod
+    def training_rows(
+        self, source: SourceTokens, store: Store, config: Config, window: int
+    ) -> Dataset: ...
+
+    @abstractmethod
+    def validation_set(
+        self, source: SourceTokens, store: Store, config: Config, window: int
+    ) -> ValidationSet: ...
+
+    @abstractmethod
+    def check_rows(self, training: Any, held_out: Any, store: Store, config: Config) -> list[str]:
+        """Refuses too few of those that the last two methods made. It gives lines for the plan."""
+
+    def epoch_tokens(self, source: SourceTokens, rows: Dataset, window: int) -> int:
+        """With any padding."""
+        return len(rows) * window
+
+
+# What to say of a store of lm's own formats, when another format is asked for.
+_ONLY_FOR = {
+    "text": "is a store of documents, which have no answers. Give the table that it was made from.",
+    "answers": (
+        "is a store of examples. It must be a run's only source, with the instruct preset or "
+        "--answers-only."
+    ),
+    "labels": "holds labelled texts. It must be a classifier's only source.",
+}
+
+
+def refuse_company(store: Store) -> UserError:
+    """For a store of examples that is one of several sources."""
+    reason = _ONLY_FOR.get(store.example_format, "holds examples. It must be a run's only source.")
+    return UserError(f"{store.folder} {reason}")
+
+
+def _is_of_a_plugin(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] not in ("lm", *sys.stdlib_module_names)
+
+
+@cache
+def _hash_of_code(kind: type) -> str:
+    """A class from a notebook has no file to go by, so no other process shares its stores."""
+    path = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
+    if not path.is_file():
+        return uuid.uuid4().hex
+    return f"{kind.__qualname__} {hashlib.sha256(path.read_bytes()).hexdigest()}"

@@ -16,6 +16,7 @@ from lm.data.leaks.blocks import BlockReader, LetterBlock
 from lm.data.leaks.letters import SHINGLE
 from lm.data.leaks.ranges import Ranges
 from lm.data.leaks.stream import Stream
+from lm.data.store.manifest import Contents
 from lm.data.token_records import TokenRecord
 from lm.errors import UserError
 from lm.tokenizer.base import Tokenizer
@@ -99,59 +100,68 @@ def short_text_keys(reader: BlockReader, stream: Stream, is_held_out: bool) -> I
         yield start, stop, {(text,), (own, text), *((other, part) for part in parts)}
 
 
-def example_keys(stream: Stream, is_held_out: bool) -> Iterator[Keyed]:
+def answer_keys(stream: Stream, is_held_out: bool) -> Iterator[Keyed]:
     """Two are twins if they have the same prompt, or the same texts in either order.
 
     A conversation is also the twin of one that differs only in its system turn, or that goes on.
     """
-    if stream.marks is None:
-        return
-    for (start, stop), turns in zip(stream.texts.tolist(), _keys_of_turns(stream), strict=True):
+    opening = _user_turn_opening(stream.tokenizer)
+    for start, stop, record in _records_in(stream):
+        turns = list(_keys_of_turns(record, stream.tokenizer, opening))
         yield start, stop, turns[-1] if is_held_out else set().union(*turns)
 
 
-def holds_conversations(stream: Stream) -> bool:
-    if stream.marks is None or not (opening := _user_turn_opening(stream.tokenizer)):
+def label_keys(stream: Stream, is_held_out: bool) -> Iterator[Keyed]:
+    """Two are twins if they have the same texts, in either order and under any label."""
+    for start, stop, record in _records_in(stream):
+        texts, _ = record.labelled(is_pair=True)
+        plain = [_plain(stream.tokenizer.decode(ids.tolist())) for ids in texts]
+        yield start, stop, {tuple(sorted(plain))}
+
+
+def example_keys(stream: Stream, is_held_out: bool) -> Iterable[Keyed]:
+    return _EXAMPLE_KEYS[stream.contents](stream, is_held_out)
+
+
+_EXAMPLE_KEYS: dict[Contents, Keys] = {
+    "documents": lambda stream, is_held_out: (),
+    "answers": answer_keys,
+    "labels": label_keys,
+}
+
+
+def holds_conversations(examples: Stream) -> bool:
+    if not (opening := _user_turn_opening(examples.tokenizer)):
         return False
-    first = stream.tokens.read(*stream.texts[0].tolist())
-    return opening in _plain(stream.tokenizer.decode(first.tolist()))
+    first = examples.tokens.read(*examples.texts[0].tolist())
+    return opening in _plain(examples.tokenizer.decode(first.tolist()))
 
 
-def _keys_of_turns(stream: Stream) -> Iterator[list[set[Key]]]:
-    """For each example, the keys of each of its answers."""
-    assert stream.marks is not None
-    tokenizer, opening = stream.tokenizer, _user_turn_opening(stream.tokenizer)
-
-    def plain(ids: np.ndarray) -> bytes:
-        return _plain(tokenizer.decode(ids.tolist()))
-
-    def answer_keys(record: TokenRecord) -> Iterator[set[Key]]:
-        """The hashes run on from turn to turn, so that a long conversation is read once."""
-        whole, after_system, read = hashlib.sha256(), hashlib.sha256(), 0
-        for start, stop in record.answers():
-            prompt, answer = (
-                plain(record.tokens[read:start]),
-                plain(record.tokens[start : stop - 1]),
-            )
-            whole.update(prompt)
-            after_system.update(prompt if read else prompt[max(0, prompt.find(opening)) :])
-            texts = after_system.digest(), hashlib.sha256(answer).digest()
-            yield {(whole.digest(),), tuple(sorted(texts))}
-            whole.update(answer)
-            after_system.update(answer)
-            read = stop
-
+def _records_in(stream: Stream) -> Iterator[tuple[int, int, TokenRecord]]:
+    """Each with its start and its stop."""
     for first in range(0, len(stream.texts), READ_AT_ONCE):
         some = stream.texts[first : first + READ_AT_ONCE]
         offset, end = int(some[0, 0]), int(some[-1, 1])
         tokens, marks = stream.tokens.read(offset, end), stream.marks.read(offset, end)
-        for start, stop in (some - offset).tolist():
-            record = TokenRecord(tokens[start:stop], marks[start:stop])
-            if stream.is_labelled:
-                texts, _ = record.labelled(is_pair=True)
-                yield [{tuple(sorted(map(plain, texts)))}]
-            else:
-                yield list(answer_keys(record))
+        for start, stop in some.tolist():
+            within = slice(start - offset, stop - offset)
+            yield start, stop, TokenRecord(tokens[within], marks[within])
+
+
+def _keys_of_turns(record: TokenRecord, tokenizer: Tokenizer, opening: bytes) -> Iterator[set[Key]]:
+    """Of each answer. The hashes run on from turn to turn, so a long conversation is read once."""
+    whole, after_system = hashlib.sha256(), hashlib.sha256()
+    read = 0
+    for start, stop in record.answers():
+        prompt = _plain(tokenizer.decode(record.tokens[read:start].tolist()))
+        answer = _plain(tokenizer.decode(record.tokens[start : stop - 1].tolist()))
+        whole.update(prompt)
+        after_system.update(prompt if read else prompt[max(0, prompt.find(opening)) :])
+        texts = after_system.digest(), hashlib.sha256(answer).digest()
+        yield {(whole.digest(),), tuple(sorted(texts))}
+        whole.update(answer)
+        after_system.update(answer)
+        read = stop
 
 
 def _plain(text: str) -> bytes:

@@ -9,11 +9,19 @@ from jaxtyping import Float
 
 from lm.data.leaks import ranges
 from lm.data.leaks.blocks import BlockReader
-from lm.data.leaks.keys import KeyIndex, example_keys, holds_conversations, short_text_keys
-from lm.data.leaks.passages import Part, PassageIndex
+from lm.data.leaks.keys import KeyIndex, example_keys, short_text_keys
+from lm.data.leaks.passages import PASSAGE_INDEXES, Part, PassageIndex
 from lm.data.leaks.ranges import Ranges
 from lm.data.leaks.shingles import ShingleIndex
 from lm.data.leaks.stream import Stream
+from lm.data.store.manifest import Contents
+
+# By what is held out, and then by what is trained on. Passages are compared beside these keys.
+_KEYS_TO_COMPARE: dict[Contents, dict[Contents, str]] = {
+    "documents": {"documents": "short texts", "answers": "short texts", "labels": "short texts"},
+    "answers": {"documents": "short texts", "answers": "examples", "labels": "examples"},
+    "labels": {"labels": "examples"},  # A model that has read a text has not been told its label.
+}
 
 
 class SharedText:
@@ -27,12 +35,10 @@ class SharedText:
     ):
         self._bounds = list(pairwise(accumulate(map(len, held_out), initial=0)))
         self._whole = held_out[0].made_of(held_out)
-        if holds_conversations(self._whole):  # whose prompts may share only a system turn
-            enough = [part for part in enough if part != "prompt"]
         reader = BlockReader()
         shingles = ShingleIndex(self._whole, sum(map(len, training)), reader)
         self.letters_a_token = shingles.letters_a_token
-        self._passages = PassageIndex(self._whole, shingles, enough)
+        self._passages = PASSAGE_INDEXES[self._whole.contents](self._whole, shingles, enough)
         self._examples = KeyIndex(self._whole, example_keys)
         self._short_texts = KeyIndex(self._whole, partial(short_text_keys, reader))
         self.add(training)
@@ -60,8 +66,6 @@ class SharedText:
         return ranges.union(*(i.twins_in(training, wanted) for i in self._indexes_for(training)))
 
     def _indexes_for(self, training: Stream) -> list[PassageIndex | KeyIndex]:
-        if self._whole.is_labelled and not training.is_labelled:
-            return []  # A model that has read a text has not been told its label.
-        if self._whole.marks is None or training.marks is None:
-            return [self._passages, self._short_texts]
-        return [self._passages, self._examples]
+        by_keys = {"short texts": self._short_texts, "examples": self._examples}
+        keys = _KEYS_TO_COMPARE[self._whole.contents].get(training.contents)
+        return [self._passages, by_keys[keys]] if keys else []

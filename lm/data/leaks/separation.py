@@ -12,7 +12,7 @@ from lm.data.leaks import ranges
 from lm.data.leaks.overlap import SharedText
 from lm.data.leaks.ranges import Ranges
 from lm.data.leaks.stream import Stream, streams_of
-from lm.data.store.manifest import Marks, SourceTokens
+from lm.data.store.manifest import Contents, SourceTokens
 from lm.data.store.splits import ENOUGH_TOKENS
 from lm.errors import UserError
 from lm.ingest.summary import Summary
@@ -31,8 +31,8 @@ class Sides:
     is_given: bool  # The user chose its validation set, which therefore stays whole.
 
     @staticmethod
-    def of(source: SourceTokens, tokenizer: Tokenizer, is_labelled: bool) -> "Sides":
-        return Sides(*streams_of(source, tokenizer, is_labelled), source.is_given)
+    def of(source: SourceTokens, tokenizer: Tokenizer, contents: Contents) -> "Sides":
+        return Sides(*streams_of(source, tokenizer, contents), source.is_given)
 
     def cut(self, stream: Stream, unwanted: Ranges, *more: Stream) -> Stream:
         """One of its sides without some ranges, and with more parts."""
@@ -49,20 +49,22 @@ class Sides:
         self.train = self.cut(self.train, moved)
 
     def as_source(self, source: SourceTokens) -> SourceTokens:
-        train, validation = self.train, self.validation
-        if train.marks is not None and validation.marks is not None:
-            source = source._replace(marks=Marks(train.marks, validation.marks))
-        return source._replace(train=train.tokens, validation=validation.tokens)
+        return source._replace(
+            train=self.train.tokens,
+            validation=self.validation.tokens,
+            train_marks=self.train.marks,
+            validation_marks=self.validation.marks,
+        )
 
 
 def separate(
     sources: Sequence[SourceTokens],
     tokenizer: Tokenizer,
     summary: Summary,
-    is_labelled: bool = False,
+    contents: Contents,
 ) -> list[SourceTokens]:
     """`summary` is told of what changes."""
-    sides = [Sides.of(source, tokenizer, is_labelled) for source in sources]
+    sides = [Sides.of(source, tokenizer, contents) for source in sources]
     if any(each.train for each in sides):
         _keep_twins_together(sides, summary)
         _give_way(sides, summary)
@@ -77,7 +79,7 @@ def _give_way(sides: Sequence[Sides], summary: Summary) -> None:
     training = [each.train for each in sides]
     twins = _twins_of(SharedText(given, training), training)
     is_much = sum(map(ranges.size, twins)) > ENOUGH_LEFT * sum(map(len, training))
-    if is_much and given[0].marks is not None:  # The two sets share their passages or answers.
+    if is_much and given[0].keeps_texts_whole:  # The two sets share their passages or answers.
         twins = _twins_of(SharedText(given, training, enough=()), training)
     for each, found in zip(sides, twins, strict=True):
         each.train = each.cut(each.train, found)
@@ -126,7 +128,7 @@ def _keep_twins_together(sides: Sequence[Sides], summary: Summary) -> None:
         else:
             each.move_to_validation(found)
             summary.moved_to_validation += ranges.size(found)
-    if held_out[0].marks is not None:  # A whole example moves, so it may have twins of its own.
+    if held_out[0].keeps_texts_whole:  # A whole example moves, so it may have twins of its own.
         _, seen = _find_seen([each.validation for each in chosen], [each.train for each in sides])
         _move_to_training(chosen, seen, summary)
 
@@ -162,7 +164,7 @@ def _to_keep(overlap: SharedText, number: int, held: Stream, seen: Ranges) -> Ra
     kept: list[tuple[int, int]] = []
     for (start, stop), count in zip(pieces[::-1].tolist(), copies[::-1].tolist(), strict=True):
         wanted = int(max(missing / count, FEWEST_LETTERS / overlap.letters_a_token))
-        if not kept and held.marks is None and stop - start > 1.5 * wanted:
+        if not kept and not held.keeps_texts_whole and stop - start > 1.5 * wanted:
             return np.array([[stop - wanted, stop]])
         if kept and stop - start > 2 * missing / count:
             break

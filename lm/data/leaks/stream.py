@@ -1,40 +1,41 @@
-"""One side of a split: documents or examples, one after another, that can be cut and joined."""
+"""One side of a split: documents or examples, one after another, that can be cut and joined.
+
+There is a class for each of a store's `Contents`, so no check needs the format that made it.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, pairwise
+from typing import ClassVar
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
-from lm.data.leaks.ranges import Positions, Ranges
-from lm.data.store.manifest import SourceTokens, Store
-from lm.data.store.tokens import Span, Tokens, joined, merged
-from lm.data.token_records import ANSWER, START
+from lm.data.leaks.ranges import Positions, Ranges, union
+from lm.data.store.manifest import Contents, SourceTokens, Store
+from lm.data.store.tokens import NO_MARKS, Span, Tokens, joined, merged
+from lm.data.token_records import ANSWER, START, TokenRecord
 from lm.tokenizer.base import Tokenizer
 
 
 @dataclass(frozen=True, eq=False)
 class Stream:
+    """Of documents."""
+
     tokens: Tokens
     tokenizer: Tokenizer
-    marks: Tokens | None = None  # for examples
-    is_labelled: bool = False
+    marks: Tokens = NO_MARKS
+
+    contents: ClassVar[Contents] = "documents"
+    keeps_texts_whole: ClassVar[bool] = False  # A part of a document may move by itself.
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def read(self, start: int, stop: int) -> Int[np.ndarray, " tokens"]:
         """End-of-text stands where a text begins, and `vocab_size` for an id that is no text."""
-        ids, separator = self.tokens.read(start, stop), self.tokenizer.end_of_text
-        if self.marks is not None:
-            marks = self.marks.read(start, stop)
-            ids[ids == separator] = self.tokenizer.vocab_size
-            if self.is_labelled:
-                ids[marks == ANSWER] = self.tokenizer.vocab_size
-            ids[marks == START] = separator
-        return ids
+        return self.tokens.read(start, stop)
 
     @cached_property
     def texts(self) -> Ranges:
@@ -46,32 +47,26 @@ class Stream:
         """The same, with no more of the stream read than is asked for."""
         return pairwise(chain([0], (end for ends in self._text_ends() for end in ends.tolist())))
 
+    def each_record(self) -> Iterator[TokenRecord]:
+        for start, stop in self.each_text():
+            yield TokenRecord(self.tokens.read(start, stop), self.marks.read(start, stop))
+
     def _text_ends(self) -> Iterator[Positions]:
-        if self.marks is None:
-            searched, opening = self.tokens, self.tokenizer.end_of_text
-        else:
-            searched, opening = self.marks, START
-        offset = 0
-        for block in searched.blocks():
-            starts = offset + np.flatnonzero(block == opening)
-            yield starts[starts > 0]
-            offset += len(block)
-        if offset:
-            yield np.array([offset])
+        return _ends(self.tokens, opening=self.tokenizer.end_of_text)
+
+    def movable(self, found: Ranges) -> Ranges:
+        """The least that can be moved or left out, and that holds these tokens."""
+        return found
 
     def part(self, start: int, stop: int) -> "Stream":
-        marks = None if self.marks is None else self.marks.part(start, stop)
-        return replace(self, tokens=self.tokens.part(start, stop), marks=marks)
+        tokens, marks = self.tokens.part(start, stop), self.marks.part(start, stop)
+        return replace(self, tokens=tokens, marks=marks)
 
     def parts(self, ranges: Ranges) -> list["Stream"]:
         return [self.part(start, stop) for start, stop in ranges.tolist()]
 
     def made_of(self, parts: Sequence["Stream"], separator: Sequence[Span] = ()) -> "Stream":
         """`separator` goes before a part of a document, so that it continues no other."""
-        if self.marks is not None:
-            marks = [self.marks.part(0, 0), *(p.marks for p in parts if p.marks is not None)]
-            tokens = joined([self.tokens.part(0, 0), *(part.tokens for part in parts)])
-            return replace(self, tokens=tokens, marks=joined(marks))
         spans: list[Span] = []
         for part in filter(len, parts):
             if spans and not (spans[-1].is_followed_by(part.tokens.spans[0]) or part.opening()):
@@ -88,18 +83,77 @@ class Stream:
         return self.tokens.between(0, len(expected) if has_prefix else 1)
 
 
+class ExampleStream(Stream):
+    """Of prompts with answers."""
+
+    contents: ClassVar[Contents] = "answers"
+    keeps_texts_whole = True
+
+    def read(self, start: int, stop: int) -> Int[np.ndarray, " tokens"]:
+        ids, marks = self.tokens.read(start, stop), self.marks.read(start, stop)
+        ids[self._is_no_text(ids, marks)] = self.tokenizer.vocab_size
+        ids[marks == START] = self.tokenizer.end_of_text
+        return ids
+
+    def _is_no_text(
+        self, ids: Int[np.ndarray, " tokens"], marks: Int[np.ndarray, " tokens"]
+    ) -> Bool[np.ndarray, " tokens"]:
+        return np.asarray(ids == self.tokenizer.end_of_text)
+
+    def _text_ends(self) -> Iterator[Positions]:
+        return _ends(self.marks, opening=START)
+
+    def movable(self, found: Ranges) -> Ranges:
+        if not len(found):
+            return found
+        ends = self.texts[:, 1]
+        first = np.searchsorted(ends, found[:, 0], "right")
+        last = np.searchsorted(ends, found[:, 1])
+        return union(np.column_stack([self.texts[first, 0], self.texts[last, 1]]))
+
+    def made_of(self, parts: Sequence[Stream], separator: Sequence[Span] = ()) -> Stream:
+        tokens = joined([self.tokens.part(0, 0), *(part.tokens for part in parts)])
+        marks = joined([NO_MARKS, *(part.marks for part in parts)])
+        return replace(self, tokens=tokens, marks=marks)
+
+
+class LabelledStream(ExampleStream):
+    """Of texts with labels."""
+
+    contents = "labels"
+
+    def _is_no_text(
+        self, ids: Int[np.ndarray, " tokens"], marks: Int[np.ndarray, " tokens"]
+    ) -> Bool[np.ndarray, " tokens"]:
+        return np.asarray(super()._is_no_text(ids, marks) | (marks == ANSWER))
+
+
+STREAMS: dict[Contents, type[Stream]] = {
+    kind.contents: kind for kind in (Stream, ExampleStream, LabelledStream)
+}
+
+
 def streams_of(
-    source: SourceTokens, tokenizer: Tokenizer, is_labelled: bool
+    source: SourceTokens, tokenizer: Tokenizer, contents: Contents
 ) -> tuple[Stream, Stream]:
     """For training, and for validation."""
-    train_marks, validation_marks = source.marks or (None, None)
     return (
-        Stream(source.train, tokenizer, train_marks, is_labelled),
-        Stream(source.validation, tokenizer, validation_marks, is_labelled),
+        STREAMS[contents](source.train, tokenizer, source.train_marks),
+        STREAMS[contents](source.validation, tokenizer, source.validation_marks),
     )
 
 
 def training_streams(store: Store) -> list[Stream]:
     """One for each source."""
-    sources, is_labelled = store.by_source(), bool(store.labels)
-    return [streams_of(source, store.tokenizer, is_labelled)[0] for source in sources]
+    return [streams_of(source, store.tokenizer, store.contents)[0] for source in store.by_source()]
+
+
+def _ends(values: Tokens, opening: int) -> Iterator[Positions]:
+    """Where the texts end, a block at a time, if each one starts with the value `opening`."""
+    offset = 0
+    for block in values.blocks():
+        starts = offset + np.flatnonzero(block == opening)
+        yield starts[starts > 0]
+        offset += len(block)
+    if offset:
+        yield np.array([offset])

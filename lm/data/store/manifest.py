@@ -4,18 +4,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from lm import upgrades
 from lm.config.addresses import SourceName
-from lm.data.store.tokens import MARK_KINDS, Span, Tokens, fingerprint
-from lm.errors import UserError, log, some
+from lm.data.store.tokens import MARK_KINDS, NO_MARKS, Span, Tokens, fingerprint, joined
+from lm.data.template import Template
+from lm.errors import Caution, UserError, log, some
 from lm.files import digest, write_json
 from lm.ingest.checksums import remembered, sha256
-from lm.ingest.readers.templates import Template
 from lm.ingest.summary import Summary
 from lm.records import NewerFormat, Record, read_record
 from lm.runtime.progress import Activity
@@ -28,7 +29,12 @@ READER = 3
 MANIFEST = "lm-store.json"
 WORK_FILE = "lm-unfinished.sqlite"
 SOURCES_SHOWN = 20
+_MUCH_HELD_OUT = 0.05  # tokens, for each one that is trained on
 ALWAYS_VERIFIED_BYTES = 256 << 20  # A larger store is hashed again only where its files changed.
+
+# How to read a store's tokens, whichever format made them. Documents are parted by end-of-text.
+# The others are records, whose marks set answers apart. With "labels", an answer is no text.
+Contents = Literal["documents", "answers", "labels"]
 
 
 class DamagedStore(UserError):
@@ -56,29 +62,25 @@ class SourceCounts(Record):
     is_given: bool = False  # The user chose its validation set, in that way or another.
 
 
-class Marks(NamedTuple):
-    """Of examples: one for each token of the two splits."""
-
-    train: Tokens
-    validation: Tokens
-
-
 class SourceTokens(NamedTuple):
     name: str
     train: Tokens
     validation: Tokens
+    train_marks: Tokens = NO_MARKS  # Examples have one for each token.
+    validation_marks: Tokens = NO_MARKS
     is_held_out: bool = False
-    marks: Marks | None = None
     is_given: bool = False
 
     def without_training(self) -> "SourceTokens":
-        marks = self.marks and self.marks._replace(train=self.marks.train.part(0, 0))
-        return self._replace(train=self.train.part(0, 0), marks=marks)
+        return self._replace(train=self.train.part(0, 0), train_marks=NO_MARKS)
 
     def counts(self) -> SourceCounts:
-        sizes = {"train_tokens": len(self.train), "validation_tokens": len(self.validation)}
         return SourceCounts(
-            name=self.name, is_held_out=self.is_held_out, is_given=self.is_given, **sizes
+            name=self.name,
+            train_tokens=len(self.train),
+            validation_tokens=len(self.validation),
+            is_held_out=self.is_held_out,
+            is_given=self.is_given,
         )
 
 
@@ -93,6 +95,8 @@ class _Manifest(Record):
     files: dict[str, _File]
     train: list[_Span]
     validation: list[_Span]
+    example_format: str
+    contents: Contents
     template: Template | None
     train_marks: list[_Span]
     validation_marks: list[_Span]
@@ -101,14 +105,15 @@ class _Manifest(Record):
     def _check_spans(self) -> Self:
         for key in ("train", "validation"):
             spans, marks = getattr(self, key), getattr(self, f"{key}_marks")
-            if self.template and sum(s.tokens for s in spans) != sum(s.tokens for s in marks):
+            tokens = sum(span.tokens for span in spans)
+            if self.contents != "documents" and tokens != sum(span.tokens for span in marks):
                 raise ValueError(f"{key}_marks does not have one for each token")
             for n, span in (*enumerate(spans), *enumerate(marks)):
                 end = span.offset + span.tokens * int(span.dtype[-1])
-                if span.tokens and end > getattr(self.files.get(span.file), "bytes", 0):
+                size = self.files[span.file].bytes if span.file in self.files else 0
+                if span.tokens and end > size:
                     raise ValueError(f"{key}.{n} lies beyond what files has of {span.file}")
-            counted = sum(getattr(source, f"{key}_tokens") for source in self.by_source)
-            if counted != sum(span.tokens for span in spans):
+            if tokens != sum(getattr(source, f"{key}_tokens") for source in self.by_source):
                 raise ValueError(f"by_source does not add up to the tokens in {key}")
         return self
 
@@ -125,8 +130,11 @@ class Store:
     sources: Sequence[str] = ()  # as they were named when it was made
     counts: Sequence[SourceCounts] = ()  # Each split holds its sources one after another.
     is_truncated: bool = False
+    example_format: str = "text"  # the name of the one that made it, which may be a plug-in's
+    contents: Contents = "documents"
     template: Template | None = None  # This and the marks are for a store of examples.
-    marks: Marks | None = None
+    train_marks: Tokens = NO_MARKS
+    validation_marks: Tokens = NO_MARKS
     reader: int = READER  # that made it
 
     @property
@@ -134,15 +142,52 @@ class Store:
         return self.template.labels if self.template else ()
 
     def by_source(self) -> list[SourceTokens]:
-        sources, train, held = [], (0, 0), (0, 0)
-        for name, source in zip(_distinct([c.name for c in self.counts]), self.counts, strict=True):
-            train = train[1], train[1] + source.train_tokens
-            held = held[1], held[1] + source.validation_tokens
-            sides = self.train.part(*train), self.validation.part(*held)
-            marks = self.marks and Marks(self.marks[0].part(*train), self.marks[1].part(*held))
-            is_given = source.is_held_out or source.is_given
-            sources.append(SourceTokens(name, *sides, source.is_held_out, marks, is_given))
-        return sources
+        names = _distinct([source.name for source in self.counts])
+        in_train = pairwise(accumulate((c.train_tokens for c in self.counts), initial=0))
+        in_validation = pairwise(accumulate((c.validation_tokens for c in self.counts), initial=0))
+        places = zip(names, self.counts, in_train, in_validation, strict=True)
+        return [
+            SourceTokens(
+                name,
+                self.train.part(*train),
+                self.validation.part(*validation),
+                self.train_marks.part(*train),
+                self.validation_marks.part(*validation),
+                is_held_out=source.is_held_out,
+                is_given=source.is_held_out or source.is_given,
+            )
+            for name, source, train, validation in places
+        ]
+
+    def as_one_source(self, name: str = "all") -> SourceTokens:
+        return SourceTokens(
+            name, self.train, self.validation, self.train_marks, self.validation_marks
+        )
+
+    def with_sources(self, sources: Sequence[SourceTokens]) -> "Store":
+        """With their tokens in place of its own. The caller must see to its fingerprint."""
+        return replace(
+            self,
+            train=joined([source.train for source in sources]),
+            validation=joined([source.validation for source in sources]),
+            train_marks=joined([source.train_marks for source in sources]),
+            validation_marks=joined([source.validation_marks for source in sources]),
+            counts=[source.counts() for source in sources],
+        )
+
+    def fingerprinted(self) -> "Store":
+        identity = fingerprint(self.train, self.validation, self.train_marks, self.validation_marks)
+        if self.labels:  # The tokens have only their numbers.
+            identity = digest([identity, self.labels])
+        return replace(self, fingerprint=identity)
+
+    def training_identity(self, source: SourceTokens) -> str:
+        """The fingerprint of the dataset that is made of a source's training tokens."""
+        return f"{self.fingerprint}/{len(source.train)}"
+
+    @property
+    def validation_identity(self) -> str:
+        return f"{self.fingerprint}/validation"
 
     def renamed(self, names: Sequence[str]) -> "Store":
         """With other names for its sources, if there is one for each."""
@@ -155,8 +200,6 @@ class Store:
         """With no more training tokens than that. None is read, so their fingerprint is derived."""
         if count is None or count >= len(self.train):
             return self
-        if self.marks:
-            raise UserError(f"--max-tokens cannot cut {self.folder}, a store of examples.")
         return replace(
             self,
             train=self.train.part(0, count),
@@ -173,28 +216,33 @@ class Store:
         return recorded == fingerprint(self.train, self.validation)
 
     def describe(self) -> list[str]:
-        summary = self.summary
-        removed = f"{some(summary.duplicates, 'duplicate')} removed"
-        read = f"{some(summary.documents, 'document')}, {removed}"
-        read = some(summary.documents, "example") if self.marks else read
-        headline = (
+        summary, sources = self.summary, self.by_source()
+        if self.contents == "documents":
+            duplicates = some(summary.duplicates, "duplicate")
+            read = f"{some(summary.documents, 'document')}, {duplicates} removed"
+        else:
+            read = some(summary.documents, "example")
+        lines = [
             f"Corpus: {some(summary.files, 'file')}, {read}; {len(self.train):,} tokens for "
             f"training and {len(self.validation):,} for validation; a vocabulary of "
             f"{self.tokenizer.vocab_size:,}."
-        )
-        sources = self.by_source()
-        each = [
-            f"  {name}: {len(train):,} for training and {len(validation):,} for validation"
-            for name, train, validation, *_ in sources[:SOURCES_SHOWN]
         ]
-        each += [f"  and {len(sources) - SOURCES_SHOWN:,} more"] * (len(sources) > SOURCES_SHOWN)
-        lines = [headline, *each * (len(sources) > 1), *summary.notes()]
+        if len(sources) > 1:
+            lines += [
+                f"  {name}: {len(train):,} for training and {len(validation):,} for validation"
+                for name, train, validation, *_ in sources[:SOURCES_SHOWN]
+            ]
+        if len(sources) > SOURCES_SHOWN:
+            lines.append(f"  and {len(sources) - SOURCES_SHOWN:,} more")
+        lines += summary.notes()
         if empty := [s.name for s in sources if not (s.train or s.is_held_out)]:
-            lines.append(f"Warning: no training tokens came from {', '.join(empty):.300}.")
-        if len(sources) > SOURCES_SHOWN and len(self.validation) > len(self.train) / 20:
+            lines.append(Caution(f"no training tokens came from {', '.join(empty):.300}."))
+        if len(sources) > SOURCES_SHOWN and len(self.validation) > _MUCH_HELD_OUT * len(self.train):
             lines.append(
-                f"Warning: each of these {len(sources):,} sources is split by itself. To make them "
-                "one, name their folder, or put quotation marks around the glob."
+                Caution(
+                    f"each of these {len(sources):,} sources is split by itself. To make them "
+                    "one, name their folder, or put quotation marks around the glob."
+                )
             )
         return [*lines, f"Its tokens are in {self.folder}."]
 
@@ -228,7 +276,7 @@ def write_store(store: Store) -> None:
         stat, checksum = path.stat(), sha256(path, activity.advance)
         return {"bytes": stat.st_size, "modified": stat.st_mtime_ns, "sha256": checksum}
 
-    sides = store.train, store.validation, *(store.marks or ())
+    sides = store.train, store.validation, store.train_marks, store.validation_marks
     paths = sorted({span.path for tokens in sides for span in tokens.spans})
     with Activity("writing checksums", sum(path.stat().st_size for path in paths)) as activity:
         files = {name(path): described(path) for path in paths}
@@ -244,9 +292,11 @@ def write_store(store: Store) -> None:
         "files": files,
         "train": entries(store.train),
         "validation": entries(store.validation),
+        "example_format": store.example_format,
+        "contents": store.contents,
         "template": store.template.model_dump() if store.template else None,
-        "train_marks": entries(store.marks.train) if store.marks else [],
-        "validation_marks": entries(store.marks.validation) if store.marks else [],
+        "train_marks": entries(store.train_marks),
+        "validation_marks": entries(store.validation_marks),
     }
     store.tokenizer.save(store.folder)
     write_json(store.folder / MANIFEST, manifest)
@@ -258,9 +308,9 @@ def open_store(folder: Path, *, verify: bool = True) -> Store:
     if not (folder / MANIFEST).exists():
         raise DamagedStore(f"The token store {folder} is unfinished. {again}")
 
-    def tokens(entries: list[_Span], kinds: int | None = None) -> Tokens:
+    def tokens(entries: list[_Span], kinds: int) -> Tokens:
         spans = [Span(folder / e.file, e.dtype, e.offset, e.tokens) for e in entries]
-        return Tokens(spans, kinds or tokenizer.vocab_size)
+        return Tokens(spans, kinds)
 
     try:
         found = read_record(folder / MANIFEST, _Manifest, FORMAT_VERSION, upgrades.store)
@@ -273,12 +323,23 @@ def open_store(folder: Path, *, verify: bool = True) -> Store:
         raise
     except UserError as error:
         raise DamagedStore(f"The token store {folder} is damaged: {error} {again}") from None
-    splits = tokens(found.train), tokens(found.validation)
-    store = Store(folder, found.key, tokenizer, *splits, found.fingerprint, found.summary)
-    if found.template:
-        marks = Marks(*(tokens(m, MARK_KINDS) for m in (found.train_marks, found.validation_marks)))
-        store = replace(store, template=found.template, marks=marks)
-    return replace(store, sources=found.sources, counts=found.by_source, reader=found.reader)
+    return Store(
+        folder,
+        found.key,
+        tokenizer,
+        train=tokens(found.train, tokenizer.vocab_size),
+        validation=tokens(found.validation, tokenizer.vocab_size),
+        fingerprint=found.fingerprint,
+        summary=found.summary,
+        sources=found.sources,
+        counts=found.by_source,
+        example_format=found.example_format,
+        contents=found.contents,
+        template=found.template,
+        train_marks=tokens(found.train_marks, MARK_KINDS),
+        validation_marks=tokens(found.validation_marks, MARK_KINDS),
+        reader=found.reader,
+    )
 
 
 def _verify(folder: Path, files: dict[str, _File]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from jaxtyping import Int
@@ -14,6 +14,10 @@ from lm.files import check_lock, open_guarded
 SHARD_TOKENS = 1 << 28
 
 
+def id_type(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+
+
 class ShardWriter:
     """Continues after the first `count` ids, and discards any that were written beyond them."""
 
@@ -22,8 +26,7 @@ class ShardWriter:
     ):
         self.count = count
         self._folder, self._prefix, self._vocab_size, self._kind = folder, prefix, vocab_size, kind
-        width = "<u2" if vocab_size <= 1 << 16 else "<u4"
-        self._dtype = np.dtype(width if kind == "tokens" else "u1")
+        self._dtype = id_type(vocab_size) if kind == "tokens" else np.dtype("u1")
         self._file: BinaryIO | None = None
         self._has_discarded = False
 

@@ -156,3 +156,6 @@ class _OpenFile:
             self._times = stat.st_size, stat.st_mtime_ns
             self._signature = stat.st_size, zlib.crc32(self.read(0, _SAMPLE_BYTES))
         return self._signature
+
+
+NO_MARKS = Tokens([], MARK_KINDS)  # those of documents

@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType
 
-from lm.data.prompt_template import (
+from lm.data.formats.prompt_template import (
     spaces_only_a_texts_start,
     why_unwritable,
     with_prompt_as_chat_template,

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from lm.config.model import ModelConfig
+from lm.data.template import Template
 from lm.errors import UserError
 from lm.exchange.hf import generation_config, weight_files
 from lm.files import full_path, write_json
-from lm.ingest.readers.templates import Template
 from lm.network import hub
 from lm.records import Record, read_record
 from lm.tokenizer.metadata import read_table

@@ -4,9 +4,8 @@ import json
 import re
 from collections.abc import Mapping
 
-from lm.errors import UserError, suggest
-from lm.ingest.readers.rows import Row, fold
-from lm.records import Record
+from lm.errors import UserError
+from lm.ingest.readers.rows import Row
 
 FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
@@ -31,53 +30,7 @@ def check_template(template: str, name: str) -> None:
 
 
 def as_input(cells: Mapping[str, str]) -> str:
-    """What `Template.prompt_for` turns back into those cells."""
+    """What a user would type to give those cells: the first one's text, or a JSON object."""
     first, *others = cells.values()
     is_plain = not any(others) and not (others and first.lstrip().startswith("{"))
     return first if is_plain else json.dumps(cells, ensure_ascii=False)
-
-
-class Template(Record):
-    """How a run's examples were made. With no `prompt` or `label`, they were conversations."""
-
-    prompt: str | None = None
-    answer: str | None = None
-    sample: str = ""  # a held-out example's input
-    # For a classifier: the columns of its texts and of its label, and the labels as a store counts.
-    texts: tuple[str, ...] = ()
-    label: str | None = None
-    labels: tuple[str, ...] = ()
-
-    @property
-    def both(self) -> tuple[str | None, str | None]:
-        return self.prompt, self.answer
-
-    @property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys(columns_of(self.prompt or "")))
-
-    @property
-    def is_bare(self) -> bool:
-        """Whether the prompt is one cell, with nothing around it."""
-        return bool(FIELD.fullmatch(self.prompt or ""))
-
-    def prompt_for(self, text: str, strip: bool = False) -> str:
-        """A text fills the first column, and a JSON object of columns fills those."""
-        columns = self.columns
-        cells = Row({"input": text}, "The input").nested("input")
-        given = Row(cells if isinstance(cells, dict) else {}, "The input")
-        if not columns[1:] and (len(given.values) != 1 or given.lacks(columns[0])):
-            given = Row({columns[0]: text}, given.place)  # JSON may be the very input of a task.
-        elif not given.values:
-            if re.match(r'\s*\{\s*"', text):
-                raise UserError("The input starts like a JSON object of columns, but is not valid.")
-            given = Row({columns[0]: text}, given.place)
-        known = {fold(part) for name in columns for part in (name, name.partition(".")[0])}
-        for name in given.values:
-            if fold(name) not in known:
-                raise UserError(f"The template has no column {name}. {suggest(name, columns)}")
-        blanks = dict.fromkeys(filter(given.lacks, columns), "")
-        return fill(self.prompt or "", Row({**given.values, **blanks}, given.place), strip)
-
-
-BARE = Template(prompt="{source}", answer="{target}")  # An encoder needs nothing to part the two.

@@ -5,11 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import ClassVar, NamedTuple
 
 from lm.config.data import DataConfig
 from lm.errors import UserError
 from lm.ingest.readers import secrets
-from lm.ingest.readers.rows import Listener
+from lm.ingest.readers.kinds import FileKind
+from lm.ingest.readers.members import File
+from lm.ingest.readers.rows import Listener, Row
 from lm.ingest.sources import cutting
 from lm.ingest.summary import Tally
 from lm.tokenizer.base import END_OF_TEXT
@@ -43,6 +46,65 @@ class Document:
         return None if blank else hasher.digest()[:16]
 
 
+class RowReader(NamedTuple):
+    """What to make of the rows of one table."""
+
+    columns: Sequence[str]  # that the text comes from
+    read: Callable[[Row], Sequence[Document]]  # It may raise `BrokenRow`.
+
+
+class OtherFile(NamedTuple):
+    """A file that is no table."""
+
+    path: File
+    start: bytes  # its first bytes
+    kind: FileKind | None  # None for plain text
+    is_named: bool  # The user gave it by name.
+
+
+@dataclass(frozen=True)
+class Reading(ABC):
+    """What the sources are handed: the options, and what to make of a row or of a file."""
+
+    data: DataConfig
+
+    usual_columns: ClassVar[Sequence[str]] = ()  # to look for, if the options name none
+
+    @property
+    @abstractmethod
+    def columns(self) -> list[str]:
+        """Those that a table must have. With none, they are guessed."""
+
+    @property
+    def wanted_columns(self) -> Sequence[str]:
+        """Those by which a table's header is found."""
+        return self.columns or self.usual_columns
+
+    @abstractmethod
+    def check(self) -> None:
+        """Refuses options that it cannot honour, or that do not go together."""
+
+    @property
+    @abstractmethod
+    def advice(self) -> str:
+        """What to do about a table that lacks a column, as a sentence with no full stop."""
+
+    @abstractmethod
+    def row_reader(self, first: Sequence[Row], tally: Tally, place: str) -> RowReader:
+        """For the table at `place`, which begins with these rows."""
+
+    @abstractmethod
+    def read_other_file(self, file: OtherFile, tally: Tally) -> Iterable[Document]: ...
+
+    @abstractmethod
+    def divide(self, document: Document, tally: Tally) -> Iterable[Document]:
+        """Those that one becomes, once its secrets are masked."""
+
+    def meet_unclear_table(self, path: File, error: UserError, tally: Tally) -> None:
+        """For a table in a folder that may be no part of the corpus, such as a budget."""
+        raise error
+
+
 # A file, or a shard of a data set. It is read when called, so a resumed build skips it for free.
 Part = Callable[[], Iterator[Document]]
 
@@ -51,7 +113,7 @@ class TextSource(ABC):
     is_remote = False
 
     @abstractmethod
-    def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
+    def parts(self, reading: Reading, tally: Tally) -> Iterator[Part]:
         """Always in the same order."""
 
     @abstractmethod
@@ -71,39 +133,39 @@ class TextSource(ABC):
         return False
 
 
-def parts(sources: Sequence[TextSource], config: DataConfig, tally: Tally) -> Iterator[Part]:
+def parts(sources: Sequence[TextSource], reading: Reading, tally: Tally) -> Iterator[Part]:
     for source in sources:
-        for part in source.parts(config, tally):
-            yield partial(_cleaned, part, config, tally)
+        for part in source.parts(reading, tally):
+            yield partial(_cleaned, part, reading, tally)
 
 
-def documents(
-    sources: Sequence[TextSource], config: DataConfig, tally: Tally
-) -> Iterator[Document]:
-    return (document for part in parts(sources, config, tally) for document in part())
+def documents(sources: Sequence[TextSource], reading: Reading, tally: Tally) -> Iterator[Document]:
+    return (document for part in parts(sources, reading, tally) for document in part())
 
 
-def _cleaned(part: Part, config: DataConfig, tally: Tally) -> Iterator[Document]:
+def _cleaned(part: Part, reading: Reading, tally: Tally) -> Iterator[Document]:
     """Secrets go first, since a marker could cut one in two."""
     try:
         for document in part():
-            document = document.without_secrets(tally)
-            if config.has_examples:
-                yield document
-            elif config.split_on is None:
-                yield from _at_marker_lines(document, tally)
-            else:
-                for each in _at_marker(document, config.split_on, tally):
-                    yield from _at_marker_lines(each, tally)
+            yield from reading.divide(document.without_secrets(tally), tally)
     except UserError as error:  # It may quote a row.
         error.args = (secrets.masked(str(error)),)
         raise
 
 
+def at_markers(document: Document, marker: str | None, tally: Tally) -> Iterable[Document]:
+    """The documents between the user's marker, and between lines that only say end-of-text."""
+    if marker is None:
+        return _at_marker_lines(document, tally)
+    between = _at_marker(document, marker, tally)
+    return (each for part in between for each in _at_marker_lines(part, tally))
+
+
 def _at_marker(document: Document, marker: str, tally: Tally) -> Iterator[Document]:
     find = partial(cutting.occurrences, marker)
     for n, each in enumerate(_split(document, find, len(marker), tally)):
-        tally.summary.found_split_marker |= n > 0
+        if n > 0:
+            tally.summary.found_split_marker = True
         yield each
 
 

@@ -4,9 +4,8 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from lm.config.data import DataConfig
 from lm.files import digest
-from lm.ingest.sources.base import Document, Part, TextSource
+from lm.ingest.sources.base import Document, Part, Reading, TextSource
 from lm.ingest.summary import Tally
 
 
@@ -18,7 +17,7 @@ class PythonManual(TextSource):
 
         self._texts = [topics[name] for name in sorted(topics)]
 
-    def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
+    def parts(self, reading: Reading, tally: Tally) -> Iterator[Part]:
         yield lambda: (Document.of(text, "Python's manual") for text in self._texts)
 
     def identity(self) -> object:

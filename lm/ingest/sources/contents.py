@@ -1,7 +1,7 @@
 """The documents in one file, whatever it holds: text, a table, or text in some wrapping."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 
@@ -22,7 +22,7 @@ from lm.ingest.readers.text import (
     short_text,
 )
 from lm.ingest.sources import columns, detection
-from lm.ingest.sources.base import Document
+from lm.ingest.sources.base import Document, OtherFile, Reading
 from lm.ingest.summary import Tally
 from lm.tokenizer.bpe import without_surrogates
 
@@ -32,12 +32,13 @@ _DESCRIPTIONS = {
     "dataset_info.json": b'"features"',
     "dataset_dict.json": b'"splits"',
 }
+NO_TABLES = "files that are no tables, and so hold no examples"
 _BLOBS = "Base64 data, such as pictures, was left out of the text"
 _CACHED_STEP = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 
 
 def file_documents(
-    path: File, start: bytes, named: bool, config: DataConfig, tally: Tally
+    path: File, start: bytes, named: bool, reading: Reading, tally: Tally
 ) -> Iterator[Document]:
     """`start` is its first bytes. If it was `named`, it is an error that it cannot be used."""
     name = path.name
@@ -50,25 +51,15 @@ def file_documents(
         return
     kind = None if suffix in FORMATS else kind_of(suffix, start)
     try:
-        table = None if kind else detection.table_kind(path, suffix, start, named, config)
+        table = None if kind else detection.table_kind(path, suffix, start, named, reading)
         if table == detection.OTHER_JSON:
             table, kind = None, kind_of("", start) or JSON_FILES
         if table:
-            yield from _from_table(path, table, named, config, tally)
-        elif kind and not kind.read and config.has_examples and not named:
-            tally.skipped(kind.name, str(path))
-        elif kind and not kind.read and (config.extract or not kind.is_markup):
-            _leave_out(path, named, f"{kind.name}; to use them, {kind.way_on}", tally)
-        elif config.has_examples:
-            tally.skipped("files that are no tables, and so hold no examples", str(path))
-        elif kind and kind.is_binary and not config.extract:
-            _leave_out(path, named, f"{kind.name}; to use them, do without --no-extract", tally)
-        elif kind and (config.extract or not kind.is_markup):
-            yield from _extracted(path, kind, config, tally)
+            yield from _from_table(path, table, named, reading, tally)
         else:
-            yield _from_text(path, start, config, tally)
+            yield from reading.read_other_file(OtherFile(path, start, kind, named), tally)
     except NoSuchColumn as error:
-        raise UserError(f"{error} {columns.advice(config)}") from None
+        raise UserError(f"{error} {reading.advice}; {columns.OR_EXCLUDE}") from None
     except BinaryFile as error:
         if name.lower().endswith(compression.SUFFIXES) and not compression.is_compressed(path):
             raise compression.damaged(path, "it does not begin as its name says") from None
@@ -77,39 +68,66 @@ def file_documents(
         tally.skipped("binary files", str(path))
 
 
-def _leave_out(path: File, named: bool, reason: str, tally: Tally) -> None:
-    if named:
-        raise UserError(f"{path}: lm leaves out {reason}.")
-    tally.skipped(reason, str(path))
+def text_documents(file: OtherFile, data: DataConfig, tally: Tally) -> Iterable[Document]:
+    """The text of a file that is no table, taken out of any wrapping."""
+    kind = file.kind
+    if kind is None or (kind.is_markup and not data.extract):
+        return [_from_text(file.path, file.start, data, tally)]
+    if kind.read is None:
+        _leave_out(file, f"{kind.name}; to use them, {kind.way_on}", tally)
+        return []
+    if kind.is_binary and not data.extract:
+        _leave_out(file, f"{kind.name}; to use them, do without --no-extract", tally)
+        return []
+    return _extracted(file.path, kind, data, tally)
+
+
+def pass_over(file: OtherFile, data: DataConfig, tally: Tally) -> None:
+    """For a reading that takes only tables."""
+    kind = file.kind
+    if kind is None or kind.read is not None:
+        tally.skipped(NO_TABLES, str(file.path))
+    elif not file.is_named:
+        tally.skipped(kind.name, str(file.path))
+    elif kind.is_markup and not data.extract:
+        tally.skipped(NO_TABLES, str(file.path))
+    else:
+        _leave_out(file, f"{kind.name}; to use them, {kind.way_on}", tally)
+
+
+def _leave_out(file: OtherFile, reason: str, tally: Tally) -> None:
+    if file.is_named:
+        raise UserError(f"{file.path}: lm leaves out {reason}.")
+    tally.skipped(reason, str(file.path))
 
 
 def _from_table(
-    path: File, kind: str, named: bool, config: DataConfig, tally: Tally
+    path: File, kind: str, named: bool, reading: Reading, tally: Tally
 ) -> Iterator[Document]:
-    wanted, guessing = columns.wanted(config), not columns.named(config)
-    rows = read_rows(path, wanted, config.encoding, tally, guessing, kind)
-    found = columns.row_documents(rows, config, tally, str(path))
+    guessing = not reading.columns
+    rows = read_rows(path, reading.wanted_columns, reading.data.encoding, tally, guessing, kind)
+    found = columns.row_documents(rows, reading, tally, str(path))
     try:
         first = list(islice(found, 1))
     except UserError as error:
         # Most workbooks that lie among documents are budgets and lists.
         is_workbook = FORMATS[kind] is FORMATS[".xlsx"] and not isinstance(error, BrokenRow)
         is_no_corpus = is_workbook or isinstance(error, columns.NoWords)
-        if named or not guessing or config.has_examples or not is_no_corpus:
+        if named or not guessing or not is_no_corpus:
             raise
-        tally.skipped("tables with no clear column of text; to use them, add --column", str(path))
+        reading.meet_unclear_table(path, error, tally)
         return
     if not table_format(path):
         tally.note("Read as tables, by their content", path)
     yield from chain(first, found)
 
 
-def _from_text(path: File, start: bytes, config: DataConfig, tally: Tally) -> Document:
+def _from_text(path: File, start: bytes, data: DataConfig, tally: Tally) -> Document:
     place = str(path)
-    if is_shifting(config.encoding) or (text := short_text(start)) is None:
-        pieces = partial(_pieces, path, find_encoding(path, config.encoding, tally))
-        return _cleaned(pieces, place, tally) if config.extract else Document(place, pieces)
-    return _document(text, place, tally) if config.extract else Document.of(text, place)
+    if is_shifting(data.encoding) or (text := short_text(start)) is None:
+        pieces = partial(_pieces, path, find_encoding(path, data.encoding, tally))
+        return _cleaned(pieces, place, tally) if data.extract else Document(place, pieces)
+    return _document(text, place, tally) if data.extract else Document.of(text, place)
 
 
 def _pieces(path: File, encoding: str) -> Iterator[str]:
@@ -138,10 +156,10 @@ def _document(text: str, place: str, tally: Tally) -> Document:
     return Document.of(cleaned, place)
 
 
-def _extracted(path: File, kind: FileKind, config: DataConfig, tally: Tally) -> Iterator[Document]:
+def _extracted(path: File, kind: FileKind, data: DataConfig, tally: Tally) -> Iterator[Document]:
     assert kind.read
     with compression.reading(path):
-        for text, place in kind.read(path, ReadOptions((), config.encoding, tally, False)):
+        for text, place in kind.read(path, ReadOptions((), data.encoding, tally, False)):
             yield _document(without_surrogates(text), place, tally)
 
 

@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-from lm.config.data import DataConfig
 from lm.ingest.checksums import remembered, sha256
 from lm.ingest.readers import archives, text
 from lm.ingest.readers.compression import name_suffix, read_start
@@ -23,7 +22,7 @@ from lm.ingest.sources.archive_listing import (
     has_archive_suffix,
     survey,
 )
-from lm.ingest.sources.base import Document, Part, TextSource
+from lm.ingest.sources.base import Document, Part, Reading, TextSource
 from lm.ingest.sources.contents import file_documents
 from lm.ingest.sources.listing import Listing, excluded
 from lm.ingest.sources.split_names import FileSplit, SplitNames, folders_above
@@ -50,9 +49,9 @@ class Files(TextSource):
             else:
                 yield path
 
-    def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
+    def parts(self, reading: Reading, tally: Tally) -> Iterator[Part]:
         for path in self.walk(STRICT):  # What the walk leaves out is listed by the caller.
-            yield partial(self.documents, Path(path), config, tally)
+            yield partial(self.documents, Path(path), reading, tally)
 
     def has_match(self, pattern: str) -> bool:
         return any(excluded(path, [pattern]) for path in self.listing.everything()) or any(
@@ -132,7 +131,7 @@ class Files(TextSource):
     def documents(
         self,
         path: File,
-        config: DataConfig,
+        reading: Reading,
         tally: Tally,
         is_wanted: Callable[[Member], bool] = lambda _: True,
         is_quiet: bool = False,
@@ -147,12 +146,12 @@ class Files(TextSource):
                 for member in listing.entries(path, start, STRICT if is_quiet else tally):
                     if is_wanted(member):
                         tally.count_files(1)
-                        yield from self.documents(member, config, tally, is_wanted, is_quiet)
+                        yield from self.documents(member, reading, tally, is_wanted, is_quiet)
             elif (reason := clutter.content_reason(start)) and not self._is_named_outright(path):
                 tally.skipped(reason, str(path))
             else:
-                for document in file_documents(path, start, named, config, tally):
-                    if config.skip_broken and len(start) > text.SHORT_FILE:
+                for document in file_documents(path, start, named, reading, tally):
+                    if reading.data.skip_broken and len(start) > text.SHORT_FILE:
                         deque(document.pieces(), maxlen=0)  # Later would be too late to skip it.
                     yield document
         except BrokenRow as error:
@@ -178,14 +177,14 @@ class _OneSplit(TextSource):
             if self._has(name) or (name in self.shared_archives and name in self._containers):
                 yield path
 
-    def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
+    def parts(self, reading: Reading, tally: Tally) -> Iterator[Part]:
         for path in self.walk(STRICT):
             name, file = self.files.listing.relative(path), Path(path)
             if name in self.shared_archives:
                 is_wanted, is_quiet = partial(self._has_member, name, file), self.split != "train"
-                yield partial(self.files.documents, file, config, tally, is_wanted, is_quiet)
+                yield partial(self.files.documents, file, reading, tally, is_wanted, is_quiet)
             else:
-                yield partial(self.files.documents, file, config, tally)
+                yield partial(self.files.documents, file, reading, tally)
 
     def has_match(self, pattern: str) -> bool:
         return self.files.has_match(pattern)

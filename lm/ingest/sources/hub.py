@@ -15,7 +15,7 @@ from lm.config.data import DataConfig
 from lm.errors import UserError, log
 from lm.files import cache_folder, digest, full_path, read_json, write_json
 from lm.ingest.readers.rows import Row
-from lm.ingest.sources.base import Part, TextSource
+from lm.ingest.sources.base import Part, Reading, TextSource
 from lm.ingest.sources.columns import row_documents
 from lm.ingest.sources.files import Files
 from lm.ingest.summary import Tally
@@ -53,7 +53,7 @@ class HubDataset(TextSource):
         """None for a local folder. It is asked for once, so that every reading agrees."""
         return None if os.path.isdir(self.name) else commit_of(self.name, self.revision, _ADVICE)
 
-    def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
+    def parts(self, reading: Reading, tally: Tally) -> Iterator[Part]:
         dataset = stream_dataset(self.name, self.config, self.split, _ADVICE, self.commit)
 
         def rows(shard: int) -> Iterator[Row]:
@@ -62,7 +62,7 @@ class HubDataset(TextSource):
                     yield Row(values, f"{self.name}, shard {shard + 1}, row {number}")
 
         for shard in range(dataset.num_shards):
-            yield partial(row_documents, rows(shard), config, tally, "a shard")
+            yield partial(row_documents, rows(shard), reading, tally, "a shard")
 
     def identity(self) -> object:
         version = self.commit or Files([self.name]).content_hash()

@@ -6,13 +6,11 @@ from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
-from lm.config.data import DataConfig
 from lm.errors import UserError, some
 from lm.ingest.checksums import sha256
 from lm.ingest.readers.rows import BrokenRow, Row
 from lm.ingest.readers.text import aligned_lines, find_encoding
-from lm.ingest.sources.base import Document, Part, TextSource
-from lm.ingest.sources.examples import example_maker
+from lm.ingest.sources.base import Document, Part, Reading, TextSource
 from lm.ingest.summary import Tally
 
 PAIR_COLUMNS = ("source", "target")
@@ -24,8 +22,8 @@ class AlignedFiles(TextSource):
 
     paths: tuple[Path, Path]
 
-    def parts(self, config: DataConfig, tally: Tally) -> Iterator[Part]:
-        yield partial(self._examples, config, tally)
+    def parts(self, reading: Reading, tally: Tally) -> Iterator[Part]:
+        yield partial(self._examples, reading, tally)
 
     def identity(self) -> object:
         return ["pairs", *map(sha256, self.paths)]
@@ -33,17 +31,17 @@ class AlignedFiles(TextSource):
     def walk(self, listener: object) -> Iterator[str]:
         return map(str, self.paths)
 
-    def _examples(self, config: DataConfig, tally: Tally) -> Iterator[Document]:
-        encodings = [find_encoding(path, config.encoding, tally) for path in self.paths]
+    def _examples(self, reading: Reading, tally: Tally) -> Iterator[Document]:
+        encodings = [find_encoding(path, reading.data.encoding, tally) for path in self.paths]
         self._check_lengths(encodings)
-        make = None
+        reader = None
         for number, pair in self._numbered(encodings):
             place = f"{self.paths[0]} and {self.paths[1]}, line {number}"
             if "".join(pair).strip():
                 row = Row(dict(zip(PAIR_COLUMNS, pair, strict=True)), place)
-                make = make or example_maker([row], config, tally)[1]
+                reader = reader or reading.row_reader([row], tally, place)
                 try:
-                    yield from make(row)
+                    yield from reader.read(row)
                 except BrokenRow as error:
                     tally.broken(self._blank(number, pair) or error)
 

@@ -1,4 +1,4 @@
-"""Refusing options that do nothing, since the corpus is then not the one that was asked for."""
+"""Refusing a pattern of --exclude that does nothing, since that is most likely a mistake."""
 
 from collections.abc import Sequence
 
@@ -21,10 +21,3 @@ def check_exclude(config: DataConfig, sources: Sequence[TextSource], listed: Sum
                 f"--exclude {pattern} matches no file or folder in the sources. Correct it, or "
                 "leave it out. It may be a name, the end of a path or a whole path, with * and ?."
             )
-
-
-def check_reading_options(config: DataConfig, summary: Summary) -> None:
-    """For once the text has been read. If reading stopped early, there is no telling."""
-    if not summary.reached_max_tokens and (unused := summary.unused_options(config)):
-        problem = unused[0][:1].upper() + unused[0][1:]
-        raise UserError(f"{problem} Correct the option, or leave it out.")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import Store
-from lm.errors import log
+from lm.errors import tell
 from lm.tokenizer.base import UnknownCharacters
 from lm.training.setup import finetune, lineage, own_tokens, resume
 from lm.training.setup.launch import Launch
@@ -17,7 +17,7 @@ def corpus_for(launch: Launch, once_listed: Callable[[], None]) -> Store:
         once_listed()
         if launch.fork:
             store = lineage.split_to_go_on_from(store, launch.fork.run, launch.config)
-        log.info("%s", "\n".join(store.describe()))
+        tell(store.describe())
         return store
 
     store = _prepared(launch, once_listed)
@@ -25,7 +25,7 @@ def corpus_for(launch: Launch, once_listed: Callable[[], None]) -> Store:
         store = lineage.split_to_resume(store, run)
     elif launch.starting_run:
         store = lineage.split_to_go_on_from(store, launch.starting_run, launch.config)
-    log.info("%s", "\n".join(store.describe()))
+    tell(store.describe())
     if run.has_begun():
         own_tokens.check_made_again(run, launch.config, store)
     else:
@@ -37,7 +37,10 @@ def _prepared(launch: Launch, once_listed: Callable[[], None]) -> Store:
     try:
         with launch.explaining_sources():
             return prepare_corpus(
-                launch.data, tokenizer=launch.tokenizer, once_listed=once_listed, quiet=True
+                launch.example_format,
+                tokenizer=launch.tokenizer,
+                once_listed=once_listed,
+                quiet=True,
             )
     except UnknownCharacters as error:
         if not launch.run.has_begun():

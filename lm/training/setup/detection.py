@@ -40,4 +40,7 @@ def choose(config: Config, origin: StoredModel, is_preset_named: bool) -> dict[s
     can_chat = kinds.kind_of(origin.config) is kinds.CAUSAL
     if can_chat and (origin.tokenizer.chat_template or not is_preset_named):
         formats.append({"data.answers_only": True})
-    return next((each for each in formats if holds_examples(config.changed(each).data)), {})
+    for settings in formats:
+        if holds_examples(objective_of(config.changed(settings)).example_format):
+            return settings
+    return {}

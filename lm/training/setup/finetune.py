@@ -6,9 +6,9 @@ from itertools import chain
 from lm.config.kinds import pretrained_kind
 from lm.config.model import NOISE, ModelConfig
 from lm.config.schema import DEFAULT_OBJECTIVE, Config
+from lm.data.formats.text_columns import CHATS_READ_WHOLE
 from lm.data.store.manifest import Store
 from lm.errors import UserError
-from lm.ingest.sources.columns import CHATS_READ_WHOLE
 from lm.ingest.summary import Summary
 from lm.model.lora import adapter_shapes
 from lm.objectives import objective_of

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from lm.config.data import DataConfig
 from lm.config.schema import Config, Request
-from lm.data.formats.base import Fitting
+from lm.data.formats.base import ExampleFormat, Fitting
 from lm.data.store.manifest import Store
 from lm.errors import UserError
 from lm.exchange.models import StoredModel
+from lm.objectives import objective_of
 from lm.runs.folder import RunFolder
 from lm.runs.record import Corpus
 from lm.tokenizer.base import Tokenizer
@@ -39,10 +39,9 @@ class Launch:
         return Fitting(self.request.keys, self.run.has_begun(), self.fork is not None, start)
 
     @property
-    def data(self) -> DataConfig:
-        """With a classifier's own labels, or else those of the model that it starts from."""
-        known = self.config.model.labels or (self.origin.config.labels if self.origin else ())
-        return self.config.data.model_copy(update={"known_labels": known})
+    def example_format(self) -> ExampleFormat:
+        start = self.origin.config if self.origin else None
+        return objective_of(self.config).example_format.starting_from(start)
 
     @contextmanager
     def explaining_sources(self) -> Iterator[None]:
@@ -69,8 +68,8 @@ class Launch:
     def own_store(self) -> Store | None:
         """The store to go on with as it is: the run's own, or a new branch's parent's."""
         if self.fork:
-            return own_tokens.own_store(self.fork.run, self.config.data)
-        return own_tokens.own_store(self.run, self.config.data) if self.run.has_begun() else None
+            return own_tokens.own_store(self.fork.run, self.example_format)
+        return own_tokens.own_store(self.run, self.example_format) if self.run.has_begun() else None
 
     def notes(self) -> list[str]:
         return branch.describe(self.fork, self.config) if self.fork else []

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 from lm.config.schema import Config
 from lm.data.derived import is_derived_from, with_unseen_validation
+from lm.data.formats.base import ExampleFormat
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import READER, Store
-from lm.data.store.tokens import joined
 from lm.errors import UserError
 from lm.exchange.models import find_run
 from lm.files import digest
 from lm.network.downloads import no_downloads
+from lm.objectives import OBJECTIVES, objective_of
+from lm.registry import require_plugins
 from lm.runs.folder import RunFolder
 from lm.runs.record import Corpus
 from lm.training.setup import own_tokens, resume
@@ -44,25 +46,38 @@ def corpora_of(run: RunFolder) -> list[Corpus]:
     return [*run.record().earlier, *corpora]
 
 
+def format_of_run(run: RunFolder) -> ExampleFormat:
+    """It asks for the plug-in, if the run's objective came from one."""
+    plugins = [each for each in run.record().plugins if each.setting == OBJECTIVES.setting]
+    require_plugins(run.path, plugins)
+    return objective_of(run.config()).example_format
+
+
 def tokens_of(run: RunFolder) -> Store:
     """The run's store. If that is gone, it is made again from the text."""
-    config, record = run.config(), run.record()
-    store = resume.stored_corpus(record.corpus) or own_tokens.own_store(run, config.data)
+    corpus = run.record().corpus
+    store = resume.stored_corpus(corpus)
     if store is None:
         try:
-            store = prepare_corpus(config.data, tokenizer=run.tokenizer(), quiet=True)
-            store = split_to_resume(store, run)
-            if not store.is_known_as(record.corpus.get("fingerprint")):
-                raise UserError(
-                    f"{', '.join(config.data.names)} has changed, or an earlier release read it "
-                    "in another way."
-                )
+            store = _made_again(run)
         except UserError as error:
             raise UserError(
                 f"The tokens of {run.path} are gone, and cannot be made again: {error} Name some "
                 "text instead."
             ) from None
-    return resume.with_known_names(store, record.corpus)
+    return resume.with_known_names(store, corpus)
+
+
+def _made_again(run: RunFolder) -> Store:
+    example_format = format_of_run(run)
+    if store := own_tokens.own_store(run, example_format):
+        return store
+    store = prepare_corpus(example_format, tokenizer=run.tokenizer(), quiet=True)
+    store = split_to_resume(store, run)
+    if not store.is_known_as(run.record().corpus.get("fingerprint")):
+        names = ", ".join(example_format.data.names)
+        raise UserError(f"{names} has changed, or an earlier release read it in another way.")
+    return store
 
 
 def split_to_resume(store: Store, run: RunFolder) -> Store:
@@ -122,12 +137,7 @@ def _as_weighted(store: Store, weights: Sequence[float]) -> Store:
         source if source.is_held_out or next(remaining, 1) else source.without_training()
         for source in store.by_source()
     ]
-    marks = store.marks and store.marks._replace(
-        train=joined([source.marks.train for source in sources if source.marks])
-    )
-    train, counts = joined([s.train for s in sources]), [s.counts() for s in sources]
-    identity = digest([store.fingerprint, weights])
-    return replace(store, train=train, marks=marks, counts=counts, fingerprint=identity)
+    return replace(store.with_sources(sources), fingerprint=digest([store.fingerprint, weights]))
 
 
 def _start_of(run: RunFolder) -> RunFolder | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lm.config.data import DataConfig
 from lm.config.schema import Config
-from lm.data.inputs import check_kind
+from lm.data.formats.base import ExampleFormat
 from lm.data.store.manifest import READER, Store, is_store
 from lm.errors import UserError
 from lm.runs.folder import RunFolder
@@ -16,16 +16,17 @@ _REPEATED_OPTIONS = {"data.sources": "--data", "data.val": "--val", "data.exclud
 _PAIR_OPTIONS = {"data.pairs": "--pairs", "data.val_pairs": "--val-pairs"}
 
 
-def own_store(run: RunFolder, data: DataConfig) -> Store | None:
-    """The run's store as it is, if `data` names it, or if an earlier reader made it from `data`."""
-    store = _named_store(run, data) or _earlier_readers_store(run, data)
+def own_store(run: RunFolder, wanted: ExampleFormat) -> Store | None:
+    """The run's store as it is, if the settings name it, or an earlier reader made it by them."""
+    store = _named_store(run, wanted) or _earlier_readers_store(run, wanted.data)
     if store is None or store.tokenizer.fingerprint != run.record().tokenizer:
         return None
     sources = run.record().corpus.get("sources", store.sources)
     return replace(store, sources=sources, tokenizer=run.tokenizer())
 
 
-def _named_store(run: RunFolder, data: DataConfig) -> Store | None:
+def _named_store(run: RunFolder, wanted: ExampleFormat) -> Store | None:
+    data = wanted.data
     if len(data.names) != 1 or not is_store(folder := Path(data.names[0]).expanduser()):
         return None
     before = run.config().data
@@ -38,7 +39,7 @@ def _named_store(run: RunFolder, data: DataConfig) -> Store | None:
         budgets.add(None)
     if data.max_tokens not in budgets:
         return None
-    check_kind(store, data, is_used_alone=True)
+    wanted.check_store(store, is_used_alone=True)
     return store
 
 

@@ -5,6 +5,7 @@ ones, until all rows are about equally long.
 """
 
 import heapq
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -14,8 +15,8 @@ import numpy as np
 from jaxtyping import Int
 
 from lm.config.schema import Config
-from lm.data.classes import Classes, are_same_classes, listed
 from lm.data.datasets import DatasetRow
+from lm.data.formats.classes import Classes, are_same_classes, listed
 from lm.data.packing import Rows
 from lm.data.shuffling import mix
 from lm.data.store.manifest import Store
@@ -31,13 +32,15 @@ ROW_TILE = 8  # Rows are a multiple of this long.
 class LabelledRows(Rows):
     def __init__(self, tokens: Tokens, marks: Tokens, store: Store, config: Config, name: str = ""):
         super().__init__(tokens, marks)
-        self.fingerprint, self._config = name, config
+        self.fingerprint = name
+        self._config = config
         self._classes = class_numbers(store.labels, config.model.labels)
         self._frame = frame_for(config.model.family, store.tokenizer)
-        self._is_pair = bool(store.template and store.template.texts[1:])
+        self._is_pair = has_pairs_of_texts(store)
         self.limit = min(config.longest_input, config.sequence_length)
         whole = self.counts - 2 + self._frame.size(self._is_pair)  # less the start and the label
-        self.sizes, self.cut = whole.clip(1, self.limit), int((whole > self.limit).sum())
+        self.sizes = whole.clip(1, self.limit)
+        self.cut = int((whole > self.limit).sum())
 
     def __getitem__(self, index: int) -> DatasetRow:
         records = self.records_in(index)
@@ -60,15 +63,20 @@ class LabelledRows(Rows):
         """A validation set's texts may be longer, and then need more rows, with fewer in each."""
         sizes, length = self.sizes, self._config.sequence_length
         each = self._config.train.row_examples or 1
-        count = max(-(-len(sizes) // each), -(-int(sizes.sum()) // length))
+        count = max(math.ceil(len(sizes) / each), math.ceil(sizes.sum() / length))
         while np.bincount(rows := deal(sizes, count, each), sizes).max(initial=0) > length:
             count += 1 + count // 50
         return np.argsort(rows, kind="stable"), np.cumsum([0, *np.bincount(rows)])
 
 
+def has_pairs_of_texts(store: Store) -> bool:
+    return store.template is not None and len(store.template.texts) > 1
+
+
 def deal(sizes: Sizes, count: int, each: int) -> Int[np.ndarray, " records"]:
     """Each one's row, of `count`. The longest go first, each into the emptiest that has a place."""
-    rows, open_rows = np.zeros(len(sizes), np.int64), [(0, row, 0) for row in range(count)]
+    rows = np.zeros(len(sizes), np.int64)
+    open_rows = [(0, row, 0) for row in range(count)]  # each one's tokens, its number and its texts
     ties = mix(np.arange(len(sizes), dtype=np.uint64))  # Neighbours in a file are parted.
     for n in np.lexsort((ties, -sizes)).tolist():
         load, rows[n], held = heapq.heappop(open_rows)
@@ -94,17 +102,15 @@ def with_labels(config: Config, store: Store, known: Sequence[str] = ()) -> Conf
 
     `known` are the labels of the model that it starts from, whose head is kept if they are alike.
     """
-    if not (store.labels and store.marks):
-        return config
     own = known if are_same_classes(store.labels, known) else in_order(store.labels)
-    labels, train = config.model.labels or own, config.train
-    config = config.changed({"model.labels": labels})
-    splits = zip((store.train, store.validation), store.marks, strict=True)
-    sizes, held_out = (LabelledRows(*split, store, config).sizes for split in splits)
+    config = config.changed({"model.labels": config.model.labels or own})
+    train = config.train
+    sizes = LabelledRows(store.train, store.train_marks, store, config).sizes
+    held_out = LabelledRows(store.validation, store.validation_marks, store, config).sizes
     longest = int(max(sizes.max(initial=1), held_out.max(initial=1)))
 
     def tiled(length: float) -> int:
-        return int(ROW_TILE * -(-max(length, longest) // ROW_TILE))
+        return ROW_TILE * math.ceil(max(length, longest) / ROW_TILE)
 
     def cost(each: int) -> float:
         """Of an example. Attention's share of the work grows with the row."""
@@ -115,9 +121,10 @@ def with_labels(config: Config, store: Store, known: Sequence[str] = ()) -> Conf
     each = train.row_examples or min(choices, key=cost)
     if train.batch_size % each:
         raise UserError(f"train.batch_size must be a multiple of train.row_examples, {each}.")
-    length = train.row_length or tiled(
-        np.bincount(deal(sizes, -(-len(sizes) // each), each), sizes).max(initial=0)
-    )
+    length = train.row_length
+    if length is None:
+        rows = deal(sizes, math.ceil(len(sizes) / each), each)
+        length = tiled(np.bincount(rows, sizes).max(initial=0))
     return config.changed({"train.row_examples": each, "train.row_length": length})
 
 

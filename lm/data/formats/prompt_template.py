@@ -3,8 +3,8 @@
 It keeps to the Jinja that Transformers and llama.cpp share, and has a user's text only in strings.
 """
 
-from lm.data.token_records import split_prompt
-from lm.ingest.readers.templates import FIELD, Template
+from lm.data.template import Template, split_prompt
+from lm.ingest.readers.templates import FIELD
 from lm.tokenizer.base import Tokenizer
 
 # Earlier turns are written as the run's examples were. `opening`, `answer` and `end` come before.
