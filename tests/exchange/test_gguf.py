@@ -25,6 +25,7 @@ from tests.helpers import GPT2, MODERN, finish, random_parameters, start, write
 from tests.tokenizer.test_huggingface import FAMILIES, family
 
 BYTES = byte_tokenizer()
+NEOX_SIZES = {"kv_heads": None, "head_size": None}
 
 
 def changed(model, **changes):
@@ -98,6 +99,11 @@ def test_that_llama_cpp_does_not_normalise_is_said(caplog):
     [
         ({"activation": "relu"}, BYTES, "model.activation=relu"),
         ({"qkv_bias": True}, BYTES, "qk_norm and biases"),
+        (
+            {"norm": "layer", "qk_norm": False, "activation": "relu", **NEOX_SIZES},
+            BYTES,
+            "gptneox.*activation=relu",
+        ),
         ({"rope_scaling": "llama3", "rope_original_context": 8}, BYTES, "rope_scaling=llama3"),
         ({}, replace(BYTES, kind="bpe"), "Only lm can split text"),
         ({}, replace(BYTES, metadata=Metadata(ends=tuple(b"abcd"))), "run past 'd'"),

@@ -24,6 +24,7 @@ DECODERS = {
     "llama": LLAMA,
     "qwen2": LLAMA.model_copy(update={"qkv_bias": True}),
     "qwen3": MODERN,
+    "gpt_neox": GPT2.model_copy(update={"positions": "rotary", "tied_head": False}),
 }
 MODELS = DECODERS | {"marian": TRANSLATOR, "bert": BERT, "xlnet": XLNET}
 
@@ -76,3 +77,10 @@ def test_an_adapter_with_no_module_in_transformers_is_refused():
     adapters["blocks.0.router.lora_a"] = adapters["blocks.0.attention.query.lora_a"]
     with pytest.raises(lm.UserError, match=r"no module for blocks\.0\.router"):
         peft._adapter_tensors(Gpt2(), config, adapters)
+
+
+def test_an_adapter_for_pythia_takes_no_trained_rows():
+    config = Config(model=MODELS["gpt_neox"])
+    config = config.changed({"train.init": "base", "lora.rank": 2, "lora.tokens": [5]})
+    with pytest.raises(lm.UserError, match=r"lora\.tokens.*Leave out --adapter"):
+        exportable_as(config.model).peft_task(config)

@@ -2,7 +2,7 @@
 
 from lm.config.model import ModelConfig
 from lm.errors import UserError
-from lm.exchange.hf.families import bert, gpt2, llama, marian, mistral, qwen, xlnet
+from lm.exchange.hf.families import bert, gpt2, gpt_neox, llama, marian, mistral, qwen, xlnet
 from lm.exchange.hf.families.base import HfFamily
 from lm.exchange.settings import listed
 from lm.tokenizer.base import Tokenizer
@@ -14,6 +14,7 @@ FAMILIES: list[HfFamily] = [
     qwen.Qwen3(),
     llama.Llama(),
     mistral.Mistral(),
+    gpt_neox.GptNeox(),
     marian.Marian(),
     bert.Bert(),
     xlnet.Xlnet(),
