@@ -11,6 +11,13 @@ from lm.config.geometry import Geometry
 from lm.config.model import ModelConfig
 from lm.data.batches import Batch, Seeds
 from lm.data.datasets import DatasetRow
+from lm.data.formats.base import ExampleFormat
+from lm.data.formats.prompted import Prompted
+from lm.data.formats.records import Example
+from lm.data.names import register_source
+from lm.data.packing import Packed
+from lm.data.token_records import ANSWER, SECOND, Counts, RecordSizes, TokenRecord
+from lm.errors import UserError
 from lm.evaluation.measures import accuracy, percentage
 from lm.evaluation.prompts import Prompter, Query
 from lm.evaluation.task import Case, Task, TaskData
@@ -19,6 +26,8 @@ from lm.evaluation.tasks.answering import Question, ShortAnswer
 from lm.evaluation.tasks.choice import Choices, MultipleChoice, after_prompt
 from lm.evaluation.tasks.language import Perplexity, scored_text
 from lm.ingest.readers.rows import Row
+from lm.ingest.readers.tables import CellReader, register_table_format
+from lm.ingest.sources.row_source import RowSource
 from lm.model.feed_forward import FEED_FORWARD_LAYERS, FeedForward
 from lm.model.layers import ACTIVATIONS, NO_DROPOUT, Dropout, linear
 from lm.model.masks import MASK_RULES, Mask, MaskRule
@@ -35,18 +44,23 @@ from lm.tokenizer.base import Tokenizer
 
 __all__ = [
     "ACTIVATIONS",
+    "ANSWER",
     "BIAS",
     "FROM_STREAM",
     "GAIN",
     "NO_DROPOUT",
+    "SECOND",
     "TO_STREAM",
     "Auxiliary",
     "Batch",
     "Case",
     "Causal",
     "Choices",
+    "Counts",
     "DatasetRow",
     "Dropout",
+    "Example",
+    "ExampleFormat",
     "FeedForward",
     "Forward",
     "Geometry",
@@ -58,18 +72,24 @@ __all__ = [
     "MultipleChoice",
     "Objective",
     "Optimizer",
+    "Packed",
     "Perplexity",
+    "Prompted",
     "Prompter",
     "Query",
     "Question",
+    "RecordSizes",
     "Role",
     "Row",
+    "RowSource",
     "Seeds",
     "Settings",
     "ShortAnswer",
     "Task",
     "TaskData",
+    "TokenRecord",
     "Tokenizer",
+    "UserError",
     "accuracy",
     "after_prompt",
     "feed_forward",
@@ -80,6 +100,8 @@ __all__ = [
     "parameter",
     "percentage",
     "scored_text",
+    "source",
+    "table_format",
     "task",
 ]
 
@@ -118,6 +140,32 @@ def feed_forward(name: str, settings: type[Settings] | None = None) -> Callable[
 def mask(name: str, settings: type[Settings] | None = None) -> Callable[[Part], Part]:
     """Adds a subclass of `MaskRule`, which `model.mask=NAME` then chooses."""
     return _registering(MASK_RULES, MaskRule, name, settings)
+
+
+def source(prefix: str) -> Callable[[Part], Part]:
+    """Adds a subclass of `RowSource`, which `--data PREFIX:ADDRESS` then chooses."""
+    if not isinstance(prefix, str):
+        raise TypeError('The decorator needs the prefix of the source, as in ("mine").')
+
+    def register(part: Part) -> Part:
+        if not (isinstance(part, type) and issubclass(part, RowSource)):
+            raise TypeError(f"The source {prefix} must be a subclass of RowSource.")
+        register_source(prefix, part)
+        return cast(Part, part)
+
+    return register
+
+
+def table_format(ending: str) -> Callable[[CellReader], CellReader]:
+    """Adds a function that reads files named `*.ENDING`: from their bytes, a dict for each row."""
+    if not isinstance(ending, str):
+        raise TypeError('The decorator needs the ending of the files, as in ("avro").')
+
+    def register(read: CellReader) -> CellReader:
+        register_table_format(ending, read)
+        return read
+
+    return register
 
 
 def _registering(

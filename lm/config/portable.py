@@ -14,6 +14,8 @@ from lm.config.addresses import JOINTS, is_address, without_secrets
 from lm.config.schema import names_files
 from lm.files import checkpoint_parts
 
+_BEFORE_A_PATH = re.compile(r"(?!https?:)\w{2,}:(?=~|/(?!/))")  # as in sqlite:/home/me/notes.db
+
 
 def portable(name: str, folders: int = 0) -> str:
     """An absolute path's last part, after so many of its folders. A relative path stays whole."""
@@ -22,7 +24,11 @@ def portable(name: str, folders: int = 0) -> str:
 
 def _portable(name: str, folders: int) -> str:
     if is_address(name):
-        return without_secrets(name)
+        name = without_secrets(name)
+    if prefix := _BEFORE_A_PATH.match(name):
+        return prefix[0] + _portable(name.removeprefix(prefix[0]), folders)
+    if is_address(name):
+        return name
     if name.startswith("hf:"):  # A local folder may stand for a data set.
         return "hf:" + _portable(name.removeprefix("hf:"), folders)
     if not (os.path.isabs(name) or name.startswith("~")):

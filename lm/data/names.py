@@ -1,12 +1,13 @@
-"""What a SOURCE names: files of text, files of tokens, a store, or a data set on the hub."""
+"""What a SOURCE names: files of text, files of tokens, a store, or a source with a prefix."""
 
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from lm.config.addresses import with_secrets
 from lm.config.data import Name
 from lm.data import token_files
 from lm.data.store.manifest import is_store
@@ -21,24 +22,65 @@ from lm.ingest.sources.builtin import PythonManual, python_modules
 from lm.ingest.sources.files import Files
 from lm.ingest.sources.hub import HubDataset, unpinned
 from lm.ingest.sources.pairs import AlignedFiles
+from lm.ingest.sources.row_source import PluggedSource, RowSource
 from lm.network.downloads import download
+from lm.registry import Registry
 from lm.runtime.progress import Activity
 
 Found = TextSource | list[Path] | Path  # text, files of tokens, or a store's folder
+Opener = Callable[[str, Sequence[str], Listener], list[Found]]  # It takes what `resolve` does.
+_PREFIX = re.compile(r"([a-z][a-z0-9_]+):")  # One letter would be a drive, on Windows.
+
+
+def prefix_of(source: str) -> str:
+    found = _PREFIX.match(source)
+    return found[1] if found else ""
+
+
+def _builtin(source: str, exclude: Sequence[str], listener: Listener) -> list[Found]:
+    if source == "builtin:python":
+        return [PythonManual(), Files(python_modules(), exclude)]
+    return _local(source, exclude, listener)
+
+
+def _on_the_hub(source: str, exclude: Sequence[str], listener: Listener) -> list[Found]:
+    return [HubDataset.named(source)]
+
+
+def _on_the_web(source: str, exclude: Sequence[str], listener: Listener) -> list[Found]:
+    is_an_address = re.match(r"https?://", source)
+    return _local(str(download(source)) if is_an_address else source, exclude, listener)
+
+
+SOURCES = Registry[Opener](
+    "source",
+    "data.sources",
+    {"builtin": _builtin, "hf": _on_the_hub, "http": _on_the_web, "https": _on_the_web},
+    names_in=lambda settings: map(prefix_of, (*settings["data.sources"], *settings["data.val"])),
+)
+
+
+def register_source(prefix: str, kind: type[RowSource]) -> None:
+    def open_source(source: str, exclude: Sequence[str], listener: Listener) -> list[Found]:
+        whole = with_secrets(source)  # Settings hold an address without its password.
+        if whole is None:
+            raise UserError(f"The secrets of {source} were not stored. Give its whole address.")
+        address = whole.removeprefix(f"{prefix}:")
+        return [PluggedSource(source, kind(address), SOURCES.code_of(prefix))]
+
+    SOURCES.register(prefix, open_source)
 
 
 def resolve(source: Name, exclude: Sequence[str], listener: Listener) -> list[Found]:
     if isinstance(source, tuple):
         return [AlignedFiles((_one_file(source[0]), _one_file(source[1])))]
-    if source == "builtin:python":
-        return [PythonManual(), Files(python_modules(), exclude)]
-    if source.startswith("hf:"):
-        return [HubDataset.named(source)]
-    if re.match(r"https?://", source):
-        return resolve(str(download(source)), exclude, listener)
+    if (prefix := prefix_of(source)) in SOURCES:
+        return SOURCES[prefix](source, exclude, listener)
     if re.match(r"\w+://", source):
-        raise UserError(f"lm cannot read {source}. Copy or mount it, and give the local path.")
-
+        raise UserError(
+            f"lm cannot read {source}. Copy or mount it, and give the local path. If a plug-in "
+            "reads it, name that with --plugin."
+        )
     return _local(os.path.expanduser(source), exclude, listener)
 
 
@@ -81,7 +123,7 @@ def _local(path: str, exclude: Sequence[str], listener: Listener) -> list[Found]
         if "**" in path:  # It matches folders and what they hold, which would be twice.
             matches = [match for match in matches if not os.path.isdir(match)]
         if not matches:
-            raise UserError(f"No file or folder matches {path or 'an empty name'}.")
+            raise _no_match(path)
         base = os.path.dirname(re.split(r"[*?[]", path)[0])
         files = Files(matches, exclude, glob_base=base)
     if all(token_files.has_token_suffix(Path(root)) for root in files.roots):
@@ -91,13 +133,24 @@ def _local(path: str, exclude: Sequence[str], listener: Listener) -> list[Found]
     return [files]
 
 
+def _no_match(path: str) -> UserError:
+    problem = f"No file or folder matches {path or 'an empty name'}"
+    prefix = prefix_of(path)
+    if not prefix or prefix in SOURCES:
+        return UserError(f"{problem}.")
+    return UserError(
+        f"{problem}, and no source has the prefix {prefix}. If a plug-in adds it, name that with "
+        "--plugin."
+    )
+
+
 def short_name(sources: Sequence[str]) -> str:
     """A name for a run folder, such as `notes` for `~/notes/*.md`."""
     source = sources[0]
-    if source.startswith(("hf:", "builtin:")):
-        parts = re.split(r"[:@#]", source)[1].split("/")
-    elif re.match(r"https?://", source):
+    if re.match(r"https?://", source):
         parts = urlsplit(source).path.split("/")
+    elif prefix_of(source) in SOURCES:
+        parts = re.split(r"[:@#]", source)[1].split("/")
     else:
         parts = list(full_path(source).parts)
     stems = [part.split(".")[0] for part in parts if "*" not in part and "?" not in part]

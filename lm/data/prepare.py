@@ -20,6 +20,7 @@ from lm.data.store.destination import check_destination, open_or_build
 from lm.data.store.manifest import READER, SourceTokens, Store
 from lm.errors import UserError, log, tell
 from lm.files import cache_folder, digest
+from lm.ingest.readers.tables import plugged_formats
 from lm.ingest.sources.hub import pinning
 from lm.ingest.sources.unused import check_exclude
 from lm.ingest.summary import Summary, Tally
@@ -78,6 +79,8 @@ class _Preparation:
         check_exclude(data, [*training.text, *held_out.text], self.listing)
         options = data.model_dump(exclude=_NOT_OPTIONS, exclude_defaults=True)
         options |= example_format.key_options()
+        if table_formats := plugged_formats():
+            options["table_formats"] = table_formats
         self.content = digest([READER, training.identity(), held_out.identity(), options])
 
     def store(self, given: Tokenizer | None, out: Path | None, overwrite: bool) -> Store:

@@ -2,7 +2,7 @@
 
 import ast
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -178,6 +178,18 @@ class Row:
             return matches[0]
         outer, dot, inner = column.partition(".")
         return self._find(self._find(table, outer), inner) if dot else _ABSENT
+
+
+def numbered_rows(rows: Iterable[Mapping[str, Any]], table: str) -> Iterator[Row]:
+    """From the cells that a plug-in gives."""
+    for number, cells in enumerate(rows, start=1):
+        place = f"{table}, row {number}"
+        if not isinstance(cells, Mapping):
+            raise UserError(
+                f"{place}: the plug-in gave a {type(cells).__name__}, and a row must be a dict of "
+                'cells, such as {"text": "..."}.'
+            )
+        yield Row(cells, place)
 
 
 def _parsed(value: Any) -> Any:

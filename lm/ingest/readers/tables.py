@@ -1,16 +1,18 @@
 """The formats that hold rows. A new one is a function in a file of its own, and a line here."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, BinaryIO
 
 from lm.errors import UserError
 from lm.ingest.readers.arrow_rows import arrow_rows, parquet_rows
-from lm.ingest.readers.compression import content_suffix, read_start
+from lm.ingest.readers.compression import content_suffix, open_seekable, read_start, reading
 from lm.ingest.readers.csv_rows import HEADER_LINES, csv_rows
 from lm.ingest.readers.json_rows import json_rows
 from lm.ingest.readers.members import File
-from lm.ingest.readers.rows import STRICT, Listener, ReadOptions, Row, fold
+from lm.ingest.readers.rows import STRICT, Listener, ReadOptions, Row, fold, numbered_rows
 from lm.ingest.readers.sheet_rows import sheet_rows
+from lm.registry import Registry
 
 FORMATS: dict[str, Callable[[File, ReadOptions], Iterator[Row]]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_rows),
@@ -19,8 +21,30 @@ FORMATS: dict[str, Callable[[File, ReadOptions], Iterator[Row]]] = {
     **dict.fromkeys((".xlsx", ".xlsm"), sheet_rows),
     ".parquet": parquet_rows,
 }
+CellReader = Callable[[BinaryIO], Iterable[Mapping[str, Any]]]  # a plug-in's
+# No setting says which files a folder holds, so a run needs every format that was loaded.
+_PLUGGED: Registry[object] = Registry(
+    "table format",
+    "data.sources",
+    {suffix.removeprefix("."): read for suffix, read in FORMATS.items()},
+    names_in=lambda settings: _PLUGGED,
+)
 SNIFFED_BYTES = 4096
 _JSON_START = re.compile(r'\s*(\[\s*[{"]|\[\s*\[\s*\{|\{\s*"|(#|//|```).*\s+\{")')
+
+
+def register_table_format(ending: str, read: CellReader) -> None:
+    def rows(path: File, options: ReadOptions) -> Iterator[Row]:
+        with open_seekable(path) as file, reading(path):
+            yield from numbered_rows(read(file), str(path))
+
+    _PLUGGED.register(ending, read)
+    FORMATS[f".{ending}"] = rows
+
+
+def plugged_formats() -> dict[str, str]:
+    """The hash of each plug-in that adds one, by the files' ending."""
+    return {ending: code for ending in _PLUGGED if (code := _PLUGGED.code_of(ending))}
 
 
 def table_format(path: File) -> str | None:
