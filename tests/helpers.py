@@ -294,5 +294,13 @@ def finish(process, status=0):
     return out, err
 
 
+def import_plugin(path):
+    """For all later tests, whose suggested commands must not name it as --plugin's would."""
+    from lm import registry
+
+    registry.load_plugin(str(path))
+    registry._arguments.remove(str(path))
+
+
 def as_arguments(overrides):
     return [f"{key}={value}" for key, value in overrides.items()]

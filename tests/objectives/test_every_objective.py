@@ -9,13 +9,23 @@ import lm
 from lm.config.presets import presets, read_config
 from lm.exchange.models import find_model
 from lm.objectives import OBJECTIVES
-from lm.registry import load_plugin
 from lm.runs.folder import RunFolder
-from tests.helpers import QUICK, ROOT, column, prose, reviews, saved, write, write_pairs, write_rows
+from tests.helpers import (
+    QUICK,
+    ROOT,
+    column,
+    import_plugin,
+    prose,
+    reviews,
+    saved,
+    write,
+    write_pairs,
+    write_rows,
+)
 
 for example in sorted(ROOT.glob("examples/*.py")):
     if "plugin.objective(" in example.read_text("utf-8"):
-        load_plugin(str(example))
+        import_plugin(example)
 
 pytestmark = [pytest.mark.parametrize("name", list(OBJECTIVES)), pytest.mark.slow]
 SMALL = QUICK | {"model.context": 64, "train.steps": 4, "optimizer.warmup_steps": 1}
@@ -32,7 +42,7 @@ def corpora():
     yield {"data.sources": str(write("text.txt", prose(2000)))}
     yield {"data.pairs": write_pairs(100), "data.sources": ()}
     yield {"data.sources": str(write_rows("reviews.jsonl", reviews(100)))} | labelled
-    yield {"data.sources": str(write_rows("preferences.jsonl", rows))}
+    yield {"data.sources": str(write_rows("preferences.jsonl", rows)), "data.prompt": "{prompt}"}
 
 
 def preset_for(name):
