@@ -73,13 +73,7 @@ def write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_settings(writer, architecture, config, hidden)
-    if model.template and model.template.prompt and spaces_only_a_texts_start(tokenizer):
-        # No other template suits such a tokenizer in llama.cpp, so `add_vocabulary` refuses all.
-        add_vocabulary(writer, tokenizer.with_metadata(chat_template=None), vocab_size)
-        own = with_prompt_as_chat_template(tokenizer, model.template, for_llama_cpp=True)
-        writer.add_chat_template(own.chat_template or "")
-    else:
-        add_vocabulary(writer, tokenizer, vocab_size)
+    _add_tokenizer(writer, model, vocab_size)
     _add_sampling(writer, model.generation.defaults())
 
     config, parameters = fold_embedding_norm(config, model.read_parameters())
@@ -105,6 +99,18 @@ def write_gguf(model: StoredModel, path: Path, quantize: str | None) -> None:
     except OSError as error:
         raise UserError(f"Could not write {path}: {error.strerror or error}.") from None
     log.info("Exported as llama.cpp's %s, in %s.", writer.arch, quantize or "float32")
+
+
+def _add_tokenizer(writer: GGUFWriter, model: StoredModel, vocab_size: int) -> None:
+    """A run's prompt may need another chat template in llama.cpp than in Transformers."""
+    tokenizer = model.tokenizer
+    rewritten = with_prompt_as_chat_template(tokenizer, model.template, for_llama_cpp=True)
+    if rewritten.chat_template != tokenizer.chat_template and spaces_only_a_texts_start(tokenizer):
+        # No other template suits such a tokenizer in llama.cpp, so `add_vocabulary` refuses all.
+        add_vocabulary(writer, tokenizer.with_metadata(chat_template=None), vocab_size)
+        writer.add_chat_template(rewritten.chat_template or "")
+    else:
+        add_vocabulary(writer, tokenizer, vocab_size)
 
 
 def _add_sampling(writer: GGUFWriter, options: Mapping[str, Any]) -> None:
