@@ -117,7 +117,7 @@ def test_no_error_or_traceback_holds_a_secret(guarded, capsys):
             lambda: lm.train(data=address, init=address),
             lambda: lm.train(overrides={"data.pairs": address}),
             lambda: lm.train(overrides={"data.source": address}),
-            lambda: DataConfig(sources=address, prompt="{a}"),
+            lambda: DataConfig(sources=address, weights=[0]),
         ):
             with pytest.raises(ValueError) as caught:
                 mistake()
