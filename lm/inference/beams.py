@@ -33,7 +33,9 @@ class BeamSearch:
     ):
         first = SequenceState(request, tokenizer, config)
         first.request = replace(request, max_tokens=first.steps_left)  # A full context ends it.
-        self.index, self.request, self._demand = index, request, first.demand(request.beams)
+        self.index = index
+        self.request = request
+        self._demand = first.demand(request.beams)
         # With this many candidates, enough are left even if every beam could end in every way.
         self.candidate_count = (1 + len(tokenizer.end_ids)) * request.beams
         self.beams = [Beam(0.0, first)]
@@ -55,21 +57,27 @@ class BeamSearch:
 
     def advance(self, candidates: Candidates) -> None:
         """`candidates` has a row for each of `beams`."""
-        width, parents, self.beams = self.request.beams, self.beams, []
+        width = self.request.beams
+        parents = self.beams
+        self.beams = []
         totals = np.array([beam.score for beam in parents])[:, None] + candidates.scores
         # Each token lowers a sum, so without this divisor, the shortest text would win.
         divisor = (len(parents[0].state.logprobs) + 1) ** self.request.length_penalty
         best = np.argsort(-totals, axis=None, kind="stable")[: self.candidate_count]
-        for rank, at in enumerate(zip(*np.unravel_index(best, totals.shape), strict=True)):
+        for rank, index in enumerate(best):
             if len(self.beams) == width:
                 break
-            state = parents[at[0]].state.fork()
-            state.accept(int(candidates.tokens[at]), float(candidates.logprobs[at]))
+            parent, choice = divmod(int(index), totals.shape[1])
+            state = parents[parent].state.fork()
+            state.accept(
+                int(candidates.tokens[parent, choice]), float(candidates.logprobs[parent, choice])
+            )
             if not state.finish_reason:
-                state.slots, self._spare = np.append(state.slots, self._spare[0]), self._spare[1:]
-                self.beams.append(Beam(totals[at], state))
+                state.slots = np.append(state.slots, self._spare[0])
+                self._spare = self._spare[1:]
+                self.beams.append(Beam(totals[parent, choice], state))
             elif rank < width:
-                self._finished.append(Beam(totals[at] / divisor, state))
+                self._finished.append(Beam(totals[parent, choice] / divisor, state))
 
         self._finished = sorted(self._finished, key=lambda beam: -beam.score)[:width]
         is_full = len(self._finished) == width
@@ -80,8 +88,9 @@ class BeamSearch:
 def step(pool: Pool, searches: list[BeamSearch]) -> None:
     replica = pool.replica
     states = [beam.state for search in searches for beam in search.beams]
-    inputs = replica.put(pool.step_inputs([state.span(1) for state in states]))
-    samplings, rows = [state.request.sampling for state in states], len(inputs.tokens)
+    inputs = replica.put(pool.step_inputs([state.next_part(1) for state in states]))
+    samplings = [state.request.sampling for state in states]
+    rows = len(inputs.tokens)
     rules = stack_rules(samplings + [Sampling()] * (rows - len(states)))
     seen: Any = None
     if any(sampling.repetition_penalty != 1 for sampling in samplings):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from lm.config.model import ModelConfig
 from lm.errors import UserError
@@ -20,14 +21,18 @@ class Shapes(NamedTuple):
     block_size: int  # keys that attention takes at a time
 
 
-CPU = Shapes(64, 32, ((1, 16), (1, 64), (1, 256)), 256)
-ACCELERATOR = Shapes(256, 256, ((1, 256), (8, 256)), 1024)
-ADDITIVE = Shapes(64, 32, ((1, 16), (1, 64)), 128)  # It holds a vector for each pair of tokens.
+CPU = Shapes(rows=64, separate_rows=32, chunks=((1, 16), (1, 64), (1, 256)), block_size=256)
+ACCELERATOR = Shapes(rows=256, separate_rows=256, chunks=((1, 256), (8, 256)), block_size=1024)
+# Additive attention holds a vector for each pair of tokens.
+ADDITIVE = Shapes(rows=64, separate_rows=32, chunks=((1, 16), (1, 64)), block_size=128)
 
 SCORING_CHUNKS = 8
+FEW_ROWS = 4  # The last few sequences of a batch get a narrower program.
 GROUP_ROWS = 16  # In decoding, this many neighbours read their shared prefix together.
 # Rough costs on a CPU, against that of reading one slot of the cache in place.
-PREFILL_COST, GATHER_COST, QUERY_COST = 200, 2, 0.25
+PREFILL_COST = 200
+GATHER_COST = 2
+QUERY_COST = 0.25
 
 
 class Demand(NamedTuple):
@@ -53,17 +58,24 @@ def shapes_for(platform: str, config: ModelConfig) -> Shapes:
     return CPU if platform == "cpu" else ACCELERATOR
 
 
+def divide_up(total: int, parts: int) -> int:
+    return -(-total // parts)
+
+
 def bucket(size: int, smallest: int = 1, per_doubling: int = 1) -> int:
     """Rounds up to one of few sizes."""
     if size <= smallest:
         return smallest
     power_below = 1 << ((size - 1).bit_length() - 1)
     step = max(smallest, power_below // per_doubling)
-    return -(-size // step) * step
+    return divide_up(size, step) * step
 
 
 def step_width(rows: int, plan: Capacity) -> int:
-    return 1 if plan.rows == 1 else 4 if rows <= 4 else bucket(rows, GROUP_ROWS)
+    """The rows of the program that takes a step for so many sequences."""
+    if plan.rows == 1:
+        return 1
+    return FEW_ROWS if rows <= FEW_ROWS else bucket(rows, GROUP_ROWS)
 
 
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
@@ -88,23 +100,35 @@ def plan_generation(
 ) -> Capacity:
     """`demands` are sorted by prompt. Memory has `room` slots, and the last cache had `last`."""
     shared = np.array(shared_lengths([demand.prompt[:-1] for demand in demands]))
+    slots = np.array([demand.slots for demand in demands])
+    widest = max(demand.rows for demand in demands)
+    needs_slot_table = widest > 1 or len(demands[0].source) > 0
+    shares = needs_slot_table or _sharing_pays(demands, shared)
+
+    most_rows = batch_size or (shapes.rows if shares else shapes.separate_rows)
+    needs = slots - shared if shares else np.ceil(slots / PAGE_SIZE) * PAGE_SIZE
+    together = int(max(1, min(most_rows // widest, room / 2 // needs.mean())))
+    if not shares:  # These tend to end together, so equal waves leave none nearly empty.
+        waves = divide_up(len(demands), together)
+        together = divide_up(len(demands), waves)
+    together = min(together, len(demands))
+
+    # The cache must hold the run of neighbours that needs the most.
+    totals = np.concatenate([[0], needs.cumsum()])
+    busiest = (totals[together:] - totals[:-together]).max()
+    if shares:
+        busiest += shared.max()
+    size = cache_size(int(busiest), int(slots.max()), room, last, per_doubling=1 if shares else 4)
+    return Capacity(size, together * widest, shares)
+
+
+def _sharing_pays(demands: Sequence[Demand], shared: Int[np.ndarray, " demands"]) -> bool:
+    """Sharing spares the prefill of `shared` tokens, but then each step must gather its keys."""
     lengths = np.array([len(demand.prompt) for demand in demands])
-    slots, steps, widths = np.array([(each.slots, each.steps, each.rows) for each in demands]).T
+    steps = np.array([demand.steps for demand in demands])
     gathered = (GATHER_COST + QUERY_COST * GROUP_ROWS) * (lengths - shared + steps / 2)
     extra = (steps * (gathered - lengths - steps)).sum()
-    needs_slot_table = widths.max() > 1 or bool(demands[0].source)
-    shares = bool(needs_slot_table or PREFILL_COST * shared.sum() > max(0, extra))
-
-    most = batch_size or (shapes.rows if shares else shapes.separate_rows)
-    needs = slots - shared if shares else -(-slots // PAGE_SIZE) * PAGE_SIZE
-    together = int(max(1, min(most // widths.max(), room / 2 // needs.mean())))
-    if not shares:  # These tend to end together, so equal waves leave none nearly empty.
-        together = -(-len(demands) // -(-len(demands) // together))
-    totals = np.concatenate([[0], needs.cumsum()])
-    together = min(together, len(demands))
-    busiest = (totals[together:] - totals[:-together]).max() + shared.max() * shares
-    size = cache_size(int(busiest), int(slots.max()), room, last, per_doubling=1 if shares else 4)
-    return Capacity(size, together * int(widths.max()), shares)
+    return bool(PREFILL_COST * shared.sum() > max(0, extra))
 
 
 def plan_scoring(
@@ -112,12 +136,13 @@ def plan_scoring(
 ) -> Capacity:
     """Nothing is generated, so the cache need only hold enough to fill a few chunks."""
     wanted = min(sum(lengths), SCORING_CHUNKS * math.prod(shapes.chunks[-1]))
-    return Capacity(cache_size(wanted, max(lengths), room, last), batch_size or shapes.rows, True)
+    size = cache_size(wanted, max(lengths), room, last)
+    return Capacity(size, batch_size or shapes.rows, shares=True)
 
 
 def cache_size(wanted: int, longest: int, room: int, last: int, per_doubling: int = 1) -> int:
     """Half of the free memory is left for activations and logits, unless one sequence needs it."""
-    least = -(-longest // PAGE_SIZE) * PAGE_SIZE
+    least = divide_up(longest, PAGE_SIZE) * PAGE_SIZE
     if least > room:
         raise UserError(
             f"The KV cache needs room for {longest:,} tokens, and this device's memory holds "

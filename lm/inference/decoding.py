@@ -22,7 +22,10 @@ from lm.inference.tables import Slots
 from lm.tokenizer.base import Tokenizer
 
 # Between two visits to the host. A row that ends wastes the rest, and stop strings end rows often.
-STEPS_AT_ONCE, STEPS_WITH_STOP_STRINGS = 8, 2
+STEPS_AT_ONCE = 8
+STEPS_WITH_STOP_STRINGS = 2
+# A prefill reads all the weights however little it has to do, so it waits for this share of rows.
+FREE_ROWS_FOR_PREFILL = 1 / 4
 
 
 class Decodable(Protocol):
@@ -45,15 +48,16 @@ def run(
     pool: Pool, jobs: Sequence[J], step: Callable[[Pool, list[J]], None]
 ) -> Iterator[list[tuple[int, Generation]]]:
     """After each `step`, yields the answers that it finished, with their indices."""
-    waiting, free_rows = deque(jobs), pool.plan.rows
+    waiting = deque(jobs)
+    free_rows = pool.plan.rows
     running: dict[J, tuple[Slots, int]] = {}
     while waiting or running:
-        # A prefill reads all the weights however little it has to do, so it waits for a few rows.
-        if 4 * free_rows >= pool.plan.rows:
+        if free_rows >= FREE_ROWS_FOR_PREFILL * pool.plan.rows:
             while waiting and (demand := waiting[0].demand()).rows <= free_rows:
                 if (slots := pool.place(demand.prompt[:-1], demand.slots, demand.source)) is None:
                     break
-                job, free_rows = waiting.popleft(), free_rows - demand.rows
+                job = waiting.popleft()
+                free_rows -= demand.rows
                 job.start(slots)
                 running[job] = slots, demand.rows
             for _ in pool.prefill(programs.prefill):
@@ -78,7 +82,8 @@ class Draw:
     def __init__(
         self, index: int, request: GenerationRequest, tokenizer: Tokenizer, config: ModelConfig
     ):
-        self.index, self.key = index, random_key(request)
+        self.index = index
+        self.key = random_key(request)
         self.state = SequenceState(request, tokenizer, config)
 
     def demand(self) -> Demand:
@@ -101,14 +106,19 @@ class DrawingStep:
     def __init__(self, requests: Sequence[GenerationRequest], streams: bool = False):
         self._is_random = any(request.sampling.temperature for request in requests)
         self._penalises = any(request.sampling.repetition_penalty != 1 for request in requests)
-        has_stops = any(request.stop for request in requests)
-        self._steps = 1 if streams else STEPS_WITH_STOP_STRINGS if has_stops else STEPS_AT_ONCE
+        if streams:
+            self._steps = 1
+        elif any(request.stop for request in requests):
+            self._steps = STEPS_WITH_STOP_STRINGS
+        else:
+            self._steps = STEPS_AT_ONCE
 
     def __call__(self, pool: Pool, jobs: list[Draw]) -> None:
-        replica, states = pool.replica, [job.state for job in jobs]
+        replica = pool.replica
+        states = [job.state for job in jobs]
         steps = min(self._steps, max(state.steps_left for state in states))
-        spans = [state.span(steps) for state in states]
-        inputs = replica.put(pool.step_inputs(spans))
+        parts = [state.next_part(steps) for state in states]
+        inputs = replica.put(pool.step_inputs(parts))
         rows = len(inputs.tokens)
         padding = rows - len(jobs)
         rules = stack_rules([state.request.sampling for state in states] + [Sampling()] * padding)
@@ -121,9 +131,10 @@ class DrawingStep:
         # A row that runs out of slots before the last step goes on as padding.
         positions = np.zeros((steps, rows), np.int32)
         slots = np.full((steps, rows), pool.plan.slots, np.int32)
-        for row, (_, start, path, _) in enumerate(spans):
-            positions[:, row] = np.minimum(start + np.arange(steps), len(path) - 1)
-            slots[: len(path) - start, row] = path[start:]
+        for row, part in enumerate(parts):
+            ahead = part.slots[part.start :]
+            positions[:, row] = np.minimum(part.start + np.arange(steps), len(part.slots) - 1)
+            slots[: len(ahead), row] = ahead
 
         drawn = []
         for n in range(steps):

@@ -60,7 +60,8 @@ class Engine:
             reserve_huge_pages(self._weight_bytes)
         self.decoder: Decoder = jax.device_put(decoder, devices[0], may_alias=False)
         self.tokenizer = tokenizer
-        self.config, self.context = decoder.config, decoder.config.context
+        self.config = decoder.config
+        self.context = decoder.config.context
         # A tokenizer may have gained ids, such as one for padding, that have no embedding.
         self.vocab_size = min(tokenizer.vocab_size, len(decoder.output_embedding))
         self.devices = devices
@@ -81,7 +82,8 @@ class Engine:
             return self
         other = copy.copy(self)
         vars(other).pop("fingerprint", None)
-        other.decoder, other._replicas = assemble(self.config, parameters_of(self.decoder)), {}
+        other.decoder = assemble(self.config, parameters_of(self.decoder))
+        other._replicas = {}
         return other
 
     def generate(
@@ -94,7 +96,8 @@ class Engine:
 
         A lone request can start from a `kept` cache, and leaves its own there.
         """
-        draws, searches = list[decoding.Draw](), list[beams.BeamSearch]()
+        draws: list[decoding.Draw] = []
+        searches: list[beams.BeamSearch] = []
         for index, request in enumerate(requests):
             self.check_ids(request.prompt)
             if request.beams == 1:
@@ -139,7 +142,8 @@ class Engine:
         windows.sort(key=lambda window: window.inputs)
         lengths = [window.slots for window in windows]
         plan = capacity.plan_scoring(lengths, batch_size, self._shapes, *self._limits())
-        expected, arrived = Counter(window.index for window in windows), defaultdict(list)
+        expected = Counter(window.index for window in windows)
+        arrived = defaultdict(list)
         for window, part in self._spread(scoring.score, windows, plan):
             arrived[window.index].append((window, part))
             if len(arrived[window.index]) == expected[window.index]:
@@ -162,13 +166,14 @@ class Engine:
     def _draw_alone(
         self, job: decoding.Draw, step: decoding.DrawingStep, kept: KeptCache | None
     ) -> Iterator[list[tuple[int, Generation]]]:
-        state, cache = job.state, kept.take() if kept else KeptCache()
+        state = job.state
+        cache = kept.take() if kept else KeptCache()
         while not state.finish_reason:
             state.pauses_at = len(state.tokens) + RESERVED_STEPS
             room, _ = self._limits()
             held = len(cache.layers[0].keys) * PAGE_SIZE if cache.layers else 0
-            size = max(held, capacity.cache_size(0, job.demand().slots, room + held, 0))
-            pool = Pool(self._replica(self.devices[0]), Capacity(size, 1, shares=False), cache)
+            size = max(held, capacity.cache_size(0, job.demand().slots, room + held, last=0))
+            pool = Pool(self._replica(self.devices[0]), Capacity(size, rows=1, shares=False), cache)
             for finished in decoding.run(pool, [job], step):
                 yield finished
                 if not job.is_running():
@@ -180,9 +185,9 @@ class Engine:
     def _limits(self) -> tuple[int, int]:
         """How many tokens' keys and values the free memory holds, and the last cache's size."""
         config = self.config
-        numbers = 2 * config.layers * config.key_heads * config.head_width
+        numbers_a_token = 2 * config.layers * config.key_heads * config.head_width
         free = free_memory_bytes(self.devices, self._weight_bytes)
-        return free // (numbers * self.decoder.dtype.itemsize), self._last_size
+        return free // (numbers_a_token * self.decoder.dtype.itemsize), self._last_size
 
     def check_ids(self, ids: Sequence[int]) -> None:
         if not ids or min(ids) < 0 or max(ids) >= self.tokenizer.vocab_size:
@@ -203,11 +208,13 @@ class Engine:
     ) -> Iterator[T]:
         """Each device takes the next share when it is free. Their steps differ, so no pmap."""
         self._last_size = plan.slots
-        even = -(-len(items) // len(self.devices))
+        even = capacity.divide_up(len(items), len(self.devices))
         size = min(BATCHES_A_SHARE * plan.rows, max(even, min(plan.rows, capacity.GROUP_ROWS)))
         shares = [items[start : start + size] for start in range(0, len(items), size)]
         replicas = [self._replica(device) for device in self.devices[: len(shares)]]
         if len(replicas) == 1:
             yield from work(Pool(replicas[0], plan), items)
         else:
-            yield from threads.spread(lambda r, share: work(Pool(r, plan), share), replicas, shares)
+            yield from threads.spread(
+                lambda replica, share: work(Pool(replica, plan), share), replicas, shares
+            )

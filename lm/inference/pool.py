@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from lm.inference import capacity, programs, tables
-from lm.inference.capacity import GROUP_ROWS, Capacity, common_prefix
+from lm.inference.capacity import GROUP_ROWS, Capacity, common_prefix, divide_up
 from lm.inference.programs import ProgramInputs
 from lm.inference.replica import PAGE_SIZE, Replica
 from lm.inference.tables import GROUP_SEQUENCES, SequencePart, Slots
@@ -19,6 +19,7 @@ from lm.model.kernels.paged import SlotTable
 T = TypeVar("T")
 SMALLEST_TABLE = 16_384  # slots
 SMALLEST_ENCODING = 64  # tokens
+MOSTLY_FULL = 0.6  # A larger chunk of prefill is taken only if this share of it would be used.
 
 
 @dataclass
@@ -37,7 +38,8 @@ class KeptCache:
 
 class Pool:
     def __init__(self, replica: Replica, plan: Capacity, kept: KeptCache | None = None):
-        self.replica, self.plan = replica, plan
+        self.replica = replica
+        self.plan = plan
         self.layers = replica.new_caches(plan.slots, kept.layers if kept else [])
         self._shapes = capacity.shapes_for(replica.device.platform, replica.config)
         self._users = np.zeros(plan.slots, np.int32)  # A shared slot has several.
@@ -58,7 +60,7 @@ class Pool:
             self._last_tokens, self._last_slots = tokens[:known], self._last_slots[:known]
             slots = np.append(self._last_slots, np.flatnonzero(self._users == 0)[: length - known])
         else:
-            pages = np.flatnonzero(self._users[::PAGE_SIZE] == 0)[: -(-length // PAGE_SIZE)]
+            pages = np.flatnonzero(self._users[::PAGE_SIZE] == 0)[: divide_up(length, PAGE_SIZE)]
             slots = (pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[:length]
         if len(slots) < length:
             return None
@@ -88,30 +90,33 @@ class Pool:
         """Runs what has been placed, a chunk at a time. Yields each one's slots and result."""
         self._encode()
         while self._waiting:
-            count, chunks = sum(len(span.tokens) for span in self._waiting), self._shapes.chunks
-            mostly_full = [shape for shape in chunks if count >= 0.6 * shape[0] * shape[1]]
+            count = sum(len(part.tokens) for part in self._waiting)
+            chunks = self._shapes.chunks
+            mostly_full = [shape for shape in chunks if count >= MOSTLY_FULL * math.prod(shape)]
             shape = mostly_full[-1] if mostly_full else chunks[0]
             groups = [group for _ in range(shape[0]) if (group := self._take(shape[1]))]
             inputs = self._gathering(groups, shape)
             result = self.replica.run(program, self.layers, self.replica.put(inputs))
             yield np.asarray(inputs.slots), result
 
-    def step_inputs(self, spans: Sequence[SequencePart]) -> ProgramInputs:
+    def step_inputs(self, parts: Sequence[SequencePart]) -> ProgramInputs:
         """For one token of each sequence, padded to a width that is likely to be compiled."""
-        width, size = capacity.step_width(len(spans), self.plan), self.plan.slots
+        width = capacity.step_width(len(parts), self.plan)
+        size = self.plan.slots
         group = min(width, GROUP_ROWS)
-        groups = [spans[n : n + group] for n in range(0, len(spans), group)]
-        longest = max(sum(len(span.slots) for span in each) for each in groups)
+        groups = [parts[n : n + group] for n in range(0, len(parts), group)]
+        longest = max(sum(len(part.slots) for part in each) for each in groups)
         gathered = width // group * (longest + self._shapes.block_size)
         cost = capacity.GATHER_COST + capacity.QUERY_COST * group
-        if self.plan.shares or len(spans[0].source) or gathered * cost < size:
+        if self.plan.shares or len(parts[0].source) > 0 or gathered * cost < size:
             return self._gathering(groups, (width // group, group))
-        return tables.padded_inputs([spans], (1, width), size, tables.page_table(spans, size))
+        return tables.padded_inputs([parts], (1, width), size, tables.page_table(parts, size))
 
     def _encode(self) -> None:
         """A source's tokens all see one another, so it is never cut between two chunks."""
         while self._sources:
-            chunk, count = list[SequencePart](), 0
+            chunk: list[SequencePart] = []
+            count = 0
             while self._sources:
                 size = len(self._sources[0].tokens)
                 if chunk and count + size > math.prod(self._shapes.chunks[-1]):
@@ -139,9 +144,9 @@ class Pool:
         most_seen = max(GROUP_ROWS * context, context + self._shapes.chunks[-1][1])
         table = self._slot_table(groups, shape, most_seen)
         inputs = tables.padded_inputs(groups, shape, self.plan.slots, table)
-        if not self.replica.config.encoder_layers:
+        if len(groups[0][0].source) == 0:  # Either all sequences have a source, or none has.
             return inputs
-        sources = [[span._replace(slots=span.source) for span in group] for group in groups]
+        sources = [[part._replace(slots=part.source) for part in group] for group in groups]
         return inputs._replace(
             source_table=self._slot_table(sources, shape, GROUP_SEQUENCES * context)
         )
@@ -150,7 +155,7 @@ class Pool:
         self, groups: Sequence[Sequence[SequencePart]], shape: tuple[int, int], most_seen: int
     ) -> SlotTable:
         # A table is sent with each call, so a long context must not make it large by itself.
-        seen = max(sum(len(span.slots) for span in group) for group in groups)
+        seen = max(sum(len(part.slots) for part in group) for group in groups)
         most_seen = min(most_seen, self.plan.slots, capacity.bucket(seen, SMALLEST_TABLE))
         block_size = min(self.plan.slots, self._shapes.block_size)
-        return tables.slot_table(groups, shape, -(-most_seen // block_size), block_size)
+        return tables.slot_table(groups, shape, divide_up(most_seen, block_size), block_size)

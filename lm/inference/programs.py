@@ -21,10 +21,9 @@ from lm.model.decoder import Block, Decoder
 from lm.model.encoder import EncoderDecoder
 from lm.model.kernels.paged import PageTable, SlotTable
 from lm.model.masks import CAUSAL, Mask
-from lm.model.side_inputs import Encoded, SideInputs
+from lm.model.side_inputs import Encoded, Hidden, SideInputs
 
 M = TypeVar("M")
-Hidden = Float[Array, "tokens width"]
 Seen = Bool[Array, "rows vocab"] | None  # only where there is a repetition penalty
 
 
@@ -122,8 +121,11 @@ def encode(
     x = _embed(weights.embeddings, sources.tokens, sources.positions)
     for block in weights.encoder:
         x = _encoder_block(block, x, sources)
-    layers = zip(weights.blocks, caches, strict=True)
-    return [_cache_source(weights.embeddings, block, x, sources, c) for block, c in layers], None
+    filled = [
+        _cache_source(weights.embeddings, block, x, sources, cache)
+        for block, cache in zip(weights.blocks, caches, strict=True)
+    ]
+    return filled, None
 
 
 def prefill(
@@ -138,7 +140,8 @@ def prefill(
 def forward(
     weights: Weights, caches: list[KVCache], inputs: ProgramInputs
 ) -> tuple[list[KVCache], Hidden]:
-    x, updated = _embed(weights.embeddings, inputs.tokens, inputs.positions), []
+    x = _embed(weights.embeddings, inputs.tokens, inputs.positions)
+    updated = []
     for block, cache in zip(weights.blocks, caches, strict=True):
         x, cache = _block(block, x, inputs, cache)
         updated.append(cache)
@@ -195,7 +198,7 @@ def _block(
 
     def attend_to_cache(q: Array, k: Array, v: Array, mask: Mask, *others: Any) -> Array:
         nonlocal cache
-        if mask.causal:
+        if mask.causal:  # Self-attention is causal, and cross-attention is not.
             cache = cache.append(k, v, slots)
             return inputs.table.attend(positions, q, cache.keys, cache.values, mask, *others)
         assert inputs.source_table is not None
@@ -224,10 +227,13 @@ def _cache_source(
     return cache.append(keys, values, sources.slots[None])
 
 
-@partial(jax.jit, donate_argnums=3)
-def _keys_and_values(*arguments: object) -> KVCache:
+@partial(jax.jit, donate_argnames="cache")
+def _keys_and_values(
+    block: Flat[Block], x: Hidden, inputs: ProgramInputs, cache: KVCache
+) -> KVCache:
     """The compiler drops whatever the result does not need."""
-    return _block(*arguments)[1]  # type: ignore[no-any-return]
+    _, filled = _block(block, x, inputs, cache)
+    return filled  # type: ignore[no-any-return]
 
 
 @jax.jit

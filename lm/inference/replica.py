@@ -12,10 +12,11 @@ from flax import nnx
 from jaxtyping import Bool, Float, Int
 
 from lm.inference import programs
-from lm.inference.programs import Embeddings, Flat, Hidden, Weights
+from lm.inference.programs import Embeddings, Flat, Weights
 from lm.model.cache import KVCache
 from lm.model.decoder import Decoder
 from lm.model.encoder import encoder_of
+from lm.model.side_inputs import Hidden
 from lm.runtime.allocator import reserve_huge_pages
 from lm.runtime.devices import Device, true_precision
 
@@ -43,7 +44,9 @@ def fused(program: Callable[..., T]) -> Any:
 
 class Replica:
     def __init__(self, decoder: Decoder, vocab_size: int, device: Device):
-        self.config, self.vocab_size, self.device = decoder.config, vocab_size, device
+        self.config = decoder.config
+        self.vocab_size = vocab_size
+        self.device = device
         self.weights = split_weights(jax.device_put(decoder, device), vocab_size, device.platform)
         self._dtype = decoder.dtype
         # An accelerator would finish each block before Python had launched the next.

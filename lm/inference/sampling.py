@@ -14,6 +14,9 @@ from lm.inference.requests import GenerationRequest, Sampling
 Logits = Float[Array, "rows vocab"]
 PerRow = Float[Array, "rows 1"]
 SMALL_TOP_K = 64
+# A rule's value is kept between these, so that in float32 it is neither 0 nor infinite.
+SMALLEST_VALUE = 1e-30
+LARGEST_VALUE = 1e30
 
 
 class Rules(NamedTuple):
@@ -27,9 +30,11 @@ class Rules(NamedTuple):
 
 
 def stack_rules(samplings: Sequence[Sampling]) -> Rules:
-    values = [[min(getattr(s, name), 1e30) for s in samplings] for name in Rules._fields]
+    values = [
+        [min(getattr(each, name), LARGEST_VALUE) for each in samplings] for name in Rules._fields
+    ]
     table = np.array(values, np.float64)[..., None]
-    return Rules(*np.where(table > 0, np.maximum(table, 1e-30), 0).astype(np.float32))
+    return Rules(*np.where(table > 0, np.maximum(table, SMALLEST_VALUE), 0).astype(np.float32))
 
 
 def random_key(request: GenerationRequest) -> UInt32[np.ndarray, " 2"]:
@@ -52,7 +57,8 @@ def filtered(logits: Logits, rules: Rules) -> Logits:
     """
     gaps = jnp.abs(logits.max(axis=1, keepdims=True) - logits)
     scaled = -gaps / jnp.where(rules.temperature > 0, rules.temperature, 1)
-    unlimited, vocab = jnp.full((len(gaps), 1), jnp.inf), gaps.shape[1]
+    rows, vocab = gaps.shape
+    unlimited = jnp.full((rows, 1), jnp.inf)
 
     def among_the_first() -> PerRow:
         best, _ = jax.lax.top_k(-gaps, min(SMALL_TOP_K, vocab))
@@ -61,7 +67,8 @@ def filtered(logits: Logits, rules: Rules) -> Logits:
     by_cost = [lambda: unlimited, among_the_first, lambda: _gap_holding(gaps, 1.0, rules.top_k)]
     has_top_k = (rules.top_k > 0) & (rules.top_k < vocab)
     largest = jnp.where(has_top_k, rules.top_k, 0).max()
-    gap = jax.lax.switch(jnp.astype(largest > 0, int) + (largest > SMALL_TOP_K), by_cost)
+    cheapest_that_serves = jnp.where(largest > SMALL_TOP_K, 2, jnp.where(largest > 0, 1, 0))
+    gap = jax.lax.switch(cheapest_that_serves, by_cost)
     kept = ~has_top_k | (gaps <= gap)
 
     def nucleus() -> PerRow:

@@ -40,7 +40,8 @@ def windows(
         raise UserError(
             f"A target has {request.scored:,} tokens, and the context holds {context:,}."
         )
-    tokens, stride = request.tokens, min(request.stride or context, context)
+    tokens = request.tokens
+    stride = min(request.stride or context, context)
     done = len(tokens) - request.scored
     while done < len(tokens):
         end = min(len(tokens), max(done + stride, context + 1))
@@ -67,8 +68,13 @@ def score(pool: Pool, parts: Sequence[ScoringPass]) -> Iterator[tuple[ScoringPas
         ends = np.cumsum([len(window.targets) for window in batch])
         for window, end in zip(batch, ends, strict=True):
             own = slice(end - len(window.targets), end)
-            total, greedy = float(logprobs[own].sum()), bool(hits[own].all())
-            yield window, Score(total, len(window.targets), greedy, bool(hits[end - 1]))
+            found = Score(
+                logprob=float(logprobs[own].sum()),
+                token_count=len(window.targets),
+                greedy=bool(hits[own].all()),
+                last_greedy=bool(hits[end - 1]),
+            )
+            yield window, found
 
 
 def _look_up(
@@ -86,7 +92,8 @@ def _look_up(
             padded = np.resize(some, size)
             chosen.append(padded)
             results.append(pool.replica.score(x, rows[places[padded]], targets[padded]))
-    logprobs, hits = np.zeros(len(targets)), np.zeros(len(targets), bool)
+    logprobs = np.zeros(len(targets))
+    hits = np.zeros(len(targets), bool)
     for some, result in zip(chosen, jax.device_get(results), strict=True):
         logprobs[some], hits[some] = result
     return logprobs, hits

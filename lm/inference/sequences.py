@@ -14,13 +14,16 @@ from lm.inference.requests import FinishReason, Generation, GenerationRequest, s
 from lm.inference.tables import SequencePart, Slots
 from lm.tokenizer.base import Tokenizer
 
+STEPS_BEFORE_A_STOP = 1 / 4  # the share of its steps that a request with stop strings tends to take
+
 
 class SequenceState:
     def __init__(self, request: GenerationRequest, tokenizer: Tokenizer, config: ModelConfig):
         self.source, first = split_source(request.prompt, tokenizer, config)
         if self.source:  # A target must not slide out of step with its source.
             request = replace(request, max_tokens=min(request.max_tokens, config.context))
-        self.request, self.context = request, config.context
+        self.request = request
+        self.context = config.context
         self.window = list(first)  # what the decoder gets to see
         self.slots: Slots = np.arange(0)  # in the KV cache, by position
         self._source_slots = self.slots
@@ -29,7 +32,8 @@ class SequenceState:
         self.logprobs: list[float] = []  # of an end token too, if one was drawn
         self.finish_reason: FinishReason | None = None
         self.pauses_at: int | None = None  # a count of tokens, to get more slots
-        self._tokenizer, self._end_ids = tokenizer, tokenizer.end_ids
+        self._tokenizer = tokenizer
+        self._end_ids = tokenizer.end_ids
         starts_text = bool(self.source) or {tokenizer.end_of_text, *tokenizer.prefix} >= set(first)
         self._text = TextStream(request.stop, starts_text and tokenizer.adds_space)
         self.slide()
@@ -43,14 +47,15 @@ class SequenceState:
 
     def demand(self, rows: int = 1) -> Demand:
         steps = self.steps_left
-        expected = steps / 4 if self.request.stop else steps
+        expected = STEPS_BEFORE_A_STOP * steps if self.request.stop else steps
         slots = len(self.window) - 1 + rows * steps + len(self.source)
         return Demand(self.window, slots, expected, rows, self.source)
 
     def start(self, slots: Slots) -> None:
         self.slots, self._source_slots = np.split(slots, [len(slots) - len(self.source)])
 
-    def span(self, steps: int) -> SequencePart:
+    def next_part(self, steps: int) -> SequencePart:
+        """Its newest token, with the slots for so many steps."""
         position = len(self.window) - 1
         return SequencePart(
             self.window[-1:], position, self.slots[: position + steps], self._source_slots
@@ -64,7 +69,8 @@ class SequenceState:
     def accept(self, token: int, logprob: float) -> None:
         self.logprobs.append(logprob)
         if token in self._end_ids:
-            self.finish_reason, data = "end_of_text", b""
+            self.finish_reason = "end_of_text"
+            data = b""
         else:
             self.tokens.append(token)
             self.window.append(token)
@@ -82,7 +88,8 @@ class SequenceState:
 
     def result(self) -> Generation:
         assert self.finish_reason is not None
-        text, each = "".join(self.pieces), self.logprobs[: len(self.tokens)]
+        text = "".join(self.pieces)
+        each = self.logprobs[: len(self.tokens)]
         return Generation(text, self.tokens, sum(self.logprobs), self.finish_reason, each)
 
 
@@ -98,17 +105,20 @@ class TextStream:
     def __init__(self, stop: Sequence[str], skips_space: bool = False):
         """`skips_space` is for the start of a text, where some tokenizers put one."""
         self.stopped = False
-        self._stop, self._skips_space = stop, skips_space
+        self._stop = stop
+        self._skips_space = skips_space
         self._bytes = b""  # of an unfinished character
         self._held = ""
 
     def push(self, data: bytes, final: bool = False) -> str:
         """Takes a token's bytes, and returns the text that is now certain to be in the output."""
         if self._skips_space and data:
-            data, self._skips_space = data.removeprefix(b" "), False
+            data = data.removeprefix(b" ")
+            self._skips_space = False
         data = self._bytes + data
         whole, used = codecs.utf_8_decode(data, "replace", final)
-        text, self._bytes = self._held + whole, data[used:]
+        text = self._held + whole
+        self._bytes = data[used:]
         found = [text.find(stop) for stop in self._stop if stop in text]
         if found:
             self.stopped = True

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from lm.inference.capacity import divide_up
 from lm.inference.programs import EncoderInputs, ProgramInputs
 from lm.inference.replica import PAGE_SIZE
 from lm.model.kernels.paged import PageTable, SlotTable
@@ -27,20 +28,20 @@ class SequencePart(NamedTuple):
 def padded_inputs(
     groups: Sequence[Sequence[SequencePart]], shape: tuple[int, int], cache_size: int, table: Any
 ) -> ProgramInputs:
-    arrays = np.zeros((3, *shape), np.int32)
-    arrays[2] = cache_size  # Padding writes nowhere.
-    for row, spans in enumerate(groups):
+    """Each group's tokens fill a row of `shape`, end to end."""
+    tokens: Any = np.zeros(shape, np.int32)
+    positions: Any = np.zeros(shape, np.int32)
+    slots: Any = np.full(shape, cache_size, np.int32)  # Padding writes nowhere.
+    for row, parts in enumerate(groups):
         column = 0
-        for tokens, start, slots, _ in spans:
-            end = start + len(tokens)
-            arrays[:, row, column : column + len(tokens)] = (
-                tokens,
-                range(start, end),
-                slots[start:end],
-            )
-            column += len(tokens)
-    flat: Any = arrays.reshape(3, -1)
-    return ProgramInputs(flat[0], flat[1], flat[2], table)
+        for part in parts:
+            count = len(part.tokens)
+            columns = slice(column, column + count)
+            tokens[row, columns] = part.tokens
+            positions[row, columns] = range(part.start, part.start + count)
+            slots[row, columns] = part.slots[part.start : part.start + count]
+            column += count
+    return ProgramInputs(tokens.ravel(), positions.ravel(), slots.ravel(), table)
 
 
 def source_inputs(sources: Sequence[SequencePart], size: int, cache_size: int) -> EncoderInputs:
@@ -52,27 +53,39 @@ def source_inputs(sources: Sequence[SequencePart], size: int, cache_size: int) -
 def slot_table(
     groups: Sequence[Sequence[SequencePart]], shape: tuple[int, int], blocks: int, block_size: int
 ) -> SlotTable:
-    columns = np.zeros((3, shape[0], blocks * block_size), np.int32)
-    sequences, longest = np.zeros(shape, np.uint32), 0
-    for row, spans in enumerate(groups):
-        paths, bits = [span.slots for span in spans], 1 << np.arange(len(spans), dtype=np.uint32)
-        slots, first, each = np.unique(np.concatenate(paths), True, True)
-        positions = np.concatenate([np.arange(len(path)) for path in paths])[first]
-        readers = np.bincount(each, np.repeat(bits, list(map(len, paths)))).astype(np.uint32)
-        columns[:, row, : len(slots)] = slots, positions, readers.view(np.int32)
-        owners = np.repeat(bits, [len(span.tokens) for span in spans])
+    """Each group has the slots that any of its sequences sees, and has each of them once."""
+    by_slot = (shape[0], blocks * block_size)
+    slots = np.zeros(by_slot, np.int32)
+    positions = np.zeros(by_slot, np.int32)
+    readers = np.zeros(by_slot, np.uint32)
+    sequences: Any = np.zeros(shape, np.uint32)
+    longest = 0
+    for row, parts in enumerate(groups):
+        bits = 1 << np.arange(len(parts), dtype=np.uint32)
+        lengths = [len(part.slots) for part in parts]
+        seen = np.concatenate([part.slots for part in parts])
+        distinct, first, inverse = np.unique(seen, return_index=True, return_inverse=True)
+        count = len(distinct)
+        slots[row, :count] = distinct
+        positions[row, :count] = np.concatenate([np.arange(length) for length in lengths])[first]
+        readers[row, :count] = np.bincount(inverse, weights=np.repeat(bits, lengths))
+        owners = np.repeat(bits, [len(part.tokens) for part in parts])
         sequences[row, : len(owners)] = owners
-        longest = max(longest, len(slots))
-    parts: Any = np.ascontiguousarray(columns.reshape(3, -1, blocks, block_size).swapaxes(1, 2))
-    used: Any = np.int32(-(-longest // block_size))
-    return SlotTable(parts[0], parts[1], parts[2].view(np.uint32), sequences, used)  # type: ignore[arg-type]
+        longest = max(longest, count)
+
+    def in_blocks(array: np.ndarray) -> Any:
+        return np.ascontiguousarray(array.reshape(-1, blocks, block_size).swapaxes(0, 1))
+
+    used: Any = np.int32(divide_up(longest, block_size))
+    return SlotTable(in_blocks(slots), in_blocks(positions), in_blocks(readers), sequences, used)
 
 
-def page_table(spans: Sequence[SequencePart], cache_size: int) -> PageTable:
+def page_table(parts: Sequence[SequencePart], cache_size: int) -> PageTable:
     """Each sequence must fill pages of its own, in order."""
-    table: Any = np.zeros((2, cache_size // PAGE_SIZE), np.int32)
-    table[1] = NEVER
-    for row, span in enumerate(spans):
-        pages = span.slots[::PAGE_SIZE] // PAGE_SIZE
-        table[0, pages], table[1, pages] = row, np.arange(len(pages)) * PAGE_SIZE
-    return PageTable(*table)
+    readers: Any = np.zeros(cache_size // PAGE_SIZE, np.int32)
+    positions: Any = np.full_like(readers, NEVER)
+    for row, part in enumerate(parts):
+        pages = part.slots[::PAGE_SIZE] // PAGE_SIZE
+        readers[pages] = row
+        positions[pages] = np.arange(len(pages)) * PAGE_SIZE
+    return PageTable(readers, positions)

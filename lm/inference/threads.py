@@ -15,7 +15,9 @@ def spread(
     work: Callable[[Worker, Share], Iterable[T]], workers: Sequence[Worker], shares: Sequence[Share]
 ) -> Iterator[T]:
     """Yields each result as it is made, so that Ctrl-C neither waits for a share nor loses one."""
-    idle, arrived, stop = SimpleQueue[Worker](), SimpleQueue[T | Future[None]](), Event()
+    idle = SimpleQueue[Worker]()
+    arrived = SimpleQueue[T | Future[None]]()  # results, and each share's future once it is done
+    stop = Event()
     for worker in workers:
         idle.put(worker)
 

@@ -10,13 +10,13 @@ from lm.model.attention import Attention
 from lm.model.decoder import Block
 from lm.model.layers import CROSS_OUTPUT, CROSS_WEIGHTS, norm
 from lm.model.masks import Mask
-from lm.model.side_inputs import Attended, SideInputs, Stream
+from lm.model.side_inputs import Attended, Hidden, SideInputs
 
 
 class PostNormBlock(Block):
     """The 2017 paper's "Add & Norm", which BERT kept. It needs a warm-up to train."""
 
-    def __call__(self, x: Stream, side: SideInputs) -> Stream:
+    def __call__(self, x: Hidden, side: SideInputs) -> Hidden:
         x = self.attention_norm(x + self.attention(x, side))
         return self.feed_forward_norm(x + self.feed_forward(x, side))
 
@@ -24,7 +24,7 @@ class PostNormBlock(Block):
 class ParallelBlock(Block):
     """GPT-NeoX's, in which neither layer waits for the other."""
 
-    def __call__(self, x: Stream, side: SideInputs) -> Stream:
+    def __call__(self, x: Hidden, side: SideInputs) -> Hidden:
         mixed = self.attention(self.attention_norm(x), side)
         return x + mixed + self.feed_forward(self.feed_forward_norm(x), side)
 
@@ -36,7 +36,7 @@ class CrossAttention(nnx.Module):
         self.norm = norm(config)
         self.attention = Attention(config, dtype)
 
-    def __call__(self, x: Stream, side: SideInputs) -> Stream:
+    def __call__(self, x: Hidden, side: SideInputs) -> Hidden:
         if side.source is None:
             raise ValueError("A decoder that has an encoder needs a source.")
         if side.attended is not None:
@@ -56,7 +56,7 @@ class CrossBlock(Block):
         self.cross = CrossAttention(config, dtype)
         self.norm_first = config.norm_position == "pre"
 
-    def __call__(self, x: Stream, side: SideInputs) -> Stream:
+    def __call__(self, x: Hidden, side: SideInputs) -> Hidden:
         for its_norm, layer in (
             (self.attention_norm, self.attention),
             (self.cross.norm, self.cross),

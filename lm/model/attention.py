@@ -18,7 +18,7 @@ from lm.model.masks import Mask, mask_rule_of
 from lm.model.positions import rotate
 from lm.model.relative import Relative
 from lm.model.roles import FROM_STREAM, TO_STREAM
-from lm.model.side_inputs import Attended, Positions, SideInputs, Stream
+from lm.model.side_inputs import Attended, Hidden, Positions, SideInputs
 from lm.model.similarity import Similarity, scaled_dot, similarity
 
 MASKED = -1e30  # Its softmax is 0. Minus infinity would make a row that sees nothing NaN.
@@ -82,7 +82,7 @@ class Attention(nnx.Module):
         self.key_norm = Norm(size, config.norm_eps) if config.qk_norm else None
         self.mask_rule = mask_rule_of(config)
 
-    def __call__(self, x: Stream, side: SideInputs) -> Stream:
+    def __call__(self, x: Hidden, side: SideInputs) -> Hidden:
         """Self-attention, in which the tokens of a sequence look at one another."""
         attended = side.attended or Attended(x, side.positions, side.token_types)
         # The model's own rule is added here, so that no caller can leave it out.
@@ -90,7 +90,7 @@ class Attention(nnx.Module):
         within = replace(side, mask=mask, dropout=side.dropout.fold_in(ATTENTION_WEIGHTS))
         return side.dropout.fold_in(ATTENTION_OUTPUT)(self.mix(x, attended, within))
 
-    def mix(self, x: Stream, attended: Attended, side: SideInputs) -> Stream:
+    def mix(self, x: Hidden, attended: Attended, side: SideInputs) -> Hidden:
         """Each token of x gets a mix of the attended tokens' values."""
         k, v = self.keys_and_values(attended.states, attended.positions)
         q = self._split_heads(self.query(x), side.positions)
@@ -102,7 +102,7 @@ class Attention(nnx.Module):
         # Concatenate the heads, and project them back into the residual stream.
         return self.output(heads.swapaxes(1, 2).reshape(len(x), -1))
 
-    def keys_and_values(self, x: Stream, positions: Positions) -> tuple[KVHeads, KVHeads]:
+    def keys_and_values(self, x: Hidden, positions: Positions) -> tuple[KVHeads, KVHeads]:
         # K = x Wk and V = x Wv. Under one jit, their gradients are summed inside the matmul.
         k, v = jax.jit(lambda key, value: (key(x), value(x)))(self.key, self.value)
         k, v = self._split_heads(k, positions), self._split_heads(v, positions)

@@ -21,7 +21,7 @@ from lm.model.feed_forward import FEED_FORWARD_LAYERS
 from lm.model.heads import OutputLayers
 from lm.model.layers import EMBEDDINGS, NO_DROPOUT, Dropout, norm
 from lm.model.masks import CAUSAL, Mask
-from lm.model.side_inputs import Encoded, Positions, SideInputs, Stream, TokenTypes
+from lm.model.side_inputs import Encoded, Hidden, Positions, SideInputs, TokenTypes
 
 
 class Block(nnx.Module):
@@ -38,20 +38,20 @@ class Block(nnx.Module):
         self.feed_forward_norm = norm(config)
         self.feed_forward = FEED_FORWARD_LAYERS[config.feed_forward](config, dtype)
 
-    def __call__(self, x: Stream, side: SideInputs) -> Stream:
+    def __call__(self, x: Hidden, side: SideInputs) -> Hidden:
         """`side` has what the layers need besides x, such as the positions and the mask."""
         x = x + self.attention(self.attention_norm(x), side)
         return x + self.feed_forward(self.feed_forward_norm(x), side)
 
 
-def run_blocks(blocks: Sequence[Block], x: Stream, side: SideInputs) -> Stream:
+def run_blocks(blocks: Sequence[Block], x: Hidden, side: SideInputs) -> Hidden:
     for depth, block in enumerate(blocks, start=1):
         x = block(x, side.at_depth(depth))
     return x
 
 
 # `run_blocks`, or the runner in `stack.py`, which gets the same result with less time and memory.
-RunBlocks = Callable[[Sequence[Block], Stream, SideInputs], Stream]
+RunBlocks = Callable[[Sequence[Block], Hidden, SideInputs], Hidden]
 
 
 class Decoder(InputLayers, OutputLayers):
@@ -81,7 +81,7 @@ class Decoder(InputLayers, OutputLayers):
         source: Encoded | None = None,
         token_types: TokenTypes = None,
         run: RunBlocks = run_blocks,
-    ) -> Stream:
+    ) -> Hidden:
         """Embeds the tokens, and then runs every block. `source` is from an encoder, if any."""
         if positions is None:
             positions = jnp.arange(ids.shape[1])[None]

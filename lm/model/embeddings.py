@@ -11,7 +11,7 @@ from lm.config.model import ModelConfig
 from lm.model.layers import Norm, embedding, norm
 from lm.model.positions import sinusoids
 from lm.model.roles import GPT2_STD, Shape, Values, normal, small
-from lm.model.side_inputs import Positions, Stream, TokenTypes
+from lm.model.side_inputs import Hidden, Positions, TokenTypes
 from lm.model.streams import QUERY
 
 
@@ -36,7 +36,7 @@ class InputLayers(nnx.Module):
 
     def embed(
         self, ids: Int[Array, "batch time"], positions: Positions, token_types: TokenTypes = None
-    ) -> Stream:
+    ) -> Hidden:
         """Attention is blind to order, so a token's vector is also told its position."""
         config = self.config
         x = self.tokens(ids)

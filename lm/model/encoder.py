@@ -12,7 +12,7 @@ from lm.model.arrangements import CrossBlock, block_for
 from lm.model.decoder import Decoder, RunBlocks, run_blocks
 from lm.model.layers import EMBEDDINGS, NO_DROPOUT, Dropout, norm
 from lm.model.masks import Mask
-from lm.model.side_inputs import Encoded, Positions, SideInputs, Stream
+from lm.model.side_inputs import Encoded, Hidden, Positions, SideInputs
 
 
 class Encoder(nnx.Module):
@@ -21,7 +21,7 @@ class Encoder(nnx.Module):
         self.blocks = nnx.List([block(config, dtype) for _ in range(config.encoder_layers)])
         self.final_norm = norm(config) if config.norm_position == "pre" else None
 
-    def final_hidden(self, x: Stream) -> Stream:
+    def final_hidden(self, x: Hidden) -> Hidden:
         return x if self.final_norm is None else self.final_norm(x)
 
 

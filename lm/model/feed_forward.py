@@ -9,7 +9,7 @@ from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.model.layers import ACTIVATIONS, FEED_FORWARD, linear
 from lm.model.roles import FROM_STREAM, TO_STREAM
-from lm.model.side_inputs import Auxiliary, SideInputs, Stream
+from lm.model.side_inputs import Auxiliary, Hidden, SideInputs
 from lm.registry import Registry
 
 
@@ -19,7 +19,7 @@ class FeedForward(nnx.Module):
     def __init__(self, config: ModelConfig, dtype: jnp.dtype):
         """One layer is built to stand for all, so `config.layers` is 1. Matmuls use `dtype`."""
 
-    def transform(self, x: Stream, sequences: int) -> Stream | tuple[Stream, Auxiliary]:
+    def transform(self, x: Hidden, sequences: int) -> Hidden | tuple[Hidden, Auxiliary]:
         """x has the tokens of some sequences of one length, end to end.
 
         Each token's result must depend on that token alone, since decoding runs them one by one.
@@ -31,7 +31,7 @@ class FeedForward(nnx.Module):
         """How many it computes for each token, from which the plan estimates its memory."""
         return config.hidden_width
 
-    def __call__(self, x: Stream, side: SideInputs) -> Stream:
+    def __call__(self, x: Hidden, side: SideInputs) -> Hidden:
         sequences = len(x) // side.positions.shape[1]
         result = self.transform(x, sequences)
         if isinstance(result, tuple):
@@ -63,7 +63,7 @@ class MLP(FeedForward):
         self.up = linear(width, hidden, FROM_STREAM, dtype, bias=bias)
         self.down = linear(hidden, width, TO_STREAM, dtype, bias=bias)
 
-    def transform(self, x: Stream, sequences: int) -> Stream:
+    def transform(self, x: Hidden, sequences: int) -> Hidden:
         # Only the activation's inputs are kept for the backward pass, which computes it again. On
         # a GPU that is quicker than storing its parts, and lets GELU run inside the matmul.
         inputs = [self.up(x)] if self.gate is None else [self.gate(x), self.up(x)]

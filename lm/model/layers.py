@@ -58,7 +58,8 @@ class Norm(nnx.Module):
     """
 
     def __init__(self, width: int, epsilon: float, *, centre: bool = False, bias: bool = False):
-        self.epsilon, self.centre = epsilon, centre
+        self.epsilon = epsilon
+        self.centre = centre
         self.scale = parameter((width,), GAIN)
         self.bias = parameter((width,), BIAS) if bias else None
 

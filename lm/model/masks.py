@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -37,9 +37,9 @@ def mask_rule_of(config: ModelConfig) -> MaskRule | None:
     if kind is None:
         return None
     rule = kind(config)
+    positions: Any = np.arange(config.context)  # NumPy's, since no device may be open yet.
     with jax.ensure_compile_time_eval():
-        positions = jnp.arange(config.context)
-        sees_itself = bool(jnp.all(rule.sees(positions, positions)))
+        sees_itself = np.asarray(rule.sees(positions, positions)).all()
     if not sees_itself:  # A softmax over no key would weigh them all alike, the later ones too.
         raise UserError(f"The mask {config.mask} must let each token see itself.")
     return rule

@@ -62,10 +62,8 @@ def rotary_frequencies(config: ModelConfig) -> tuple[Float[np.ndarray, " pairs"]
         return kept * frequencies + (1 - kept) * slowed, 1.0
 
     # YaRN ramps over the pairs' numbers: from the one that makes beta_fast turns, to beta_slow's.
-    first, last = (
-        pairs * math.log(turns[0] / beta, config.rope_theta)
-        for beta in (config.rope_beta_fast, config.rope_beta_slow)
-    )
+    first = pairs * math.log(turns[0] / config.rope_beta_fast, config.rope_theta)
+    last = pairs * math.log(turns[0] / config.rope_beta_slow, config.rope_theta)
     if config.rope_truncate:
         first, last = math.floor(first), math.ceil(last)
     kept = 1 - _ramp(np.arange(pairs), max(first, 0), min(last, config.rotary_width - 1))
@@ -80,4 +78,5 @@ def yarn_attention_factor(factor: float, slope: float = 1.0) -> float:
 
 def _ramp(x: Float[np.ndarray, " pairs"], start: float, end: float) -> Float[np.ndarray, " pairs"]:
     """0 up to `start`, 1 from `end` on, and a straight line between."""
-    return np.asarray((x - start) / (end - start or 1e-3)).clip(0, 1)
+    width = end - start if end != start else 1e-3  # A step is a very steep ramp.
+    return np.asarray((x - start) / width).clip(0, 1)

@@ -12,7 +12,7 @@ from lm.model.positions import sinusoids
 from lm.model.products import einsum_float32
 from lm.model.roles import BIAS, Role, inner_matrix, parameter, small
 from lm.model.side_inputs import Attended, SideInputs
-from lm.model.similarity import Keys, Queries, Scores, Similarity, dot
+from lm.model.similarity import AttentionScores, KeyVectors, QueryVectors, Similarity, dot
 
 
 class Relative(nnx.Module):
@@ -31,8 +31,8 @@ class Relative(nnx.Module):
         self.types = parameter((2, *shape), Role(small, "others"))
 
     def similarity(self, queries: SideInputs, keys: Attended) -> Similarity:
-        def scores(q: Queries, k: Keys) -> Scores:
-            def times(bias: nnx.Param[Array], table: Array) -> Scores:
+        def scores(q: QueryVectors, k: KeyVectors) -> AttentionScores:
+            def times(bias: nnx.Param[Array], table: Array) -> AttentionScores:
                 biased = q + bias[...][:, None].astype(q.dtype)
                 return einsum_float32("bhqd,nhd->bhqn", biased, table.astype(q.dtype))
 

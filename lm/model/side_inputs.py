@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from lm.model.layers import NO_DROPOUT, Dropout
 from lm.model.masks import Mask
 
-Stream = Float[Array, "batch*time width"]
+Hidden = Float[Array, "batch*time width"]  # a vector for each token, as in the residual stream
 Positions = Int[Array, "#batch time"]
 TokenTypes = Int[Array, "batch time"] | None  # 0, or 1 in the second text of a pair
 
@@ -18,7 +18,7 @@ TokenTypes = Int[Array, "batch time"] | None  # 0, or 1 in the second text of a 
 class Encoded(NamedTuple):
     """A text as the encoder leaves it."""
 
-    states: Stream
+    states: Hidden
     positions: Positions
     segment_ids: Int[Array, "batch time"] | None = None  # A target sees the source of its own id.
 
@@ -26,7 +26,7 @@ class Encoded(NamedTuple):
 class Attended(NamedTuple):
     """The tokens of which attention makes its keys and values."""
 
-    states: Stream
+    states: Hidden
     positions: Positions
     token_types: TokenTypes = None
 

@@ -12,23 +12,23 @@ from lm.config.model import ModelConfig
 from lm.model.products import einsum_float32
 from lm.model.roles import Role, Shape, Values, normal, parameter
 
-Queries = Float[Array, "batch heads queries head_size"]
-Keys = Float[Array, "batch heads keys head_size"]
-Scores = Float[Array, "batch heads queries keys"]
-Similarity = Callable[[Queries, Keys], Scores]
+QueryVectors = Float[Array, "batch heads queries head_size"]
+KeyVectors = Float[Array, "batch heads keys head_size"]
+AttentionScores = Float[Array, "batch heads queries keys"]
+Similarity = Callable[[QueryVectors, KeyVectors], AttentionScores]
 
 
-def dot(q: Queries, k: Keys) -> Scores:
+def dot(q: QueryVectors, k: KeyVectors) -> AttentionScores:
     """q'k"""
     return einsum_float32("bhqd,bhkd->bhqk", q, k)
 
 
-def scaled_dot(q: Queries, k: Keys) -> Scores:
+def scaled_dot(q: QueryVectors, k: KeyVectors) -> AttentionScores:
     """q'k / sqrt(d), which keeps the scores' variance from growing with the head size d."""
     return dot(q, k) * (1 / math.sqrt(q.shape[-1]))
 
 
-def gaussian(q: Queries, k: Keys) -> Scores:
+def gaussian(q: QueryVectors, k: KeyVectors) -> AttentionScores:
     """-|q - k|^2 / (2 sqrt(d)), the logarithm of a Gaussian kernel."""
     q_squared = jnp.square(q.astype(jnp.float32)).sum(axis=-1)
     k_squared = jnp.square(k.astype(jnp.float32)).sum(axis=-1)
@@ -42,7 +42,7 @@ class General(nnx.Module):
     def __init__(self, heads: int, size: int):
         self.bilinear = parameter((heads, size, size), Role(_as_scaled_dot, "others"))
 
-    def __call__(self, q: Queries, k: Keys) -> Scores:
+    def __call__(self, q: QueryVectors, k: KeyVectors) -> AttentionScores:
         return dot(q @ self.bilinear[...].astype(q.dtype), k)
 
 
@@ -60,7 +60,7 @@ class Additive(nnx.Module):
         self.u = parameter((heads, size, size), role)
         self.v = parameter((heads, size), role)
 
-    def __call__(self, q: Queries, k: Keys) -> Scores:
+    def __call__(self, q: QueryVectors, k: KeyVectors) -> AttentionScores:
         wq, uk = q @ self.w[...].mT, k @ self.u[...].mT
         pairs = jnp.tanh(wq[:, :, :, None] + uk[:, :, None, :])
         return (pairs * self.v[...][:, None, None]).sum(axis=-1)

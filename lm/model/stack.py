@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from lm.model.decoder import Block
-from lm.model.side_inputs import Attended, Auxiliary, SideInputs, Stream
+from lm.model.side_inputs import Attended, Auxiliary, Hidden, SideInputs
 
 # The places in each sequence whose results are wanted. None means all.
 OutputPositions = Int[Array, "batch chosen"] | None
-RunBlock = Callable[[Block, Stream, SideInputs, OutputPositions], tuple[Stream, list[Auxiliary]]]
+RunBlock = Callable[[Block, Hidden, SideInputs, OutputPositions], tuple[Hidden, list[Auxiliary]]]
 
 
 def run_block(
-    block: Block, x: Stream, side: SideInputs, output_positions: OutputPositions
-) -> tuple[Stream, list[Auxiliary]]:
+    block: Block, x: Hidden, side: SideInputs, output_positions: OutputPositions
+) -> tuple[Hidden, list[Auxiliary]]:
     """One block as a pure function, which JAX can compile, scan over or rematerialise."""
     if output_positions is not None:
         x, side = _only_at(output_positions, block, x, side)
@@ -36,14 +36,14 @@ class StackRunner:
     # Those that come from a scan have a first axis for its layers.
     collected: list[Auxiliary] = field(default_factory=list)
 
-    def __call__(self, blocks: Sequence[Block], x: Stream, side: SideInputs) -> Stream:
+    def __call__(self, blocks: Sequence[Block], x: Hidden, side: SideInputs) -> Hidden:
         def layer(
-            x: Stream, numbered: tuple[int | Array, Block], output_positions: OutputPositions = None
-        ) -> tuple[Stream, list[Auxiliary]]:
+            x: Hidden, numbered: tuple[int | Array, Block], output_positions: OutputPositions = None
+        ) -> tuple[Hidden, list[Auxiliary]]:
             depth, block = numbered
             return self.run_block(block, x, side.at_depth(depth), output_positions)
 
-        def keep(x: Stream, collected: list[Auxiliary]) -> Stream:
+        def keep(x: Hidden, collected: list[Auxiliary]) -> Hidden:
             self.collected.extend(collected)
             return x
 
@@ -63,8 +63,8 @@ class StackRunner:
 
 
 def _only_at(
-    places: Int[Array, "batch chosen"], block: Block, x: Stream, side: SideInputs
-) -> tuple[Stream, SideInputs]:
+    places: Int[Array, "batch chosen"], block: Block, x: Hidden, side: SideInputs
+) -> tuple[Hidden, SideInputs]:
     """A stream of only the chosen tokens, which attend to all the tokens as they would have."""
 
     def chosen(values: Int[Array, "#batch time"]) -> Int[Array, "batch chosen"]:
@@ -81,6 +81,6 @@ def _only_at(
     )
 
 
-def _pick(x: Stream, places: Int[Array, "batch chosen"]) -> Float[Array, "batch*chosen width"]:
+def _pick(x: Hidden, places: Int[Array, "batch chosen"]) -> Float[Array, "batch*chosen width"]:
     sequences = x.reshape(len(places), -1, x.shape[1])
     return jnp.take_along_axis(sequences, places[..., None], axis=1).reshape(places.size, -1)

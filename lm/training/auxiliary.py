@@ -10,12 +10,12 @@ from lm.errors import UserError
 from lm.model.side_inputs import Auxiliary
 
 AUXILIARY_LOSS = "auxiliary_loss"
-Statistics = dict[str, Float[Array, ""]]
+LayerStatistics = dict[str, Float[Array, ""]]
 
 
 def summed_auxiliaries(
     auxiliaries: Sequence[Auxiliary], loss_mask: Shaped[Array, "rows ..."]
-) -> Statistics:
+) -> LayerStatistics:
     """Each statistic, and the loss under `AUXILIARY_LOSS`, summed over a micro-batch's rows.
 
     A row counts once for each of its scored tokens, as it does in the main loss. So dividing by the

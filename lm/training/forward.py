@@ -18,7 +18,7 @@ from lm.model.kernels import find_kernel
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
 from lm.model.parameters import FLOAT32, Parameters, assemble, role_of
-from lm.model.side_inputs import Auxiliary, Encoded, SideInputs, Stream
+from lm.model.side_inputs import Auxiliary, Encoded, Hidden, SideInputs
 from lm.model.stack import OutputPositions, RunBlock, StackRunner, run_block
 from lm.model.streams import TwoStreamMask
 from lm.objectives.base import RowIds
@@ -114,7 +114,8 @@ class TrainingForward:
         table, bias = self._decoder.output_embedding, self._decoder.head_bias
         if bias is None:
             return hidden, table
-        return jnp.append(hidden, jnp.ones_like(hidden[..., :1]), -1), jnp.c_[table, bias[...]]
+        ones = jnp.ones_like(hidden[..., :1])
+        return jnp.append(hidden, ones, axis=-1), jnp.column_stack([table, bias[...]])
 
     def _check_mask(self, mask: Mask) -> None:
         """Inference knows nothing of objectives, so a model may train only under its own mask."""
@@ -143,13 +144,13 @@ class TrainingForward:
             kernel = collectives.shard_attention(kernel)
 
         def run(
-            block: Block, x: Stream, side: SideInputs, output_positions: OutputPositions
-        ) -> tuple[Stream, list[Auxiliary]]:
+            block: Block, x: Hidden, side: SideInputs, output_positions: OutputPositions
+        ) -> tuple[Hidden, list[Auxiliary]]:
             if output_positions is None:  # For a few queries, plain attention is the better.
                 side = replace(side, kernel=kernel)
             return run_block(block, collectives.shard_rows(x), side, output_positions)
 
-        def rematerialised(block: Block, x: Stream, *others: Any) -> Any:
+        def rematerialised(block: Block, x: Hidden, *others: Any) -> Any:
             """Keeps only the block's input, and runs it again for its gradients."""
             # Without the barrier, XLA puts off the weights' gradients, and so holds the
             # activations of most layers after all.

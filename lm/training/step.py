@@ -16,7 +16,7 @@ from lm.errors import UserError
 from lm.model.layers import NO_DROPOUT, Dropout
 from lm.model.parameters import Parameters
 from lm.objectives.base import Objective
-from lm.training.auxiliary import AUXILIARY_LOSS, Statistics, summed_auxiliaries
+from lm.training.auxiliary import AUXILIARY_LOSS, LayerStatistics, summed_auxiliaries
 from lm.training.forward import TrainingForward
 from lm.training.optimizer import build_optimizer, build_schedule, with_fast_tokens
 from lm.training.parallel.base import StepContext
@@ -32,7 +32,7 @@ class StepMetrics(NamedTuple):
     gradient_norm: Scalar
     rate_scale: Scalar  # the share of the peak learning rates
     applied: Bool[Array, ""]
-    statistics: Statistics  # that the model's layers return, if any do
+    statistics: LayerStatistics  # that the model's layers return, if any do
 
 
 def initial_state(objective: Objective, parameters: Parameters) -> TrainState:
@@ -82,7 +82,7 @@ def train_step(
 
 def _loss_and_gradients(
     context: StepContext, state: TrainState, batch: Batch, step: Array, tokens: Array
-) -> tuple[Scalar, Statistics, Parameters]:
+) -> tuple[Scalar, LayerStatistics, Parameters]:
     """Of the mean loss over the whole batch, which has `tokens` scored tokens on all devices."""
     config, _, objective, collectives = context
     step_key = jax.random.fold_in(jax.random.key(config.train.seed), step)
@@ -102,13 +102,15 @@ def _loss_and_gradients(
             total += statistics[AUXILIARY_LOSS]
         return total, (logged, statistics)
 
-    def share(microbatch: Batch) -> tuple[tuple[Scalar, Parameters], Statistics]:
+    def share(microbatch: Batch) -> tuple[tuple[Scalar, Parameters], LayerStatistics]:
         gradients, (loss, statistics) = jax.grad(loss_fn, has_aux=True)(
             state.parameters, microbatch
         )
         return (loss, gradients), statistics
 
-    def accumulate(sums: tuple[Scalar, Parameters], microbatch: Batch) -> tuple[Any, Statistics]:
+    def accumulate(
+        sums: tuple[Scalar, Parameters], microbatch: Batch
+    ) -> tuple[Any, LayerStatistics]:
         more, statistics = share(microbatch)
         return optax.tree.add(sums, more), statistics
 

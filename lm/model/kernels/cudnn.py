@@ -32,7 +32,8 @@ def attend(
 
 
 def needs(config: Config, geometry: Geometry, device: Device, dtype: jnp.dtype) -> dict[str, bool]:
-    generation, size = nvidia_generation(device), config.model.head_width
+    generation = nvidia_generation(device)
+    size = config.model.head_width
     largest = 256 if int(generation) == HOPPER else 128
     return {
         "an NVIDIA GPU of the A100's generation or later": generation >= AMPERE,

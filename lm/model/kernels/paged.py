@@ -51,12 +51,14 @@ class SlotTable(NamedTuple):
         def add_block(n: Array, sums: tuple[PerQuery, PerQuery, Heads]) -> tuple[Array, ...]:
             highest, total, mixed = sums
             index = rows_of(k, self.slots[n])
-            keys, values = (as_rows(pages).at[index].get(mode="clip") for pages in (k, v))
+            keys = as_rows(k).at[index].get(mode="clip")
+            values = as_rows(v).at[index].get(mode="clip")
             is_own = (self.readers[n][:, None] & self.sequences[..., None]) != 0
             visible = is_own & _sees(mask, positions[..., None], self.positions[n][:, None])
             scores = masked_scores(q, keys, visible, similarity)
             new_highest = jnp.maximum(highest, scores.max(axis=-1, keepdims=True))
-            weights, shrink = jnp.exp(scores - new_highest), jnp.exp(highest - new_highest)
+            weights = jnp.exp(scores - new_highest)
+            shrink = jnp.exp(highest - new_highest)  # what the sums so far lose to the new highest
             total = total * shrink + weights.sum(axis=-1, keepdims=True)
             return new_highest, total, mixed * shrink + _mix(weights, values)
 
@@ -92,7 +94,8 @@ class PageTable(NamedTuple):
         _refuse(mask, dropout)
         if not mask.causal:
             raise ValueError("A table of pages is causal.")
-        rows, count = self.readers, len(q)
+        rows = self.readers
+        count = len(q)
         visible = _sees(mask, positions[rows], self.positions[:, None] + jnp.arange(k.shape[2]))
         scores = masked_scores(q[rows], k, visible[:, None], similarity)
         highest = jax.ops.segment_max(scores.max(axis=-1, keepdims=True), rows, count)

@@ -46,7 +46,9 @@ class Parallel(ABC):
     shardings: TrainState  # of each array, seen as one over all hosts
 
     def __init__(self, objective: Objective, layout: Layout, abstract_state: TrainState):
-        self.config, self.layout, self.abstract_state = objective.config, layout, abstract_state
+        self.config = objective.config
+        self.layout = layout
+        self.abstract_state = abstract_state
 
     @abstractmethod
     def for_training(self, step: Callable[..., Any]) -> Any:
@@ -72,7 +74,8 @@ class Parallel(ABC):
     @cached_property
     def local(self) -> list[int]:
         """This host's places among the devices."""
-        return [n for n, d in enumerate(self.devices) if d.process_index == jax.process_index()]
+        host = jax.process_index()
+        return [n for n, device in enumerate(self.devices) if device.process_index == host]
 
     @cached_property
     def rows(self) -> list[int]:
@@ -127,7 +130,8 @@ class Parallel(ABC):
         """From whole arrays. By default, parameters come from the seed."""
         drawn = draw_parameters(self.config.model, self.config.train.seed)
         groups = {"parameters": self.placement.take(parameters.items() if parameters else drawn)}
-        groups |= {"optimizer": self.placement.take(saved.items())} if saved else {}
+        if saved:
+            groups["optimizer"] = self.placement.take(saved.items())
         return self.state_of(groups)
 
     def state_of(self, groups: Groups) -> TrainState:
@@ -154,9 +158,8 @@ class Parallel(ABC):
     def fetch(self, state: TrainState, *, optimizer: bool = True) -> dict[str, Arrays]:
         """Whole arrays, for the first host. All hosts must call it; the others get nothing."""
         groups = self.groups_of(state)
-        copies: dict[str, Any] = {
-            group: {} for group in groups if optimizer or group == "parameters"
-        }
+        wanted = list(groups) if optimizer else ["parameters"]
+        copies: dict[str, Any] = {group: {} for group in wanted}
         for group in copies:
             for name, array in sorted(groups[group].items()):  # So no device holds them all.
                 if not array.is_fully_addressable:
@@ -178,7 +181,8 @@ class ParallelStep:
     """A step function on all devices. It donates the state, and returns before they have ended."""
 
     def __init__(self, function: StepFunction, parallel: Parallel):
-        self.function, self.parallel = function, parallel
+        self.function = function
+        self.parallel = parallel
         self._state = partial(jax.tree.unflatten, jax.tree.structure(parallel.abstract_state))
 
         def step(leaves: tuple[Array, ...], batch: Batch, number: Array, flags: Array) -> Any:
