@@ -6,8 +6,12 @@ import numpy as np
 from scipy.special import expit, log_softmax, ndtr, softmax
 
 
-def logits(config, parameters, ids, maps=None, source=None):
-    """Each head's attention weights are appended to `maps`. `source` is what an encoder reads."""
+def logits(config, parameters, ids, maps=None, source=None, sees=None, own_layer=None):
+    """Each head's attention weights are appended to `maps`. `source` is what an encoder reads.
+
+    `sees(query, key)` is a rule for self-attention. `own_layer(x, its_parameters)` takes the
+    feed-forward layer's place.
+    """
     p = {name: np.asarray(value, np.float64) for name, value in parameters.items()}
     size = config.head_size or config.width // config.heads
 
@@ -55,14 +59,20 @@ def logits(config, parameters, ids, maps=None, source=None):
                 q, k = norm(q, f"{name}.query_norm", "rms"), norm(k, f"{name}.key_norm", "rms")
             if config.positions == "rotary":
                 q, k = rotary(q), rotary(k)
-            future = np.triu(np.full((len(q), len(k)), -np.inf if causal else 0), 1)
-            weights = softmax(scores(q, k, f"{name}.similarity.", group) + future, axis=1)
+            hidden = np.triu(np.full((len(q), len(k)), -np.inf if causal else 0.0), 1)
+            if sees and keys is None:
+                allowed = [[sees(i, j) for j in range(len(k))] for i in range(len(q))]
+                hidden = np.where(allowed, hidden, -np.inf)
+            weights = softmax(scores(q, k, f"{name}.similarity.", group) + hidden, axis=1)
             outputs.append(weights @ v)
             if maps is not None:
                 maps.append(weights)
         return linear(np.hstack(outputs), f"{name}.output")
 
     def feed_forward(x, name):
+        if own_layer:
+            own = {key.removeprefix(f"{name}."): p[key] for key in p if key.startswith(f"{name}.")}
+            return own_layer(x, own)
         up = linear(x, f"{name}.up")
         if config.activation == "swiglu":
             gate = linear(x, f"{name}.gate")
@@ -108,9 +118,9 @@ def logits(config, parameters, ids, maps=None, source=None):
     return x[:, : table.shape[1]] @ table.T + p.get("head_bias", 0)
 
 
-def logprobs(config, parameters, ids, source=None):
+def logprobs(config, parameters, ids, source=None, **parts):
     """Of each id after the first."""
-    table = log_softmax(logits(config, parameters, ids[:-1], source=source), axis=1)
+    table = log_softmax(logits(config, parameters, ids[:-1], source=source, **parts), axis=1)
     return table[range(len(table)), list(ids[1:])]
 
 
@@ -125,12 +135,12 @@ def translation(config, parameters, source, count, end=256):
     return made[1:]
 
 
-def greedy(config, parameters, prompt, count, end_of_text=256):
+def greedy(config, parameters, prompt, count, end_of_text=256, **parts):
     window, made = list(prompt), []
     while len(made) < count:
         if len(window) > config.context:
             window = window[-(config.context // 2) :]
-        token = int(logits(config, parameters, window)[-1, : end_of_text + 1].argmax())
+        token = int(logits(config, parameters, window, **parts)[-1, : end_of_text + 1].argmax())
         if token == end_of_text:
             break
         window.append(token)

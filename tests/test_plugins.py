@@ -58,7 +58,8 @@ def forget(monkeypatch):
 
     write("corpus.txt", prose(1000))
     restore()
-    return restore
+    yield restore
+    restore()  # so that the next test can load the same file
 
 
 def resolved(out="run", preset="tiny", **changes):
