@@ -22,7 +22,7 @@ import typer
 from lm.config.data import DataConfig
 from lm.data.leaks import ranges
 from lm.data.leaks.overlap import SharedText
-from lm.data.leaks.stream import Stream
+from lm.data.leaks.stream import TokenStream
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import Store
 from lm.data.store.tokens import Tokens
@@ -117,7 +117,7 @@ def planted(folder: Path, stories: list[str]) -> Iterator[str]:
 def taken_for_twins(folder: Path, name: str, texts: Sequence[str]) -> Iterator[str]:
     """Holds out each tenth in turn, and lists the documents that lm takes for mostly seen."""
     store = prepared(folder, texts, ["The whole corpus is wanted on one side."])
-    whole = Stream(store.train, store.tokenizer)
+    whole = TokenStream(store.train, store.tokenizer)
     found = []
     for fold in range(FOLDS):
         chosen = whole.texts[fold::FOLDS]

@@ -68,7 +68,8 @@ def inspect(
 
 
 def _shortened(text: str) -> str:
-    half, hidden = LONGEST_SHOWN // 2, len(text) - LONGEST_SHOWN
+    half = LONGEST_SHOWN // 2
+    hidden = len(text) - LONGEST_SHOWN
     if hidden < half:
         return text
     return f"{text[:half]}\n[... {hidden:,} more characters ...]\n{text[-half:]}"

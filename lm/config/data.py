@@ -72,11 +72,11 @@ class DataConfig(Section):
 
     @property
     def training(self) -> list[Name]:
-        return [*self.sources, *filter(None, [self.pairs])]
+        return [*self.sources, self.pairs] if self.pairs else list(self.sources)
 
     @property
     def held_out(self) -> list[Name]:
-        return [*self.val, *filter(None, [self.val_pairs])]
+        return [*self.val, self.val_pairs] if self.val_pairs else list(self.val)
 
     @property
     def names(self) -> tuple[str, ...]:

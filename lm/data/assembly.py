@@ -37,7 +37,8 @@ def assemble(
     assembled = []
     for source, new, (train, theirs) in zip(training.sources, new_tokens, existing, strict=True):
         if room is not None:
-            summary.reached_max_tokens |= len(tokens(train)) > room
+            if len(tokens(train)) > room:
+                summary.reached_max_tokens = True
             train = tokens(train).between(0, room)
             room -= len(tokens(train))
         is_its_train_file = has_val_file and any(map(token_files.is_training, source.token_files))

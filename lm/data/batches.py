@@ -36,8 +36,9 @@ class Batches:
         """The batch of a step, counted from 1. Each example comes once an epoch."""
         chosen = np.array(range(self.batch_size) if rows is None else rows, np.int64)
         draws = self.offset + (step - 1) * self.batch_size + chosen
-        if not isinstance(mixture := self.dataset, Mixture):
-            return self._batch(_draw(mixture, draws, self.seed), draws, chosen)
+        if not isinstance(self.dataset, Mixture):
+            return self._batch(_draw(self.dataset, draws, self.seed), draws, chosen)
+        mixture = self.dataset
         located = np.array([mixture.locate(draw) for draw in draws.tolist()], np.int64)
         sources, own_draws = located.reshape(-1, 2).T
         examples = {  # Each source has an order of its own.

@@ -1,8 +1,4 @@
-"""Tokenizing documents into shards: in parallel, in flat memory, and so that a kill loses little.
-
-One SQLite file holds both the hashes of the documents seen and how far the work has got. They are
-committed together, after the shards are on disk, so they always agree.
-"""
+"""Tokenizing documents into shards: in parallel, in flat memory, and so a kill loses little."""
 
 import os
 import sqlite3
@@ -11,21 +7,20 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import closing
 from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import UInt32
-from pydantic import BaseModel
 
 from lm.data.inputs import Source
 from lm.data.store import splits
 from lm.data.store.manifest import WORK_FILE
 from lm.data.store.shards import ShardWriter
 from lm.data.store.tokens import Tokens
+from lm.data.work_file import BuildProgress, WorkFile, WrittenSource
 from lm.errors import UserError, log
 from lm.ingest.sources.base import Reading, parts
 from lm.ingest.summary import Summary, Tally
@@ -36,12 +31,14 @@ JOB_CHARACTERS = 1 << 18
 SECONDS_BETWEEN_COMMITS = 5.0
 THREADS = min(32, os.cpu_count() or 1)
 MAX_COPIES = 4  # of the tokenizer, which takes memory
+_CHUNK_OVERHEAD = 32  # what a tiny document costs, in characters
+TRAIN, HELD_OUT = 0, 1  # the two sides, as places in the pairs below
 
 
 class _Chunk(NamedTuple):
     text: str
     before: str  # the end of its document's previous chunk
-    held_out: bool
+    side: int
     digest: bytes | None  # set on a document's first chunk
     place: str
     source: int
@@ -54,29 +51,11 @@ class _Encoded(NamedTuple):
     lost: int  # the bytes that have no token
 
 
-@dataclass
-class _Written:
-    """Of one source. Places count from its own first token."""
-
-    starts: tuple[int, int]  # in the training shards, and the held-out ones
-    # Every document's place, until it is clear that the split by hash will stand.
-    placed: list[splits.Placed] | None
-    current: int = 0  # where its latest training document starts
-    longest: tuple[int, int] = (0, 0)  # where its longest one starts and ends
-
-
-class _State(BaseModel):
-    key: str
-    sources: dict[int, _Written]
-    position: tuple[int, int, int] = (0, 0, 0)  # the part and document being read; its chunks done
-    counts: tuple[int, int] = (0, 0)  # tokens written for training, and held out
-    given: int = 0  # of those held out, the tokens of the validation sets that the user gave
-    summary: Summary = Summary()
-
-
 class Builder:
     def __init__(self, folder: Path, key: str, tokenizer: Tokenizer, reading: Reading):
-        self._folder, self._key, self._tokenizer = folder, key, tokenizer
+        self._folder = folder
+        self._key = key
+        self._tokenizer = tokenizer
         self._reading = reading
         self._config = reading.data
         self._by_hash: set[int] = set()  # the sources that are split so
@@ -100,53 +79,36 @@ class Builder:
             self._open()
             self._tally = Tally(self._config.skip_broken, self._state.summary)
             pool = ThreadPoolExecutor(THREADS, initializer=self._choose_tokenizer)
-            with closing(self._index), pool as self._pool:
+            with closing(self._work), pool as self._pool:
                 self._consume(self._chunks(sources, len(given)), size)
         except sqlite3.Error as error:
             raise UserError(f"Cannot write {self._folder / WORK_FILE}: {error}.") from None
         self._tally.check_little_is_lost()
-        written, ends = [], [writer.count for writer in self._writers]
+        written = []
+        ends = [writer.count for writer in self._writers]
         shards = [writer.tokens() for writer in self._writers]
         for n in reversed(range(len(sources))):
             if (source := self._state.sources.get(n)) is None:
                 written.append(splits.SplitSpans([], []))
                 continue
-            train, held = (
-                tokens.part(start, end)
-                for tokens, start, end in zip(shards, source.starts, ends, strict=True)
-            )
+            train = shards[TRAIN].part(source.starts[TRAIN], ends[TRAIN])
+            held = shards[HELD_OUT].part(source.starts[HELD_OUT], ends[HELD_OUT])
             written.append(_divide(source, train, held, n in self._by_hash))
             ends = list(source.starts)
         return written[::-1], self._state.summary
 
     def _open(self) -> None:
-        self._index = self._connect()
-        try:
-            [[saved]] = self._index.execute("SELECT json FROM state")
-            self._state = _State.model_validate_json(saved)
-        except (sqlite3.Error, ValueError):
-            self._state = _State(key="", sources={})
+        self._work = WorkFile(self._folder)
+        saved = self._work.saved_progress()
+        if saved is not None and saved.key == self._key:
+            self._state = saved
+            self._writers = self._make_writers()
+            if all(writer.is_intact() for writer in self._writers):
+                log.info("Resuming after %s tokens.", f"{sum(saved.counts):,}")
+                return
+        self._work.start_anew()
+        self._state = BuildProgress(key=self._key, sources={})
         self._writers = self._make_writers()
-        if self._state.key == self._key and all(writer.is_intact() for writer in self._writers):
-            log.info("Resuming after %s tokens.", f"{sum(self._state.counts):,}")
-            return
-        self._index.close()
-        os.truncate(self._folder / WORK_FILE, 0)
-        self._index = self._connect()
-        self._index.execute("CREATE TABLE seen (digest BLOB PRIMARY KEY) WITHOUT ROWID")
-        self._index.execute("CREATE TABLE state (json TEXT)")
-        self._state = _State(key=self._key, sources={})
-        self._writers = self._make_writers()
-
-    def _connect(self) -> sqlite3.Connection:
-        """The store's own lock is held, and SQLite's would fail on a disk that has none."""
-        # With `nolock=1`, it would still ask for locks once it finds a journal.
-        system = "win32-none" if os.name == "nt" else "unix-none"
-        index = sqlite3.connect(f"{(self._folder / WORK_FILE).as_uri()}?vfs={system}", uri=True)
-        with suppress(sqlite3.DatabaseError):  # A damaged one is made again.
-            # By default SQLite deletes its journal by name, which may be the next builder's.
-            index.execute("PRAGMA journal_mode=TRUNCATE")
-        return index
 
     def _make_writers(self) -> list[ShardWriter]:
         return [
@@ -163,35 +125,38 @@ class Builder:
             for n, source in enumerate(sources)
             for part in parts(source.text, self._reading, tally)
         )
-        for p, (part, n) in islice(enumerate(every_part), first_part, None):
-            is_given = n < given
-            was_begun = p == first_part and chunks_done > 0
+        for part_number, (part, source) in islice(enumerate(every_part), first_part, None):
+            is_given = source < given
+            was_begun = part_number == first_part and chunks_done > 0
             tally.muted = was_begun  # What it skips on the way to where it stopped was counted.
-            for d, document in islice(enumerate(part()), first_document if was_begun else 0, None):
+            skipped = first_document if was_begun else 0
+            for document_number, document in islice(enumerate(part()), skipped, None):
                 tally.muted = False
-                done = chunks_done if was_begun and d == first_document else 0
+                done = chunks_done if was_begun and document_number == first_document else 0
                 digest = document.digest()
                 if digest is None:
                     tally.skipped("empty documents", document.place)
-                elif done or self._is_new(digest):
-                    held = is_given or (
-                        n in self._by_hash and splits.draw(digest) < splits.HELD_OUT
-                    )
-                    cuts = enumerate(chunks_in_context(document.pieces()))
-                    for c, (before, text) in islice(cuts, done, None):
-                        self._state.position = (p, d, c + 1)
-                        first = None if c else digest
-                        yield _Chunk(text, before, held, first, document.place, n, is_given)
+                    continue
+                if not (done or self._is_new(digest)):
+                    continue
+                is_drawn = source in self._by_hash and splits.draw(digest) < splits.HELD_OUT
+                side = HELD_OUT if is_given or is_drawn else TRAIN
+                cuts = enumerate(chunks_in_context(document.pieces()))
+                for chunk_number, (before, text) in islice(cuts, done, None):
+                    self._state.position = (part_number, document_number, chunk_number + 1)
+                    if_first = digest if chunk_number == 0 else None
+                    yield _Chunk(text, before, side, if_first, document.place, source, is_given)
 
     def _is_new(self, digest: bytes) -> bool:
-        is_new = self._index.execute("INSERT OR IGNORE INTO seen VALUES (?)", [digest]).rowcount
+        is_new = self._work.add_digest(digest)
         if not is_new:
             self._state.summary.duplicates += 1
-        return bool(is_new)
+        return is_new
 
     def _consume(self, pending: Iterator[_Chunk], total_bytes: int) -> None:
         committed = time.monotonic()
-        characters, resumed = 0, any(self._state.counts)
+        characters = 0
+        resumed = any(self._state.counts)
         with Activity("tokenizing", total=1) as activity:
             while self._room() > 0 and (chunk := next(pending, None)):
                 self._queue(chunk)
@@ -200,7 +165,8 @@ class Builder:
                     self._write(leave=0)
                 if self._waiting:
                     continue
-                now, written = time.monotonic(), sum(writer.count for writer in self._writers)
+                now = time.monotonic()
+                written = sum(writer.count for writer in self._writers)
                 if now - committed > SECONDS_BETWEEN_COMMITS:
                     self._commit()
                     committed = now
@@ -213,12 +179,12 @@ class Builder:
 
     def _room(self) -> float:
         """Tokens left in the budget. A validation set that the user named is outside it."""
-        spent = self._writers[0].count + self._writers[1].count - self._state.given
+        spent = self._writers[TRAIN].count + self._writers[HELD_OUT].count - self._state.given
         return (self._config.max_tokens or np.inf) - spent
 
     def _queue(self, chunk: _Chunk) -> None:
         self._waiting.append(chunk)
-        self._waiting_characters += len(chunk.text) + 32  # Tiny documents have their overhead.
+        self._waiting_characters += len(chunk.text) + _CHUNK_OVERHEAD
         self._most_unwritten += _most_tokens(chunk)
         if self._waiting_characters >= JOB_CHARACTERS:
             self._write(leave=2 * THREADS)
@@ -230,7 +196,8 @@ class Builder:
             summary.documents += sum(chunk.digest is not None for chunk in self._waiting)
             summary.markers += sum(chunk.text.count(END_OF_TEXT) for chunk in self._waiting)
             self._jobs.append((self._waiting, self._pool.submit(self._encode, self._waiting)))
-            self._waiting, self._waiting_characters = [], 0
+            self._waiting = []
+            self._waiting_characters = 0
         while len(self._jobs) > leave:
             job, future = self._jobs.popleft()
             for chunk, (ids, size, lost) in zip(job, future.result(), strict=True):
@@ -269,21 +236,24 @@ class Builder:
             raise UnknownCharacters(f"{chunk.place}: {error}") from None
 
     def _place(self, chunk: _Chunk, ids: UInt32[np.ndarray, " _"]) -> None:
-        counts = self._writers[0].count, self._writers[1].count
+        counts = self._writers[TRAIN].count, self._writers[HELD_OUT].count
         if (source := self._state.sources.get(chunk.source)) is None:
-            source = _Written(starts=counts, placed=[] if chunk.source in self._by_hash else None)
+            source = WrittenSource(
+                starts=counts, placed=[] if chunk.source in self._by_hash else None
+            )
             self._state.sources[chunk.source] = source
-        start = counts[chunk.held_out] - source.starts[chunk.held_out]
+        start = counts[chunk.side] - source.starts[chunk.side]
         if chunk.digest is not None and (placed := source.placed) is not None:
-            placed.append(splits.Placed(splits.draw(chunk.digest), chunk.held_out, start))
-            has_enough = counts[1] - source.starts[1] >= splits.ENOUGH_TOKENS
+            placed.append(splits.Placed(splits.draw(chunk.digest), chunk.side == HELD_OUT, start))
+            has_enough = counts[HELD_OUT] - source.starts[HELD_OUT] >= splits.ENOUGH_TOKENS
             if len(placed) >= splits.ENOUGH_DOCUMENTS and has_enough:
                 source.placed = None
-        if not chunk.held_out:
-            source.current = source.current if chunk.digest is None else start
+        if chunk.side == TRAIN:
+            if chunk.digest is not None:
+                source.current = start
             if start + len(ids) - source.current > source.longest[1] - source.longest[0]:
                 source.longest = source.current, start + len(ids)
-        self._writers[chunk.held_out].write(ids)
+        self._writers[chunk.side].write(ids)
 
     def _flush(self) -> None:
         self._write(leave=0)
@@ -292,13 +262,11 @@ class Builder:
 
     def _commit(self) -> None:
         self._flush()
-        self._state.counts = (self._writers[0].count, self._writers[1].count)
-        self._index.execute("DELETE FROM state")
-        self._index.execute("INSERT INTO state VALUES (?)", [self._state.model_dump_json()])
-        self._index.commit()
+        self._state.counts = (self._writers[TRAIN].count, self._writers[HELD_OUT].count)
+        self._work.commit(self._state)
 
 
-def _divide(source: _Written, train: Tokens, held: Tokens, by_hash: bool) -> splits.SplitSpans:
+def _divide(source: WrittenSource, train: Tokens, held: Tokens, by_hash: bool) -> splits.SplitSpans:
     if source.placed is not None:
         return splits.redivide(train, held, source.placed, source.longest)
     if by_hash:

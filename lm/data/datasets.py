@@ -34,7 +34,7 @@ class Windows:
 
     def __len__(self) -> int:
         whole, remainder = divmod(len(self.tokens) - 1, self.length)
-        return whole + (self.keep_remainder and remainder > 0)
+        return whole + 1 if self.keep_remainder and remainder else whole
 
     def __getitem__(self, index: int) -> DatasetRow:
         if not 0 <= index < len(self):
@@ -54,5 +54,5 @@ def windows_of(store: Store, length: int) -> tuple[Dataset, Dataset]:
             f"The validation split has {some(len(store.validation), 'token')}, and needs at least "
             "2. Add text, or name a validation set with --val."
         )
-    validation = Windows(store.validation, length, f"{store.fingerprint}/validation", True)
+    validation = Windows(store.validation, length, store.validation_identity, keep_remainder=True)
     return Windows(store.train, length, store.fingerprint), validation

@@ -114,10 +114,12 @@ def estimate_corpus(
 
     kind, vocab_size, has_mask = _vocabulary(data.tokenizer, tokenizer or of_stores, characters)
     bytes_a_token = BYTES_PER_BPE_TOKEN if kind in ("bpe", "wordpiece") else 1
-    sizes, written = [], 0
+    sizes = []
+    written = 0
     room = data.max_tokens
     for sample in samples:
-        stored, is_whole = sample.stored_tokens, sample.is_whole
+        stored = sample.stored_tokens
+        is_whole = sample.is_whole
         new = int(round(sample.text_bytes * sample.scale) / bytes_a_token)
         if room is not None:
             if sample.is_remote or new + stored >= room:
@@ -142,7 +144,8 @@ def _list_sources(
 ) -> tuple[list[_Sampled], Tokenizer | None]:
     """Those that are trained on, and the tokenizer of the first store among them."""
     data = example_format.data
-    found, stores = [], []
+    found = []
+    stores = []
     for name in data.training:
         try:
             with no_downloads():

@@ -17,7 +17,7 @@ from lm.ingest.sources.files import Files
 from lm.ingest.summary import Tally
 from lm.runtime.progress import Activity
 
-Item = TextSource | Store | list[Path]
+Opened = TextSource | Store | list[Path]
 SMALLEST_VALIDATION = 1000  # bytes, in files that count as a validation set only by their names
 
 
@@ -52,15 +52,15 @@ class Inputs:
         """With `by_split`, files that are named for validation or for a test are set apart."""
         reading.check()
         config = reading.data
-        self._by_name: list[list[Item]] = []
+        self._by_name: list[list[Opened]] = []
         self.sources: list[Source] = []
         for name in names:
             found = resolve(name, config.exclude, tally)
-            items: list[Item] = [
+            items: list[Opened] = [
                 open_store(each, verify=verify) if isinstance(each, Path) else each
                 for each in found
             ]
-            validation: list[Item] = []
+            validation: list[Opened] = []
             if by_split:
                 items, validation = _by_split(items, tally)
             source = _take_stock(label(name), items, tally)
@@ -68,7 +68,7 @@ class Inputs:
                 _note_replaced(validation, config, tally)
             elif validation:
                 source.own_validation = _take_stock(label(name), validation, Tally(False))
-                tally.summary.files += sum(1 for _ in _paths(validation))
+                tally.summary.files += len(list(_paths(validation)))
                 _check_size(source, source.own_validation, validation)
                 items += validation
             self._by_name.append(items)
@@ -83,7 +83,7 @@ class Inputs:
             self.sources = [Source(p.name, stored=[p], is_held_out=p.is_held_out) for p in parts]
 
     def identity(self) -> list[object]:
-        def of(item: Item) -> object:
+        def of(item: Opened) -> object:
             if isinstance(item, Store):
                 return [item.fingerprint, len(item.train), str(item.folder), item.key]
             if isinstance(item, list):  # These stay where they are, so their place counts too.
@@ -94,17 +94,17 @@ class Inputs:
         return [[of(item) for item in items] for items in self._by_name]
 
 
-def _by_split(items: Sequence[Item], tally: Tally) -> tuple[list[Item], list[Item]]:
+def _by_split(items: Sequence[Opened], tally: Tally) -> tuple[list[Opened], list[Opened]]:
     pairs = [i.by_split(tally) if isinstance(i, TextSource) else (i, None) for i in items]
     return [training for training, _ in pairs], [held for _, held in pairs if held is not None]
 
 
-def _paths(items: Sequence[Item]) -> Iterator[str]:
+def _paths(items: Sequence[Opened]) -> Iterator[str]:
     texts = (item for item in items if isinstance(item, TextSource))
     return (path for text in texts for path in text.walk(STRICT))
 
 
-def _check_size(source: Source, own: Source, validation: Sequence[Item]) -> None:
+def _check_size(source: Source, own: Source, validation: Sequence[Opened]) -> None:
     if own.text_bytes < min(SMALLEST_VALIDATION, source.text_bytes / 100):
         raise UserError(
             f"{', '.join(_paths(validation)):.300} is named as a validation set, and is too small "
@@ -112,14 +112,14 @@ def _check_size(source: Source, own: Source, validation: Sequence[Item]) -> None
         )
 
 
-def _note_replaced(validation: Sequence[Item], config: DataConfig, tally: Tally) -> None:
+def _note_replaced(validation: Sequence[Opened], config: DataConfig, tally: Tally) -> None:
     named = set(map(full_path, config.val))
     for path in _paths(validation):
         if full_path(path) not in named:
             tally.skipped("validation files that --val replaces", path)
 
 
-def _take_stock(name: str, items: Sequence[Item], tally: Tally) -> Source:
+def _take_stock(name: str, items: Sequence[Opened], tally: Tally) -> Source:
     source = Source(name)
     for item in items:
         if isinstance(item, Store):
@@ -134,5 +134,5 @@ def _take_stock(name: str, items: Sequence[Item], tally: Tally) -> Source:
                     source.text_bytes += os.stat(path).st_size
                     tally.summary.files += 1
     # A shell gives train.bin and val.bin as two sources.
-    source.is_held_out = all(map(is_validation, source.token_files)) and bool(source.token_files)
+    source.is_held_out = bool(source.token_files) and all(map(is_validation, source.token_files))
     return source

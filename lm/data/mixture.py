@@ -23,7 +23,7 @@ class Mixture:
 
     def locate(self, draw: int) -> tuple[int, int]:
         """The dataset that a draw is from, and how many of its examples were drawn before."""
-        before, after = (self.counts(n) for n in (draw, draw + 1))
+        before, after = self.counts(draw), self.counts(draw + 1)
         return next((n, count) for n, count in enumerate(before) if after[n] > count)
 
     def counts(self, draws: int) -> list[int]:
@@ -53,11 +53,13 @@ def count_draws(quotas: Sequence[int], draws: int, before: Sequence[int] = ()) -
     The first takes its share, rounded, the second its share of the rest, and so on. Nothing is
     random, so every batch has the proportions, and step n needs no count of the steps before it.
     """
-    counts, left = [], sum(quotas)
+    counts = []
+    left = sum(quotas)
     for quota, earlier in zip(quotas, before or [0] * len(quotas), strict=True):
         taken = (draws * quota + left // 2) // left if quota else 0
         counts.append(earlier + taken)
-        draws, left = draws - taken, left - quota
+        draws -= taken
+        left -= quota
     return counts
 
 

@@ -116,7 +116,8 @@ def best_fit(sizes: Int[np.ndarray, " records"], length: int) -> Int[np.ndarray,
             if fullest < len(open_rows):
                 room, row = open_rows.pop(fullest)
             else:
-                room, row = length, next(new_rows)
+                room = length
+                row = next(new_rows)
             rows[start + n] = row
             insort(open_rows, (room - size, row))
     return rows

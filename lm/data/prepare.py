@@ -84,7 +84,8 @@ class _Preparation:
         self.content = digest([READER, training.identity(), held_out.identity(), options])
 
     def store(self, given: Tokenizer | None, out: Path | None, overwrite: bool) -> Store:
-        data, tokenizer = self.format.data, self.tokenizer(given)
+        data = self.format.data
+        tokenizer = self.tokenizer(given)
         only_a_store = self.training.is_one_store and not data.held_out
         for source in self.stores:
             self.format.check_store(source, is_used_alone=only_a_store and out is None)
@@ -115,7 +116,8 @@ class _Preparation:
         return {folder.resolve() for folder in folders}
 
     def tokenizer(self, tokenizer: Tokenizer | None) -> Tokenizer:
-        config, stores = self.format.data, self.stores
+        config = self.format.data
+        stores = self.stores
         if tokenizer is None and names_gpt2(config.tokenizer):
             # A store's copy serves, since clusters are often offline.
             held = (store.tokenizer for store in stores if is_gpt2(store.tokenizer))
@@ -141,7 +143,9 @@ class _Preparation:
         return tokenizer or vocabulary.learn_tokenizer(*texts, self.format, self.content)
 
     def _build(self, folder: Path, key: str, tokenizer: Tokenizer) -> Store:
-        data, training, given = self.format.data, self.training.sources, self.given
+        data = self.format.data
+        training = self.training.sources
+        given = self.given
         if isinstance(self.format, RecordFormat):
             builder = RecordBuilder(folder, key, tokenizer, self.format)
             built, summary = builder.build(training, given)

@@ -175,7 +175,8 @@ class RecordBuilder:
         is_held: Bool[np.ndarray, " records"],
     ) -> list[SourceTokens]:
         training, validation = self._writer("a"), self._writer("b")
-        train_ends, validation_ends = [0], [0]
+        train_ends = [0]
+        validation_ends = [0]
         start = 0
         for first, last in pairwise(ends):
             for n in range(first, last):

@@ -1,7 +1,11 @@
 """A shuffle that is computed, so that it needs no table and never changes."""
 
+import math
+
 import numpy as np
 from jaxtyping import Int, UInt64
+
+_ROUNDS = 6
 
 
 def shuffled(
@@ -11,13 +15,16 @@ def shuffled(
 
     A Feistel network permutes a power of four; what lands beyond `count` goes through it again.
     """
-    half = np.uint64(max(2, -(-(count - 1).bit_length() // 2)))
+    half = np.uint64(max(2, math.ceil((count - 1).bit_length() / 2)))  # in bits
     low_bits = (np.uint64(1) << half) - np.uint64(1)
     keys = mix(mix(np.full(len(places), seed, np.uint64)) + epochs.astype(np.uint64))
-    values, outside = places.astype(np.uint64), np.ones(len(places), bool)
+    values = places.astype(np.uint64)
+    outside = np.ones(len(places), bool)
     while outside.any():
-        left, right, key = values[outside] >> half, values[outside] & low_bits, keys[outside]
-        for _ in range(6):
+        left = values[outside] >> half
+        right = values[outside] & low_bits
+        key = keys[outside]
+        for _ in range(_ROUNDS):
             key = mix(key)
             left, right = right, left ^ (mix(key + right) & low_bits)
         values[outside] = (left << half) | right

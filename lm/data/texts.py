@@ -57,7 +57,10 @@ def all_text(
     """Each document's place and pieces, with all of a store. `tokenizer` is for token files."""
     for document in documents(inputs.text, reading, tally):
         pieces = iter(document.pieces())
-        if (first := next(pieces, "")).strip() or (first := first + next(pieces, "")).strip():
+        first = next(pieces, "")
+        if not first.strip():
+            first += next(pieces, "")
+        if first.strip():
             yield document.place, chain([first], pieces)
         else:
             tally.skipped("empty documents", document.place)
@@ -74,11 +77,14 @@ def _decoded(
     blocks: Iterable[Int[np.ndarray, " tokens"]], tokenizer: Tokenizer
 ) -> Iterator[Iterable[str]]:
     def numbered() -> Iterator[tuple[int, bytes]]:
-        document, marks = 0, [tokenizer.end_of_text, *tokenizer.prefix]
+        document = 0
+        opening = [tokenizer.end_of_text, *tokenizer.prefix]
         for block in blocks:
-            for n, ids in enumerate(np.split(block, np.flatnonzero(block == marks[0]))):
-                document += n > 0
-                if words := ids[~np.isin(ids, marks)].tolist():
+            starts = np.flatnonzero(block == tokenizer.end_of_text)
+            for n, ids in enumerate(np.split(block, starts)):
+                if n > 0:  # The block's first part goes on with the last document.
+                    document += 1
+                if words := ids[~np.isin(ids, opening)].tolist():
                     yield document, b"".join(map(tokenizer.piece, words))
 
     for _, pieces in groupby(numbered(), itemgetter(0)):

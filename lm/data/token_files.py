@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import UInt16
 
 from lm.data.store.tokens import Span
 from lm.errors import UserError
@@ -18,6 +19,9 @@ _SUFFIXES = (".bin", ".npy")
 LLMC_HEADER_BYTES = 1024
 _LLMC_MAGIC = 20240520
 _LLMC_LLAMA_MAGIC = 20240801
+_IDS_TO_JUDGE = 4096
+_FEWEST_TO_JUDGE = 64
+_LARGEST_UPPER_HALF = 3  # in a vocabulary of up to 262,144
 
 
 def has_token_suffix(path: Path) -> bool:
@@ -79,11 +83,9 @@ def in_folder(folder: Path, listener: Listener) -> list[Path]:
     entries = [folder / name for name in sorted(names)]
     tokens = [path for path in entries if has_token_suffix(path)]
     arrays = [path for path in tokens if path.suffix.lower() == ".npy"]
-    if not (
-        any(path.name == "train.bin" or _header(path)[:1] == [_LLMC_MAGIC] for path in tokens)
-        or 2 * len(arrays) > len(entries)
-        or tokens == entries
-    ):
+    has_known_files = any(p.name == "train.bin" or _header(p)[:1] == [_LLMC_MAGIC] for p in tokens)
+    is_mostly_arrays = 2 * len(arrays) > len(entries)
+    if not (has_known_files or is_mostly_arrays or tokens == entries):
         return []
     for path in sorted(set(entries) - set(tokens)):
         listener.skipped("other files beside the tokens", str(path))
@@ -108,12 +110,17 @@ def span_of(path: Path) -> Span:
     if size % 2:
         raise UserError(f"{path} has an odd number of bytes, so it does not hold uint16 tokens.")
     span = Span(path, "<u2", 0, size // 2)
-    start = np.fromfile(path, "<u2", min(span.count, 4096))
-    if len(start) > 64 and start[1::2].max() <= 3 < start[::2].max():
+    if _look_32_bits_wide(np.fromfile(path, "<u2", min(span.count, _IDS_TO_JUDGE))):
         raise UserError(
             f"{path} seems to hold 32-bit ids, and a bare .bin is uint16. Save it as .npy."
         )
     return span
+
+
+def _look_32_bits_wide(ids: UInt16[np.ndarray, " ids"]) -> bool:
+    """Read as 16 bits, every second value would be an id's upper half, which is tiny."""
+    lower, upper = ids[::2], ids[1::2]
+    return bool(len(ids) > _FEWEST_TO_JUDGE and upper.max() <= _LARGEST_UPPER_HALF < lower.max())
 
 
 def _numpy_span(path: Path) -> Span:

@@ -80,7 +80,8 @@ class Records:
 def _scan(marks: Tokens) -> tuple[Int[np.ndarray, " edges"], RecordSizes]:
     """Where each record starts, and then where the last one ends; and the records' sizes."""
     # For each start: how many tokens, tokens of answers, and tokens of second texts come before it.
-    before_each, so_far = [], np.zeros(3, np.int64)
+    before_each = []
+    so_far = np.zeros(3, np.int64)
     for block in marks.blocks():
         starts, answers, seconds = (np.flatnonzero(block == m) for m in (START, ANSWER, SECOND))
         within = [starts, np.searchsorted(answers, starts), np.searchsorted(seconds, starts)]

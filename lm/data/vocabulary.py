@@ -19,6 +19,8 @@ from lm.tokenizer.stored import load_tokenizer
 SAMPLE_CHARACTERS = 16_000_000  # what a BPE is trained on
 READ_FROM_FILES = 1_000_000_000  # characters of each source that the sample is drawn from
 READ_FROM_HUB = 64_000_000
+_CHUNK_OVERHEAD = 64  # what a tiny document costs, in characters
+_CHARACTERS_A_TOKEN = 4
 _LONG_WORD = re.compile(r"\S{200}|\s{200}")
 
 
@@ -62,7 +64,8 @@ def _stored_text(
     sources: Sequence[TextSource], held_out: Sequence[TextSource], reading: Reading
 ) -> Iterator[str]:
     """All the text that the store will hold, since each of its characters needs an id."""
-    seen, left = set(), reading.data.max_tokens
+    seen = set()
+    left = reading.data.max_tokens
     for group in (held_out, sources):
         for document in documents(group, reading, Tally(reading.data.skip_broken)):
             if left is not None:
@@ -71,8 +74,10 @@ def _stored_text(
                 seen.add(identity)
             for text in chunks(document.pieces()):
                 yield text
-                if left is not None and group is sources and (left := left - len(text)) <= 0:
-                    return
+                if left is not None and group is sources:
+                    left -= len(text)
+                    if left <= 0:
+                        return
 
 
 def _sample(sources: Sequence[TextSource], reading: Reading) -> list[str]:
@@ -82,17 +87,19 @@ def _sample(sources: Sequence[TextSource], reading: Reading) -> list[str]:
     size = 0
     for source in sources:
         left = READ_FROM_HUB if source.is_remote else READ_FROM_FILES
-        left = min(left, 4 * (reading.data.max_tokens or left))
+        if reading.data.max_tokens:
+            left = min(left, _CHARACTERS_A_TOKEN * reading.data.max_tokens)
         found = documents([source], reading, Tally(reading.data.skip_broken))
         for text in (text for document in found for text in chunks(document.pieces())):
             rank = -int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
             if rank not in kept and not text.isspace():
                 heapq.heappush(heap, rank)
                 kept[rank] = text
-                size += len(text) + 64  # Tiny documents have their overhead.
+                size += len(text) + _CHUNK_OVERHEAD
                 while size > SAMPLE_CHARACTERS:
-                    size -= len(kept.pop(heapq.heappop(heap))) + 64
-            if (left := left - len(text)) <= 0:
+                    size -= len(kept.pop(heapq.heappop(heap))) + _CHUNK_OVERHEAD
+            left -= len(text)
+            if left <= 0:
                 break
     return [kept[rank] for rank in sorted(kept)]
 

@@ -12,9 +12,10 @@ import numpy as np
 from lm.data.leaks import ranges
 from lm.data.leaks.overlap import SharedText
 from lm.data.leaks.ranges import Ranges
-from lm.data.leaks.stream import STREAMS, Stream, training_streams
+from lm.data.leaks.stream import STREAMS, TokenStream, training_streams
 from lm.data.record_builder import RecordWriter
-from lm.data.store.manifest import READER, Contents, Store
+from lm.data.store.manifest import READER, Store
+from lm.data.store.schema import Contents
 from lm.data.store.shards import ShardWriter
 from lm.data.token_records import TokenRecord
 from lm.evaluation.likelihood import Window
@@ -109,7 +110,7 @@ def result_of(
     return {"model": model, **unseen, "seen": seen, "protocol": dict(protocol)}
 
 
-def _find(streams: Sequence[Stream], trained: Trained) -> list[Ranges]:
+def _find(streams: Sequence[TokenStream], trained: Trained) -> list[Ranges]:
     if not (trained.stores and any(streams)):
         return [ranges.NONE] * len(streams)
     return SharedText(streams, [*chain(*map(training_streams, trained.stores))]).seen()
@@ -139,7 +140,7 @@ class _Spool:
             document, is_opened = document + ends_document, not ends_document
         whole.close()
         text.close()
-        self.text, self._whole = Stream(text.tokens(), tokenizer), whole.tokens()
+        self.text, self._whole = TokenStream(text.tokens(), tokenizer), whole.tokens()
         self._numbers = np.array(numbers).reshape(-1, 6)
 
     def windows_of(self, chosen: Ranges) -> Iterator[Window]:

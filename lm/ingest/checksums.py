@@ -27,7 +27,8 @@ def remembered(
     files: Iterable[tuple[str | Path, os.stat_result]], purpose: str, compute: Callable[[], str]
 ) -> str:
     """`compute()`, or what it gave before if these very files are untouched since."""
-    signature, newest = hashlib.sha256(purpose.encode()), 0
+    signature = hashlib.sha256(purpose.encode())
+    newest = 0
     for path, stat in files:
         # Tools can restore a modification time, but not a change time.
         identity = (os.fspath(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

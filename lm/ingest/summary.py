@@ -56,7 +56,7 @@ class Summary(BaseModel):
     def notes(self) -> list[str]:
         lines = []
         if self.columns:
-            noun = "columns" if self.columns[1:] else "column"
+            noun = "columns" if len(self.columns) > 1 else "column"
             lines.append(f"Text came from the {noun} {', '.join(self.columns)}.")
         lines += [f"Skipped {reason} {places}" for reason, places in self.skipped.items()]
         for encoding, places in self.guessed.items():
@@ -111,7 +111,9 @@ class Tally(Listener):
     """Enters what readers leave out in a summary, unless muted while old ground is read again."""
 
     def __init__(self, skip_broken: bool, summary: Summary | None = None):
-        self._skip_broken, self.summary, self.muted = skip_broken, summary or Summary(), False
+        self._skip_broken = skip_broken
+        self.summary = summary or Summary()
+        self.muted = False
         self._last_masked = self._last_lost = ""
 
     def broken(self, error: BrokenRow, what: str = "rows") -> None:
@@ -163,7 +165,8 @@ class Tally(Listener):
             )
 
     def count_files(self, count: int) -> None:
-        self.summary.files += 0 if self.muted else count
+        if not self.muted:
+            self.summary.files += count
 
     def skipped(self, reason: str, place: str) -> None:
         if not self.muted:

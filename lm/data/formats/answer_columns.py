@@ -19,7 +19,7 @@ _LISTS = "Each answer is a list, so each of its items is an answer by itself"
 
 @dataclass(frozen=True)
 class ChatExample(Example):
-    messages: Sequence[chats.Message] = ()
+    messages: Sequence[chats.ChatMessage] = ()
     learned: Sequence[int] = ()  # the places of the replies among those
 
 
@@ -180,7 +180,7 @@ class ChatRows:
         return self.columns
 
 
-def _check_turns(row: Row, messages: Sequence[chats.Message], learned: Sequence[int]) -> None:
+def _check_turns(row: Row, messages: Sequence[chats.ChatMessage], learned: Sequence[int]) -> None:
     if not learned:
         roles = ", ".join(message["role"] for message in messages) or "none"
         raise row.error(f"no turn of the assistant's follows a prompt (its roles: {roles:.100})")

@@ -14,8 +14,9 @@ from lm.config.model import ModelConfig
 from lm.config.schema import Config
 from lm.data.corpus import Datasets, ValidationSet, datasets_of
 from lm.data.datasets import Dataset
-from lm.data.leaks.stream import Stream
-from lm.data.store.manifest import Contents, SourceTokens, Store
+from lm.data.leaks.stream import TokenStream
+from lm.data.store.manifest import SourceTokens, Store
+from lm.data.store.schema import Contents
 from lm.errors import UserError
 from lm.ingest.readers.templates import check_template
 from lm.ingest.readers.text import check_encoding
@@ -139,7 +140,9 @@ class ExampleFormat(Reading):
         return ["small"]
 
     @abstractmethod
-    def shown(self, stream: Stream, store: Store, run: Config | None) -> Iterator[list[Stretch]]:
+    def shown(
+        self, stream: TokenStream, store: Store, run: Config | None
+    ) -> Iterator[list[Stretch]]:
         """Each document or example, decoded. With a `run`, as its rows cut or leave them out."""
 
     # Its rows

@@ -14,6 +14,7 @@ _MISSING = frozenset(
     ["", "-", "?", "-1", "na", "n/a", "#na", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n"]
 )
 _NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d{0,30})?|\.\d{1,30})(e[+-]\d\d)?")
+_MOST_LISTED = 20
 MOST_GRADES = 11  # 0 to 5 stars, in halves. Any other fractions are taken for a measurement.
 
 
@@ -70,7 +71,8 @@ def check_numbers(spellings: Collection[Collection[str]], named: Collection[str]
     """`spellings` has each class's. Those that the user `named` are beyond doubt."""
     way_on = "name all the classes, as in lm train's model.labels=0.5,1,1.5."
     fractions = [each for each in spellings if _is_fraction(min(each))]
-    if not (fractions := [each for each in fractions if set(each).isdisjoint(named)]):
+    fractions = [each for each in fractions if set(each).isdisjoint(named)]
+    if not fractions:
         return
     if alike := next((each for each in fractions if len(each) > 1), None):
         raise UserError(
@@ -89,8 +91,8 @@ def check_numbers(spellings: Collection[Collection[str]], named: Collection[str]
 
 
 def listed(labels: Sequence[str]) -> str:
-    shown = ", ".join(f"{label!r:.60}" for label in labels[:20])
-    return f"{shown}, ..." if len(labels) > 20 else shown
+    shown = ", ".join(f"{label!r:.60}" for label in labels[:_MOST_LISTED])
+    return f"{shown}, ..." if len(labels) > _MOST_LISTED else shown
 
 
 def _key(label: str) -> str:

@@ -28,7 +28,8 @@ class Labelled(Example):
 
 def labelled_record(texts: Sequence[Ids], label: int, tokenizer: Tokenizer) -> TokenRecord:
     """It has none of the special tokens that go around the texts, since those differ by model."""
-    tokens, marks = [tokenizer.end_of_text], [START]
+    tokens = [tokenizer.end_of_text]
+    marks = [START]
     for text, mark in zip(texts, (PROMPT, SECOND), strict=False):
         tokens += map(int, text)
         marks += [mark] * len(text)

@@ -61,11 +61,12 @@ class LabelledRows(Rows):
     @cached_property
     def _rows(self) -> tuple[Int[np.ndarray, " records"], Int[np.ndarray, " rows"]]:
         """A validation set's texts may be longer, and then need more rows, with fewer in each."""
-        sizes, length = self.sizes, self._config.sequence_length
+        sizes = self.sizes
+        length = self._config.sequence_length
         each = self._config.train.row_examples or 1
         count = max(math.ceil(len(sizes) / each), math.ceil(sizes.sum() / length))
         while np.bincount(rows := deal(sizes, count, each), sizes).max(initial=0) > length:
-            count += 1 + count // 50
+            count += 1 + count // 50  # 2% more at a time
         return np.argsort(rows, kind="stable"), np.cumsum([0, *np.bincount(rows)])
 
 

@@ -15,7 +15,7 @@ from lm.data.formats.base import Fitting, Stretch
 from lm.data.formats.label_encoder import LabelEncoder, Labelled, labelled_record
 from lm.data.formats.label_rows import LabelledRows, cut_warning, has_pairs_of_texts, with_labels
 from lm.data.formats.records import Example, ExampleEncoder, RecordFormat
-from lm.data.leaks.stream import Stream
+from lm.data.leaks.stream import TokenStream
 from lm.data.store.manifest import SourceTokens, Store
 from lm.data.template import Template
 from lm.data.token_records import TokenRecord
@@ -116,7 +116,9 @@ class Labels(RecordFormat):
     def estimated_epoch(self, tokens: int, examples: int, padded_to: int) -> int:
         return examples * padded_to if examples else tokens
 
-    def shown(self, stream: Stream, store: Store, run: Config | None) -> Iterator[list[Stretch]]:
+    def shown(
+        self, stream: TokenStream, store: Store, run: Config | None
+    ) -> Iterator[list[Stretch]]:
         decode = store.tokenizer.decode
         for record in stream.each_record():
             texts, label = record.labelled(has_pairs_of_texts(store))

@@ -20,7 +20,8 @@ def with_longer_rows(
     config: Config, sides: Sequence[Packed], keeps_batch: bool, share_to_spare: float
 ) -> Config:
     """A step has about as many tokens as before, in fewer rows."""
-    length, context = config.sequence_length, config.model.context
+    length = config.sequence_length
+    context = config.model.context
     sizes = np.sort(np.concatenate([rows.sizes for rows in sides]))
     usual = np.quantile(sizes, _USUAL_SHARE, method="higher") if len(sizes) else 0
     sizes = sizes[sizes <= min(context, OUTLIER * max(length, usual))]
@@ -46,7 +47,8 @@ def check_few_are_lost(sides: Sequence[Packed], store: Store, config: Config) ->
 
 def too_long(sides: Sequence[Packed], store: Store, config: Config) -> str:
     """Of the examples that fit no row, if there are any. Lengths leave out the end token."""
-    length, context = config.sequence_length, config.model.context
+    length = config.sequence_length
+    context = config.model.context
     count = sum(rows.too_long for rows in sides)
     examples = sum(len(rows.sizes) for rows in sides)
     if not count:

@@ -126,7 +126,9 @@ def spaces_only_a_texts_start(tokenizer: Tokenizer) -> bool:
 
 def why_unwritable(tokenizer: Tokenizer, template: Template | None) -> str | None:
     """In what a chat template writes, every special token's spelling becomes that token."""
-    prompt = template.prompt or "" if template else ""
+    if template is None or not template.prompt:
+        return None
+    prompt = template.prompt
     for spelling, token in tokenizer.added_tokens.items():
         if spelling in prompt and token not in tokenizer.encode(prompt):
             return (
@@ -138,7 +140,8 @@ def why_unwritable(tokenizer: Tokenizer, template: Template | None) -> str | Non
 
 def _filled(prompt: str) -> str:
     """The Jinja that writes a prompt, with each column's cell in its place."""
-    parts, start = [], 0
+    parts = []
+    start = 0
     for field in FIELD.finditer(prompt):
         parts.append(_string(prompt[start : field.start()]))
         parts.append(f"cell(text, {_string(field[1])})" if field[1] else _string(field[0][0]))

@@ -13,13 +13,13 @@ from lm.data.formats import packed_rows
 from lm.data.formats.answer_columns import ChatExample, input_in
 from lm.data.formats.base import Fitting, Stretch
 from lm.data.formats.records import Example, RecordFormat
-from lm.data.leaks.stream import Stream
+from lm.data.leaks.stream import TokenStream
 from lm.data.packing import Packed
 from lm.data.store.manifest import SourceTokens, Store
 from lm.data.template import Template, split_prompt
 from lm.data.token_records import ANSWER, PROMPT, SECOND, START, TokenRecord
 from lm.errors import UserError
-from lm.ingest.readers.chats import Message
+from lm.ingest.readers.chats import ChatMessage
 from lm.ingest.readers.rows import BrokenRow, Row
 from lm.ingest.readers.templates import columns_of, fill
 from lm.tokenizer.base import Ids, Tokenizer
@@ -132,7 +132,9 @@ class Prompted(RecordFormat):
             )
         return super().reuse(store, tokenizer, is_copied)
 
-    def shown(self, stream: Stream, store: Store, run: Config | None) -> Iterator[list[Stretch]]:
+    def shown(
+        self, stream: TokenStream, store: Store, run: Config | None
+    ) -> Iterator[list[Stretch]]:
         for record in stream.each_record():
             if run is not None and self.places(record.sizes) > run.sequence_length:
                 continue
@@ -214,7 +216,7 @@ def _as_reply(prompt: str, answer: str, tokenizer: Tokenizer) -> TokenRecord:
 
 
 def _of_conversation(
-    messages: Sequence[Message], learned: Sequence[int], tokenizer: Tokenizer
+    messages: Sequence[ChatMessage], learned: Sequence[int], tokenizer: Tokenizer
 ) -> list[TokenRecord]:
     """One record, unless the template rewrites earlier turns, as some do with reasoning."""
     records = []

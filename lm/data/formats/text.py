@@ -9,7 +9,7 @@ from lm.data.datasets import Dataset, Windows, windows_of
 from lm.data.derived import with_unseen_validation
 from lm.data.formats import text_columns
 from lm.data.formats.base import ExampleFormat, Stretch
-from lm.data.leaks.stream import Stream
+from lm.data.leaks.stream import TokenStream
 from lm.data.store.manifest import SourceTokens, Store
 from lm.errors import UserError
 from lm.ingest.readers.members import File
@@ -75,7 +75,9 @@ class Text(ExampleFormat):
         store = with_unseen_validation(store.up_to(self.data.max_tokens))
         return replace(store, tokenizer=tokenizer)
 
-    def shown(self, stream: Stream, store: Store, run: Config | None) -> Iterator[list[Stretch]]:
+    def shown(
+        self, stream: TokenStream, store: Store, run: Config | None
+    ) -> Iterator[list[Stretch]]:
         tokenizer = store.tokenizer
         opening = [tokenizer.end_of_text, *tokenizer.prefix]
         for start, stop in stream.each_text():

@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Bool
 
 from lm.data.leaks.letters import Letters, Speller
-from lm.data.leaks.ranges import Positions
-from lm.data.leaks.stream import Stream
+from lm.data.leaks.ranges import Places
+from lm.data.leaks.stream import TokenStream
 from lm.runtime.progress import Activity
 
 T = TypeVar("T")
-BLOCK, MARGIN = 1 << 16, 1 << 11  # tokens at once, and those read on each side of them
+BLOCK = 1 << 16  # tokens at once
+MARGIN = 1 << 11  # those that are read on each side of them
 THREADS = min(8, os.cpu_count() or 1)
 
 
@@ -24,11 +25,11 @@ class LetterBlock(NamedTuple):
     offset: int  # of its first token, in the margin
     letters: Letters
 
-    def tokens_at(self, positions: Positions) -> Positions:
-        tokens: Positions = self.offset + self.letters.token_at(positions)
+    def tokens_at(self, positions: Places) -> Places:
+        tokens: Places = self.offset + self.letters.token_at(positions)
         return tokens
 
-    def owns(self, positions: Positions) -> Bool[np.ndarray, " positions"]:
+    def owns(self, positions: Places) -> Bool[np.ndarray, " positions"]:
         tokens = self.tokens_at(positions)
         return (self.start <= tokens) & (tokens < self.stop)
 
@@ -37,14 +38,15 @@ class BlockReader:
     def __init__(self) -> None:
         self._spellers: dict[str, Speller] = {}  # by their tokenizers' fingerprints
 
-    def read(self, stream: Stream, start: int) -> LetterBlock:
+    def read(self, stream: TokenStream, start: int) -> LetterBlock:
         if (name := stream.tokenizer.fingerprint) not in self._spellers:
             self._spellers[name] = Speller(stream.tokenizer)
-        offset, stop = max(0, start - MARGIN), min(len(stream), start + BLOCK)
+        offset = max(0, start - MARGIN)
+        stop = min(len(stream), start + BLOCK)
         letters = self._spellers[name].spell(stream.read(offset, stop + MARGIN))
         return LetterBlock(start, stop, offset, letters)
 
-    def map(self, work: Callable[[LetterBlock], T], stream: Stream) -> Iterator[T]:
+    def map(self, work: Callable[[LetterBlock], T], stream: TokenStream) -> Iterator[T]:
         """In order. NumPy lets go of the GIL, so threads share the work."""
         starts = range(0, len(stream), BLOCK)
         activity = Activity("looking for held-out text in the training text", len(starts))

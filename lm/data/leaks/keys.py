@@ -15,8 +15,8 @@ from lm.data.leaks import ranges
 from lm.data.leaks.blocks import BlockReader, LetterBlock
 from lm.data.leaks.letters import SHINGLE
 from lm.data.leaks.ranges import Ranges
-from lm.data.leaks.stream import Stream
-from lm.data.store.manifest import Contents
+from lm.data.leaks.stream import TokenStream
+from lm.data.store.schema import Contents
 from lm.data.token_records import TokenRecord
 from lm.errors import UserError
 from lm.tokenizer.base import Tokenizer
@@ -33,19 +33,22 @@ SHORTEST_PART = 12
 _DATE = re.compile(rb"\d{6,}")
 
 Keyed = tuple[int, int, set[Key]]  # a text's start and stop, and its keys
-Keys = Callable[[Stream, bool], Iterable[Keyed]]  # told whether the stream is the held-out one
+KeysOf = Callable[
+    [TokenStream, bool], Iterable[Keyed]
+]  # told whether the stream is the held-out one
 
 
 class KeyIndex:
     """A held-out text and a training text are twins if they have a key in common."""
 
-    def __init__(self, held_out: Stream, keys_of: Keys):
-        self._keys_of, found = keys_of, list(keys_of(held_out, True))
+    def __init__(self, held_out: TokenStream, keys_of: KeysOf):
+        self._keys_of = keys_of
+        found = list(keys_of(held_out, True))
         self._texts = np.array([each[:2] for each in found], np.int64).reshape(-1, 2)
         self._keys = [keys for *_, keys in found]
         self._copies = Counter({key: 0 for keys in self._keys for key in keys})
 
-    def add(self, training: Stream) -> None:
+    def add(self, training: TokenStream) -> None:
         if self._keys:
             for *_, keys in self._keys_of(training, False):
                 self._copies.update(keys & self._copies.keys())
@@ -58,7 +61,7 @@ class KeyIndex:
         totals = np.append(0, np.cumsum(self._counts()))
         return np.diff(totals[np.searchsorted(self._texts[:, 0], held)])[:, 0]
 
-    def twins_in(self, training: Stream, held: Ranges) -> Ranges:
+    def twins_in(self, training: TokenStream, held: Ranges) -> Ranges:
         chosen = np.flatnonzero(ranges.contain(held, self._texts[:, 0]))
         wanted = {key for n in chosen.tolist() for key in self._keys[n]}
         texts = self._keys_of(training, False) if wanted else ()
@@ -69,24 +72,17 @@ class KeyIndex:
         return np.array([max(self._copies[key] for key in keys) for keys in self._keys], float)
 
 
-def short_text_keys(reader: BlockReader, stream: Stream, is_held_out: bool) -> Iterator[Keyed]:
+def short_text_keys(reader: BlockReader, stream: TokenStream, is_held_out: bool) -> Iterator[Keyed]:
     """Two are twins if one is the other's first or last half or more, whatever date opens them."""
 
     def short_texts(block: LetterBlock) -> list[tuple[int, int, bytes]]:
         edges = block.letters.edges[1:]  # What comes before the first separator is only a part.
         chosen = np.flatnonzero((np.diff(edges) <= SHORT_TEXT) & block.owns(edges[:-1]))
         starts, stops = edges[chosen], edges[chosen + 1]
-        texts = [
-            block.letters.letters[a + 1 : b].tobytes() for a, b in zip(starts, stops, strict=True)
-        ]
-        return list(
-            zip(
-                block.tokens_at(starts).tolist(),
-                block.tokens_at(stops).tolist(),
-                texts,
-                strict=True,
-            )
-        )
+        letters = block.letters.letters
+        texts = [letters[a + 1 : b].tobytes() for a, b in zip(starts, stops, strict=True)]
+        firsts, ends = block.tokens_at(starts).tolist(), block.tokens_at(stops).tolist()
+        return list(zip(firsts, ends, texts, strict=True))
 
     for start, stop, text in chain.from_iterable(reader.map(short_texts, stream)):
         if (date := _DATE.match(text)) and len(text) - date.end() >= SHORTEST_PART:
@@ -100,7 +96,7 @@ def short_text_keys(reader: BlockReader, stream: Stream, is_held_out: bool) -> I
         yield start, stop, {(text,), (own, text), *((other, part) for part in parts)}
 
 
-def answer_keys(stream: Stream, is_held_out: bool) -> Iterator[Keyed]:
+def answer_keys(stream: TokenStream, is_held_out: bool) -> Iterator[Keyed]:
     """Two are twins if they have the same prompt, or the same texts in either order.
 
     A conversation is also the twin of one that differs only in its system turn, or that goes on.
@@ -111,7 +107,7 @@ def answer_keys(stream: Stream, is_held_out: bool) -> Iterator[Keyed]:
         yield start, stop, turns[-1] if is_held_out else set().union(*turns)
 
 
-def label_keys(stream: Stream, is_held_out: bool) -> Iterator[Keyed]:
+def label_keys(stream: TokenStream, is_held_out: bool) -> Iterator[Keyed]:
     """Two are twins if they have the same texts, in either order and under any label."""
     for start, stop, record in _records_in(stream):
         texts, _ = record.labelled(is_pair=True)
@@ -119,25 +115,25 @@ def label_keys(stream: Stream, is_held_out: bool) -> Iterator[Keyed]:
         yield start, stop, {tuple(sorted(plain))}
 
 
-def example_keys(stream: Stream, is_held_out: bool) -> Iterable[Keyed]:
+def example_keys(stream: TokenStream, is_held_out: bool) -> Iterable[Keyed]:
     return _EXAMPLE_KEYS[stream.contents](stream, is_held_out)
 
 
-_EXAMPLE_KEYS: dict[Contents, Keys] = {
+_EXAMPLE_KEYS: dict[Contents, KeysOf] = {
     "documents": lambda stream, is_held_out: (),
     "answers": answer_keys,
     "labels": label_keys,
 }
 
 
-def holds_conversations(examples: Stream) -> bool:
+def holds_conversations(examples: TokenStream) -> bool:
     if not (opening := _user_turn_opening(examples.tokenizer)):
         return False
     first = examples.tokens.read(*examples.texts[0].tolist())
     return opening in _plain(examples.tokenizer.decode(first.tolist()))
 
 
-def _records_in(stream: Stream) -> Iterator[tuple[int, int, TokenRecord]]:
+def _records_in(stream: TokenStream) -> Iterator[tuple[int, int, TokenRecord]]:
     """Each with its start and its stop."""
     for first in range(0, len(stream.texts), READ_AT_ONCE):
         some = stream.texts[first : first + READ_AT_ONCE]
@@ -172,11 +168,12 @@ def _plain(text: str) -> bytes:
 def _user_turn_opening(tokenizer: Tokenizer) -> bytes:
     """What the chat template writes before a user's words, with or without a system turn."""
     user, system = {"role": "user", "content": "Hello"}, {"role": "system", "content": "Yes"}
+
+    def before_the_user(*chat: dict[str, str]) -> str:
+        return tokenizer.decode(encode_chat(tokenizer, chat)).rpartition("Hello")[0]
+
     with suppress(UserError):  # It has no template, or one that takes no system turn.
-        alone, second = (
-            tokenizer.decode(encode_chat(tokenizer, chat)).rpartition("Hello")[0]
-            for chat in ([user], [system, user])
-        )
+        alone, second = before_the_user(user), before_the_user(system, user)
         backwards = zip(reversed(alone), reversed(second), strict=False)
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], backwards)))
         return _plain(alone[len(alone) - shared :])

@@ -12,12 +12,13 @@ from functools import cached_property, lru_cache
 import numpy as np
 from jaxtyping import Int, UInt8, UInt64
 
-from lm.data.leaks.ranges import Positions
+from lm.data.leaks.ranges import Places
 from lm.tokenizer.base import Tokenizer
 
 SHINGLE = 32  # letters, or about seven words
 WIDTH = 16  # bytes, which hold nearly any token
-SEPARATOR, DROPPED = 0, 255
+SEPARATOR = 0
+DROPPED = 255
 _ODD = 0x9E3779B97F4A7C15  # Multiplying by it spreads a number's bits upwards.
 _FIRST_IDEOGRAPH = "\u3400"
 
@@ -60,33 +61,33 @@ class Speller:
 @dataclass(frozen=True)
 class Letters:
     letters: Bytes  # with a separator before each text
-    _line_ends: Positions
-    _token_ends: Positions  # in bytes, before any were dropped
-    _dropped: Positions
+    _line_ends: Places
+    _token_ends: Places  # in bytes, before any were dropped
+    _dropped: Places
 
     @cached_property
-    def edges(self) -> Positions:
+    def edges(self) -> Places:
         """Text n lies between edges n and n + 1, which are separators or just outside."""
         return np.concatenate(
             [[-1], np.flatnonzero(self.letters == SEPARATOR), [len(self.letters)]]
         )
 
-    def text_at(self, positions: Positions) -> Positions:
+    def text_at(self, positions: Places) -> Places:
         return np.searchsorted(self.edges, positions, "right") - 1
 
-    def line_around(self, positions: Positions) -> Positions:
+    def line_around(self, positions: Places) -> Places:
         """The length of the line that holds each of these shingles, or else of all the letters."""
         ends = np.concatenate([[0], self._line_ends, [len(self.letters)]])
         line = np.searchsorted(self._line_ends, positions, "right")
         is_within = positions + SHINGLE <= ends[line + 1]
         return np.where(is_within, np.diff(ends)[line], len(self.letters))
 
-    def token_at(self, positions: Positions) -> Positions:
+    def token_at(self, positions: Places) -> Places:
         letters_before_each = self._dropped - np.arange(len(self._dropped))
         places = positions + np.searchsorted(letters_before_each, positions, "right")
         return np.where(positions < 0, 0, np.searchsorted(self._token_ends, places, "right"))
 
-    def shingles(self, stride: int) -> tuple[Positions, Hashes]:
+    def shingles(self, stride: int) -> tuple[Places, Hashes]:
         """About one in `stride`, chosen by their own letters, so that copies choose the same.
 
         Each text's first and last are chosen too, so that a short text has some.
@@ -109,14 +110,14 @@ class Letters:
         return positions, hashes
 
 
-def _fold_beyond_ascii(data: Bytes) -> tuple[Bytes, Positions]:
+def _fold_beyond_ascii(data: Bytes) -> tuple[Bytes, Places]:
     """Each such character is folded where it lies. Also gives the places of the bytes that go."""
     high = np.flatnonzero(data >= 0x80)
     if not len(high):
         return data, high
     leads = high[data[high] >= 0xC0]
     padded = np.concatenate([data, np.zeros(4, np.uint8)])
-    sizes = 2 + (data[leads] >= 0xE0) + (data[leads] >= 0xF0).astype(np.int64)
+    sizes = np.select([data[leads] >= 0xF0, data[leads] >= 0xE0], [4, 3], 2)  # of UTF-8, in bytes
     characters = np.ndarray(len(data), "<u4", padded, strides=(1,))[leads] & ((1 << 8 * sizes) - 1)
     distinct, which = np.unique(characters, return_inverse=True)
     folded = np.frombuffer(b"".join(map(_fold, distinct.tolist())), np.uint8).reshape(-1, 4)[which]
@@ -138,7 +139,8 @@ def _fold(character: int) -> bytes:
     codes: list[int] = []
     for letter in unicodedata.normalize("NFKD", text).casefold():
         if letter.isascii():
-            codes += [ord(letter)] if letter.isalnum() else []
+            if letter.isalnum():
+                codes.append(ord(letter))
         elif letter.isalnum() or unicodedata.category(letter) == "So":
             digits = 3 if letter >= _FIRST_IDEOGRAPH else 1
             codes += [128 + ord(letter) // 127**n % 127 for n in range(digits)]

@@ -10,11 +10,11 @@ from jaxtyping import Float
 from lm.data.leaks import ranges
 from lm.data.leaks.blocks import BlockReader
 from lm.data.leaks.keys import KeyIndex, example_keys, short_text_keys
-from lm.data.leaks.passages import PASSAGE_INDEXES, Part, PassageIndex
+from lm.data.leaks.passages import PASSAGE_INDEXES, ExamplePart, PassageIndex
 from lm.data.leaks.ranges import Ranges
 from lm.data.leaks.shingles import ShingleIndex
-from lm.data.leaks.stream import Stream
-from lm.data.store.manifest import Contents
+from lm.data.leaks.stream import TokenStream
+from lm.data.store.schema import Contents
 
 # By what is held out, and then by what is trained on. Passages are compared beside these keys.
 _KEYS_TO_COMPARE: dict[Contents, dict[Contents, str]] = {
@@ -29,9 +29,9 @@ class SharedText:
 
     def __init__(
         self,
-        held_out: Sequence[Stream],
-        training: Sequence[Stream],
-        enough: Collection[Part] = ("prompt", "answer"),
+        held_out: Sequence[TokenStream],
+        training: Sequence[TokenStream],
+        enough: Collection[ExamplePart] = ("prompt", "answer"),
     ):
         self._bounds = list(pairwise(accumulate(map(len, held_out), initial=0)))
         self._whole = held_out[0].made_of(held_out)
@@ -43,7 +43,7 @@ class SharedText:
         self._short_texts = KeyIndex(self._whole, partial(short_text_keys, reader))
         self.add(training)
 
-    def add(self, training: Iterable[Stream]) -> None:
+    def add(self, training: Iterable[TokenStream]) -> None:
         for stream in training:
             for index in self._indexes_for(stream):
                 index.add(stream)
@@ -60,12 +60,12 @@ class SharedText:
         held = held + self._bounds[stream][0]
         return np.asarray(np.max([index.copies_of(held) for index in indexes], axis=0))
 
-    def twins_in(self, training: Stream, held: Sequence[Ranges]) -> Ranges:
+    def twins_in(self, training: TokenStream, held: Sequence[Ranges]) -> Ranges:
         pairs = zip(held, self._bounds, strict=True)
         wanted = ranges.union(*(each + start for each, (start, _) in pairs))
         return ranges.union(*(i.twins_in(training, wanted) for i in self._indexes_for(training)))
 
-    def _indexes_for(self, training: Stream) -> list[PassageIndex | KeyIndex]:
+    def _indexes_for(self, training: TokenStream) -> list[PassageIndex | KeyIndex]:
         by_keys = {"short texts": self._short_texts, "examples": self._examples}
         keys = _KEYS_TO_COMPARE[self._whole.contents].get(training.contents)
         return [self._passages, by_keys[keys]] if keys else []

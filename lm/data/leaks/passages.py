@@ -8,19 +8,21 @@ from jaxtyping import Float
 
 from lm.data.leaks import ranges
 from lm.data.leaks.keys import holds_conversations
-from lm.data.leaks.ranges import Positions, Ranges
+from lm.data.leaks.ranges import Places, Ranges
 from lm.data.leaks.shingles import FEWEST_SHINGLES, PASSAGE, PHRASE, Flags, ShingleIndex
-from lm.data.leaks.stream import Stream
-from lm.data.store.manifest import Contents
+from lm.data.leaks.stream import TokenStream
+from lm.data.store.schema import Contents
 from lm.data.token_records import ANSWER, SECOND
 
-Part = Literal["prompt", "answer"]
-Counts = Float[np.ndarray, " passages"]
+ExamplePart = Literal["prompt", "answer"]
+TokenCounts = Float[np.ndarray, " passages"]
 
 # What stands in more places than half of the training passages, within these bounds, is a template.
-FEWEST_COPIES, MOST_COPIES = 5, 20
+FEWEST_COPIES = 5
+MOST_COPIES = 20
 # However many copies there are, a document is one of them if training has this much of it.
-MOST_OF_A_LONG_ONE, MOST_OF_A_SHORT_ONE = 0.7, 0.9
+MOST_OF_A_LONG_ONE = 0.7
+MOST_OF_A_SHORT_ONE = 0.9
 HEADER = 64  # letters that a copy may have to itself
 MOST_VERSIONS = 100  # that a short document is taken to have, and no more than a fifth of all
 
@@ -30,20 +32,24 @@ class PassageIndex:
 
     fewest_copies: ClassVar[int] = FEWEST_COPIES
 
-    def __init__(self, held_out: Stream, shingles: ShingleIndex, enough: Collection[Part]):
+    def __init__(
+        self, held_out: TokenStream, shingles: ShingleIndex, enough: Collection[ExamplePart]
+    ):
         """`enough` has the parts of an example that, if long, make it a twin by themselves."""
         self._held_out = held_out
         self._shingles = shingles
         self._passages, self._text_of = self._divide(held_out.texts)
         self._passage_of = np.searchsorted(self._passages[:, 1], shingles.starts, "right")
 
-    def add(self, training: Stream) -> None:
+    def add(self, training: TokenStream) -> None:
         self._shingles.add(training)
 
     def seen(self, with_templates: bool = True) -> Ranges:
         """The held-out passages that are, for the most part, training text too."""
-        copies, is_template = self._shingles.copies, self._is_template()
-        whole, own = self._covered(copies >= 0), self._covered(~is_template)
+        copies = self._shingles.copies
+        is_template = self._is_template()
+        whole = self._covered(copies >= 0)
+        own = self._covered(~is_template)
         copied = self._covered((copies > 0) & ~is_template)
         is_seen = self._verdicts(is_copied=(copied > own / 2) & (copied > whole / 4))
         # A copy seldom ends just where a passage does.
@@ -61,7 +67,7 @@ class PassageIndex:
         first, last = np.searchsorted(self._shingles.starts, held).T
         return np.asarray((totals[last] - totals[first]) / np.maximum(1, last - first))
 
-    def twins_in(self, training: Stream, held: Ranges) -> Ranges:
+    def twins_in(self, training: TokenStream, held: Ranges) -> Ranges:
         """The parts of a training stream that repeat those held-out tokens."""
         is_inside = ranges.contain(held, (self._shingles.starts + self._shingles.stops) // 2)
         is_sought = self._is_telling() & is_inside
@@ -81,7 +87,7 @@ class PassageIndex:
         is_scattered = in_lines > self._covered(self._shingles.copies >= 0) / 3
         return np.asarray(is_scattered[self._passage_of])
 
-    def _divide(self, texts: Ranges) -> tuple[Ranges, Positions]:
+    def _divide(self, texts: Ranges) -> tuple[Ranges, Places]:
         """The passages, and the text that each is from."""
         lengths = texts[:, 1] - texts[:, 0]
         size = max(PASSAGE, FEWEST_SHINGLES * self._shingles.stride)
@@ -98,9 +104,10 @@ class PassageIndex:
 
     def _is_nearly_all_seen(self) -> Flags:
         """For each passage, by its whole document, which may have so many copies as a template."""
-        copies, count = self._shingles.copies, len(self._held_out.texts)
+        copies = self._shingles.copies
+        count = len(self._held_out.texts)
         found, whole = self._covered(copies > 0), self._covered(copies >= 0)
-        shared, size = (np.bincount(self._text_of, each) for each in (found, whole))
+        shared, size = np.bincount(self._text_of, found), np.bincount(self._text_of, whole)
         text = self._text_of[self._passage_of]
         shingles, missing = np.bincount(text, None, count), np.bincount(text, copies == 0, count)
 
@@ -116,7 +123,7 @@ class PassageIndex:
         is_seen = is_long_copy | is_copy | is_dated | is_edited
         return np.asarray(is_seen[self._text_of] & (found > whole / 10))
 
-    def _covered(self, is_counted: Flags) -> Counts:
+    def _covered(self, is_counted: Flags) -> TokenCounts:
         """The tokens that those shingles stand for, in each passage."""
         starts, stops = self._shingles.starts[is_counted], self._shingles.stops[is_counted]
         stops[:-1] = np.minimum(stops[:-1], starts[1:])
@@ -128,7 +135,7 @@ class ExampleIndex(PassageIndex):
 
     fewest_copies = 0  # They may all share a long instruction, however few they are.
 
-    def _divide(self, texts: Ranges) -> tuple[Ranges, Positions]:
+    def _divide(self, texts: Ranges) -> tuple[Ranges, Places]:
         return texts, np.arange(len(texts))
 
     def _counts_in_a_line(self) -> Flags:
@@ -141,7 +148,9 @@ class ExampleIndex(PassageIndex):
 class AnswerIndex(ExampleIndex):
     """Of prompts with answers, whose two parts are weighed apart."""
 
-    def __init__(self, held_out: Stream, shingles: ShingleIndex, enough: Collection[Part]):
+    def __init__(
+        self, held_out: TokenStream, shingles: ShingleIndex, enough: Collection[ExamplePart]
+    ):
         super().__init__(held_out, shingles, enough)
         self._enough = set(enough)
         if holds_conversations(held_out):  # whose prompts may share only a system turn
@@ -152,7 +161,8 @@ class AnswerIndex(ExampleIndex):
     def _verdicts(self, is_copied: Flags) -> Flags:
         """Many prompts may have one answer, and one that differs in a word may have another."""
         in_answer = self._in_answer
-        copies, is_own = self._shingles.copies, ~self._is_template()
+        copies = self._shingles.copies
+        is_own = ~self._is_template()
 
         def is_mostly_copied(part: Flags) -> Flags:
             votes = (part & is_own) * ((copies > 0) - 0.5)

@@ -11,8 +11,9 @@ import numpy as np
 from lm.data.leaks import ranges
 from lm.data.leaks.overlap import SharedText
 from lm.data.leaks.ranges import Ranges
-from lm.data.leaks.stream import Stream, streams_of
-from lm.data.store.manifest import Contents, SourceTokens
+from lm.data.leaks.stream import TokenStream, streams_of
+from lm.data.store.manifest import SourceTokens
+from lm.data.store.schema import Contents
 from lm.data.store.splits import ENOUGH_TOKENS
 from lm.errors import UserError
 from lm.ingest.summary import Summary
@@ -26,15 +27,15 @@ FEWEST_LETTERS = 100  # that are held out of a text that has many copies
 class Sides:
     """One source's."""
 
-    train: Stream
-    validation: Stream
+    train: TokenStream
+    validation: TokenStream
     is_given: bool  # The user chose its validation set, which therefore stays whole.
 
     @staticmethod
     def of(source: SourceTokens, tokenizer: Tokenizer, contents: Contents) -> "Sides":
         return Sides(*streams_of(source, tokenizer, contents), source.is_given)
 
-    def cut(self, stream: Stream, unwanted: Ranges, *more: Stream) -> Stream:
+    def cut(self, stream: TokenStream, unwanted: Ranges, *more: TokenStream) -> TokenStream:
         """One of its sides without some ranges, and with more parts."""
         kept = stream.parts(ranges.complement(unwanted, len(stream)))
         separator = self.train.opening() or self.validation.opening()
@@ -86,7 +87,7 @@ def _give_way(sides: Sequence[Sides], summary: Summary) -> None:
         summary.left_out_of_training += ranges.size(found)
 
 
-def _twins_of(overlap: SharedText, training: Sequence[Stream]) -> list[Ranges]:
+def _twins_of(overlap: SharedText, training: Sequence[TokenStream]) -> list[Ranges]:
     seen = overlap.seen()
     if not any(map(len, seen)):
         return [ranges.NONE] * len(training)
@@ -134,11 +135,12 @@ def _keep_twins_together(sides: Sequence[Sides], summary: Summary) -> None:
 
 
 def _find_seen(
-    held_out: Sequence[Stream], training: Sequence[Stream]
+    held_out: Sequence[TokenStream], training: Sequence[TokenStream]
 ) -> tuple[SharedText, list[Ranges]]:
     """What training has, and what it would have too once that were moved there."""
     overlap = SharedText(held_out, training)
-    seen, new = [ranges.NONE] * len(held_out), overlap.seen()
+    seen = [ranges.NONE] * len(held_out)
+    new = overlap.seen()
     while any(map(len, new)):
         pairs = zip(held_out, new, strict=True)
         overlap.add(held.made_of(held.parts(each), held.opening()) for held, each in pairs)
@@ -153,7 +155,7 @@ def _move_to_training(sides: Sequence[Sides], moved: Sequence[Ranges], summary: 
         summary.moved_to_training += ranges.size(found)
 
 
-def _to_keep(overlap: SharedText, number: int, held: Stream, seen: Ranges) -> Ranges:
+def _to_keep(overlap: SharedText, number: int, held: TokenStream, seen: Ranges) -> Ranges:
     """Of the seen text, from its end, so much that with its twins the side has its size again."""
     missing = float(ranges.size(seen))
     if len(held) - missing >= max(len(held) / 2, min(ENOUGH_TOKENS, 0.75 * len(held))):
@@ -173,6 +175,6 @@ def _to_keep(overlap: SharedText, number: int, held: Stream, seen: Ranges) -> Ra
     return ranges.union(np.array(kept))
 
 
-def _only_phrases_repeat(held_out: Sequence[Stream], training: Sequence[Stream]) -> bool:
+def _only_phrases_repeat(held_out: Sequence[TokenStream], training: Sequence[TokenStream]) -> bool:
     """What stands throughout a corpus cannot be held out, and new text of its kind has it too."""
     return not any(map(len, SharedText(held_out, training).seen(with_templates=False)))

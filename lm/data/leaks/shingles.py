@@ -12,8 +12,8 @@ from jaxtyping import Bool
 from lm.data.leaks import ranges
 from lm.data.leaks.blocks import BlockReader, LetterBlock
 from lm.data.leaks.letters import SHINGLE, Hashes, Letters
-from lm.data.leaks.ranges import Positions, Ranges
-from lm.data.leaks.stream import Stream
+from lm.data.leaks.ranges import Places, Ranges
+from lm.data.leaks.stream import TokenStream
 
 Flags = Bool[np.ndarray, " _"]
 
@@ -25,25 +25,32 @@ DRIFT = 128  # how far edits may shift a run against its original
 
 INDEXED = 1 << 17  # The index takes every shingle up to this many, and then a sample.
 SEARCHED = 1 << 21  # Likewise for the training text, down to one in QUICK_STRIDE.
-QUICK_STRIDE, LONGEST_STRIDE = 8, 256
+QUICK_STRIDE = 8
+LONGEST_STRIDE = 256
 FEWEST_SHINGLES = 12  # that a passage should have on average
+
+_FAR_AWAY = 1 << 42  # letters, beyond any corpus's validation set
+_MOST_LETTERS_A_TOKEN = 64  # so that the places of two blocks never overlap
+_PROBES = 2  # of the Bloom filter
+_BITS_BETWEEN_PROBES = 24
 
 
 class _Sample(NamedTuple):
     """Of the held-out shingles, in their order."""
 
     hashes: Hashes
-    places: Positions  # in letters; only near ones can be compared
-    starts: Positions  # of the tokens that each stands for
-    stops: Positions
-    text_letters: Positions
+    places: Places  # in letters; only near ones can be compared
+    starts: Places  # of the tokens that each stands for
+    stops: Places
+    text_letters: Places
 
 
 class ShingleIndex:
     """Its arrays have an entry for each held-out shingle that it takes, in their order."""
 
-    def __init__(self, held_out: Stream, training_tokens: int, reader: BlockReader):
-        self._held_out, self._reader = held_out, reader
+    def __init__(self, held_out: TokenStream, training_tokens: int, reader: BlockReader):
+        self._held_out = held_out
+        self._reader = reader
         start = self._reader.read(held_out, 0)
         self.letters_a_token = max(0.1, len(start.letters.letters) / start.stop)
         self.stride = self._choose_stride(training_tokens)
@@ -55,24 +62,25 @@ class ShingleIndex:
             sample.hashes, return_index=True, return_inverse=True, return_counts=True
         )
         # What several held-out texts share must not lengthen a run of the first one's own text.
-        self._places = sample.places[first] + (repeats > 1) * (1 << 42)
+        self._places = sample.places[first] + np.where(repeats > 1, _FAR_AWAY, 0)
         self._shortest_text = np.full(len(first), np.iinfo(np.int32).max, np.int32)
         np.minimum.at(self._shortest_text, self._hash_of, sample.text_letters)
-        self.starts, self.stops = sample.starts, sample.stops
+        self.starts = sample.starts
+        self.stops = sample.stops
 
         # A Bloom filter, since few of the training shingles are worth a binary search.
         self._bits = max(10, (8 * len(self._hashes)).bit_length())
         self._filter = np.zeros(1 << self._bits, bool)
-        for probe in range(2):
+        for probe in range(_PROBES):
             self._filter[self._slots(self._hashes, probe)] = True
         self._copies = np.zeros(len(self._hashes), np.int32)
         self._has_lone_line = np.zeros(len(self._hashes), bool)
         self.training_passages = 0.0
 
-    def add(self, training: Stream) -> None:
+    def add(self, training: TokenStream) -> None:
         """Counts the copies that a training stream has of each shingle."""
 
-        def search(block: LetterBlock) -> tuple[Positions, Positions, float]:
+        def search(block: LetterBlock) -> tuple[Places, Places, float]:
             positions, found, is_lone = self._copied(block)
             letters = block.letters
             passages = max(len(letters.edges) - 2, len(letters.letters) / PASSAGE)
@@ -84,7 +92,7 @@ class ShingleIndex:
             self.training_passages += passages
 
     @property
-    def copies(self) -> Positions:
+    def copies(self) -> Places:
         return self._copies.take(self._hash_of)
 
     @property
@@ -92,7 +100,7 @@ class ShingleIndex:
         """Whether training has it in a copied line that is part of no longer run."""
         return self._has_lone_line.take(self._hash_of)
 
-    def find(self, training: Stream, is_sought: Flags, even_in_lone_lines: Flags) -> Ranges:
+    def find(self, training: TokenStream, is_sought: Flags, even_in_lone_lines: Flags) -> Ranges:
         """The stretches of a training stream that have copies of those shingles."""
         is_wanted, anywhere = np.zeros((2, len(self._hashes)), bool)
         is_wanted[self._hash_of[is_sought]] = True
@@ -115,36 +123,42 @@ class ShingleIndex:
         return max(1, int(for_speed), int(for_memory))
 
     def _sample(self, block: LetterBlock) -> _Sample:
-        letters, slack = block.letters, self.stride // 2
+        letters = block.letters
+        slack = self.stride // 2
         positions, hashes = letters.shingles(self.stride)
         text = letters.text_at(positions)
         first, end = letters.edges[text] + 1, letters.edges[text + 1]
         is_within = (positions >= first) & (positions + SHINGLE <= end)
         keep = is_within & block.owns(positions)
-        positions, first, end = positions[keep], first[keep], end[keep]
+        positions = positions[keep]
+        first = first[keep]
+        end = end[keep]
         return _Sample(
             hashes[keep],
-            positions + 64 * block.offset,
+            positions + _MOST_LETTERS_A_TOKEN * block.offset,
             block.tokens_at(np.maximum(first, positions - slack)),
             block.tokens_at(np.minimum(end, positions + SHINGLE + slack) - 1) + 1,
             (end - first).astype(np.int32),
         )
 
-    def _slots(self, hashes: Hashes, probe: int) -> Positions:
-        slots: Hashes = (hashes << np.uint64(24 * probe)) >> np.uint64(64 - self._bits)
+    def _slots(self, hashes: Hashes, probe: int) -> Places:
+        slots: Hashes = (hashes << np.uint64(_BITS_BETWEEN_PROBES * probe)) >> np.uint64(
+            64 - self._bits
+        )
         return slots.view(np.int64)
 
     def _copied(
         self, block: LetterBlock, is_wanted: Flags | None = None
-    ) -> tuple[Positions, Positions, Flags]:
+    ) -> tuple[Places, Places, Flags]:
         """The shingles of a training block that are copied: where they are, and which they are.
 
         The mask has those that count only since they fill most of a line.
         """
         positions, hashes = block.letters.shingles(self.stride)
-        for probe in range(2):
+        for probe in range(_PROBES):
             passed = np.flatnonzero(self._filter.take(self._slots(hashes, probe)))
-            positions, hashes = positions[passed], hashes[passed]
+            positions = positions[passed]
+            hashes = hashes[passed]
         found = np.searchsorted(self._hashes, hashes).clip(max=len(self._hashes) - 1)
         is_equal = self._hashes[found] == hashes
         positions, found = positions[is_equal], found[is_equal]
@@ -173,7 +187,7 @@ class ShingleIndex:
     def _gap(self) -> int:
         return SHINGLE + GAP + 6 * self.stride
 
-    def _stretches(self, letters: Letters, positions: Positions) -> Ranges:
+    def _stretches(self, letters: Letters, positions: Places) -> Ranges:
         """Around these shingles. What little is left of a text, such as a header, goes too."""
         if not len(positions):
             return ranges.NONE

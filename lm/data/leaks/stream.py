@@ -12,15 +12,16 @@ from typing import ClassVar
 import numpy as np
 from jaxtyping import Bool, Int
 
-from lm.data.leaks.ranges import Positions, Ranges, union
-from lm.data.store.manifest import Contents, SourceTokens, Store
+from lm.data.leaks.ranges import Places, Ranges, union
+from lm.data.store.manifest import SourceTokens, Store
+from lm.data.store.schema import Contents
 from lm.data.store.tokens import NO_MARKS, Span, Tokens, joined, merged
 from lm.data.token_records import ANSWER, START, TokenRecord
 from lm.tokenizer.base import Tokenizer
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
+class TokenStream:
     """Of documents."""
 
     tokens: Tokens
@@ -51,21 +52,23 @@ class Stream:
         for start, stop in self.each_text():
             yield TokenRecord(self.tokens.read(start, stop), self.marks.read(start, stop))
 
-    def _text_ends(self) -> Iterator[Positions]:
+    def _text_ends(self) -> Iterator[Places]:
         return _ends(self.tokens, opening=self.tokenizer.end_of_text)
 
     def movable(self, found: Ranges) -> Ranges:
         """The least that can be moved or left out, and that holds these tokens."""
         return found
 
-    def part(self, start: int, stop: int) -> "Stream":
+    def part(self, start: int, stop: int) -> "TokenStream":
         tokens, marks = self.tokens.part(start, stop), self.marks.part(start, stop)
         return replace(self, tokens=tokens, marks=marks)
 
-    def parts(self, ranges: Ranges) -> list["Stream"]:
+    def parts(self, ranges: Ranges) -> list["TokenStream"]:
         return [self.part(start, stop) for start, stop in ranges.tolist()]
 
-    def made_of(self, parts: Sequence["Stream"], separator: Sequence[Span] = ()) -> "Stream":
+    def made_of(
+        self, parts: Sequence["TokenStream"], separator: Sequence[Span] = ()
+    ) -> "TokenStream":
         """`separator` goes before a part of a document, so that it continues no other."""
         spans: list[Span] = []
         for part in filter(len, parts):
@@ -83,7 +86,7 @@ class Stream:
         return self.tokens.between(0, len(expected) if has_prefix else 1)
 
 
-class ExampleStream(Stream):
+class ExampleStream(TokenStream):
     """Of prompts with answers."""
 
     contents: ClassVar[Contents] = "answers"
@@ -100,7 +103,7 @@ class ExampleStream(Stream):
     ) -> Bool[np.ndarray, " tokens"]:
         return np.asarray(ids == self.tokenizer.end_of_text)
 
-    def _text_ends(self) -> Iterator[Positions]:
+    def _text_ends(self) -> Iterator[Places]:
         return _ends(self.marks, opening=START)
 
     def movable(self, found: Ranges) -> Ranges:
@@ -111,7 +114,7 @@ class ExampleStream(Stream):
         last = np.searchsorted(ends, found[:, 1])
         return union(np.column_stack([self.texts[first, 0], self.texts[last, 1]]))
 
-    def made_of(self, parts: Sequence[Stream], separator: Sequence[Span] = ()) -> Stream:
+    def made_of(self, parts: Sequence[TokenStream], separator: Sequence[Span] = ()) -> TokenStream:
         tokens = joined([self.tokens.part(0, 0), *(part.tokens for part in parts)])
         marks = joined([NO_MARKS, *(part.marks for part in parts)])
         return replace(self, tokens=tokens, marks=marks)
@@ -128,14 +131,14 @@ class LabelledStream(ExampleStream):
         return np.asarray(super()._is_no_text(ids, marks) | (marks == ANSWER))
 
 
-STREAMS: dict[Contents, type[Stream]] = {
-    kind.contents: kind for kind in (Stream, ExampleStream, LabelledStream)
+STREAMS: dict[Contents, type[TokenStream]] = {
+    kind.contents: kind for kind in (TokenStream, ExampleStream, LabelledStream)
 }
 
 
 def streams_of(
     source: SourceTokens, tokenizer: Tokenizer, contents: Contents
-) -> tuple[Stream, Stream]:
+) -> tuple[TokenStream, TokenStream]:
     """For training, and for validation."""
     return (
         STREAMS[contents](source.train, tokenizer, source.train_marks),
@@ -143,12 +146,12 @@ def streams_of(
     )
 
 
-def training_streams(store: Store) -> list[Stream]:
+def training_streams(store: Store) -> list[TokenStream]:
     """One for each source."""
     return [streams_of(source, store.tokenizer, store.contents)[0] for source in store.by_source()]
 
 
-def _ends(values: Tokens, opening: int) -> Iterator[Positions]:
+def _ends(values: Tokens, opening: int) -> Iterator[Places]:
     """Where the texts end, a block at a time, if each one starts with the value `opening`."""
     offset = 0
     for block in values.blocks():

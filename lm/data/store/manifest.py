@@ -6,19 +6,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
-
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from typing import NamedTuple
 
 from lm import upgrades
-from lm.config.addresses import SourceName
+from lm.data.store.schema import Contents, Manifest, SourceCounts, StoredFile, StoredSpan
 from lm.data.store.tokens import MARK_KINDS, NO_MARKS, Span, Tokens, fingerprint, joined
 from lm.data.template import Template
 from lm.errors import Caution, UserError, log, some
 from lm.files import digest, write_json
 from lm.ingest.checksums import remembered, sha256
 from lm.ingest.summary import Summary
-from lm.records import NewerFormat, Record, read_record
+from lm.records import NewerFormat, read_record
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.stored import load_tokenizer
@@ -32,34 +30,9 @@ SOURCES_SHOWN = 20
 _MUCH_HELD_OUT = 0.05  # tokens, for each one that is trained on
 ALWAYS_VERIFIED_BYTES = 256 << 20  # A larger store is hashed again only where its files changed.
 
-# How to read a store's tokens, whichever format made them. Documents are parted by end-of-text.
-# The others are records, whose marks set answers apart. With "labels", an answer is no text.
-Contents = Literal["documents", "answers", "labels"]
-
 
 class DamagedStore(UserError):
     """A store whose files are not what its manifest describes."""
-
-
-class _File(Record):
-    bytes: NonNegativeInt
-    modified: int
-    sha256: str
-
-
-class _Span(Record):
-    file: str
-    dtype: Annotated[str, Field(pattern=r"^[<>|][iu][1248]$")]
-    offset: NonNegativeInt
-    tokens: NonNegativeInt
-
-
-class SourceCounts(Record):
-    name: SourceName
-    train_tokens: NonNegativeInt
-    validation_tokens: NonNegativeInt
-    is_held_out: bool = False  # It was given with --val.
-    is_given: bool = False  # The user chose its validation set, in that way or another.
 
 
 class SourceTokens(NamedTuple):
@@ -82,40 +55,6 @@ class SourceTokens(NamedTuple):
             is_held_out=self.is_held_out,
             is_given=self.is_given,
         )
-
-
-class _Manifest(Record):
-    key: str
-    fingerprint: str
-    tokenizer: str
-    reader: PositiveInt
-    sources: tuple[SourceName, ...]
-    by_source: tuple[SourceCounts, ...]
-    summary: Summary
-    files: dict[str, _File]
-    train: list[_Span]
-    validation: list[_Span]
-    example_format: str
-    contents: Contents
-    template: Template | None
-    train_marks: list[_Span]
-    validation_marks: list[_Span]
-
-    @model_validator(mode="after")
-    def _check_spans(self) -> Self:
-        for key in ("train", "validation"):
-            spans, marks = getattr(self, key), getattr(self, f"{key}_marks")
-            tokens = sum(span.tokens for span in spans)
-            if self.contents != "documents" and tokens != sum(span.tokens for span in marks):
-                raise ValueError(f"{key}_marks does not have one for each token")
-            for n, span in (*enumerate(spans), *enumerate(marks)):
-                end = span.offset + span.tokens * int(span.dtype[-1])
-                size = self.files[span.file].bytes if span.file in self.files else 0
-                if span.tokens and end > size:
-                    raise ValueError(f"{key}.{n} lies beyond what files has of {span.file}")
-            if tokens != sum(getattr(source, f"{key}_tokens") for source in self.by_source):
-                raise ValueError(f"by_source does not add up to the tokens in {key}")
-        return self
 
 
 @dataclass(frozen=True)
@@ -210,13 +149,16 @@ class Store:
 
     def is_known_as(self, recorded: str | None) -> bool:
         """A truncated store is also known by the hash of its ids, as a copy of them would be."""
-        if recorded == self.fingerprint or not self.is_truncated:
-            return recorded == self.fingerprint
+        if recorded == self.fingerprint:
+            return True
+        if not self.is_truncated:
+            return False
         log.info("Reading the store once, to compare it with the run's corpus.")
         return recorded == fingerprint(self.train, self.validation)
 
     def describe(self) -> list[str]:
-        summary, sources = self.summary, self.by_source()
+        summary = self.summary
+        sources = self.by_source()
         if self.contents == "documents":
             duplicates = some(summary.duplicates, "duplicate")
             read = f"{some(summary.documents, 'document')}, {duplicates} removed"
@@ -266,40 +208,42 @@ def write_store(store: Store) -> None:
         """A store's own shards are named relative to it, so that it can be moved."""
         return path.name if path.parent == store.folder else str(path)
 
-    def entries(tokens: Tokens) -> list[dict[str, Any]]:
+    def entries(tokens: Tokens) -> list[StoredSpan]:
         return [
-            {"file": name(s.path), "dtype": s.dtype, "offset": s.offset, "tokens": s.count}
-            for s in tokens.spans
+            StoredSpan(
+                file=name(span.path), dtype=span.dtype, offset=span.offset, tokens=span.count
+            )
+            for span in tokens.spans
         ]
 
-    def described(path: Path) -> dict[str, Any]:
-        stat, checksum = path.stat(), sha256(path, activity.advance)
-        return {"bytes": stat.st_size, "modified": stat.st_mtime_ns, "sha256": checksum}
+    def described(path: Path) -> StoredFile:
+        stat = path.stat()
+        checksum = sha256(path, activity.advance)
+        return StoredFile(bytes=stat.st_size, modified=stat.st_mtime_ns, sha256=checksum)
 
     sides = store.train, store.validation, store.train_marks, store.validation_marks
     paths = sorted({span.path for tokens in sides for span in tokens.spans})
     with Activity("writing checksums", sum(path.stat().st_size for path in paths)) as activity:
         files = {name(path): described(path) for path in paths}
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "key": store.key,
-        "fingerprint": store.fingerprint,
-        "tokenizer": store.tokenizer.fingerprint,
-        "reader": store.reader,
-        "sources": list(store.sources),
-        "by_source": [source.model_dump() for source in store.counts],
-        "summary": store.summary.model_dump(),
-        "files": files,
-        "train": entries(store.train),
-        "validation": entries(store.validation),
-        "example_format": store.example_format,
-        "contents": store.contents,
-        "template": store.template.model_dump() if store.template else None,
-        "train_marks": entries(store.train_marks),
-        "validation_marks": entries(store.validation_marks),
-    }
+    manifest = Manifest(
+        key=store.key,
+        fingerprint=store.fingerprint,
+        tokenizer=store.tokenizer.fingerprint,
+        reader=store.reader,
+        sources=tuple(store.sources),
+        by_source=tuple(store.counts),
+        summary=store.summary,
+        files=files,
+        train=entries(store.train),
+        validation=entries(store.validation),
+        example_format=store.example_format,
+        contents=store.contents,
+        template=store.template,
+        train_marks=entries(store.train_marks),
+        validation_marks=entries(store.validation_marks),
+    )
     store.tokenizer.save(store.folder)
-    write_json(store.folder / MANIFEST, manifest)
+    write_json(store.folder / MANIFEST, {"format_version": FORMAT_VERSION} | manifest.model_dump())
 
 
 def open_store(folder: Path, *, verify: bool = True) -> Store:
@@ -308,12 +252,12 @@ def open_store(folder: Path, *, verify: bool = True) -> Store:
     if not (folder / MANIFEST).exists():
         raise DamagedStore(f"The token store {folder} is unfinished. {again}")
 
-    def tokens(entries: list[_Span], kinds: int) -> Tokens:
+    def tokens(entries: list[StoredSpan], kinds: int) -> Tokens:
         spans = [Span(folder / e.file, e.dtype, e.offset, e.tokens) for e in entries]
         return Tokens(spans, kinds)
 
     try:
-        found = read_record(folder / MANIFEST, _Manifest, FORMAT_VERSION, upgrades.store)
+        found = read_record(folder / MANIFEST, Manifest, FORMAT_VERSION, upgrades.store)
         tokenizer = load_tokenizer(folder)
         if tokenizer.fingerprint != found.tokenizer:
             raise UserError(f"its tokenizer is not the one that {MANIFEST} names.")
@@ -342,7 +286,7 @@ def open_store(folder: Path, *, verify: bool = True) -> Store:
     )
 
 
-def _verify(folder: Path, files: dict[str, _File]) -> None:
+def _verify(folder: Path, files: dict[str, StoredFile]) -> None:
     is_small = sum(file.bytes for file in files.values()) <= ALWAYS_VERIFIED_BYTES
     doubtful = []
     for name, file in files.items():

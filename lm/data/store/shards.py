@@ -25,7 +25,10 @@ class ShardWriter:
         self, folder: Path, prefix: str, vocab_size: int, count: int, kind: str = "tokens"
     ):
         self.count = count
-        self._folder, self._prefix, self._vocab_size, self._kind = folder, prefix, vocab_size, kind
+        self._folder = folder
+        self._prefix = prefix
+        self._vocab_size = vocab_size
+        self._kind = kind
         self._dtype = id_type(vocab_size) if kind == "tokens" else np.dtype("u1")
         self._file: BinaryIO | None = None
         self._has_discarded = False

@@ -41,8 +41,11 @@ def top_up(train: Tokens, held: Tokens, longest: tuple[int, int]) -> SplitSpans:
 
     `longest` has the start and the end of the longest document in `train`.
     """
-    total, (start, end) = len(train) + len(held), longest
-    if len(held) > HELD_OUT / 4 * total or end - start < HELD_OUT * 2 * total:
+    total = len(train) + len(held)
+    start, end = longest
+    has_enough = len(held) > HELD_OUT / 4 * total
+    is_dominant = end - start >= HELD_OUT * 2 * total
+    if has_enough or not is_dominant:
         return SplitSpans(train.spans, held.spans)
     cut = end - min(int(HELD_OUT * total), (end - start) // 2)
     kept = train.between(0, cut) + train.between(end, len(train))
@@ -56,7 +59,8 @@ def redivide(
 
     That is known only once all is written, so the spans are rearranged and the files stay.
     """
-    documents, ends = [], {False: len(train), True: len(held)}
+    documents = []
+    ends = {False: len(train), True: len(held)}
     for document in reversed(placed):
         source = held if document.held_out else train
         documents.append(source.between(document.start, ends[document.held_out]))
@@ -81,7 +85,8 @@ def _larger_share(documents: list[list[Span]], draws: list[float], vocab_size: i
         if (count := sum(sizes[n] for n in chosen)) >= WANTED_TOKENS:
             break
     validation = [documents[n] for n in sorted(chosen)]
-    longest, missing = sizes.index(max(sizes)), min(WANTED_TOKENS, tenth) - count
+    longest = sizes.index(max(sizes))
+    missing = min(WANTED_TOKENS, tenth) - count
     if sizes[longest] > tenth / 2 and missing > 0:
         tokens = Tokens(documents[longest], vocab_size)
         cut = len(tokens) - min(missing, len(tokens) // 2)

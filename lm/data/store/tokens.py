@@ -59,11 +59,9 @@ class Tokens:
     def part(self, start: int, stop: int) -> "Tokens":
         """It shares these open files, so that many parts do not use up the process's."""
         part = Tokens(self.between(start, stop), self.vocab_size)
-        part._opened, part._first_seen, part._reading = (
-            self._opened,
-            self._first_seen,
-            self._reading,
-        )
+        part._opened = self._opened
+        part._first_seen = self._first_seen
+        part._reading = self._reading
         return part
 
     def read(self, start: int, stop: int) -> Int[np.ndarray, " tokens"]:
@@ -82,7 +80,8 @@ class Tokens:
         try:
             with self._reading:
                 file = self._opened(span.path)
-                data, now = file.read(span.offset, size), file.signature()
+                data = file.read(span.offset, size)
+                now = file.signature()
         except OSError as error:
             problem = f"can no longer be read ({error.strerror})"
         else:
@@ -92,11 +91,13 @@ class Tokens:
         raise UserError(f"{span.path} {problem}. Put the tokens back, and repeat the command.")
 
     def _cover(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        n, stop = bisect_right(self._starts, start) - 1, min(stop, len(self))
+        n = bisect_right(self._starts, start) - 1
+        stop = min(stop, len(self))
         while start < stop:
             end = min(stop, self._starts[n + 1])
             yield n, start - self._starts[n], end - self._starts[n]
-            n, start = n + 1, end
+            n = n + 1
+            start = end
 
     def _checked(self, ids: Int[np.ndarray, " tokens"], span: Span) -> Int[np.ndarray, " tokens"]:
         # JAX would not raise for a bad id: it would train on NaN, or on the wrong row.
@@ -140,7 +141,8 @@ class _OpenFile:
     def __init__(self, path: Path):
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
-        self._times, self._signature = (-1, -1), (0, 0)
+        self._times = (-1, -1)
+        self._signature = (0, 0)
 
     def read(self, offset: int, size: int) -> bytes:
         self._file.seek(offset)

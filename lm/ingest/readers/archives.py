@@ -2,6 +2,7 @@
 
 import io
 import re
+import stat
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -21,7 +22,10 @@ from lm.ingest.readers.members import Expansion, File, Member, check_expansion, 
 from lm.ingest.readers.rows import Damaged, Listener
 
 MAX_NESTING = 3
-_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
+SUFFIXES = (".zip", ".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
+_ENCRYPTED = 1  # among the flags of a zip's entry
+_TAR_MAGIC = slice(257, 263)
+_OLD_OFFICE_START = b"\xd0\xcf\x11\xe0"
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
 _PACKAGE = re.compile(rb"(?s).{30}(\[Content_Types]|_rels/|docProps/|word/|xl/|mimetype)")
 
@@ -30,16 +34,16 @@ def is_archive(path: File, start: bytes) -> bool:
     """Word files, wheels and many others are zips too, so a zip must not be named otherwise."""
     if start.startswith(_ZIP_STARTS):
         suffix = content_suffix(path)
-        return suffix in _SUFFIXES or not (suffix or _PACKAGE.match(start))
+        return suffix in SUFFIXES or not (suffix or _PACKAGE.match(start))
     # One that is named so and begins otherwise is damaged, and reading it will say so.
-    return start[257:263] in (b"ustar\0", b"ustar ") or content_suffix(path) in _SUFFIXES
+    return start[_TAR_MAGIC] in (b"ustar\0", b"ustar ") or content_suffix(path) in SUFFIXES
 
 
 def whole_package(path: File) -> tuple[io.BytesIO, int]:
     """An office file, which is a zip, with how many bytes its XML has."""
     with open_bytes(path) as file:
         package = io.BytesIO(file.read())
-    if package.read(4) == b"\xd0\xcf\x11\xe0":
+    if package.read(4) == _OLD_OFFICE_START:
         raise Damaged(f"{path} needs a password, or has an older format. Save it again.")
     parts = zipfile.ZipFile(package).infolist()
     check_expansion(path, size_of(path), sum(part.file_size for part in parts))
@@ -87,9 +91,9 @@ def _zip_members(
         check_expansion(path, size_of(path), sum(entry.file_size for entry in entries))
         for entry in sorted(entries, key=lambda entry: _parts(entry.filename)):
             member = member_of(entry.filename, entry.file_size)
-            if entry.flag_bits & 1:
+            if entry.flag_bits & _ENCRYPTED:
                 listener.skipped("files that need a password", str(member))
-            elif entry.external_attr >> 28 == 0o12:
+            elif stat.S_ISLNK(entry.external_attr >> 16):
                 listener.skipped("links and special files in archives", str(member))
             else:
                 check_expansion(member, 0, member.size)

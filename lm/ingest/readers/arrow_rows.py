@@ -41,11 +41,12 @@ def arrow_rows(path: File, _: ReadOptions) -> Iterator[Row]:
 
 
 def _rows(path: File, batches: Iterable[Any]) -> Iterator[Row]:
-    number, unpacked, size = 0, 0, size_of(path)
+    number = 0
+    unpacked = 0
+    size = size_of(path)
     for batch in batches:
-        unpacked += (
-            batch.nbytes
-        )  # A dictionary's repeats do not show in the sizes that a file gives.
+        # A dictionary's repeats do not show in the sizes that a file gives.
+        unpacked += batch.nbytes
         check_expansion(path, size, unpacked)
         for start in range(0, len(batch), ROWS_AT_ONCE):
             for values in batch.slice(start, ROWS_AT_ONCE).to_pylist():

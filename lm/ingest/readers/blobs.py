@@ -29,6 +29,7 @@ def may_end_in_a_blob(text: str) -> bool:
 
 def _unless_text(found: re.Match[str]) -> str:
     """Digits, hashes and DNA use the same letters. A key stays, to be masked and counted as one."""
-    run, before = found[0], found.string[max(0, found.start() - 200) : found.start()]
+    run = found[0]
+    before = found.string[max(0, found.start() - 200) : found.start()]
     is_mixed = all(re.search(letters, run) for letters in ("[G-Z]", "[g-z]", "[0-9]"))
     return "" if len(run) >= SHORTEST_BLOB and is_mixed and "PRIVATE KEY" not in before else run

@@ -9,7 +9,8 @@ from lm.ingest.readers.fields import Fields
 from lm.ingest.readers.rows import Row, fold
 from lm.tokenizer.chat import END_THINK, REASONING_KEYS, THINK
 
-COLUMNS = ("messages", "conversations", "conversation", "instruction", "prompt")
+TURN_COLUMNS = ("messages", "conversations", "conversation")  # Each holds a list of turns.
+COLUMNS = (*TURN_COLUMNS, "instruction", "prompt")
 _ANSWERS = {"instruction": ("output", "response"), "prompt": ("completion", "response")}
 _INPUTS = ("input", "context")  # which follow an instruction or a prompt
 _SYSTEMS = ("system", "system_prompt")
@@ -23,18 +24,18 @@ _ROLES = {
 }
 _CALLS = ("tool_calls", "tool_call", "function_call")  # as a turn's field, or as its role
 
-Message = dict[str, str]  # role and content, and perhaps reasoning_content and name
+ChatMessage = dict[str, str]  # role and content, and perhaps reasoning_content and name
 
 
 @dataclass
 class RowConversation:
-    messages: list[Message] = field(default_factory=list)
+    messages: list[ChatMessage] = field(default_factory=list)
     learned: list[int] = field(default_factory=list)  # the places of the replies to learn
     unlearned: int = 0  # how many replies the row says not to learn
     columns: list[str] = field(default_factory=list)  # that it came from
     fields: list[Fields] = field(default_factory=list)  # the row's others, and each turn's
 
-    def add(self, message: Message, is_wanted: bool = True) -> None:
+    def add(self, message: ChatMessage, is_wanted: bool = True) -> None:
         # An assistant that opens the conversation has no prompt to answer.
         if message["role"] == "assistant" and not is_wanted:
             self.unlearned += 1
@@ -61,7 +62,7 @@ def opens_with_a_reply(value: Any) -> bool:
 
 def chat_columns(row: Row) -> tuple[str, ...]:
     """Those that hold its conversation, if it has one."""
-    for column in COLUMNS[:3]:
+    for column in TURN_COLUMNS:
         if has_conversation(row, column):
             return (column,)
     for question, answers in _ANSWERS.items():
@@ -75,7 +76,7 @@ def conversation(row: Row, columns: tuple[str, ...], ignored: Collection[str]) -
     return _Reader(row, columns, ignored).read()
 
 
-def transcript(messages: list[Message]) -> str:
+def transcript(messages: list[ChatMessage]) -> str:
     turns = []
     for message in messages:
         text = message["content"]
@@ -88,7 +89,9 @@ def transcript(messages: list[Message]) -> str:
 
 class _Reader:
     def __init__(self, row: Row, columns: tuple[str, ...], ignored: Collection[str]):
-        self._row, self._columns, self._ignored = row, columns, set(map(fold, ignored))
+        self._row = row
+        self._columns = columns
+        self._ignored = set(map(fold, ignored))
         self._used = [*columns]
         self._found = RowConversation(columns=self._used)
 
@@ -104,7 +107,7 @@ class _Reader:
             found.add(message, is_wanted and is_row_wanted)
         return found
 
-    def _turns(self) -> list[tuple[Message, bool]]:
+    def _turns(self) -> list[tuple[ChatMessage, bool]]:
         """Each with whether it may be learned."""
         column = self._columns[0]
         if is_conversation(value := self._row.nested(column)):
@@ -115,9 +118,10 @@ class _Reader:
             )
         return []
 
-    def _question_and_answer(self) -> list[tuple[Message, bool]]:
-        row, (question, answer) = self._row, self._columns
-        turns: list[tuple[Message, bool]] = []
+    def _question_and_answer(self) -> list[tuple[ChatMessage, bool]]:
+        row = self._row
+        question, answer = self._columns
+        turns: list[tuple[ChatMessage, bool]] = []
         for role, text in zip(cycle(("user", "assistant")), self._history()):
             turns.append(({"role": role, "content": text}, True))
         if is_conversation(value := row.nested(question)):  # Its replies are part of the prompt.
@@ -136,15 +140,15 @@ class _Reader:
             return []
         self._used.append("history")
         pairs = row.nested("history")
-        if not isinstance(pairs, list) or any(
-            not isinstance(p, list) or len(p) != 2 for p in pairs
-        ):
+        if not (isinstance(pairs, list) and all(map(_is_a_pair, pairs))):
             raise row.error("history should be a list of [instruction, output] pairs")
         return [Row({"history": text}, row.place).text("history") for p in pairs for text in p]
 
-    def _turn(self, column: str, values: Mapping[str, Any]) -> tuple[Message, bool]:
-        turn, speaker = Row(values, self._row.place), _speaker_key(values) or ""
-        role, said = fold(turn.text(speaker)), _SPEAKERS[speaker]
+    def _turn(self, column: str, values: Mapping[str, Any]) -> tuple[ChatMessage, bool]:
+        turn = Row(values, self._row.place)
+        speaker = _speaker_key(values) or ""
+        role = fold(turn.text(speaker))
+        said = _SPEAKERS[speaker]
         if role in _CALLS or any(turn.has(call) and turn.get(call) for call in _CALLS):
             raise turn.error(f"{column} holds a tool call, and lm reads only text")
         message = {"role": _ROLES.get(role, role), "content": _content(turn, said, column)}
@@ -156,7 +160,7 @@ class _Reader:
         self._found.fields.append(fields := Fields(turn, used, self._ignored))
         return message, message["role"] != "assistant" or fields.say_to_learn()
 
-    def _reasoning(self, row: Row, used: list[str]) -> Message:
+    def _reasoning(self, row: Row, used: list[str]) -> ChatMessage:
         texts = set(filter(str.strip, self._texts(row, REASONING_KEYS, used)))
         if len(texts) > 1:
             raise row.error(f"a reply has different texts in two of {', '.join(REASONING_KEYS)}")
@@ -167,6 +171,10 @@ class _Reader:
         present = [name for name in names if name not in self._ignored and row.has(name)]
         used += present
         return [row.text(name, may_be_empty=True) for name in present]
+
+
+def _is_a_pair(value: object) -> bool:
+    return isinstance(value, list) and len(value) == 2
 
 
 def _content(turn: Row, key: str, column: str) -> str:
@@ -184,6 +192,7 @@ def _content(turn: Row, key: str, column: str) -> str:
 
 def _speaker_key(message: Any) -> str | None:
     keys = set(map(fold, message)) if isinstance(message, Mapping) else set()
-    return next(
-        (key for key, said in _SPEAKERS.items() if key in keys and {said, *_CALLS} & keys), None
-    )
+    for speaker, said in _SPEAKERS.items():
+        if speaker in keys and not keys.isdisjoint((said, *_CALLS)):
+            return speaker
+    return None

@@ -46,7 +46,8 @@ def read_start(path: File, size: int) -> bytes:
     start = b""
     if isinstance(path, Path):
         for block in plain_blocks(path, size):
-            if len(start := start + block) >= size:
+            start += block
+            if len(start) >= size:
                 break
         if not start.startswith(_STARTS):
             return start[:size]
@@ -109,7 +110,10 @@ def _open(path: File) -> BinaryIO:
 
 class _Guarded(io.RawIOBase):
     def __init__(self, path: File, unpacked: Any, packed: Callable[[], int] | None):
-        self._path, self._unpacked, self._packed, self._count = path, unpacked, packed, 0
+        self._path = path
+        self._unpacked = unpacked
+        self._packed = packed
+        self._count = 0
 
     def readable(self) -> bool:
         return True

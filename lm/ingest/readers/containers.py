@@ -9,7 +9,7 @@ from typing import Any
 from lm.ingest.readers.compression import damaged, open_bytes, reading
 from lm.ingest.readers.extraction import (
     LONGEST_PAGE,
-    Text,
+    ExtractedText,
     check_length,
     declared_encoding,
     read_markup,
@@ -23,44 +23,47 @@ _PAGES = ("text/html", "application/xhtml+xml")
 NEXT_MESSAGE = re.compile(rb"From (?:\S*@|-\s|MAILER-DAEMON|\S+ [^\n]*\d\d:\d\d[^\n]* \d{4})")
 
 
-def notebook_texts(path: File, options: ReadOptions) -> Iterator[Text]:
+def notebook_texts(path: File, options: ReadOptions) -> Iterator[ExtractedText]:
     """Its cells, without their outputs. Before version 4, cells were kept in worksheets."""
     notebook = json.loads(read_markup(path, options))
     cells = [cell for sheet in notebook.get("worksheets", [notebook]) for cell in sheet["cells"]]
     sources = ("".join(cell.get("source") or cell.get("input", "")).strip("\n") for cell in cells)
-    yield Text("\n\n".join(filter(None, sources)), str(path))
+    yield ExtractedText("\n\n".join(filter(None, sources)), str(path))
 
 
-def mail_texts(path: File, options: ReadOptions) -> Iterator[Text]:
+def mail_texts(path: File, options: ReadOptions) -> Iterator[ExtractedText]:
     with open_bytes(path) as file:
         data = file.read(LONGEST_PAGE + 1)
     check_length(path, len(data))
     yield from _message(data, str(path), options)
 
 
-def mailbox_texts(path: File, options: ReadOptions) -> Iterator[Text]:
+def mailbox_texts(path: File, options: ReadOptions) -> Iterator[ExtractedText]:
     """Python's `mailbox` takes only a path, and this file may be compressed or in an archive."""
-    message, number = bytearray(), 1
+    message = bytearray()
+    number = 1
     with open_text(path, "latin-1") as file:  # which keeps each byte, and takes any line ending
         while True:
             line = file.readline(LONGEST_PAGE).encode("latin-1").removeprefix(codecs.BOM_UTF8)
             if (not line or NEXT_MESSAGE.match(line)) and message.strip():
                 yield from _message(bytes(message), f"{path}, message {number}", options)
-                message, number = bytearray(), number + 1
+                message.clear()
+                number += 1
             if not line:
                 return
             message += re.sub(rb"^>(>*From )", rb"\1", line) if line.startswith(b">") else line
             check_length(f"{path}, message {number}", len(message))
 
 
-def crawl_texts(path: File, options: ReadOptions) -> Iterator[Text]:
+def crawl_texts(path: File, options: ReadOptions) -> Iterator[ExtractedText]:
     import email
 
     from warcio.archiveiterator import ArchiveIterator
 
     with open_bytes(path) as file:
         for number, record in enumerate(records := ArchiveIterator(file), start=1):
-            place, headers = f"{path}, record {number}", record.http_headers or record.rec_headers
+            place = f"{path}, record {number}"
+            headers = record.http_headers or record.rec_headers
             content = email.message_from_string(f"Content-Type: {headers['Content-Type']}")
             is_found = not record.http_headers or headers.get_statuscode() == "200"
             is_content = record.rec_type in ("response", "resource", "conversion")
@@ -77,18 +80,20 @@ def crawl_texts(path: File, options: ReadOptions) -> Iterator[Text]:
                 except BrokenRow as error:
                     options.listener.broken(error)
                 else:
-                    yield Text(text, place)
+                    yield ExtractedText(text, place)
             elif is_content:
                 options.listener.skipped("records in web crawls that are no pages", place)
 
 
-def wiki_texts(path: File, options: ReadOptions) -> Iterator[Text]:
+def wiki_texts(path: File, options: ReadOptions) -> Iterator[ExtractedText]:
     """WikiExtractor writes each article between a line `<doc ...>` and a line `</doc>`."""
     article: list[str] = []
     with open_text(path, find_encoding(path, options.encoding, options.listener)) as file:
         for number, line in enumerate(bounded_lines(path, file), start=1):
             if line.strip() == "</doc>":
-                yield Text("".join(article).strip(), f"{path}, line {number - len(article)}")
+                yield ExtractedText(
+                    "".join(article).strip(), f"{path}, line {number - len(article)}"
+                )
                 article.clear()
             elif not line.startswith("<doc id="):
                 article.append(line)
@@ -96,7 +101,7 @@ def wiki_texts(path: File, options: ReadOptions) -> Iterator[Text]:
         raise damaged(path, "its last article has no end")
 
 
-def _message(data: bytes, place: str, options: ReadOptions) -> Iterator[Text]:
+def _message(data: bytes, place: str, options: ReadOptions) -> Iterator[ExtractedText]:
     """A mail's subject and body. A saved page is a message too, whose subject is its title."""
     import email.policy
 
@@ -106,15 +111,14 @@ def _message(data: bytes, place: str, options: ReadOptions) -> Iterator[Text]:
             message = email.message_from_bytes(data, policy=email.policy.default)
             if not message.keys():
                 raise ValueError("it has no headers")
-            is_page = "Snapshot-Content-Location" in message or "Saved by" in message.get(
-                "From", ""
-            )
+            sender = message.get("From", "")
+            is_page = "Snapshot-Content-Location" in message or "Saved by" in sender
             subject = "" if is_page else str(message.get("Subject", ""))
             parts = [subject, *_body(message, place, options)]
     except BrokenRow as error:
         options.listener.broken(error)
     else:
-        yield Text("\n\n".join(filter(None, parts)), place)
+        yield ExtractedText("\n\n".join(filter(None, parts)), place)
 
 
 def _body(part: Any, place: str, options: ReadOptions) -> Iterator[str]:

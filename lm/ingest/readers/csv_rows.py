@@ -41,6 +41,14 @@ class _Header(NamedTuple):
         return all(map(_NAME.fullmatch, names)) and (len(self.cells) > 1 or " " not in names[0])
 
 
+class _Rank(NamedTuple):
+    """How likely a line is to be the header. The fields count in this order."""
+
+    hits: int  # among the wanted columns
+    heads_named_columns: bool
+    has_names: bool
+
+
 def csv_rows(path: File, options: ReadOptions) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     encoding = find_encoding(path, options.encoding, options.listener)
@@ -63,7 +71,9 @@ def csv_rows(path: File, options: ReadOptions) -> Iterator[Row]:
 def _rows(
     path: File, lines: Iterator[str], found: _Header, is_quoted: bool, options: ReadOptions
 ) -> Iterator[Row]:
-    listener, delimiter, first = options.listener, found.delimiter, next(lines)
+    listener = options.listener
+    delimiter = found.delimiter
+    first = next(lines)
     reader = csv.reader(
         chain([first], lines),
         delimiter=delimiter,
@@ -88,7 +98,8 @@ def _rows(
         if cells is None:
             return
         if not header:
-            header, width = cells, _width(cells)
+            header = cells
+            width = _width(cells)
             refuse_twins(place, header, options.columns)
         elif "".join(cells[width:]).strip():
             problem = f"there are more cells than columns. Quote the cells that hold {delimiter!r}"
@@ -111,7 +122,8 @@ def _quotes_its_cells(path: File, encoding: str, above: int) -> bool:
     """Whether a TSV's quotation marks are where a program would put them, or are only text."""
     votes: Counter[str] = Counter()
     with open_text(path, encoding) as file:
-        lines, taken = islice(bounded_lines(path, file), above, None), list[str]()
+        lines = islice(bounded_lines(path, file), above, None)
+        taken = list[str]()
         if (header := next(lines)).count('"') > 1:
             return True
         width = header.count("\t") + 1
@@ -181,30 +193,33 @@ def find_header(
     path: str, head: list[str], options: ReadOptions, delimiters: str = "\t,;|"
 ) -> _Header:
     """The first line that names the wanted columns, or if none does, the first line of names."""
-    columns, guessing = options.columns, options.guessing
+    columns = options.columns
+    guessing = options.guessing
     wanted = {fold(name) for column in columns for name in (column, column.split(".")[0])}
 
-    def rank(header: _Header) -> tuple[int, bool, bool]:
+    def rank(header: _Header) -> _Rank:
         found = wanted.intersection(map(fold, header.cells))
         if not "".join(header.cells).isdecimal():  # Among words, "2" is more likely data.
             found = {name for name in found if not name.isdecimal()}
-        hits = bool(found) and (header.has_names or not header.above) if guessing else len(found)
-        return hits, header.has_names and header.heads_columns, header.has_names
+        hits = len(found)
+        if guessing:  # One usual name is as good as several, if the line could be a header.
+            hits = 1 if found and (header.has_names or not header.above) else 0
+        return _Rank(hits, header.has_names and header.heads_columns, header.has_names)
 
     readings = list(_readings(head, delimiters))
     header = max(readings, key=rank, default=_Header(0, ",", [""]))
     where = f"{path}, line {header.above + 1}"
     reads = f"It reads {head[header.above].strip()!r:.200}."
-    if not guessing and not rank(header)[0]:
-        by_name = " Columns go by name, not by number: add a header line."
-        reads += by_name * any(column.isdecimal() for column in columns)
+    if not guessing and not rank(header).hits:
+        if any(column.isdecimal() for column in columns):
+            reads += " Columns go by name, not by number: add a header line."
         raise NoSuchColumn(f"{where}: the header has no column {' or '.join(columns)}. {reads}")
     if guessing and not any(rank(header)):
         raise UserError(
             f"{where}: this does not look like a header. {reads} Add a header line, or name the "
             "text's column with --column."
         )
-    may_be_a_title = len(header.cells) == 1 and not rank(header)[0]
+    may_be_a_title = len(header.cells) == 1 and not rank(header).hits
     if guessing and may_be_a_title:
         after = header.above + 1
         below = next((n for n in range(after, len(head)) if head[n].strip(_BLANK)), after)
@@ -217,7 +232,7 @@ def find_header(
         if line.above < header.above and line.delimiter == header.delimiter
         if len(line.cells) >= len(header.cells)
     ]
-    if guessing and rivals and (rivals[1:] or head[rivals[0] + 1].strip(_BLANK)):
+    if guessing and rivals and (len(rivals) > 1 or head[rivals[0] + 1].strip(_BLANK)):
         raise _ambiguous(path, rivals[0], header.above)
     return header
 

@@ -19,46 +19,46 @@ LONGEST_PAGE = 64_000_000  # characters or bytes of markup, which is parsed in m
 _DECLARED = re.compile(rb"""(?i)<(?:meta|\?xml)[^>]*(?:charset|encoding)\s*=\s*["']?([\w-]+)""")
 
 
-class Text(NamedTuple):
+class ExtractedText(NamedTuple):
     text: str
     place: str
 
 
-def page_texts(path: File, options: ReadOptions) -> Iterator[Text]:
+def page_texts(path: File, options: ReadOptions) -> Iterator[ExtractedText]:
     with open_bytes(path) as file:
         declared = declared_encoding(file.read(SAMPLE))
     page = read_markup(path, options._replace(encoding=options.encoding or declared))
-    yield Text(visible_text(page), str(path))
+    yield ExtractedText(visible_text(page), str(path))
 
 
-def word_texts(path: File, _: ReadOptions) -> Iterator[Text]:
+def word_texts(path: File, _: ReadOptions) -> Iterator[ExtractedText]:
     import mammoth
 
     # Its plain text would lack the footnotes.
     page = mammoth.convert_to_html(_package(path), convert_image=lambda _: []).value
-    yield Text(visible_text(page, has_furniture=False), str(path))
+    yield ExtractedText(visible_text(page, has_furniture=False), str(path))
 
 
-def odt_texts(path: File, _: ReadOptions) -> Iterator[Text]:
+def odt_texts(path: File, _: ReadOptions) -> Iterator[ExtractedText]:
     from odfdo import NEXT_SIBLING, Document, Paragraph
 
     document = Document(_package(path))
     for heading in document.body.headers:
         # Without this, it would run into the next paragraph.
         heading.insert(Paragraph(), xmlposition=NEXT_SIBLING)
-    yield Text(document.get_formatted_text().strip(), str(path))
+    yield ExtractedText(document.get_formatted_text().strip(), str(path))
 
 
-def rtf_texts(path: File, options: ReadOptions) -> Iterator[Text]:
+def rtf_texts(path: File, options: ReadOptions) -> Iterator[ExtractedText]:
     from striprtf.striprtf import rtf_to_text
 
     markup = read_markup(path, options).strip("\0 \n\x1a")
     if not (markup.startswith("{\\rtf") and markup.endswith("}")):
         raise ValueError("it does not begin or end as RTF does")
-    yield Text(rtf_to_text(markup).strip(), str(path))
+    yield ExtractedText(rtf_to_text(markup).strip(), str(path))
 
 
-def pdf_texts(path: File, options: ReadOptions) -> Iterator[Text]:
+def pdf_texts(path: File, options: ReadOptions) -> Iterator[ExtractedText]:
     import pypdfium2
 
     logging.getLogger("pypdfium2").setLevel(logging.ERROR)
@@ -74,7 +74,7 @@ def pdf_texts(path: File, options: ReadOptions) -> Iterator[Text]:
         return
     for number in (n for n, page in enumerate(pages, start=1) if not page):
         options.listener.skipped("PDF pages with no text, such as scans", f"{path}, page {number}")
-    yield Text("\n\n".join(filter(None, pages)), str(path))
+    yield ExtractedText("\n\n".join(filter(None, pages)), str(path))
 
 
 def read_markup(path: File, options: ReadOptions) -> str:
@@ -84,12 +84,12 @@ def read_markup(path: File, options: ReadOptions) -> str:
     return markup
 
 
-def declared_encoding(page: bytes, label: str | None = None) -> str | None:
-    """That of a header's `label`, or else the page's own. As in a browser, Latin-1 is cp1252."""
-    if not label and (found := _DECLARED.search(page[:SAMPLE])):
-        label = found[1].decode()
+def declared_encoding(page: bytes, charset: str | None = None) -> str | None:
+    """That of a header's `charset`, or else the page's own. As in a browser, Latin-1 is cp1252."""
+    if not charset and (found := _DECLARED.search(page[:SAMPLE])):
+        charset = found[1].decode()
     try:
-        name = codecs.lookup(label or "").name
+        name = codecs.lookup(charset or "").name
         b"a".decode(name, "ignore")  # which refuses a codec that is not for text
     except (LookupError, ValueError):
         return None

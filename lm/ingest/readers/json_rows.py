@@ -28,6 +28,7 @@ from lm.ingest.readers.rows import (
 from lm.ingest.readers.text import BLOCK, bounded_lines, find_encoding, open_text
 
 MAX_DEPTH = 200
+_CHANGE_OF_DEPTH = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 _PIECE = re.compile(r"[^}\n]*[}\n]|.+")
 
 
@@ -55,9 +56,9 @@ def read_json_values(path: File, options: ReadOptions) -> Iterator[Value]:
             head += more
         line = head.strip()
         if _is_by_line(path):  # whatever its name says, unless it opens an array or an object
-            is_whole = line != "{" and (line[:1] != "[" or _parses(line))
+            is_whole = line != "{" and (not line.startswith("[") or _parses(line))
         else:
-            is_whole = line[:1] != "[" and _parses(line)
+            is_whole = not line.startswith("[") and _parses(line)
         if is_whole:
             yield from json_lines(path, bounded_lines(path, file, head), options.listener)
         else:
@@ -78,44 +79,57 @@ def json_lines(path: File, lines: Iterable[str], listener: Listener) -> Iterator
 
 def json_values(path: File, blocks: Iterable[str]) -> Iterator[Value]:
     """The items of an array, or indented objects one after another."""
-    line, length, depth, in_array, has_spilled = 1, 0, 0, False, False
-    parser = basic_parse_coro(events := sendable_list(), multiple_values=True)
-    builder, place, rest = ObjectBuilder(), "", list[Any]()
+    line = 1
+    length = 0  # of the value that is being built, in characters
+    depth = 0
+    in_array = False
+    has_spilled = False  # Some rows of that value have been given out already.
+    events = sendable_list()
+    parser = basic_parse_coro(events, multiple_values=True)
+    builder = ObjectBuilder()
+    place = ""
+    rest = list[Any]()
     try:
         # The parser counts no lines, and lets go of its input only between two pieces.
         for piece in (found[0] for text in chain(blocks, " ") for found in _PIECE.finditer(text)):
-            if (length := length + len(piece)) > LONGEST_ROW:
+            length += len(piece)
+            if length > LONGEST_ROW:
                 # Too long for a row, it may still be a wrapper such as {"data": [...]}.
                 rows = list(json_shapes.spill(builder.value)) if depth and not in_array else []
                 if not rows or (has_spilled and rest is not next(reversed(builder.value.values()))):
                     raise too_long(f"{path}, line {line}")
                 yield from (Value(row, f"{path}, before line {line + 1}", True) for row in rows)
-                length, has_spilled, rest = 0, True, next(reversed(builder.value.values()))
+                length = 0
+                has_spilled = True
+                rest = next(reversed(builder.value.values()))
             parser.send(piece.encode())
             for event, value in events:
                 if depth == 0:
-                    builder, place = ObjectBuilder(), f"{path}, line {line}"
+                    builder = ObjectBuilder()
+                    place = f"{path}, line {line}"
                     if event == ("end_array" if in_array else "start_array"):
                         in_array = not in_array
                         continue
                 builder.event(event, Number(value) if event == "number" else value)
-                depth += event.startswith("start_") - event.startswith("end_")
+                depth += _CHANGE_OF_DEPTH.get(event, 0)
                 if depth == 0 and has_spilled:
                     json_shapes.unwrap(builder.value, place, ())  # which refuses a second list
                     yield from (Value(row, f"{path}, before line {line + 1}", True) for row in rest)
-                    length, has_spilled = 0, False
+                    length = 0
+                    has_spilled = False
                 elif depth == 0:
                     length = 0
                     yield Value(builder.value, place, in_array)
                 elif depth > MAX_DEPTH:
                     raise UserError(f"{place}: the row is nested more than {MAX_DEPTH} deep.")
             events.clear()
-            line += piece.endswith("\n")
+            if piece.endswith("\n"):
+                line += 1
         parser.close()
     except IncompleteJSONError:
         raise UserError(f"{path}, line {line}: the file ends before its JSON does.") from None
     except (JSONError, json.JSONDecodeError) as error:
-        advice = " Write null for NaN, or save it as JSON Lines." * ("NaN" in piece)
+        advice = " Write null for NaN, or save it as JSON Lines." if "NaN" in piece else ""
         raise UserError(
             f"{path}, line {line}: this is not valid JSON ({error!s:.80}).{advice}"
         ) from None

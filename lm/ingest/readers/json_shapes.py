@@ -10,8 +10,10 @@ from lm.ingest.readers.rows import Number, Row, fold
 
 def unwrap(table: dict[str, Any], place: str, wanted: Collection[str]) -> list[Any] | None:
     """Its rows, or None if it is one row itself."""
-    whole, names = Row(table, place), {fold(name) for name in wanted}
+    whole = Row(table, place)
+    names = {fold(name) for name in wanted}
     values = list(table.values())
+    has_a_wanted_key = not names.isdisjoint(map(fold, table))
     are_columns = all(
         isinstance(v, dict) or (isinstance(v, list) and _holds_texts(v)) for v in values
     )
@@ -22,17 +24,15 @@ def unwrap(table: dict[str, Any], place: str, wanted: Collection[str]) -> list[A
     if all(isinstance(value, dict) for value in values):
         keys = list(dict.fromkeys(key for value in values for key in value))
         is_numbered = bool(keys) and all(key.isdecimal() for key in keys)
-        if is_numbered or (
-            names & set(map(fold, table)) and all(len(v) == len(keys) for v in values)
-        ):
+        is_regular = all(len(value) == len(keys) for value in values)
+        if is_numbered or (has_a_wanted_key and is_regular):
             return [{name: column.get(key) for name, column in table.items()} for key in keys]
     # Rows may be numbered, or go by their ids.
-    if all(key.isdecimal() for key in table) or (
-        all(isinstance(value, dict) and names & set(map(fold, value)) for value in values)
-    ):
+    are_rows = all(isinstance(value, dict) and names & set(map(fold, value)) for value in values)
+    if are_rows or all(key.isdecimal() for key in table):
         return values
     if all(isinstance(value, list) for value in values) and any(map(_holds_texts, values)):
-        if len(values) == 1 and not names & set(map(fold, table)):
+        if len(values) == 1 and not has_a_wanted_key:
             return values[0]  # type: ignore[no-any-return]
         if len({len(value) for value in values}) == 1:
             return _zipped(list(table), zip(*values, strict=True), place)
@@ -40,7 +40,8 @@ def unwrap(table: dict[str, Any], place: str, wanted: Collection[str]) -> list[A
         return None
     lists = [key for key, value in table.items() if _is_list_of(value, dict)]
     fitting = [key for key in lists if any(Row(table[key][0], place).has(n) for n in wanted)]
-    if len(lists := fitting or lists) > 1:
+    lists = fitting or lists
+    if len(lists) > 1:
         raise UserError(
             f"{place}: it is ambiguous which of {' and '.join(lists):.200} holds the rows. Save "
             "each list as a file of its own."

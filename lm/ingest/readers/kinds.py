@@ -14,7 +14,7 @@ class FileKind(NamedTuple):
     name: str
     suffixes: str
     start: bytes  # a pattern for its first bytes, which holds whatever its name is
-    read: Callable[[File, ReadOptions], Iterator[extraction.Text]] | None = None
+    read: Callable[[File, ReadOptions], Iterator[extraction.ExtractedText]] | None = None
     way_on: str = "add --no-extract"  # if there is no `read`
     is_markup: bool = False  # --no-extract reads it as it is.
     is_binary: bool = False  # --no-extract leaves it out.
@@ -77,6 +77,7 @@ def kind_of(suffix: str, start: bytes) -> FileKind | None:
         start = start[:SAMPLE].decode("utf-16", "ignore").encode()
     if suffix in _MAY_QUOTE_ANYTHING or not (found := _STARTS.match(start, 0, SAMPLE)):
         return by_name
-    kind = _BY_START[(found.lastindex or 0) - 1]
+    assert found.lastindex is not None
+    kind = _BY_START[found.lastindex - 1]  # Each kind has a group of its own.
     # XHTML begins as any XML does, and a mailbox may lack its first line.
     return by_name if by_name and by_name.read and kind in (_XML, _ONE_MAIL) else kind

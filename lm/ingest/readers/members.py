@@ -24,7 +24,9 @@ def check_expansion(path: "File", packed: int, unpacked: int) -> None:
         total = path.expansion
         total.unpacked += max(0, unpacked - path.counted)
         path.counted = max(path.counted, unpacked)
-        path, packed, unpacked = total.path, total.packed, total.unpacked
+        path = total.path
+        packed = total.packed
+        unpacked = total.unpacked
     if unpacked > max(ALWAYS_ALLOWED, MAX_EXPANSION * packed):
         raise UserError(
             f"{path} expands more than {MAX_EXPANSION} times, which lm refuses. If it really "
@@ -75,7 +77,9 @@ def rewindable(stream: IO[bytes]) -> Iterator[Callable[[], BinaryIO]]:
 
 class _Rewound(io.RawIOBase):
     def __init__(self, stream: IO[bytes], kept: Any):
-        self._stream, self._kept, self._position = stream, kept, 0
+        self._stream = stream
+        self._kept = kept
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -84,8 +88,11 @@ class _Rewound(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        end = self._keep(math.inf) if whence == os.SEEK_END else 0
-        self._position = max(0, offset + (0, self._position, end)[whence])
+        if whence == os.SEEK_CUR:
+            offset += self._position
+        elif whence == os.SEEK_END:
+            offset += self._keep(math.inf)
+        self._position = max(0, offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:

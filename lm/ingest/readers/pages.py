@@ -67,7 +67,8 @@ def visible_text(page: str, has_furniture: bool = True) -> str:
 def _without_furniture(root: Any) -> Any:
     order = {element: n for n, element in enumerate(root.iter())}
     prose = [order[p] for p in root.iter("p") if _length(p) > 70] or [0]
-    whole, waiting = _length(root), [(child, False) for child in root]
+    whole = _length(root)
+    waiting = [(child, False) for child in root]
     while waiting:
         element, in_content = waiting.pop()
         amid_prose = prose[0] < order[element] < prose[-1]
@@ -98,7 +99,8 @@ def _is_furniture(element: Any, in_content: bool, amid_prose: bool) -> bool:
     if element.xpath(f"descendant-or-self::*[{_MAIN} or self::article or self::h1 or self::pre]"):
         return False
     links = element.findall(".//a[@href]")
-    length, linked = _length(element), sum(map(_length, links))
+    length = _length(element)
+    linked = sum(map(_length, links))
     if _BANNER.search(name) or (_MENU.search(name) and 2 * linked > length):
         return True
     if length < LONGEST_FURNITURE:

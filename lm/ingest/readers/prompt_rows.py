@@ -10,7 +10,8 @@ from lm.ingest.readers.rows import Row, fold
 from lm.ingest.readers.templates import as_input
 
 _QUESTIONS = ("prompt", "instruction")
-_PARTS = ("system", "system_prompt", "history", "input", "context")  # of a conversation
+_EARLIER_TURNS = ("system", "system_prompt", "history")
+_PARTS = (*_EARLIER_TURNS, "input", "context")  # of a conversation
 _NOT_PASSED_ON = (*PARTS_OF_A_PROMPT, "passage")
 _OPTIONS = (
     *("max_tokens", "max_new_tokens", "max_completion_tokens", "temperature", "top_k", "top_p"),
@@ -31,7 +32,7 @@ class PromptReader:
         """A table needs one of these."""
         return list(dict.fromkeys([*self.own, "prompt", *chats.COLUMNS]))
 
-    def __call__(self, whole: Row) -> str | list[chats.Message]:
+    def __call__(self, whole: Row) -> str | list[chats.ChatMessage]:
         ignored = set(map(fold, self.ignored))
         values = {name: v for name, v in whole.values.items() if fold(name) not in ignored}
         row = Row(values, whole.place, whole.typed)
@@ -40,7 +41,7 @@ class PromptReader:
         self._refuse(row, _OPTIONS, "all rows share the command's options")
         if self.own:
             why = "this run's template has no place for it"
-            self._refuse(row, (*_PARTS[:3], *chats.COLUMNS[:3]), why)
+            self._refuse(row, (*_EARLIER_TURNS, *chats.TURN_COLUMNS), why)
         if is_own:
             return as_input({name: row.text(name, may_be_empty=True) for name in self.own})
         messages, is_written_as_turns = _messages(row)
@@ -60,9 +61,9 @@ class PromptReader:
                 )
 
 
-def _messages(row: Row) -> tuple[list[chats.Message], bool]:
+def _messages(row: Row) -> tuple[list[chats.ChatMessage], bool]:
     """Up to the last reply, which is the model's to give. Also, whether the row lists turns."""
-    names = (*chats.COLUMNS[:3], *_QUESTIONS)
+    names = (*chats.TURN_COLUMNS, *_QUESTIONS)
     turns = [name for name in names if chats.has_conversation(row, name)]
     given = [name for name in names if _is_given(row, name)]
     present = [name for name in _QUESTIONS if not row.lacks(name)]

@@ -131,7 +131,9 @@ def _is_blank_row(row: Row) -> bool:
 def _with_few_blanks(path: Path, items: Iterable[T], is_blank: Callable[[T], bool]) -> Iterator[T]:
     blanks = 0
     for item in items:
-        if (blanks := blanks + is_blank(item)) > MAX_BLANK:
+        if is_blank(item):
+            blanks += 1
+        if blanks > MAX_BLANK:
             raise UserError(f"{path} has over {MAX_BLANK:,} blank lines or rows. Remove them.")
         yield item
 
@@ -176,7 +178,8 @@ def _on_disk(path: Path) -> Iterator[Path]:
     if len(data) > MAX_PIPED:
         raise UserError(f"{name} has over {MAX_PIPED:,} bytes, the limit for a pipe.")
     with tempfile.TemporaryDirectory() as folder:
-        (copy := Path(folder, "piped")).write_bytes(data)
+        copy = Path(folder, "piped")
+        copy.write_bytes(data)
         try:
             yield copy
         except UserError as error:

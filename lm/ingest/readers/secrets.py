@@ -66,6 +66,7 @@ _WORD = re.compile(rb"[+-\x7f]*")
 _WORD_BYTES = bytes(range(ord("+"), 0x80))
 _WORDS_AS_X = bytes.maketrans(_WORD_BYTES, b"x" * len(_WORD_BYTES))
 _LONG_WORD = 23
+_LONGEST_NAME = 24  # bytes before a : or a = that are looked at
 _WORTH_NUMPY = 20_000  # bytes; between reads of small files, its calls are slow to start
 
 
@@ -74,11 +75,14 @@ def masked(text: str) -> str:
 
 
 def mask_and_count(text: str) -> tuple[str, int]:
-    kept, at = [], 0
+    kept = []
+    at = 0
     for start, end in find(text):
         kept.append(text[at:start])
         at = end
-    return (MASK.join([*kept, text[at:]]) if kept else text), len(kept)
+    if not kept:
+        return text, 0
+    return MASK.join([*kept, text[at:]]), len(kept)
 
 
 def find(text: str, after: int = 0) -> list[Extent]:
@@ -139,7 +143,7 @@ def _at_rare_characters(data: bytes) -> Iterator[Extent]:
             yield told.span(1)
     for sign in b":=":
         while (at := data.find(sign, at + 1)) >= 0:
-            name = data[at - 24 if at > 24 else 0 : at].rstrip(_QUOTES)
+            name = data[at - _LONGEST_NAME if at > _LONGEST_NAME else 0 : at].rstrip(_QUOTES)
             if name.lower().endswith(_NAMES):
                 yield from _assigned(data, at, name)
             elif (url := _URL_PASSWORD.match(data, at)) and not _is_stand_in(url[1]):
@@ -165,7 +169,8 @@ def _assigned(data: bytes, at: int, name: bytes) -> Iterator[Extent]:
 
 def _is_random(word: bytes) -> bool:
     """Names in code change between letters, capitals and digits less often."""
-    if len(word := max(word.split(b"."), key=len)) < 16:
+    word = max(word.split(b"."), key=len)
+    if len(word) < 16:
         return False
     changes = len(_CHANGE_OF_KIND.findall(word))
     if _DIGIT.search(word):

@@ -5,7 +5,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 from lm.errors import UserError
@@ -35,7 +35,7 @@ def sheet_rows(path: File, options: ReadOptions) -> Iterator[Row]:
                     options.listener.skipped("lines above a header", f"{place} {number}")
             refuse_twins(f"{place} {len(table.titles) + 1}", table.header, options.columns)
             for number, cells in enumerate(table.rows, start=len(table.titles) + 2):
-                values = dict(zip(table.header, chain(cells, iter(str, None)), strict=False))
+                values = dict(zip(table.header, chain(cells, repeat("")), strict=False))
                 if list(values.values()) == list(values) and len(values) > 1:
                     options.listener.skipped("repeated headers", f"{place} {number}")
                 elif any(str(cell).strip() for cell in cells):
@@ -47,7 +47,8 @@ def sheet_rows(path: File, options: ReadOptions) -> Iterator[Row]:
 
 def _choose(path: File, options: ReadOptions) -> list[_Table]:
     """The sheets that have the most of the wanted columns."""
-    tables, refused = [], {}
+    tables = []
+    refused = {}
     for name, rows in _sheets(path, options):
         head = list(islice(rows, HEADER_LINES))
         if not any(map(any, head)) and not any(map(any, rows)):
@@ -102,7 +103,8 @@ def _sheets(path: File, options: ReadOptions) -> Iterator[tuple[str, Iterator[Ce
     # Programs that write formulas cannot compute them, and ask Excel to do so on opening.
     is_stale = b'fullCalcOnLoad="1"' in zipfile.ZipFile(package).read("xl/workbook.xml")
     warnings.filterwarnings("ignore", module="openpyxl")  # of styles and charts that it drops
-    values, formulas = (load_workbook(package, read_only=True, data_only=x) for x in (True, False))
+    values = load_workbook(package, read_only=True, data_only=True)
+    formulas = load_workbook(package, read_only=True, data_only=False)
 
     def rows(name: str) -> Iterator[Cells]:
         for book in (values, formulas):

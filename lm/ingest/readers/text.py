@@ -112,9 +112,9 @@ def decode(data: bytes, place: str, named: str | None, listener: Listener) -> st
 
 def is_shifting(encoding: str | None) -> bool:
     """Whether it spells other scripts in ASCII, and so passes for UTF-8."""
-    return bool(encoding) and codecs.lookup(encoding or "").name.startswith(
-        ("iso2022", "hz", "utf-7")
-    )
+    if not encoding:
+        return False
+    return codecs.lookup(encoding).name.startswith(("iso2022", "hz", "utf-7"))
 
 
 def _encoding(
@@ -146,7 +146,9 @@ def _encoding(
     is_western = sample.decode(guess, "replace") == sample.decode("cp1252", "ignore")
     is_partly_utf8 = not all(block.decode("utf-8", "ignore").isascii() for block in blocks())
     if line is None or (is_western and not is_partly_utf8):
-        listener.guessed(guess := "cp1252" if line else guess, place)
+        if line is not None:
+            guess = "cp1252"
+        listener.guessed(guess, place)
         return guess
     example = f"It may be {guess}" if guess != "cp1252" else "It may be a mix of several"
     raise UserError(
@@ -175,7 +177,8 @@ def _is_binary(head: bytes) -> bool:
 
 
 def _first_line_not_utf8(blocks: Iterator[bytes]) -> int | None:
-    line, decoder = 1, codecs.getincrementaldecoder("utf-8")()
+    line = 1
+    decoder = codecs.getincrementaldecoder("utf-8")()
     try:
         for block in blocks:
             line += decoder.decode(block).count("\n")

@@ -22,11 +22,9 @@ from lm.ingest.sources.gitignore import Ignored
 from lm.ingest.sources.listing import excluded
 from lm.ingest.sources.split_names import folders_above, may_name_a_split
 
-_SUFFIXES = (".zip", ".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
-
 
 def has_archive_suffix(name: str) -> bool:
-    return not name.endswith(".txt") and name_suffix(name) in _SUFFIXES
+    return not name.endswith(".txt") and name_suffix(name) in archives.SUFFIXES
 
 
 class Survey(BaseModel):
@@ -82,7 +80,8 @@ class ArchiveListing:
 
     def entries(self, path: File, start: bytes, listener: Listener) -> Iterator[Member]:
         """The files to read. The listener hears of the others."""
-        known, inside = survey(path, start), self.inside if isinstance(path, Path) else None
+        known = survey(path, start)
+        inside = self.inside if isinstance(path, Path) else None
         # All that the user spelled out is read, whatever it is called.
         outright = re.split(r"[*?[]", f"{inside}/")[0] if inside else ""
 

@@ -39,7 +39,8 @@ class Document:
 
     def digest(self) -> bytes | None:
         """A hash of the text, or None if it is blank."""
-        hasher, blank = hashlib.sha256(), True
+        hasher = hashlib.sha256()
+        blank = True
         for piece in self.pieces():
             hasher.update(piece.encode())
             blank = blank and (not piece or piece.isspace())
@@ -170,6 +171,7 @@ def _at_marker(document: Document, marker: str, tally: Tally) -> Iterator[Docume
 
 
 def _at_marker_lines(document: Document, tally: Tally) -> Iterable[Document]:
+    # One character is found far sooner than the whole marker.
     if document.text is not None and not ("|" in document.text and END_OF_TEXT in document.text):
         return [document]
     found = _split(document, cutting.marker_lines, cutting.LONGEST_MARKER_LINE, tally)

@@ -53,7 +53,8 @@ def file_documents(
     try:
         table = None if kind else detection.table_kind(path, suffix, start, named, reading)
         if table == detection.OTHER_JSON:
-            table, kind = None, kind_of("", start) or JSON_FILES
+            table = None
+            kind = kind_of("", start) or JSON_FILES
         if table:
             yield from _from_table(path, table, named, reading, tally)
         else:

@@ -38,15 +38,18 @@ def marker_lines(text: str, after: int) -> Iterator[Extent]:
 
 def occurrences(marker: str, text: str, after: int) -> Iterator[Extent]:
     while (start := text.find(marker, after)) >= 0:
-        yield start, (after := start + len(marker))
+        after = start + len(marker)
+        yield start, after
 
 
 def cut(pieces: Iterable[str], find: Find, longest: int) -> Iterator[str | None]:
     """The text, with None for each place that is cut out. None of them is over `longest`."""
-    text, at = "", 0
+    text = ""
+    at = 0
     for piece in chain(pieces, [None]):
         kept = max(0, at - _CONTEXT)
-        text, at = text[kept:] + (piece or ""), at - kept
+        text = text[kept:] + (piece or "")
+        at -= kept
         # What starts beyond this may run on into the next piece, so it waits.
         settled = len(text) if piece is None else len(text) - longest
         if settled <= at:
@@ -54,7 +57,8 @@ def cut(pieces: Iterable[str], find: Find, longest: int) -> Iterator[str | None]
         for start, end in find(text, at):
             if start >= settled:
                 break
-            yield from filter(None, [text[at:start]])
+            if at < start:
+                yield text[at:start]
             yield None
             at = end
         if at < settled:
@@ -66,8 +70,11 @@ class MaskedPieces:
     """A long text is read several times. Its secrets are counted once."""
 
     def __init__(self, pieces: Pieces, place: str, tally: Tally):
-        self._pieces, self._place, self._tally = pieces, place, tally
-        self._counted, self._is_clean = 0, False
+        self._pieces = pieces
+        self._place = place
+        self._tally = tally
+        self._counted = 0
+        self._is_clean = False
 
     def __call__(self) -> Iterable[str]:
         return self._pieces() if self._is_clean else self._masking()
@@ -75,17 +82,23 @@ class MaskedPieces:
     def _masking(self) -> Iterator[str]:
         count = 0
         for piece in cut(self._pieces(), secrets.find, secrets.LONGEST):
-            if piece is None and (count := count + 1) > self._counted:
+            if piece is not None:
+                yield piece
+                continue
+            count += 1
+            if count > self._counted:
                 self._counted = count
                 self._tally.masked(1, self._place)
-            yield secrets.MASK if piece is None else piece
+            yield secrets.MASK
         self._is_clean = not count
 
 
 def split(pieces: Pieces, find: Find, longest: int, tally: Tally) -> Iterator[str | Pieces]:
     """The texts between the cuts. A long one can be read until the next is asked for."""
     rest = cut(pieces(), find, longest)
-    is_first, has_ended, has_no_cut = True, False, False
+    is_first = True
+    has_ended = False
+    has_no_cut = False
 
     def up_to_a_cut() -> Iterator[str]:
         nonlocal has_ended
@@ -104,7 +117,9 @@ def split(pieces: Pieces, find: Find, longest: int, tally: Tally) -> Iterator[st
         has_no_cut = True
 
     while not (has_ended or has_no_cut):
-        current, held, size = up_to_a_cut(), [], 0
+        current = up_to_a_cut()
+        held = []
+        size = 0
         while size <= HELD_IN_MEMORY and (piece := next(current, None)):
             held.append(piece)
             size += len(piece)

@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -69,7 +69,8 @@ class Files(TextSource):
 
         def statistics() -> Iterator[tuple[str, os.stat_result]]:
             for path in paths():
-                activity.total += (stat := os.stat(path)).st_size
+                stat = os.stat(path)
+                activity.total += stat.st_size
                 yield path, stat
 
         def compute() -> str:
@@ -106,15 +107,15 @@ class Files(TextSource):
         for name, split in found.splits.items():
             if split == "test":
                 listener.skipped("test sets", self.listing.full(name))
-        training, validation = (
-            _OneSplit(self, found, split, frozenset(in_archives))
-            for split in ("train", "validation")
-        )
-        return training, validation if "validation" in found.splits.values() else None
+        training = _OneSplit(self, found, "train", frozenset(in_archives))
+        if "validation" not in found.splits.values():
+            return training, None
+        return training, replace(training, split="validation")
 
     def _splits_in(self, path: str) -> SplitNames | None:
         """If it is an archive that has some."""
-        archive, start = Path(path), b""
+        archive = Path(path)
+        start = b""
 
         def compute() -> str:
             names = ArchiveListing(self.exclude, self.inside).names(archive, start)
@@ -179,9 +180,11 @@ class _OneSplit(TextSource):
 
     def parts(self, reading: Reading, tally: Tally) -> Iterator[Part]:
         for path in self.walk(STRICT):
-            name, file = self.files.listing.relative(path), Path(path)
+            name = self.files.listing.relative(path)
+            file = Path(path)
             if name in self.shared_archives:
-                is_wanted, is_quiet = partial(self._has_member, name, file), self.split != "train"
+                is_wanted = partial(self._has_member, name, file)
+                is_quiet = self.split != "train"
                 yield partial(self.files.documents, file, reading, tally, is_wanted, is_quiet)
             else:
                 yield partial(self.files.documents, file, reading, tally)

@@ -50,7 +50,8 @@ def read(folder: str | Path) -> str:
 
 def inherited(folder: str) -> Ignored:
     """From the folders above this one, up to the top of its repository, if it is in one."""
-    full, ignored = Path(folder).resolve(), Ignored()
+    full = Path(folder).resolve()
+    ignored = Ignored()
     top = next((each for each in (full, *full.parents) if os.path.exists(each / ".git")), full)
     for above in reversed(full.parents):
         if above.is_relative_to(top) and (text := read(above)):

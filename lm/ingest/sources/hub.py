@@ -38,9 +38,11 @@ class HubDataset(TextSource):
     @staticmethod
     def named(source: str) -> "HubDataset":
         pinned = _PINNED.fullmatch(source)
-        spelled, revision = unpinned(source).removeprefix("hf:"), None
+        spelled = unpinned(source).removeprefix("hf:")
+        revision = None
         if not os.path.isdir(spelled.split(":")[0]) and (found := re.search(r"@([^:]+)", spelled)):
-            spelled, revision = spelled.replace(found[0], "", 1), found[1]
+            spelled = spelled.replace(found[0], "", 1)
+            revision = found[1]
         name, config, split, *extra = [*spelled.split(":"), "", ""]
         if not name or any(extra):
             raise UserError(f"{source} should look like {_FORM}.")
@@ -83,7 +85,8 @@ def to_pin(config: DataConfig) -> list[str]:
 def with_pins(config: DataConfig, earlier: Sequence[str]) -> DataConfig:
     """Each source that is among the `earlier` ones gets the commit that it had there."""
     pins = {unpinned(source): source for source in earlier}
-    sources, val = (tuple(pins.get(s, s) for s in names) for names in (config.sources, config.val))
+    sources = tuple(pins.get(name, name) for name in config.sources)
+    val = tuple(pins.get(name, name) for name in config.val)
     return config.model_copy(update={"sources": sources, "val": val})
 
 
@@ -93,7 +96,7 @@ def pinning(config: DataConfig, out: Path | None = None) -> Iterator[DataConfig]
     if not (names := to_pin(config)):
         yield config
         return
-    command = digest([config.model_dump(), out and str(full_path(out))])
+    command = digest([config.model_dump(), str(full_path(out)) if out else None])
     unfinished = cache_folder("commits") / f"unfinished-{command[:32]}.json"
     try:
         pins = read_json(unfinished)

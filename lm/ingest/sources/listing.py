@@ -22,7 +22,9 @@ class Listing:
     """It is made once, and kept compressed at a few bytes a file, so every pass sees the same."""
 
     def __init__(self, roots: Sequence[str], exclude: Sequence[str], glob_base: str | None):
-        self._roots, self._exclude, self._glob_base = roots, exclude, glob_base
+        self._roots = roots
+        self._exclude = exclude
+        self._glob_base = glob_base
         is_a_folder = glob_base is None and len(roots) == 1 and os.path.isdir(roots[0])
         self._prefix = os.path.join(roots[0] if is_a_folder else glob_base or "", "")
 
@@ -46,7 +48,8 @@ class Listing:
 
     @cached_property
     def _blocks(self) -> list[bytes]:
-        entries, blocks = self._entries(), []
+        entries = self._entries()
+        blocks = []
         while block := list(islice(entries, _ENTRIES_IN_A_BLOCK)):
             blocks.append(zlib.compress(marshal.dumps(block), 1))
         return blocks
@@ -107,7 +110,8 @@ class Listing:
         above |= {os.path.realpath(path)}
         with os.scandir(path) as entries:  # which tells a file from a folder with no call for each
             is_file = {entry.name: entry.is_file(follow_symlinks=False) for entry in entries}
-        prefix, has_rules = os.path.join(path, ""), bool(self._exclude or ignored.rules)
+        prefix = os.path.join(path, "")
+        has_rules = bool(self._exclude or ignored.rules)
         for name in sorted(is_file):
             if has_rules or not is_file[name] or name.startswith(".") or clutter.name_reason(name):
                 yield from self._entry(prefix + name, ignored, above)
@@ -154,7 +158,8 @@ class Listing:
 def excluded(path: str, patterns: Sequence[str], in_archive: bool = False) -> str | None:
     """The reason, if a pattern matches. One may be a name, the end of a path, or a whole path."""
     for pattern in patterns:
-        full, plain = os.path.abspath(path), os.path.normpath(os.path.expanduser(pattern))
+        full = os.path.abspath(path)
+        plain = os.path.normpath(os.path.expanduser(pattern))
         forms = (os.path.abspath(plain), f"*{os.sep}{plain.removeprefix('**' + os.sep)}")
         if full == forms[0] or any(fnmatch(full, form) for form in forms):
             return exclusion(pattern, in_archive)

@@ -58,12 +58,14 @@ class AlignedFiles(TextSource):
 
     def _check_lengths(self, encodings: list[str]) -> None:
         """Blank lines at the end are an editor's, and shift nothing."""
-        counts, lone = [0, 0], None
+        counts = [0, 0]
+        lone = None
         for number, pair in self._numbered(encodings):
             has_text = [bool(line.strip()) for line in pair]
             counts = [number if has else count for has, count in zip(has_text, counts, strict=True)]
             if lone is None and has_text[0] != has_text[1]:
-                lone = f"Line {number} of {self.paths[has_text[1]]} is the first with no partner."
+                path = self.paths[has_text.index(True)]
+                lone = f"Line {number} of {path} is the first with no partner."
         if counts[0] != counts[1]:
             raise UserError(
                 f"{self.paths[0]} has {some(counts[0], 'line')} and {self.paths[1]} has "

@@ -101,7 +101,8 @@ class SplitNames:
                 continue
             for above in folders_above(path):
                 if above.rpartition("/")[2].lower() in _SPLITS:
-                    folder, suffix = folders[above], name_suffix(name)
+                    folder = folders[above]
+                    suffix = name_suffix(name)
                     folder.files += 1
                     folder.has_code |= bool(_CODE.fullmatch(suffix))
                     folder.has_only_tables &= suffix in _TABLES
