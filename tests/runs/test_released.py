@@ -171,7 +171,7 @@ def test_a_run_whose_tokens_cannot_be_made_again_is_given_a_command_that_works(
         sys, "argv", [*shlex.split(str(refusal.value).splitlines()[-1]), "--devices", "1"]
     )
     monkeypatch.setattr("lm.cli.train.tune_process", lambda cache: None)
-    monkeypatch.setattr("lm.cli.train._conclude", lambda run: None)
+    monkeypatch.setattr("lm.cli.after_training.conclude", lambda run: None)
     with pytest.raises(SystemExit) as exit_:
         cli.main()
     branch = RunFolder(Path(f"{run}-from-3"))
