@@ -99,7 +99,8 @@ def of_documents(name: str, *sources: Statistics, weights: Sequence[float] = ())
 
     def scored(samples: Sequence[Statistics]) -> dict[str, Any]:
         sums = [likelihood.Sums(len(rows), rows) for rows in samples]
-        return likelihood.summarise([likelihood.Likelihood(each, each) for each in sums], weights)
+        found = [likelihood.Likelihood(each, each) for each in sums]
+        return dict(likelihood.summarise(found, weights))
 
     def sample(random: np.random.Generator, size: int) -> Ends:
         samples = [rows[random.integers(len(rows), size=size)] for rows in sources]
@@ -124,7 +125,9 @@ def of_stream(name: str, losses: Sequence[Float[np.ndarray, " words"]], context:
         # inside the window, and the second is 1 if a document ends at its last token.
         marks = np.zeros((len(starts), 2), int)
         marks[ends // context, (ends % context == context - 1).astype(int)] = 1
-        windows = (likelihood.Window(ScoreRequest((0, *mark), 2), 0) for mark in marks.tolist())
+        windows = (
+            likelihood.ScoredWindow(ScoreRequest((0, *mark), 2), 0) for mark in marks.tolist()
+        )
         closes = [window.ends_document for window in likelihood.grouped_by_document(windows, 1)]
         opens = starts[[True, *closes[:-1]]]
         sizes = np.diff(opens, append=len(stream))

@@ -7,6 +7,8 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from lm.api.attention import AttentionMaps as AttentionMaps
+    from lm.api.attention import TranslationMaps as TranslationMaps
     from lm.api.attention import attention as attention
     from lm.api.classifying import classify as classify
     from lm.api.evaluation import evaluate as evaluate
@@ -23,13 +25,11 @@ if _TYPE_CHECKING:
     from lm.api.training import train as train
     from lm.errors import UserError as UserError
     from lm.inference.loaded import Sample as Sample
-    from lm.inference.maps import AttentionMaps as AttentionMaps
     from lm.inference.requests import Score as Score
-    from lm.inference.translation_maps import TranslationMaps as TranslationMaps
     from lm.runtime.tuning import tune_process as tune_process
 
 _HOMES = {
-    "lm.api.attention": ["attention"],
+    "lm.api.attention": ["AttentionMaps", "TranslationMaps", "attention"],
     "lm.api.classifying": ["classify"],
     "lm.api.evaluation": ["evaluate"],
     "lm.api.export": ["export"],
@@ -42,9 +42,7 @@ _HOMES = {
     "lm.api.training": ["Run", "train"],
     "lm.errors": ["UserError"],
     "lm.inference.loaded": ["Sample"],
-    "lm.inference.maps": ["AttentionMaps"],
     "lm.inference.requests": ["Score"],
-    "lm.inference.translation_maps": ["TranslationMaps"],
     "lm.runtime.tuning": ["tune_process"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)

@@ -1,26 +1,62 @@
-"""`lm.attention`."""
+"""`lm.attention`, and the types that it returns."""
 
-from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+
+import numpy as np
+from jaxtyping import Float
 
 from lm.api.model import AnyModel, handle_of
 from lm.config.base import Precision
-from lm.errors import UserError
-from lm.files import output_kind, write_bytes, write_text
-from lm.inference.engine import Engine
-from lm.inference.maps import (
-    AttentionMaps,
-    attention_maps,
-    check_length,
-    longest_text,
-    two_sided_maps,
-)
-from lm.inference.prompting import Prompting, prompting_for
-from lm.inference.translation_maps import TranslationMaps, translation_maps
-from lm.runtime.devices import local_devices
-from lm.tokenizer.framing import with_masks
+from lm.errors import UserError, some
+from lm.files import output_kind
+from lm.inference.maps import TextMaps, maps_of
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionMaps:
+    """What a model attends to, and what it expects, at each token of a text."""
+
+    model: str
+    ids: list[int]
+    tokens: list[str]
+    """For display: spaces and newlines are visible, and a part of a character says so."""
+    weights: Float[np.ndarray, "layers heads tokens tokens"]
+    """`weights[layer, head, i, j]` is how much token i attends to token j."""
+    surprise: list[float | None]
+    """Of each token, in bits, given those before it. The first has none.
+
+    BERT's and XLNet's is given all the others, with that token alone hidden.
+    """
+    predictions: list[list[tuple[str, float]]]
+    """After each token, the likeliest next ones and their probabilities.
+
+    BERT's and XLNet's are the likeliest in its place. A classifier has none, and no surprise.
+    """
+    causal: bool = field(default=True, kw_only=True)
+    """Whether each token sees only those before it."""
+
+    def __str__(self) -> str:
+        layers, heads, count, _ = self.weights.shape
+        return f"{some(layers, 'layer')} of {some(heads, 'head')} on {some(count, 'token')}."
+
+
+@dataclass(frozen=True, eq=False)
+class TranslationMaps(AttentionMaps):
+    """An encoder-decoder's. `tokens` and `weights` are the decoder's, from its start token on."""
+
+    target: str
+    source_tokens: list[str]
+    encoder_weights: Float[np.ndarray, "encoder_layers heads source_tokens source_tokens"]
+    cross_weights: Float[np.ndarray, "layers heads tokens source_tokens"]
+    """Row i is where the decoder looks as it chooses the token after token i."""
+    source_words: list[str]
+    target_words: list[str]
+    alignment: Float[np.ndarray, "layers heads target_words source_words"]
+    """`cross_weights` by words: summed over a source word's tokens, averaged over a target's."""
+
+    def __str__(self) -> str:
+        return f"the encoder's, the decoder's and cross-attention for: {self.target}"
 
 
 def attention(
@@ -39,58 +75,37 @@ def attention(
     gives `TranslationMaps`, of its own translation of `text`, or else of `target`.
     """
     path = None if out is None else Path(out).expanduser()
-    kind = path and output_kind(path, ("html", "png", "svg"))
+    kind = output_kind(path, ("html", "png", "svg")) if path else None
     if not isinstance(text, str) or not text:
         raise UserError("Attention maps need a text, and one that is not empty.")
-    found = handle_of(model)
-    name = found.full_name
-    config, layers = found.config, max(found.config.layers, found.config.encoder_layers)
-    for what, number, count in (("layer", layer, layers), ("head", head, config.heads)):
-        if not 0 <= number < count:
-            raise UserError(f"There is no {what} {number}: the model has {count}, counted from 0.")
-
-    start = partial(found.start_engine, precision, local_devices())
-    if config.encoder_layers:
-        prompting = prompting_for(found)
-        maps = _of_translation(name, start, prompting, text, target)
-    elif target is not None:
-        raise UserError("--target is for an encoder-decoder. Give this model one text.")
-    elif not config.is_causal:
-        ids, blanks = with_masks(text, config.family, found.tokenizer)
-        check_length(len(ids), config)
-        maps = two_sided_maps(name, start(), ids, blanks)
-    else:
-        check_length(len(ids := list(found.tokenizer.encode_prompt(text))), config)
-        maps = attention_maps(name, start(), ids)
+    handle = handle_of(model)
+    _check_number("layer", layer, max(handle.config.layers, handle.config.encoder_layers))
+    _check_number("head", head, handle.config.heads)
+    found = maps_of(handle, text, target, precision)
     if path and kind:
-        _write(maps, text, layer, head, path, kind)
-    return maps
+        from lm.reports.maps import write_maps  # Matplotlib is slow to import.
+
+        write_maps(found, layer, head, path, kind)
+    return _public(found)
 
 
-def _of_translation(
-    name: str, start: Callable[[], Engine], prompting: Prompting, text: str, target: str | None
-) -> AttentionMaps:
-    request = next(prompting.requests(text, {}))
-    check_length(len(request.prompt) + 1, prompting.recipient.config)
-    engine = start()
-    if target is None:
-        [(_, answer)] = engine.generate([request])
-        ids = answer.tokens[: longest_text(engine.config) - 1]  # One that never ends is cut.
-    else:
-        ids = engine.tokenizer.encode(target.strip())
-        check_length(len(ids) + 1, engine.config, "target")
-    return translation_maps(name, engine, request.prompt, ids)
+def _check_number(what: str, number: int, count: int) -> None:
+    if not 0 <= number < count:
+        raise UserError(f"There is no {what} {number}: the model has {count}, counted from 0.")
 
 
-def _write(maps: AttentionMaps, text: str, layer: int, head: int, path: Path, kind: str) -> None:
-    from lm.reports import alignment, attention
-    from lm.reports.rendering import figure_files
-
-    page: Callable[..., str] = attention.attention_page
-    draw: Callable[..., Any] = attention.draw_attention
-    if isinstance(maps, TranslationMaps):
-        page, draw = alignment.alignment_page, alignment.draw_alignment
-    if kind == "html":
-        write_text(path, page(maps, text, layer, head))
-    else:
-        write_bytes(path, figure_files(lambda: draw(maps, layer, head), kind)[kind])
+def _public(found: TextMaps) -> AttentionMaps:
+    own = found.maps["self"]
+    common = (found.model, found.ids, own.rows, own.weights, *found.expected)
+    if found.translation is None:
+        return AttentionMaps(*common, causal=own.is_triangular)
+    return TranslationMaps(
+        *common,
+        target=found.translation,
+        source_tokens=found.maps["encoder"].rows,
+        encoder_weights=found.maps["encoder"].weights,
+        cross_weights=found.maps["cross"].weights,
+        source_words=found.maps["alignment"].columns,
+        target_words=found.maps["alignment"].rows,
+        alignment=found.maps["alignment"].weights,
+    )

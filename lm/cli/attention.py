@@ -1,14 +1,13 @@
 """`lm attention`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import lm
 from lm.cli import reading, standard_input
 from lm.cli.process import show, typed_text
-from lm.errors import some
 from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
 
@@ -36,12 +35,11 @@ def attention(
     from lm.ingest.readers.prompts import read_whole
 
     reading.refuse_file_name(text, "- <")
-    chosen: Any = {"layer": layer, "head": head, "target": target and typed_text(target)}
+    if target is not None:
+        target = typed_text(target)
     with standard_input.refusing_unread("a TEXT", "To read it, give - as the TEXT.", text == "-"):
         text = read_whole(Path("-"), encoding) if text == "-" else typed_text(text)
-        maps = lm.attention(model, text, out=out, precision=precision, **chosen)
-    if isinstance(maps, lm.TranslationMaps):
-        show(f"{out} shows the encoder's, the decoder's and cross-attention for: {maps.target}")
-        return
-    layers, heads, count, _ = maps.weights.shape
-    show(f"{out} shows {some(layers, 'layer')} of {some(heads, 'head')} on {some(count, 'token')}.")
+        maps = lm.attention(
+            model, text, out=out, layer=layer, head=head, precision=precision, target=target
+        )
+    show(f"{out} shows {maps}")

@@ -1,10 +1,8 @@
 """`lm sample`."""
 
-import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
@@ -18,12 +16,9 @@ from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
 
 if TYPE_CHECKING:
-    from lm.inference.loaded import LoadedModel
     from lm.inference.options import GenerationOptions
-    from lm.inference.prompting import Prompt, Prompting, TaskWrapper
 
 Message = dict[str, str]
-_RULE = "-" * 40 + "\n"  # between samples
 
 
 def sample(
@@ -114,16 +109,16 @@ def sample(
         raise UserError("--ignore-columns needs --prompts.")
     if system is not None and not chat:
         raise UserError("A system message needs --chat.")
-    # With either of these options, a prompt is a text, whatever the model was trained on.
-    text_option = "--task" if task else "--raw" if raw else None
-    if chat and text_option:
-        raise UserError(f"Give --chat or {text_option}, not both.")
+    if chat and (task or raw):
+        raise UserError(f"Give --chat or {'--task' if task else '--raw'}, not both.")
     if chat and prompt is None and prompts is None:
         interactive = True
         if num_samples > 1:
             raise UserError("A conversation has one reply a turn. For several, give a PROMPT.")
     use_own_tpus_only()
     tune_process()
+    from lm.cli.consoles import CONSOLES
+    from lm.config.kinds import kind_of
     from lm.evaluation.wrapping import task_in
     from lm.exchange.models import find_model
     from lm.inference.handle import stored_handle
@@ -135,6 +130,9 @@ def sample(
     wrapper = task_in(options)
     stored = find_model(model)
     prompting = prompting_for(stored_handle(stored)).for_call(options, wrapper)
+    console = CONSOLES[kind_of(stored.config)](
+        prompting, options, wrapper, num_samples, as_json or logprobs, logprobs
+    )
     messages = [] if system is None else [_message("system", typed_text(system))]
     if chat:
         prompting.check_can_chat(messages)
@@ -149,35 +147,20 @@ def sample(
     beside = "--prompts" if prompts else "a PROMPT"
     context.with_resource(standard_input.refusing_unread(beside, advice, is_read))
 
-    columns = () if text_option else prompting.columns
-    if prompting.is_line_by_line:
-        reading.refuse_file_name(prompt, "--prompts")
-        if is_piped:
-            prompts = Path("-")
-    elif task:
-        reading.refuse_file_name(prompt, "<")
     texts: list[Any]
-    if prompts:
-        from lm.ingest.readers.prompt_rows import PromptReader
-        from lm.ingest.readers.prompts import read_prompts
-
-        reader = PromptReader(
-            () if chat else columns,
-            typed_text(ignore_columns or "").split(","),
-            f"{text_option} takes a text" if text_option else "",
-        )
-        texts = read_prompts(prompts, encoding, reader.columns, reader, prompting.is_line_by_line)
+    if file := console.file_of_prompts(prompts, is_piped):
+        texts = console.read_prompts(file, encoding, ignore_columns, chat)
     elif prompt == "-" or is_piped:
-        texts = [_piped_prompt(encoding, columns)]
+        texts = [console.read_piped(encoding)]
     else:
+        console.refuse_file_name(prompt)
         texts = [typed_text(prompt or "")]
     # If one row is a conversation, then the others are too, though their system cells are blank.
     if chat or any(isinstance(text, list) for text in texts):
         prompting.check_can_chat(messages)
         texts = [_conversation(messages, text) for text in texts]
 
-    output = _Output(prompting, options, wrapper, num_samples, as_json or logprobs, logprobs)
-    printer = partial(output.print_samples, load_model(stored, precision))
+    printer = partial(console.print_samples, load_model(stored, precision))
 
     def reply(text: str) -> None:
         """A turn that fails, or that Ctrl-C stops, is left out of the conversation."""
@@ -211,15 +194,6 @@ def _generation_options(given: dict[str, Any]) -> "GenerationOptions":
     return cast(GenerationOptions, options)
 
 
-def _piped_prompt(encoding: str | None, columns: Sequence[str]) -> str:
-    from lm.ingest.readers.prompts import has_header, read_whole
-
-    text = read_whole(Path("-"), encoding)
-    if has_header(text, columns):
-        raise UserError("A table is piped in. For an answer to each row, add --prompts -.")
-    return text
-
-
 def _conversation(
     opening: list[Message], prompt: str | list[Message] | None
 ) -> list[Message] | None:
@@ -234,49 +208,6 @@ def _conversation(
 
 def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
-
-
-@dataclass(frozen=True)
-class _Output:
-    prompting: "Prompting"
-    options: "GenerationOptions"
-    task: "TaskWrapper | None"
-    count: int
-    as_json: bool
-    has_logprobs: bool
-
-    def print_samples(self, model: "LoadedModel", prompts: "Sequence[Prompt | None]") -> str:
-        """Returns the last sample's text. A blank row, which is None, gets an empty sample."""
-        if len(prompts) == self.count == 1 and prompts[0] is not None and not self.as_json:
-            return self._stream(model, prompts[0])
-        text = ""
-        samples = model.samples(prompts, self.count, self.options, self.task, in_groups=True)
-        for n, sample in enumerate(samples):
-            text = sample.text
-            if self.as_json:
-                fields = asdict(sample)
-                if not self.has_logprobs:
-                    del fields["logprobs"]
-                show(json.dumps(fields))
-            elif self.prompting.is_line_by_line:
-                show(" ".join(text.splitlines()), exact=True)
-            else:
-                rule = _RULE if n and not self.task else ""
-                echo = self.prompting.echo(prompts[n // self.count] or "")
-                show(rule + echo + text, exact=True)
-        return text
-
-    def _stream(self, model: "LoadedModel", prompt: "Prompt") -> str:
-        pieces = model.stream(prompt, self.options, self.task)
-        text = ""
-        try:
-            show(self.prompting.echo(prompt), end="", exact=True)
-            for piece in pieces:
-                show(piece, end="", exact=True)
-                text += piece
-        finally:
-            show("")
-        return text
 
 
 def _converse(answer: Callable[[str], object], is_chat: bool) -> None:

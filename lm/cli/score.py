@@ -77,18 +77,19 @@ def score(
 
 
 def _lines(result: dict[str, Any]) -> list[str]:
-    protocol, model, seen = result["protocol"], result["model"], result["seen"]
+    protocol = result["protocol"]
+    parts = {"": result}
+    if result["seen"]:
+        parts = {", on what it has not seen": result, ", on what it was trained on": result["seen"]}
     lines: list[str] = []
     if not result["sources"]:
         lines += ["The model was trained on all of this, so there is no score on unseen text.", ""]
-    parts = [(result, ", on what it has not seen" if seen else "")]
-    parts.append((seen, ", on what it was trained on"))
-    names = {source["name"] for part, _ in parts if part for source in part["sources"]}
-    for part, which in parts:
-        if not (part and part["sources"]):
+    names = {source["name"] for part in parts.values() for source in part["sources"]}
+    for which, part in parts.items():
+        if not part["sources"]:
             continue
         for scores in [part, *part["sources"]] if len(names) > 1 else [part]:
-            title = scores.get("name", model) + which
+            title = scores.get("name", result["model"]) + which
             if "accuracy" in scores:
                 lines += [*_label_block(title, scores), ""]
             else:
@@ -103,7 +104,8 @@ def _lines(result: dict[str, Any]) -> list[str]:
 
 
 def _label_block(title: str, scores: dict[str, Any]) -> list[str]:
-    lines, commonest = [f"{title}: {some(scores['examples'], 'example')}"], scores["commonest"]
+    lines = [f"{title}: {some(scores['examples'], 'example')}"]
+    commonest = scores["commonest"]
     for key, name in {"accuracy": "Accuracy, %", "f1": "F1", "matthews": "Matthews"}.items():
         lines.append(
             f"  {name:<12}{scores[key]:>7.2f}  ({_interval(scores['intervals'][key], 2)}); "
@@ -118,8 +120,9 @@ def _block(title: str, scores: dict[str, Any], unit: str) -> list[str]:
     lines = [f"{title}: {some(scores['tokens'], 'token')}"]
     if unit != "group":  # A validation set's windows are grouped only for the interval.
         lines[0] += f", {some(scores['documents'], unit)}"
-    for key in (key for key in _SCORES if key in scores):
-        name, digits = _SCORES[key]
+    for key, (name, digits) in _SCORES.items():
+        if key not in scores:
+            continue
         interval = _interval(scores["intervals"][key], digits)
         lines.append(f"  {name:<19}{_number(scores[key], digits):>10}  ({interval})")
     return lines

@@ -73,8 +73,8 @@ def zeroshot(
             raise UserError(f"{model} is a task, not a model. Join tasks with commas: --tasks A,B.")
     names = [name.strip() for group in tasks or [] for name in group.split(",") if name.strip()]
     out = out or Path("results/demo" if demo else "results")
-    ours: Any = {"tasks": names if tasks else None, "overlap": overlap or (), "out": out}
-    lm.evaluate(**context.params | ours)  # It takes these very options.
+    changed: Any = {"tasks": names if tasks else None, "overlap": overlap or (), "out": out}
+    lm.evaluate(**context.params | changed)  # Its arguments have the names of these options.
     results = shown(ResultsFolder(out.expanduser()).read())  # with earlier models too
     is_all_demo = all(result["protocol"]["demo"] for result in results)
     show(format_demo_table(results) if is_all_demo else format_table(results))

@@ -54,12 +54,15 @@ def kind_of(model: ModelConfig) -> ModelKind:
     return pretrained_kind(model) if model.lm_head else HEADLESS
 
 
-def check_use(name: str, model: ModelConfig, wanted: Use, purpose: str = "") -> None:
+def check_use(name: str, model: ModelConfig, wanted: Use) -> None:
+    if kind_of(model).use != wanted:
+        raise cannot(name, model, wanted)
+
+
+def cannot(name: str, model: ModelConfig, wanted: Use, purpose: str = "") -> UserError:
     """`purpose` says what the use is wanted for, where a command's name does not."""
     kind = kind_of(model)
-    if kind.use == wanted:
-        return
     advice = kind.advice
     if wanted == "classify" and kind is not ENCODER_DECODER:
         advice = f"Teach it labels first, with {_TEACH_LABELS}."
-    raise UserError(f"{name} is {kind.description}, so it cannot {purpose or wanted}. {advice}")
+    return UserError(f"{name} is {kind.description}, so it cannot {purpose or wanted}. {advice}")

@@ -175,6 +175,10 @@ class ModelConfig(PluggableSection):
             return self.encoder_layers
         return self.layers if parameter.startswith("blocks.") else 1
 
+    def room_after(self, prompt_tokens: int) -> int:
+        """How many tokens can be generated before the context is full. A source takes none."""
+        return self.context if self.encoder_layers else self.context + 1 - prompt_tokens
+
     def first_input(self, end_id: int) -> int:
         """The id that stands before each target of an encoder-decoder."""
         return end_id if self.start_id is None else self.start_id

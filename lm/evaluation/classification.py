@@ -9,30 +9,39 @@ from jaxtyping import Float, Int
 from scipy import sparse
 
 from lm.evaluation import intervals
+from lm.evaluation.figures import Figures
 from lm.evaluation.intervals import NO_INTERVAL, Interval, Scores, Statistic, Totals
 
-Labels = Int[np.ndarray, " examples"]
+LabelIds = Int[np.ndarray, " examples"]
+_LEAST_PROBABILITY = 1e-45  # float32's, so that a loss stays finite
 FEWEST_FOR_MATTHEWS = 10
 FEWEST_OF_EACH_LABEL = 10  # for a mean over labels, in which the rarest counts like any other
 
 
 def summarise(
-    probabilities: Float[np.ndarray, "examples labels"], true: Labels, labels: Sequence[str]
-) -> dict[str, Any]:
-    said, count = probabilities.argmax(axis=1), len(labels)
+    probabilities: Float[np.ndarray, "examples labels"], true: LabelIds, labels: Sequence[str]
+) -> Figures:
+    said = probabilities.argmax(axis=1)
+    count = len(labels)
+    scores = _scores(true, said, count)
     commonest = int(np.bincount(true).argmax())
-    baseline = _scores(true, np.full_like(true, commonest), count)
-    return {
-        "examples": len(true),
-        **_scores(true, said, count),
-        "loss": float(-np.log(probabilities[range(len(true)), true].clip(1e-45)).mean()),
-        "intervals": {n: intervals.listed(i) for n, i in _intervals(true, said, count).items()},
-        "commonest": {"label": labels[commonest]} | baseline,
-    }
+    of_true = probabilities[range(len(true)), true].clip(_LEAST_PROBABILITY)
+    return Figures(
+        examples=len(true),
+        accuracy=scores["accuracy"],
+        f1=scores["f1"],
+        matthews=scores["matthews"],
+        loss=float(-np.log(of_true).mean()),
+        intervals={name: intervals.listed(i) for name, i in _intervals(true, said, count).items()},
+        commonest={
+            "label": labels[commonest],
+            **_scores(true, np.full_like(true, commonest), count),
+        },
+    )
 
 
 def describe_f1(labels: Sequence[str]) -> str:
-    if labels[2:]:
+    if len(labels) > 2:
         return "the mean over the labels that any row has or is given"
     return f"of the label {labels[1]}"
 
@@ -54,7 +63,7 @@ def matthews(totals: Totals) -> Scores:
     return np.asarray(100 * covariance / np.sqrt(np.where(spread > 0, spread, np.inf)))
 
 
-def _tallies(true: Labels, said: Labels, count: int) -> Any:
+def _tallies(true: LabelIds, said: LabelIds, count: int) -> Any:
     """A sparse row an example: for each label, whether it is a hit, is true, and is said."""
     values = np.column_stack([true == said, np.ones((len(true), 2))])
     columns = np.column_stack([true, count + true, 2 * count + said])
@@ -62,7 +71,7 @@ def _tallies(true: Labels, said: Labels, count: int) -> Any:
     return sparse.csr_array((values.ravel(), columns.ravel(), starts), (len(true), 3 * count))
 
 
-def _scores(true: Labels, said: Labels, count: int) -> dict[str, float]:
+def _scores(true: LabelIds, said: LabelIds, count: int) -> dict[str, float]:
     sides = (true[true == said], true, said)
     totals = np.concatenate([np.bincount(side, minlength=count) for side in sides]).astype(float)
     return {
@@ -72,11 +81,12 @@ def _scores(true: Labels, said: Labels, count: int) -> dict[str, float]:
     }
 
 
-def _intervals(true: Labels, said: Labels, count: int) -> dict[str, Interval]:
+def _intervals(true: LabelIds, said: LabelIds, count: int) -> dict[str, Interval]:
     cells, repeats = np.unique(true.astype(int) * count + said, return_counts=True)
-    rows, of_each = _tallies(cells // count, cells % count, count), np.bincount(true, None, count)
+    rows = _tallies(cells // count, cells % count, count)
+    of_each = np.bincount(true, minlength=count)
     # One more row moves a score most if its labels are the rarest, or one is the commonest.
-    order = np.argsort(of_each + np.bincount(said, None, count))
+    order = np.argsort(of_each + np.bincount(said, minlength=count))
     pairs = np.array(list(product({*order[:2], order[-1]}, repeat=2)))
     extremes = _tallies(pairs[:, 0], pairs[:, 1], count).toarray()
 

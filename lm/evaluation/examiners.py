@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from lm.config.kinds import CAUSAL, ENCODER_DECODER, ModelKind, check_use, kind_of
 from lm.errors import UserError
@@ -12,7 +12,7 @@ from lm.evaluation.results import SUPERVISED
 from lm.evaluation.task import Case, Task, TaskOptions
 from lm.evaluation.tasks import DEMO_TASKS, PAPER_TASKS
 from lm.inference.handle import ModelHandle
-from lm.inference.prompting import Recipient, Translating
+from lm.inference.prompting import Translating, prompting_for
 from lm.inference.requests import GenerationRequest
 
 _USUAL_SHARE = 1 / 4  # of its most tokens, that an answer takes if something ends it
@@ -55,7 +55,7 @@ class TranslatorExaminer(Examiner):
 
     def __init__(self, model: ModelHandle):
         super().__init__(model)
-        self._prompting = Translating(Recipient(model.tokenizer, model.config), model.template)
+        self._prompting = cast(Translating, prompting_for(model))
 
     @classmethod
     def checked(cls, tasks: Sequence[Task[Any, Any]], options: TaskOptions) -> TaskOptions:

@@ -4,24 +4,26 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from lm.evaluation import intervals
-from lm.evaluation.intervals import Statistics
+from lm.evaluation.figures import Figures
+from lm.evaluation.intervals import MOST_NATS, Statistics
 from lm.inference.engine import Engine
 from lm.inference.requests import ScoreRequest
 from lm.tokenizer.base import Tokenizer, chunks_in_context
 
 TOKENS_AT_ONCE = 1 << 17
+FEWEST_AT_ONCE = 256  # windows
 MOST_GROUPS = 4096
 CUTS_IN_A_GROUP = 4
 LOSS, TOKENS, BYTES = range(3)
 
 
-class Window(NamedTuple):
+class ScoredWindow(NamedTuple):
     request: ScoreRequest
     bytes: int  # of the text that it scores
     ends_document: bool = True
@@ -45,7 +47,7 @@ class Sums:
         return self._groups[: self.count]
 
     @property
-    def first(self) -> Float[np.ndarray, " 3"]:
+    def total(self) -> Float[np.ndarray, " 3"]:
         return np.asarray(self._groups.sum(axis=0))
 
 
@@ -60,16 +62,20 @@ def document_windows(
     tokenizer: Tokenizer,
     context: int,
     count: Callable[[int, int], None] | None = None,
-) -> Iterator[Window]:
+) -> Iterator[ScoredWindow]:
     """Each token is scored once. The last window reaches back, so that it is full too.
 
     `count` hears of each stretch's bytes, and of how many of them the tokenizer lost.
     """
-    tokens, waiting, unassigned = list(tokenizer.encode_prompt("")), 0, 0
+    tokens = list(tokenizer.encode_prompt(""))
+    waiting = 0  # of the last tokens, those that no window has scored
+    unassigned = 0  # bytes that no window has counted
     for before, text in chunks_in_context(pieces):
         ids = tokenizer.encode_chunks([text], [before])[0].tolist()
-        tokens, waiting = tokens[-waiting - context - 1 :] + ids, waiting + len(ids)
-        size, lost = len(text.encode()), tokenizer.lost_bytes(text, ids)
+        tokens = tokens[-waiting - context - 1 :] + ids
+        waiting += len(ids)
+        size = len(text.encode())
+        lost = tokenizer.lost_bytes(text, ids)
         unassigned += size - lost  # No loss is paid for what the model never sees.
         if count:
             count(size, lost)
@@ -78,12 +84,14 @@ def document_windows(
             window = tokens[-waiting - context - 1 : -waiting]
             size = int(tokenizer.byte_lengths[window[1:]].sum())
             unassigned -= size
-            yield Window(ScoreRequest(tuple(window), context), size, ends_document=False)
+            yield ScoredWindow(ScoreRequest(tuple(window), context), size, ends_document=False)
     if waiting:  # The bytes are the text's own, though a tokenizer may normalise it.
-        yield Window(ScoreRequest(tuple(tokens[-context - 1 :]), waiting), unassigned)
+        yield ScoredWindow(ScoreRequest(tuple(tokens[-context - 1 :]), waiting), unassigned)
 
 
-def grouped_by_document(windows: Iterable[Window], end_of_text: int | None) -> Iterator[Window]:
+def grouped_by_document(
+    windows: Iterable[ScoredWindow], end_of_text: int | None
+) -> Iterator[ScoredWindow]:
     """For windows cut from a stream of documents: marks groups that share little, as documents.
 
     A window with a document's end inside it belongs to both sides, so a group has several such.
@@ -101,19 +109,22 @@ def grouped_by_document(windows: Iterable[Window], end_of_text: int | None) -> I
 
 def measure(
     engine: Engine,
-    windows: Iterable[Window],
+    windows: Iterable[ScoredWindow],
     batch_size: int | None,
     advance: Callable[[int], None],
 ) -> Likelihood:
     """`advance` hears of the bytes that are scored."""
-    found, document, waiting = Likelihood(), np.zeros(3), iter(windows)
-    while some := list(islice(waiting, max(256, TOKENS_AT_ONCE // engine.context))):
+    found = Likelihood()
+    document = np.zeros(3)
+    waiting = iter(windows)
+    while some := list(islice(waiting, max(FEWEST_AT_ONCE, TOKENS_AT_ONCE // engine.context))):
         losses = np.zeros(len(some))
         for n, score in engine.score([window.request for window in some], batch_size):
             losses[n] = -score.logprob
             advance(some[n].bytes)
         for window, loss in zip(some, losses, strict=True):
-            found.windows.add(unit := np.array([loss, window.request.scored, window.bytes]))
+            unit = np.array([loss, window.request.scored, window.bytes])
+            found.windows.add(unit)
             document = document + unit
             if window.ends_document:
                 found.documents.add(document)
@@ -123,13 +134,13 @@ def measure(
     return found
 
 
-def summarise(sources: Sequence[Likelihood], weights: Sequence[float] = ()) -> dict[str, Any]:
+def summarise(sources: Sequence[Likelihood], weights: Sequence[float] = ()) -> Figures:
     """With no weights, every token counts alike.
 
     Intervals are over documents. The windows of one are too much alike to tell of other text.
     """
     strata = [source.documents.groups for source in sources]
-    totals = sum(source.windows.first for source in sources) + np.zeros(3)
+    totals = sum(source.windows.total for source in sources) + np.zeros(3)
     if weights:
         strata = [
             s * weight / s[:, TOKENS].sum()
@@ -138,10 +149,8 @@ def summarise(sources: Sequence[Likelihood], weights: Sequence[float] = ()) -> d
         ]
     elif not all(intervals.is_enough_for_loss(s[:, TOKENS]) for s in strata):
         strata = [np.vstack(strata)]  # Small sources may be enough as one sample.
-    (loss, around), (per_byte, around_bytes) = (
-        _loss_per(column, strata, totals[column], are_weighted=bool(weights))
-        for column in (TOKENS, BYTES)
-    )
+    loss, around = _loss_per(TOKENS, strata, totals[TOKENS], are_weighted=bool(weights))
+    per_byte, around_bytes = _loss_per(BYTES, strata, totals[BYTES], are_weighted=bool(weights))
     return {
         "loss": loss,
         "perplexity": _perplexity(loss),
@@ -151,8 +160,8 @@ def summarise(sources: Sequence[Likelihood], weights: Sequence[float] = ()) -> d
         "documents": sum(source.documents.count for source in sources),
         "intervals": {
             "loss": around,
-            "perplexity": around and [*map(_perplexity, around)],
-            "bits_per_byte": around_bytes and [end / math.log(2) for end in around_bytes],
+            "perplexity": [_perplexity(end) for end in around] if around else None,
+            "bits_per_byte": [end / math.log(2) for end in around_bytes] if around_bytes else None,
         },
     }
 
@@ -179,4 +188,4 @@ def _loss_per(
 
 
 def _perplexity(loss: float) -> float | None:
-    return math.exp(loss) if loss < 700 else None  # JSON has no infinity.
+    return math.exp(loss) if loss < MOST_NATS else None  # JSON has no infinity.

@@ -1,6 +1,6 @@
 """Labelling texts with a classifier."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from jaxtyping import Float
 from lm.config.base import Precision
 from lm.config.kinds import check_use
 from lm.data.formats.label_rows import cut_warning
+from lm.data.template import Template
 from lm.errors import UserError, log, require_at_least, tell
 from lm.inference.encoding import label_probabilities
 from lm.inference.engine import Engine
@@ -26,8 +27,10 @@ class Labeller:
     def __init__(self, model: ModelHandle):
         check_use(model.name, model.config, "classify")
         self.model = model
-        # Those that it was trained on. Only a run, or a run's export, knows them.
-        self.columns = model.template.texts if model.template else ()
+        # Only a run, or a run's export, knows the columns that it was trained on.
+        trained = model.template or Template()
+        self.columns = trained.texts
+        self.label_column = trained.label
 
     def check_sides(self, count: int, flag: str) -> None:
         """`count` texts make an example, and `flag` is the option that gives the second."""
@@ -48,6 +51,8 @@ class Labeller:
         if not encoded:
             return []
         engine = self.model.start_engine(precision, local_devices())
+        with Activity("classifying", len(encoded)) as activity:
+            probabilities = probabilities_of(engine, encoded, batch_size, activity.advance)
         labels = engine.config.labels
         return [
             {
@@ -55,7 +60,7 @@ class Labeller:
                 "probability": float(row.max()),
                 "probabilities": dict(zip(labels, row.tolist(), strict=True)),
             }
-            for row in probabilities_of(engine, encoded, batch_size)
+            for row in probabilities
         ]
 
     def _encode(self, examples: Iterable[Sequence[str]]) -> list[list[Ids]]:
@@ -73,12 +78,14 @@ class Labeller:
 
 
 def probabilities_of(
-    engine: Engine, examples: Sequence[Sequence[Ids]], batch_size: int | None
+    engine: Engine,
+    examples: Sequence[Sequence[Ids]],
+    batch_size: int | None,
+    advance: Callable[[int], None],
 ) -> Float[np.ndarray, "examples labels"]:
     frame = frame_for(engine.config.family, engine.tokenizer)
     limit = engine.config.longest_text
     framed = [frame.around(texts, limit) for texts in examples]
     if cut := sum(each.is_cut for each in framed):
         log.warning("%s", cut_warning(cut, len(framed), limit, "as in training"))
-    with Activity("classifying", len(framed)) as activity:
-        return label_probabilities(engine, framed, batch_size, activity.advance)
+    return label_probabilities(engine, framed, batch_size, advance)

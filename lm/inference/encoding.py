@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from lm.config.kinds import MASKED, PERMUTATION, pretrained_kind
 from lm.data.packing import best_fit
 from lm.errors import UserError
 from lm.inference.capacity import bucket
@@ -19,6 +21,10 @@ from lm.model.streams import UNSEEN, two_streams
 from lm.runtime.devices import true_precision
 from lm.tokenizer.framing import Framed
 
+Flags = Bool[np.ndarray, "rows time"]
+Places = Int[np.ndarray, "rows chosen"]
+
+SHORTEST_TEXT = 16
 SHORTEST_ROW = 64
 TOKENS_AT_ONCE = {"cpu": 1024}
 TOKENS_AT_ONCE_ELSEWHERE = 16_384
@@ -33,19 +39,25 @@ def label_probabilities(
     """Texts are packed side by side into rows of one length, and each sees only itself."""
     sizes = np.array([len(text.ids) for text in texts])
     length = bucket(int(sizes.max()), SHORTEST_ROW)
-    rows = best_fit(sizes, length)
-    members = np.split(np.argsort(rows, kind="stable"), np.bincount(rows).cumsum()[:-1])
-    at_once = min(batch_size or _rows_at_once(engine, length), bucket(len(members), 1))
+    row_of_each = best_fit(sizes, length)
+    rows = np.split(np.argsort(row_of_each, kind="stable"), np.bincount(row_of_each).cumsum()[:-1])
+    at_once = min(batch_size or _rows_at_once(engine, length), bucket(len(rows), 1))
     found = np.zeros((len(texts), len(engine.config.labels)))
-    for first in range(0, len(members), at_once):
+    for first in range(0, len(rows), at_once):
         ids, types, segment_ids, positions = np.zeros((4, at_once, length), np.int32)
-        read_at = {}
-        for row, numbers in enumerate(members[first : first + at_once]):
-            for n, end in zip(numbers.tolist(), sizes[numbers].cumsum(), strict=True):
-                here, text = (row, slice(start := end - sizes[n], end)), texts[n]
+        read_at = {}  # for each text, the place in the stream at which its label is read
+        for row, members in enumerate(rows[first : first + at_once]):
+            start = 0
+            for n in members.tolist():
+                text = texts[n]
                 engine.check_ids(text.ids.tolist())
-                ids[here], types[here], segment_ids[here] = text.ids, text.token_types, n + 1
-                positions[here], read_at[n] = range(sizes[n]), row * length + start + text.read_at
+                here = row, slice(start, start + sizes[n])
+                ids[here] = text.ids
+                types[here] = text.token_types
+                segment_ids[here] = n + 1  # Padding has 0.
+                positions[here] = range(sizes[n])
+                read_at[n] = row * length + start + text.read_at
+                start += sizes[n]
         mask = Mask(engine.config.is_causal, jnp.asarray(segment_ids))
         logprobs = _run(engine, _label_logprobs, ids, jnp.asarray(positions), mask, types)
         found[list(read_at)] = np.exp(logprobs[list(read_at.values())])
@@ -57,44 +69,77 @@ def hidden_logprobs(
     engine: Engine, ids: Sequence[int], hidden: Bool[np.ndarray, "rows time"]
 ) -> Float[np.ndarray, "hidden vocab"]:
     """Each row of `hidden` is a pass over the text, in which those tokens are hidden at once."""
-    count, most = len(ids), bucket(int(hidden.sum(axis=1).max()), 1)
-    length = min(bucket(count, 16), engine.context)
-    at_once, found = min(_rows_at_once(engine, length), bucket(len(hidden), 1)), []
+    most_hidden = bucket(int(hidden.sum(axis=1).max()), 1)
+    length = padded_length(engine, len(ids))
+    at_once = min(_rows_at_once(engine, length), bucket(len(hidden), 1))
+    found = []
     for first in range(0, len(hidden), at_once):
-        some = hidden[first : first + at_once]
-        some = np.pad(some, ((0, at_once - len(some)), (0, length - count)))
-        places = np.argsort(~some, axis=1, kind="stable")[:, :most].astype(np.int32)
-        row, positions, mask, at = shown(engine, ids, some, places)
-        at += row.shape[1] * np.arange(at_once)[:, None]
-        head = partial(_token_logprobs, at=at.ravel(), ids=engine.vocab_size)
-        logprobs = _run(engine, head, row, positions, mask)
-        found.append(logprobs[np.take_along_axis(some, places, axis=1).ravel()])
+        batch = hidden[first : first + at_once]
+        batch = np.pad(batch, ((0, at_once - len(batch)), (0, length - len(ids))))
+        places = np.argsort(~batch, axis=1, kind="stable")[:, :most_hidden].astype(np.int32)
+        given = with_hidden(engine, ids, batch, places)
+        in_stream = given.outputs + given.ids.shape[1] * np.arange(at_once)[:, None]
+        head = partial(_token_logprobs, places=in_stream.ravel(), vocab_size=engine.vocab_size)
+        logprobs = _run(engine, head, given.ids, given.positions, given.mask)
+        found.append(logprobs[np.take_along_axis(batch, places, axis=1).ravel()])
     return _finite(np.concatenate(found))
 
 
-def shown(
-    engine: Engine,
-    ids: Sequence[int],
-    hidden: Bool[np.ndarray, "rows length"],
-    places: Int[np.ndarray, "rows chosen"],
-) -> tuple[Int[Array, "rows time"], Positions, Mask, Int[np.ndarray, "rows chosen"]]:
-    """What the model gets, with padding, and where its predictions for `places` come out."""
-    length, mask_id = hidden.shape[1], engine.tokenizer.mask_id
-    row = np.broadcast_to(np.pad(ids, (0, length - len(ids))), hidden.shape).astype(np.int32)
+def padded_length(engine: Engine, tokens: int) -> int:
+    """One of a few lengths, so that few programs are compiled."""
+    return min(bucket(tokens, SHORTEST_TEXT), engine.context)
+
+
+class HiddenText(NamedTuple):
+    """What the model gets of a text in which some tokens are hidden."""
+
+    ids: Int[Array, "rows time"]
+    positions: Positions
+    mask: Mask
+    outputs: Places  # where in each row the predictions for the chosen places come out
+
+
+def with_hidden(engine: Engine, ids: Sequence[int], hidden: Flags, places: Places) -> HiddenText:
+    length = hidden.shape[1]
+    rows = np.broadcast_to(np.pad(ids, (0, length - len(ids))), hidden.shape).astype(np.int32)
     is_text = np.broadcast_to(np.arange(length) < len(ids), hidden.shape)
-    if engine.config.family == "permutation":  # All come last in the order, so none sees another.
-        both, at, mask = jax.jit(two_streams)(row, np.where(is_text, hidden, UNSEEN), places)
-        return both, at, mask, np.tile(length + np.arange(places.shape[1]), (len(places), 1))
+    return _HIDING[pretrained_kind(engine.config)](engine, rows, is_text, hidden, places)
+
+
+def _behind_masks(
+    engine: Engine,
+    rows: Int[np.ndarray, "rows time"],
+    is_text: Flags,
+    hidden: Flags,
+    places: Places,
+) -> HiddenText:
+    mask_id = engine.tokenizer.mask_id
     if hidden.any() and mask_id >= (engine.config.vocab_size or 0):
         raise UserError("The model has no embedding for [MASK], since its tokenizer names none.")
-    mask, positions = Mask(segment_ids=jnp.asarray(is_text, "int32")), np.arange(length)[None]
-    return jnp.asarray(np.where(hidden, mask_id, row)), jnp.asarray(positions), mask, places.copy()
+    ids = jnp.asarray(np.where(hidden, mask_id, rows))
+    positions = jnp.asarray(np.arange(rows.shape[1])[None])
+    return HiddenText(ids, positions, Mask(segment_ids=jnp.asarray(is_text, "int32")), places)
+
+
+def _last_in_the_order(
+    engine: Engine,
+    rows: Int[np.ndarray, "rows time"],
+    is_text: Flags,
+    hidden: Flags,
+    places: Places,
+) -> HiddenText:
+    """The hidden tokens share the last rank, so none of them sees another."""
+    ids, positions, mask = jax.jit(two_streams)(rows, np.where(is_text, hidden, UNSEEN), places)
+    queries = rows.shape[1] + np.arange(places.shape[1])  # They follow the content stream.
+    return HiddenText(ids, positions, mask, np.tile(queries, (len(places), 1)))
+
+
+_HIDING = {MASKED: _behind_masks, PERMUTATION: _last_in_the_order}
 
 
 def _rows_at_once(engine: Engine, length: int) -> int:
-    return max(
-        1, TOKENS_AT_ONCE.get(engine.devices[0].platform, TOKENS_AT_ONCE_ELSEWHERE) // length
-    )
+    tokens = TOKENS_AT_ONCE.get(engine.devices[0].platform, TOKENS_AT_ONCE_ELSEWHERE)
+    return max(1, tokens // length)
 
 
 def _run(
@@ -130,11 +175,11 @@ def _label_logprobs(model: Decoder, x: Float[Array, "tokens width"]) -> Array:
     return jax.nn.log_softmax(model.classifier(model.final_hidden(x)))
 
 
-@partial(jax.jit, static_argnames="ids")
+@partial(jax.jit, static_argnames="vocab_size")
 def _token_logprobs(
-    model: Decoder, x: Float[Array, "tokens width"], at: Int[Array, " chosen"], ids: int
+    model: Decoder, x: Float[Array, "tokens width"], places: Int[Array, " chosen"], vocab_size: int
 ) -> Array:
-    return jax.nn.log_softmax(model.unembed(x[at])[:, :ids])
+    return jax.nn.log_softmax(model.unembed(x[places])[:, :vocab_size])
 
 
 def _finite(values: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray, "rows columns"]:

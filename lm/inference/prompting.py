@@ -64,8 +64,6 @@ class Prompting(ABC):
     # For a sample shown during training: its options, and what parts it from its prompt.
     preview_options: ClassVar[GenerationOptions] = {"temperature": 0}
     separator: ClassVar[str] = "\n"
-    # Whether line n of the output must be the answer to line n of the input.
-    is_line_by_line: ClassVar[bool] = False
 
     def __init__(self, recipient: Recipient):
         self.recipient = recipient
@@ -220,17 +218,17 @@ class Answering(CausalPrompting):
 
     def __init__(self, recipient: Recipient, template: Template):
         super().__init__(recipient)
-        self._template = template
+        self.template = template
 
     @property
     def columns(self) -> Sequence[str]:
-        return self._template.columns
+        return self.template.columns
 
     def _text_request(self, text: str, max_tokens: int | None) -> GenerationRequest:
         max_tokens = max_tokens or MAX_TOKENS
-        if not self._template.prompt:  # Its examples were conversations.
+        if not self.template.prompt:  # Its examples were conversations.
             return self._chat_request([{"role": "user", "content": text}], max_tokens)
-        return self._within_context(self._fill(self._template, text, for_encoder=False), max_tokens)
+        return self._within_context(self._fill(self.template, text, for_encoder=False), max_tokens)
 
 
 class Tasking(CausalPrompting):
@@ -256,20 +254,18 @@ class Tasking(CausalPrompting):
 class Translating(Prompting):
     """The text is an encoder's source. Decoding is greedy, unless an option says how to draw."""
 
-    is_line_by_line = True  # It learned from lines, and would garble several as one.
-
-    def __init__(self, recipient: Recipient, template: Template | None):
+    def __init__(self, recipient: Recipient, template: Template = BARE):
         super().__init__(recipient)
-        self._template = template or BARE
+        self.template = template
 
     @property
     def columns(self) -> Sequence[str]:
-        return self._template.columns
+        return self.template.columns
 
     def for_call(self, options: GenerationOptions, task: TaskWrapper | None) -> Prompting:
         if task:
             raise _cannot("choose its languages" if task.name == "translate" else task.name)
-        return Translating(self.recipient, BARE) if options.get("raw") else self
+        return Translating(self.recipient) if options.get("raw") else self
 
     def request(self, prompt: Prompt, options: GenerationOptions) -> GenerationRequest:
         if not isinstance(prompt, str):
@@ -283,7 +279,7 @@ class Translating(Prompting):
         return with_options(request, options)
 
     def source_tokens(self, text: str) -> tuple[int, ...]:
-        return self._fill(self._template, text, for_encoder=True)
+        return self._fill(self.template, text, for_encoder=True)
 
     def score_request(self, context: str, continuation: str) -> ScoreRequest:
         source = self.request(context, {}).prompt
@@ -315,12 +311,13 @@ def _cannot(action: str) -> UserError:
     )
 
 
-def _for_causal(recipient: Recipient, template: Template | None) -> Prompting:
-    return Continuing(recipient) if template is None else Answering(recipient, template)
-
-
-_BY_KIND: dict[ModelKind, Callable[[Recipient, Template | None], Prompting]] = {
-    CAUSAL: _for_causal,
+# By whether a model knows the template of the examples that it was trained on.
+_WITH_TEMPLATE: dict[ModelKind, Callable[[Recipient, Template], Prompting]] = {
+    CAUSAL: Answering,
+    ENCODER_DECODER: Translating,
+}
+_WITHOUT_TEMPLATE: dict[ModelKind, Callable[[Recipient], Prompting]] = {
+    CAUSAL: Continuing,
     ENCODER_DECODER: Translating,
 }
 
@@ -328,4 +325,8 @@ _BY_KIND: dict[ModelKind, Callable[[Recipient, Template | None], Prompting]] = {
 def prompting_for(model: ModelHandle) -> Prompting:
     """The way in which a model was trained to be prompted. One that writes no text is refused."""
     check_use(model.name, model.config, "continue text")
-    return _BY_KIND[kind_of(model.config)](Recipient(model.tokenizer, model.config), model.template)
+    kind = kind_of(model.config)
+    recipient = Recipient(model.tokenizer, model.config)
+    if model.template is None:
+        return _WITHOUT_TEMPLATE[kind](recipient)
+    return _WITH_TEMPLATE[kind](recipient, model.template)

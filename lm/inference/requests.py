@@ -10,7 +10,8 @@ from lm.errors import UserError
 from lm.tokenizer.base import Tokenizer
 
 FinishReason = Literal["length", "stop", "end_of_text"]
-MAX_BEAMS, MAX_LENGTH_PENALTY = 128, 10
+MAX_BEAMS = 128
+MAX_LENGTH_PENALTY = 10
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class GenerationRequest:
             raise UserError(f"The seed must be 0 or more, not {min(self.seed)}.")
         if not 1 <= self.beams <= MAX_BEAMS:
             raise UserError(f"beams must be from 1 to {MAX_BEAMS}, not {self.beams}.")
-        if not abs(self.length_penalty) <= (most := MAX_LENGTH_PENALTY):
+        most = MAX_LENGTH_PENALTY
+        if not abs(self.length_penalty) <= most:
             raise UserError(
                 f"The length penalty must be from -{most} to {most}, not {self.length_penalty}."
             )
@@ -113,8 +115,3 @@ def split_source(
             "--prompts a file with one on each line."
         )
     return (*prompt, tokenizer.eos), (config.first_input(tokenizer.eos),)
-
-
-def room_after(prompt: Sequence[int], config: ModelConfig) -> int:
-    """How many tokens can be generated before the context is full."""
-    return config.context if config.encoder_layers else config.context + 1 - len(prompt)

@@ -1,6 +1,7 @@
 """Attention maps as a page to explore, or as a static figure."""
 
 import hashlib
+import math
 import re
 import unicodedata
 from typing import Any
@@ -16,7 +17,7 @@ from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 
 from lm.errors import log, some
-from lm.inference.maps import AttentionMaps
+from lm.inference.maps import AttentionMap, TextMaps
 from lm.reports.rendering import COLOURS, TEMPLATES, clipped, page
 
 LABELLED_TOKENS = 64  # Beyond this, a figure labels only some.
@@ -25,36 +26,32 @@ TILE_PIXELS = 1000  # across the grid of all heads
 _BLUES = colormaps["Blues"].with_extremes(bad="white")
 
 
-def attention_page(maps: AttentionMaps, text: str, layer: int, head: int) -> str:
-    layers, heads, count, _ = maps.weights.shape
-    visible = maps.weights[..., *np.tril_indices(count)] if maps.causal else maps.weights
-    kinds = [unicodedata.bidirectional(character) for character in "".join(maps.tokens)]
+def attention_page(found: TextMaps, layer: int, head: int) -> str:
+    own = found.maps["self"]
+    layers, heads, count, _ = own.weights.shape
+    visible = own.weights[..., *np.tril_indices(count)] if own.is_triangular else own.weights
+    written = "".join(own.rows)
+    kinds = [unicodedata.bidirectional(character) for character in written]
+    shared = {"tokens": own.rows, "causal": own.is_triangular, **found.expected._asdict()}
     return page(
         "attention.html",
-        maps=maps,
-        text=text,
+        maps={"model": found.model, **shared},
+        text=found.text,
         layers=layers,
         heads=heads,
         some=some,
-        predicts=any(maps.predictions),
-        has_parts=any(re.search(r" \d+/\d+$|\\x", token) for token in maps.tokens),
-        has_pieces=any(t.startswith("##") for t in maps.tokens) and "␣" not in "".join(maps.tokens),
+        predicts=any(found.expected.predictions),
+        has_parts=any(re.search(r" \d+/\d+$|\\x", token) for token in own.rows),
+        has_pieces=any(token.startswith("##") for token in own.rows) and "␣" not in written,
         direction="rtl" if kinds.count("R") + kinds.count("AL") > kinds.count("L") else "ltr",
-        data={
-            "tokens": maps.tokens,
-            "surprise": maps.surprise,
-            "predictions": maps.predictions,
-            "causal": maps.causal,
-            "heads": heads,
-            "head": layer * heads + head,
-        },
+        data={**shared, "heads": heads, "head": layer * heads + head},
         weights=packed(visible),
         **scripted("attention.js"),
     )
 
 
 def packed(weights: Float[np.ndarray, "..."]) -> bytes:
-    return bytes(np.rint(65535 * weights.clip(0, 1)).astype("<u2").tobytes())
+    return bytes(np.rint(np.iinfo(np.uint16).max * weights.clip(0, 1)).astype("<u2").tobytes())
 
 
 def scripted(name: str) -> dict[str, object]:
@@ -63,31 +60,43 @@ def scripted(name: str) -> dict[str, object]:
     return {"script": script, "script_hash": hashlib.sha256(script.encode()).digest()}
 
 
-def draw_attention(maps: AttentionMaps, layer: int, head: int) -> Figure:
+def draw_attention(found: TextMaps, layer: int, head: int) -> Figure:
     """Every head, one of them enlarged, and each token's surprise."""
-    layers, heads, count, _ = maps.weights.shape
+    own = found.maps["self"]
+    layers, heads, count, _ = own.weights.shape
     height = float(np.clip(8 * layers / heads, 8, 20))
     figure = Figure(figsize=(17, height + 2), layout="constrained")
     axes = figure.subplot_mosaic([["all", "one"], ["all", "surprise"]], height_ratios=[3, 1])
-    shown = np.where(np.tri(count, dtype=bool) | (not maps.causal), maps.weights, np.nan)
+    shown = visible_weights(own)
     show_heads(axes["all"], shown, layer, head)
-    axes["all"].set_title(f"Attention in {drawable(clipped(maps.model, 50))}: a map for every head")
+    axes["all"].set_title(
+        f"Attention in {drawable(clipped(found.model, 50))}: a map for every head"
+    )
 
     image = show_map(axes["one"], shown[layer, head])
     axes["one"].set_title(f"Layer {layer}, head {head}: each row shows where a token looks")
     axes["one"].set(xlabel="the token that it looks at", ylabel="token")
     figure.colorbar(image, ax=axes["one"], label="share of its attention", shrink=0.7)
-    axes["surprise"].bar(range(count), [bits or 0 for bits in maps.surprise], color=COLOURS[1])
+    axes["surprise"].bar(
+        range(count), [bits or 0 for bits in found.expected.surprise], color=COLOURS[1]
+    )
     axes["surprise"].set(xlim=(-0.5, count - 0.5), ylim=(0, None), ylabel="surprise, in bits")
-    what = "each token" if maps.causal else "each token when it was hidden"
+    what = "each token" if own.is_triangular else "each token when it was hidden"
     title = f"How unlikely the model found {what}: n bits is 1 in 2ⁿ"
     axes["surprise"].set_title(title)
-    axes["surprise"].set_visible(any(maps.predictions))
-    _label(axes["one"], axes["surprise"], maps.tokens)
-    note_missing_glyphs(maps.tokens)
+    axes["surprise"].set_visible(any(found.expected.predictions))
+    _label(axes["one"], axes["surprise"], own.rows)
+    note_missing_glyphs(own.rows)
     for each in axes.values():
         each.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def visible_weights(shown: AttentionMap) -> Float[np.ndarray, "layers heads rows columns"]:
+    """NaN, which is drawn white, stands for a later token that a row cannot see."""
+    if not shown.is_triangular:
+        return shown.weights
+    return np.where(np.tri(len(shown.rows), dtype=bool), shown.weights, np.nan)
 
 
 def show_map(axes: Axes, weights: Float[np.ndarray, "rows columns"], **more: Any) -> AxesImage:
@@ -102,7 +111,7 @@ def show_heads(
     layers, heads = tiles.shape[:2]
     for axis in (2, 3):  # A pixel shows its largest weight, or thin diagonals would be lost.
         count = tiles.shape[axis]
-        starts = np.arange(0, count, -(-count * max(heads, layers) // TILE_PIXELS))
+        starts = np.arange(0, count, math.ceil(count * max(heads, layers) / TILE_PIXELS))
         tiles = np.fmax.reduceat(tiles, starts, axis=axis)
     gaps = [(max(1, size // 12),) * 2 for size in tiles.shape[2:]]
     tiles = np.pad(tiles, [(0, 0), (0, 0), *gaps], constant_values=np.nan)
@@ -124,13 +133,14 @@ def _label(head: Axes, surprise: Axes, tokens: list[str]) -> None:
 
 
 def tick_labels(tokens: list[str]) -> tuple[range, list[str]]:
-    places = range(0, len(tokens), -(-len(tokens) // LABELLED_TOKENS))
+    places = range(0, len(tokens), math.ceil(len(tokens) / LABELLED_TOKENS))
     texts = [drawable(tokens[n]).replace("␣", "·") for n in places]  # ␣ hangs into the next line.
     return places, [t if len(t) <= LONGEST_LABEL else t[: LONGEST_LABEL - 1] + "…" for t in texts]
 
 
 def note_missing_glyphs(tokens: list[str]) -> None:
-    if drawable(text := "".join(tokens)) != text:
+    text = "".join(tokens)
+    if drawable(text) != text:
         log.info("Note: the figure's font lacks some characters, so it has their codes. Try .html.")
 
 

@@ -12,7 +12,6 @@ import numpy as np
 from jaxtyping import Float
 
 from lm.config.addresses import label_without_secrets
-from lm.config.kinds import kind_of
 from lm.config.portable import portable_names, portable_settings
 from lm.config.schema import Config
 from lm.errors import UserError
@@ -97,8 +96,9 @@ class Group:
 
     @property
     def has_bits(self) -> bool:
-        """Only a model that predicts every token has bits a byte."""
-        return kind_of(self.runs[0].config.model).use == "continue text"
+        """Only an objective that predicts every token logs bits a byte."""
+        columns = ("bits_per_byte", "val_bits_per_byte")
+        return any(run.values(column) for run in self.runs for column in columns)
 
     def last(self, column: str) -> tuple[int, float, float | None] | None:
         """The last step at which all have a value, with its mean and standard deviation."""

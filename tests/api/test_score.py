@@ -2,12 +2,19 @@ import json
 import math
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import lm
+from lm import registry
+from lm.config.data import DataConfig
+from lm.data.formats.prompted import Prompted
+from lm.data.prepare import prepare_corpus
+from lm.data.token_records import ANSWER, SECOND, TokenRecord
 from lm.errors import UserError
 from lm.evaluation import likelihood
 from lm.evaluation.prompts import Prompter
@@ -16,15 +23,19 @@ from lm.inference.requests import score_request
 from lm.tokenizer import base
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.bytelevel import GPT2_PATTERN
+from tests import test_plugins
 from tests.helpers import (
     as_model,
     column,
     prepare,
     prose,
+    train_quickly,
     uniform_engine,
     write,
     write_rows,
 )
+
+forget = test_plugins.forget  # a fixture
 
 
 def test_a_uniform_model_needs_eight_bits_a_byte():
@@ -106,3 +117,50 @@ def test_a_score_is_not_of_the_short_examples_alone():
     table = write("a.csv", f"q,a\nshort,yes\n{'long ' * 99},no\n")
     with pytest.raises(lm.UserError, match=r"1 of 2 examples are longer.*--skip-broken"):
         lm.score(as_model("even", uniform_engine()), table, prompt="{q} ", answer="{a}")
+
+
+@pytest.mark.slow
+def test_a_plugins_loss_is_not_passed_off_as_what_was_scored(forget, trained_run):
+    doubled = test_plugins.SCALED.replace("total, logged)", "total, 2 * logged)")
+    registry.load_plugin(str(write("scaled.py", doubled)))
+    run = train_quickly(train__objective="scaled")
+    forget()
+    scores = lm.score(run.path)
+    assert 2 * scores["loss"] == pytest.approx(run.val_loss, abs=1e-3)
+    assert scores["protocol"]["scoring"].endswith("need not be that of the run's objective, scaled")
+    assert "objective" not in lm.score(trained_run)["protocol"]["scoring"]
+
+
+class Ranked(Prompted):
+    """Each record has the prompt, the worse answer, and then the better one."""
+
+    name = "ranked"
+    answer_columns = ("better", "worse")
+
+    def encode(self, example, tokenizer):
+        better, worse = super().encode(example, tokenizer)
+        is_answer = better.marks == ANSWER
+        marks = np.where(worse.marks == ANSWER, SECOND, worse.marks).astype(np.uint8)
+        tokens = np.append(worse.tokens, better.tokens[is_answer])
+        return [TokenRecord(tokens, np.append(marks, better.marks[is_answer]))]
+
+
+def test_a_second_answer_is_neither_scored_nor_read():
+    rows = [{"q": f"what is {n}", "better": "yes", "worse": "no, never"} for n in range(40)]
+    data = DataConfig(sources=[str(write_rows("a.jsonl", rows))], prompt="{q}?", tokenizer="bytes")
+    prepare_corpus(Ranked(data), Path("store"))
+    model = as_model("even", uniform_engine())
+    scores = lm.score(model, "store", generate=True, max_tokens=1)
+    assert scores["tokens"] == 4 * scores["examples"]  # "yes" and the end token
+    assert all(each["prompt"].endswith("?") for each in scores["generations"])
+    assert "not the second answer" in scores["protocol"]["scoring"]
+
+
+@pytest.mark.slow
+def test_a_run_as_the_source_stands_for_its_validation_set(classifier, trained_run):
+    for run in (classifier, trained_run):
+        assert lm.score(run, run)["loss"] == pytest.approx(lm.score(run)["loss"])
+        with pytest.raises(UserError, match="no reading options"):
+            lm.score(run, run, column="text")
+    with pytest.raises(UserError, match="holds no labels"):
+        lm.score(classifier, trained_run)

@@ -8,7 +8,6 @@ import jax
 import pytest
 
 import lm as api
-from lm.cli import sample as command
 from lm.inference.engine import Engine
 from lm.ingest.readers.prompts import has_header
 from tests.helpers import MODERN, random_run, write
@@ -110,7 +109,7 @@ def test_a_billion_samples_begin_at_once(lm, trained_run, monkeypatch):
         batches.append(len(requests))
         return generate(self, requests, **options)
 
-    monkeypatch.setattr(command, "show", show)
+    monkeypatch.setattr("lm.cli.consoles.show", show)
     monkeypatch.setattr(Engine, "generate", spy)
     lm("sample", trained_run, "the", "--num-samples", 10**9, "--max-tokens", 8, "--seed", 0)
     assert batches == [group, group] and shown[1:44] != shown[group + 1 :]

@@ -135,7 +135,7 @@ def test_an_export_imports_again_with_the_same_translations(lm, translator):
         (["sample", "un", "--task", "summarize"], "cannot summarize"),
         (["sample", " "], "needs a text to translate"),
         (["sample", "un " * 40], "the encoder reads at most 31"),
-        (["score", "a.txt"], "needs a table, or --pairs"),
+        (["score", "a.txt"], "give --pairs SOURCES TARGETS"),
         (
             ["zeroshot", "--tasks", "lambada", "--demo"],
             "only translates, so it cannot take lambada",

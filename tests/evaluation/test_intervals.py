@@ -53,7 +53,7 @@ def test_many_documents_keep_their_interval_in_flat_memory():
 
 def test_a_stream_is_grouped_where_its_documents_end():
     pieces = [(1, 2), (2, 0), *[(0, 1), (1, 1)] * 4]
-    windows = (likelihood.Window(ScoreRequest((0, *piece), 2), 2) for piece in pieces)
+    windows = (likelihood.ScoredWindow(ScoreRequest((0, *piece), 2), 2) for piece in pieces)
     grouped = list(likelihood.grouped_by_document(windows, 0))
     assert [n for n, window in enumerate(grouped) if window.ends_document] == [1, 8]
     found = likelihood.measure(uniform_engine(), grouped, None, lambda _: None)

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import pytest
 
+import lm
 from lm.errors import UserError
 from lm.inference import engine as engine_module
 from lm.inference import programs
 from lm.inference.capacity import Capacity
-from lm.inference.maps import attention_maps
 from lm.inference.pool import KeptCache, Pool
 from lm.inference.replica import Replica
 from lm.inference.requests import GenerationRequest, Sampling, ScoreRequest, score_request
@@ -20,7 +20,7 @@ from lm.model.parameters import assemble
 from lm.tokenizer.base import Metadata
 from lm.tokenizer.bpe import byte_tokenizer
 from tests import reference
-from tests.helpers import GPT2, LAYOUTS, MODERN, in_order, make_engine, random_parameters
+from tests.helpers import GPT2, LAYOUTS, MODERN, as_model, in_order, make_engine, random_parameters
 
 layouts = pytest.mark.parametrize("config", LAYOUTS.values(), ids=LAYOUTS)
 
@@ -272,7 +272,7 @@ def test_a_token_with_no_embedding_is_refused_only_where_it_is_used():
     with pytest.raises(UserError, match=r"'\[PAD\]'.* no embedding"):
         tokens_of(engine, [GenerationRequest((1, 257), 1)])
     with pytest.raises(UserError, match="no embedding"):
-        attention_maps("model", engine, [1, 257])
+        lm.attention(as_model("model", engine), "a[PAD]")
 
 
 def test_a_bfloat16_engine_has_a_float32_twin():

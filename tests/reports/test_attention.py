@@ -6,14 +6,26 @@ import pytest
 from matplotlib.image import imread
 
 import lm
+from lm import registry
 from lm.config.model import ModelConfig
-from lm.inference.maps import AttentionMaps, check_length
+from lm.inference.mapped_texts import Expectations, check_length
+from lm.inference.maps import AttentionMap, TextMaps
 from lm.reports.attention import draw_attention
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.labels import label, labels
-from tests import reference
-from tests.helpers import MODERN, as_model, make_engine, random_parameters
+from tests import reference, test_plugins
+from tests.helpers import BERT, MODERN, TRANSLATOR, as_model, make_engine, random_parameters, write
 
+forget = test_plugins.forget  # a fixture
+
+NEAR = """
+from lm import plugin
+
+@plugin.mask("near")
+class Near(plugin.MaskRule):
+    def sees(self, query, key):
+        return abs(query - key) < 3
+"""
 TEXT = "</script>$a$ 日"
 
 
@@ -27,6 +39,19 @@ def test_weights_surprise_and_predictions_follow_the_formulas(similarity):
     assert maps.surprise[0] is None and maps.surprise[1:] == pytest.approx(bits, abs=1e-3)
     best = [label(byte_tokenizer().tokens[i]) for i in logits.argmax(axis=1)]
     assert [row[0][0] for row in maps.predictions] == best
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", [MODERN, BERT, TRANSLATOR], ids=["causal", "bert", "translator"])
+def test_a_models_own_mask_holds_in_its_maps(config):
+    registry.load_plugin(str(write("near.py", NEAR)))
+    options = {"target": "abcdefg"} if config is TRANSLATOR else {}
+    maps = lm.attention(model(config.model_copy(update={"mask": "near"})), "abcdefgh", **options)
+    for weights in (maps.weights, getattr(maps, "encoder_weights", maps.weights)):
+        rows, columns = np.indices(weights.shape[2:])
+        assert not weights[..., abs(rows - columns) >= 3].any()
+        assert weights[..., rows - columns == 2].all()
+        np.testing.assert_allclose(weights.sum(axis=-1), 1, atol=1e-5)
 
 
 def model(config=MODERN):
@@ -43,7 +68,8 @@ def test_a_page_stands_alone_and_a_figure_is_an_image():
 
 def test_a_long_texts_figure_labels_some_of_its_tokens():
     tokens = [f"t{n}" for n in range(130)]
-    maps = AttentionMaps("m", [0] * 130, tokens, np.ones((1, 1, 130, 130)), [None] * 130, [])
+    own = AttentionMap(tokens, tokens, np.ones((1, 1, 130, 130)))
+    maps = TextMaps("m", "", [0] * 130, {"self": own}, Expectations([None] * 130, []))
     large = draw_attention(maps, 0, 0).axes[1]
     for ticks in (large.get_xticklabels(), large.get_yticklabels()):
         assert [tick.get_text() for tick in ticks] == tokens[::3]

@@ -5,14 +5,22 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+import lm
 from lm.errors import UserError
 from lm.inference import programs
 from lm.inference.requests import GenerationRequest, Sampling, ScoreRequest
-from lm.inference.translation_maps import translation_maps
 from lm.model.masks import Mask
 from lm.model.parameters import assemble, count_parameters, parameter_shapes
 from tests import reference
-from tests.helpers import GPT2, MODERN, TRANSLATOR, in_order, make_engine, random_parameters
+from tests.helpers import (
+    GPT2,
+    MODERN,
+    TRANSLATOR,
+    as_model,
+    in_order,
+    make_engine,
+    random_parameters,
+)
 
 END = 256
 VARIANTS = {
@@ -151,7 +159,7 @@ def test_what_is_beyond_the_context_is_refused():
 
 def test_the_three_kinds_of_maps_and_the_alignment_of_words():
     source, target, heads = [*"l'été  là".encode()], [*b"so hot."], []
-    maps = translation_maps("m", make_engine(TRANSLATOR), tuple(source), target)
+    maps = lm.attention(as_model("m", make_engine(TRANSLATOR)), "l'été  là", target="so hot.")
     reference.logits(TRANSLATOR, PARAMETERS, [END, *target], heads, [*source, END])
     np.testing.assert_allclose(np.concatenate(maps.encoder_weights), heads[:12], atol=1e-5)
     for layer, first in enumerate((12, 20)):

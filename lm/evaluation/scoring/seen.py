@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,15 +18,13 @@ from lm.data.store.manifest import READER, Store
 from lm.data.store.schema import Contents
 from lm.data.store.shards import ShardWriter
 from lm.data.token_records import TokenRecord
-from lm.evaluation.likelihood import Window
+from lm.evaluation.likelihood import ScoredWindow
 from lm.inference.requests import ScoreRequest
 from lm.runs.folder import RunFolder
 from lm.tokenizer.base import Tokenizer
 from lm.training.setup.lineage import lineage_of
 
 T = TypeVar("T")
-Scores = dict[str, Any]
-_COUNTS = ("tokens", "bytes", "documents", "examples")
 
 
 class Trained(NamedTuple):
@@ -51,10 +49,10 @@ def trained_on(run: RunFolder | None, is_own_validation: bool) -> Trained:
 def divide_examples(
     sources: Mapping[str, Sequence[T]],
     records_of: Callable[[T], Sequence[TokenRecord]],
+    contents: Contents,
     tokenizer: Tokenizer,
     trained: Trained,
     scratch: Path,
-    contents: Contents = "answers",
 ) -> tuple[dict[str, list[T]], dict[str, list[T]]]:
     """The unseen and the seen, by source. An item is seen if any of its records is."""
     items = [(name, item) for name, each in sources.items() for item in each]
@@ -66,7 +64,8 @@ def divide_examples(
         edges.append(writer.count)
     tokens, marks = writer.finish()
     [found] = _find([STREAMS[contents](tokens, tokenizer, marks)], trained)
-    unseen, seen = defaultdict[str, list[T]](list), defaultdict[str, list[T]](list)
+    unseen = defaultdict[str, list[T]](list)
+    seen = defaultdict[str, list[T]](list)
     for (name, item), bounds in zip(items, pairwise(edges), strict=True):
         side = seen if len(found) and len(ranges.between(found, *bounds)) else unseen
         side[name].append(item)
@@ -74,12 +73,12 @@ def divide_examples(
 
 
 def divide_windows(
-    sources: Mapping[str, Iterator[Window]],
+    sources: Mapping[str, Iterator[ScoredWindow]],
     tokenizer: Tokenizer,
     trained: Trained,
     scratch: Path,
     are_documents: bool,
-) -> tuple[dict[str, Iterator[Window]], dict[str, Iterator[Window]]]:
+) -> tuple[dict[str, Iterator[ScoredWindow]], dict[str, Iterator[ScoredWindow]]]:
     """The unseen and the seen, by source. Each token keeps the context that it had.
 
     Unless they `are_documents`, the windows' own tokens say where documents begin.
@@ -98,22 +97,22 @@ def divide_windows(
     return unseen, seen
 
 
-def result_of(
-    model: str, unseen: Scores | None, seen: Scores | None, protocol: Mapping[str, Any]
-) -> Scores:
-    """If all was seen, the result has the same keys as ever, with no figures."""
-    if unseen is None:
-        assert seen is not None
-        unseen = {key: 0 if key in _COUNTS else None for key in seen}
-        unseen |= {key: [] for key in ("sources", "generations") if key in seen}
-        unseen["intervals"] = dict.fromkeys(seen["intervals"])
-    return {"model": model, **unseen, "seen": seen, "protocol": dict(protocol)}
-
-
 def _find(streams: Sequence[TokenStream], trained: Trained) -> list[Ranges]:
     if not (trained.stores and any(streams)):
         return [ranges.NONE] * len(streams)
-    return SharedText(streams, [*chain(*map(training_streams, trained.stores))]).seen()
+    known = [each for store in trained.stores for each in training_streams(store)]
+    return SharedText(streams, known).seen()
+
+
+class _Spooled(NamedTuple):
+    """Where a window lies in a spool's two files."""
+
+    end: int  # among the windows' tokens
+    length: int
+    text_end: int  # in the text
+    scored: int
+    bytes: int
+    document: int
 
 
 class _Spool:
@@ -121,7 +120,7 @@ class _Spool:
 
     def __init__(
         self,
-        windows: Iterable[Window],
+        windows: Iterable[ScoredWindow],
         tokenizer: Tokenizer,
         folder: Path,
         name: str,
@@ -129,38 +128,44 @@ class _Spool:
     ):
         whole = ShardWriter(folder, f"{name}-windows", tokenizer.vocab_size, 0)
         text = ShardWriter(folder, f"{name}-text", tokenizer.vocab_size, 0)
-        numbers, document, is_opened = array("q"), 0, False
+        numbers = array("q")
+        document = 0
+        starts_document = True
         for request, size, ends_document in windows:
-            if are_documents and not is_opened:
+            if are_documents and starts_document:
                 text.write(np.array([tokenizer.end_of_text]))
             whole.write(np.array(request.tokens))
             text.write(np.array(request.tokens[-request.scored :]))
-            numbers.extend([whole.count, len(request.tokens), text.count, request.scored])
-            numbers.extend([size, document])
-            document, is_opened = document + ends_document, not ends_document
+            length = len(request.tokens)
+            numbers.extend(
+                _Spooled(whole.count, length, text.count, request.scored, size, document)
+            )
+            starts_document = ends_document
+            if ends_document:
+                document += 1
         whole.close()
         text.close()
-        self.text, self._whole = TokenStream(text.tokens(), tokenizer), whole.tokens()
-        self._numbers = np.array(numbers).reshape(-1, 6)
+        self.text = TokenStream(text.tokens(), tokenizer)
+        self._whole = whole.tokens()
+        self._numbers = np.array(numbers).reshape(-1, len(_Spooled._fields))
 
-    def windows_of(self, chosen: Ranges) -> Iterator[Window]:
+    def windows_of(self, chosen: Ranges) -> Iterator[ScoredWindow]:
         """Those that score these tokens of the text."""
-        for (window, document), (_, following) in pairwise(
-            chain(self._parts(chosen), [(None, -1)])
-        ):
+        past_the_end = (None, -1)
+        parts = chain(self._parts(chosen), [past_the_end])
+        for (window, document), (_, following) in pairwise(parts):
             assert window is not None
             yield window._replace(ends_document=following != document)
 
-    def _parts(self, chosen: Ranges) -> Iterator[tuple[Window, int]]:
+    def _parts(self, chosen: Ranges) -> Iterator[tuple[ScoredWindow, int]]:
+        """Each with the number of its document."""
         byte_lengths = self.text.tokenizer.byte_lengths
         for row in self._numbers:
-            end, length, text_end, scored, size, document = row.tolist()
+            end, length, text_end, scored, size, document = _Spooled(*row.tolist())
             for start, stop in ranges.between(chosen, text_end - scored, text_end).tolist():
                 tokens = self._whole.read(end - length, end)
                 # The window's own count of bytes is shared out, so that the two sides add up.
                 so_far = np.append(0, np.cumsum(byte_lengths[tokens[-scored:]], dtype=np.int64))
                 first, last = (so_far[[start, stop]] * size // so_far[-1]).tolist()
-                request = ScoreRequest(
-                    tuple(tokens[: length - scored + stop].tolist()), stop - start
-                )
-                yield Window(request, last - first), document
+                kept = tuple(tokens[: length - scored + stop].tolist())
+                yield ScoredWindow(ScoreRequest(kept, stop - start), last - first), document
