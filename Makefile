@@ -56,6 +56,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/family_conditions.py
 
 docs: $(VENV)/.base
 	$(BIN)/python docs/generate_settings.py

@@ -25,14 +25,15 @@ TELLING = {
     *("family", "is_causal", "encoder_layers", "for_encoder", "two_sided", "translates"),
     *("labels", "label", "known_labels", "is_labelled", "lm_head", "predicts_tokens"),
     *("marks", "template", "source_template", "has_examples", "has_pairs"),
+    *("keeps_texts_whole", "is_packed"),
 }
 # These are objects with methods, so only comparing one asks about its kind.
-COMPARED = {"objective", "architecture", "model_type", "example_format", "use"}
+COMPARED = {"objective", "architecture", "model_type", "example_format", "contents", "use"}
 KIND_FUNCTIONS = {"kind_of", "pretrained_kind", "architecture_of", "family_of"}
 KIND_CLASSES = {
     *("EncoderDecoder", "TranslationMaps", "Packed", "LabelledRows", "Labelled", "Windows"),
     *("Text", "Answers", "Pairs", "Labels", "Causal", "Seq2Seq", "Masked", "Permutation"),
-    "Classify",
+    *("Classify", "RecordFormat", "Prompted"),
 }
 
 

@@ -8,7 +8,8 @@ metrics.jsonl gains `moe/auxiliary_loss`, and `moe/load`: the busiest expert's t
 as a multiple of an even share. Each expert has `model.hidden` units.
 
 To stay short, this runs every expert on every token, and gives those that were not chosen a weight
-of 0. The result is a sparse layer's, but the time is not. The plan's FLOPs count the chosen ones.
+of 0. The result is a sparse layer's, but the time is not. A layer that skips the others should
+give its matrices' role a `used_share`, from which the plan counts its FLOPs.
 """
 
 from dataclasses import replace
@@ -68,7 +69,6 @@ class MixtureOfExperts(plugin.FeedForward):
         self.router = plugin.parameter((width, experts), router_role)
 
         def linear(inputs: int, outputs: int, role: plugin.Role) -> ExpertLinear:
-            role = replace(role, used_share=self.settings.top_k / experts)
             return ExpertLinear((experts, inputs, outputs), role, dtype, config.has_mlp_bias)
 
         is_gated = config.activation == "swiglu"

@@ -45,7 +45,7 @@ SecondColumn = Annotated[
 Label = Annotated[
     str | None, Option(metavar="NAME", help="The column of labels, for a classifier.")
 ]
-Template = Annotated[
+TemplateOption = Annotated[
     str | None,
     Option(
         metavar="TEXT", help='Make a document of several columns: "Q: {question}\\nA: {answer}".'
@@ -58,14 +58,14 @@ Extract = Annotated[
         help="Take the text out of web pages and notebooks, or read their markup as it is.",
     ),
 ]
-Prompt = Annotated[
+PromptOption = Annotated[
     str | None, Option(metavar="TEMPLATE", help='Make a prompt of each row: "Q: {question}\\nA:".')
 ]
-Answer = Annotated[
+AnswerOption = Annotated[
     str | None,
     Option(metavar="TEMPLATE", help='Make its answer: " {answer}". Only that has a loss.'),
 ]
-Pairs = Annotated[
+PairsOption = Annotated[
     tuple[str, str] | None,
     Option(
         metavar="SOURCES TARGETS",

@@ -5,7 +5,15 @@ from typing import Annotated, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from lm.config.base import MAX_LAYERS, MAX_SIZE, BelowOne, PluggableSection, Size, by_commas
+from lm.config.base import (
+    MAX_LAYERS,
+    MAX_SIZE,
+    BelowOne,
+    PluggableSection,
+    Precision,
+    Size,
+    by_commas,
+)
 from lm.config.rules import Fixed, Inherited
 from lm.errors import some
 
@@ -178,6 +186,11 @@ class ModelConfig(PluggableSection):
     def room_after(self, prompt_tokens: int) -> int:
         """How many tokens can be generated before the context is full. A source takes none."""
         return self.context if self.encoder_layers else self.context + 1 - prompt_tokens
+
+    def safe_precision(self, precision: Precision) -> Precision:
+        """For pretrained weights. Pythia's own give worse results in bfloat16, on any device."""
+        is_pythia = self.parallel_block and self.rotary_fraction < 1
+        return "float32" if precision == "auto" and is_pythia else precision
 
     def first_input(self, end_id: int) -> int:
         """The id that stands before each target of an encoder-decoder."""

@@ -77,7 +77,7 @@ class TrainConfig(PluggableSection):
     other initial weights from it."""
     precision: Adjustable[Precision] = "auto"
     """The precision of matrix products and activations. `auto` is bfloat16 on a GPU or a TPU, and
-    float32 on a CPU."""
+    float32 on a CPU. It is also float32 when `--init` names a Pythia model."""
     deterministic: Adjustable[bool] = False
     """Whether a GPU is made to give the same results every time."""
     microbatches: PerLaunch[PositiveInt | None] = None

@@ -18,7 +18,7 @@ from lm.evaluation.intervals import Scores, Totals
 from lm.evaluation.measures import Measure, Percentage
 from lm.evaluation.scripts import ENGLISH, Script, folded, spaced, unicode_words
 
-Words = Callable[[str], list[str]]
+WordSplitter = Callable[[str], list[str]]
 ROUGE_KINDS = ("rouge1", "rouge2", "rougeLsum")
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -47,11 +47,11 @@ def plain_words(text: str, script: Script = ENGLISH) -> list[str]:
     return (text if script.is_ascii else spaced(text)).split()
 
 
-def exact_match(answer: str, reference: str, words: Words = answer_words) -> float:
+def exact_match(answer: str, reference: str, words: WordSplitter = answer_words) -> float:
     return float(words(answer) == words(reference))
 
 
-def word_f1(answer: str, reference: str, words: Words = answer_words) -> float:
+def word_f1(answer: str, reference: str, words: WordSplitter = answer_words) -> float:
     ours, theirs = Counter(words(answer)), Counter(words(reference))
     total = ours.total() + theirs.total()
     return 2 * (ours & theirs).total() / total if total else 1.0

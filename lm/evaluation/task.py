@@ -14,8 +14,8 @@ from lm.ingest.readers.rows import Row
 
 UNSTATED_PROMPT = "as the task's code makes it"  # for the protocol of a task with no template
 
-Example = TypeVar("Example")
-Answer = TypeVar("Answer")  # a Generation or a Score
+E = TypeVar("E")
+A = TypeVar("A")  # a Generation or a Score
 Prediction = dict[str, Any]  # a line of predictions/NAME/TASK.jsonl
 Measures = dict[str, Measure]
 
@@ -42,16 +42,16 @@ class TaskOptions:
 
 
 @dataclass(frozen=True)
-class Case(Generic[Example]):
+class Case(Generic[E]):
     """One data row, with all that its prompts depend on."""
 
     row: int
-    example: Example
-    shots: Sequence[Example]
+    example: E
+    shots: Sequence[E]
     options: TaskOptions
 
 
-class Task(ABC, Generic[Example, Answer]):
+class Task(ABC, Generic[E, A]):
     """`MultipleChoice`, `ShortAnswer` and `Perplexity` already do all but `parse`."""
 
     name: str
@@ -69,16 +69,16 @@ class Task(ABC, Generic[Example, Answer]):
     script = ENGLISH  # of its references
 
     @abstractmethod
-    def parse(self, row: Row) -> Example:
+    def parse(self, row: Row) -> E:
         """Raise `row.error(...)` for a row that is not as it should be."""
 
     @abstractmethod
-    def ask(self, case: Case[Example], prompter: Prompter) -> list[Query]:
+    def ask(self, case: Case[E], prompter: Prompter) -> list[Query]:
         """What to ask the model about one row. The prompter fits it into the context."""
 
     @abstractmethod
     def judge(
-        self, case: Case[Example], queries: Sequence[Query], answers: Sequence[Answer]
+        self, case: Case[E], queries: Sequence[Query], answers: Sequence[A]
     ) -> Prediction:
         """All that `measure` needs, as JSON. The page shows its `prompt` and `reference`."""
 
@@ -91,18 +91,18 @@ class Task(ABC, Generic[Example, Answer]):
         """The prompt, decoding and scoring, in words that go into the results."""
 
     @abstractmethod
-    def text(self, example: Example) -> str:
+    def text(self, example: E) -> str:
         """What a training corpus would hold if it had seen this example."""
 
-    def source(self, example: Example) -> str:
+    def source(self, example: E) -> str:
         """The text to translate, without the words of any prompt."""
         raise NotImplementedError(f"{self.name} is no translation, so it has no source.")
 
-    def references(self, example: Example) -> Sequence[str]:
+    def references(self, example: E) -> Sequence[str]:
         """The texts that a generated answer is compared with."""
         return ()
 
-    def for_references_of(self, examples: Sequence[Example]) -> Self:
+    def for_references_of(self, examples: Sequence[E]) -> Self:
         """A copy that knows how to score those."""
         task = copy.copy(self)
         task.script = script_of(text for each in examples for text in self.references(each))
@@ -112,5 +112,5 @@ class Task(ABC, Generic[Example, Answer]):
         """What simple methods score on the same rows, by their names."""
         return {}
 
-    def pick_shots(self, pool: Sequence[Example], count: int) -> Sequence[Example]:
+    def pick_shots(self, pool: Sequence[E], count: int) -> Sequence[E]:
         return pool[:count]

@@ -48,7 +48,7 @@ def stored_handle(stored: StoredModel) -> ModelHandle:
 
 
 def read_engine(stored: StoredModel, precision: Precision, devices: Sequence[Device]) -> Engine:
-    dtype = compute_dtype(precision, devices[0])
+    dtype = compute_dtype(stored.config.safe_precision(precision), devices[0])
     decoder = assemble(stored.config, stored.read_parameters(), dtype)
     return Engine(decoder, stored.tokenizer, devices)
 

@@ -25,6 +25,7 @@ from lm.data.datasets import DatasetRow
 from lm.data.formats.base import ExampleFormat, Fitting
 from lm.data.formats.text import Text
 from lm.data.store.manifest import Store
+from lm.data.template import Template
 from lm.errors import UserError
 from lm.model.layers import Dropout
 from lm.model.lora import is_adapter
@@ -142,6 +143,14 @@ class Objective(ABC):
     @property
     def example_format(self) -> ExampleFormat:
         return Text(self.config.data)
+
+    def readings_to_try(self, tuned_with: Template | None, may_chat: bool) -> list[dict[str, Any]]:
+        """If it `detects_examples`: settings that may read the data as the start was tuned."""
+        if tuned_with is None or tuned_with.prompt is None:
+            return []
+        if tuned_with.is_bare or self.config.data.column:
+            return []
+        return [{"data.prompt": tuned_with.prompt, "data.answer": tuned_with.answer}]
 
     def datasets(self, store: Store) -> Datasets:
         return self.example_format.datasets(store, self.config, self.geometry.window)

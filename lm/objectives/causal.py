@@ -1,6 +1,7 @@
 """Causal language modelling, as in GPT: predict each token from those before it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from lm.data.formats.base import ExampleFormat, Fitting
 from lm.data.formats.choosing import asks_for_answers
 from lm.data.formats.text import Text
 from lm.data.store.manifest import Store
+from lm.data.template import Template
 from lm.data.token_records import ANSWER, START
 from lm.model.layers import Dropout
 from lm.model.masks import Mask
@@ -78,6 +80,10 @@ class Causal(Objective):
     def example_format(self) -> ExampleFormat:
         data = self.config.data
         return Answers(data) if asks_for_answers(data) else Text(data)
+
+    def readings_to_try(self, tuned_with: Template | None, may_chat: bool) -> list[dict[str, Any]]:
+        readings = super().readings_to_try(tuned_with, may_chat)
+        return [*readings, {"data.answers_only": True}] if may_chat else readings
 
     @property
     def fitted_settings(self) -> tuple[str, ...]:

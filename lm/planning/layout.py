@@ -84,7 +84,8 @@ def choose_layout(
     """The fewest micro-batches that fit in memory; rematerialised only if one sequence does not."""
     train, device = config.train, devices[0]
     geometry = objective_of(config).geometry
-    dtype = compute_dtype(train.precision, device)
+    precision = config.model.safe_precision(train.precision) if train.init else train.precision
+    dtype = compute_dtype(precision, device)
     tile = 1 if device.platform == "cpu" else VOCABULARY_TILE
     scan_pays = device.platform != "cpu" and config.model.blocks > MAX_UNROLLED_LAYERS
     rows = config.model.vocab_size or 0  # of the embedding

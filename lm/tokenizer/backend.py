@@ -14,10 +14,11 @@ from jaxtyping import UInt32
 
 from lm.tokenizer.base import CONTEXT, UnknownCharacters
 from lm.tokenizer.bpe import without_surrogates
-from lm.tokenizer.bytelevel import Json, added_token
+from lm.upgrades import Json
+from lm.tokenizer.bytelevel import added_token
 from lm.tokenizer.contents import algorithm_of, open_backend, without_gaps
 
-Encoded = UInt32[np.ndarray, " _"]
+IdArray = UInt32[np.ndarray, " _"]
 
 # Braille: normalisers leave it alone, and it is no word to a `single_word` token beside it.
 _KEY = "".join(chr(0x2800 + byte) for byte in secrets.token_bytes(12))
@@ -53,7 +54,7 @@ class Backend:
 
     def encode(
         self, pairs: Sequence[tuple[str, str]], as_text: frozenset[int], mark: str = ""
-    ) -> list[Encoded]:
+    ) -> list[IdArray]:
         """The ids of each pair's second text, as it follows the first and so gets no added space.
 
         A special token stays text if it is among `as_text`, or if `mark` is before it.
@@ -88,7 +89,7 @@ class Backend:
         right = decode(["a", "a"]).removeprefix(left)
         return str(decode(["a", spelling, "a"])).removeprefix(left).removesuffix(right)
 
-    def _run(self, texts: Sequence[str], as_text: frozenset[int], mark: str = "") -> list[Encoded]:
+    def _run(self, texts: Sequence[str], as_text: frozenset[int], mark: str = "") -> list[IdArray]:
         keyed = [self._with_keys(without_surrogates(text), as_text, mark) for text in texts]
         try:
             encoded = self._running.encode_batch_fast(keyed)
@@ -129,5 +130,5 @@ def _keyed_model(model: Json, keyed: Mapping[str, str]) -> Json:
     }
 
 
-def _starts_with(ids: Encoded, head: Encoded) -> bool:
+def _starts_with(ids: IdArray, head: IdArray) -> bool:
     return np.array_equal(ids[: len(head)], head)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-Json = dict[str, Any]
+from lm.upgrades import Json
+
 
 # How text is split into words before merging. tiktoken takes one expression, where Hugging Face
 # takes a list of steps, so each list that we know is paired with the expression that equals it.

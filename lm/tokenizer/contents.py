@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from lm.errors import UserError
-from lm.tokenizer.bytelevel import Json
+from lm.upgrades import Json
 
 _LARGEST_GAP = 65_536  # of ids with no token
 _TEXT_ID = 2**31  # It stands for a text, since no token has it.

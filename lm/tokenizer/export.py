@@ -10,7 +10,8 @@ from lm.config.model import ModelConfig
 from lm.files import write_json, write_text
 from lm.tokenizer.base import MASK, Tokenizer
 from lm.tokenizer.bpe import BpeTokenizer
-from lm.tokenizer.bytelevel import ALPHABET, Json, added_token
+from lm.upgrades import Json
+from lm.tokenizer.bytelevel import ALPHABET, added_token
 from lm.tokenizer.contents import spellings_in, surround_of
 from lm.tokenizer.framing import frame_for
 from lm.tokenizer.imported import ImportedTokenizer

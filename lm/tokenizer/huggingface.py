@@ -10,15 +10,8 @@ from lm.files import read_json
 from lm.tokenizer import overrules
 from lm.tokenizer.base import END_OF_TEXT, SEPARATORS, Tokenizer
 from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer, with_end_of_text
-from lm.tokenizer.bytelevel import (
-    BYTE_LEVEL,
-    GPT2_PATTERN,
-    QWEN_PATTERN,
-    STEPS,
-    Json,
-    added_token,
-    unspell,
-)
+from lm.upgrades import Json
+from lm.tokenizer.bytelevel import BYTE_LEVEL, GPT2_PATTERN, QWEN_PATTERN, STEPS, added_token, unspell
 from lm.tokenizer.contents import algorithm_of, open_backend, spellings_in, surround_of
 from lm.tokenizer.imported import ImportedTokenizer
 from lm.tokenizer.metadata import (

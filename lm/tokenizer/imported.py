@@ -17,7 +17,8 @@ from lm.tokenizer import equivalents
 from lm.tokenizer.backend import Backend
 from lm.tokenizer.base import Ids, Metadata, Tokenizer, chunks
 from lm.tokenizer.bpe import BpeTokenizer, without_surrogates
-from lm.tokenizer.bytelevel import MATCHING, Json, is_byte_level, spell, unspell
+from lm.upgrades import Json
+from lm.tokenizer.bytelevel import MATCHING, is_byte_level, spell, unspell
 from lm.tokenizer.contents import algorithm_of, spellings_in, surround_of
 
 

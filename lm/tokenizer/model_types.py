@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from lm.errors import UserError
 from lm.tokenizer.base import Metadata
-from lm.tokenizer.bytelevel import Json
+from lm.upgrades import Json
 from lm.tokenizer.contents import Surround, algorithm_of, spellings_in
 from lm.tokenizer.metadata import spelling_of
 

@@ -13,6 +13,8 @@ from lm.inference.requests import GenerationRequest
 from lm.model.folding import fold_norms
 from lm.model.stacking import stack_layers, unstack_layers
 from lm.optimizers.muon import orthogonalise
+from dataclasses import replace
+from lm import plugin
 from lm.planning.flops import flops_per_token
 from lm.planning.memory import memory_needed, state_bytes
 from tests import reference
@@ -171,7 +173,7 @@ def test_decoding_with_the_cache_follows_the_formula():
         np.testing.assert_allclose(answer.logprobs, expected[-6:], atol=2e-4)
 
 
-def test_the_plan_counts_the_chosen_experts_flops_and_all_experts_memory():
+def test_the_plan_counts_every_expert_since_each_is_computed():
     def dense(experts):
         hidden = experts * MODERN.hidden
         return Config(model=MODERN).changed({"model.context": 16, "model.hidden": hidden})
@@ -180,9 +182,20 @@ def test_the_plan_counts_the_chosen_experts_flops_and_all_experts_memory():
         return memory_needed(config, make_parallel(config).layout)
 
     moe, routers = Config(model=MODEL), MODEL.layers * MODEL.width * EXPERTS
-    assert flops_per_token(moe) == flops_per_token(dense(TOP_K))
+    assert flops_per_token(moe) == flops_per_token(dense(EXPERTS))
     assert state_bytes(moe)[0] == state_bytes(dense(EXPERTS))[0] + 4 * routers
     assert memory(moe) == pytest.approx(memory(dense(EXPERTS)), rel=0.01)
+
+
+def test_a_sparse_layer_can_state_the_share_that_it_computes():
+    @plugin.feed_forward("half")
+    class Half(plugin.FeedForward):
+        def __init__(self, config, dtype):
+            role = replace(plugin.TO_STREAM, used_share=0.5)
+            self.kernel = plugin.parameter((6, config.hidden_width, config.width), role)
+
+    dense = Config(model=MODERN)  # Its SwiGLU has three such matrices.
+    assert flops_per_token(dense.changed({"model.feed_forward": "half"})) == flops_per_token(dense)
 
 
 def test_the_life_of_a_run(run_here, forget):  # noqa: F811

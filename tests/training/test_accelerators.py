@@ -16,6 +16,7 @@ from lm.config.schema import Config
 from lm.errors import UserError
 from lm.model import kernels
 from lm.objectives import objective_of
+from lm.planning.layout import choose_layout
 from lm.objectives.settings import load_config
 from lm.runtime import devices, machine
 from tests.helpers import MODERN, causal_batch, make_parallel, parallel_step, random_parameters
@@ -141,3 +142,18 @@ def test_an_unused_gpu_gets_a_warning(monkeypatch, tmp_path, capsys):
         monkeypatch.setattr(machine, "_NVIDIA_GPUS", gpus)
         devices.local_devices()
         assert ("EXTRAS=cuda12" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype"),
+    [
+        ({"train.init": "pythia"}, jnp.float32),
+        ({"train.init": "pythia", "train.precision": "bfloat16"}, jnp.bfloat16),
+        ({"train.init": "other", "model.parallel_block": False}, jnp.bfloat16),
+        ({}, jnp.bfloat16),
+    ],
+)
+def test_pythias_weights_are_tuned_in_float32_unless_asked_otherwise(settings, dtype):
+    layout = {"model.parallel_block": True, "model.rotary_fraction": 0.25, "model.vocab_size": 256}
+    config = load_config("tiny", layout | settings)
+    assert choose_layout(config, devices.stand_in_devices(1, 1, H100)).dtype == dtype

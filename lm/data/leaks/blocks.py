@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from lm.data.leaks.letters import Letters, Speller
-from lm.data.leaks.ranges import Places
+from lm.data.leaks.ranges import Offsets
 from lm.data.leaks.stream import TokenStream
 from lm.runtime.progress import Activity
 
@@ -25,11 +25,11 @@ class LetterBlock(NamedTuple):
     offset: int  # of its first token, in the margin
     letters: Letters
 
-    def tokens_at(self, positions: Places) -> Places:
-        tokens: Places = self.offset + self.letters.token_at(positions)
+    def tokens_at(self, positions: Offsets) -> Offsets:
+        tokens: Offsets = self.offset + self.letters.token_at(positions)
         return tokens
 
-    def owns(self, positions: Places) -> Bool[np.ndarray, " positions"]:
+    def owns(self, positions: Offsets) -> Bool[np.ndarray, " positions"]:
         tokens = self.tokens_at(positions)
         return (self.start <= tokens) & (tokens < self.stop)
 

@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from jaxtyping import Int, UInt8, UInt64
 
-from lm.data.leaks.ranges import Places
+from lm.data.leaks.ranges import Offsets
 from lm.tokenizer.base import Tokenizer
 
 SHINGLE = 32  # letters, or about seven words
@@ -61,33 +61,33 @@ class Speller:
 @dataclass(frozen=True)
 class Letters:
     letters: Bytes  # with a separator before each text
-    _line_ends: Places
-    _token_ends: Places  # in bytes, before any were dropped
-    _dropped: Places
+    _line_ends: Offsets
+    _token_ends: Offsets  # in bytes, before any were dropped
+    _dropped: Offsets
 
     @cached_property
-    def edges(self) -> Places:
+    def edges(self) -> Offsets:
         """Text n lies between edges n and n + 1, which are separators or just outside."""
         return np.concatenate(
             [[-1], np.flatnonzero(self.letters == SEPARATOR), [len(self.letters)]]
         )
 
-    def text_at(self, positions: Places) -> Places:
+    def text_at(self, positions: Offsets) -> Offsets:
         return np.searchsorted(self.edges, positions, "right") - 1
 
-    def line_around(self, positions: Places) -> Places:
+    def line_around(self, positions: Offsets) -> Offsets:
         """The length of the line that holds each of these shingles, or else of all the letters."""
         ends = np.concatenate([[0], self._line_ends, [len(self.letters)]])
         line = np.searchsorted(self._line_ends, positions, "right")
         is_within = positions + SHINGLE <= ends[line + 1]
         return np.where(is_within, np.diff(ends)[line], len(self.letters))
 
-    def token_at(self, positions: Places) -> Places:
+    def token_at(self, positions: Offsets) -> Offsets:
         letters_before_each = self._dropped - np.arange(len(self._dropped))
         places = positions + np.searchsorted(letters_before_each, positions, "right")
         return np.where(positions < 0, 0, np.searchsorted(self._token_ends, places, "right"))
 
-    def shingles(self, stride: int) -> tuple[Places, Hashes]:
+    def shingles(self, stride: int) -> tuple[Offsets, Hashes]:
         """About one in `stride`, chosen by their own letters, so that copies choose the same.
 
         Each text's first and last are chosen too, so that a short text has some.
@@ -110,7 +110,7 @@ class Letters:
         return positions, hashes
 
 
-def _fold_beyond_ascii(data: Bytes) -> tuple[Bytes, Places]:
+def _fold_beyond_ascii(data: Bytes) -> tuple[Bytes, Offsets]:
     """Each such character is folded where it lies. Also gives the places of the bytes that go."""
     high = np.flatnonzero(data >= 0x80)
     if not len(high):

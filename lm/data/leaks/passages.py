@@ -8,8 +8,8 @@ from jaxtyping import Float
 
 from lm.data.leaks import ranges
 from lm.data.leaks.keys import holds_conversations
-from lm.data.leaks.ranges import Places, Ranges
-from lm.data.leaks.shingles import FEWEST_SHINGLES, PASSAGE, PHRASE, Flags, ShingleIndex
+from lm.data.leaks.ranges import Offsets, Ranges
+from lm.data.leaks.shingles import FEWEST_SHINGLES, PASSAGE, PHRASE, ShingleFlags, ShingleIndex
 from lm.data.leaks.stream import TokenStream
 from lm.data.store.schema import Contents
 from lm.data.token_records import ANSWER, SECOND
@@ -73,21 +73,21 @@ class PassageIndex:
         is_sought = self._is_telling() & is_inside
         return training.movable(self._shingles.find(training, is_sought, self._counts_in_a_line()))
 
-    def _verdicts(self, is_copied: Flags) -> Flags:
+    def _verdicts(self, is_copied: ShingleFlags) -> ShingleFlags:
         """Which passages are seen, given which are copied for the most part."""
         return is_copied
 
-    def _is_telling(self) -> Flags:
+    def _is_telling(self) -> ShingleFlags:
         """For each held-out shingle, whether a copy of it shows a twin."""
         return np.asarray(~self._is_template() | self._is_nearly_all_seen()[self._passage_of])
 
-    def _counts_in_a_line(self) -> Flags:
+    def _counts_in_a_line(self) -> ShingleFlags:
         """A short line may be a phrase that an unrelated text shares, unless most lines are so."""
         in_lines = self._covered(self._shingles.has_lone_line)
         is_scattered = in_lines > self._covered(self._shingles.copies >= 0) / 3
         return np.asarray(is_scattered[self._passage_of])
 
-    def _divide(self, texts: Ranges) -> tuple[Ranges, Places]:
+    def _divide(self, texts: Ranges) -> tuple[Ranges, Offsets]:
         """The passages, and the text that each is from."""
         lengths = texts[:, 1] - texts[:, 0]
         size = max(PASSAGE, FEWEST_SHINGLES * self._shingles.stride)
@@ -97,12 +97,12 @@ class PassageIndex:
         starts = texts[text_of, 0] + nth * lengths[text_of] // counts[text_of]
         return np.column_stack([starts, np.append(starts[1:], len(self._held_out))]), text_of
 
-    def _is_template(self) -> Flags:
+    def _is_template(self) -> ShingleFlags:
         """For each held-out shingle."""
         many = np.clip(self._shingles.training_passages / 2, self.fewest_copies, MOST_COPIES)
         return np.asarray(self._shingles.copies > many)
 
-    def _is_nearly_all_seen(self) -> Flags:
+    def _is_nearly_all_seen(self) -> ShingleFlags:
         """For each passage, by its whole document, which may have so many copies as a template."""
         copies = self._shingles.copies
         count = len(self._held_out.texts)
@@ -123,7 +123,7 @@ class PassageIndex:
         is_seen = is_long_copy | is_copy | is_dated | is_edited
         return np.asarray(is_seen[self._text_of] & (found > whole / 10))
 
-    def _covered(self, is_counted: Flags) -> TokenCounts:
+    def _covered(self, is_counted: ShingleFlags) -> TokenCounts:
         """The tokens that those shingles stand for, in each passage."""
         starts, stops = self._shingles.starts[is_counted], self._shingles.stops[is_counted]
         stops[:-1] = np.minimum(stops[:-1], starts[1:])
@@ -135,13 +135,13 @@ class ExampleIndex(PassageIndex):
 
     fewest_copies = 0  # They may all share a long instruction, however few they are.
 
-    def _divide(self, texts: Ranges) -> tuple[Ranges, Places]:
+    def _divide(self, texts: Ranges) -> tuple[Ranges, Offsets]:
         return texts, np.arange(len(texts))
 
-    def _counts_in_a_line(self) -> Flags:
+    def _counts_in_a_line(self) -> ShingleFlags:
         return np.ones(len(self._passage_of), bool)
 
-    def _is_nearly_all_seen(self) -> Flags:
+    def _is_nearly_all_seen(self) -> ShingleFlags:
         return np.zeros(len(self._passages), bool)
 
 
@@ -158,29 +158,29 @@ class AnswerIndex(ExampleIndex):
         marks = held_out.marks.read(0, len(held_out))[shingles.stops - 1]
         self._in_answer = np.isin(marks, (ANSWER, SECOND))
 
-    def _verdicts(self, is_copied: Flags) -> Flags:
+    def _verdicts(self, is_copied: ShingleFlags) -> ShingleFlags:
         """Many prompts may have one answer, and one that differs in a word may have another."""
         in_answer = self._in_answer
         copies = self._shingles.copies
         is_own = ~self._is_template()
 
-        def is_mostly_copied(part: Flags) -> Flags:
+        def is_mostly_copied(part: ShingleFlags) -> ShingleFlags:
             votes = (part & is_own) * ((copies > 0) - 0.5)
             return np.bincount(self._passage_of, votes, len(self._passages)) > 0
 
-        def is_long(part: Flags) -> Flags:
+        def is_long(part: ShingleFlags) -> ShingleFlags:
             tokens = self._covered(part & is_own & (copies > 0))
             return np.asarray(tokens * self._shingles.letters_a_token > PHRASE)
 
         has_prompt, has_answer = is_mostly_copied(~in_answer), is_mostly_copied(in_answer)
-        is_twin: Flags = has_prompt & has_answer
+        is_twin: ShingleFlags = has_prompt & has_answer
         if "prompt" in self._enough:
             is_twin |= is_copied & has_prompt & is_long(~in_answer)
         if "answer" in self._enough:  # unless it is a stock answer, which works as a label does
             is_twin |= has_answer & is_long(in_answer & (copies == 1))
         return is_twin
 
-    def _is_telling(self) -> Flags:
+    def _is_telling(self) -> ShingleFlags:
         """A shingle that has many copies may be of a stock answer, or of a system turn."""
         is_own = self._shingles.copies <= 2  # One may be the held-out example itself.
         if "prompt" in self._enough:

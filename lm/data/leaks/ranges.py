@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 Ranges = Int[np.ndarray, "ranges 2"]
-Places = Int[np.ndarray, " positions"]
+Offsets = Int[np.ndarray, " positions"]
 NONE: Ranges = np.zeros((0, 2), np.int64)
 
 
@@ -35,7 +35,7 @@ def between(ranges: Ranges, start: int, stop: int) -> Ranges:
     return union(ranges[first:last].clip(start, stop) - start)
 
 
-def contain(ranges: Ranges, positions: Places) -> Bool[np.ndarray, " positions"]:
+def contain(ranges: Ranges, positions: Offsets) -> Bool[np.ndarray, " positions"]:
     return np.equal(np.searchsorted(ranges.ravel(), positions, "right") % 2, 1)
 
 

@@ -12,10 +12,10 @@ from jaxtyping import Bool
 from lm.data.leaks import ranges
 from lm.data.leaks.blocks import BlockReader, LetterBlock
 from lm.data.leaks.letters import SHINGLE, Hashes, Letters
-from lm.data.leaks.ranges import Places, Ranges
+from lm.data.leaks.ranges import Offsets, Ranges
 from lm.data.leaks.stream import TokenStream
 
-Flags = Bool[np.ndarray, " _"]
+ShingleFlags = Bool[np.ndarray, " _"]
 
 # In letters:
 PASSAGE = 1000  # A long document is judged in parts of this size.
@@ -39,10 +39,10 @@ class _Sample(NamedTuple):
     """Of the held-out shingles, in their order."""
 
     hashes: Hashes
-    places: Places  # in letters; only near ones can be compared
-    starts: Places  # of the tokens that each stands for
-    stops: Places
-    text_letters: Places
+    places: Offsets  # in letters; only near ones can be compared
+    starts: Offsets  # of the tokens that each stands for
+    stops: Offsets
+    text_letters: Offsets
 
 
 class ShingleIndex:
@@ -80,7 +80,7 @@ class ShingleIndex:
     def add(self, training: TokenStream) -> None:
         """Counts the copies that a training stream has of each shingle."""
 
-        def search(block: LetterBlock) -> tuple[Places, Places, float]:
+        def search(block: LetterBlock) -> tuple[Offsets, Offsets, float]:
             positions, found, is_lone = self._copied(block)
             letters = block.letters
             passages = max(len(letters.edges) - 2, len(letters.letters) / PASSAGE)
@@ -92,15 +92,15 @@ class ShingleIndex:
             self.training_passages += passages
 
     @property
-    def copies(self) -> Places:
+    def copies(self) -> Offsets:
         return self._copies.take(self._hash_of)
 
     @property
-    def has_lone_line(self) -> Flags:
+    def has_lone_line(self) -> ShingleFlags:
         """Whether training has it in a copied line that is part of no longer run."""
         return self._has_lone_line.take(self._hash_of)
 
-    def find(self, training: TokenStream, is_sought: Flags, even_in_lone_lines: Flags) -> Ranges:
+    def find(self, training: TokenStream, is_sought: ShingleFlags, even_in_lone_lines: ShingleFlags) -> Ranges:
         """The stretches of a training stream that have copies of those shingles."""
         is_wanted, anywhere = np.zeros((2, len(self._hashes)), bool)
         is_wanted[self._hash_of[is_sought]] = True
@@ -141,15 +141,15 @@ class ShingleIndex:
             (end - first).astype(np.int32),
         )
 
-    def _slots(self, hashes: Hashes, probe: int) -> Places:
+    def _slots(self, hashes: Hashes, probe: int) -> Offsets:
         slots: Hashes = (hashes << np.uint64(_BITS_BETWEEN_PROBES * probe)) >> np.uint64(
             64 - self._bits
         )
         return slots.view(np.int64)
 
     def _copied(
-        self, block: LetterBlock, is_wanted: Flags | None = None
-    ) -> tuple[Places, Places, Flags]:
+        self, block: LetterBlock, is_wanted: ShingleFlags | None = None
+    ) -> tuple[Offsets, Offsets, ShingleFlags]:
         """The shingles of a training block that are copied: where they are, and which they are.
 
         The mask has those that count only since they fill most of a line.
@@ -187,7 +187,7 @@ class ShingleIndex:
     def _gap(self) -> int:
         return SHINGLE + GAP + 6 * self.stride
 
-    def _stretches(self, letters: Letters, positions: Places) -> Ranges:
+    def _stretches(self, letters: Letters, positions: Offsets) -> Ranges:
         """Around these shingles. What little is left of a text, such as a header, goes too."""
         if not len(positions):
             return ranges.NONE

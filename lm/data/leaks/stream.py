@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 from jaxtyping import Bool, Int
 
-from lm.data.leaks.ranges import Places, Ranges, union
+from lm.data.leaks.ranges import Offsets, Ranges, union
 from lm.data.store.manifest import SourceTokens, Store
 from lm.data.store.schema import Contents
 from lm.data.store.tokens import NO_MARKS, Span, Tokens, joined, merged
@@ -52,7 +52,7 @@ class TokenStream:
         for start, stop in self.each_text():
             yield TokenRecord(self.tokens.read(start, stop), self.marks.read(start, stop))
 
-    def _text_ends(self) -> Iterator[Places]:
+    def _text_ends(self) -> Iterator[Offsets]:
         return _ends(self.tokens, opening=self.tokenizer.end_of_text)
 
     def movable(self, found: Ranges) -> Ranges:
@@ -103,7 +103,7 @@ class ExampleStream(TokenStream):
     ) -> Bool[np.ndarray, " tokens"]:
         return np.asarray(ids == self.tokenizer.end_of_text)
 
-    def _text_ends(self) -> Iterator[Places]:
+    def _text_ends(self) -> Iterator[Offsets]:
         return _ends(self.marks, opening=START)
 
     def movable(self, found: Ranges) -> Ranges:
@@ -151,7 +151,7 @@ def training_streams(store: Store) -> list[TokenStream]:
     return [streams_of(source, store.tokenizer, store.contents)[0] for source in store.by_source()]
 
 
-def _ends(values: Tokens, opening: int) -> Iterator[Places]:
+def _ends(values: Tokens, opening: int) -> Iterator[Offsets]:
     """Where the texts end, a block at a time, if each one starts with the value `opening`."""
     offset = 0
     for block in values.blocks():

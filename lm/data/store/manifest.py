@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm import upgrades
-from lm.data.store.schema import Contents, Manifest, SourceCounts, StoredFile, StoredSpan
+from lm.data.store.schema import Contents, StoreManifest, SourceCounts, StoredFile, StoredSpan
 from lm.data.store.tokens import MARK_KINDS, NO_MARKS, Span, Tokens, fingerprint, joined
 from lm.data.template import Template
 from lm.errors import Caution, UserError, log, some
@@ -225,7 +225,7 @@ def write_store(store: Store) -> None:
     paths = sorted({span.path for tokens in sides for span in tokens.spans})
     with Activity("writing checksums", sum(path.stat().st_size for path in paths)) as activity:
         files = {name(path): described(path) for path in paths}
-    manifest = Manifest(
+    manifest = StoreManifest(
         key=store.key,
         fingerprint=store.fingerprint,
         tokenizer=store.tokenizer.fingerprint,
@@ -257,7 +257,7 @@ def open_store(folder: Path, *, verify: bool = True) -> Store:
         return Tokens(spans, kinds)
 
     try:
-        found = read_record(folder / MANIFEST, Manifest, FORMAT_VERSION, upgrades.store)
+        found = read_record(folder / MANIFEST, StoreManifest, FORMAT_VERSION, upgrades.store)
         tokenizer = load_tokenizer(folder)
         if tokenizer.fingerprint != found.tokenizer:
             raise UserError(f"its tokenizer is not the one that {MANIFEST} names.")

@@ -35,7 +35,7 @@ class SourceCounts(Record):
     is_given: bool = False  # The user chose its validation set, in that way or another.
 
 
-class Manifest(Record):
+class StoreManifest(Record):
     key: str
     fingerprint: str
     tokenizer: str

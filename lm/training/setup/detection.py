@@ -6,11 +6,11 @@ That is through the templates that it was tuned with, or else as conversations.
 from collections.abc import Collection
 from typing import Any
 
-from lm.config import kinds
 from lm.config.schema import Config
 from lm.data.sniffing import holds_examples
 from lm.exchange.models import StoredModel
 from lm.objectives import objective_of
+from lm.objectives.settings import objective_after
 from lm.runs.folder import RunFolder
 
 _CHOSEN = ("data.prompt", "data.answer", "data.answers_only")
@@ -32,14 +32,9 @@ def chosen_for(run: RunFolder) -> dict[str, Any]:
 
 def choose(config: Config, origin: StoredModel, is_preset_named: bool) -> dict[str, Any]:
     """The settings that read the data as examples, or none if it is plain text."""
-    formats: list[dict[str, Any]] = []
-    template = origin.template
-    if template and template.prompt and not template.is_bare and not config.data.column:
-        formats.append({"data.prompt": template.prompt, "data.answer": template.answer})
     # A preset for text reads chats as text, unless the model has a way of its own to put them.
-    can_chat = kinds.kind_of(origin.config) is kinds.CAUSAL
-    if can_chat and (origin.tokenizer.chat_template or not is_preset_named):
-        formats.append({"data.answers_only": True})
+    may_chat = bool(origin.tokenizer.chat_template) or not is_preset_named
+    formats = objective_after(config, origin.config).readings_to_try(origin.template, may_chat)
     for settings in formats:
         if holds_examples(objective_of(config.changed(settings)).example_format):
             return settings

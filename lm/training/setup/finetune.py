@@ -3,15 +3,14 @@
 from collections.abc import Collection
 from itertools import chain
 
-from lm.config.kinds import pretrained_kind
 from lm.config.model import NOISE, ModelConfig
-from lm.config.schema import DEFAULT_OBJECTIVE, Config
+from lm.config.schema import Config
 from lm.data.formats.text_columns import CHATS_READ_WHOLE
 from lm.data.store.manifest import Store
 from lm.errors import UserError
 from lm.ingest.summary import Summary
 from lm.model.lora import adapter_shapes
-from lm.objectives import objective_of
+from lm.objectives.settings import objective_after
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
 
@@ -23,14 +22,13 @@ def adopt_shape(
 
     `tokenizer` names the one that a model with none of its own is given.
     """
-    ours, init, objective = config.flat(), config.train.init, config.train.objective
-    if objective == DEFAULT_OBJECTIVE:  # A model goes on under the one that it was made for.
-        objective = pretrained_kind(shape).objective
-    shape = objective_of(config.changed({"train.objective": objective})).going_on_from(shape)
+    ours, init = config.flat(), config.train.init
+    objective = objective_after(config, shape)
+    shape = objective.going_on_from(shape)
     theirs = {f"model.{key}": value for key, value in shape.model_dump().items()}
     theirs |= {f"model.{key}": ours[f"model.{key}"] for key in (*NOISE, "labels")}
     theirs["data.tokenizer"] = tokenizer or init
-    theirs["train.objective"] = objective
+    theirs["train.objective"] = objective.config.train.objective
     if "model.context" in asked and config.model.context <= shape.context:
         theirs["model.context"] = config.model.context
     for key in asked:
