@@ -105,53 +105,53 @@ __all__ = [
     "task",
 ]
 
-P = TypeVar("P")
+PartT = TypeVar("PartT")
 
 
-def objective(name: str, settings: type[Settings] | None = None) -> Callable[[P], P]:
+def objective(name: str, settings: type[Settings] | None = None) -> Callable[[PartT], PartT]:
     """Adds a subclass of `Objective`, which `train.objective=NAME` then chooses."""
     return _registering(OBJECTIVES, Objective, name, settings)
 
 
-def optimizer(name: str, settings: type[Settings] | None = None) -> Callable[[P], P]:
+def optimizer(name: str, settings: type[Settings] | None = None) -> Callable[[PartT], PartT]:
     """Adds a subclass of `Optimizer`, which `optimizer.name=NAME` then chooses."""
     return _registering(OPTIMIZERS, Optimizer, name, settings)
 
 
-def task(name: str) -> Callable[[P], P]:
+def task(name: str) -> Callable[[PartT], PartT]:
     """Adds a subclass of `Task`, which `--tasks NAME` and `log.tasks=NAME` then choose."""
     if not isinstance(name, str):
         raise TypeError('The decorator needs the name of the task, as in ("mine").')
 
-    def register(part: P) -> P:
+    def register(part: PartT) -> PartT:
         if not (isinstance(part, type) and issubclass(part, Task)):
             raise TypeError(f"The task {name} must be a subclass of Task.")
         register_task(name, part())
-        return cast(P, part)
+        return cast(PartT, part)
 
     return register
 
 
-def feed_forward(name: str, settings: type[Settings] | None = None) -> Callable[[P], P]:
+def feed_forward(name: str, settings: type[Settings] | None = None) -> Callable[[PartT], PartT]:
     """Adds a subclass of `FeedForward`, which `model.feed_forward=NAME` then chooses."""
     return _registering(FEED_FORWARD_LAYERS, FeedForward, name, settings)
 
 
-def mask(name: str, settings: type[Settings] | None = None) -> Callable[[P], P]:
+def mask(name: str, settings: type[Settings] | None = None) -> Callable[[PartT], PartT]:
     """Adds a subclass of `MaskRule`, which `model.mask=NAME` then chooses."""
     return _registering(MASK_RULES, MaskRule, name, settings)
 
 
-def source(prefix: str) -> Callable[[P], P]:
+def source(prefix: str) -> Callable[[PartT], PartT]:
     """Adds a subclass of `RowSource`, which `--data PREFIX:ADDRESS` then chooses."""
     if not isinstance(prefix, str):
         raise TypeError('The decorator needs the prefix of the source, as in ("mine").')
 
-    def register(part: P) -> P:
+    def register(part: PartT) -> PartT:
         if not (isinstance(part, type) and issubclass(part, RowSource)):
             raise TypeError(f"The source {prefix} must be a subclass of RowSource.")
         register_source(prefix, part)
-        return cast(P, part)
+        return cast(PartT, part)
 
     return register
 
@@ -170,11 +170,11 @@ def table_format(ending: str) -> Callable[[CellReader], CellReader]:
 
 def _registering(
     registry: Registry[Any], base: type, name: str, settings: type[Settings] | None
-) -> Callable[[P], P]:
+) -> Callable[[PartT], PartT]:
     if not isinstance(name, str):
         raise TypeError(f'The decorator needs the name of the {registry.kind}, as in ("mine").')
 
-    def register(part: P) -> P:
+    def register(part: PartT) -> PartT:
         if not (isinstance(part, type) and issubclass(part, base)):
             raise TypeError(f"The {registry.kind} {name} must be a subclass of {base.__name__}.")
         registry.register(name, part, settings)

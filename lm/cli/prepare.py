@@ -33,7 +33,7 @@ def prepare(
     val_pairs: reading.ValPairs = None,
     answers_only: reading.AnswersOnly = False,
     ignore_columns: reading.IgnoreColumns = None,
-    seq2seq: reading.Seq2Seq = False,
+    seq2seq: reading.Seq2SeqOption = False,
     encoding: reading.Encoding = None,
     split_on: reading.SplitOn = None,
     exclude: reading.Exclude = None,

@@ -85,7 +85,7 @@ IgnoreColumns = Annotated[
     str | None,
     Option(metavar="A,B", help="Pass over these fields of the examples."),
 ]
-Seq2Seq = Annotated[
+Seq2SeqOption = Annotated[
     bool, Option("--seq2seq", help="For an encoder-decoder: put no newline after a source.")
 ]
 Encoding = Annotated[

@@ -14,8 +14,8 @@ from lm.ingest.readers.rows import Row
 
 UNSTATED_PROMPT = "as the task's code makes it"  # for the protocol of a task with no template
 
-E = TypeVar("E")
-A = TypeVar("A")  # a Generation or a Score
+ExampleT = TypeVar("ExampleT")
+AnswerT = TypeVar("AnswerT")  # a Generation or a Score
 Prediction = dict[str, Any]  # a line of predictions/NAME/TASK.jsonl
 Measures = dict[str, Measure]
 
@@ -42,16 +42,16 @@ class TaskOptions:
 
 
 @dataclass(frozen=True)
-class Case(Generic[E]):
+class Case(Generic[ExampleT]):
     """One data row, with all that its prompts depend on."""
 
     row: int
-    example: E
-    shots: Sequence[E]
+    example: ExampleT
+    shots: Sequence[ExampleT]
     options: TaskOptions
 
 
-class Task(ABC, Generic[E, A]):
+class Task(ABC, Generic[ExampleT, AnswerT]):
     """`MultipleChoice`, `ShortAnswer` and `Perplexity` already do all but `parse`."""
 
     name: str
@@ -69,16 +69,16 @@ class Task(ABC, Generic[E, A]):
     script = ENGLISH  # of its references
 
     @abstractmethod
-    def parse(self, row: Row) -> E:
+    def parse(self, row: Row) -> ExampleT:
         """Raise `row.error(...)` for a row that is not as it should be."""
 
     @abstractmethod
-    def ask(self, case: Case[E], prompter: Prompter) -> list[Query]:
+    def ask(self, case: Case[ExampleT], prompter: Prompter) -> list[Query]:
         """What to ask the model about one row. The prompter fits it into the context."""
 
     @abstractmethod
     def judge(
-        self, case: Case[E], queries: Sequence[Query], answers: Sequence[A]
+        self, case: Case[ExampleT], queries: Sequence[Query], answers: Sequence[AnswerT]
     ) -> Prediction:
         """All that `measure` needs, as JSON. The page shows its `prompt` and `reference`."""
 
@@ -91,18 +91,18 @@ class Task(ABC, Generic[E, A]):
         """The prompt, decoding and scoring, in words that go into the results."""
 
     @abstractmethod
-    def text(self, example: E) -> str:
+    def text(self, example: ExampleT) -> str:
         """What a training corpus would hold if it had seen this example."""
 
-    def source(self, example: E) -> str:
+    def source(self, example: ExampleT) -> str:
         """The text to translate, without the words of any prompt."""
         raise NotImplementedError(f"{self.name} is no translation, so it has no source.")
 
-    def references(self, example: E) -> Sequence[str]:
+    def references(self, example: ExampleT) -> Sequence[str]:
         """The texts that a generated answer is compared with."""
         return ()
 
-    def for_references_of(self, examples: Sequence[E]) -> Self:
+    def for_references_of(self, examples: Sequence[ExampleT]) -> Self:
         """A copy that knows how to score those."""
         task = copy.copy(self)
         task.script = script_of(text for each in examples for text in self.references(each))
@@ -112,5 +112,5 @@ class Task(ABC, Generic[E, A]):
         """What simple methods score on the same rows, by their names."""
         return {}
 
-    def pick_shots(self, pool: Sequence[E], count: int) -> Sequence[E]:
+    def pick_shots(self, pool: Sequence[ExampleT], count: int) -> Sequence[ExampleT]:
         return pool[:count]

@@ -20,7 +20,7 @@ class Located(Protocol):
     def locate(self) -> Callable[[], tuple[str, list[Path]]]: ...
 
 
-M = TypeVar("M", bound=Located)
+ModelT = TypeVar("ModelT", bound=Located)
 
 
 def describe(model: Located, of: Path) -> Base:
@@ -33,7 +33,7 @@ def describe(model: Located, of: Path) -> Base:
     return Base(name=name, beside=beside, fingerprint=digest(hashes))
 
 
-def find(run: RunFolder, find_model: Callable[[str, str], M]) -> M:
+def find(run: RunFolder, find_model: Callable[[str, str], ModelT]) -> ModelT:
     if (base := run.record().base) is None:
         raise UserError(f"{run.settings} has lora.rank, and names no base. Put its own back.")
     nearby = [str(full_path(run.path / base.beside))] if base.beside else []

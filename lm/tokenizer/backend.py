@@ -14,9 +14,9 @@ from jaxtyping import UInt32
 
 from lm.tokenizer.base import CONTEXT, UnknownCharacters
 from lm.tokenizer.bpe import without_surrogates
-from lm.upgrades import Json
 from lm.tokenizer.bytelevel import added_token
 from lm.tokenizer.contents import algorithm_of, open_backend, without_gaps
+from lm.upgrades import Json
 
 IdArray = UInt32[np.ndarray, " _"]
 

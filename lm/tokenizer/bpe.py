@@ -19,8 +19,8 @@ from jaxtyping import UInt32
 from lm.errors import UserError
 from lm.files import digest
 from lm.tokenizer.base import END_OF_TEXT, Ids, Metadata, Tokenizer, UnknownCharacters, chunks
-from lm.upgrades import Json
 from lm.tokenizer.bytelevel import GPT2_PATTERN, STEPS, added_token, spell
+from lm.upgrades import Json
 
 Normalizer = Literal["NFC", "NFD", "NFKC", "NFKD"]
 _MOST_LISTED = 10  # of the unknown characters, in an error

@@ -5,7 +5,6 @@ from typing import Any
 
 from lm.upgrades import Json
 
-
 # How text is split into words before merging. tiktoken takes one expression, where Hugging Face
 # takes a list of steps, so each list that we know is paired with the expression that equals it.
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"

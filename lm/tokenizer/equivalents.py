@@ -10,8 +10,8 @@ from typing import get_args
 from lm.files import digest
 from lm.tokenizer import bytelevel
 from lm.tokenizer.bpe import BpeTokenizer, Normalizer
-from lm.upgrades import Json
 from lm.tokenizer.bytelevel import MATCHING, steps_of, unspell
+from lm.upgrades import Json
 
 BERT_TOKENS = {f"{n}_token": f"[{n.upper()}]" for n in ("unk", "cls", "sep", "pad", "mask")}
 # The normaliser's options, and their names in tokenizer_config.json.

@@ -10,13 +10,13 @@ from lm.config.model import ModelConfig
 from lm.files import write_json, write_text
 from lm.tokenizer.base import MASK, Tokenizer
 from lm.tokenizer.bpe import BpeTokenizer
-from lm.upgrades import Json
 from lm.tokenizer.bytelevel import ALPHABET, added_token
 from lm.tokenizer.contents import spellings_in, surround_of
 from lm.tokenizer.framing import frame_for
 from lm.tokenizer.imported import ImportedTokenizer
 from lm.tokenizer.metadata import TEMPLATE_FILE
 from lm.tokenizer.overrules import CLASS_KEYS, post_processor
+from lm.upgrades import Json
 
 
 class _Inputs(NamedTuple):

@@ -10,8 +10,14 @@ from lm.files import read_json
 from lm.tokenizer import overrules
 from lm.tokenizer.base import END_OF_TEXT, SEPARATORS, Tokenizer
 from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer, with_end_of_text
-from lm.upgrades import Json
-from lm.tokenizer.bytelevel import BYTE_LEVEL, GPT2_PATTERN, QWEN_PATTERN, STEPS, added_token, unspell
+from lm.tokenizer.bytelevel import (
+    BYTE_LEVEL,
+    GPT2_PATTERN,
+    QWEN_PATTERN,
+    STEPS,
+    added_token,
+    unspell,
+)
 from lm.tokenizer.contents import algorithm_of, open_backend, spellings_in, surround_of
 from lm.tokenizer.imported import ImportedTokenizer
 from lm.tokenizer.metadata import (
@@ -23,6 +29,7 @@ from lm.tokenizer.metadata import (
     tokenizer_class,
 )
 from lm.tokenizer.model_types import KnownTokens, model_type_named
+from lm.upgrades import Json
 
 SENTENCEPIECE_FILES = ("tokenizer.model", "source.spm", "spiece.model")
 _CLASS_OF_TYPE = {"bert": "BertTokenizer", "xlnet": "XLNetTokenizer"}

@@ -17,9 +17,9 @@ from lm.tokenizer import equivalents
 from lm.tokenizer.backend import Backend
 from lm.tokenizer.base import Ids, Metadata, Tokenizer, chunks
 from lm.tokenizer.bpe import BpeTokenizer, without_surrogates
-from lm.upgrades import Json
 from lm.tokenizer.bytelevel import MATCHING, is_byte_level, spell, unspell
 from lm.tokenizer.contents import algorithm_of, spellings_in, surround_of
+from lm.upgrades import Json
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from lm.errors import UserError
 from lm.tokenizer.base import Metadata
-from lm.upgrades import Json
 from lm.tokenizer.contents import Surround, algorithm_of, spellings_in
 from lm.tokenizer.metadata import spelling_of
+from lm.upgrades import Json
 
 
 class KnownTokens(NamedTuple):

@@ -1,10 +1,17 @@
 """Where Transformers' `AutoTokenizer` follows tokenizer_config.json, and not tokenizer.json."""
 
-from lm.upgrades import Json
-from lm.tokenizer.bytelevel import BYTE_LEVEL, QWEN_PATTERN, STEPS, added_token, is_byte_level, steps_of
+from lm.tokenizer.bytelevel import (
+    BYTE_LEVEL,
+    QWEN_PATTERN,
+    STEPS,
+    added_token,
+    is_byte_level,
+    steps_of,
+)
 from lm.tokenizer.contents import algorithm_of
 from lm.tokenizer.equivalents import BERT_OPTIONS
 from lm.tokenizer.metadata import spelling_of
+from lm.upgrades import Json
 
 # What an export needs of the settings, to be read as the original was.
 ADDED_KEYS = ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens")

@@ -1,5 +1,6 @@
 """examples/mixture_of_experts.py, against the formula, however the step is divided."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -7,14 +8,12 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from lm import registry
+from lm import plugin, registry
 from lm.config.schema import Config
 from lm.inference.requests import GenerationRequest
 from lm.model.folding import fold_norms
 from lm.model.stacking import stack_layers, unstack_layers
 from lm.optimizers.muon import orthogonalise
-from dataclasses import replace
-from lm import plugin
 from lm.planning.flops import flops_per_token
 from lm.planning.memory import memory_needed, state_bytes
 from tests import reference

@@ -16,8 +16,8 @@ from lm.config.schema import Config
 from lm.errors import UserError
 from lm.model import kernels
 from lm.objectives import objective_of
-from lm.planning.layout import choose_layout
 from lm.objectives.settings import load_config
+from lm.planning.layout import choose_layout
 from lm.runtime import devices, machine
 from tests.helpers import MODERN, causal_batch, make_parallel, parallel_step, random_parameters
 

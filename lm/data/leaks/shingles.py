@@ -100,7 +100,9 @@ class ShingleIndex:
         """Whether training has it in a copied line that is part of no longer run."""
         return self._has_lone_line.take(self._hash_of)
 
-    def find(self, training: TokenStream, is_sought: ShingleFlags, even_in_lone_lines: ShingleFlags) -> Ranges:
+    def find(
+        self, training: TokenStream, is_sought: ShingleFlags, even_in_lone_lines: ShingleFlags
+    ) -> Ranges:
         """The stretches of a training stream that have copies of those shingles."""
         is_wanted, anywhere = np.zeros((2, len(self._hashes)), bool)
         is_wanted[self._hash_of[is_sought]] = True

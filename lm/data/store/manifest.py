@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm import upgrades
-from lm.data.store.schema import Contents, StoreManifest, SourceCounts, StoredFile, StoredSpan
+from lm.data.store.schema import Contents, SourceCounts, StoredFile, StoredSpan, StoreManifest
 from lm.data.store.tokens import MARK_KINDS, NO_MARKS, Span, Tokens, fingerprint, joined
 from lm.data.template import Template
 from lm.errors import Caution, UserError, log, some

@@ -5,9 +5,17 @@ from gguf import GGUFWriter, TokenType
 from lm.errors import UserError, log
 from lm.tokenizer import bytelevel
 from lm.tokenizer.base import Tokenizer
-from lm.upgrades import Json
-from lm.tokenizer.bytelevel import DIGITS_APART, GPT2_PATTERN, LLAMA_PATTERN, MATCHING, QWEN_PATTERN, spell, steps_of
+from lm.tokenizer.bytelevel import (
+    DIGITS_APART,
+    GPT2_PATTERN,
+    LLAMA_PATTERN,
+    MATCHING,
+    QWEN_PATTERN,
+    spell,
+    steps_of,
+)
 from lm.tokenizer.contents import spellings_in
+from lm.upgrades import Json
 
 # A file cannot hold the expression that splits text into words, only llama.cpp's name for it.
 PRE_TOKENIZERS = {
