@@ -1,4 +1,4 @@
-"""The same as `lm train`. Its code is in lm/cli/train.py, which runs lm/training/loop.py."""
+"""The same as `lm train`. Follow it through lm/cli/train.py, to lm/api/training.py."""
 
 try:
     from lm.cli import main

@@ -27,6 +27,7 @@ TELLING = {
     *("marks", "template", "source_template", "has_examples", "has_pairs"),
     *("keeps_texts_whole", "is_packed"),
 }
+OF_A_MODEL = {"family", "is_causal", "encoder_layers", "lm_head", "predicts_tokens"}
 # These are objects with methods, so only comparing one asks about its kind.
 COMPARED = {"objective", "architecture", "model_type", "example_format", "contents", "use"}
 KIND_FUNCTIONS = {"kind_of", "pretrained_kind", "architecture_of", "family_of"}
@@ -69,9 +70,16 @@ def asks(condition: ast.expr) -> bool:
         sides = [condition.left, *condition.comparators]
         if any(_name(side) in COMPARED | KIND_FUNCTIONS for side in sides):
             return True
+        if any(_name(side) in OF_A_MODEL for side in sides):
+            return True
         # `marks == ANSWER` compares data. Only a constant makes it a question of kind.
         has_constant = any(isinstance(side, ast.Constant | ast.Tuple) for side in sides)
         return has_constant and any(map(asks, sides))
+    if isinstance(condition, ast.Tuple):
+        return any(map(asks, condition.elts))
+    if isinstance(condition, ast.Call) and _name(condition) == "get" and condition.args:
+        key = condition.args[0]  # of flat settings, such as "data.label"
+        return isinstance(key, ast.Constant) and str(key.value).partition(".")[2] in TELLING
     if isinstance(condition, ast.Call) and _name(condition.func) == "isinstance":
         return any(_name(node) in KIND_CLASSES for node in ast.walk(condition.args[1]))
     return not isinstance(condition, ast.Call) and _name(condition) in TELLING

@@ -10,6 +10,7 @@ import importlib.util
 import inspect
 import re
 import sys
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,11 @@ from lm.errors import UserError, log, suggest
 from lm.records import Record
 
 T = TypeVar("T")
+_FILE_MODULE = "lm_plugin_"  # A file's module is named so that it can hide no installed one.
+
+
+class MissingPlugin(UserError):
+    """A run needs code that the command did not name."""
 
 
 class PluginRecord(Record):
@@ -36,6 +42,7 @@ class PluginRecord(Record):
 @dataclass(frozen=True)
 class _Plugged:
     record: PluginRecord
+    module: str
     path: str
     settings: type[Section] | None
 
@@ -76,7 +83,9 @@ class Registry(Generic[T]):
 
     def register(self, name: str, part: T, settings: type[Section] | None = None) -> None:
         """`settings` declares the part's own, which are then named as in `train.NAME.beta`."""
-        plugin, path = _calling_plugin()
+        module, path = _calling_module()
+        is_named_by_file = module == "__main__" or module.startswith(_FILE_MODULE)
+        plugin = Path(path).name if is_named_by_file and path else module
         if not re.fullmatch(r"[a-z][a-z0-9_]+", name):
             raise UserError(
                 f"{plugin} names its {self.kind} {name!r}. A name has two or more lower-case "
@@ -86,16 +95,15 @@ class Registry(Generic[T]):
         if name in self and not (earlier and earlier.path == path):  # A notebook runs cells again.
             owner = earlier.record.plugin if earlier else "lm"
             raise UserError(f"{plugin} adds the {self.kind} {name}, and {owner} has one already.")
-        code = Path(path).read_bytes() if Path(path).is_file() else b""
         record = PluginRecord(
             plugin=plugin,
-            sha256=hashlib.sha256(code).hexdigest(),
+            sha256=hash_of_code(path),
             kind=self.kind,
             name=name,
             setting=self.setting,
         )
         self._parts[name] = part
-        _plugged[self.kind, name] = _Plugged(record, path, settings)
+        _plugged[self.kind, name] = _Plugged(record, module, path, settings)
 
     def code_of(self, name: str) -> str | None:
         """A hash of the plug-in that adds a part, for the keys of caches. lm's own have none."""
@@ -103,16 +111,18 @@ class Registry(Generic[T]):
         return plugged.record.sha256 if plugged else None
 
 
-def _calling_plugin() -> tuple[str, str]:
+def hash_of_code(path: str) -> str:
+    """Code from a notebook has no file to go by, so it never counts as the same again."""
+    if not Path(path).is_file():
+        return uuid.uuid4().hex
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+def _calling_module() -> tuple[str, str]:
     """The name and the file of the nearest module on the stack that is not lm's."""
     frames = (each.frame.f_globals for each in inspect.stack(context=0))
     module = next(each for each in frames if each.get("__name__", "").split(".")[0] != "lm")
-    name, path = module.get("__name__", ""), module.get("__file__") or ""
-    is_named_by_file = name == "__main__" or name.startswith(_FILE_MODULE)
-    return (Path(path).name or name) if is_named_by_file else name, path
-
-
-_FILE_MODULE = "lm_plugin_"  # A file's module is named so that it can hide no installed one.
+    return module.get("__name__", ""), module.get("__file__") or ""
 
 
 def load_plugin(name: str) -> None:
@@ -171,9 +181,24 @@ def plugins_needed(config: Config) -> list[PluginRecord]:
     return [plugged.record for plugged in _chosen(config)]
 
 
-def plugin_files(config: Config) -> list[str]:
-    """For another process that must load the same ones."""
-    return list(dict.fromkeys(plugged.path for plugged in _chosen(config)))
+def plugins_to_load(config: Config) -> list[tuple[str, str | None]]:
+    """For another process: each one's name for `load_plugin`, and any folder to import it from."""
+    found: list[tuple[str, str | None]] = []
+    for plugged in _chosen(config):
+        if plugged.module == "__main__":  # Importing that would run the whole program again.
+            raise UserError(
+                f"The compiler runs in another process, which cannot import the "
+                f"{plugged.record.kind} {plugged.record.name} from your main program. Move it to a "
+                "file of its own."
+            )
+        if plugged.module.startswith(_FILE_MODULE):
+            found.append((plugged.path, None))
+        else:
+            module = Path(plugged.path).resolve().with_suffix("")
+            if module.name == "__init__":
+                module = module.parent
+            found.append((plugged.module, str(module.parents[plugged.module.count(".")])))
+    return found
 
 
 def require_plugins(run: Path, records: Sequence[PluginRecord]) -> None:
@@ -181,14 +206,14 @@ def require_plugins(run: Path, records: Sequence[PluginRecord]) -> None:
     for record in records:
         plugged = _plugged.get((record.kind, record.name))
         if plugged is None:
-            raise UserError(
+            raise MissingPlugin(
                 f"{run} needs the {record.kind} {record.name} from the plug-in {record.plugin}, "
                 "and lm runs no code unasked. If you trust that plug-in, name it with --plugin, "
                 "or in Python, import it first."
             )
         if plugged.record.sha256 != record.sha256:
             log.warning(
-                "Warning: the code of the %s %s has changed since %s was trained with it.",
+                "Warning: the code of the %s %s may have changed since %s began with it.",
                 *(record.kind, record.name, run),
             )
 
@@ -201,6 +226,11 @@ def with_plugin_settings(config: Config) -> Config:
             section, name = plugged.record.setting.partition(".")[0], plugged.record.name
             values = getattr(config, section).settings_of(name, plugged.settings)
             dumped = values.model_dump(mode="json")
+            if tables := [key for key, value in dumped.items() if isinstance(value, dict)]:
+                raise UserError(
+                    f"The setting {section}.{name}.{tables[0]} is a table. A plug-in's setting "
+                    "must be a number, a text, true or false, or a list of those."
+                )
             declared |= {f"{section}.{name}.{key}": value for key, value in dumped.items()}
     for key in config.plugin_keys():
         if key not in declared:

@@ -19,6 +19,8 @@ find = runpy.run_path(str(ROOT / ".ci/family_conditions.py"))["find"]
         ("x = isinstance(model, EncoderDecoder)", 1),
         ("x = kind_of(model) is MASKED", 1),
         ("if (found := store.template): pass", 1),
+        ("x = mask.causal != model.is_causal", 1),
+        ("x = a if asked.get('data.label') else b", 1),
         ("x = marks == ANSWER", 0),
         ("x = len(model.labels)", 0),
         ("x = BY_KIND[kind_of(model)]", 0),

@@ -1,6 +1,8 @@
 """Plug-ins: loading them, their settings, and what a run does without the ones that it needs."""
 
 import json
+import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 
 import lm
 from lm import registry
+from lm.objectives import OBJECTIVES
 from lm.training.setup.resolve import resolve_run
 from tests.helpers import QUICK, as_arguments, column, prose, saved, train_quickly, write
 
@@ -137,7 +140,17 @@ def test_a_run_asks_for_its_plugin_to_train_and_never_imports_it(forget, run_her
     status, _, said = run_here(*command, "train.scaled.factor=5", "--plugin", plugin)
     assert status == 2 and "train.scaled.factor was 2.0 and is now 5.0" in said
     status, _, said = run_here(*command, "--plugin", plugin)
-    assert not status and "has changed since" in said and len(column("run", "loss")) == 6
+    assert not status and "may have changed since" in said and len(column("run", "loss")) == 6
+    assert "may have changed since" in run_here(*command, "--plugin", plugin)[2]
+
+    forget()
+    shutil.rmtree(os.environ["LM_CACHE"])  # Only the plug-in can now tell what the run has seen.
+    for refused in (
+        ["score", "run", "corpus.txt"],
+        ["train", "--init", "run", "--data", write("more.txt", prose(900, 1)), "train.steps=1"],
+    ):
+        status, _, said = run_here(*refused)
+        assert status == 2 and "needs the objective scaled" in said
 
 
 @pytest.mark.slow
@@ -171,3 +184,64 @@ def test_an_optimizer_whose_state_cannot_be_stored_is_refused(transformation):
     with pytest.raises(lm.UserError, match="cannot store the state of the optimizer mine"):
         train_quickly(optimizer__name="mine")
     assert not Path("run").exists()
+
+
+def test_a_setting_that_is_a_table_is_refused_before_any_work():
+    code = SCALED.replace("factor: float = 2.0", "factor: dict = {'a': 1}")
+    registry.load_plugin(str(write("scaled.py", code)))
+    with pytest.raises(lm.UserError, match=r"train\.scaled\.factor is a table"):
+        resolved(train__objective="scaled")
+
+
+def test_a_notebooks_cell_is_new_code_each_time_and_is_never_run_by_another_process():
+    hashes = set()
+    for _ in range(2):
+        exec(SCALED, {"__name__": "__main__"})
+        hashes.add(OBJECTIVES.code_of("scaled"))
+    assert len(hashes) == 2
+    with pytest.raises(lm.UserError, match="Move it to a file of its own"):
+        registry.plugins_to_load(resolved(train__objective="scaled"))
+
+
+def test_another_process_imports_a_module_by_its_name(monkeypatch):
+    site = write("site/lm_test_package/scaled.py", SCALED).parents[1].resolve()
+    monkeypatch.syspath_prepend(site)
+    registry.load_plugin("lm_test_package.scaled")
+    config = resolved(train__objective="scaled")
+    assert registry.plugins_to_load(config) == [("lm_test_package.scaled", str(site))]
+
+
+FREEZING = """
+from lm import plugin
+
+@plugin.objective("freezing")
+class Freezing(plugin.Causal):
+    def trains(self, parameter):
+        return parameter.endswith({!r})
+"""
+
+
+def adapt(base, out="run", stop_at=None, **settings):
+    overrides = {"train.objective": "freezing", "lora.rank": 2, "train.steps": 4} | settings
+    overrides |= {"optimizer.learning_rate": 0.01, "optimizer.warmup_steps": 0}
+    return lm.train(
+        init=base, data="new.txt", out=out, overrides=overrides, stop_at=stop_at, devices=1
+    )
+
+
+@pytest.mark.slow
+def test_frozen_adapters_are_saved_and_merged(trained_run):
+    registry.load_plugin(str(write("freezing.py", FREEZING.format("lora_b"))))
+    write("new.txt", prose(2000, seed=5).upper())
+    adapt(trained_run, stop_at=2)
+    run = adapt(trained_run)
+    assert lm.score(run.path)["loss"] == pytest.approx(run.val_loss, abs=1e-4)
+
+
+def test_lora_refuses_to_train_its_base_or_to_ignore_an_optimizer(trained_run):
+    registry.load_plugin(str(write("freezing.py", FREEZING.format(("lora_b", "scale")))))
+    write("new.txt", prose(2000, seed=5).upper())
+    with pytest.raises(lm.UserError, match="LoRA keeps its base as it is"):
+        adapt(trained_run)
+    with pytest.raises(lm.UserError, match="which LoRA freezes"):
+        adapt(trained_run, **{"optimizer.name": "muon"})

@@ -3,21 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lm.config.data import DataConfig, Sources, listed
-from lm.config.schema import Config
-from lm.data.derived import with_unseen_validation
-from lm.data.formats.base import ExampleFormat
-from lm.data.formats.choosing import format_for, format_of_store
-from lm.data.inspection import SPLITS, Shown, SplitName, shown
-from lm.data.prepare import prepare_corpus
-from lm.data.store.manifest import Store, is_store, open_store
-from lm.errors import UserError, suggest, tell
-from lm.files import checkpoint_parts, full_path
-from lm.runs.folder import RunFolder
-from lm.training.setup.lineage import format_of_run, tokens_of
+from lm.config.data import Sources
+from lm.data.inspection import SplitName
+from lm.evaluation.inspection import as_dict, find_shown
 
 DEFAULT_LIMIT = 10
-_OPTIONS = DataConfig().model_dump().keys() - {"sources", "weights"}
 
 
 def inspect(
@@ -33,56 +23,3 @@ def inspect(
     `reading` takes the options of `lm prepare`. Each dict is a line of `lm inspect --json`.
     """
     return map(as_dict, find_shown(sources, split, limit, seq2seq, reading))
-
-
-def as_dict(item: Shown) -> dict[str, Any]:
-    return {
-        "source": item.source,
-        "split": item.split,
-        "text": "".join(stretch.text for stretch in item.stretches),
-        "scored": [stretch.text for stretch in item.stretches if stretch.is_scored],
-    }
-
-
-def find_shown(
-    sources: Sources,
-    split: SplitName | None,
-    limit: int | None,
-    seq2seq: bool,
-    reading: dict[str, Any],
-) -> Iterator[Shown]:
-    if split not in (None, *SPLITS):
-        raise UserError(f"--split takes train or validation, not {split}.")
-    if limit is not None and limit < 1:
-        raise UserError(f"--limit must be at least 1, not {limit}.")
-    for name in reading.keys() - _OPTIONS:
-        raise TypeError(f"There is no option {name}. {suggest(name, _OPTIONS)}")
-    example_format, store, run = _open(listed(sources), seq2seq, reading)
-    tell(store.describe())
-    return shown(example_format, store, [split] if split else SPLITS, limit, run)
-
-
-def _open(
-    sources: list[str], seq2seq: bool, reading: dict[str, Any]
-) -> tuple[ExampleFormat, Store, Config | None]:
-    """With a run's settings, if the source is a run."""
-    is_alone = len(sources) == 1 and not (reading or seq2seq)
-    for path in map(full_path, sources):
-        folder, _ = checkpoint_parts(path) or (path, None)
-        run = RunFolder(folder)
-        if run.exists():
-            if not is_alone:
-                raise UserError(f"{path} is a run, which takes no other source or reading option.")
-            return format_of_run(run), tokens_of(run), run.config()
-        if is_alone and is_store(path):
-            store = with_unseen_validation(open_store(path))
-            return format_of_store(store), store, None
-    settings = {f"data.{name}": value for name, value in reading.items()}
-    for key in ("data.val", "data.pairs", "data.val_pairs"):
-        if settings.get(key):
-            settings[key] = listed(settings[key])
-    data = Config().changed(settings | {"data.sources": sources}, "the options").data
-    if not data.names:
-        raise UserError("Name a SOURCE, a store or a run to inspect.")
-    example_format = format_for(data, seq2seq)
-    return example_format, prepare_corpus(example_format, quiet=True), None

@@ -10,7 +10,6 @@ from lm.errors import Caution, UserError
 from lm.files import write_text
 from lm.network.downloads import no_downloads
 from lm.planning import description
-from lm.planning.disk import check_disk
 from lm.runtime.hardware import MAX_DEVICES, find_hardware
 from lm.training import dry_run
 from lm.training.setup.resolve import resolve_run
@@ -84,22 +83,10 @@ def plan(
         if save_hlo is not None:
             write_text(hlo_file, hlo)
 
-    run, first_step = launch.run, launch.first_step
-    lines = description.describe_plan(config, layout, corpus, run.path, first_step, mfu, price)
-    lines = [*notes, *lines, *launch.notes()]
-    if steps := run.steps():
-        lines.append(f"It would resume {run.path} at step {steps[-1]}.")
-    has_room = True
-    try:
-        if not rented:  # That has its own disk.
-            check_disk(config, run, max(steps, default=first_step))
-    except UserError as error:
-        lines.append(Caution(str(error)))
-        has_room = False
-    figures = description.figures(config, layout, mfu, price, first_step)
-    figures["sources"] = description.source_figures(config, corpus, figures["tokens"])
+    lines, figures, fits = dry_run.describe(launch, config, layout, corpus, mfu, price, rented)
+    lines = [*notes, *lines]
     warnings = [line for line in lines if isinstance(line, Caution)]
-    return Plan("\n".join(lines), figures, has_room and figures["fits"], warnings)
+    return Plan("\n".join(lines), figures, fits, warnings)
 
 
 def _check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:

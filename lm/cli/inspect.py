@@ -46,7 +46,7 @@ def inspect(
     skip_broken: reading.SkipBroken = False,
 ) -> None:
     """Show documents or examples as a model gets them, with the scored parts marked."""
-    from lm.api.inspection import as_dict, find_shown
+    from lm.evaluation.inspection import as_dict, find_shown
 
     if limit != "all" and not limit.isdecimal():
         raise UserError(f"--limit takes a number or all, not {limit}.")

@@ -187,6 +187,9 @@ class ModelConfig(PluggableSection):
         """How many tokens can be generated before the context is full. A source takes none."""
         return self.context if self.encoder_layers else self.context + 1 - prompt_tokens
 
+    def has_the_head_of(self, other: "ModelConfig") -> bool:
+        return (self.labels, self.predicts_tokens) == (other.labels, other.predicts_tokens)
+
     def safe_precision(self, precision: Precision) -> Precision:
         """For pretrained weights. Pythia's own give worse results in bfloat16, on any device."""
         is_pythia = self.parallel_block and self.rotary_fraction < 1

@@ -55,7 +55,11 @@ RunBlocks = Callable[[Sequence[Block], Hidden, SideInputs], Hidden]
 
 
 class Decoder(InputLayers, OutputLayers):
-    """Token ids in, next-token logits out. Parameters are float32; matmuls use `dtype`."""
+    """Token ids in, next-token logits out. Parameters are float32; matmuls use `dtype`.
+
+    It inherits two methods. `embed` looks up each token's vector, and tells it its position.
+    `unembed` applies a last norm, and multiplies by a table that has a row for each token.
+    """
 
     def __init__(self, config: ModelConfig, dtype: jnp.dtype, block: type[Block] = Block):
         InputLayers.__init__(self, config)
@@ -82,7 +86,11 @@ class Decoder(InputLayers, OutputLayers):
         token_types: TokenTypes = None,
         run: RunBlocks = run_blocks,
     ) -> Hidden:
-        """Embeds the tokens, and then runs every block. `source` is from an encoder, if any."""
+        """Embeds the tokens, and then runs every block.
+
+        A GPT needs only `ids`. `source` is what an encoder made of the text to translate, and
+        `token_types` tells BERT which text of a pair each token is in.
+        """
         if positions is None:
             positions = jnp.arange(ids.shape[1])[None]
         x = self.embed(ids, positions, token_types)

@@ -1,4 +1,4 @@
-"""A preset's settings, with those that follow from its objective."""
+"""Which objective a command implies, and the settings that follow from it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ from lm.config.model import ModelConfig
 from lm.config.presets import read_config
 from lm.config.schema import DEFAULT_OBJECTIVE, Config
 from lm.config.toml import dotted
-from lm.objectives import objective_of
+from lm.objectives import OBJECTIVES, objective_of
 from lm.objectives.base import Objective
 
 
@@ -26,3 +26,15 @@ def objective_after(config: Config, start: ModelConfig) -> Objective:
     if config.train.objective == DEFAULT_OBJECTIVE:
         config = config.changed({"train.objective": pretrained_kind(start).objective})
     return objective_of(config)
+
+
+def default_preset(asked: Mapping[str, Any]) -> str:
+    """For a command that names none: the one for the objective that its settings imply."""
+    if asked.get("data.label"):
+        return "classify"
+    if not asked.get("train.init"):
+        return "tiny"
+    if own := OBJECTIVES[asked.get("train.objective", DEFAULT_OBJECTIVE)].tuning_preset:
+        return own
+    names_examples = any(asked.get(f"data.{key}") for key in ("prompt", "pairs", "answers_only"))
+    return "instruct" if names_examples else "finetune"

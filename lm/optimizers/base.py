@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,9 @@ MapMatrices = Callable[[MatrixFunction, Parameters], Parameters]
 @dataclass(frozen=True)
 class Optimizer:
     config: OptimizerConfig
+
+    # Whether it calls `map_matrices`, whose copies the plan then allows for.
+    needs_whole_matrices: ClassVar[bool] = False
 
     def for_matrices(
         self, map_matrices: MapMatrices, dtype: jnp.dtype

@@ -13,6 +13,8 @@ from lm.optimizers.base import MapMatrices, Optimizer
 
 
 class Muon(Optimizer):
+    needs_whole_matrices = True
+
     def for_matrices(
         self, map_matrices: MapMatrices, dtype: jnp.dtype
     ) -> optax.GradientTransformation:

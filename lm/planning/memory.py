@@ -147,7 +147,8 @@ def _update(config: Config, layout: "Layout") -> float:
     needed = matrices / shards + 1.5 * (4 * count_parameters(model) - matrices)
     if shards > 1 and not layout.scan:  # Whole gradients wait to be scattered together.
         needed += matrices * size / 4 / layout.tensor
-    if config.optimizer.name == "muon" and devices > 1:  # Stacks are padded to a matrix a device.
+    if optimizer_of(config.optimizer).needs_whole_matrices and devices > 1:
+        # Stacks are padded to a matrix a device.
         padding = devices * size * model.width * model.hidden_width
         needed += 0.5 * matrices / shards + padding / _optimizer_shards(config, layout)
     return needed

@@ -104,7 +104,10 @@ class RunFolder:
         record = self.record()
         starts = [*(old for old in record.starts if old["step"] < start["step"]), start]
         changes: dict[str, Any] = {"corpus": corpus, "starts": starts, "request": request}
-        changes["plugins"] = plugins_needed(config)
+        # Each keeps the hash that the run began with, so that an edit is never forgotten.
+        first = {(each.kind, each.name): each for each in record.plugins}
+        needed = plugins_needed(config)
+        changes["plugins"] = [first.get((each.kind, each.name), each) for each in needed]
         changes["id_since"] = min(record.id_since, start["step"])  # Later ones will name the run.
         self._write(config, record.model_copy(update=changes))
 

@@ -3,14 +3,17 @@
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lm.config.schema import Config
 from lm.data.estimate import CorpusSize, estimate_corpus
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import Store, is_store
-from lm.errors import log
+from lm.errors import Caution, UserError, log
 from lm.network.downloads import no_downloads
 from lm.objectives import objective_of
+from lm.planning import description
+from lm.planning.disk import check_disk
 from lm.planning.layout import Layout, choose_layout
 from lm.runtime import devices as runtime
 from lm.runtime.hardware import Hardware
@@ -83,3 +86,30 @@ def compiled(
         return counted
 
     return fit_to_compiler(config, layout, count), hlo
+
+
+def describe(
+    launch: Launch,
+    config: Config,
+    layout: Layout,
+    corpus: CorpusSize,
+    mfu: float,
+    price: float | None,
+    rented: Hardware | None,
+) -> tuple[list[str], dict[str, Any], bool]:
+    """The plan's lines, its figures, and whether it fits in memory and on the disk."""
+    run, first_step = launch.run, launch.first_step
+    lines = description.describe_plan(config, layout, corpus, run.path, first_step, mfu, price)
+    lines = [*lines, *launch.notes()]
+    if steps := run.steps():
+        lines.append(f"It would resume {run.path} at step {steps[-1]}.")
+    has_room = True
+    try:
+        if not rented:  # That has its own disk.
+            check_disk(config, run, max(steps, default=first_step))
+    except UserError as error:
+        lines.append(Caution(str(error)))
+        has_room = False
+    figures = description.figures(config, layout, mfu, price, first_step)
+    figures["sources"] = description.source_figures(config, corpus, figures["tokens"])
+    return lines, figures, has_room and figures["fits"]

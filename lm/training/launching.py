@@ -16,8 +16,10 @@ from lm.data.store.manifest import Store
 from lm.errors import UserError, log, tell
 from lm.ingest.sources.hub import pinning, to_pin
 from lm.locks import locked
+from lm.objectives import objective_of
 from lm.planning.description import check_memory, describe_plan
 from lm.planning.layout import Layout, choose_layout
+from lm.registry import plugins_needed
 from lm.runs.folder import RunFolder
 from lm.runs.record import RunRecord
 from lm.runtime import hosts
@@ -105,6 +107,8 @@ def _trainer_for(
         parallel = build_parallel(config, layout)
         corpus = datasets.training.fingerprint
         hosts.agree("their settings or corpus", [config.flat(), corpus, stop_at])
+        code = sorted(each.sha256 for each in plugins_needed(config))
+        hosts.agree("the code of their plug-ins", code, "Give each the same file.")
     last_step = min(stop_at or config.train.steps, config.train.steps)
     if launch.fork and last_step <= launch.fork.step:
         raise UserError(
@@ -120,7 +124,7 @@ def _trainer_for(
     offset = record.examples_by(0, config.batch_rows)
     with hosts.together():
         origin, fork = opening.from_kept_start(launch)
-    make_batch = partial(parallel.context.objective.make_batch, tokenizer=store.tokenizer)
+    make_batch = partial(objective_of(config).make_batch, tokenizer=store.tokenizer)
     trainer = Trainer(
         run,
         parallel,

@@ -6,7 +6,8 @@ from lm.training.step import train_step
 
 def train_loop(trainer: Trainer) -> None:
     """Runs the steps that are left, and leaves the one that it reaches saved and validated."""
-    parallel_step = trainer.compile(train_step)  # under jax.pmap, or jax.jit on a mesh
+    # A `ParallelStep`: `train_step` with its context bound, under jax.pmap or on a mesh.
+    parallel_step = trainer.compile(train_step)
 
     with trainer.running() as control:  # In here, Ctrl-C and SIGTERM wait for a save.
         for step, batch in trainer.batches():

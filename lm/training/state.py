@@ -7,6 +7,7 @@ import jax
 import optax
 
 from lm.config.model import ModelConfig
+from lm.model.heads import is_classifier
 from lm.model.lora import ADAPTER, is_adapter
 from lm.model.parameters import Parameters, role_of
 from lm.model.roles import Role
@@ -19,6 +20,11 @@ class TrainState(NamedTuple):
     parameters: Parameters  # those that are trained
     optimizer: optax.OptState  # its running averages of their gradients
     frozen: Parameters
+
+
+def is_of_the_base(name: str) -> bool:
+    """Under LoRA, whether a parameter comes from the model that is adapted."""
+    return not (is_adapter(name) or is_classifier(name))
 
 
 def reference_in(parameters: Parameters) -> Parameters:

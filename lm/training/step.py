@@ -21,7 +21,7 @@ from lm.training.forward import TrainingForward
 from lm.training.optimizer import build_optimizer, build_schedule, with_fast_tokens
 from lm.training.parallel.base import StepContext
 from lm.training.parallel.collectives import map_named
-from lm.training.state import REFERENCE, TrainState
+from lm.training.state import REFERENCE, TrainState, is_of_the_base
 
 Scalar = Float[Array, ""]
 
@@ -45,6 +45,8 @@ def initial_state(objective: Objective, parameters: Parameters) -> TrainState:
 
     trained = {name: value for name, value in parameters.items() if trains(name)}
     frozen = {name: value for name, value in parameters.items() if name not in trained}
+    if objective.config.lora.rank and (own := sorted(filter(is_of_the_base, trained))):
+        raise UserError(f"LoRA keeps its base as it is, and the objective trains {own[0]}.")
     if objective.needs_reference and not objective.config.lora.rank:
         frozen |= {REFERENCE + name: value.copy() for name, value in parameters.items()}
     return TrainState(trained, build_optimizer(objective.config).init(trained), frozen)

@@ -192,3 +192,13 @@ def test_a_plugins_store_describes_itself_and_serves_no_other_format(forget):
     assert next(lm.inspect(folder))["scored"][0].startswith(" Solution")
     with pytest.raises(lm.UserError, match="holds riddles, and this needs answers"):
         prepare_corpus(DataConfig(sources=folder, answers_only=True, tokenizer="bytes"))
+
+
+def test_a_table_formats_test_file_is_left_out_as_a_csvs_is():
+    load(COLONS)
+    write(
+        "set/data.colons", "".join(f"{n}:{prose(8, n).replace(chr(10), '')}\n" for n in range(20))
+    )
+    write("set/test.colons", "0:a secret answer\n")
+    texts = texts_of(prepare("set", column="text"))
+    assert len(texts) == 20 and "a secret answer" not in texts

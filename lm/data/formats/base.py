@@ -1,8 +1,6 @@
 """What an example format is: all that depends on what a run's rows hold."""
 
-import hashlib
 import sys
-import uuid
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +20,7 @@ from lm.ingest.readers.templates import check_template
 from lm.ingest.readers.text import check_encoding
 from lm.ingest.sources.base import Reading
 from lm.ingest.summary import Summary
+from lm.registry import hash_of_code
 from lm.tokenizer.base import Tokenizer
 
 
@@ -50,6 +49,8 @@ class ExampleFormat(Reading):
     contents: ClassVar[Contents]
     # The settings that `fit` may choose. A command that resumes a run need not repeat them.
     fitted_settings: ClassVar[tuple[str, ...]] = ()
+    # Those of them that a branch fits again, if it changes the data or the batch.
+    row_settings: ClassVar[tuple[str, ...]] = ()
     # Those that define its task, beside the ones that are fixed for every run.
     fixed_settings: ClassVar[tuple[str, ...]] = ()
     how_to_give: ClassVar[str] = "text to train on. Name a file or a folder with --data"
@@ -200,8 +201,5 @@ def _is_of_a_plugin(kind: type) -> bool:
 
 @cache
 def _hash_of_code(kind: type) -> str:
-    """A class from a notebook has no file to go by, so no other process shares its stores."""
-    path = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
-    if not path.is_file():
-        return uuid.uuid4().hex
-    return f"{kind.__qualname__} {hashlib.sha256(path.read_bytes()).hexdigest()}"
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return f"{kind.__qualname__} {hash_of_code(path)}"

@@ -34,7 +34,8 @@ class Labels(RecordFormat):
 
     name = "labels"
     contents = "labels"
-    fitted_settings = ("model.labels", "train.row_examples", "train.row_length")
+    row_settings = ("train.row_examples", "train.row_length")
+    fitted_settings = ("model.labels", *row_settings)
     fixed_settings = ("data.column", "data.second_column", "data.label")
 
     @property

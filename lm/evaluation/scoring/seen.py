@@ -40,7 +40,9 @@ def trained_on(run: RunFolder | None, is_own_validation: bool) -> Trained:
     record = run.record()
     if is_own_validation and record.corpus.get("reader") == READER and not record.earlier:
         return Trained((), "kept out of the validation set")
-    stores, lost = lineage_of(run)
+    stores, lost, missing_plugins = lineage_of(run)
+    if missing_plugins:  # Without them, text that it was trained on would pass as unseen.
+        raise missing_plugins[0]
     if lost:
         return Trained(stores, f"not all known, since the tokens of {'; '.join(lost)} are gone")
     return Trained(stores, "scored apart")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from lm.ingest.readers.compression import name_suffix
+from lm.ingest.readers.tables import FORMATS
 
 FileSplit = Literal["train", "validation", "test"]
 
@@ -28,7 +29,6 @@ _WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])")
 _STEMS = re.compile("train|val|dev|test")  # far quicker to look for
 _NUMBERS = re.compile(r"[._ -]?(\d+-of-\d+(-[0-9a-f]{8,})?|v?\d+)")
 _SHARD = re.compile(r"\d+-of-\d+")
-_TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".xlsx")
 _PLAIN = (".txt", ".text", ".raw", ".tokens")
 _CODE = re.compile(
     r"\.(py[icx]?|ipynb|[cm]?[jt]sx?|[ch](pp|xx)?|cc|cs|cu|go|rs|java|kt|scala|swift|rb|php|lua|"
@@ -38,6 +38,11 @@ _FIXTURES = re.compile(r"(^|/)(tests|testdata|fixtures|__tests__)/")
 _ABOUT = re.compile(
     r"(readme|licen[sc]e|copying|notice|citation)(\.\w+)?|(dataset_\w+|state)\.json"
 )
+
+
+def _is_of_a_table(suffix: str) -> bool:
+    """A .json file may as well hold a program's settings."""
+    return suffix in FORMATS and suffix != ".json"
 
 
 def may_name_a_split(path: str) -> bool:
@@ -105,7 +110,7 @@ class SplitNames:
                     suffix = name_suffix(name)
                     folder.files += 1
                     folder.has_code |= bool(_CODE.fullmatch(suffix))
-                    folder.has_only_tables &= suffix in _TABLES
+                    folder.has_only_tables &= _is_of_a_table(suffix)
             if parsed := _Name.of(name.lower()):
                 if _SPLITS[parsed.word] == "train":
                     training[parent].add(parsed)
@@ -155,7 +160,7 @@ def _is_split(path: str, name: _Name, training: set[_Name]) -> bool:
     suffix = name_suffix(path.rpartition("/")[2])
     for other in training:
         # As dev_matched.tsv is to train.tsv, but not as test-results.txt is to train-times.txt.
-        is_alike = name.after == other.after or (suffix in _TABLES and other.is_last)
+        is_alike = name.after == other.after or (_is_of_a_table(suffix) and other.is_last)
         if name.before == other.before and is_alike:
             return True
     if _SHARD.search(path.rpartition("/")[2]):
@@ -165,4 +170,4 @@ def _is_split(path: str, name: _Name, training: set[_Name]) -> bool:
     if name.before and not name.before.endswith("."):  # as in blood-test.csv
         return suffix in (".jsonl", ".parquet")
     # Further down, validation.txt is more likely a page of a manual.
-    return suffix in _TABLES or (suffix in _PLAIN and ("/" not in path or bool(name.before)))
+    return _is_of_a_table(suffix) or (suffix in _PLAIN and ("/" not in path or bool(name.before)))

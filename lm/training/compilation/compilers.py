@@ -18,7 +18,7 @@ from typing import Any
 from lm.config.schema import Config
 from lm.errors import UserError, log
 from lm.planning.layout import Layout
-from lm.registry import plugin_files
+from lm.registry import plugins_to_load
 from lm.runtime.devices import DETERMINISTIC_FLAGS
 from lm.runtime.hardware import Hardware, Tpu
 
@@ -42,7 +42,7 @@ def compile_for(
         "config": config.model_dump(mode="json"),
         "layout": {name: getattr(layout, name) for name in chosen},
         "hlo": keep_hlo,
-        "plugins": plugin_files(config),
+        "plugins": plugins_to_load(config),
     }
     with tempfile.TemporaryDirectory(prefix="lm-compile-") as folder:
         answer = _run(hardware, config, request, Path(folder))

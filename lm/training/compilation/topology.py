@@ -104,8 +104,10 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     hardware = Hardware(**request["hardware"] | {"chip": BY_KIND[request["hardware"]["chip"]]})
     if not (_cuda_versions() if hardware.platform == "gpu" else find_spec("libtpu")):
         return {"installed": False}
-    for path in request["plugins"]:  # The command that asks for this has named them.
-        load_plugin(path)
+    for name, folder in request["plugins"]:  # The command that asks for this has loaded them.
+        if folder:
+            sys.path.append(folder)
+        load_plugin(name)
     config = Config.model_validate(request["config"])
     layout = replace(choose_layout(config, abstract_devices(hardware)), **request["layout"])
     counted, hlo = compile_step(lower_step(config, layout), request["hlo"])

@@ -22,7 +22,7 @@ from lm.runs.checkpoints.save import Groups
 from lm.runs.placement import Placement
 from lm.runtime.devices import Device
 from lm.training.parallel.collectives import ONE_DEVICE, Collectives
-from lm.training.state import REFERENCE, TrainState, map_state, named_state
+from lm.training.state import REFERENCE, TrainState, is_of_the_base, map_state, named_state
 
 
 class StepContext(NamedTuple):
@@ -123,7 +123,8 @@ class Parallel(ABC):
 
     def _saved(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """The model that LoRA adapts is not stored again."""
-        left_out = self.abstract_state.frozen if self.config.lora.rank else {}
+        frozen = self.abstract_state.frozen if self.config.lora.rank else {}
+        left_out = set(filter(is_of_the_base, frozen))
         return {name: array for name, array in arrays.items() if name not in left_out}
 
     def start(self, parameters: Arrays | None = None, saved: Arrays | None = None) -> TrainState:

@@ -91,7 +91,8 @@ def settings(
     anew = {key: value for key, value in defaults.items() if rule_of(key) is Rule.PER_LAUNCH}
     anew |= _for_other_text(stored, values, is_resuming)
     if not is_resuming and any(map(_changes_rows, values)):
-        anew |= {"train.row_examples": None, "train.row_length": None}
+        defaults = Config().flat()
+        anew |= {key: defaults[key] for key in objective_of(stored).example_format.row_settings}
     config = resume.with_commits_of(stored, stored.changed(anew | values))
     return with_plugin_settings(config), Request(preset, tuple(sorted(values)))
 

@@ -13,10 +13,10 @@ from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import READER, Store
 from lm.errors import UserError
 from lm.exchange.models import find_run
-from lm.files import digest
+from lm.files import digest, full_path
 from lm.network.downloads import no_downloads
 from lm.objectives import OBJECTIVES, objective_of
-from lm.registry import require_plugins
+from lm.registry import MissingPlugin, require_plugins
 from lm.runs.folder import RunFolder
 from lm.runs.record import Corpus
 from lm.training.setup import own_tokens, resume
@@ -25,6 +25,7 @@ from lm.training.setup import own_tokens, resume
 class Lineage(NamedTuple):
     stores: list[Store]  # with the latest last
     lost: list[str]  # the sources of the corpora whose tokens are gone
+    missing_plugins: list[MissingPlugin]  # with which some of those could be made again
 
 
 def lineage_of(run: RunFolder) -> Lineage:
@@ -60,6 +61,8 @@ def tokens_of(run: RunFolder) -> Store:
     if store is None:
         try:
             store = _made_again(run)
+        except MissingPlugin:
+            raise
         except UserError as error:
             raise UserError(
                 f"The tokens of {run.path} are gone, and cannot be made again: {error} Name some "
@@ -69,6 +72,8 @@ def tokens_of(run: RunFolder) -> Store:
 
 
 def _made_again(run: RunFolder) -> Store:
+    of_sources = [each for each in run.record().plugins if each.setting == "data.sources"]
+    require_plugins(run.path, of_sources)
     example_format = format_of_run(run)
     if store := own_tokens.own_store(run, example_format):
         return store
@@ -91,8 +96,10 @@ def split_to_go_on_from(store: Store, run: RunFolder, config: Config) -> Store:
     """`store`, split so that `run` was trained on none of its validation set."""
     if store.reader == READER and (found := _as_the_run_has_it(store, run)):
         return found
-    stores, lost = lineage_of(run)
+    stores, lost, missing_plugins = lineage_of(run)
     if lost and store.validation and not (config.data.held_out or config.train.new_text):
+        if missing_plugins:
+            raise missing_plugins[0]
         raise UserError(
             f"The tokens that {run.path} was trained on are gone, and cannot be made again "
             f"({'; '.join(lost)}), so lm cannot hold out text that it has not seen. If it was "
@@ -112,20 +119,32 @@ def _as_the_run_has_it(store: Store, run: RunFolder) -> Store | None:
 
 def _find(corpora: Sequence[Corpus], latest: RunFolder | None) -> Lineage:
     """`latest` is the run of the last corpus, if it is still there to make its tokens again."""
-    found, run = Lineage([], []), latest
+    found, run = Lineage([], [], []), latest
     for corpus in reversed(corpora):
         store = resume.stored_corpus(corpus)
         if run and run.record().corpus.get("fingerprint") != corpus.get("fingerprint"):
             run = None
         if run and not store:
-            with suppress(UserError, OSError), no_downloads():
-                store = tokens_of(run)
+            store = _tokens_if_possible(run, found.missing_plugins)
         if store:
             found.stores.insert(0, _as_weighted(store, run.config().data.weights) if run else store)
         elif corpus:  # A run that records none was given its weights, as a hub model is.
             found.lost.insert(0, ", ".join(corpus.get("sources", ())))
         run = _start_of(run) if run else None
     return found
+
+
+def _tokens_if_possible(run: RunFolder, missing_plugins: list[MissingPlugin]) -> Store | None:
+    try:
+        with no_downloads():
+            return tokens_of(run)
+    except MissingPlugin as error:
+        # It is worth asking for only if the text is still here.
+        if any(full_path(name).exists() for name in run.config().data.names):
+            missing_plugins.append(error)
+    except (UserError, OSError):
+        pass
+    return None
 
 
 def _as_weighted(store: Store, weights: Sequence[float]) -> Store:

@@ -11,13 +11,13 @@ from typing import Any
 from lm.config.addresses import redact
 from lm.config.data import Sources, listed
 from lm.config.presets import presets, read_config, request_for
-from lm.config.schema import DEFAULT_OBJECTIVE, Config, Request
+from lm.config.schema import Config, Request
 from lm.config.toml import dotted
 from lm.data.names import short_name
 from lm.errors import UserError
 from lm.exchange.models import StoredModel, find_model
-from lm.objectives import OBJECTIVES, objective_of
-from lm.objectives.settings import load_config
+from lm.objectives import objective_of
+from lm.objectives.settings import default_preset, load_config
 from lm.optimizers import optimizer_of
 from lm.registry import require_plugins, with_plugin_settings
 from lm.runs import kept
@@ -100,7 +100,7 @@ def _from_preset(
 ) -> Launch:
     find = cache(find_model)  # Opening a large tokenizer takes a second.
     asked = {**asked, **_detected_format(run, preset, asked, find)}
-    preset = preset or _default_preset(asked)
+    preset = preset or default_preset(asked)
     config, request = load_config(preset, asked), request_for(preset, asked)
     objective = objective_of(config)
     if config.train.init == "":
@@ -126,6 +126,11 @@ def _new_run(run: RunFolder, config: Config, request: Request, find: FindModel) 
     origin = find(_start(run, config.train.init), named)
     borrowed = named if origin.borrows_tokenizer else None
     config = finetune.adopt_shape(config, origin.config, request.keys, borrowed)
+    if config.lora.rank and "optimizer.name" in request.keys and config.optimizer.name != "adamw":
+        raise UserError(
+            f"optimizer.name={config.optimizer.name} updates the blocks' matrices, which LoRA "
+            "freezes. Adam trains its adapters. Leave out one of the two."
+        )
     return Launch(with_plugin_settings(config), request, run, origin, origin.tokenizer)
 
 
@@ -195,7 +200,7 @@ def _detected_format(
     # The other settings may suit only the preset that is yet to be chosen.
     relevant = ("data.", "train.init", "train.objective")
     of_data = {key: value for key, value in asked.items() if key.startswith(relevant)}
-    config = read_config(preset or _default_preset(asked), of_data)
+    config = read_config(preset or default_preset(asked), of_data)
     keys = request_for(preset or "finetune", asked).keys
     if not detection.is_left_open(config, keys):
         return {}
@@ -210,14 +215,3 @@ def _detected_format(
 
 def _default_folder(preset: str | Path, config: Config) -> RunFolder:
     return RunFolder(Path("runs", f"{Path(preset).stem}-{short_name(config.data.names)}"))
-
-
-def _default_preset(asked: Mapping[str, Any]) -> str:
-    if asked.get("data.label"):
-        return "classify"
-    if not asked.get("train.init"):
-        return "tiny"
-    if own := OBJECTIVES[asked.get("train.objective", DEFAULT_OBJECTIVE)].tuning_preset:
-        return own
-    names_examples = any(asked.get(f"data.{key}") for key in ("prompt", "pairs", "answers_only"))
-    return "instruct" if names_examples else "finetune"

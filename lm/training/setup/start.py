@@ -73,7 +73,7 @@ def starting_point(
 def _weights_of(origin: StoredModel, parallel: Parallel) -> dict[str, Any]:
     """For another task, a model's head is left behind, and a new one is drawn."""
     ours, theirs, placement = parallel.config.model, origin.config, parallel.placement
-    if (ours.labels, ours.predicts_tokens) == (theirs.labels, theirs.predicts_tokens):
+    if ours.has_the_head_of(theirs):
         return origin.read(placement)[1]
     with hosts.together():
         stored = {**origin.read_pooler(), **origin.read_parameters()}
