@@ -14,6 +14,7 @@ from lm import registry
 from lm.config.data import DataConfig
 from lm.data.formats.prompted import Prompted
 from lm.data.prepare import prepare_corpus
+from lm.data.template import Template
 from lm.data.token_records import ANSWER, SECOND, TokenRecord
 from lm.errors import UserError
 from lm.evaluation import likelihood
@@ -25,10 +26,12 @@ from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.bytelevel import GPT2_PATTERN
 from tests import test_plugins
 from tests.helpers import (
+    GPT2,
     as_model,
     column,
     prepare,
     prose,
+    random_run,
     train_quickly,
     uniform_engine,
     write,
@@ -117,6 +120,28 @@ def test_a_score_is_not_of_the_short_examples_alone():
     table = write("a.csv", f"q,a\nshort,yes\n{'long ' * 99},no\n")
     with pytest.raises(lm.UserError, match=r"1 of 2 examples are longer.*--skip-broken"):
         lm.score(as_model("even", uniform_engine()), table, prompt="{q} ", answer="{a}")
+
+
+def test_validation_examples_that_do_not_fit_are_counted(caplog):
+    rows = [{"q": f"what is {n}", "a": "yes"} for n in range(5)]
+    held_out = [{"q": "short", "a": "no"}, {"q": "long " * 99, "a": "no"}]
+    data = DataConfig(
+        sources=[str(write_rows("a.jsonl", rows))],
+        val=[str(write_rows("b.jsonl", held_out))],
+        prompt="{q}?",
+        answer="{a}",
+        tokenizer="bytes",
+    )
+    prepare_corpus(data, Path("store"))
+    assert lm.score(as_model("even", uniform_engine()), "store")["examples"] == 1
+    assert "1 of the 2 validation examples of b.jsonl have more than" in caplog.text
+
+
+def test_an_answer_is_not_ignored_for_a_run_that_was_tuned_on_conversations():
+    random_run("chatty", GPT2, byte_tokenizer(), template=Template())
+    table = write_rows("a.jsonl", [{"prompt": "Open?", "completion": "Yes", "other": "No"}])
+    with pytest.raises(UserError, match="no prompt to go with --answer"):
+        lm.score("chatty", table, answer="{other}")
 
 
 @pytest.mark.slow

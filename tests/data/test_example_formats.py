@@ -43,6 +43,7 @@ def test_the_options_choose_a_format_that_takes_them(options, seq2seq, expected)
         ({"answers_only": True, "template": "{q}"}, "--template is for documents"),
         ({"second_column": "other"}, "needs --label"),
         ({"label": "mood"}, "--label needs --column"),
+        (LABELLED | {"seq2seq": True}, "--label is for a classifier, and --seq2seq"),
         (LABELLED | {"second_column": "mood"}, "both the texts and the labels"),
         (LABELLED | TEMPLATES, "texts come from --column, and not from --prompt"),
     ],

@@ -1,6 +1,7 @@
 """examples/dpo.py from a table to a model. tests/parity/test_dpo.py checks its loss."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from tests.helpers import (
     prose,
     random_run,
     saved,
+    write,
     write_rows,
 )
 
@@ -80,6 +82,29 @@ def test_a_prompt_of_the_users_is_kept_for_sampling():
 def test_what_it_cannot_honour_is_refused(settings, message):
     with pytest.raises(lm.UserError, match=message):
         format_of(**settings)
+
+
+def prepared(table, **options):
+    example_format, _ = format_of()
+    data = example_format.data.model_copy(update={"sources": (str(table),), **options})
+    return texts_in(prepare_corpus(replace(example_format, data=data)))
+
+
+def test_a_conversation_that_a_csv_spells_is_not_learned_as_text():
+    turns = "\"[{'role': 'assistant', 'content': 'Yes'}]\""
+    table = write("a.csv", f"prompt,chosen,rejected\nOpen?,{turns},No\n")
+    with pytest.raises(lm.UserError, match="line 2: chosen holds a list of messages"):
+        prepared(table)
+
+
+def test_a_system_column_is_used_or_refused():
+    table = write("a.csv", "system,prompt,chosen,rejected\nBe brief.,Open?,Yes,No\n")
+    with pytest.raises(lm.UserError, match=r"system would not be used.*--ignore-columns system"):
+        prepared(table)
+    [(prompt, _, _)] = prepared(table, ignore_columns=("system",))
+    assert "Open?" in prompt and "brief" not in prompt
+    [(prompt, _, _)] = prepared(table, prompt="{system} {prompt}")
+    assert prompt == "Be brief. Open?"
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from lm.data.formats.labels import Labels
 from lm.data.formats.pairs import Pairs
 from lm.data.formats.text import Text
 from lm.data.store.manifest import Store
+from lm.errors import UserError
 
 
 def asks_for_answers(data: DataConfig) -> bool:
@@ -19,6 +20,8 @@ def format_for(
     data: DataConfig, seq2seq: bool = False, labels: Sequence[str] = ()
 ) -> ExampleFormat:
     """By the options. `seq2seq` is for an encoder-decoder, and `labels` are a classifier's."""
+    if data.label and seq2seq:
+        raise UserError("--label is for a classifier, and --seq2seq for an encoder-decoder.")
     if data.label:
         return Labels(data, tuple(labels))
     if seq2seq:

@@ -19,7 +19,8 @@ from lm.data.store.manifest import SourceTokens, Store
 from lm.data.template import Template, split_prompt
 from lm.data.token_records import ANSWER, PROMPT, SECOND, START, TokenRecord
 from lm.errors import UserError
-from lm.ingest.readers.chats import ChatMessage
+from lm.ingest.readers.chats import ChatMessage, has_conversation
+from lm.ingest.readers.prompt_rows import check_prompt_is_one_cell
 from lm.ingest.readers.rows import BrokenRow, Row
 from lm.ingest.readers.templates import columns_of, fill
 from lm.tokenizer.base import Ids, Tokenizer
@@ -64,6 +65,12 @@ class Prompted(RecordFormat):
         return [*columns_of(self.data.prompt or _ONLY_THE_PROMPT), *self.answer_columns]
 
     def read_row(self, row: Row) -> list[Example]:
+        columns = self.columns
+        for column in columns:
+            if has_conversation(row, column):  # A CSV spells one as text, which would be learned.
+                raise row.error(f"{column} holds a list of messages, but it should be text")
+        if self.data.prompt is None:
+            check_prompt_is_one_cell(row, [*columns, *self.data.ignore_columns])
         template = self.data.prompt or _ONLY_THE_PROMPT
         prompt = fill(template, row)
         answers = [row.text(column) for column in self.answer_columns]

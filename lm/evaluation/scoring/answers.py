@@ -71,14 +71,21 @@ class AnswerScorer(Scorer[Answers, PromptGroups, Likelihood]):
         datasets, weights = self.validation_rows(store, config)
         sources = {}
         how = _HOW
+        cautions: list[str] = []
         for each in datasets.validation:
             rows = cast(Packed, each.dataset)
             records = (_first_answer(rows.record(n)) for n in rows.fitting.tolist())
             sources[each.name] = self._by_prompt(records)
+            if rows.too_long:
+                cautions.append(
+                    Caution(
+                        f"{rows.too_long:,} of the {len(rows.sizes):,} validation examples of "
+                        f"{each.name} have more than {rows.length:,} tokens, and are not scored."
+                    )
+                )
             if rows.record_sizes.second.any():
                 how = f"{_HOW}, and not the second answer that an example may have"
         protocol = {"scoring": f"the validation set: {how}", "documents_are": "prompt"}
-        cautions: list[str] = [note for note in datasets.notes if isinstance(note, Caution)]
         return Material(sources, protocol, self._bytes_of(sources), weights, lambda: cautions)
 
     def _by_prompt(self, records: Iterable[TokenRecord]) -> PromptGroups:

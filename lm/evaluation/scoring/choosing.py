@@ -146,6 +146,11 @@ def _says_how_to_read(data: DataConfig) -> bool:
 def _with_runs_options(data: DataConfig, model: ModelHandle, template: Template) -> DataConfig:
     """A run keeps its prompt for another --answer, its ignored fields and its column of chats."""
     if data.answer and not (data.prompt or data.pairs):
+        if template.prompt is None:
+            raise UserError(
+                f"{model.name} was tuned on conversations, so it has no prompt to go with "
+                "--answer. Give --prompt too, or leave out --answer."
+            )
         data = _changed(data, prompt=template.prompt)
     if model.run is None:
         return data
@@ -171,6 +176,7 @@ def _for_two_files(data: DataConfig, template: Template) -> DataConfig:
 
 
 def _finds_an_example(wanted: Answers) -> bool:
+    wanted.check()  # The advice below is for a table, and would not mend a bad option.
     tally = Tally(skip_broken=True)
     try:
         found = documents(Inputs(wanted.data.sources, wanted, tally).text, wanted, tally)

@@ -37,11 +37,11 @@ class PromptReader:
         values = {name: v for name, v in whole.values.items() if fold(name) not in ignored}
         row = Row(values, whole.place, whole.typed)
         is_own = bool(self.own) and not (row.lacks(self.own[0]) and row.has("prompt"))
-        self._refuse(row, _NOT_PASSED_ON, "lm prompts a model with text alone")
-        self._refuse(row, _OPTIONS, "all rows share the command's options")
+        _refuse_unused(row, _NOT_PASSED_ON, self.own, "lm prompts a model with text alone")
+        _refuse_unused(row, _OPTIONS, self.own, "all rows share the command's options")
         if self.own:
             why = "this run's template has no place for it"
-            self._refuse(row, (*_EARLIER_TURNS, *chats.TURN_COLUMNS), why)
+            _refuse_unused(row, (*_EARLIER_TURNS, *chats.TURN_COLUMNS), self.own, why)
         if is_own:
             return as_input({name: row.text(name, may_be_empty=True) for name in self.own})
         messages, is_written_as_turns = _messages(row)
@@ -51,14 +51,20 @@ class PromptReader:
             raise row.error(f"this is a conversation, and {self.why_no_chat}")
         return messages
 
-    def _refuse(self, row: Row, names: Sequence[str], why: str) -> None:
-        used = {fold(name).partition(".")[0] for name in self.own}
-        for name in names:
-            if name not in used and _is_given(row, name):
-                raise UserError(
-                    f"{row.place}: {name} would not be used, since {why}. To go on without it, add "
-                    f"--ignore-columns {name}."
-                )
+
+def check_prompt_is_one_cell(row: Row, known: Collection[str]) -> None:
+    """Refuses a row that has more of its prompt in a column other than the `known` ones."""
+    _refuse_unused(row, (*_PARTS, *PARTS_OF_A_PROMPT), known, "the prompt comes from one column")
+
+
+def _refuse_unused(row: Row, names: Sequence[str], known: Collection[str], why: str) -> None:
+    used = {fold(name).partition(".")[0] for name in known}
+    for name in names:
+        if name not in used and _is_given(row, name):
+            raise UserError(
+                f"{row.place}: {name} would not be used, since {why}. To go on without it, add "
+                f"--ignore-columns {name}."
+            )
 
 
 def _messages(row: Row) -> tuple[list[chats.ChatMessage], bool]:
