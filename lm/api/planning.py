@@ -33,7 +33,8 @@ class Plan(str):
         warnings: Sequence[str] = (),
     ) -> Self:
         plan = super().__new__(cls, text)
-        plan.figures, plan.fits = dict(figures or {}), fits
+        plan.figures = dict(figures or {})
+        plan.fits = fits
         plan.warnings = [str(line) for line in warnings]
         return plan
 
@@ -60,7 +61,8 @@ def plan(
     `price` is in dollars an hour, for all of the hardware. No model is allocated, and nothing else
     is downloaded or written.
     """
-    compile, hlo_file = compile or save_hlo is not None, Path(save_hlo or "").expanduser()
+    compile = compile or save_hlo is not None
+    hlo_file = Path(save_hlo or "").expanduser()
     _check_numbers(hosts, price, mfu)
     if hardware is not None and devices is not None:
         raise UserError("--hardware has its own number of devices. Leave out --devices.")

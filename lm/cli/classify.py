@@ -39,8 +39,7 @@ def classify(
         prompts = Path("-")
     if (text is None) == (prompts is None):
         raise UserError("Give a TEXT, or --prompts FILE, and not both.")
-    is_misplaced = second is not None if prompts else bool(column or second_column)
-    if is_misplaced:
+    if (prompts and second is not None) or (not prompts and (column or second_column)):
         raise UserError("--second goes with a TEXT; --column and --second-column with --prompts.")
     if second_column and not column:
         raise UserError("--second-column needs --column.")

@@ -7,8 +7,7 @@ so a run resumes at once, on any number of devices or hosts.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, pairwise
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Int, UInt64
@@ -70,6 +69,11 @@ def _draw(dataset: Dataset, draws: Int[np.ndarray, " rows"], seed: int) -> list[
 def prefetch(read: Callable[[int], T], steps: Iterable[int]) -> Iterator[T]:
     """Reads each step's item in a thread, while the caller works on the one before."""
     with ThreadPoolExecutor(1) as pool:
-        futures = (pool.submit(read, step) for step in steps)
-        for current, _ in pairwise(chain(futures, [None])):  # which starts the next one first
-            yield cast(Future[T], current).result()
+        current: Future[T] | None = None
+        for step in steps:
+            following = pool.submit(read, step)
+            if current is not None:
+                yield current.result()
+            current = following
+        if current is not None:
+            yield current.result()

@@ -39,8 +39,9 @@ def find_shown(
         raise UserError(f"--split takes train or validation, not {split}.")
     if limit is not None and limit < 1:
         raise UserError(f"--limit must be at least 1, not {limit}.")
-    for name in reading.keys() - _OPTIONS:
-        raise TypeError(f"There is no option {name}. {suggest(name, _OPTIONS)}")
+    for name in reading:
+        if name not in _OPTIONS:
+            raise TypeError(f"There is no option {name}. {suggest(name, _OPTIONS)}")
     example_format, store, run = _open(listed(sources), seq2seq, reading)
     tell(store.describe())
     return shown(example_format, store, [split] if split else SPLITS, limit, run)

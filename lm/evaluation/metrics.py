@@ -68,7 +68,8 @@ def leave_one_out(
 
 
 def sentences(text: str) -> list[str]:
-    found, start = [], 0
+    found = []
+    start = 0
     for end in _SENTENCE_END.finditer(text):
         before = text[max(start, end.start() - 8) : end.start()]
         if not (end.group() == ". " and _ABBREVIATION.search(before)):

@@ -65,8 +65,10 @@ class LabelledRows(Rows):
         length = self._config.sequence_length
         each = self._config.train.row_examples or 1
         count = max(math.ceil(len(sizes) / each), math.ceil(sizes.sum() / length))
-        while np.bincount(rows := deal(sizes, count, each), sizes).max(initial=0) > length:
+        rows = deal(sizes, count, each)
+        while np.bincount(rows, sizes).max(initial=0) > length:
             count += 1 + count // 50  # 2% more at a time
+            rows = deal(sizes, count, each)
         return np.argsort(rows, kind="stable"), np.cumsum([0, *np.bincount(rows)])
 
 
@@ -80,9 +82,10 @@ def deal(sizes: Sizes, count: int, each: int) -> Int[np.ndarray, " records"]:
     open_rows = [(0, row, 0) for row in range(count)]  # each one's tokens, its number and its texts
     ties = mix(np.arange(len(sizes), dtype=np.uint64))  # Neighbours in a file are parted.
     for n in np.lexsort((ties, -sizes)).tolist():
-        load, rows[n], held = heapq.heappop(open_rows)
+        load, row, held = heapq.heappop(open_rows)
+        rows[n] = row
         if held + 1 < each:
-            heapq.heappush(open_rows, (load + int(sizes[n]), int(rows[n]), held + 1))
+            heapq.heappush(open_rows, (load + int(sizes[n]), row, held + 1))
     return rows
 
 

@@ -33,9 +33,8 @@ SHORTEST_PART = 12
 _DATE = re.compile(rb"\d{6,}")
 
 Keyed = tuple[int, int, set[Key]]  # a text's start and stop, and its keys
-KeysOf = Callable[
-    [TokenStream, bool], Iterable[Keyed]
-]  # told whether the stream is the held-out one
+# It is told whether the stream is the held-out one.
+KeysOf = Callable[[TokenStream, bool], Iterable[Keyed]]
 
 
 class KeyIndex:

@@ -39,7 +39,7 @@ class Speller:
         for special in tokenizer.special_ids:
             spellings[special] = b""
         spellings[tokenizer.end_of_text] = bytes([SEPARATOR])
-        spellings.append(b"")  # for `Stream.read`'s id that is no text
+        spellings.append(b"")  # for `TokenStream.read`'s id that is no text
         self._lengths = np.array(list(map(len, spellings)), np.int32)
         self._beginnings = np.array(spellings, f"S{WIDTH}").view(f"V{WIDTH}")
         self._spellings = spellings

@@ -144,9 +144,8 @@ class ShingleIndex:
         )
 
     def _slots(self, hashes: Hashes, probe: int) -> Offsets:
-        slots: Hashes = (hashes << np.uint64(_BITS_BETWEEN_PROBES * probe)) >> np.uint64(
-            64 - self._bits
-        )
+        shifted = hashes << np.uint64(_BITS_BETWEEN_PROBES * probe)
+        slots: Hashes = shifted >> np.uint64(64 - self._bits)
         return slots.view(np.int64)
 
     def _copied(

@@ -96,7 +96,7 @@ class Tokens:
         while start < stop:
             end = min(stop, self._starts[n + 1])
             yield n, start - self._starts[n], end - self._starts[n]
-            n = n + 1
+            n += 1
             start = end
 
     def _checked(self, ids: Int[np.ndarray, " tokens"], span: Span) -> Int[np.ndarray, " tokens"]:

@@ -1,7 +1,7 @@
 """What a scorer is: how the examples of one format are read, measured and summed up."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -105,5 +105,6 @@ class Scorer(ABC, Generic[Format, Items, Measured]):
         datasets = self.format.datasets(
             store, config.changed({"train.sequence_length": length}), length
         )
-        weighted: Iterable[Any] = datasets.validation if config.data.weights else ()
-        return datasets, {each.name: each.weight for each in weighted}
+        if not config.data.weights:
+            return datasets, {}
+        return datasets, {each.name: each.weight for each in datasets.validation}

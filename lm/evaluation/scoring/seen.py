@@ -145,8 +145,6 @@ class _Spool:
             starts_document = ends_document
             if ends_document:
                 document += 1
-        whole.close()
-        text.close()
         self.text = TokenStream(text.tokens(), tokenizer)
         self._whole = whole.tokens()
         self._numbers = np.array(numbers).reshape(-1, len(_Spooled._fields))

@@ -125,13 +125,14 @@ def _tar_members(
         @classmethod
         def fromtarfile(cls, tarfile_: tarfile.TarFile) -> Self:
             try:
-                header, cls.has_ended = super().fromtarfile(tarfile_), False
+                header = super().fromtarfile(tarfile_)
             except tarfile.HeaderError as error:
                 is_end = isinstance(error, vars(tarfile)["EOFHeaderError"])
                 if not (is_end or cls.has_ended):
                     raise damaged(path, error) from None
                 cls.has_ended = True
                 raise
+            cls.has_ended = False
             return header
 
     with open_bytes(path) as file:

@@ -53,7 +53,8 @@ def spill(table: object) -> Iterator[Any]:
     """Takes the finished rows out of an object that is still being parsed, if it wraps a list."""
     rows = next(reversed(table.values()), None) if isinstance(table, dict) else None
     if isinstance(rows, list) and _is_list_of(rows, dict):
-        finished, rows[:] = rows[:-1], rows[-1:]
+        finished = rows[:-1]
+        del rows[:-1]
         yield from finished
 
 

@@ -27,6 +27,8 @@ _MAY_BE_A_BANNER = re.compile(r"\b(cookies?|consent|gdpr|dialog|modal|popup|news
 _ASKS_CONSENT = re.compile(r"(?i)\b(we|site|website) (also )?uses? (\w+ ){0,3}cookies")
 _BOXES = ("div", "p", "ul", "table", "form", "section", "dialog", "aside", "header", "footer")
 LONGEST_FURNITURE = 1500  # characters of a banner or a footer
+_LONGEST_REQUEST = 400  # for consent, in a box that is not named for it
+_LONGEST_CAPTION = 70  # A longer paragraph is prose.
 # Drawn in columns, a table is mostly spaces. inscriptis runs the others together, or hides them.
 _BLOCKS = (
     *("table", "tr", "caption", "head", "dl", "dt", "dd", "details", "summary", "section"),
@@ -66,7 +68,7 @@ def visible_text(page: str, has_furniture: bool = True) -> str:
 
 def _without_furniture(root: Any) -> Any:
     order = {element: n for n, element in enumerate(root.iter())}
-    prose = [order[p] for p in root.iter("p") if _length(p) > 70] or [0]
+    prose = [order[p] for p in root.iter("p") if _length(p) > _LONGEST_CAPTION] or [0]
     whole = _length(root)
     waiting = [(child, False) for child in root]
     while waiting:
@@ -83,7 +85,8 @@ def _without_furniture(root: Any) -> Any:
     if len(main) != 1 or 4 * _length(main[0]) < whole:
         return root
     if not main[0].xpath(".//h1 | .//h2") and (titles := main[0].xpath("preceding::h1[1]")):
-        titles[0].tail, main[0].text = main[0].text, None
+        titles[0].tail = main[0].text
+        main[0].text = None
         main[0].insert(0, titles[0])
     main[0].tail = None
     return main[0]
@@ -110,7 +113,8 @@ def _is_furniture(element: Any, in_content: bool, amid_prose: bool) -> bool:
         asks = _ASKS_CONSENT.search(element.text_content())
         if _MAY_BE_A_BANNER.search(name) and (has_button or asks):
             return True
-        if asks and (links or has_button) and length < 400 and not (in_content or amid_prose):
+        is_short_request = asks and (links or has_button) and length < _LONGEST_REQUEST
+        if is_short_request and not (in_content or amid_prose):
             return not element.xpath(".//div | .//h2 | .//p[2]")
     # A menu with no name is a run of short links, before or after the prose.
     if in_content or amid_prose or len(links) < 3 or not 0.8 * length < linked < 20 * len(links):
@@ -126,7 +130,8 @@ def _simplify(root: Any) -> None:
         ):
             if not (line.text_content() + (line.tail or "")).endswith("\n") or line.tag == "br":
                 line.tail = f"\n{line.tail or ''}"
-        code.text, code[:] = code.text_content(), []
+        code.text = code.text_content()
+        del code[:]
     for row in list(root.iter("tr")):
         cells = list(row.iterchildren("td", "th"))
         is_layout = sum(_length(cell) > 0 for cell in cells) < 2 or row.xpath(".//table | .//pre")

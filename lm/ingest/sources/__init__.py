@@ -1,1 +1,1 @@
-"""Where documents come from. `names.py` turns what the user typed into a source."""
+"""Where documents come from. `lm/data/names.py` turns what the user typed into a source."""

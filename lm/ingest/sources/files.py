@@ -61,7 +61,8 @@ class Files(TextSource):
         )
 
     def identity(self) -> object:
-        return [self.named, self.content_hash(), *filter(None, [self.inside])]
+        whole = [self.named, self.content_hash()]
+        return [*whole, self.inside] if self.inside else whole
 
     def content_hash(self, walk: Callable[[Listener], Iterator[str]] | None = None) -> str:
         """Of all the files, or of those that `walk` gives."""
