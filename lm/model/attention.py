@@ -85,10 +85,11 @@ class Attention(nnx.Module):
     def __call__(self, x: Hidden, side: SideInputs) -> Hidden:
         """Self-attention, in which the tokens of a sequence look at one another."""
         attended = side.attended or Attended(x, side.positions, side.token_types)
+        attending = x if side.attending is None else side.attending
         # The model's own rule is added here, so that no caller can leave it out.
         mask = side.mask.with_rule(self.mask_rule, side.positions, attended.positions)
         within = replace(side, mask=mask, dropout=side.dropout.fold_in(ATTENTION_WEIGHTS))
-        return side.dropout.fold_in(ATTENTION_OUTPUT)(self.mix(x, attended, within))
+        return side.dropout.fold_in(ATTENTION_OUTPUT)(self.mix(attending, attended, within))
 
     def mix(self, x: Hidden, attended: Attended, side: SideInputs) -> Hidden:
         """Each token of x gets a mix of the attended tokens' values."""

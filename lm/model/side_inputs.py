@@ -54,8 +54,10 @@ class SideInputs:
     dropout: Dropout = NO_DROPOUT
     source: Encoded | None = None  # for cross-attention
     token_types: TokenTypes = None
-    # The tokens that attention looks at, where they are not those of the stream itself.
+    # Where the stream has only some tokens, attention reads these in its place: all the tokens for
+    # the keys and values, and the stream's own for the queries. Both are past any norm.
     attended: Attended | None = None
+    attending: Hidden | None = None
     # What computes attention, in place of `attention.attend`.
     kernel: Callable[..., Array] | None = field(default=None, metadata={"static": True})
     # Training collects what the layers return beside their results. Inference has no use for it.

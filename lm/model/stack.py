@@ -72,12 +72,17 @@ def _only_at(
 
     norm_first = block.attention.config.norm_position == "pre"
     states = block.attention_norm(x) if norm_first else x
+    # The copy is free. It sets the order in which the gradients of x are summed, and so how they
+    # round: as with dropout's numbers, a run resumes exactly only while that stays the same.
+    attended = Attended(jnp.copy(states), side.positions, side.token_types)
+    attending = _pick(states, places)
     return _pick(x, places), replace(
         side,
         positions=chosen(side.positions),
         mask=side.mask.of_queries(places, side.positions.shape[1]),
         token_types=None if side.token_types is None else chosen(side.token_types),
-        attended=Attended(states, side.positions, side.token_types),
+        attended=attended,
+        attending=attending,
     )
 
 
