@@ -46,7 +46,8 @@ def adapter_shapes(model: ModelConfig, lora: LoraConfig) -> dict[str, Shape]:
         return shapes
     for name, shape in parameter_shapes(model).items():
         layer = name.rpartition(".")[0]
-        if role_of(model, name).is_linear and layer.rpartition(".")[2] in lora.targets:
+        is_target = name.endswith(".kernel") and layer.rpartition(".")[2] in lora.targets
+        if is_target and role_of(model, name).is_linear:
             inputs, outputs = shape
             shapes[layer + A] = (inputs, lora.rank)
             shapes[layer + B] = (lora.rank, outputs)

@@ -70,6 +70,20 @@ def test_flops_follow_the_palm_papers_formula():
     assert flops_per_token(config) == 6 * weights + 12 * 12 * 768 * 1024
 
 
+def test_flops_leave_out_the_last_blocks_adapters_for_tokens_that_predict_nothing():
+    def flops(rank):
+        settings = {"model.layers": 2, "model.vocab_size": 100, "train.init": "base"}
+        return flops_per_token(
+            load_config("gpt2-124m", settings).changed(
+                {"train.objective": "classify", "lora.rank": rank, "lora.targets": ["query"]}
+            )
+        )
+
+    # The first block runs for all 1,024 tokens of a text, and the second for one of them.
+    adapter_weights = 2 * 768
+    assert flops(2) - flops(1) == pytest.approx(6 * adapter_weights * (1024 + 1) / 1024, abs=1)
+
+
 def chosen(batch_size, rows_that_fit, remat=False):
     config = Config(model=GPT2).changed({"train.batch_size": batch_size, "model.layers": 8})
     fitting = config.changed(
