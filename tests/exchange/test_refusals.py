@@ -49,6 +49,11 @@ def test_settings_that_act_only_in_training_are_no_obstacle():
     assert architecture_for(GPT2.model_copy(update=changes)).name == "gpt2"
 
 
+def test_a_classifier_is_exported_whether_or_not_it_was_asked_for_a_head_for_tokens():
+    classifier = GPT2.model_copy(update={"labels": ("no", "yes"), "lm_head": False})
+    assert exportable_as(classifier).class_for(classifier) == "GPT2ForSequenceClassification"
+
+
 def test_gguf_refuses_a_setting_that_only_the_folder_has_learned(monkeypatch):
     monkeypatch.setattr(Gpt2, "carried", Gpt2.carried | {"logit_cap"})
     model = LaterConfig(**GPT2.model_dump(), logit_cap=30)

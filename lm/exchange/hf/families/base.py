@@ -109,6 +109,8 @@ class HfFamily:
 
         if self.activation_key and config.activation in keys.ACTIVATIONS:
             carried.add("activation")
+        if config.labels:  # A classifier has no head for tokens, whatever this says.
+            carried.add("lm_head")
         unmet = unmet_settings(config, carried, self.fixed)
         if "kv_heads" not in self.sizes and config.key_heads != config.heads:
             unmet.append(Unmet("kv_heads", config.key_heads, config.heads))
