@@ -56,7 +56,8 @@ class MLP(FeedForward):
     """
 
     def __init__(self, config: ModelConfig, dtype: jnp.dtype):
-        width, hidden, bias = config.width, config.hidden_width, config.has_mlp_bias
+        width, hidden = config.width, config.hidden_width
+        bias = config.has_mlp_bias
         is_gated = config.activation == "swiglu"
         self.activation = ACTIVATIONS[config.activation]
         self.gate = linear(width, hidden, FROM_STREAM, dtype, bias=bias) if is_gated else None

@@ -110,7 +110,8 @@ def write_huggingface_tokenizer(tokenizer: Tokenizer, folder: Path, model: Model
     if isinstance(tokenizer, ImportedTokenizer):
         own = tokenizer.settings
         # WordPiece's class would put [CLS] and [SEP] around any model's texts.
-        class_fits = tokenizer.kind != "wordpiece" or (needed.before and needed.after)
+        needs_both = bool(needed.before and needed.after)
+        class_fits = tokenizer.kind != "wordpiece" or needs_both
         keeps_class = class_fits and not changes
         settings |= {key: own[key] for key in own if keeps_class or key not in CLASS_KEYS}
         if keeps_class and ("tokenizer_class" in own or not tokenizer.changes):

@@ -90,9 +90,7 @@ def _read(folder: Path) -> Tokenizer:
     kept: tuple[str, ...] = overrules.ADDED_KEYS
     if steps:
         kept += overrules.CLASS_KEYS
-        if (
-            class_name in _CLASS_OF_TYPE
-        ):  # The folder names no class, so its model's type chose one.
+        if class_name in _CLASS_OF_TYPE:  # The folder names none, so its model's type chose it.
             settings["tokenizer_class"] = _CLASS_OF_TYPE[class_name]
     tokenizer = ImportedTokenizer(
         file,

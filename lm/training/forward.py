@@ -32,8 +32,10 @@ class TrainingForward:
     """What an objective gets as its model. `objectives.base.Forward` describes the methods."""
 
     def __init__(self, context: StepContext, parameters: Parameters):
-        self._context, self._parameters = context, parameters
-        self._layout, self._collectives = context.layout, context.collectives
+        self._context = context
+        self._parameters = parameters
+        self._layout = context.layout
+        self._collectives = context.collectives
         self._decoder = _prepared_decoder(context, parameters)
         self.auxiliaries: list[Auxiliary] = []  # of every pass so far
 

@@ -47,7 +47,8 @@ def build_optimizer(
     The state is float32. `dtype` is for Muon's matmuls.
     """
     settings = config.optimizer
-    optimizer, rate = optimizer_of(settings), settings.learning_rate
+    optimizer = optimizer_of(settings)
+    rate = settings.learning_rate
     by_group: dict[Hashable, optax.GradientTransformation] = {
         "matrices": optimizer.for_matrices(collectives.map_matrices, dtype),
         "embeddings": optimizer.adam(rate * settings.embedding_multiplier),

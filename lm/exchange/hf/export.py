@@ -124,9 +124,8 @@ def _check_read_back(
         raise UserError("The export did not give back the same tokenizer, so nothing was written.")
 
     rows = embedded_ids(model.config, tokenizer)
-    ids = np.random.default_rng(0).integers(
-        rows, size=(1, min(_PROBE_TOKENS, model.config.context))
-    )
+    length = min(_PROBE_TOKENS, model.config.context)
+    ids = np.random.default_rng(0).integers(rows, size=(1, length))
     probe = jax.jit(family.probe)
     with jax.default_matmul_precision("highest"):
         before = np.asarray(probe(assemble(model.config, parameters), ids))

@@ -137,7 +137,8 @@ class Meshed(Parallel):
         )
 
     def for_training(self, step: Callable[..., Any]) -> Any:
-        state, replicated = leaves_of(self.shardings), self._on(P())
+        state = leaves_of(self.shardings)
+        replicated = self._on(P())
         return jax.jit(
             step,
             in_shardings=(state, self._on(P(None, ROWS)), replicated, self._on(P(AXES))),

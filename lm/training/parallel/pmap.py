@@ -101,7 +101,8 @@ class Pmap(Parallel):
         self.shardings = self._map_sharded(lambda _, n: self._on(P(*[None] * n, AXIS)), replicated)
 
     def for_training(self, step: Callable[..., Any]) -> Any:
-        in_axes, out_axes = (self._axes, 0, None, 0), (self._axes, None, None)
+        in_axes = (self._axes, 0, None, 0)  # of the state, the batch, the step and the flags
+        out_axes = (self._axes, None, None)
         return self._pmap(step, in_axes=in_axes, out_axes=out_axes, donate_argnums=0)
 
     def for_evaluation(self, step: EvalFunction) -> Any:

@@ -86,7 +86,8 @@ class Bert(Bidirectional):
     def exported_rows(self, config: ModelConfig, tokenizer: Tokenizer) -> int:
         """If the tokenizer has no [MASK], the row after its last id is that."""
         rows = super().exported_rows(config, tokenizer)
-        return rows + 1 if rows == tokenizer.mask_id < (config.vocab_size or 0) else rows
+        has_own_mask = tokenizer.mask_id == rows and rows < (config.vocab_size or 0)
+        return rows + 1 if has_own_mask else rows
 
     def config_keys(self, config: ModelConfig, tokenizer: Tokenizer) -> Keys:
         return super().config_keys(config, tokenizer) | {
