@@ -227,19 +227,23 @@ def may_be_an_uncopied_base(checkpoint: Json) -> bool:
 
 def store(record: Json) -> Json:
     """A store's lm-store.json. Formats 2 and 3 only added keys, for examples and for labels."""
+    record = _format_of_store(record.get("template")) | record
     if record["format_version"] > 3:
         return record
     absent: Json = {"sources": [], "template": None, "train_marks": [], "validation_marks": []}
     record = absent | record | {"format_version": 4, "reader": 2}
-    if record["template"] is None:
-        record |= {"example_format": "text", "contents": "documents"}
-    else:
-        kind = "labels" if _table(record["template"]).get("labels") else "answers"
-        record |= {"example_format": kind, "contents": kind}
     if not record.get("by_source"):  # The first reader split all its sources together.
         sizes = _tokens_in(record.get("train")), _tokens_in(record.get("validation"))
         record |= {"reader": 1, "by_source": [_one_source(record["sources"], *sizes)]}
     return record
+
+
+def _format_of_store(template: object) -> Json:
+    """For one that does not name its example format."""
+    if template is None:
+        return {"example_format": "text", "contents": "documents"}
+    kind = "labels" if _table(template).get("labels") else "answers"
+    return {"example_format": kind, "contents": kind}
 
 
 def tokenizer(record: Json) -> Json:
