@@ -12,7 +12,7 @@ from lm.errors import UserError
 from lm.model.heads import VOCABULARY_TABLES
 from lm.model.parameters import FLOAT32, Parameters
 from lm.model.roles import OptimizerGroup
-from lm.optimizers import optimizer_of
+from lm.optimizers import OPTIMIZERS, optimizer_of
 from lm.training.parallel.collectives import ONE_DEVICE, Collectives
 from lm.training.state import named_state, parameter_of, role_in_state
 
@@ -65,6 +65,8 @@ def build_optimizer(
 
 def check_optimizer(config: OptimizerConfig) -> None:
     """Checkpoints and sharding rely on the form of its state, which a plug-in's may not have."""
+    if OPTIMIZERS.code_of(config.name) is None:
+        return
     transformation = optimizer_of(config).for_matrices(ONE_DEVICE.map_matrices, FLOAT32)
     shape = (2, 3)
     state = transformation.init({"matrix": np.ones(shape, np.float32)})
