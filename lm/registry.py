@@ -203,15 +203,16 @@ def plugins_to_load(config: Config) -> list[tuple[str, str | None]]:
 
 def require_plugins(run: Path, records: Sequence[PluginRecord]) -> None:
     """Refuses to go on without the plug-ins that a run recorded, and tells of any that changed."""
+    if missing := [each for each in records if (each.kind, each.name) not in _plugged]:
+        parts = " and ".join(
+            f"the {each.kind} {each.name} from the plug-in {each.plugin}" for each in missing
+        )
+        raise MissingPlugin(
+            f"{run} needs {parts}, and lm runs no code unasked. If you trust that code, name it "
+            "with --plugin, or in Python, import it first."
+        )
     for record in records:
-        plugged = _plugged.get((record.kind, record.name))
-        if plugged is None:
-            raise MissingPlugin(
-                f"{run} needs the {record.kind} {record.name} from the plug-in {record.plugin}, "
-                "and lm runs no code unasked. If you trust that plug-in, name it with --plugin, "
-                "or in Python, import it first."
-            )
-        if plugged.record.sha256 != record.sha256:
+        if _plugged[record.kind, record.name].record.sha256 != record.sha256:
             log.warning(
                 "Warning: the code of the %s %s may have changed since %s began with it.",
                 *(record.kind, record.name, run),

@@ -133,6 +133,8 @@ def test_a_run_asks_for_its_plugin_to_train_and_never_imports_it(forget, run_her
         assert status == 2 and "needs the objective scaled from the plug-in scaled.py" in said
     for allowed in (["sample", "run", "a"], ["report", "run"], ["export", "run", "exported"]):
         assert not run_here(*allowed)[0]
+    card = Path("exported/README.md").read_text()
+    assert "the plug-in's objective `scaled`" in card and "nats a token" not in card
     assert resolve_run(None, "corpus.txt", "next", "run", {}).config.train.objective == "causal"
     assert not Path("imported").exists()
 
@@ -245,3 +247,58 @@ def test_lora_refuses_to_train_its_base_or_to_ignore_an_optimizer(trained_run):
         adapt(trained_run)
     with pytest.raises(lm.UserError, match="which LoRA freezes"):
         adapt(trained_run, **{"optimizer.name": "muon"})
+
+
+LAYER = """
+import jax.numpy as jnp
+from lm import plugin
+
+@plugin.feed_forward("mine")
+class Mine(plugin.FeedForward):
+    def __init__(self, config, dtype):
+        self.{name} = plugin.linear(config.width, config.width, plugin.TO_STREAM, dtype)
+
+    def transform(self, x, sequences):
+        return self.{name}({formula})
+"""
+
+
+@pytest.mark.parametrize("formula", ["x + jnp.roll(x, -1, axis=0)", "x - x.mean(axis=0)"])
+def test_a_layer_that_sees_other_tokens_is_refused(formula):
+    registry.load_plugin(str(write("mine.py", LAYER.format(name="down", formula=formula))))
+    with pytest.raises(lm.UserError, match="depend on other tokens"):
+        train_quickly(model__feed_forward="mine")
+
+
+@pytest.mark.slow
+def test_a_layers_new_parameters_are_not_taken_for_damage(forget):
+    registry.load_plugin(str(write("mine.py", LAYER.format(name="down", formula="x"))))
+    train_quickly(stop_at=1, model__feed_forward="mine", train__scan=True)
+    assert lm.load("run").parameter_count
+    forget()
+    registry.load_plugin(str(write("mine.py", LAYER.format(name="renamed", formula="x"))))
+    for use in (lambda: lm.load("run"), lambda: train_quickly(model__feed_forward="mine")):
+        with pytest.raises(lm.UserError, match="The plug-in now makes other parameters"):
+            use()
+
+
+OWN_LOSS = """
+from lm import plugin
+
+@plugin.objective("own")
+class Own(plugin.Causal):
+    def summed_loss(self, model, batch, dropout):
+        total = model.hidden_states(batch["inputs"], plugin.Mask(causal=True), dropout).sum()
+        return {}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [("total", "must return Loss"), ("plugin.Loss(total, total)", "would ignore train.z_loss")],
+)
+def test_a_loss_must_be_whole_and_must_honour_its_settings(result, message):
+    registry.load_plugin(str(write("own.py", OWN_LOSS.format(result))))
+    with pytest.raises(lm.UserError, match=message):
+        train_quickly(train__objective="own", train__z_loss=0.1)

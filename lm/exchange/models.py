@@ -31,7 +31,6 @@ from lm.files import checkpoint_parts, full_path
 from lm.model import lora
 from lm.model.parameters import parameter_shapes
 from lm.network import hub
-from lm.registry import require_plugins
 from lm.runs.checkpoints import Arrays
 from lm.runs.folder import RunFolder
 from lm.runs.placement import Placement
@@ -99,8 +98,7 @@ def find_model(
 
 def _open_run(name: str, run: RunFolder, step: int | None) -> StoredModel:
     record = run.record()
-    layers = [each for each in record.plugins if each.setting.startswith("model.")]
-    require_plugins(run.path, layers)  # The other parts are needed only to train it.
+    run.require_plugins("model.")  # The other parts are needed only to train it.
     config = _model_of(run)
     tokenizer = run.tokenizer()
     tokenizer = tokenizer.ending_also_at([tokenizer.end_of_text])  # as its documents did

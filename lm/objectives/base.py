@@ -88,6 +88,8 @@ class Objective(ABC):
     memorising_epochs: ClassVar[int] = 4
     # Whether the loss calls `Forward.reference`, for which the run keeps its starting weights.
     needs_reference: ClassVar[bool] = False
+    # Whether it applies train.z_loss and train.label_smoothing itself, as `cross_entropy` does.
+    applies_loss_settings: ClassVar[bool] = False
     # Whether --init reads a table as examples, where the model was tuned on such.
     detects_examples: ClassVar[bool] = False
     tuning_preset: ClassVar[str | None] = None  # for --init, if not the usual one

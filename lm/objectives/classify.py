@@ -32,6 +32,7 @@ class Classify(Objective):
 
     kind = kinds.CLASSIFIER
     unit = "example"
+    applies_loss_settings = True
     memorising_epochs = 10
     example_start = "google-bert/bert-base-uncased"
 

@@ -192,7 +192,7 @@ def model_card(
         parts += _training(model.run.config(), model.run.record(), step, stopped_at)
         row = next((row for row in read_metrics(model.run.metrics) if row["step"] == step), {})
         if row.get("val_loss") is not None:
-            scores.append(_validation(row, wording))
+            scores.append(_validation(row, wording, model.run.record()))
     scores += [_verbatim(format_table(results))] if results else wording.without_results
     if scores:
         parts += ["## Scores", *scores]
@@ -220,7 +220,12 @@ def _head(model: StoredModel, wording: _Wording, adapter: bool) -> str:
     )
 
 
-def _validation(row: Mapping[str, Any], wording: _Wording) -> str:
+def _validation(row: Mapping[str, Any], wording: _Wording, record: RunRecord) -> str:
+    if plugged := record.plugins_for("train.objective"):
+        return (
+            f"Validation loss: {row['val_loss']:.4f}. That is the loss of the plug-in's objective "
+            f"`{plugged[0].name}`, which need not be the cross-entropy of a token."
+        )
     loss = f"{row['val_loss']:.4f} nats {wording.unit}"
     if row.get("val_bits_per_byte"):
         loss += f" ({row['val_bits_per_byte']:.3f} bits a byte)"

@@ -15,7 +15,7 @@ from lm.data.template import Template
 from lm.errors import UserError, log
 from lm.files import read_json, write_json
 from lm.records import check_version, read_record, validated
-from lm.registry import plugins_needed
+from lm.registry import plugins_needed, require_plugins
 from lm.runs import identity
 from lm.runs.checkpoints.folder import AnotherModel, Checkpoints
 from lm.runs.checkpoints.load import Loaded
@@ -143,6 +143,16 @@ class RunFolder:
                 "Put the run's own back; its token store has a copy."
             )
         return tokenizer
+
+    def require_plugins(self, prefix: str = "") -> None:
+        """All that it needs, or those that are chosen by settings whose names start so."""
+        record = self.record()
+        needed = record.plugins_for(prefix)
+        require_plugins(self.path, needed)
+        has_layers = any(each.setting.startswith("model.") for each in needed)
+        if has_layers and not record.base and (steps := self.steps()):
+            manifest = self.checkpoints().manifest(steps[-1])
+            identity.check_plugins_parameters(self.path, manifest, self.config().model)
 
     def template(self) -> Template | None:
         """If it was trained on examples."""

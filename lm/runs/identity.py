@@ -4,7 +4,9 @@ from pathlib import Path
 
 from lm.config.model import NOISE, ModelConfig
 from lm.config.schema import Config
+from lm.errors import UserError
 from lm.model.parameters import parameter_shapes
+from lm.model.stacking import is_stacked, stacked_name
 from lm.runs.checkpoints.folder import AnotherModel, ForeignCheckpoint
 from lm.runs.checkpoints.manifest import Manifest
 from lm.runs.record import RunRecord
@@ -43,4 +45,20 @@ def _check_shapes(foreign: str, settings: Path, manifest: Manifest, model: Model
             raise AnotherModel(
                 f"{foreign} its {name} is {found.get(name, 'absent')}, and for the model in "
                 f"{settings}, that is {wanted.get(name, 'absent')}."
+            )
+
+
+def check_plugins_parameters(run: Path, manifest: Manifest, model: ModelConfig) -> None:
+    """An edit to a plug-in's layer must not pass for damage to the checkpoints."""
+    stored = {
+        stacked_name(name): array.shape[1:] if is_stacked(name) else array.shape
+        for name, array in manifest.arrays["parameters"].items()
+    }
+    made = {stacked_name(name): shape for name, shape in parameter_shapes(model.shallow()).items()}
+    for name in sorted(stored | made):
+        if stored.get(name) != made.get(name):
+            raise UserError(
+                f"The plug-in now makes other parameters than {run} has: {name} is "
+                f"{made.get(name, 'absent')}, and in the run, {stored.get(name, 'absent')}. Use "
+                "the code that the run was trained with."
             )

@@ -79,6 +79,10 @@ class RunRecord(Record):
     plugins: list[PluginRecord] = Field(default=[])
     sampling: dict[str, Any] = Field(default={})  # from its start's generation_config.json
 
+    def plugins_for(self, prefix: str) -> list[PluginRecord]:
+        """Those that are chosen by settings whose names start so."""
+        return [each for each in self.plugins if each.setting.startswith(prefix)]
+
     def examples_by(self, step: int, batch_size: int) -> int:
         before = self.parent
         return before.examples + (step - before.step) * batch_size if before else step * batch_size

@@ -38,6 +38,7 @@ class TrainingForward:
         self._collectives = context.collectives
         self._decoder = _prepared_decoder(context, parameters)
         self.auxiliaries: list[Auxiliary] = []  # of every pass so far
+        self._has_used_cross_entropy = False
 
     def hidden_states(
         self,
@@ -76,6 +77,7 @@ class TrainingForward:
 
     def cross_entropy(self, hidden: Array, targets: Array, loss_mask: Array) -> Loss:
         config, layout = self._context.config, self._layout
+        self._has_used_cross_entropy = True
         settings = LossSettings(
             layout.real_ids,
             layout.padded_ids,
@@ -110,6 +112,22 @@ class TrainingForward:
         if not self._context.objective.needs_reference:
             raise UserError("An objective that calls model.reference() must set needs_reference.")
         return TrainingForward(self._context, reference_in(self._parameters))
+
+    def checked(self, loss: object) -> Loss:
+        """What an objective made of this model. It must not have ignored the loss's settings."""
+        train, objective = self._context.config.train, self._context.objective
+        if not isinstance(loss, Loss) or any(jnp.shape(each) != () for each in loss):
+            raise UserError(
+                f"The summed_loss of the objective {train.objective} must return Loss(total, "
+                "logged), with one number in each."
+            )
+        is_applied = self._has_used_cross_entropy or objective.applies_loss_settings
+        if (train.z_loss or train.label_smoothing) and not is_applied:
+            raise UserError(
+                f"The objective {train.objective} has a loss of its own, which would ignore "
+                "train.z_loss and train.label_smoothing. Set both to 0."
+            )
+        return loss
 
     def _with_bias(self, hidden: Array) -> tuple[Array, Float[Array, "vocab width"]]:
         """The logits' bias is one more column of the output embedding, which meets a 1."""

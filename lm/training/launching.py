@@ -35,6 +35,7 @@ from lm.training.setup import opening, resume
 from lm.training.setup.corpus import corpus_for
 from lm.training.setup.fitting import fit_to_store, with_vocabulary
 from lm.training.setup.launch import Launch
+from lm.training.setup.layer_check import check_feed_forward
 from lm.training.setup.start import starting_point
 
 SECONDS_TO_TELL = 15
@@ -155,6 +156,7 @@ def _prepare(
     check_optimizer(launch.config.optimizer)
     smallest = with_vocabulary(launch.config, tokenizer_size=1, has_mask=True)
     check_memory(smallest, choose_layout(smallest, everywhere, capacity, real_ids=1))
+    check_feed_forward(smallest.model)
 
     with ExitStack() as stack:
         if to_pin(launch.config.data) and not launch.own_store():

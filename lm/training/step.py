@@ -95,7 +95,7 @@ def _loss_and_gradients(
         model = TrainingForward(context, parameters | state.frozen)
         drops = config.model.dropout or config.model.attention_dropout
         dropout = Dropout(config.model.dropout, keys) if drops else NO_DROPOUT
-        loss = objective.summed_loss(model, microbatch, dropout)
+        loss = model.checked(objective.summed_loss(model, microbatch, dropout))
         # Dividing by the whole batch's count makes the micro-batches' shares add up to its mean.
         total, logged = loss.total / tokens, loss.logged / tokens
         sums = summed_auxiliaries(model.auxiliaries, microbatch["loss_mask"])

@@ -68,7 +68,10 @@ class Prompted(RecordFormat):
         columns = self.columns
         for column in columns:
             if has_conversation(row, column):  # A CSV spells one as text, which would be learned.
-                raise row.error(f"{column} holds a list of messages, but it should be text")
+                raise UserError(
+                    f"{row.place}: {column} holds a list of messages, and this objective takes no "
+                    "conversations. Put the text alone in each cell."
+                )
         if self.data.prompt is None:
             check_prompt_is_one_cell(row, [*columns, *self.data.ignore_columns])
         template = self.data.prompt or _ONLY_THE_PROMPT

@@ -40,7 +40,10 @@ def adopt_shape(
             )
     _check_token_settings(config, shape.vocab_size or 0, init)
     if config.lora.rank and not adapter_shapes(shape, config.lora):
-        raise UserError(f"{init} has none of the matrices in lora.targets, since it has no gate.")
+        raise UserError(
+            f"{init} has none of the matrices in lora.targets ({', '.join(config.lora.targets)}) "
+            "as a linear layer that LoRA can adapt."
+        )
     # A preset's batch is sized for its own context, not for the model's.
     length = min(config.train.sequence_length or config.model.context, theirs["model.context"])
     return config.changed(theirs | {"train.sequence_length": length})

@@ -15,8 +15,8 @@ from lm.errors import UserError
 from lm.exchange.models import find_run
 from lm.files import digest, full_path
 from lm.network.downloads import no_downloads
-from lm.objectives import OBJECTIVES, objective_of
-from lm.registry import MissingPlugin, require_plugins
+from lm.objectives import objective_of
+from lm.registry import MissingPlugin
 from lm.runs.folder import RunFolder
 from lm.runs.record import Corpus
 from lm.training.setup import own_tokens, resume
@@ -49,8 +49,7 @@ def corpora_of(run: RunFolder) -> list[Corpus]:
 
 def format_of_run(run: RunFolder) -> ExampleFormat:
     """It asks for the plug-in, if the run's objective came from one."""
-    plugins = [each for each in run.record().plugins if each.setting == OBJECTIVES.setting]
-    require_plugins(run.path, plugins)
+    run.require_plugins("train.objective")
     return objective_of(run.config()).example_format
 
 
@@ -72,8 +71,7 @@ def tokens_of(run: RunFolder) -> Store:
 
 
 def _made_again(run: RunFolder) -> Store:
-    of_sources = [each for each in run.record().plugins if each.setting == "data.sources"]
-    require_plugins(run.path, of_sources)
+    run.require_plugins("data.")
     example_format = format_of_run(run)
     if store := own_tokens.own_store(run, example_format):
         return store

@@ -19,7 +19,7 @@ from lm.exchange.models import StoredModel, find_model
 from lm.objectives import objective_of
 from lm.objectives.settings import default_preset, load_config
 from lm.optimizers import optimizer_of
-from lm.registry import require_plugins, with_plugin_settings
+from lm.registry import with_plugin_settings
 from lm.runs import kept
 from lm.runs.folder import RunFolder
 from lm.training.logs.trackers import check_trackers
@@ -91,7 +91,7 @@ def _named_folder(
     run = RunFolder(Path(out).expanduser())
     run.check_writable()
     if run.has_begun():
-        require_plugins(run.path, run.record().plugins)
+        run.require_plugins()
     return run
 
 
@@ -113,7 +113,7 @@ def _from_preset(
         run = _default_folder(preset, config)
         run.check_writable()
         if run.has_begun():
-            require_plugins(run.path, run.record().plugins)
+            run.require_plugins()
     if run.has_begun():
         return _resumed_run(run, config, request, find)
     return _new_run(run, config, request, find)
@@ -157,7 +157,7 @@ def _new_branch(
     run: RunFolder, checkpoint: str | Path, preset: str | Path | None, asked: Mapping[str, Any]
 ) -> Launch:
     fork = branches.find_fork(checkpoint, run.path)
-    require_plugins(fork.run.path, fork.run.record().plugins)
+    fork.run.require_plugins()
     config, request = branches.settings(fork.run, preset, asked)
     branches.check_settings(fork, config)
     return Launch(config, request, run, None, fork.run.tokenizer(), fork, fork.step)
