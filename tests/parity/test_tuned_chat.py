@@ -11,7 +11,7 @@ from lm.exchange.models import find_model
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.tokenizer.bytelevel import GPT2_PATTERN
 from lm.training.setup.corpus import corpus_for
-from lm.training.setup.fitting import fit_to_corpus
+from lm.training.setup.fitting import fit_to_store
 from lm.training.setup.resolve import resolve_run
 from tests.helpers import MODERN, edit_json, random_run, write_rows
 from tests.parity.test_llama_cpp import serving
@@ -38,8 +38,9 @@ def test_lm_transformers_peft_and_llama_cpp_give_the_reply_that_was_taught():
 
     data = write_rows("chats.jsonl", [{"messages": chat(n)} for n in range(60)])
     settings = {"lora.rank": 8, "optimizer.learning_rate": 2e-3, "train.steps": 150}
-    job = resolve_run(None, data, None, "base", {})
-    assert fit_to_corpus(job, corpus_for(job, lambda: None)).optimizer.fast_tokens == (257, 258)
+    launch = resolve_run(None, data, None, "base", {})
+    fitted = fit_to_store(launch, corpus_for(launch, lambda: None))
+    assert fitted.config.optimizer.fast_tokens == (257, 258)
     run = lm.train(init="base", data=data, overrides=settings, devices=1)
     assert find_model(run.path).run.config().lora.tokens == (257, 258)
     assert find_model(run.path).generation.defaults()["repetition_penalty"] == 1.01
