@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import lm
-from lm.api import training
 from lm.config.schema import Config
 from lm.exchange.models import find_model
 from lm.model import lora
@@ -17,6 +16,7 @@ from lm.runs import kept
 from lm.runs.checkpoints import load
 from lm.runs.folder import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
+from lm.training import launching
 from tests.helpers import (
     GPT2,
     ROOT,
@@ -116,7 +116,7 @@ def test_runs_begin_from_what_was_pruned_while_they_prepared_or_after_they_were_
         "lora": {"init": start, "data": "corpus.txt", "overrides": still | {"lora.rank": 1}},
     }
     with monkeypatch.context() as patch:
-        patch.setattr(training, "_prepare", lambda *_: 1 / 0)
+        patch.setattr(launching, "_prepare", lambda *_: 1 / 0)
         for out, command in commands.items():
             with pytest.raises(ZeroDivisionError):
                 lm.train(out=out, devices=1, **command)

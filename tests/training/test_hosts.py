@@ -195,7 +195,7 @@ def test_a_host_that_waits_in_vain_says_so(monkeypatch):
 
 @pytest.mark.parametrize(
     ("host", "target"),
-    [(1, "storage.checkpoints.save.write_checksums"), (0, "storage.metrics._storable")],
+    [(1, "runs.checkpoints.save.write_checksums"), (0, "runs.metrics._storable")],
 )
 def test_a_disk_that_fills_on_one_host_stops_both_plainly(two_hosts, host, target):
     module, name = f"lm.{target}".rsplit(".", 1)
