@@ -64,8 +64,10 @@ def keep_base(run: RunFolder, checkpoint: Path) -> None:
     _keep(RunFolder(checkpoint.parents[1]), int(checkpoint.name), ["parameters"], run.path / BASE)
 
 
-def keep_start(run: RunFolder, source: RunFolder, step: int | None, groups: Sequence[str]) -> None:
-    """With no step, of the checkpoint that `source` stands for."""
+def keep_start(
+    run: RunFolder, source: RunFolder, step: int | None, groups: Sequence[str] | None
+) -> None:
+    """With no step, of the checkpoint that `source` stands for. With no groups, all of it."""
     folder, copy = run.path / START, start_of(run)
     if copy and step is not None and copy.stands_in_for(source.checkpoint(step)):
         return
@@ -88,11 +90,12 @@ def _copy_in(folder: Path) -> Copy | None:
     return Copy(RunFolder(folder), record.step, Path(record.original))
 
 
-def _keep(source: RunFolder, step: int, groups: Sequence[str], folder: Path) -> None:
+def _keep(source: RunFolder, step: int, groups: Sequence[str] | None, folder: Path) -> None:
     checkpoint, copy = source.checkpoint(step), RunFolder(folder)
     if source.path.resolve() == folder.resolve():
         return
     manifest = source.checkpoints().manifest_if_kept(step)
+    groups = groups or list(manifest.arrays)
     others = manifest.arrays.keys() - groups
     _remove(folder)
     try:

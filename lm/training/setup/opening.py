@@ -76,9 +76,7 @@ def keeping_start(launch: Launch, source: RunFolder, is_new_folder: bool) -> Ite
     run = launch.run
     try:
         if launch.fork and not run.has_begun():
-            step = launch.fork.step
-            groups = list(source.checkpoints().manifest_if_kept(step).arrays)
-            kept.keep_start(run, source, step, groups)
+            kept.keep_start(run, source, launch.fork.step, groups=None)
         elif not (run.has_begun() and (run.steps() or kept.start_of(run))):
             parts = checkpoint_parts(full_path(launch.config.train.init or ""))
             named_step = int(parts[1]) if parts and parts[0] == source.path else None
