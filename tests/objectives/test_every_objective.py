@@ -76,13 +76,15 @@ def train(name, settings, out, devices=1, **options):
     return lm.train(preset_for(name), overrides=settings, out=out, devices=devices, **options)
 
 
-def test_it_trains_as_planned_resumes_exactly_and_exports(name, settings):
+def test_it_trains_as_planned_resumes_and_branches_exactly_and_exports(name, settings):
     whole = train(name, settings, "whole")
     losses = column("whole", "loss")
     assert len(losses) == 4 and np.isfinite([*losses, whole.val_loss]).all()
     assert min(column("whole", "gradient_norm")) > 0
 
     train(name, settings, "parts", stop_at=1)
+    branch = lm.train(branch="parts/checkpoints/1", out="branch", devices=1)
+    assert branch.val_loss == whole.val_loss
     resumed = train(name, settings, "parts")
     assert (column("parts", "loss"), resumed.val_loss) == (losses, whole.val_loss)
     np.testing.assert_equal(saved("parts"), saved("whole"))
