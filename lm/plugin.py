@@ -4,7 +4,8 @@
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import Any, TypeVar
 
 from lm.config.base import Section as Settings
 from lm.config.geometry import Geometry
@@ -120,16 +121,7 @@ def optimizer(name: str, settings: type[Settings] | None = None) -> Callable[[Pa
 
 def task(name: str) -> Callable[[PartT], PartT]:
     """Adds a subclass of `Task`, which `--tasks NAME` and `log.tasks=NAME` then choose."""
-    if not isinstance(name, str):
-        raise TypeError('The decorator needs the name of the task, as in ("mine").')
-
-    def register(part: PartT) -> PartT:
-        if not (isinstance(part, type) and issubclass(part, Task)):
-            raise TypeError(f"The task {name} must be a subclass of Task.")
-        register_task(name, part())
-        return cast(PartT, part)
-
-    return register
+    return _decorator("task", Task, name, lambda part: register_task(name, part()))
 
 
 def feed_forward(name: str, settings: type[Settings] | None = None) -> Callable[[PartT], PartT]:
@@ -144,16 +136,7 @@ def mask(name: str, settings: type[Settings] | None = None) -> Callable[[PartT],
 
 def source(prefix: str) -> Callable[[PartT], PartT]:
     """Adds a subclass of `RowSource`, which `--data PREFIX:ADDRESS` then chooses."""
-    if not isinstance(prefix, str):
-        raise TypeError('The decorator needs the prefix of the source, as in ("mine").')
-
-    def register(part: PartT) -> PartT:
-        if not (isinstance(part, type) and issubclass(part, RowSource)):
-            raise TypeError(f"The source {prefix} must be a subclass of RowSource.")
-        register_source(prefix, part)
-        return cast(PartT, part)
-
-    return register
+    return _decorator("source", RowSource, prefix, partial(register_source, prefix))
 
 
 def table_format(ending: str) -> Callable[[CellReader], CellReader]:
@@ -171,13 +154,22 @@ def table_format(ending: str) -> Callable[[CellReader], CellReader]:
 def _registering(
     registry: Registry[Any], base: type, name: str, settings: type[Settings] | None
 ) -> Callable[[PartT], PartT]:
+    return _decorator(
+        registry.kind, base, name, partial(registry.register, name, settings=settings)
+    )
+
+
+def _decorator(
+    kind: str, base: type, name: str, add: Callable[[Any], None]
+) -> Callable[[PartT], PartT]:
+    """It checks that it is given a subclass of `base`, and hands that to `add`."""
     if not isinstance(name, str):
-        raise TypeError(f'The decorator needs the name of the {registry.kind}, as in ("mine").')
+        raise TypeError(f'The decorator needs the name of the {kind}, as in ("mine").')
 
     def register(part: PartT) -> PartT:
         if not (isinstance(part, type) and issubclass(part, base)):
-            raise TypeError(f"The {registry.kind} {name} must be a subclass of {base.__name__}.")
-        registry.register(name, part, settings)
+            raise TypeError(f"The {kind} {name} must be a subclass of {base.__name__}.")
+        add(part)
         return part
 
     return register

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lm.config.data import Sources
-from lm.errors import Caution, UserError
+from lm.errors import Caution, UserError, require_at_least
 from lm.files import write_text
 from lm.network.downloads import no_downloads
 from lm.planning import description
@@ -92,8 +92,7 @@ def plan(
 
 
 def _check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:
-    if hosts is not None and hosts < 1:
-        raise UserError(f"--hosts must be at least 1, not {hosts}.")
+    require_at_least("--hosts", hosts, 1)
     if hosts is not None and hosts > MAX_DEVICES:
         raise UserError(f"--hosts can be {MAX_DEVICES:,} at most, not {hosts:,}.")
     if price is not None and not 0 <= price < math.inf:

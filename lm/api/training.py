@@ -8,7 +8,7 @@ from typing import Any
 
 from lm.api.model import Model, load
 from lm.config.data import Sources
-from lm.errors import UserError
+from lm.errors import require_at_least
 from lm.evaluation.callbacks import callbacks, check_tasks
 from lm.training.launching import Cluster, Evaluations, set_up
 from lm.training.loop import train_loop
@@ -51,8 +51,7 @@ def train(
     in `{"train.steps": 100}`. With `branch`, another run's checkpoint, a new run goes on from
     there, and the settings that are changed are that run's.
     """
-    if stop_at is not None and stop_at < 1:
-        raise UserError(f"--stop-at must be at least 1, not {stop_at}.")
+    require_at_least("--stop-at", stop_at, 1)
     resolve = partial(resolve_run, preset, data, out, init, overrides, branch)
     cluster = Cluster(devices, coordinator, hosts, host_id)
     with set_up(resolve, cluster, stop_at, Evaluations(check_tasks, callbacks)) as trainer:

@@ -11,7 +11,7 @@ from lm.data.formats.choosing import format_for, format_of_store
 from lm.data.inspection import SPLITS, Shown, SplitName, shown
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import Store, is_store, open_store
-from lm.errors import UserError, suggest, tell
+from lm.errors import UserError, require_at_least, suggest, tell
 from lm.files import checkpoint_parts, full_path
 from lm.runs.folder import RunFolder
 from lm.training.setup.lineage import format_of_run, tokens_of
@@ -37,8 +37,7 @@ def find_shown(
 ) -> Iterator[Shown]:
     if split not in (None, *SPLITS):
         raise UserError(f"--split takes train or validation, not {split}.")
-    if limit is not None and limit < 1:
-        raise UserError(f"--limit must be at least 1, not {limit}.")
+    require_at_least("--limit", limit, 1)
     for name in reading:
         if name not in _OPTIONS:
             raise TypeError(f"There is no option {name}. {suggest(name, _OPTIONS)}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, Literal, TypedDict
 
-from lm.errors import UserError, suggest
+from lm.errors import UserError, require_at_least, suggest
 from lm.inference.requests import GenerationRequest, Sampling
 
 DRAWING = ("temperature", "top_k", "top_p", "min_p")
@@ -39,8 +39,7 @@ def check_options(options: GenerationOptions, num_samples: int = 1) -> None:
     given = _given(options)
     # A request checks its own values.
     with_options(GenerationRequest((0,), given.get("max_tokens", 1)), options)
-    if num_samples < 1:
-        raise UserError(f"num-samples must be at least 1, not {num_samples}.")
+    require_at_least("num-samples", num_samples, 1)
     _check_search(given, num_samples)
 
 

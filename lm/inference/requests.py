@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lm.config.model import ModelConfig
-from lm.errors import UserError
+from lm.errors import UserError, require_at_least
 from lm.tokenizer.base import Tokenizer
 
 FinishReason = Literal["length", "stop", "end_of_text"]
@@ -49,8 +49,7 @@ class GenerationRequest:
     length_penalty: float = 1.0  # A finished beam's score is divided by its length to this power.
 
     def __post_init__(self) -> None:
-        if self.max_tokens < 1:
-            raise UserError(f"max-tokens must be at least 1, not {self.max_tokens}.")
+        require_at_least("max-tokens", self.max_tokens, 1)
         if "" in self.stop:
             raise UserError("A stop string cannot be empty.")
         if min(self.seed) < 0:

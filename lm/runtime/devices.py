@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from lm.config.base import Precision
-from lm.errors import UserError, log
+from lm.errors import UserError, log, require_at_least
 from lm.runtime.hardware import BY_KIND, Gpu, Hardware, Tpu
 from lm.runtime.machine import nvidia_gpus
 
@@ -29,8 +29,7 @@ DETERMINISTIC_FLAGS = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level
 def local_devices(count: int | None = None) -> list[Device]:
     """All of this machine's devices, or `count` of them. A CPU is split into as many as asked."""
     if count is not None:
-        if count < 1:
-            raise UserError(f"--devices must be at least 1, not {count}.")
+        require_at_least("--devices", count, 1)
         if count > MAX_LOCAL_DEVICES:
             raise UserError(f"--devices can be {MAX_LOCAL_DEVICES} at most, not {count:,}.")
         with suppress(RuntimeError):  # Too late once JAX has started; the check below reports that.

@@ -88,7 +88,11 @@ def _named_folder(
         out = branches.default_folder(branch)
     if not out:
         return None
-    run = RunFolder(Path(out).expanduser())
+    return _checked(RunFolder(Path(out).expanduser()))
+
+
+def _checked(run: RunFolder) -> RunFolder:
+    """Refuses a folder that holds something else, or a run whose plug-ins are not loaded."""
     run.check_writable()
     if run.has_begun():
         run.require_plugins()
@@ -109,11 +113,7 @@ def _from_preset(
         )
     if not config.data.names:
         raise UserError(f"{preset} needs {objective.example_format.how_to_give}.")
-    if run is None:
-        run = _default_folder(preset, config)
-        run.check_writable()
-        if run.has_begun():
-            run.require_plugins()
+    run = run or _checked(_default_folder(preset, config))
     if run.has_begun():
         return _resumed_run(run, config, request, find)
     return _new_run(run, config, request, find)
