@@ -202,7 +202,7 @@ def plugins_to_load(config: Config) -> list[tuple[str, str | None]]:
 
 
 def require_plugins(run: Path, records: Sequence[PluginRecord]) -> None:
-    """Refuses to go on without the plug-ins that a run recorded, and tells of any that changed."""
+    """Refuses to go on without the plug-ins that a run recorded."""
     if missing := [each for each in records if (each.kind, each.name) not in _plugged]:
         parts = " and ".join(
             f"the {each.kind} {each.name} from the plug-in {each.plugin}" for each in missing
@@ -211,6 +211,9 @@ def require_plugins(run: Path, records: Sequence[PluginRecord]) -> None:
             f"{run} needs {parts}, and lm runs no code unasked. If you trust that code, name it "
             "with --plugin, or in Python, import it first."
         )
+
+
+def warn_of_edits(run: Path, records: Iterable[PluginRecord]) -> None:
     for record in records:
         if _plugged[record.kind, record.name].record.sha256 != record.sha256:
             log.warning(

@@ -209,6 +209,11 @@ class ModelConfig(PluggableSection):
         return self.family == "causal"
 
     @property
+    def sees_ahead(self) -> bool:
+        """Whether any of its self-attention may read later tokens, as an encoder's does."""
+        return not self.is_causal or self.encoder_layers > 0
+
+    @property
     def predicts_tokens(self) -> bool:
         """A classifier has given up that head, and some imported models come without one."""
         return self.lm_head and not self.labels

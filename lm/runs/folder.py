@@ -15,14 +15,15 @@ from lm.data.template import Template
 from lm.errors import UserError, log
 from lm.files import read_json, write_json
 from lm.records import check_version, read_record, validated
-from lm.registry import plugins_needed, require_plugins
+from lm.registry import plugins_needed, require_plugins, warn_of_edits
 from lm.runs import identity
 from lm.runs.checkpoints.folder import AnotherModel, Checkpoints
 from lm.runs.checkpoints.load import Loaded
 from lm.runs.checkpoints.manifest import Identity, Manifest, UnusableCheckpoint
 from lm.runs.metrics import read_metrics
 from lm.runs.placement import Placement
-from lm.runs.record import FORMAT_VERSION, Base, Best, Corpus, Parent, RunRecord, Start
+from lm.runs.probes import Probes, model_probes
+from lm.runs.record import FORMAT_VERSION, Base, Best, Corpus, Parent, RunRecord, Start, StoredProbe
 from lm.tokenizer.base import FILE_NAME as TOKENIZER_FILE
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.stored import load_tokenizer
@@ -99,7 +100,14 @@ class RunFolder:
         tokenizer.save(self.path)
         self._write(config, record)
 
-    def record_launch(self, config: Config, corpus: Corpus, request: Request, start: Start) -> None:
+    def record_launch(
+        self,
+        config: Config,
+        corpus: Corpus,
+        request: Request,
+        start: Start,
+        probes: dict[str, StoredProbe],
+    ) -> None:
         """Records the command that trains it from a step on."""
         record = self.record()
         starts = [*(old for old in record.starts if old["step"] < start["step"]), start]
@@ -108,6 +116,7 @@ class RunFolder:
         first = {(each.kind, each.name): each for each in record.plugins}
         needed = plugins_needed(config)
         changes["plugins"] = [first.get((each.kind, each.name), each) for each in needed]
+        changes["probes"] = probes
         changes["id_since"] = min(record.id_since, start["step"])  # Later ones will name the run.
         self._write(config, record.model_copy(update=changes))
 
@@ -149,10 +158,20 @@ class RunFolder:
         record = self.record()
         needed = record.plugins_for(prefix)
         require_plugins(self.path, needed)
-        has_layers = any(each.setting.startswith("model.") for each in needed)
-        if has_layers and not record.base and (steps := self.steps()):
+        layers = [each for each in needed if each.setting.startswith("model.")]
+        # The probe of an objective or an optimizer tries only a few of the cases that a run meets.
+        probed = [each for each in layers if each.setting in record.probes]
+        warn_of_edits(self.path, (each for each in needed if each not in probed))
+        if layers and not record.base and (steps := self.steps()):
             manifest = self.checkpoints().manifest(steps[-1])
             identity.check_plugins_parameters(self.path, manifest, self.config().model)
+
+    def check_probes(self, probes: Probes) -> None:
+        """Refuses a plug-in that no longer computes what it did when the run was last trained."""
+        stored = self.record().probes
+        for name, probe in probes.items():
+            if name in stored and not probe.matches(stored[name]):
+                raise identity.edited_plugin(self.path, name, self.config())
 
     def template(self) -> Template | None:
         """If it was trained on examples."""
@@ -193,6 +212,8 @@ class RunFolder:
         self, step: int | None = None, placement: Placement | None = None
     ) -> tuple[int, dict[str, Any]]:
         """By default those of the checkpoint that the run stands for."""
+        if self.record().plugins_for("model."):
+            self.check_probes(model_probes(self.config().model))
         load = partial(self.checkpoints().load, groups=["parameters"], placement=placement)
         step, groups = self.read_checkpoint(step, load)
         return step, groups["parameters"]

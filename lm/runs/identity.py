@@ -1,4 +1,4 @@
-"""Whether a checkpoint is a run's own."""
+"""Whether a checkpoint is a run's own, and whether its plug-ins still fit it."""
 
 from pathlib import Path
 
@@ -9,7 +9,25 @@ from lm.model.parameters import parameter_shapes
 from lm.model.stacking import is_stacked, stacked_name
 from lm.runs.checkpoints.folder import AnotherModel, ForeignCheckpoint
 from lm.runs.checkpoints.manifest import Manifest
-from lm.runs.record import RunRecord
+from lm.runs.record import AUXILIARY_LOSS, RunRecord
+
+_ANOTHER_MODEL = "The run's weights would make another model. Use the code that it was trained with"
+_ANOTHER_LOSS = (
+    "To resume the run, use the code that it was trained with. To go on with the new code, start a "
+    "branch with --branch"
+)
+# For each probe: the setting that names the part, what the part is, and what to do.
+_PROBED = {
+    "model.feed_forward": ("model.feed_forward", "feed-forward layer", _ANOTHER_MODEL),
+    "model.mask": ("model.mask", "mask", _ANOTHER_MODEL),
+    "optimizer.name": (
+        "optimizer.name",
+        "optimizer",
+        "Use the code that the run was trained with, or start a fresh optimizer with --init",
+    ),
+    "train.objective": ("train.objective", "objective", _ANOTHER_LOSS),
+    AUXILIARY_LOSS: ("model.feed_forward", "auxiliary loss of the layer", _ANOTHER_LOSS),
+}
 
 
 def check_identity(folder: Path, manifest: Manifest, run: RunRecord, config: Config) -> None:
@@ -62,3 +80,12 @@ def check_plugins_parameters(run: Path, manifest: Manifest, model: ModelConfig) 
                 f"{made.get(name, 'absent')}, and in the run, {stored.get(name, 'absent')}. Use "
                 "the code that the run was trained with."
             )
+
+
+def edited_plugin(run: Path, probe: str, config: Config) -> UserError:
+    setting, part, advice = _PROBED[probe]
+    return UserError(
+        f"The {part} {config.flat()[setting]} no longer computes what it did when {run} was "
+        f'trained. {advice}. To accept the change, delete "{probe}" from "probes" in '
+        f"{run / 'config.json'}."
+    )

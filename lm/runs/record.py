@@ -13,6 +13,9 @@ from lm.registry import PluginRecord
 
 FORMAT_VERSION = 2
 
+StoredProbe = list[float] | str
+AUXILIARY_LOSS = "auxiliary_loss"  # Every other probe is named after its part's setting.
+
 
 class SourceRecord(TypedDict):
     name: SourceName  # as in the metrics
@@ -77,6 +80,7 @@ class RunRecord(Record):
     starts: list[Start] = Field(default=[])
     request: Request
     plugins: list[PluginRecord] = Field(default=[])
+    probes: dict[str, StoredProbe] = Field(default={})  # of what the plug-ins computed
     sampling: dict[str, Any] = Field(default={})  # from its start's generation_config.json
 
     def plugins_for(self, prefix: str) -> list[PluginRecord]:

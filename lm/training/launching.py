@@ -31,7 +31,7 @@ from lm.training.control.validation import Validation
 from lm.training.logs.monitor import Callback
 from lm.training.logs.trackers import check_login
 from lm.training.optimizer import check_optimizer
-from lm.training.setup import opening, resume
+from lm.training.setup import edits, opening, resume
 from lm.training.setup.corpus import corpus_for
 from lm.training.setup.fitting import fit_to_store, with_vocabulary
 from lm.training.setup.launch import Launch
@@ -126,14 +126,15 @@ def _trainer_for(
     with hosts.together():
         origin, fork = opening.from_kept_start(launch)
     make_batch = partial(objective_of(config).make_batch, tokenizer=store.tokenizer)
+    batches = Batches(datasets.training, make_batch, config.batch_rows, config.train.seed, offset)
     trainer = Trainer(
         run,
         parallel,
         starting_point(run, parallel, origin, fork),
-        Batches(datasets.training, make_batch, config.batch_rows, config.train.seed, offset),
+        batches,
         Validation(datasets.validation, make_batch),
         last_step=last_step,
-        record_start=partial(_record_start, launch, config, store),
+        record_start=partial(_record_start, launch, config, store, batches),
     )
     with hosts.together():
         trainer.callbacks = evaluations.callbacks(config, layout, store, run, trainer.step)
@@ -157,6 +158,7 @@ def _prepare(
     smallest = with_vocabulary(launch.config, tokenizer_size=1, has_mask=True)
     check_memory(smallest, choose_layout(smallest, everywhere, capacity, real_ids=1))
     check_feed_forward(smallest.model)
+    edits.check_start(launch)
 
     with ExitStack() as stack:
         if to_pin(launch.config.data) and not launch.own_store():
@@ -174,12 +176,15 @@ def _prepare(
     return config, layout, store, datasets
 
 
-def _record_start(launch: Launch, config: Config, store: Store, step: int, layout: Layout) -> None:
+def _record_start(
+    launch: Launch, config: Config, store: Store, batches: Batches, step: int, layout: Layout
+) -> None:
     with hosts.together():
         if hosts.is_first():
+            probes = edits.probes_to_store(launch, config, batches, layout.real_ids)
             resume.note_new_length(launch.run.config(), config, step)
-            start = resume.start_record(step, layout)
-            launch.run.record_launch(config, resume.corpus_record(store), launch.request, start)
+            corpus, start = resume.corpus_record(store), resume.start_record(step, layout)
+            launch.run.record_launch(config, corpus, launch.request, start, probes)
 
 
 def _shared_record(run: RunFolder, config: Config) -> RunRecord:
