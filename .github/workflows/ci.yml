@@ -8,13 +8,16 @@ on:
 permissions:
   contents: read
 
+env:
+  PYTHON: python # The job's own, and not the newest that the runner has.
+
 jobs:
   test:
     runs-on: ubuntu-latest
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12", "3.13"]
+        python: ["3.11", "3.12", "3.13", "3.14"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -165,6 +165,7 @@ def test_padding_ids_change_no_loss_and_clipping_bounds_the_gradient():
 
 @pytest.mark.parametrize("optimizer", MODELS)
 @pytest.mark.slow
+@pytest.mark.both_jaxes
 def test_bfloat16_stays_near_float32_and_the_state_is_float32(optimizer):
     settings = {"train.precision": "bfloat16", "train.loss_chunks": 2}
     metrics, state, _ = one_step(optimizer, **settings)
