@@ -53,7 +53,8 @@ class KillableRun:
         for process in self.start():
             expect(process, 0)
         run = self.run
-        rows = [row | {"tokens_per_second": None} for row in read_metrics(run.metrics)]
+        times = dict.fromkeys(["tokens_per_second", "data_wait_seconds"])
+        rows = [row | times for row in read_metrics(run.metrics)]
         left = sorted(path.name for path in (run.path / "checkpoints").iterdir())
         return run.load_newest(), rows, run.best(), left
 

@@ -4,21 +4,22 @@ The batch at a step depends on the dataset, the seed and the step. There is no t
 so a run resumes at once, on any number of devices or hosts.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int, UInt64
 
 from lm.data.datasets import Dataset, DatasetRow
 from lm.data.mixture import Mixture
+from lm.data.read_ahead import read_all
 from lm.data.shuffling import mix, shuffled
 
-T = TypeVar("T")
 Batch = dict[str, Any]  # An objective's arrays, and `example_index`: each row's place in the batch.
 Seeds = UInt64[np.ndarray, " rows"]
+RowRead = Callable[[], DatasetRow]
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,11 @@ class Batches:
         mixture = self.dataset
         located = np.array([mixture.locate(draw) for draw in draws.tolist()], np.int64)
         sources, own_draws = located.reshape(-1, 2).T
-        examples = {  # Each source has an order of its own.
+        reads = {  # Each source has an order of its own.
             n: iter(_draw(mixture.datasets[n], own_draws[sources == n], self.seed + (n << 32)))
             for n in set(sources.tolist())
         }
-        return self._batch([next(examples[n]) for n in sources.tolist()], draws, chosen)
+        return self._batch([next(reads[n]) for n in sources.tolist()], draws, chosen)
 
     def in_order(self, limit: int, rows: Sequence[int] | None = None) -> Iterator[Batch]:
         """Each example once, or if there are more than `limit`, evenly spaced ones."""
@@ -54,26 +55,17 @@ class Batches:
             chosen = np.array(range(self.batch_size) if rows is None else rows, np.int64)
             chosen = chosen[start + chosen < count]
             indices = (start + chosen) * len(self.dataset) // count
-            yield self._batch([self.dataset[n] for n in indices.tolist()], indices, chosen)
+            yield self._batch(_reads(self.dataset, indices), indices, chosen)
 
-    def _batch(self, examples: Sequence[DatasetRow], draws: np.ndarray, rows: np.ndarray) -> Batch:
+    def _batch(self, reads: Sequence[RowRead], draws: np.ndarray, rows: np.ndarray) -> Batch:
         seeds = mix(mix(draws.astype(np.uint64)) + np.uint64(self.seed))
-        return self.make_batch(examples, seeds) | {"example_index": rows.astype(np.int32)}
+        return self.make_batch(read_all(reads), seeds) | {"example_index": rows.astype(np.int32)}
 
 
-def _draw(dataset: Dataset, draws: Int[np.ndarray, " rows"], seed: int) -> list[DatasetRow]:
+def _draw(dataset: Dataset, draws: Int[np.ndarray, " rows"], seed: int) -> list[RowRead]:
     epochs, places = np.divmod(draws, len(dataset))
-    return [dataset[n] for n in shuffled(places, len(dataset), seed, epochs).tolist()]
+    return _reads(dataset, shuffled(places, len(dataset), seed, epochs))
 
 
-def prefetch(read: Callable[[int], T], steps: Iterable[int]) -> Iterator[T]:
-    """Reads each step's item in a thread, while the caller works on the one before."""
-    with ThreadPoolExecutor(1) as pool:
-        current: Future[T] | None = None
-        for step in steps:
-            following = pool.submit(read, step)
-            if current is not None:
-                yield current.result()
-            current = following
-        if current is not None:
-            yield current.result()
+def _reads(dataset: Dataset, indices: Int[np.ndarray, " rows"]) -> list[RowRead]:
+    return [partial(dataset.__getitem__, index) for index in indices.tolist()]

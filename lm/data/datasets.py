@@ -20,7 +20,8 @@ class Dataset(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> DatasetRow: ...
+    def __getitem__(self, index: int) -> DatasetRow:
+        """Several threads may call it at once, after one has asked for the length."""
 
 
 @dataclass(frozen=True)

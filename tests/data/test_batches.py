@@ -1,4 +1,3 @@
-import threading
 import tracemalloc
 from functools import partial
 from types import SimpleNamespace
@@ -9,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.config.schema import Config
-from lm.data.batches import Batches, prefetch
+from lm.data.batches import Batches
 from lm.data.datasets import Windows, windows_of
 from lm.data.shuffling import shuffled
 from lm.data.store.tokens import Tokens
@@ -117,10 +116,3 @@ def test_validation_scores_each_token_once(length):
 def test_a_capped_validation_spans_the_split():
     [batch] = batches_of(counting(1001), 10, 9, keep_remainder=True).in_order(4)
     assert batch["inputs"][:, 0].tolist() == [0, 250, 500, 750]
-
-
-def test_the_next_batch_is_read_before_it_is_asked_for():
-    second_read = threading.Event()
-    items = prefetch(lambda step: (step == 2 and second_read.set(), step)[1], [1, 2, 3])
-    assert next(items) == 1 and second_read.wait(30)
-    assert list(items) == [2, 3]

@@ -14,6 +14,7 @@ import pytest
 
 import lm
 from lm.cli.process import command_line, run, show
+from lm.data.read_ahead import BATCHES_AHEAD
 from lm.data.store.tokens import Span, Tokens
 from lm.ingest import checksums
 from lm.objectives import objective_of
@@ -62,8 +63,8 @@ def test_tokens_cut_short_in_mid_run_give_a_message_after_a_save(monkeypatch):
         write(f"ids/{name}.bin", (step * np.arange(3000) % 251).astype("<u2").tobytes())
     after_step(monkeypatch, 2, lambda: os.truncate("ids/train.bin", 10))
     with pytest.raises(lm.UserError, match=r"train\.bin was changed while it was in use"):
-        lm.train(data="ids", out="run", overrides=QUICK, devices=1)
-    assert saved("run")[0] in (2, 3)  # The next batch may have been read already.
+        lm.train(data="ids", out="run", overrides=QUICK | {"train.steps": 20}, devices=1)
+    assert 2 <= saved("run")[0] <= 2 + BATCHES_AHEAD  # Those may have been read already.
 
 
 @pytest.mark.slow

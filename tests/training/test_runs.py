@@ -108,8 +108,8 @@ def test_training_goes_on_during_a_save_and_saves_by_the_clock(monkeypatch):
         assert seen_step_4.wait(60)
         write_checksums(*arguments)
 
-    def noting(self, step, metrics):
-        record(self, step, metrics)
+    def noting(self, step, *values):
+        record(self, step, *values)
         if step == 4:
             seen_step_4.set()
 

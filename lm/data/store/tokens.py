@@ -7,7 +7,7 @@ import weakref
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -20,7 +20,7 @@ from lm.runtime.progress import Activity
 
 MARK_KINDS = 4  # A store of examples has a byte beside each token, which says what it is part of.
 _BLOCK_TOKENS = 1 << 20
-_OPEN_FILES = 200  # macOS allows 256.
+_OPEN_FILES = 200  # macOS allows 256, and each thread that reads may hold one more.
 _SAMPLE_BYTES = 4096
 
 
@@ -35,20 +35,21 @@ class Span:
 
     def part(self, start: int, stop: int) -> "Span":
         skipped = start * np.dtype(self.dtype).itemsize
-        return replace(self, offset=self.offset + skipped, count=stop - start)
+        return Span(self.path, self.dtype, self.offset + skipped, stop - start)
 
     def is_followed_by(self, other: "Span") -> bool:
         return self.part(self.count, self.count + other.count) == other
 
 
 class Tokens:
+    """Any number of threads may read at once."""
+
     def __init__(self, spans: Sequence[Span], vocab_size: int):
         self.spans = [span for span in spans if span.count]
         self.vocab_size = vocab_size
         self._starts = [0, *accumulate(span.count for span in self.spans)]
         self._opened = lru_cache(_OPEN_FILES)(_OpenFile)
         self._first_seen: dict[Path, tuple[int, int]] = {}
-        self._reading = threading.Lock()
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -61,7 +62,6 @@ class Tokens:
         part = Tokens(self.between(start, stop), self.vocab_size)
         part._opened = self._opened
         part._first_seen = self._first_seen
-        part._reading = self._reading
         return part
 
     def read(self, start: int, stop: int) -> Int[np.ndarray, " tokens"]:
@@ -78,10 +78,9 @@ class Tokens:
         """Not through a memory map, which kills the process if its file is cut short."""
         size = span.count * np.dtype(span.dtype).itemsize
         try:
-            with self._reading:
-                file = self._opened(span.path)
-                data = file.read(span.offset, size)
-                now = file.signature()
+            file = self._opened(span.path)
+            data = file.read(span.offset, size)
+            now = file.signature()
         except OSError as error:
             problem = f"can no longer be read ({error.strerror})"
         else:
@@ -141,23 +140,30 @@ class _OpenFile:
     def __init__(self, path: Path):
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
-        self._times = (-1, -1)
-        self._signature = (0, 0)
+        self._seeking = threading.Lock()
+        self._sampled = (-1, -1, 0)  # its size, time and checksum, which threads replace as one
 
     def read(self, offset: int, size: int) -> bytes:
-        self._file.seek(offset)
         data = b""
-        while len(data) < size and (more := self._file.read(size - len(data))):
+        while len(data) < size and (more := self._read_some(offset + len(data), size - len(data))):
             data += more
         return data
 
     def signature(self) -> tuple[int, int]:
         """Of its size and its first bytes, since clusters touch files to keep them from a purge."""
         stat = os.fstat(self._file.fileno())
-        if (stat.st_size, stat.st_mtime_ns) != self._times:
-            self._times = stat.st_size, stat.st_mtime_ns
-            self._signature = stat.st_size, zlib.crc32(self.read(0, _SAMPLE_BYTES))
-        return self._signature
+        size, modified, checksum = self._sampled
+        if (stat.st_size, stat.st_mtime_ns) != (size, modified):
+            checksum = zlib.crc32(self.read(0, _SAMPLE_BYTES))
+            self._sampled = stat.st_size, stat.st_mtime_ns, checksum
+        return stat.st_size, checksum
+
+    def _read_some(self, offset: int, size: int) -> bytes:
+        if hasattr(os, "pread"):
+            return os.pread(self._file.fileno(), size, offset)
+        with self._seeking:  # On Windows, the threads share the file's one position.
+            self._file.seek(offset)
+            return self._file.read(size)
 
 
 NO_MARKS = Tokens([], MARK_KINDS)  # those of documents

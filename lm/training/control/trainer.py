@@ -2,12 +2,16 @@
 
 import math
 import signal
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from lm.data.batches import Batch, Batches, prefetch
+import jax
+
+from lm.data.batches import Batch, Batches
+from lm.data.read_ahead import ReadAhead
 from lm.errors import UserError, log, some
 from lm.planning.layout import Layout
 from lm.runs.folder import RunFolder
@@ -52,7 +56,8 @@ class Trainer:
         self.callbacks: Sequence[Callback] = ()
         self._initial_loss = math.inf  # of the model that is fine-tuned
         self._saved_step = 0 if start.is_new else self.step
-        self._unlogged: deque[tuple[int, StepMetrics]] = deque()
+        self._unlogged: deque[tuple[int, StepMetrics, float]] = deque()
+        self._data_wait = 0.0  # the seconds that the latest batch kept the devices idle
 
     def compile(self, function: StepFunction) -> ParallelStep:
         """The micro-batches shrink if the compiler finds that the step does not fit in memory."""
@@ -89,26 +94,29 @@ class Trainer:
     def batches(self) -> Iterator[tuple[int, Batch]]:
         split, rows = self.parallel.split, self.parallel.rows
 
-        def read(step: int) -> tuple[int, Batch | UserError]:
+        def read(step: int) -> Batch | UserError:
             try:
-                return step, split(self._training.for_step(step, rows))
+                return split(self._training.for_step(step, rows))
             except UserError as error:
-                return step, error
+                return error
 
-        for step, batch in prefetch(read, () if self.early_stopping.stopped else self.steps):
-            if isinstance(batch, UserError):
-                if self.parallel.layout.hosts == 1:
-                    with self.paused():
-                        self.save()
-                with self._defer_error():
-                    raise batch
-                yield step, split(self._training.for_step(step, []))
-            else:
-                yield step, batch
+        steps = () if self.early_stopping.stopped else self.steps
+        with ReadAhead(map(read, steps)) as ahead:
+            for step in steps:
+                batch = self._wait_for_batch(ahead)
+                if isinstance(batch, UserError):
+                    if self.parallel.layout.hosts == 1:
+                        with self.paused():
+                            self.save()
+                    with self._defer_error():
+                        raise batch
+                    yield step, split(self._training.for_step(step, []))
+                else:
+                    yield step, batch
 
     def advance(self, step: int, state: TrainState, metrics: StepMetrics) -> None:
         self.step, self.state = step, state
-        self._unlogged.append((step, metrics))
+        self._unlogged.append((step, metrics, self._data_wait))
         with self._defer_error():
             self._saver.check()
         self._log(leave=self.parallel.layout.steps_ahead)
@@ -174,6 +182,14 @@ class Trainer:
         )
         return math.nan if row["val_loss"] is None else row["val_loss"], None
 
+    def _wait_for_batch(self, ahead: ReadAhead[Batch | UserError]) -> Batch | UserError:
+        if not ahead.is_ready:  # No time is lost while the devices still have a step to finish.
+            jax.block_until_ready([metrics for _, metrics, _ in self._unlogged])
+        start = time.perf_counter()
+        batch = next(ahead)
+        self._data_wait = time.perf_counter() - start
+        return batch
+
     def _begin(self) -> None:
         self._saver.mark_good(self._divergence.last_good)
         if self._saved_step != self.step:  # A branch's parent may prune the step that it left.
@@ -213,9 +229,9 @@ class Trainer:
 
     def _log(self, leave: int) -> None:
         while len(self._unlogged) > leave:
-            step, metrics = self._unlogged.popleft()
+            step, metrics, data_wait = self._unlogged.popleft()
             with self._defer_error():
-                self.monitor.record_step(step, metrics)
+                self.monitor.record_step(step, metrics, data_wait)
             if not metrics.applied:
                 log.warning("Step %d had a non-finite loss or gradient, and was skipped.", step)
             loss = float(metrics.loss) if metrics.applied else None

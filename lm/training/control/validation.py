@@ -1,7 +1,7 @@
 """The loss on held-out text: of each source, and their mean."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from lm.data.batches import Batch, Batches, Seeds
 from lm.data.corpus import ValidationSet, share_budget
 from lm.data.datasets import DatasetRow
+from lm.data.read_ahead import ReadAhead
 from lm.runtime import hosts
 from lm.runtime.progress import Activity
 from lm.training.parallel.base import Parallel
@@ -37,14 +38,10 @@ class Validation:
             for each, budget, total in zip(self.sets, budgets, totals, strict=True):
                 examples = math.ceil(budget / each.tokens_a_row)
                 in_order = Batches(each.dataset, self.make_batch, batch_size).in_order
-                batches = in_order(examples, parallel.rows)
-                while True:
-                    with hosts.together():  # Its tokens may have vanished from one host's disk.
-                        batch = next(batches, None)
-                    if batch is None:
-                        break
-                    total += [float(x) for x in evaluate(parallel.split(batch))]
-                    activity.done = totals[:, 1].sum()
+                with ReadAhead(in_order(examples, parallel.rows)) as batches:
+                    while (batch := _next_on_all_hosts(batches)) is not None:
+                        total += [float(x) for x in evaluate(parallel.split(batch))]
+                        activity.done = totals[:, 1].sum()
         return self._scores(totals)
 
     def _scores(self, totals: Float[np.ndarray, "sets 3"]) -> dict[str, float]:
@@ -61,6 +58,11 @@ class Validation:
         for each, total in pairs:
             scores |= {f"{name}/{each.name}": value for name, value in _losses(total).items()}
         return scores
+
+
+def _next_on_all_hosts(batches: Iterator[Batch]) -> Batch | None:
+    with hosts.together():  # Its tokens may have vanished from one host's disk.
+        return next(batches, None)
 
 
 def _losses(totals: LossTotals) -> dict[str, float]:

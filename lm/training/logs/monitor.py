@@ -24,9 +24,34 @@ from lm.training.logs.trackers import Tracker, open_trackers
 from lm.training.step import StepMetrics
 
 PROFILED_STEPS = range(3, 8)  # counted from this start, so that compiling is left out
+MUCH_DATA_WAIT = 0.1  # as a share of the time that steps take
+DATA_WAIT_SPAN = 30  # seconds over which it is judged, so that no single slow read counts
 
 # Every so many steps, a function of the step and the weights gives more values for the log.
 Callback = tuple[int, Callable[[int, Arrays], Mapping[str, Any]]]
+
+
+class DataWaits:
+    """Warns, once, if the devices spend much of their time waiting for batches."""
+
+    def __init__(self) -> None:
+        self._seconds = self._waited = 0.0
+        self._has_warned = False
+
+    def observe(self, seconds: float, waited: float) -> None:
+        self._seconds += seconds
+        self._waited += waited
+        if self._seconds < DATA_WAIT_SPAN:
+            return
+        if self._waited > MUCH_DATA_WAIT * self._seconds and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Warning: training waited for data for %.0f s of the last %.0f s. If the tokens "
+                "are on a network disk, copy them to a local one. If not, free some CPU cores.",
+                self._waited,
+                self._seconds,
+            )
+        self._seconds = self._waited = 0.0
 
 
 class Monitor:
@@ -46,6 +71,7 @@ class Monitor:
         self.metrics = MetricsLog(run.metrics if hosts.is_first() else None, steps.start - 1)
         self._seconds: deque[float] = deque(maxlen=50)
         self._clock = time.perf_counter()
+        self._data_waits = DataWaits()
         self._trackers: list[Tracker] = []
         self._profiler = ExitStack()
 
@@ -76,7 +102,7 @@ class Monitor:
                 log.warning("Warning: a tracker failed, and is now off (%r).", error)
                 self._trackers.remove(tracker)
 
-    def record_step(self, step: int, metrics: StepMetrics) -> None:
+    def record_step(self, step: int, metrics: StepMetrics, data_wait: float) -> None:
         loss, bits_per_byte, gradient_norm, scale, applied, of_layers = jax.tree.map(float, metrics)
         self._seconds.append(time.perf_counter() - self._clock)
         self._clock += self._seconds[-1]
@@ -86,6 +112,7 @@ class Monitor:
             "loss": loss,
             "bits_per_byte": bits_per_byte,
             "tokens_per_second": round(tokens / self._seconds[-1], 1),
+            "data_wait_seconds": round(data_wait, 4),
             "gradient_norm": gradient_norm,
         }
         row |= {name: scale * peak for name, peak in optimizer.peak_rates().items()}
@@ -95,6 +122,7 @@ class Monitor:
             mfu = row["tokens_per_second"] / self._peak_speed
             row["utilisation"] = round(mfu, 4)
         self.record(row | ({} if applied else {"skipped": True}))
+        self._data_waits.observe(self._seconds[-1], data_wait)
         self._show(step, loss)
         if self._config.log.profile and hosts.is_first():
             self._profile(step - self._steps.start + 1)
