@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -84,7 +85,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield temporary
         check_lock(path)  # The next holder of the lock removes the temporary file too.
         with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
+            sync_open_file(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -95,17 +96,35 @@ def temporaries(folder: Path, pattern: str = "*") -> Iterator[Path]:
     return folder.glob(f".{pattern}.{'[0-9a-f]' * 8}.tmp")
 
 
-def sync(path: Path) -> None:
+def sync(path: Path, *, past_drive_cache: bool = True) -> None:
     """Puts a file's content, or a folder's list of names, on the disk, where the system can."""
     with suppress(PermissionError):  # Windows opens no folders.
-        descriptor = os.open(path, os.O_RDONLY)
+        # It also flushes only a file that is open for writing.
+        descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            if past_drive_cache:
+                sync_open_file(descriptor)
+            else:
+                os.fsync(descriptor)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.EBADF, errno.ENOTSUP):
                 raise
         finally:
             os.close(descriptor)
+
+
+def sync_open_file(descriptor: int) -> None:
+    """On macOS, `fsync` leaves the data in the drive's own cache, which a power cut empties."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # as on a share
+                raise
+    os.fsync(descriptor)
 
 
 def output_kind(path: Path, kinds: Sequence[str]) -> str:

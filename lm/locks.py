@@ -53,7 +53,7 @@ class _Lease:
     def is_published(self) -> bool:
         """A bucket gets a new file only once it is synced, and keeps the first of two that race."""
         try:
-            sync(self.path)
+            sync(self.path, past_drive_cache=False)  # That is slow, and this comes each second.
             return self.token.encode() in self.path.read_bytes()
         except OSError as error:
             if error.errno not in (errno.ESTALE, errno.ENOENT):

@@ -78,4 +78,5 @@ class WorkFile:
         with suppress(sqlite3.DatabaseError):  # A damaged one is made again.
             # By default SQLite deletes its journal by name, which may be the next builder's.
             database.execute("PRAGMA journal_mode=TRUNCATE")
+            database.execute("PRAGMA fullfsync=ON")  # See `sync_open_file`.
         return database

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from lm.files import cache_folder, digest, write_text
+from lm.files import cache_folder, digest
 from lm.ingest.readers.compression import plain_blocks
 
 # A file this fresh could change again without its times changing, on a coarse clock.
@@ -43,5 +43,7 @@ def remembered(
     value = compute()
     if settled:
         with suppress(OSError):
-            write_text(memo, f"{value}\n{digest(value)}")
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            # There may be thousands, and each checks itself, so none waits for the disk.
+            memo.write_bytes(f"{value}\n{digest(value)}".encode())
     return value

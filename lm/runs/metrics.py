@@ -14,7 +14,7 @@ from pydantic import ConfigDict, NonNegativeInt, with_config
 from typing_extensions import TypedDict
 
 from lm.errors import UserError, log
-from lm.files import check_lock, open_guarded
+from lm.files import check_lock, open_guarded, sync_open_file
 from lm.records import numbered_lines, read_line
 
 
@@ -99,7 +99,7 @@ class MetricsLog:
         """Any thread may call it."""
         if self._path:
             with self._path.open("r+b") as file:
-                os.fsync(file.fileno())
+                sync_open_file(file.fileno())
 
     def close(self) -> None:
         if self._file:

@@ -143,7 +143,7 @@ def test_a_lease_that_loses_the_race_to_a_bucket_is_not_held(local_locks, monkey
         winner = Path("other", locks.LEASE_FILE).read_text()
     winners = [winner.replace(socket.gethostname(), "another-node")]
 
-    def sync(path):
+    def sync(path, **_):
         if winners:
             write("uploaded", winners.pop()).replace(path)
 

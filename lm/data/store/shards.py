@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from lm.data.store.tokens import Span, Tokens
 from lm.errors import UserError
-from lm.files import check_lock, open_guarded
+from lm.files import check_lock, open_guarded, sync_open_file
 
 SHARD_TOKENS = 1 << 28
 
@@ -59,7 +59,7 @@ class ShardWriter:
             with self._file as file:
                 self._file = None
                 file.flush()
-                os.fsync(file.fileno())
+                sync_open_file(file.fileno())
             self._check_sizes()
 
     def tokens(self) -> Tokens:
