@@ -2,6 +2,8 @@ import json
 import logging
 import shutil
 import threading
+import time
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -9,10 +11,11 @@ import numpy as np
 import pytest
 
 import lm
-from lm.config.schema import Config
+from lm.config.schema import CheckpointConfig, Config
 from lm.runs.checkpoints import library, manifest, save
 from lm.runs.folder import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
+from lm.training.control.saver import Saver
 from tests.helpers import GPT2, save_arrays, snapshot, write
 
 
@@ -67,6 +70,67 @@ def test_stock_orbax_opens_a_checkpoint(run):
 @pytest.mark.parametrize("name", ["x[1]", "a*b", "a\\b", "gs:", "my é", "caf\udce9", "r=1,a+@b"])
 def test_any_folder_name_will_do(name):
     np.testing.assert_equal(saved_run(name, 1).load_newest(["parameters"]), (1, arrays(1)))
+
+
+@pytest.mark.parametrize("name", ["x[1]", "O'Brien (2) & RUNNER~1 #3, 50%20 {a}; $!^`’"])
+def test_no_name_that_windows_allows_needs_a_link(name, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(22, "A required privilege is not held by the client")
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    np.testing.assert_equal(saved_run(name, 1).load_newest(["parameters"]), (1, arrays(1)))
+
+
+@pytest.mark.parametrize("top", ["gs", "s3", "az", "hf"])
+def test_a_disk_that_is_mounted_under_a_clouds_name_is_not_taken_for_a_bucket(top):
+    with library.plain_path(folder := Path("/", top, "runs")) as path:
+        assert path.readlink() == folder and str(library.literal_path(path)) == str(path)
+
+
+def test_a_gpus_arrays_are_copied_into_ordinary_memory_before_the_next_step(run, monkeypatch):
+    from orbax.checkpoint._src.serialization import replica_slices
+
+    transfer, copied = replica_slices.transfer_arrays_to_host, []
+
+    def copying(given, *arguments, **options):
+        time.sleep(0.05)  # A copy in the background would now come too late.
+        own = [jax.device_put(array, may_alias=False) for array in given]  # A CPU would share them.
+        copied.extend([options["enable_pinned_host_transfer"]] * len(given))
+        return transfer(own, *arguments, **options)
+
+    monkeypatch.setattr(replica_slices, "transfer_arrays_to_host", copying)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    expected = arrays(3) | {"optimizer": {"mu.a.b": np.arange(7, dtype="f4")}}
+    groups = jax.tree.map(jax.numpy.array, expected)
+    with Saver(run, CheckpointConfig(), None, lambda: None) as saver:
+        saver.save(3, groups)
+        jax.tree.map(lambda array: array.delete(), groups)  # as donating them does
+        assert copied == [False, False]
+    np.testing.assert_equal(run.load_newest(["parameters", "optimizer"]), (3, expected))
+
+
+def test_a_gpus_arrays_are_fetched_one_by_one_and_orbax_is_given_those_shards(run, monkeypatch):
+    from orbax.checkpoint._src.serialization import replica_slices
+
+    fetched, written, get, data = [], [], jax.device_get, replica_slices.ReplicaSlice.data
+
+    def noting(part):
+        if not part.is_on_host:
+            written.append(data(part))
+        return data(part)
+
+    monkeypatch.setattr(jax, "device_get", lambda shards: fetched.append(shards) or get(shards))
+    monkeypatch.setattr(replica_slices.ReplicaSlice, "data", noting)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    on = partial(
+        jax.NamedSharding, jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
+    )
+    specs = {"a.whole": jax.P(), "b.halves": jax.P("a"), "c.quarters": jax.P(("a", "b"))}
+    placed = {name: jax.device_put(np.arange(8.0), on(spec)) for name, spec in specs.items()}
+    save_arrays(run, 3, {"parameters": placed})
+    _, *copies = fetched  # The first says whether they are finite.
+    assert list(map(len, copies)) == [1, 2, 4]
+    assert {id(shard) for shards in copies for shard in shards} == set(map(id, written))
 
 
 def test_a_read_that_fails_once_is_not_damage_nor_one_that_keeps_failing(run, monkeypatch):

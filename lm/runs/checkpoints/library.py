@@ -15,6 +15,9 @@ from lm.runtime import hosts
 
 # Some mounts have no locks. And we sync the files ourselves, once training no longer waits.
 _TENSORSTORE = {"file_io_locking": {"mode": "lockfile"}, "file_io_sync": False}
+# What passes for a bucket's address or a separator, and bytes that are no text. Windows, where a
+# link needs a privilege, has no such paths.
+_MISREAD = re.compile(r"^/(gs|s3|az|hf)/|gs:|[\\\ud800-\udfff]")
 
 
 @contextmanager
@@ -52,15 +55,27 @@ def writing_to_any_disk() -> Iterator[None]:
             settings.pop(key, None)
 
 
+def literal_path(path: Path) -> Any:
+    """Orbax's own type of path takes `[1]` in a name for a pattern, and so saves nothing there."""
+    from orbax.checkpoint import v1 as ocp
+
+    usual: Any = type(ocp.Context().file.path_class(path))
+
+    class LiteralPath(usual):  # type: ignore[misc]
+        def glob(self, pattern: str) -> Iterator[Any]:
+            return map(LiteralPath, Path(self).glob(pattern))
+
+    return LiteralPath(path)
+
+
 @contextmanager
 def plain_path(folder: Path, *, on_all_hosts: bool = False) -> Iterator[Path]:
-    """The folder, or else a link to it.
+    """The folder, or else a link to it, if Orbax would misread its path.
 
-    Orbax takes a path as a glob and as an address: under runs/x[1] it silently saves nothing. To
-    save, it also needs the same path on every host.
+    To save, Orbax also needs the same path on every host.
     """
     folder = folder.absolute()
-    is_plain = bool(re.fullmatch(r"[\w ./=,+@-]*", folder.as_posix().removeprefix(folder.drive)))
+    is_plain = not _MISREAD.search(folder.as_posix())
     home, number = tempfile.gettempdir(), secrets.randbits(31)
     if on_all_hosts and jax.process_count() > 1:
         if hosts.differing(str(folder)):

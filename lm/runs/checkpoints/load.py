@@ -14,7 +14,7 @@ import numpy as np
 
 from lm.errors import UserError
 from lm.model.stacking import unstack_layers
-from lm.runs.checkpoints.library import orbax, plain_path
+from lm.runs.checkpoints.library import literal_path, orbax, plain_path
 from lm.runs.checkpoints.manifest import (
     Manifest,
     StoredArray,
@@ -123,7 +123,7 @@ def _read(
 
         async def read(targets: dict[str, Any]) -> Any:
             with context:
-                place = context.file.path_class(path / group)
+                place = literal_path(path / group)
                 return await (await ocp.handlers.PyTreeHandler().load(place, targets))
 
         for names in _parts(stored):

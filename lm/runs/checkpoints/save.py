@@ -17,7 +17,7 @@ from jaxtyping import Array
 from lm.errors import UserError
 from lm.files import check_lock, sync, write_json
 from lm.model.stacking import is_stacked
-from lm.runs.checkpoints.library import orbax, plain_path, writing_to_any_disk
+from lm.runs.checkpoints.library import literal_path, orbax, plain_path, writing_to_any_disk
 from lm.runs.checkpoints.manifest import (
     COMMIT_FILE,
     MANIFEST,
@@ -124,7 +124,7 @@ class _Group:
         arrays, self._arrays = self._arrays, {}
         with suppress(OSError):  # An error here would leave Orbax waiting. The writing reports it.
             self._folder.mkdir(parents=True, exist_ok=True)
-        made: Any = _ExistingFolder(type(directory.path)(self._folder))
+        made: Any = _ExistingFolder(literal_path(self._folder))
         writing = [await ocp.handlers.PyTreeHandler().save(made, arrays)]
 
         async def in_the_background() -> None:
@@ -160,6 +160,9 @@ def _context(ocp: Any, groups: Groups) -> Any:
     context.asynchronous.timeout_secs = TIMEOUT_SECONDS
     context.file.skip_sync_file_validations = True  # A network disk remembers what was absent.
     saving = context.array.saving
+    # XLA caps pinned memory at 64 GB. `transfer_concurrent_bytes` is no remedy, since Orbax would
+    # then copy some arrays later, when the next step has taken them.
+    saving.enable_pinned_host_transfer = False
     saving.use_compression = False  # Weights hardly shrink, and it would copy them all.
     # A chunk is a shard, or one layer of a scan's. TensorStore would copy any smaller cut, all at
     # once, and Orbax cuts whatever is larger than a file.

@@ -1,5 +1,6 @@
 """Writing checkpoints in the background, one after another, while training goes on."""
 
+import math
 import secrets
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -77,6 +78,8 @@ class Saver:
         if is_cpu:  # Orbax would read the very arrays that a step updates.
             in_place = sum(array.nbytes for array in arrays) > LARGEST_COPY_BYTES
             groups = groups if in_place else jax.tree.map(copy_shards, groups)
+        else:
+            _copy_to_host(arrays)
         save = Save(folder, through, groups, identity, self._before_commit)
         self._pending.append(self._thread.submit(self._finish, save, step))
         self._unproven = step
@@ -140,6 +143,19 @@ class Saver:
         if (good := self._good) is not None:
             needed += [step for step in self._run.steps() if step <= good][-1:]
         self._run.checkpoints().prune(None if self._keep == "all" else self._keep, needed)
+
+
+def _copy_to_host(arrays: Sequence[Array]) -> None:
+    """One array at a time. JAX keeps each copy with its shard, where Orbax then finds it.
+
+    A copy from a GPU passes through pinned memory, which XLA never gives back, and Orbax would
+    start them all at once. It is left to Orbax to divide what several hosts hold.
+    """
+    for array in arrays:
+        shard_size = math.prod(array.sharding.shard_shape(array.shape))
+        has_replicas = shard_size * array.sharding.num_devices > array.size
+        if array.is_fully_addressable or not has_replicas:
+            jax.device_get([s.data for s in array.addressable_shards if s.replica_id == 0])
 
 
 def _own_shards_are_finite(arrays: Sequence[Array]) -> bool:
