@@ -107,7 +107,9 @@ if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
     from lm.cli.process import run
+    from lm.runtime.machine import use_own_tpus_only
     from lm.runtime.tuning import tune_process
 
+    use_own_tpus_only()
     tune_process()
     run(cli_evaluate)

@@ -18,6 +18,8 @@ from lm.planning.flops import flops_per_token
 from lm.planning.layout import Layout, fits
 from lm.planning.memory import checkpoint_bytes, memory_needed, state_bytes
 from lm.runtime.devices import peak_flops
+from lm.runtime.hardware import BY_KIND
+from lm.runtime.machine import host_memory_bytes
 
 MAX_PADDING = 0.1  # of the rows that a step computes, before it is worth a warning
 USUAL_MFU = 0.4  # the share of the peak that a well-tuned run reaches, for want of a measurement
@@ -42,6 +44,7 @@ def figures(
         "attention": layout.attention,
         "memory_bytes": layout.compiled_bytes or memory_needed(config, layout),
         "memory_source": "compiler" if layout.compiled_bytes else "estimate",
+        "save_memory_bytes": _bytes_to_save(config, layout),
         "fits": fits(config, layout),
         "mfu": mfu,
         "hours": hours,
@@ -77,7 +80,8 @@ def describe_plan(
         _step(config, layout),
         _attention(layout),
         describe_memory(config, layout),
-        *_time_and_cost(numbers, price),
+        *_save_memory(config, layout),
+        *_time_and_cost(numbers, layout, price),
     ]
     if train.patience:
         wait = train.patience * train.eval_every
@@ -134,6 +138,12 @@ def _step_warnings(config: Config, layout: Layout) -> list[str]:
         )
     if not fits(config, layout):
         warnings.append(memory_advice(config, layout))
+    chip = BY_KIND.get(layout.devices[0].device_kind)
+    if chip and chip.precision == "float32" and layout.dtype != "float32":
+        warnings.append(
+            f"a {chip.kind} has no bfloat16 arithmetic, so expect no gain in speed from it. Leave "
+            "train.precision at auto."
+        )
     if not layout.capacity and layout.platform != "cpu":
         warnings.append(
             "this device does not report its memory, so micro-batches are small. Give its size, "
@@ -221,11 +231,24 @@ def describe_memory(config: Config, layout: Layout) -> str:
     return f"Memory: about {decimal(memory_needed(config, layout))}{capacity} a device."
 
 
-def _time_and_cost(numbers: dict[str, Any], price: float | None) -> list[str]:
+def _bytes_to_save(config: Config, layout: Layout) -> int:
+    """Of a host's own memory. On a CPU, the share that a step leaves free covers a save."""
+    return 0 if layout.platform == "cpu" else checkpoint_bytes(config) // layout.hosts
+
+
+def _save_memory(config: Config, layout: Layout) -> list[str]:
+    needed = _bytes_to_save(config, layout)
+    return [f"Saving: about {decimal(needed)} of each host's own memory."] if needed else []
+
+
+def _time_and_cost(numbers: dict[str, Any], layout: Layout, price: float | None) -> list[str]:
     if (hours := numbers["hours"]) is None:
-        why = "lm has peak speeds only in bfloat16, for what --hardware can name"
+        why = "lm has peak speeds only for what --hardware can name, in its quickest precision"
         return [] if price is None else [f"Cost: unknown. {why}."]
-    line = f"Time: {hours:,.2f} hours, if it reaches {100 * numbers['mfu']:.3g}% of the peak (MFU)"
+    peak = "peak" if layout.dtype == "bfloat16" else f"{layout.dtype} peak"
+    line = (
+        f"Time: {hours:,.2f} hours, if it reaches {100 * numbers['mfu']:.3g}% of the {peak} (MFU)"
+    )
     if numbers["remat"]:
         line += ", which rematerialisation makes harder"
     cost = "" if price is None else f"; ${numbers['cost']:,.2f} at ${price:,.2f} an hour"
@@ -257,4 +280,14 @@ def check_memory(config: Config, layout: Layout) -> None:
         raise UserError(
             f"It needs {decimal(memory_needed(config, layout))}, so {memory_advice(config, layout)}"
             f" To try anyway, set train.microbatches={layout.microbatches}."
+        )
+
+
+def check_host_memory(config: Config, layout: Layout) -> None:
+    """Else the system would kill the run at its first save."""
+    needed, total = _bytes_to_save(config, layout), host_memory_bytes()
+    if total and needed > total:
+        raise UserError(
+            f"A save copies {decimal(needed)} from the devices into this host's own memory, and it "
+            f"has {decimal(total)}. Use a host with more memory, more hosts, or a smaller model."
         )

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,11 +13,10 @@ import jax.numpy as jnp
 from lm.config.base import Precision
 from lm.errors import UserError, log, require_at_least
 from lm.runtime.hardware import BY_KIND, Gpu, Hardware, Tpu
-from lm.runtime.machine import nvidia_gpus
+from lm.runtime.machine import host_memory_bytes, nvidia_gpus
 
 Device = Any  # jax.Device, which type checkers see as a variable
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 MAX_LOCAL_DEVICES = 1024
 CPU_MEMORY_SHARE = 0.6  # The rest is for the system, and for a save on its way to the disk.
 ASSUMED_FREE_BYTES = 4 << 30  # beside a second copy of the weights, on a device of unknown size
@@ -55,13 +53,8 @@ def memory_bytes(local: Sequence[Device]) -> int | None:
         chip = BY_KIND.get(local[0].device_kind)  # Some allocators keep no count.
         known = chip_memory(chip) if chip else None
         return (local[0].memory_stats() or {}).get("bytes_limit") or known
-    limits = []
-    with suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return int(CPU_MEMORY_SHARE * min(limits)) // len(local) if limits else None
+    total = host_memory_bytes()
+    return int(CPU_MEMORY_SHARE * total) // len(local) if total else None
 
 
 def free_memory_bytes(local: Sequence[Device], known: int) -> int:
@@ -78,8 +71,9 @@ def chip_memory(chip: Gpu | Tpu) -> int:
 
 
 def peak_flops(devices: Sequence[Device], dtype: jnp.dtype) -> float | None:
+    """It is known only in the type that the chip is quickest in."""
     chip = BY_KIND.get(devices[0].device_kind)
-    return chip.tflops * 1e12 * len(devices) if chip and dtype == jnp.bfloat16 else None
+    return chip.tflops * 1e12 * len(devices) if chip and dtype == chip.precision else None
 
 
 def nvidia_generation(device: Device) -> float:

@@ -17,11 +17,12 @@ SLICE_SIZES = {  # as in their names, by the dimensions of the torus
 
 class Gpu(NamedTuple):
     kind: str  # as JAX names it
-    tflops: float  # dense bfloat16, summed in float32
+    tflops: float  # dense, in `precision`, and summed in float32
     gigabytes: float
     capability: str
     multiprocessors: int
     gigabytes_per_second: int
+    precision: str = "bfloat16"  # the quickest that lm can use on it
 
 
 class Tpu(NamedTuple):
@@ -34,6 +35,7 @@ class Tpu(NamedTuple):
     dimensions: int  # of the torus
     counted: int = 1  # what Google's name counts for each device: v4-8 has 4
     devices_per_chip: int = 1
+    precision: str = "bfloat16"
 
 
 GPUS = {
@@ -52,6 +54,8 @@ GPUS = {
     "rtx3090": Gpu("NVIDIA GeForce RTX 3090", 71, 25.3, "8.6", 82, 936),
     "rtx4090": Gpu("NVIDIA GeForce RTX 4090", 165.2, 25.3, "8.9", 128, 1008),
     "rtx5090": Gpu("NVIDIA GeForce RTX 5090", 209.5, 33.7, "12.0", 170, 1792),
+    # Its tensor cores, which reach 65 TFLOPS, take float16 but not bfloat16.
+    "t4": Gpu("Tesla T4", 8.1, 15.8, "7.5", 40, 320, precision="float32"),
 }
 TPUS = {
     "v4": Tpu("TPU v4", "v4", 275, 33.0, 3, counted=2),

@@ -1,6 +1,7 @@
-"""This machine's accelerators, found without starting JAX."""
+"""This machine's memory and accelerators, found without starting JAX."""
 
 import os
+from contextlib import suppress
 from glob import glob
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,6 +9,19 @@ from pathlib import Path
 TPU_CHIPS_PER_POD_HOST = 4
 _NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 _TPU_CHIPS = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
+_WSL_GPUS, _WSL_DRIVERS = Path("/dev/dxg"), Path("/usr/lib/wsl")
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def host_memory_bytes() -> int | None:
+    """The machine's, or its container's if that is less."""
+    limits = []
+    with suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits, default=None)
 
 
 def nvidia_gpus() -> int:
@@ -16,7 +30,15 @@ def nvidia_gpus() -> int:
         return 0
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return sum(name not in ("", "-1", "NoDevFiles") for name in visible.split(","))
-    return len(list(_NVIDIA_GPUS.glob("*")))
+    return len(list(_NVIDIA_GPUS.glob("*"))) or int(_has_nvidia_gpu_in_wsl())
+
+
+def _has_nvidia_gpu_in_wsl() -> bool:
+    """WSL2 shows all GPUs, of any make, as one device. Only the driver's files tell the make."""
+    places = ("lib", "drivers/*")  # A container gets only the second.
+    return _WSL_GPUS.exists() and any(
+        any(_WSL_DRIVERS.glob(f"{place}/libcuda.so*")) for place in places
+    )
 
 
 def tpu_chips() -> int:

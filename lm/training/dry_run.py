@@ -105,7 +105,8 @@ def describe(
         lines.append(f"It would resume {run.path} at step {steps[-1]}.")
     has_room = True
     try:
-        if not rented:  # That has its own disk.
+        if not rented:  # That has its own memory and disk.
+            description.check_host_memory(config, layout)
             check_disk(config, run, max(steps, default=first_step))
     except UserError as error:
         lines.append(Caution(str(error)))

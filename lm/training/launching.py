@@ -17,7 +17,7 @@ from lm.errors import UserError, log, tell
 from lm.ingest.sources.hub import pinning, to_pin
 from lm.locks import locked
 from lm.objectives import objective_of
-from lm.planning.description import check_memory, describe_plan
+from lm.planning.description import check_host_memory, check_memory, describe_plan
 from lm.planning.layout import Layout, choose_layout
 from lm.registry import plugins_needed
 from lm.runs.folder import RunFolder
@@ -156,7 +156,9 @@ def _prepare(
     # What cannot work with any vocabulary is refused before a corpus takes hours to prepare.
     check_optimizer(launch.config.optimizer)
     smallest = with_vocabulary(launch.config, tokenizer_size=1, has_mask=True)
-    check_memory(smallest, choose_layout(smallest, everywhere, capacity, real_ids=1))
+    smallest_layout = choose_layout(smallest, everywhere, capacity, real_ids=1)
+    check_memory(smallest, smallest_layout)
+    check_host_memory(smallest, smallest_layout)
     check_feed_forward(smallest.model)
     edits.check_start(launch)
 
@@ -173,6 +175,7 @@ def _prepare(
     plan = describe_plan(config, layout, size, launch.run.path, launch.first_step)
     tell([*datasets.notes, *plan, *launch.notes()])
     check_memory(config, layout)
+    check_host_memory(config, layout)
     return config, layout, store, datasets
 
 

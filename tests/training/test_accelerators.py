@@ -137,6 +137,7 @@ def test_xla_knows_the_deterministic_flags(monkeypatch):
 def test_an_unused_gpu_gets_a_warning(monkeypatch, tmp_path, capsys):
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(machine, "_WSL_GPUS", tmp_path / "none")
     (tmp_path / "0000:01:00.0").mkdir()
     for gpus, warns in ((tmp_path / "none", False), (tmp_path, True)):
         monkeypatch.setattr(machine, "_NVIDIA_GPUS", gpus)

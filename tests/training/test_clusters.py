@@ -2,11 +2,13 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import jax
 import numpy as np
@@ -33,6 +35,7 @@ def host(monkeypatch):
         calls = []
         monkeypatch.setattr(os, "environ", {"LM_CACHE": os.environ["LM_CACHE"], **variables})
         monkeypatch.setattr(machine, "_NVIDIA_GPUS", Path("gpus"))
+        monkeypatch.setattr(machine, "_WSL_GPUS", Path("dxg"))
         monkeypatch.setattr(machine, "_TPU_CHIPS", ["accel*"])
         monkeypatch.setattr(machine, "find_spec", lambda name: name != "libtpu" or tpus or None)
         monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
@@ -133,6 +136,37 @@ def test_a_command_for_one_host_does_not_wait_for_the_pod(host, monkeypatch, com
         app(arguments.split(), standalone_mode=False)
     assert os.environ["TPU_PROCESS_BOUNDS"] == "1,1,1"
     assert os.environ["TPU_CHIPS_PER_PROCESS_BOUNDS"] == "2,2,1"
+
+
+def test_the_harness_does_not_wait_for_the_pod(host, monkeypatch):
+    host({"TPU_WORKER_HOSTNAMES": "a,b", "JAX_COMPILATION_CACHE_DIR": "unused"}, tpus=4)
+    harness, bounds = MagicMock(LM=object), []
+    harness.cli_evaluate = lambda: bounds.append(os.environ.get("TPU_PROCESS_BOUNDS"))
+    for part in ("__main__", "api.instance", "api.model", "api.registry", "models.utils"):
+        monkeypatch.setitem(sys.modules, f"lm_eval.{part}", harness)
+    monkeypatch.setattr("lm.cli.process.run", lambda command: command())
+    runpy.run_path(str(ROOT / "lm/harness.py"), run_name="__main__")
+    assert bounds == ["1,1,1"]
+
+
+@pytest.mark.parametrize(
+    ("files", "gpus"),
+    [
+        (["dxg", "wsl/lib/libcuda.so.1"], 1),
+        (["dxg", "wsl/drivers/nv_dispi.inf_amd64/libcuda.so.1.1"], 1),
+        (["dxg", "wsl/lib/libd3d12.so"], 0),
+        (["wsl/lib/libcuda.so.1"], 0),
+    ],
+    ids=["NVIDIA's", "in a container", "another make", "switched off"],
+)
+def test_a_gpu_is_found_under_wsl2(host, monkeypatch, capsys, files, gpus):
+    host({})
+    monkeypatch.setattr(machine, "_WSL_DRIVERS", Path("wsl"))
+    for path in files:
+        write(path, "")
+    assert machine.nvidia_gpus() == machine.has_accelerator() == gpus
+    devices.local_devices()
+    assert capsys.readouterr().err.count("JAX runs on the CPU") == gpus
 
 
 @pytest.mark.parametrize(("variables", "tpus"), [({}, 8), ({}, 0), ({"TPU_VISIBLE_CHIPS": "0"}, 4)])

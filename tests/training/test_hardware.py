@@ -9,9 +9,11 @@ import jax
 import pytest
 
 import lm
-from lm.planning import layout
+from lm.planning import description, layout
 from lm.runs.folder import RunFolder
+from lm.runtime import devices, hosts
 from lm.runtime.hardware import GPUS, TPUS, find_hardware, torus
+from lm.training import dry_run, launching
 from lm.training.compilation import compilers, lowering
 from tests.helpers import QUICK, column, finish, prose, start, train_quickly, write
 
@@ -62,6 +64,39 @@ def test_the_plan_says_what_will_lower_the_utilisation():
     assert "Warning" not in lm.plan("gpt2-124m", hardware="h100x24")
     plan = lm.plan("gpt2-124m", hardware="h100x8", overrides={"train.remat": True})
     assert "rematerialisation makes harder" in plan
+
+
+def test_a_t4_is_planned_in_float32_against_its_float32_peak():
+    plan = lm.plan("gpt2-124m", hardware="t4")
+    assert "1 x Tesla T4 in float32" in plan and "40% of the float32 peak" in plan
+    assert plan.figures["attention"] == "plain" and plan.figures["fits"] and "Warning" not in plan
+    assert plan.figures["hours"] == pytest.approx(plan.figures["flops"] / (0.4 * 8.1e12) / 3600)
+    plan = lm.plan("gpt2-124m", hardware="t4x2", overrides={"train.precision": "bfloat16"})
+    assert "no bfloat16 arithmetic" in plan and plan.figures["hours"] is None
+    with pytest.raises(lm.UserError, match="A100's generation"):
+        lm.plan("gpt2-124m", hardware="t4", overrides={"train.attention": "cudnn"})
+
+
+def test_the_plan_counts_each_hosts_memory_for_a_save(monkeypatch):
+    monkeypatch.setattr(description, "host_memory_bytes", lambda: 10**8)  # It is not theirs.
+    state = 3 * 4 * 124_439_808  # the weights and Adam's two averages, in float32
+    one, four = (lm.plan("gpt2-124m", hardware=name) for name in ("h100x8", "h100x32"))
+    assert [plan.figures["save_memory_bytes"] for plan in (one, four)] == [state, state // 4]
+    assert "Saving: about 1.5 GB of each host's own memory" in one and "Warning" not in one
+
+
+def test_a_host_that_could_not_hold_a_save_is_refused_before_any_text_is_read(monkeypatch):
+    cards = devices.stand_in_devices(1, 1, find_hardware("h100"))
+    monkeypatch.setattr(hosts, "all_devices", lambda _: cards)
+    monkeypatch.setattr(
+        dry_run, "layout_here", lambda config, *_: layout.choose_layout(config, cards)
+    )
+    monkeypatch.setattr(description, "host_memory_bytes", lambda: 1000)
+    write("corpus.txt", prose(150))
+    assert "Warning: A save copies" in lm.plan(data="corpus.txt", overrides=QUICK)
+    monkeypatch.setattr(launching, "corpus_for", None)
+    with pytest.raises(lm.UserError, match=r"host's own memory, and it has 1\.0 kB"):
+        train_quickly()
 
 
 def test_gpt2_774m_fits_a_24_gb_card():

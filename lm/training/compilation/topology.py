@@ -24,6 +24,7 @@ from lm.training.compilation.lowering import compile_step, lower_step
 # By compute capability, from the CUDA programming guide: a multiprocessor's kB of shared memory,
 # threads and float32 units, then a typical card's MB of L2 cache and GHz.
 _ARCHITECTURES = {
+    "7.5": (64, 1024, 64, 4, 1.59),
     "8.0": (164, 2048, 64, 40, 1.41),
     "8.6": (100, 1536, 128, 6, 1.70),
     "8.9": (100, 1536, 128, 48, 2.52),
