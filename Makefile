@@ -56,7 +56,7 @@ test-slow: $(VENV)/.dev
 	$(SUITE) -m slow $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/.dev
-	LM_TEST_PLATFORM=cuda $(BIN)/python -m pytest tests/model tests/training -m gpu --fail-on-skip $(PYTEST_ARGS)
+	LM_TEST_PLATFORM=cuda $(BIN)/python -m pytest tests/checking -m gpu -rP --fail-on-skip $(PYTEST_ARGS)
 
 compilers: $(COMPILERS)/.installed
 

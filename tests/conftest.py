@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import threading
+from functools import partial
 
 import jax
 import pytest
@@ -152,6 +153,22 @@ def run_here(monkeypatch, capsys):
 def gpu():
     if jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA GPU: make test-gpu")
+
+
+@pytest.fixture
+def on_a_cpu(monkeypatch):
+    """Splash is interpreted, and cuDNN's arguments go to JAX's own version of it."""
+    from jax.experimental.pallas.ops.tpu import splash_attention
+
+    attention, make = jax.nn.dot_product_attention, splash_attention.make_splash_mha_single_device
+    monkeypatch.setattr(
+        jax.nn,
+        "dot_product_attention",
+        lambda *a, **o: attention(*a, **o | {"implementation": "xla"}),
+    )
+    monkeypatch.setattr(
+        splash_attention, "make_splash_mha_single_device", partial(make, interpret=True)
+    )
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """That the benchmark runs, and can tell unlike work apart. No speed is tested."""
 
+import re
 import subprocess
 import sys
 
@@ -63,6 +64,6 @@ def test_the_gpu_mode_at_toy_size(monkeypatch):
     command = [sys.executable, "-m", "bench", "gpu", "--toy"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
-    assert "lm, layers in a scan: 5 losses agree" in done.stdout and "with Muon" in done.stdout
+    assert "passed, 0 failed" in done.stdout and re.search(r"with Muon \| \d", done.stdout)
     assert "PyTorch, compiled: 5 losses agree" in done.stdout or "is left out" in done.stdout
     assert "| 16 | " in done.stdout

@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 from typing import Any
 
 import lm
@@ -43,6 +44,32 @@ def seconds_per_token(model: str, prompt: str, tokens: int) -> float:
     return (times[-1] - times[0]) / (len(times) - 1)
 
 
+def check(settings: dict[str, Any]) -> str:
+    """The report of `lm check`, whose models `settings` can shrink."""
+    from lm.checking.report import conclusion, describe_verdict
+    from lm.checking.rig import Rig
+    from lm.checking.suite import open_devices, run_checks
+
+    verdicts = list(run_checks(Rig(open_devices(), settings)))
+    return "\n".join([*map(describe_verdict, verdicts), conclusion(verdicts)])
+
+
+def time_step(preset: str, settings: dict[str, Any]) -> list[str]:
+    """`lm check`'s timing, on one device: tokens a second, MFU and peak GiB, or why it failed."""
+    from lm.checking.report import describe_verdict
+    from lm.checking.rig import Rig
+    from lm.checking.speed import check_speed
+    from lm.checking.suite import Check, judge, open_devices
+
+    devices = open_devices(1)
+    verdict = judge(preset, Check(partial(check_speed, preset=preset)), Rig(devices, settings))
+    if verdict.failed or not (verdict.finding and verdict.finding.speed):
+        return [describe_verdict(verdict).splitlines()[0], "", ""]
+    speed, mfu = verdict.finding.speed
+    peak = (devices[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return [f"{speed:,.0f}", f"{mfu:.1%}" if mfu else "", f"{peak / 2**30:.2f}" if peak else ""]
+
+
 def device() -> dict[str, Any]:
     import jax
     import jax.numpy as jnp
@@ -57,4 +84,4 @@ def device() -> dict[str, Any]:
 if __name__ == "__main__":
     if "BENCH_UNTUNED" not in os.environ:
         lm.tune_process()
-    serve(train, decode, seconds_per_token, device)
+    serve(train, decode, seconds_per_token, check, time_step, device)

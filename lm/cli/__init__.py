@@ -7,6 +7,7 @@ import typer
 
 from lm.cli import (
     attention,
+    check,
     classify,
     export,
     fill,
@@ -30,6 +31,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "score": score.score,
     "prepare": prepare.prepare,
     "inspect": inspect.inspect,
+    "check": check.check,
     "export": export.export,
     "attention": attention.attention,
     "report": report.report,

@@ -1,12 +1,8 @@
 """Each kernel against attention in NumPy, under each kind of mask, at a length past 512."""
 
-from functools import partial
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas.ops.tpu import splash_attention
 from jax.sharding import Mesh
 from scipy.special import softmax
 
@@ -52,20 +48,6 @@ MASKS = {  # and what each should let a query see
 masks = pytest.mark.parametrize("name", MASKS)
 
 
-@pytest.fixture
-def on_a_cpu(monkeypatch):
-    """Splash is interpreted, and cuDNN's arguments go to JAX's own version of it."""
-    attention, make = jax.nn.dot_product_attention, splash_attention.make_splash_mha_single_device
-    monkeypatch.setattr(
-        jax.nn,
-        "dot_product_attention",
-        lambda *a, **o: attention(*a, **o | {"implementation": "xla"}),
-    )
-    monkeypatch.setattr(
-        splash_attention, "make_splash_mha_single_device", partial(make, interpret=True)
-    )
-
-
 def by_the_formula(visible):
     """The output, and the gradients of its product with `COTANGENT`."""
     q, k, v = Q.astype(float), *(np.repeat(x, 2, axis=1).astype(float) for x in (K, V))
@@ -76,17 +58,17 @@ def by_the_formula(visible):
     return weights @ v, d_scores @ k, *(x.reshape(2, 2, 2, TIME, 64).sum(axis=2) for x in shared)
 
 
-def check(kernel, name, dtype="float32", tolerance=1e-4):
+def check(kernel, name):
     mask, visible = MASKS[name]
 
     @jax.jit
     def output_and_gradients(mask, *inputs):
         output, backward = jax.vjp(lambda *qkv: kernel(*qkv, mask, NO_DROPOUT, scaled_dot), *inputs)
-        return output, *backward(jnp.asarray(COTANGENT, dtype))
+        return output, *backward(COTANGENT)
 
-    found = output_and_gradients(mask, *(jnp.asarray(x, dtype) for x in (Q, K, V)))
+    found = output_and_gradients(mask, Q, K, V)
     for ours, expected in zip(found, by_the_formula(visible), strict=True):
-        np.testing.assert_allclose(ours.astype("float32"), expected, atol=tolerance, rtol=tolerance)
+        np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=1e-4)
 
 
 @masks
@@ -112,12 +94,6 @@ def test_paged_attention_refuses_a_mask_that_its_table_cannot_tell(table, mask):
 @pytest.mark.parametrize("name", ["causal", "full", "documents", "whole documents", "sources"])
 def test_splash_honours_the_mask_when_interpreted(on_a_cpu, name):
     check(splash.attend, name)
-
-
-@pytest.mark.gpu
-@masks
-def test_cudnn_honours_the_mask_on_a_gpu(gpu, name):
-    check(cudnn.attend, name, "bfloat16", 5e-2)
 
 
 @pytest.mark.parametrize("name", ["documents", "sources", "dense", "rule"])

@@ -1,4 +1,4 @@
-"""The GPU and TPU paths: lowered or interpreted on a CPU, and run for real if there is a GPU."""
+"""The GPU and TPU paths: chosen and lowered on a CPU. tests/checking runs them on a real GPU."""
 
 import os
 import re
@@ -8,8 +8,6 @@ from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import optax
 import pytest
 
 from lm.config.schema import Config
@@ -19,7 +17,7 @@ from lm.objectives import objective_of
 from lm.objectives.settings import load_config
 from lm.planning.layout import choose_layout
 from lm.runtime import devices, machine
-from tests.helpers import MODERN, causal_batch, make_parallel, parallel_step, random_parameters
+from tests.helpers import make_parallel, parallel_step
 
 H100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 PCIe", compute_capability="9.0")
 T4 = SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5")
@@ -89,37 +87,6 @@ def test_the_whole_124m_step_lowers(monkeypatch, platform, attention, calls, pre
     for product in re.findall(r"dot_general.*: \(tensor<[\dx]*xf32>", text):
         assert attention == "splash" and rowwise in product
         assert re.search(r"tensor<(\d+x){4}f32>$", product)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "fast",
-    [
-        {"train.attention": "cudnn"},
-        {"train.loss_chunks": 4},
-        {"train.remat": True},
-        {"train.attention": "cudnn", "train.scan": True, "parallel.shard_optimizer": True},
-        {"train.attention": "cudnn", "parallel.mode": "mesh", "train.remat": True},
-    ],
-    ids=",".join,
-)
-def test_each_fast_path_gives_the_plain_steps_gradients(gpu, fast):
-    ids = np.random.default_rng(0).integers(257, size=(8, 65)).astype(np.int32)
-    batch = causal_batch(ids, ids[:, 1:] >= 0)
-    plain = Config(model=MODERN).changed(
-        {"model.head_size": 16, "train.batch_size": 8, "train.attention": "plain"}
-    )
-
-    def step(config):
-        parallel = make_parallel(config, jax.device_count())
-        start = parallel.start(random_parameters(config.model))
-        state, metrics, _ = parallel_step(parallel)(start, parallel.split(batch), 1)
-        averages = parallel.fetch(state)["optimizer"]
-        return float(metrics.loss), [v for name, v in averages.items() if name.startswith("mu.")]
-
-    (loss, found), (expected_loss, expected) = step(plain.changed(fast)), step(plain)
-    assert loss == pytest.approx(expected_loss, rel=1e-2)
-    assert optax.tree.norm(optax.tree.sub(found, expected)) < 0.05 * optax.tree.norm(expected)
 
 
 def test_xla_knows_the_deterministic_flags(monkeypatch):
