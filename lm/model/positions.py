@@ -32,11 +32,16 @@ def rotate(
     frequencies, attention_factor = rotary_frequencies(config)
     angles = positions[:, None, :, None] * jnp.asarray(frequencies)
     cos, sin = attention_factor * jnp.cos(angles), attention_factor * jnp.sin(angles)
+    # A pair (a, b) becomes (a, b) cos + (b, a) (-sin, sin). In this form, with one cast and no
+    # `jnp.split`, a GPU stores no part of the gradient.
     pairs = len(frequencies)
-    cuts = [pairs] if config.rotary_width == config.head_width else [pairs, 2 * pairs]
-    first, second, *unturned = jnp.split(x, cuts, axis=-1)
-    parts = [first * cos - second * sin, second * cos + first * sin, *unturned]
-    return jnp.concatenate(parts, axis=-1).astype(x.dtype)
+    y = x[..., : 2 * pairs].astype(jnp.promote_types(x.dtype, jnp.float32))
+    swapped = jnp.concatenate([y[..., pairs:], y[..., :pairs]], axis=-1)
+    cos, sin = jnp.concatenate([cos, cos], axis=-1), jnp.concatenate([-sin, sin], axis=-1)
+    turned = (y * cos + swapped * sin).astype(x.dtype)
+    if config.rotary_width == config.head_width:
+        return turned
+    return jnp.concatenate([turned, x[..., 2 * pairs :]], axis=-1)
 
 
 def rotary_frequencies(config: ModelConfig) -> tuple[Float[np.ndarray, " pairs"], float]:
