@@ -106,7 +106,7 @@ def _mask_of(case: str, time: int) -> tuple[Mask, Bool[np.ndarray, "rows time"]]
         return Mask(causal=True, segment_ids=documents), everywhere
     if case == "padding":
         is_text = numbered([0.7], []) == 1
-        return Mask(segment_ids=is_text.astype(np.int32)), is_text
+        return Mask(segment_ids=is_text.astype(np.int32), only_padding=True), is_text
     if case == "dense":
         scattered = np.random.default_rng(0).random((ROWS, time, time)) < 0.3
         return Mask(dense=scattered | np.eye(time, dtype=bool)), everywhere

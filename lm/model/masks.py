@@ -65,6 +65,8 @@ class Mask:
     # The model's own rule, which attention adds, with the positions of the queries and the keys.
     rule: MaskRule | None = field(default=None, metadata={"static": True})
     positions: tuple[Int[Array, "#batch queries"], Int[Array, "#batch keys"]] | None = None
+    # Whether the segment ids are 1 for a row's one text and 0 after it, so its length says all.
+    only_padding: bool = field(default=False, metadata={"static": True})
 
     @property
     def segments(self) -> tuple[Int[Array, "batch time"], Int[Array, "batch keys"]] | None:

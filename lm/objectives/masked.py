@@ -59,7 +59,7 @@ class Masked(PredictsSome):
 
     def summed_loss(self, model: Forward, batch: Batch, dropout: Dropout) -> Loss:
         # With no causal mask, each token sees the whole row. Only padding is kept apart.
-        mask = Mask(segment_ids=batch["segment_ids"])
+        mask = Mask(segment_ids=batch["segment_ids"], only_padding=True)
         hidden = model.hidden_states(
             batch["inputs"], mask, dropout, output_positions=batch["places"]
         )

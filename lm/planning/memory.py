@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from lm.config.schema import Config, OptimizerConfig
 from lm.model.feed_forward import FEED_FORWARD_LAYERS
 from lm.model.heads import is_classifier
+from lm.model.kernels import cudnn
 from lm.model.lora import adapter_shapes
 from lm.model.parameters import count_parameters, parameter_counts, parameter_shapes
 from lm.objectives import objective_of
@@ -106,9 +107,20 @@ def _mask_matrices(config: Config, layout: "Layout") -> int:
     is_only_causal = layout.geometry.mask == "causal" and config.model.mask == "none"
     if is_only_causal or layout.attention == "splash":
         return 0
+    if layout.attention == "cudnn" and not cudnn.takes_matrix(config, layout.geometry):
+        return 0
     entries = _tokens(layout) * layout.geometry.stream_length
     entry_bytes = _itemsize(layout) if layout.attention == "cudnn" else 1
     return config.model.shallow().attention_layers * entries * entry_bytes
+
+
+def mask_gradient_bytes(config: Config, layout: "Layout") -> int:
+    """Where cuDNN computes one, it stores a layer's for each head, and then their sum."""
+    has_matrix = layout.attention == "cudnn" and cudnn.takes_matrix(config, layout.geometry)
+    if not (has_matrix and cudnn.COMPUTES_MASK_GRADIENT):
+        return 0
+    entries = _tokens(layout) * layout.geometry.stream_length
+    return (config.model.heads // layout.tensor + 1) * entries * _itemsize(layout)
 
 
 def _loss(config: Config, layout: "Layout") -> float:
@@ -168,6 +180,7 @@ def _activations_per_token(config: Config, layout: "Layout") -> _Activations:
     hidden_arrays = 3 if model.activation == "swiglu" else 2
     feed_forward = layer + hidden_arrays * hidden
     widest = (hidden_arrays + 0.5) * hidden
+    widest = max(widest, mask_gradient_bytes(config, layout) / _tokens(layout))
     if layout.attention == "plain":  # It holds a score and a weight for each pair of tokens.
         pairs = model.heads * geometry.stream_length / layout.tensor
         if model.similarity == "additive":  # That also holds a vector.

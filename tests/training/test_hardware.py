@@ -165,7 +165,10 @@ def test_a_compilers_failure_and_its_warning_reach_the_user(compiler, monkeypatc
     with pytest.raises(lm.UserError, match="status 1:\nNo such kernel"):
         lm.plan("gpt2-124m", hardware="h100x8", compile=True)
     os.remove("notes")
-    compiler({"installed": True, "bytes": 10**9}, says="[SPMD] Involuntary full rematerialization.")
+    compiler(
+        {"installed": True, "bytes": 10**9, "mask_gradient": False},
+        says="[SPMD] Involuntary full rematerialization.",
+    )
     monkeypatch.setattr(compilers, "NO_NETWORK", ("false",))
     lm.plan("gpt2-124m", hardware="h100x8", compile=True)
     err = capsys.readouterr().err
@@ -174,7 +177,12 @@ def test_a_compilers_failure_and_its_warning_reach_the_user(compiler, monkeypatc
 
 @pytest.mark.parametrize("first", [10**11, None], ids=["too large", "refused"])
 def test_a_plan_steps_down_until_the_compiler_agrees(compiler, first):
-    asked = compiler(*({"installed": True, "bytes": count} for count in (first, 5 * 10**10)))
+    asked = compiler(
+        *(
+            {"installed": True, "bytes": count, "mask_gradient": False}
+            for count in (first, 5 * 10**10)
+        )
+    )
     found = lm.plan("gpt2-124m", hardware="h100x8", compile=True).figures
     assert [request["layout"]["microbatch_size"] for request in asked()] == [64, 32]
     assert (found["microbatches"], found["memory_bytes"]) == (2, 5 * 10**10)

@@ -12,8 +12,8 @@ from lm.model.attention import Attend, attend
 from lm.model.kernels import cudnn, splash
 from lm.runtime.devices import Device
 
-# A fused kernel's module has `attend`; `needs`, which says when it can be used; and `SEGMENTS`,
-# which tells the plan how it keeps documents apart.
+# A fused kernel's module has `attend`; `needs`, which says when it can be used; and `notes`, which
+# tell the plan how it applies the run's mask.
 FUSED = {"cudnn": cudnn, "splash": splash}
 BY_PLATFORM = {"gpu": "cudnn", "tpu": "splash"}
 
@@ -39,11 +39,7 @@ def choose_kernel(
     needs["positions that are not relative"] = config.model.positions != "relative"
     unmet = next((need for need, met in needs.items() if not met), None)
     if unmet is None:
-        reasons = ["the shapes and types allow it"]
-        if geometry.has_segments:
-            reasons.append(FUSED[name].SEGMENTS)
-        if config.model.mask != "none":
-            reasons.append("it gets model.mask as a matrix of all pairs of tokens")
+        reasons = ["the shapes and types allow it", *FUSED[name].notes(config, geometry)]
         return name, "; ".join(reasons)
     if wanted != "auto":
         raise UserError(f"train.attention is {name}, which needs {unmet}. Set it to auto.")

@@ -16,7 +16,6 @@ from lm.model.similarity import Similarity, scaled_dot
 from lm.runtime.devices import Device
 
 BLOCK = 128
-SEGMENTS = "segment ids keep documents apart"
 
 
 def attend(
@@ -50,3 +49,7 @@ def needs(config: Config, geometry: Geometry, device: Device, dtype: jnp.dtype) 
         "an objective with no dense mask": geometry.mask != "dense",
         "model.mask to be none": config.model.mask == "none",
     }
+
+
+def notes(config: Config, geometry: Geometry) -> list[str]:
+    return ["segment ids keep documents apart"] if geometry.has_segments else []

@@ -18,6 +18,7 @@ from typing import Any
 from lm.config.schema import Config
 from lm.errors import UserError, log
 from lm.planning.layout import Layout
+from lm.planning.memory import mask_gradient_bytes
 from lm.registry import plugins_to_load
 from lm.runtime.devices import DETERMINISTIC_FLAGS
 from lm.runtime.hardware import Hardware, Tpu
@@ -46,8 +47,10 @@ def compile_for(
     }
     with tempfile.TemporaryDirectory(prefix="lm-compile-") as folder:
         answer = _run(hardware, config, request, Path(folder))
-        hlo = Path(folder, "step.hlo")
-        return answer["bytes"], hlo.read_text(encoding="utf-8") if hlo.exists() else ""
+        counted, hlo = answer["bytes"], Path(folder, "step.hlo")
+        if counted is not None and not answer["mask_gradient"]:  # The plan is for this JAX.
+            counted += mask_gradient_bytes(config, layout)
+        return counted, hlo.read_text(encoding="utf-8") if hlo.exists() else ""
 
 
 def _run(hardware: Hardware, config: Config, request: dict[str, Any], folder: Path) -> Any:

@@ -15,6 +15,7 @@ from typing import Any
 from jax.experimental import topologies
 
 from lm.config.schema import Config
+from lm.model.kernels import cudnn
 from lm.planning.layout import choose_layout
 from lm.registry import load_plugin
 from lm.runtime.devices import Device
@@ -113,7 +114,7 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     layout = replace(choose_layout(config, abstract_devices(hardware)), **request["layout"])
     counted, hlo = compile_step(lower_step(config, layout), request["hlo"])
     Path("step.hlo").write_text(hlo, encoding="utf-8")
-    return {"installed": True, "bytes": counted}
+    return {"installed": True, "bytes": counted, "mask_gradient": cudnn.COMPUTES_MASK_GRADIENT}
 
 
 if __name__ == "__main__":
