@@ -121,4 +121,5 @@ def preference(
     hidden = model.hidden_states(batch["inputs"], mask, dropout, batch["positions"])
     signed = batch["signs"] * model.logprobs(hidden, batch["targets"])
     pairs = (batch["segment_ids"] - 1) // 2  # Padding gets -1, which the sum leaves out.
-    return jax.vmap(lambda x, ids: jax.ops.segment_sum(x, ids, len(x)))(signed, pairs)
+    is_in_pair = pairs[..., None] == jnp.arange(pairs.shape[1])
+    return jnp.where(is_in_pair, signed[..., None], 0).sum(axis=1)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 
 from lm.config.model import ModelConfig
 from lm.model.layers import Norm, embedding, norm
+from lm.model.lookups import OneHotEmbed, OneHotLookup
 from lm.model.positions import sinusoids
 from lm.model.roles import GPT2_STD, Shape, Values, normal, small
 from lm.model.side_inputs import Hidden, Positions, TokenTypes
@@ -33,6 +34,12 @@ class InputLayers(nnx.Module):
         self.input_norm = norm(config) if config.input_norm else None
         has_blank = config.family == "permutation"
         self.blank = embedding(1, token_width, _token_vectors) if has_blank else None
+
+    def look_up_by(self, lookup: OneHotLookup) -> None:
+        """For training, on a decoder that was assembled for one step."""
+        for name in ("tokens", "positions", "types"):
+            if (table := getattr(self, name)) is not None:
+                setattr(self, name, OneHotEmbed(table, lookup))
 
     def embed(
         self, ids: Int[Array, "batch time"], positions: Positions, token_types: TokenTypes = None

@@ -68,10 +68,11 @@ def draw_adapters(
 def with_trained_rows(parameters: Parameters, lora: LoraConfig) -> Parameters:
     """For training: the embeddings with their rows' changes added."""
     changed = dict(parameters)
+    is_unique = len(set(lora.tokens)) == len(lora.tokens)  # A GPU may then add them all at once.
     for table in _having(ROWS, parameters):
         embedding = jnp.asarray(parameters[f"{table}.embedding"])
         rows = embedding.at[np.array(lora.tokens)]
-        changed[f"{table}.embedding"] = rows.add(parameters[table + ROWS])
+        changed[f"{table}.embedding"] = rows.add(parameters[table + ROWS], unique_indices=is_unique)
     return changed
 
 

@@ -1,10 +1,12 @@
 """Relative positions (Dai et al. 2019), as XLNet has them: a score knows how far away a key is."""
 
 import math
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from lm.config.model import ModelConfig
 from lm.model.layers import linear
@@ -42,8 +44,7 @@ class Relative(nnx.Module):
             waves = sinusoids(jnp.arange(1 - time, time), self.width)
             waves = jnp.concatenate([waves[:, ::2], waves[:, 1::2]], axis=1)  # sines, then cosines
             by_distance = times(self.position_bias, self.project(waves).reshape(-1, heads, size))
-            distances = _differences(queries.positions, keys.positions)
-            total += jnp.take_along_axis(by_distance, distances + time - 1, axis=3, mode="clip")
+            total += _by_key(by_distance, queries, keys)
             if queries.token_types is not None and keys.token_types is not None:
                 by_type = times(self.type_bias, self.types[...])
                 is_same_text = _differences(queries.token_types, keys.token_types) == 0
@@ -51,6 +52,24 @@ class Relative(nnx.Module):
             return total / math.sqrt(size)
 
         return scores
+
+
+def _by_key(
+    by_distance: Float[Array, "batch heads queries distances"], queries: SideInputs, keys: Attended
+) -> AttentionScores:
+    batch, heads, count, _ = by_distance.shape
+    time = keys.positions.shape[1]
+    if queries.lookup is None:
+        distances = _differences(queries.positions, keys.positions)
+        return jnp.take_along_axis(by_distance, distances + time - 1, axis=3, mode="clip")
+    # The same in two steps, since only the second can read an entry twice. Each query takes its
+    # distances to all positions, from the last to the first. Each key then looks up its position.
+    cut = partial(jax.lax.dynamic_slice_in_dim, slice_size=time, axis=1)
+    starts = jnp.broadcast_to(queries.positions, (batch, count))
+    by_position = jax.vmap(jax.vmap(cut, (1, 0), 1))(by_distance, starts)
+    tables = by_position.reshape(batch, -1, time).mT
+    from_last = jnp.broadcast_to(time - 1 - keys.positions, (batch, time))
+    return jax.vmap(queries.lookup)(tables, from_last).mT.reshape(batch, heads, count, time)
 
 
 def _differences(

@@ -8,6 +8,7 @@ import jax
 from jaxtyping import Array, Float, Int
 
 from lm.model.layers import NO_DROPOUT, Dropout
+from lm.model.lookups import OneHotLookup
 from lm.model.masks import Mask
 
 Hidden = Float[Array, "batch*time width"]  # a vector for each token, as in the residual stream
@@ -60,6 +61,8 @@ class SideInputs:
     attending: Hidden | None = None
     # What computes attention, in place of `attention.attend`.
     kernel: Callable[..., Array] | None = field(default=None, metadata={"static": True})
+    # What looks up tokens by their places, where the gradient must not be a scatter.
+    lookup: OneHotLookup | None = field(default=None, metadata={"static": True})
     # Training collects what the layers return beside their results. Inference has no use for it.
     collect: Callable[[Auxiliary], None] | None = field(default=None, metadata={"static": True})
 

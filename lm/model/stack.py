@@ -70,13 +70,19 @@ def _only_at(
     def chosen(values: Int[Array, "#batch time"]) -> Int[Array, "batch chosen"]:
         return jnp.take_along_axis(values, places, axis=1)
 
+    def pick(stream: Hidden) -> Float[Array, "batch*chosen width"]:
+        sequences = stream.reshape(len(places), -1, stream.shape[1])
+        if side.lookup:
+            return jax.vmap(side.lookup)(sequences, places).reshape(places.size, -1)
+        return jnp.take_along_axis(sequences, places[..., None], axis=1).reshape(places.size, -1)
+
     norm_first = block.attention.config.norm_position == "pre"
     states = block.attention_norm(x) if norm_first else x
     # The copy is free. It sets the order in which the gradients of x are summed, and so how they
     # round: as with dropout's numbers, a run resumes exactly only while that stays the same.
     attended = Attended(jnp.copy(states), side.positions, side.token_types)
-    attending = _pick(states, places)
-    return _pick(x, places), replace(
+    attending = pick(states)
+    return pick(x), replace(
         side,
         positions=chosen(side.positions),
         mask=side.mask.of_queries(places, side.positions.shape[1]),
@@ -84,8 +90,3 @@ def _only_at(
         attended=attended,
         attending=attending,
     )
-
-
-def _pick(x: Hidden, places: Int[Array, "batch chosen"]) -> Float[Array, "batch*chosen width"]:
-    sequences = x.reshape(len(places), -1, x.shape[1])
-    return jnp.take_along_axis(sequences, places[..., None], axis=1).reshape(places.size, -1)

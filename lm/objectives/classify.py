@@ -17,6 +17,7 @@ from lm.data.formats.labels import Labels
 from lm.errors import UserError
 from lm.model.heads import is_classifier
 from lm.model.layers import Dropout
+from lm.model.lookups import pick_entries
 from lm.model.masks import Mask
 from lm.objectives.base import Forward, Objective
 from lm.objectives.choice import SHORTEST_ROW
@@ -74,7 +75,7 @@ class Classify(Objective):
         )
         logits = model.label_logits(hidden, dropout.fold_in(HEAD))
         log_z = jax.nn.logsumexp(logits, axis=-1)
-        losses = log_z - jnp.take_along_axis(logits, batch["targets"][..., None], axis=-1)[..., 0]
+        losses = log_z - pick_entries(logits, batch["targets"])
         total = losses + train.label_smoothing * (log_z - logits.mean(axis=-1) - losses)
         total += train.z_loss * log_z**2
         return Loss(*(jnp.where(batch["loss_mask"], each, 0).sum() for each in (total, losses)))

@@ -11,6 +11,7 @@ from lm.config.geometry import Geometry
 from lm.config.schema import Config
 from lm.errors import UserError
 from lm.model.kernels import choose_kernel
+from lm.model.lookups import OneHotLookup
 from lm.objectives import objective_of
 from lm.planning.memory import memory_needed
 from lm.runtime.devices import Device, compute_dtype
@@ -38,6 +39,7 @@ class Layout:
     real_ids: int  # the tokenizer's, which alone get probability
     padded_ids: int
     capacity: int | None  # bytes of memory a device
+    lookup: OneHotLookup | None = None  # for a GPU that must repeat its results
     scan: bool = False
     remat: bool = False
     microbatches: int = 1
@@ -98,6 +100,7 @@ def choose_layout(
         real_ids=min(real_ids, rows) if real_ids and rows else real_ids or rows,
         padded_ids=_divide_up(rows, tile) * tile,
         capacity=int(train.memory_gb * 1e9) if train.memory_gb else capacity,
+        lookup=OneHotLookup(dtype) if train.deterministic and device.platform == "gpu" else None,
         scan=train.scan if train.scan is not None else scan_pays,
     )
     layouts = _largest_first(config, base)

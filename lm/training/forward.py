@@ -16,6 +16,7 @@ from lm.model.encoder import EncoderDecoder
 from lm.model.folding import fold_norms
 from lm.model.kernels import find_kernel
 from lm.model.layers import Dropout
+from lm.model.lookups import pick_entries
 from lm.model.masks import Mask
 from lm.model.parameters import FLOAT32, Parameters, assemble, role_of
 from lm.model.side_inputs import Auxiliary, Encoded, Hidden, SideInputs
@@ -96,8 +97,7 @@ class TrainingForward:
         @jax.checkpoint  # The backward pass makes a chunk's logits again.
         def of_chunk(chunk: tuple[Array, Array]) -> Array:
             x, ids = chunk
-            logprobs = jax.nn.log_softmax(self.logits(x))
-            return jnp.take_along_axis(logprobs, ids[..., None], axis=-1)[..., 0]
+            return pick_entries(jax.nn.log_softmax(self.logits(x)), ids)
 
         # Chunks are cut along time, since the rows may be on different devices.
         rows, time = targets.shape
@@ -168,6 +168,7 @@ class TrainingForward:
         ) -> tuple[Hidden, list[Auxiliary]]:
             if output_positions is None:  # For a few queries, plain attention is the better.
                 side = replace(side, kernel=kernel)
+            side = replace(side, lookup=layout.lookup)
             return run_block(block, collectives.shard_rows(x), side, output_positions)
 
         def rematerialised(block: Block, x: Hidden, *others: Any) -> Any:
@@ -197,5 +198,7 @@ def _prepared_decoder(context: StepContext, parameters: Parameters) -> Decoder:
         elif role.is_table:
             weights[name] = collectives.replicate(weight)
     decoder = assemble(config.model, weights, layout.dtype)
+    if layout.lookup:
+        decoder.look_up_by(layout.lookup)
     lora.attach(decoder, parameters, config.lora)
     return decoder
