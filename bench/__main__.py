@@ -69,11 +69,12 @@ STUDIES: dict[str, Callable[[Workbench, int], str]] = {
     "translation-long": translation.long_run,
     "mrpc": encoders.mrpc,
     "compiled": compiled.compiled,
+    "modelled": compiled.modelled,
     "estimate": compiled.estimate,
     "gpu": gpu.gpu,
 }
 PARTS = [*CONTESTS, *STUDIES]
-ON_REQUEST = ("compiled", "estimate", "gpu")  # They need a GPU or its compiler.
+ON_REQUEST = ("compiled", "modelled", "estimate", "gpu")  # They need a GPU or its compiler.
 NEEDS_NANOGPT = {"shakespeare", "train-small", "train-124m"}
 NEEDS_LLAMA_CPP = {"decoding": "llama-bench", "quantization": "llama-perplexity"}
 NEEDS_DATA = {
@@ -94,7 +95,7 @@ NEEDS_DATA = {
 def main(
     parts: Annotated[
         list[str] | None,
-        typer.Argument(help=f"Any of {', '.join(PARTS)}. By default, all but the last three."),
+        typer.Argument(help=f"Any of {', '.join(PARTS)}. By default, all but the last four."),
     ] = None,
     nanogpt: Annotated[Path | None, typer.Option(help="A checkout of nanoGPT.")] = None,
     data: Annotated[

@@ -1,4 +1,4 @@
-"""What NVIDIA's compiler makes of a step: memory beside our estimate, and time to compile."""
+"""What NVIDIA's compiler makes of a step: its memory, its time to compile, and its price."""
 
 import json
 import random
@@ -6,6 +6,7 @@ import statistics
 import sys
 
 from bench.contest import table
+from bench.pricing import price, price_table
 from bench.workbench import Workbench, as_arguments
 
 PLANS = [
@@ -14,6 +15,7 @@ PLANS = [
     ("h100x8", "gpt2-1558m"),
     ("rtx4090x1", "gpt2-774m"),
 ]
+MODELLED = ("gpt2-124m", "fast-124m")
 SHAPES_PER_ROUND = 8
 
 
@@ -31,6 +33,16 @@ def compiled(bench: Workbench, rounds: int) -> str:
         seconds = statistics.median(run.seconds for run in runs)
         rows.append([f"{preset} on {hardware}", pieces, *memory, f"{seconds:.0f}"])
     return table(["", "Micro-batches x rows", "Estimate, GB", "Compiler, GB", "Seconds"], rows)
+
+
+def modelled(bench: Workbench, rounds: int) -> str:
+    """A compiler gives the same program each time, so there is only one round."""
+    prices = {}
+    for preset in MODELLED:
+        hlo = bench.folder() / "step.hlo"
+        bench.lm("train", preset, "--dry-run", "--hardware", "h100x8", "--save-hlo", hlo)
+        prices[f"`{preset}`"] = price(hlo.read_text(encoding="utf-8"))
+    return price_table(prices)
 
 
 def estimate(bench: Workbench, rounds: int) -> str:
