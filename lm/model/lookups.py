@@ -1,8 +1,8 @@
 """Looking up rows of a table, with a gradient that is quick to sum in a fixed order.
 
 A lookup's gradient is a scatter, which adds up the gradients of all tokens that have one id. A GPU
-does those additions in any order, or under `train.deterministic`, one token at a time. A matmul
-with one-hot rows gives the same sums, in parallel and always in the same order.
+does those additions in any order. Under `train.deterministic`, XLA first sorts every number, or
+takes one token at a time. A matmul with one-hot rows gives the same sums, always in one order.
 """
 
 from dataclasses import dataclass

@@ -174,15 +174,17 @@ def test_the_other_objectives_compile(hardware, mode, objective, capsys):
 
 
 @pytest.mark.parametrize("objective", ["causal", "seq2seq", "masked", "permutation", "classify"])
-def test_a_deterministic_step_has_no_loop_over_tokens(objective):
+def test_a_deterministic_step_neither_sorts_its_updates_nor_loops_over_them(objective):
+    """Those are XLA's two ways to make a scatter repeat its results."""
     preset, settings = run_of(objective)
-    settings |= {"train.deterministic": True, "model.layers": 1}
+    if objective != "permutation":  # Only with two does a block take its whole stream as queries.
+        settings["model.layers"] = 1
     if objective == "seq2seq":
         settings["model.encoder_layers"] = 1
-    ratio, hlo = compile_plan("h100x8", preset, settings)
+    ratio, hlo = compile_plan("h100x8", preset, settings | {"train.deterministic": True})
     loops = re.findall(r".* while\(.*", hlo)
     trips = re.findall(r'"known_trip_count":{"n":"(\d+)"', hlo)
-    assert not [loop for loop in loops if "scatter" in loop]
+    assert " sort(" not in hlo
     assert len(trips) == len(loops) and max(map(int, trips), default=0) <= 64
     assert matmul_inputs(hlo) == {"bf16"} and 1 <= ratio <= 2
 

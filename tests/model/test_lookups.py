@@ -1,4 +1,4 @@
-"""What `train.deterministic` does in place of scatters, which a GPU would run token by token."""
+"""What `train.deterministic` does in place of scatters, which a GPU would sort or run in a loop."""
 
 from functools import partial
 from types import SimpleNamespace
