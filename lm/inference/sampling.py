@@ -14,6 +14,7 @@ from lm.inference.requests import GenerationRequest, Sampling
 Logits = Float[Array, "rows vocab"]
 PerRow = Float[Array, "rows 1"]
 SMALL_TOP_K = 64
+BLOCK = 256  # logits
 # A rule's value is kept between these, so that in float32 it is neither 0 nor infinite.
 SMALLEST_VALUE = 1e-30
 LARGEST_VALUE = 1e30
@@ -43,6 +44,14 @@ def random_key(request: GenerationRequest) -> UInt32[np.ndarray, " 2"]:
     return np.frombuffer(hashlib.blake2b(named.encode(), digest_size=8).digest(), "<u4")
 
 
+def likeliest(logits: Logits) -> Int[Array, " rows"]:
+    """`argmax`, which a CPU takes one number at a time, so it first finds the best block."""
+    padding = (0, 0), (0, -logits.shape[1] % BLOCK)
+    blocks = jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(len(logits), -1, BLOCK)
+    best = blocks.max(axis=2).argmax(axis=1)
+    return best * BLOCK + blocks[jnp.arange(len(logits)), best].argmax(axis=1)
+
+
 def penalised(logits: Logits, seen: Bool[Array, "rows vocab"] | None, penalty: PerRow) -> Logits:
     """As in Transformers: a seen token's logit shrinks, or if negative, grows more so."""
     if seen is None:
@@ -55,6 +64,9 @@ def filtered(logits: Logits, rules: Rules) -> Logits:
 
     Each filter keeps the tokens within some gap of the likeliest, so equals stay together.
     """
+    # XLA may work a logit out anew for each use, and merge its last steps with those below. It
+    # would then round differently each time, and could fail its own filter. This keeps them apart.
+    logits = jnp.maximum(logits, np.finfo(np.float32).min)
     gaps = jnp.abs(logits.max(axis=1, keepdims=True) - logits)
     scaled = -gaps / jnp.where(rules.temperature > 0, rules.temperature, 1)
     rows, vocab = gaps.shape
@@ -110,4 +122,4 @@ def draw(
         return jax.random.gumbel(jax.random.fold_in(key, count), logits.shape[1:])
 
     noisy = filtered(logits, rules) + jax.vmap(noise)(keys, counts)
-    return jnp.where(rules.temperature > 0, noisy, logits).argmax(axis=1)
+    return likeliest(jnp.where(rules.temperature > 0, noisy, logits))

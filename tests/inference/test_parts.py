@@ -10,7 +10,7 @@ from lm.errors import UserError
 from lm.inference.capacity import Capacity, bucket, distinct_tokens
 from lm.inference.pool import Pool
 from lm.inference.requests import Sampling, ScoreRequest
-from lm.inference.sampling import draw, filtered, stack_rules
+from lm.inference.sampling import draw, filtered, likeliest, stack_rules
 from lm.inference.scoring import windows
 from lm.inference.sequences import TextStream
 
@@ -145,3 +145,10 @@ def test_each_token_is_scored_once_at_any_stride(length, context, stride, scored
     for part in parts:
         assert len(part.targets) <= len(part.inputs) == min(context, part.targets[-1])
         assert part.inputs[-1] + 1 == part.targets[-1]
+
+
+@pytest.mark.parametrize("vocab", [3, 256, 1000])
+def test_the_likeliest_token_is_the_first_with_the_highest_logit(vocab):
+    logits = np.random.default_rng(0).integers(-400, -100, (20, vocab)).astype(np.float32)
+    logits[0, -1], logits[1] = 0, -np.inf
+    np.testing.assert_array_equal(jax.jit(likeliest)(logits), logits.argmax(axis=1))
