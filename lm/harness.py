@@ -107,9 +107,7 @@ if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
     from lm.cli.process import run
-    from lm.runtime.machine import use_own_tpus_only
-    from lm.runtime.tuning import tune_process
+    from lm.runtime.tuning import tune_for_inference
 
-    use_own_tpus_only()
-    tune_process()
+    tune_for_inference()
     run(cli_evaluate)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from lm.config.base import Precision
+from lm.config.base import SamplingPrecision
 from lm.errors import UserError
 from lm.evaluation.wrapping import task_in
 from lm.exchange.models import find_model
@@ -81,8 +81,11 @@ class Model:
 AnyModel = Model | str | os.PathLike[str]
 
 
-def load(model: str | Path, *, precision: Precision = "auto") -> Model:
-    """Opens a run folder, a checkpoint in one, a Hugging Face folder, or a hub model by name."""
+def load(model: str | Path, *, precision: SamplingPrecision = "auto") -> Model:
+    """Opens a run folder, a checkpoint in one, a Hugging Face folder, or a hub model by name.
+
+    In `int8`, it can only generate.
+    """
     return Model(load_model(find_model(model), precision))
 
 

@@ -8,8 +8,7 @@ from typer import Argument, Option
 import lm
 from lm.cli import reading, standard_input
 from lm.cli.process import show, typed_text
-from lm.runtime.machine import use_own_tpus_only
-from lm.runtime.tuning import tune_process
+from lm.runtime.tuning import tune_for_inference
 
 
 def attention(
@@ -30,8 +29,7 @@ def attention(
     precision: reading.PrecisionName = "float32",
 ) -> None:
     """Draw what each head attends to, with each token's surprise and top predictions."""
-    use_own_tpus_only()
-    tune_process()
+    tune_for_inference()
     from lm.ingest.readers.prompts import read_whole
 
     reading.refuse_file_name(text, "- <")

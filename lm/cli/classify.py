@@ -10,8 +10,7 @@ from typer import Argument, Context, Option
 from lm.cli import reading, standard_input
 from lm.cli.process import show, typed_text
 from lm.errors import UserError
-from lm.runtime.machine import use_own_tpus_only
-from lm.runtime.tuning import tune_process
+from lm.runtime.tuning import tune_for_inference
 
 
 def classify(
@@ -43,8 +42,7 @@ def classify(
         raise UserError("--second goes with a TEXT; --column and --second-column with --prompts.")
     if second_column and not column:
         raise UserError("--second-column needs --column.")
-    use_own_tpus_only()
-    tune_process()
+    tune_for_inference()
     from lm.api.model import handle_of
     from lm.inference.classifying import Labeller
     from lm.ingest.readers.prompts import read_texts, read_whole

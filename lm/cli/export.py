@@ -9,7 +9,7 @@ from typer import Argument, Option
 import lm
 from lm.cli import reading
 from lm.cli.process import show
-from lm.runtime.machine import use_own_tpus_only
+from lm.runtime.tuning import share_accelerators
 
 
 def export(
@@ -31,7 +31,7 @@ def export(
     ] = False,
 ) -> None:
     """Write a model for Transformers, vLLM and the hub, or as a GGUF file for llama.cpp."""
-    use_own_tpus_only()
+    share_accelerators()
     written = lm.export(model, destination, results=results, quantize=quantize, adapter=adapter)
     if written.is_dir():
         show(f"{written} is ready. Its model card is README.md; read that before you publish it.")

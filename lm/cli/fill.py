@@ -9,8 +9,7 @@ from typer import Argument, Context, Option
 import lm
 from lm.cli import reading, standard_input
 from lm.cli.process import show, typed_text
-from lm.runtime.machine import use_own_tpus_only
-from lm.runtime.tuning import tune_process
+from lm.runtime.tuning import tune_for_inference
 
 
 def fill(
@@ -27,8 +26,7 @@ def fill(
     ] = False,
 ) -> None:
     """Ask a BERT or an XLNet what each [MASK] in a text hides."""
-    use_own_tpus_only()
-    tune_process()
+    tune_for_inference()
     from lm.ingest.readers.prompts import read_whole
 
     advice = "To read it, give - as the TEXT."

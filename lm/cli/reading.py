@@ -106,7 +106,7 @@ Devices = Annotated[
 ]
 PrecisionName = Annotated[
     Literal["auto", "float32", "bfloat16"],
-    Option(help="auto measures in float32, and samples in bfloat16 on accelerators."),
+    Option(help="auto is float32, on accelerators too."),
 ]
 
 

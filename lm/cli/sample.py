@@ -12,8 +12,7 @@ from typer import Argument, Context, Option
 from lm.cli import reading, standard_input
 from lm.cli.process import show, typed_text
 from lm.errors import UserError, log
-from lm.runtime.machine import use_own_tpus_only
-from lm.runtime.tuning import tune_process
+from lm.runtime.tuning import tune_for_inference
 
 if TYPE_CHECKING:
     from lm.inference.options import GenerationOptions
@@ -98,7 +97,10 @@ def sample(
     logprobs: Annotated[
         bool, Option("--logprobs", help="--json, with each token's log-probability.")
     ] = False,
-    precision: reading.PrecisionName = "auto",
+    precision: Annotated[
+        Literal["auto", "float32", "bfloat16", "int8"],
+        Option(help="auto is bfloat16 on accelerators. int8 is the smallest, and the least exact."),
+    ] = "auto",
 ) -> None:
     """Continue a text, hold a conversation, or summarize, answer or translate."""
     if [prompt is not None, prompts is not None, interactive].count(True) > 1:
@@ -115,8 +117,7 @@ def sample(
         interactive = True
         if num_samples > 1:
             raise UserError("A conversation has one reply a turn. For several, give a PROMPT.")
-    use_own_tpus_only()
-    tune_process()
+    tune_for_inference()
     from lm.cli.consoles import CONSOLES
     from lm.config.kinds import kind_of
     from lm.evaluation.wrapping import task_in

@@ -9,8 +9,7 @@ import lm
 from lm.cli import reading, standard_input
 from lm.cli.process import show
 from lm.errors import some
-from lm.runtime.machine import use_own_tpus_only
-from lm.runtime.tuning import tune_process
+from lm.runtime.tuning import tune_for_inference
 
 _SCORES = {  # each one's label, and its digits
     "loss": ("Loss, nats a token", 4),
@@ -64,8 +63,7 @@ def score(
     as_json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
     """Measure loss, perplexity and bits a byte on text or answers, or a classifier's accuracy."""
-    use_own_tpus_only()
-    tune_process()
+    tune_for_inference()
     settings = reading.data_settings(sources, context)
     options = {key.removeprefix("data."): value for key, value in settings.items()}
     names = ("generate", "beams", "max_tokens", "limit", "batch_size", "precision", "devices")

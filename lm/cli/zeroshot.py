@@ -9,8 +9,7 @@ import lm
 from lm.cli import reading
 from lm.cli.process import show
 from lm.errors import UserError, log
-from lm.runtime.machine import use_own_tpus_only
-from lm.runtime.tuning import tune_process
+from lm.runtime.tuning import tune_for_inference
 
 _TASKS_HELP = (
     "Any of coqa, wmt14_fr_en, cnn_dailymail, nq_open (the default four), lambada, wmt14_en_fr, "
@@ -60,8 +59,7 @@ def zeroshot(
     ] = None,
 ) -> None:
     """Measure models on the GPT-2 paper's tasks. The same command again resumes."""
-    use_own_tpus_only()
-    tune_process()
+    tune_for_inference()
     from lm.evaluation.folder import ResultsFolder
     from lm.evaluation.results import shown
     from lm.evaluation.tasks import TASKS

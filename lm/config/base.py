@@ -17,6 +17,7 @@ OneOrMany = Annotated[
 MAX_SIZE, MAX_LAYERS = 1 << 24, 4096
 Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Precision = Literal["auto", "float32", "bfloat16"]
+SamplingPrecision = Literal[Precision, "int8"]
 
 
 def by_commas(value: object) -> object:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
@@ -26,6 +27,7 @@ ACCELERATOR = Shapes(rows=256, separate_rows=256, chunks=((1, 256), (8, 256)), b
 # Additive attention holds a vector for each pair of tokens.
 ADDITIVE = Shapes(rows=64, separate_rows=32, chunks=((1, 16), (1, 64)), block_size=128)
 
+TPU_LANES = 128  # A TPU pads the last axis of an array to a multiple of this.
 SCORING_CHUNKS = 8
 FEW_ROWS = 4  # The last few sequences of a batch get a narrower program.
 GROUP_ROWS = 16  # In decoding, this many neighbours read their shared prefix together.
@@ -56,6 +58,13 @@ def shapes_for(platform: str, config: ModelConfig) -> Shapes:
     if config.similarity == "additive":
         return ADDITIVE
     return CPU if platform == "cpu" else ACCELERATOR
+
+
+def slot_bytes(config: ModelConfig, dtype: jnp.dtype, platform: str) -> int:
+    """What one token's keys and values take, in all layers."""
+    lanes = TPU_LANES if platform == "tpu" else 1
+    head = divide_up(config.head_width, lanes) * lanes
+    return 2 * config.layers * config.key_heads * head * dtype.itemsize
 
 
 def divide_up(total: int, parts: int) -> int:

@@ -1,6 +1,5 @@
 """The engine: takes requests, batches them, and spreads the batches over the local devices."""
 
-import copy
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,9 +12,9 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from lm.config.model import ModelConfig
-from lm.errors import UserError
+from lm.errors import UserError, tell
 from lm.files import digest
-from lm.inference import beams, capacity, decoding, matmuls, scoring, threads
+from lm.inference import beams, capacity, decoding, matmuls, narrowing, scoring, threads
 from lm.inference.capacity import Capacity
 from lm.inference.pool import KeptCache, Pool
 from lm.inference.replica import PAGE_SIZE, Replica
@@ -23,7 +22,8 @@ from lm.inference.requests import Generation, GenerationRequest, Score, ScoreReq
 from lm.model.decoder import Decoder
 from lm.model.parameters import FLOAT32, assemble, parameters_of, plugin_code
 from lm.runtime.allocator import reserve_huge_pages
-from lm.runtime.devices import Device, free_memory_bytes
+from lm.runtime.devices import Device
+from lm.runtime.free_memory import free_memory_bytes
 from lm.tokenizer.base import Tokenizer
 
 Item = TypeVar("Item")
@@ -52,9 +52,20 @@ def fingerprints(
 
 
 class Engine:
-    def __init__(self, decoder: Decoder, tokenizer: Tokenizer, devices: Sequence[Device]):
-        if matmuls.is_faster(decoder.dtype, devices[0].platform):
+    """`decoder` has float32 parameters. The devices get them in its `dtype`, or else in `int8`."""
+
+    def __init__(
+        self, decoder: Decoder, tokenizer: Tokenizer, devices: Sequence[Device], int8: bool = False
+    ):
+        self.is_int8 = int8
+        # bfloat16 leaves the exact weights where they are, on the host, in case a score is wanted.
+        self._unrounded = None if int8 or decoder.dtype == FLOAT32 else decoder
+        if int8 or decoder.dtype != FLOAT32:
+            decoder = narrowing.narrowed(decoder, int8)
+        elif matmuls.is_faster(decoder.dtype, devices[0].platform):
             decoder = matmuls.with_weights_first(decoder)
+        if int8:
+            tell(narrowing.int8_cautions(decoder, devices[0].platform))
         self._weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(decoder))
         if devices[0].platform == "cpu":
             reserve_huge_pages(self._weight_bytes)
@@ -63,28 +74,35 @@ class Engine:
         self.config = decoder.config
         self.context = decoder.config.context
         # A tokenizer may have gained ids, such as one for padding, that have no embedding.
-        self.vocab_size = min(tokenizer.vocab_size, len(decoder.output_embedding))
+        self.vocab_size = min(tokenizer.vocab_size, decoder.output_table.num_embeddings)
         self.devices = devices
         self._shapes = capacity.shapes_for(devices[0].platform, self.config)
         self.busy_requests = BATCHES_A_SHARE * self._shapes.rows * len(devices)
         self._replicas: dict[Device, Replica] = {}
+        self._first_launches = threads.FirstAlone() if len(devices) > 1 else None
         self._last_size = 0  # of the cache. If it will do again, so will the compiled programs.
 
     @cached_property
     def fingerprint(self) -> str:
-        parameters = matmuls.stored_parameters(self.decoder)
+        self.check_can_measure()
+        parameters = matmuls.stored_parameters(self._unrounded or self.decoder)
         hashes = fingerprints(self.config, parameters, self.tokenizer)
         return hashes[str(self.decoder.dtype)]
 
     def in_float32(self) -> "Engine":
-        """An engine on the same arrays, since parameters are float32 in any precision."""
-        if self.decoder.dtype == FLOAT32:
+        """From bfloat16, this puts a second copy of the weights on the devices."""
+        self.check_can_measure()
+        if self._unrounded is None:
             return self
-        other = copy.copy(self)
-        vars(other).pop("fingerprint", None)
-        other.decoder = assemble(self.config, parameters_of(self.decoder))
-        other._replicas = {}
-        return other
+        exact = assemble(self.config, parameters_of(self._unrounded))
+        return Engine(exact, self.tokenizer, self.devices)
+
+    def check_can_measure(self) -> None:
+        if self.is_int8:
+            raise UserError(
+                "This model was loaded in int8, which is only for sampling. To score or examine "
+                "it, load it again with no precision."
+            )
 
     def generate(
         self,
@@ -184,10 +202,9 @@ class Engine:
 
     def _limits(self) -> tuple[int, int]:
         """How many tokens' keys and values the free memory holds, and the last cache's size."""
-        config = self.config
-        numbers_a_token = 2 * config.layers * config.key_heads * config.head_width
+        each = capacity.slot_bytes(self.config, self.decoder.dtype, self.devices[0].platform)
         free = free_memory_bytes(self.devices, self._weight_bytes)
-        return free // (numbers_a_token * self.decoder.dtype.itemsize), self._last_size
+        return free // each, self._last_size
 
     def check_ids(self, ids: Sequence[int]) -> None:
         if not ids or min(ids) < 0 or max(ids) >= self.tokenizer.vocab_size:
@@ -200,7 +217,9 @@ class Engine:
 
     def _replica(self, device: Device) -> Replica:
         if device not in self._replicas:
-            self._replicas[device] = Replica(self.decoder, self.vocab_size, device)
+            self._replicas[device] = Replica(
+                self.decoder, self.vocab_size, device, self._first_launches
+            )
         return self._replicas[device]
 
     def _spread(

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import get_args
 
-from lm.config.base import Precision
+from lm.config.base import Precision, SamplingPrecision
 from lm.config.model import ModelConfig
 from lm.data.template import Template
+from lm.errors import UserError
 from lm.exchange.models import StoredModel
 from lm.inference.engine import Engine
 from lm.model.parameters import assemble
@@ -47,13 +49,23 @@ def stored_handle(stored: StoredModel) -> ModelHandle:
     )
 
 
-def read_engine(stored: StoredModel, precision: Precision, devices: Sequence[Device]) -> Engine:
-    dtype = compute_dtype(stored.config.safe_precision(precision), devices[0])
+def read_engine(
+    stored: StoredModel, precision: SamplingPrecision, devices: Sequence[Device]
+) -> Engine:
+    """Under int8, the activations and the cache have the type that `auto` gives them."""
+    if precision not in get_args(SamplingPrecision):
+        raise UserError(f"The precision must be auto, float32, bfloat16 or int8, not {precision}.")
+    of_activations = stored.config.safe_precision("auto" if precision == "int8" else precision)
+    dtype = compute_dtype(of_activations, devices[0])
     decoder = assemble(stored.config, stored.read_parameters(), dtype)
-    return Engine(decoder, stored.tokenizer, devices)
+    return Engine(decoder, stored.tokenizer, devices, int8=precision == "int8")
 
 
 def _start_for_measuring(
     stored: StoredModel, precision: Precision, devices: Sequence[Device]
 ) -> Engine:
+    if precision not in get_args(Precision):
+        raise UserError(
+            f"To measure a model, the precision must be auto, float32 or bfloat16, not {precision}."
+        )
     return read_engine(stored, "float32" if precision == "auto" else precision, devices)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, cast
 
-from lm.config.base import Precision
+from lm.config.base import SamplingPrecision
 from lm.data.template import Template
 from lm.exchange.hf.generation_config import GenerationDefaults
 from lm.exchange.models import StoredModel
@@ -56,6 +56,7 @@ class LoadedModel:
 
     @cached_property
     def scorer(self) -> Engine:
+        self.engine.check_can_measure()
         return self.engine.in_float32() if self.scores_in_float32 else self.engine
 
     @cached_property
@@ -149,7 +150,7 @@ class LoadedModel:
         return None if isinstance(prompt, str) else self._conversation
 
 
-def load_model(stored: StoredModel, precision: Precision = "auto") -> LoadedModel:
+def load_model(stored: StoredModel, precision: SamplingPrecision = "auto") -> LoadedModel:
     engine = read_engine(stored, precision, local_devices())
     return LoadedModel(
         stored.name,

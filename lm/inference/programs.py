@@ -14,11 +14,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from lm.inference import matmuls
-from lm.inference.sampling import Logits, Rules, draw, penalised
+from lm.inference.sampling import Logits, Rules, draw, likeliest, penalised
 from lm.model.arrangements import CrossBlock
 from lm.model.cache import KVCache
 from lm.model.decoder import Block, Decoder
 from lm.model.encoder import EncoderDecoder
+from lm.model.heads import CentredTable
 from lm.model.kernels.paged import PageTable, SlotTable
 from lm.model.masks import CAUSAL, Mask
 from lm.model.side_inputs import Encoded, Hidden, SideInputs
@@ -62,7 +63,8 @@ class Embeddings:
 
     def logits(self, x: Hidden) -> Logits:
         decoder = self.decoder.module
-        if matmuls.is_faster(decoder.dtype, self.platform):
+        is_rounded = isinstance(decoder.output_table, CentredTable)
+        if matmuls.is_faster(decoder.dtype, self.platform) and not is_rounded:
             logits = matmuls.project(decoder.final_hidden(x), decoder.output_embedding)
             logits = decoder.biased(logits)
         else:
@@ -242,7 +244,7 @@ def _draw(
 ) -> Drawn:
     logits = embeddings.logits(x)
     shaped = penalised(logits, seen, rules.repetition_penalty)
-    tokens = shaped.argmax(axis=1) if randomness is None else draw(shaped, rules, *randomness)
+    tokens = likeliest(shaped) if randomness is None else draw(shaped, rules, *randomness)
     if seen is not None:
         seen |= tokens[:, None] == jnp.arange(seen.shape[1])
     return Drawn(tokens, _logprobs(logits, tokens), seen)

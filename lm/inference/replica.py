@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from lm.inference import programs
 from lm.inference.programs import Embeddings, Flat, Weights
+from lm.inference.threads import FirstAlone
 from lm.model.cache import KVCache
 from lm.model.decoder import Decoder
 from lm.model.encoder import encoder_of
@@ -43,7 +44,16 @@ def fused(program: Callable[..., T]) -> Any:
 
 
 class Replica:
-    def __init__(self, decoder: Decoder, vocab_size: int, device: Device):
+    """The replicas of one model share `first_launches`, if there are several."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        vocab_size: int,
+        device: Device,
+        first_launches: FirstAlone | None = None,
+    ):
+        self._first_launches = first_launches
         self.config = decoder.config
         self.vocab_size = vocab_size
         self.device = device
@@ -76,15 +86,26 @@ class Replica:
     ) -> T:
         """Starts one of `programs`, and does not wait for it. It updates `caches` in place."""
         launch = fused(program) if self.fuses else program
-        with true_precision(self._dtype, self.device.platform):
-            caches[:], result = launch(self.weights, caches, *arguments)
+        caches[:], result = self._launch(launch, self.weights, caches, *arguments)
         return result
 
     def score(
         self, x: Hidden, rows: Int[np.ndarray, " count"], targets: Int[np.ndarray, " count"]
     ) -> tuple[Float[jax.Array, " count"], Bool[jax.Array, " count"]]:
+        return self._launch(programs.score, self.weights.embeddings, x, rows, targets)  # type: ignore[no-any-return]
+
+    def _launch(self, program: Callable[..., T], weights: object, *arguments: Any) -> T:
+        """One device compiles each new shape, while the others that need it wait.
+
+        They then reuse its trace. GPUs also load its very program from the compilation cache,
+        whose keys do not name the card.
+        """
         with true_precision(self._dtype, self.device.platform):
-            return programs.score(self.weights.embeddings, x, rows, targets)  # type: ignore[no-any-return]
+            if self._first_launches is None:
+                return program(weights, *arguments)
+            leaves, structure = jax.tree.flatten(arguments)
+            key = program, structure, *(getattr(leaf, "shape", leaf) for leaf in leaves)
+            return self._first_launches.call(key, partial(program, weights, *arguments))
 
 
 @partial(jax.jit, static_argnames="shape")

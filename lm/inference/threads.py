@@ -1,14 +1,30 @@
 """One thread for each device, and their results as one stream."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
-from threading import Event
+from threading import Event, Lock
 from typing import TypeVar
 
 Worker = TypeVar("Worker")
 Share = TypeVar("Share")
 T = TypeVar("T")
+
+
+class FirstAlone:
+    """Of the calls that have one key, the first ends before any other starts."""
+
+    def __init__(self) -> None:
+        self._locks: dict[Hashable, Lock] = {}
+        self._ended: set[Hashable] = set()
+
+    def call(self, key: Hashable, function: Callable[[], T]) -> T:
+        with self._locks.setdefault(key, Lock()):
+            if key not in self._ended:
+                result = function()
+                self._ended.add(key)
+                return result
+        return function()
 
 
 def spread(

@@ -1,9 +1,12 @@
 """The model's output: from the last block's vectors to logits, of tokens or of labels."""
 
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from lm.config.model import ModelConfig
 from lm.model.layers import ACTIVATIONS, NO_DROPOUT, Dropout, embedding, linear, norm
@@ -50,8 +53,12 @@ class OutputLayers(nnx.Module):
     def unembed(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens vocab"]:
         """A token's logit is its embedding's dot product with x; a softmax gives probabilities."""
         x = self.final_hidden(x)
-        table = self.output_embedding.astype(self.dtype)
-        return self.biased(jnp.einsum("tw,vw->tv", x, table, preferred_element_type=jnp.float32))
+        table: nnx.Embed | CentredTable = self.output_table
+        if isinstance(table, nnx.Embed) and self.dtype == jnp.bfloat16:
+            table = CentredTable(self.output_embedding, Bfloat16Matrix.of)
+        if isinstance(table, CentredTable):
+            return self.biased(table.logits(x))
+        return self.biased(_times(x, self.output_embedding))
 
     def final_hidden(
         self, x: Float[Array, "tokens width"]
@@ -64,14 +71,68 @@ class OutputLayers(nnx.Module):
         if self.head_transform is not None:
             x = self.head_transform(x)
         # A tied embedding has no columns for concatenated positions.
-        return x[:, : self.output_embedding.shape[1]].astype(self.dtype)
+        return x[:, : self.output_table.features].astype(self.dtype)
+
+    @property
+    def output_table(self) -> nnx.Embed:
+        """For inference, a `CentredTable` may stand in for it."""
+        return self.tokens if self.head is None else self.head
 
     @property
     def output_embedding(self) -> Float[Array, "vocab embedding_width"]:
-        return (self.tokens if self.head is None else self.head).embedding[...]
+        return self.output_table.embedding[...]
 
     def biased(self, logits: Float[Array, "tokens vocab"]) -> Float[Array, "tokens vocab"]:
         return logits if self.head_bias is None else logits + self.head_bias[...]
+
+
+class RoundedMatrix(Protocol):
+    """A matrix in fewer bits. What it gives is float32."""
+
+    def rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids width"]: ...
+    def times(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens rows"]: ...
+
+
+class Bfloat16Matrix(NamedTuple):
+    values: Float[Array, "rows width"]
+
+    @staticmethod
+    def of(matrix: Float[Array, "rows width"]) -> "Bfloat16Matrix":
+        return Bfloat16Matrix(matrix.astype(jnp.bfloat16))
+
+    def rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids width"]:
+        return self.values[ids].astype(jnp.float32)
+
+    def times(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens rows"]:
+        return _times(x, self.values)
+
+
+class CentredTable(nnx.Module):
+    """Stands in for an `nnx.Embed`: its mean row in float32, and the rest rounded.
+
+    GPT-2's logits share about -100, which comes from that row. Rounded with the rest, it would
+    blur their differences. A softmax ignores it, but the repetition penalty reads a logit's sign.
+    """
+
+    def __init__(
+        self, table: Float[Array, "vocab width"], rounding: Callable[[Array], RoundedMatrix]
+    ):
+        self.num_embeddings, self.features = table.shape
+        mean = table.mean(axis=0)
+        self.mean = nnx.data(mean)
+        self.centred = nnx.data(rounding(table - mean))
+
+    def __call__(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids width"]:
+        return self.centred.rows(ids) + self.mean
+
+    def logits(self, x: Float[Array, "tokens width"]) -> Float[Array, "tokens vocab"]:
+        return self.centred.times(x) + (x * self.mean).sum(axis=1, keepdims=True)
+
+
+def _times(
+    x: Float[Array, "tokens width"], table: Float[Array, "vocab width"]
+) -> Float[Array, "tokens vocab"]:
+    return jnp.einsum("tw,vw->tv", x, table, preferred_element_type=jnp.float32)
 
 
 def _untied_head(random: np.random.Generator, shape: Shape, config: ModelConfig) -> Values:

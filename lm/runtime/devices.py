@@ -19,7 +19,6 @@ Device = Any  # jax.Device, which type checkers see as a variable
 
 MAX_LOCAL_DEVICES = 1024
 CPU_MEMORY_SHARE = 0.6  # The rest is for the system, and for a save on its way to the disk.
-ASSUMED_FREE_BYTES = 4 << 30  # beside a second copy of the weights, on a device of unknown size
 GPU_MEMORY_SHARE = 0.9  # The rest is for the driver and NCCL.
 DETERMINISTIC_FLAGS = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
 
@@ -55,13 +54,6 @@ def memory_bytes(local: Sequence[Device]) -> int | None:
         return (local[0].memory_stats() or {}).get("bytes_limit") or known
     total = host_memory_bytes()
     return int(CPU_MEMORY_SHARE * total) // len(local) if total else None
-
-
-def free_memory_bytes(local: Sequence[Device], known: int) -> int:
-    """What one device has left. Where it keeps no count, `known` bytes are taken to be in use."""
-    in_use = (local[0].memory_stats() or {}).get("bytes_in_use", known)
-    capacity = memory_bytes(local) or 2 * in_use + ASSUMED_FREE_BYTES
-    return int(capacity - in_use)
 
 
 def chip_memory(chip: Gpu | Tpu) -> int:

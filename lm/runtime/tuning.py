@@ -10,7 +10,7 @@ from typing import Any
 
 from lm.files import cache_folder
 from lm.runtime.allocator import keep_freed_memory
-from lm.runtime.machine import has_accelerator
+from lm.runtime.machine import has_accelerator, use_own_tpus_only
 
 COMPILED_BYTES = 1 << 30  # Beyond this, JAX removes those unused for longest.
 
@@ -27,6 +27,18 @@ def tune_process(*, cache: bool = True) -> None:
         keep_freed_memory()
     if cache and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         _keep_compiled_programs()
+
+
+def tune_for_inference() -> None:
+    """For a command that runs a model, and trains none."""
+    share_accelerators()
+    tune_process()
+
+
+def share_accelerators() -> None:
+    """JAX would claim three quarters of each GPU at once, which a training run may be using."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    use_own_tpus_only()
 
 
 def collect_less_often() -> None:

@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lm.config.model import ModelConfig
 from lm.inference import capacity, programs, tables
+from lm.inference.narrowing import narrowed
 from lm.inference.replica import PAGE_SIZE, fused, split_weights
 from lm.inference.requests import Sampling
 from lm.inference.sampling import stack_rules
@@ -21,13 +22,16 @@ from lm.training.compilation.topology import abstract_devices
 SLOTS, ROWS = 1 << 18, 64
 
 
-def main(hardware, model):
+def main(hardware, model, precision):
     hardware = find_hardware(hardware)
     sharding = NamedSharding(Mesh(abstract_devices(hardware), "device"), PartitionSpec())
     config = ModelConfig.model_validate_json(model)
     shapes, dtype = capacity.shapes_for(hardware.platform, config), jax.numpy.dtype("bfloat16")
     arrays = {n: jax.ShapeDtypeStruct(s, np.float32) for n, s in parameter_shapes(config).items()}
-    weights = split_weights(assemble(config, arrays, dtype), config.vocab_size, hardware.platform)
+    decoder = jax.eval_shape(
+        lambda arrays: narrowed(assemble(config, arrays, dtype), precision == "int8"), arrays
+    )
+    weights = split_weights(decoder, config.vocab_size, hardware.platform)
     pages = (SLOTS // PAGE_SIZE, config.key_heads, PAGE_SIZE, config.head_width)
     caches = [KVCache(*[jax.ShapeDtypeStruct(pages, dtype)] * 2)] * config.layers
     spans = [tables.SequencePart([0], 0, np.arange(1))]
@@ -60,6 +64,7 @@ def main(hardware, model):
         compiled = fused(program).lower(*abstract).compile()
         memory = compiled.memory_analysis()
         answers[name] = {
+            "arguments": memory.argument_size_in_bytes,
             "aliased": memory.alias_size_in_bytes,
             "temporary": memory.temp_size_in_bytes,
             "hlo": compiled.as_text(),
