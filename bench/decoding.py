@@ -39,6 +39,14 @@ def decoding(bench: Workbench) -> Iterator[Contest]:
         bytes_read = FLOAT32_BYTES * parameters * NEW_TOKENS  # A step reads every weight once.
         return Lap(found["seconds"], done.peak_bytes, found["texts"], tokens, flops, bytes_read)
 
+    def in_int8(prompts: list[str], _round: int) -> Lap:
+        """Its texts are not compared, since rounding changes them. The part `int8` has its loss."""
+        job = {"model": folder, "groups": [prompts], "tokens": NEW_TOKENS, "precision": "int8"}
+        done = bench.worker("ours.decode", {}, **job)
+        [found] = done.answer
+        bytes_read = parameters * NEW_TOKENS
+        return Lap(found["seconds"], done.peak_bytes, None, found["tokens"], bytes_read=bytes_read)
+
     files = {
         "llama.cpp, float32": lm.export(MODEL, bench.folder() / "a.gguf"),
         "llama.cpp, q8_0": lm.export(MODEL, bench.folder() / "a.gguf", quantize="q8_0"),
@@ -46,6 +54,7 @@ def decoding(bench: Workbench) -> Iterator[Contest]:
     for prompts in (PROMPTS[:1], PROMPTS):
         contestants = {
             "lm": partial(lap, "ours", prompts),
+            "lm, int8": partial(in_int8, prompts),
             "Transformers": partial(lap, "torch_inference", prompts),
         }
         if len(prompts) == 1:

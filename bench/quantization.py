@@ -1,4 +1,4 @@
-"""What q8_0 costs: each GGUF file's loss in llama.cpp, beside the original's in lm."""
+"""What 8 bits cost in loss: lm's own int8, and a GGUF file's q8_0 in llama.cpp."""
 
 import math
 import re
@@ -7,13 +7,17 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 import lm
 from bench.contest import table
 from bench.llama_cpp import llama_cpp_program
 from bench.workbench import Workbench
+from lm.config.base import SamplingPrecision
 from lm.errors import UserError
 from lm.exchange.models import find_model
+from lm.inference.handle import read_engine
+from lm.inference.requests import ScoreRequest
 from lm.model.decoder import Decoder
 from lm.model.parameters import assemble
 
@@ -44,6 +48,30 @@ def quantization(bench: Workbench, rounds: int) -> str:
             file.unlink()
         rows.append(row)
     return table(["Nats a token", "In lm", "float32 file", "q8_0 file"], rows)
+
+
+def int8(bench: Workbench, rounds: int) -> str:
+    """Nothing in it is random or timed, so there is one round."""
+    text = sample_text(bench)
+    rows = []
+    for model in MODELS:
+        exact = losses_in_engine(model, "float32", text, WINDOWS, WINDOW)
+        rounded = losses_in_engine(model, "int8", text, WINDOWS, WINDOW)
+        rise = rounded - exact
+        error = rise.std(ddof=1) / math.sqrt(WINDOWS)
+        figures = [f"{losses.mean():.4f}" for losses in (exact, rounded)]
+        rows.append([model, *figures, f"{rise.mean():.4f} ± {error:.4f}"])
+    return table(["Nats a token", "float32", "int8", "The rise, and its standard error"], rows)
+
+
+def losses_in_engine(
+    model: str, precision: SamplingPrecision, text: str, windows: int, window: int
+) -> Float[np.ndarray, " windows"]:
+    """Of all but the first token of each window, through the very products that sampling uses."""
+    engine = read_engine(find_model(model), precision, jax.devices()[:1])
+    ids = np.reshape(engine.tokenizer.encode(text)[: windows * window], (windows, window))
+    scores = dict(engine.score([ScoreRequest(tuple(row), window - 1) for row in ids.tolist()]))
+    return np.array([-scores[n].logprob / (window - 1) for n in range(windows)])
 
 
 def loss_in_llama_cpp(file: Path, text: Path, windows: int, window: int) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 import lm
 from bench.workers import serve
+from lm.config.base import SamplingPrecision
 
 
 def train(preset: str, overrides: dict[str, Any], out: str) -> int | None:
@@ -17,9 +18,11 @@ def train(preset: str, overrides: dict[str, Any], out: str) -> int | None:
     return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 
-def decode(model: str, groups: list[list[str]], tokens: int) -> list[dict[str, Any]]:
+def decode(
+    model: str, groups: list[list[str]], tokens: int, precision: SamplingPrecision = "auto"
+) -> list[dict[str, Any]]:
     """Times the second call for each group of prompts, since the first compiles."""
-    loaded = lm.load(model)
+    loaded = lm.load(model, precision=precision)
     laps = []
     for prompts in groups:
         for _ in range(2):
