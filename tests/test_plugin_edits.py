@@ -11,8 +11,11 @@ import pytest
 import lm
 from lm import registry
 from lm.config.schema import Config
+from lm.inference.engine import Engine
+from lm.model.parameters import assemble, initial_parameters
 from lm.objectives import objective_of
 from lm.runs.probes import NumericProbe, model_probes, seeded
+from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.setup import edits
 from tests.helpers import (
     BERT,
@@ -247,6 +250,15 @@ def test_a_notebook_may_run_a_cell_again_but_not_change_what_it_calls():
     cell["reach"] = 6
     with pytest.raises(lm.UserError, match=f"The mask near {EDITED}"):
         lm.load("run")
+
+
+def test_a_loaded_model_keeps_its_layer_when_a_cell_is_run_again():
+    first, second = {"__name__": "__main__"}, {"__name__": "__main__"}
+    exec(LAYER, first)
+    decoder = assemble(WITH_LAYER, initial_parameters(WITH_LAYER, 0), jnp.dtype("bfloat16"))
+    engine = Engine(decoder, byte_tokenizer(), jax.devices()[:1])
+    exec(LAYER, second)
+    assert type(engine.in_float32().decoder.blocks[0].feed_forward) is first["Mine"]
 
 
 @pytest.mark.slow

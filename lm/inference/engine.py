@@ -59,7 +59,10 @@ class Engine:
     ):
         self.is_int8 = int8
         # bfloat16 leaves the exact weights where they are, on the host, in case a score is wanted.
-        self._unrounded = None if int8 or decoder.dtype == FLOAT32 else decoder
+        # Their decoder is made now, since a notebook may define a plug-in's layer again by then.
+        self._unrounded: Decoder | None = None
+        if not int8 and decoder.dtype != FLOAT32:
+            self._unrounded = assemble(decoder.config, parameters_of(decoder))
         if int8 or decoder.dtype != FLOAT32:
             decoder = narrowing.narrowed(decoder, int8)
         elif matmuls.is_faster(decoder.dtype, devices[0].platform):
@@ -94,8 +97,7 @@ class Engine:
         self.check_can_measure()
         if self._unrounded is None:
             return self
-        exact = assemble(self.config, parameters_of(self._unrounded))
-        return Engine(exact, self.tokenizer, self.devices)
+        return Engine(self._unrounded, self.tokenizer, self.devices)
 
     def check_can_measure(self) -> None:
         if self.is_int8:

@@ -98,6 +98,7 @@ def check_samples(engine, parameters, **formula):
 
 
 @pytest.mark.slow
+@pytest.mark.both_jaxes
 @pytest.mark.parametrize(
     ("precision", "config"),
     [
