@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from lm.checking.measures import Finding, Gap, limit_of
 from lm.checking.rig import Rig, random_weights
+from lm.config.base import SamplingPrecision
 from lm.inference.capacity import GROUP_ROWS
 from lm.inference.engine import Engine
 from lm.inference.requests import GenerationRequest
@@ -18,27 +20,32 @@ from lm.tokenizer.bpe import byte_tokenizer
 
 NEW_TOKENS = 24
 LOGPROB_ROUNDINGS = 32
+# In 8 bits, a step is 1/127 of a row's largest number, and errs about 4 times as far as bfloat16.
+INT8_LIMIT = 4 * limit_of(LOGPROB_ROUNDINGS, jnp.dtype("bfloat16"))
 
 
-class Prompts(NamedTuple):
-    a_device: int  # With 0, there is one in all.
-    share_a_prefix: bool = False
+class DecodingCase(NamedTuple):
+    prompts_a_device: int  # With 0, there is one in all.
+    shares_a_prefix: bool = False
+    precision: SamplingPrecision = "auto"
 
 
-# The engine lays out its cache in another way for each.
+# The engine lays out its cache in another way for each of the first three.
 DECODING_CASES = {
-    "one sequence": Prompts(0),
-    "a batch": Prompts(GROUP_ROWS),
-    "a shared prefix": Prompts(GROUP_ROWS, share_a_prefix=True),
+    "one sequence": DecodingCase(0),
+    "a batch": DecodingCase(GROUP_ROWS),
+    "a shared prefix": DecodingCase(GROUP_ROWS, shares_a_prefix=True),
+    "int8": DecodingCase(0, precision="int8"),
 }
 
 
 def check_decoding(case: str, rig: Rig) -> Finding:
-    config, tokenizer = rig.config({"model.kv_heads": 1}), byte_tokenizer()
-    model, weights = config.model, random_weights(config.model)
+    model, tokenizer = rig.config({"model.kv_heads": 1}).model, byte_tokenizer()
+    weights = random_weights(model)
     weights["head.embedding"][tokenizer.eos] = 0  # It is then never the likeliest, so no text ends.
-    dtype = compute_dtype(config.train.precision, rig.devices[0])
-    engine = Engine(assemble(model, weights, dtype), tokenizer, rig.devices)
+    precision = rig.sampling_precision or DECODING_CASES[case].precision
+    dtype = compute_dtype("auto" if precision == "int8" else precision, rig.devices[0])
+    engine = Engine(assemble(model, weights, dtype), tokenizer, rig.devices, precision == "int8")
 
     prompts = _prompts(DECODING_CASES[case], len(rig.devices), model.context)
     answers = dict(engine.generate([GenerationRequest(each, NEW_TOKENS) for each in prompts]))
@@ -55,19 +62,19 @@ def check_decoding(case: str, rig: Rig) -> Finding:
         drawn = logprobs[np.arange(NEW_TOKENS), answers[row].tokens]
         errors.append(np.abs(drawn - answers[row].logprobs))
         regrets.append(logprobs.max(axis=1) - drawn)
-    limit = limit_of(LOGPROB_ROUNDINGS, dtype)
+    limit = INT8_LIMIT if engine.is_int8 else limit_of(LOGPROB_ROUNDINGS, dtype)
     gaps = [
         Gap("a log-probability", float(np.max(errors)), limit),
         Gap("a choice of token", float(np.max(regrets)), 2 * limit),
     ]
-    return Finding(f"cached, in {dtype}", gaps)
+    return Finding(f"cached, in {'int8' if engine.is_int8 else dtype}", gaps)
 
 
-def _prompts(case: Prompts, devices: int, context: int) -> list[tuple[int, ...]]:
+def _prompts(case: DecodingCase, devices: int, context: int) -> list[tuple[int, ...]]:
     """They end just before the middle of the context, where the cache's first page does."""
     random = np.random.default_rng(0)
-    ids = random.integers(256, size=(max(1, case.a_device * devices), context // 2))
-    if case.share_a_prefix:
+    ids = random.integers(256, size=(max(1, case.prompts_a_device * devices), context // 2))
+    if case.shares_a_prefix:
         ids[:, : context // 4] = ids[0, : context // 4]
     return [tuple(row[: -1 - n % 8].tolist()) for n, row in enumerate(ids)]
 

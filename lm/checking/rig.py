@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lm.config.base import SamplingPrecision
 from lm.config.model import ModelConfig
 from lm.config.schema import Config
 from lm.model.parameters import draw_parameters, role_of
@@ -35,6 +36,7 @@ PLAIN |= {"train.scan": "false", "train.remat": "false", "parallel.mode": "pmap"
 class Rig:
     devices: Sequence[Device]
     settings: Mapping[str, Any] = field(default_factory=dict)  # They overrule each check's own.
+    sampling_precision: SamplingPrecision | None = None  # So does this.
     # Several checks run the same step, which is compiled once.
     steps: dict[tuple[str, int], ParallelStep] = field(default_factory=dict)
 

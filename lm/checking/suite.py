@@ -1,10 +1,10 @@
 """The checks, in order, and how each comes to a verdict."""
 
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lm.checking.decoding import DECODING_CASES, check_decoding
 from lm.checking.kernels import ATTENTION_CASES, check_attention, check_float32, check_loss
@@ -12,6 +12,7 @@ from lm.checking.measures import Finding, Gap, Inapplicable
 from lm.checking.rig import Rig
 from lm.checking.speed import check_speed
 from lm.checking.steps import check_checkpoint, check_devices, check_precision
+from lm.config.base import SamplingPrecision
 from lm.errors import log
 from lm.model.parameters import FLOAT32
 from lm.planning.layout import Layout
@@ -24,23 +25,34 @@ class Remedy(NamedTuple):
     """A way around a fast path."""
 
     text: str  # as the user types it
+    apply: Callable[[Rig], Rig]
     changes_something: Callable[[Layout], bool]
-    settings: Mapping[str, Any] = {}
-    devices: int | None = None
 
 
 def _setting(key: str, value: str, changes_something: Callable[[Layout], bool]) -> Remedy:
-    return Remedy(f"{key}={value}", changes_something, {key: value})
+    def apply(rig: Rig) -> Rig:
+        return replace(rig, settings={**rig.settings, key: value})
+
+    return Remedy(f"{key}={value}", apply, changes_something)
+
+
+def _sampling_in(precision: SamplingPrecision) -> Remedy:
+    apply = partial(replace, sampling_precision=precision)
+    return Remedy(f"--precision {precision}", apply, lambda _: True)
+
+
+def _has_several(layout: Layout) -> bool:
+    return len(layout.devices) > 1
 
 
 PLAIN_ATTENTION = _setting("train.attention", "plain", lambda layout: layout.attention != "plain")
 IN_FLOAT32 = _setting("train.precision", "float32", lambda layout: layout.dtype != FLOAT32)
 ONE_CHUNK = _setting("train.loss_chunks", "1", lambda _: True)
-UNSHARDED = _setting("parallel.shard_optimizer", "false", lambda layout: len(layout.devices) > 1)
-ON_A_MESH = _setting("parallel.mode", "mesh", lambda layout: len(layout.devices) > 1)
-ON_ONE_DEVICE = Remedy("--devices 1", lambda layout: len(layout.devices) > 1, devices=1)
-SAMPLING_IN_FLOAT32 = IN_FLOAT32._replace(text="--precision float32")
+UNSHARDED = _setting("parallel.shard_optimizer", "false", _has_several)
+ON_A_MESH = _setting("parallel.mode", "mesh", _has_several)
+ON_ONE = Remedy("--devices 1", lambda rig: replace(rig, devices=rig.devices[:1]), _has_several)
 OF_A_STEP = (PLAIN_ATTENTION, IN_FLOAT32)
+OF_DECODING = {"auto": (_sampling_in("float32"),), "int8": (_sampling_in("auto"),)}
 
 
 class Check(NamedTuple):
@@ -59,12 +71,12 @@ CHECKS = {
     "loss, after prompts": Check(partial(check_loss, has_prompts=True), (ONE_CHUNK, IN_FLOAT32)),
     "bfloat16": Check(check_precision, OF_A_STEP),
     **{
-        f"decoding, {case}": Check(partial(check_decoding, case), (SAMPLING_IN_FLOAT32,))
-        for case in DECODING_CASES
+        f"decoding, {name}": Check(partial(check_decoding, name), OF_DECODING[case.precision])
+        for name, case in DECODING_CASES.items()
     },
-    "all devices": Check(check_devices, (UNSHARDED, *OF_A_STEP, ON_A_MESH, ON_ONE_DEVICE)),
-    "checkpoint": Check(check_checkpoint, (UNSHARDED, *OF_A_STEP, ON_ONE_DEVICE)),
-    "124M step": Check(check_speed, (*OF_A_STEP, UNSHARDED, ON_ONE_DEVICE)),
+    "all devices": Check(check_devices, (UNSHARDED, *OF_A_STEP, ON_A_MESH, ON_ONE)),
+    "checkpoint": Check(check_checkpoint, (UNSHARDED, *OF_A_STEP, ON_ONE)),
+    "124M step": Check(check_speed, (*OF_A_STEP, UNSHARDED, ON_ONE)),
 }
 
 
@@ -119,9 +131,7 @@ def judge(name: str, check: Check, rig: Rig) -> Verdict:
     for remedy in check.remedies:
         if remedy.changes_something(layout):
             log.info("%s failed. Trying it with %s.", name, remedy.text)
-            settings = {**rig.settings, **remedy.settings}
-            changed = replace(rig, devices=rig.devices[: remedy.devices], settings=settings)
-            if not _attempt(name, check, changed).failed:
+            if not _attempt(name, check, remedy.apply(rig)).failed:
                 return replace(verdict, remedy=remedy.text)
     return verdict
 

@@ -16,6 +16,7 @@ from lm.checking.kernels import ATTENTION_CASES
 from lm.checking.measures import Finding, Gap, Inapplicable, Speed, relative_error
 from lm.checking.rig import Rig
 from lm.checking.suite import CHECKS, Check, judge
+from lm.inference.int8 import Int8Matrix
 from lm.model import kernels
 from lm.model.attention import attend
 from lm.model.kernels import cudnn, paged, splash
@@ -150,12 +151,12 @@ def test_bfloat16_steps_that_differ_fail(monkeypatch):
         check = CHECKS["bfloat16"]
         return judge("bfloat16", check, replace(rig, steps=steps))
 
+    def without_a_gain(context, given, prepare=forward._prepared_decoder):
+        lost = {"blocks.0.attention_norm.scale": jnp.ones(32)}
+        return prepare(context, given | lost if context.layout.dtype == jnp.bfloat16 else given)
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            forward,
-            "fold_norms",
-            lambda _, given: given | {"blocks.0.attention_norm.scale": jnp.ones(32)},
-        )
+        patch.setattr(forward, "_prepared_decoder", without_a_gain)
         assert_fails(again(), "train.precision=float32")
     monkeypatch.setattr(
         muon,
@@ -181,7 +182,20 @@ def test_decoding_that_misreads_its_cache_fails(monkeypatch, case, table):
     for kind in [table] if table else [paged.PageTable, paged.SlotTable]:
         monkeypatch.setattr(kind, "attend", partialmethod(broken, kind.attend))
     own_programs = {"model.norm_eps": 1e-7 * len(case)}  # No other test may find them compiled.
-    assert_fails(verdict_of(f"decoding, {case}", own_programs), "--precision float32")
+    rig, name = Rig(jax.devices()[:1], TINY | own_programs, "bfloat16"), f"decoding, {case}"
+    assert_fails(judge(name, CHECKS[name], rig), "--precision float32")
+
+
+@slow
+def test_int8_weights_with_the_wrong_scales_fail(monkeypatch):
+    def of(*given, right=Int8Matrix.of):
+        matrix = right(*given)
+        return replace(matrix, row_scales=np.roll(matrix.row_scales, 1))
+
+    assert_passes(verdict := verdict_of("decoding, int8"))
+    assert "int8" in verdict.finding.path
+    monkeypatch.setattr(Int8Matrix, "of", of)
+    assert_fails(verdict_of("decoding, int8"), "--precision auto")
 
 
 @slow

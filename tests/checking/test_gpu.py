@@ -12,7 +12,7 @@ STEPS = {}  # that are compiled
 
 
 def assert_does_not_fail(name, settings):
-    verdict = judge(name, CHECKS[name], Rig(jax.devices(), settings, STEPS))
+    verdict = judge(name, CHECKS[name], Rig(jax.devices(), settings, steps=STEPS))
     print(describe_verdict(verdict))
     assert not verdict.failed, describe_verdict(verdict)
     assert verdict.finding or (name == "all devices" and jax.device_count() == 1)
