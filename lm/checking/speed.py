@@ -17,10 +17,11 @@ from lm.training.compilation.lowering import build_parallel, compile_to_fit
 from lm.training.parallel.base import ParallelStep
 from lm.training.step import StepMetrics, train_step
 
-# A device's sequences and their length, so that a step takes two seconds at most.
+# A device's sequences and their length, so that a step takes a few seconds at most.
 ON_A_CPU = (2, 256)
-AT_A_KNOWN_PEAK = (64, 1024)  # as the preset has on each of eight
+ON_A_FAST_CARD = (64, 1024)  # as the preset has on each of eight
 ON_OTHER_CARDS = (8, 1024)  # which may be as slow as a T4
+FAST_FLOPS = 50e12
 WARM_UP_STEPS = 2
 FEWEST_STEPS, MOST_STEPS = 5, 30
 SECONDS = 5
@@ -71,7 +72,8 @@ def _config(rig: Rig, preset: str) -> Config:
     if layout.platform == "cpu":
         rows, length = ON_A_CPU
     else:
-        rows, length = AT_A_KNOWN_PEAK if peak_flops(rig.devices, layout.dtype) else ON_OTHER_CARDS
+        peak = peak_flops(layout.devices, layout.dtype) or 0  # of one device
+        rows, length = ON_A_FAST_CARD if peak > FAST_FLOPS else ON_OTHER_CARDS
     own |= {"train.batch_size": rows * len(rig.devices), "train.sequence_length": length}
     return load_config(preset, {**own, **rig.settings})
 

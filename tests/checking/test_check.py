@@ -24,6 +24,8 @@ from lm.objectives import cross_entropy
 from lm.optimizers import muon
 from lm.planning.flops import flops_per_token
 from lm.runs.placement import Placement
+from lm.runtime.devices import stand_in_devices
+from lm.runtime.hardware import find_hardware
 from lm.training import forward, step
 from lm.training.parallel.pmap import PmapCollectives
 
@@ -236,6 +238,14 @@ def test_the_timed_step_must_fit_and_learn(monkeypatch):
     monkeypatch.setattr(step, "build_schedule", lambda *_: lambda _: 0.0)
     assert_fails(verdict := verdict_of("124M step", settings), None)
     assert "tokens a second" not in report.conclusion([verdict])
+
+
+@pytest.mark.parametrize(("hardware", "rows"), [("h100x8", 512), ("t4x4", 32), ("v5e-4", 256)])
+def test_a_slow_card_is_timed_on_a_small_batch(monkeypatch, hardware, rows):
+    monkeypatch.setattr("lm.checking.rig.memory_bytes", lambda _: 14 * 10**9)
+    rented = find_hardware(hardware)
+    rig = Rig(stand_in_devices(1, rented.devices, rented))
+    assert speed._config(rig, "gpt2-124m").batch_rows == rows
 
 
 @slow
