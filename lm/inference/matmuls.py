@@ -31,8 +31,13 @@ class WeightsFirst(nnx.Module):
         self.transposed = nnx.Param(np.asarray(linear.kernel.get_value()).T)
         self.bias = linear.bias
 
-    def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
-        y = project(x, self.transposed[...])
+    @property
+    def kernel(self) -> Float[Array, "inputs outputs"]:
+        """For a plug-in that reads it."""
+        return self.transposed[...].T
+
+    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
+        y = project(x.reshape(-1, x.shape[-1]), self.transposed[...]).reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias[...]
 
     def as_stored(self) -> dict[str, object]:

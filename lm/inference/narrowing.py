@@ -28,6 +28,11 @@ class Int8Linear(nnx.Module):
         self.bias = linear.bias
         self.dtype = linear.dtype
 
+    @property
+    def kernel(self) -> Float[Array, "inputs outputs"]:
+        """For a plug-in that reads it."""
+        return self.matrix.rows(jnp.arange(len(self.matrix.integers))).T
+
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         y = self.matrix.times(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
         return (y if self.bias is None else y + self.bias[...]).astype(self.dtype)

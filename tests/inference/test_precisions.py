@@ -11,13 +11,24 @@ import lm
 from lm import registry
 from lm.config.schema import Config
 from lm.errors import UserError
+from lm.inference.encoding import hidden_logprobs
 from lm.inference.engine import Engine, fingerprints
 from lm.inference.int8 import Int8Matrix
 from lm.inference.requests import GenerationRequest, Sampling
 from lm.model.parameters import assemble, count_parameters
 from lm.tokenizer.bpe import byte_tokenizer
 from tests import reference
-from tests.helpers import GPT2, MODERN, ROOT, TRANSLATOR, in_order, random_parameters, random_run
+from tests.helpers import (
+    BERT,
+    GPT2,
+    MODERN,
+    ROOT,
+    TRANSLATOR,
+    XLNET,
+    in_order,
+    random_parameters,
+    random_run,
+)
 from tests.test_plugins import forget  # noqa: F401  Each test starts with no plug-in.
 
 TEXT = tuple(np.random.default_rng(0).integers(256, size=40).tolist())
@@ -135,6 +146,26 @@ def test_a_plug_ins_own_matrices_stay_in_floats_with_a_warning(capsys):
     check_samples(engine, random_parameters(config), own_layer=experts)
     layer = engine_in("bfloat16", config).decoder.blocks[0].feed_forward
     assert (layer.up.kernel.dtype, layer.router.dtype) == ("bfloat16", "float32")
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_a_plug_in_may_read_a_linear_layers_kernel_or_give_it_more_axes(precision):
+    layer, x = engine_in(precision, GPT2).decoder.blocks[0].feed_forward.up, normal(2, 3, 32)
+    kernel, bias = (
+        random_parameters(GPT2)[f"blocks.0.feed_forward.up.{n}"] for n in ("kernel", "bias")
+    )
+    found = jax.jit(lambda layer: (layer.kernel[...], layer(x)))(layer)
+    np.testing.assert_allclose(found[0], kernel, atol=0.01)
+    np.testing.assert_allclose(found[1], x @ kernel + bias, atol=0.06)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", [BERT, XLNET])
+def test_blanks_are_filled_from_bfloat16_weights(config):
+    def logprobs(precision):
+        return hidden_logprobs(engine_in(precision, config), TEXT[:9], np.eye(9, dtype=bool)[2:4])
+
+    assert 1e-4 < np.abs(logprobs("bfloat16") - logprobs("float32")).mean() < 0.05
 
 
 @pytest.mark.parametrize("form", ["as stored", "bfloat16", "int8"])

@@ -131,6 +131,18 @@ def test_it_resumes_and_branches_under_any_layout(base, how):
 
 
 @pytest.mark.slow
+def test_int8_rounds_the_weights_with_their_adapters(base):
+    tune(optimizer__learning_rate=0.05)
+
+    def first(name, precision):
+        model = lm.load(name, precision=precision)
+        return model.sample("the cat", max_tokens=1, temperature=0)[0].logprobs[0]
+
+    exact = first("run", "float32")
+    assert abs(first("run", "int8") - exact) < abs(first("base", "float32") - exact) / 4
+
+
+@pytest.mark.slow
 def test_a_tuned_run_can_be_tuned_again(base):
     first = tune(model__context=32)
     for rank in (0, 2):
