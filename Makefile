@@ -35,6 +35,7 @@ SUITE = XLA_FLAGS="$(QUICK_COMPILE)" \
 	$(BIN)/python -m pytest --ignore tests/parity --ignore tests/compile --numprocesses 2 --dist worksteal
 # The model, the step and inference: what differs most between versions of JAX.
 BOTH_JAXES := tests/model tests/objectives/test_loss.py tests/training/test_step.py \
+	tests/training/test_precision.py tests/objectives/test_every_objective.py \
 	tests/training/test_optimizer.py tests/inference tests/test_plugin_edits.py
 
 .PHONY: demo docs install compilers llama-cpp test test-slow test-new-jax test-gpu test-compile parity lint format

@@ -2,6 +2,8 @@
 
 import os
 import platform
+import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -45,6 +47,7 @@ CONTESTS: dict[str, Callable[[Workbench], Iterator[Contest]]] = {
     "shakespeare": shakespeare.race,
     "train-small": throughput.small,
     "train-124m": throughput.large,
+    "train-preset": precision.speed,
     "decoding": decoding.decoding,
     "first-token": decoding.first_token,
     **{name: partial(zeroshot.contest, name) for name in zeroshot.JOBS},
@@ -81,7 +84,7 @@ NEEDS_LLAMA_CPP = {"decoding": "llama-bench", "quantization": "llama-perplexity"
 NEEDS_DATA = {
     **dict.fromkeys(["shakespeare", "shakespeare-long", "growth", "precision"], shakespeare.CORPUS),
     **dict.fromkeys(zeroshot.JOBS, "benchmarks"),
-    **dict.fromkeys(["recipe", "optimizers"], recipe.CORPUS),
+    **dict.fromkeys(["recipe", "optimizers", "train-preset"], recipe.CORPUS),
     **dict.fromkeys(["quantization", "int8", "long-prompt"], quantization.CORPUS),
     "masked": shakespeare.CORPUS,
     "sst2": encoders.SST2,
@@ -106,6 +109,9 @@ def main(
     peer_batch: Annotated[
         int | None, typer.Option(min=1, help="The peer's zero-shot batch size, with no search.")
     ] = None,
+    python: Annotated[
+        str, typer.Option(help="The Python of another environment, for lm's side.")
+    ] = sys.executable,
     toy: Annotated[
         bool,
         typer.Option("--toy", help="Run gpu, checkpoints and the tasks at a tiny size."),
@@ -117,10 +123,10 @@ def main(
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["LM_CACHE"] = f"{scratch}/cache"
         jax.config.update("jax_platforms", "cpu")  # An accelerator is for the workers alone.
-        bench = Workbench(Path(scratch), data, nanogpt, toy, peer_batch)
+        bench = Workbench(Path(scratch), data, nanogpt, toy, peer_batch, _program(python))
         for part in parts:  # A missing input should stop the benchmark now, and not an hour in.
             _check_needs(part, bench)
-        print(_machine(), flush=True)
+        print(_machine(bench), flush=True)
         try:
             for part in parts:
                 default_rounds = 1 if part == "gpu" else 3
@@ -128,6 +134,12 @@ def main(
                     print(f"\n## {title}\n\n{report}", flush=True)
         except Disagreement as error:
             raise SystemExit(f"{part}: {error}") from None
+
+
+def _program(name: str) -> str:
+    if not (found := shutil.which(name)):
+        raise UserError(f"--python needs a program, and there is no {name}.")
+    return os.path.abspath(found)
 
 
 def _check_needs(part: str, bench: Workbench) -> None:
@@ -154,10 +166,13 @@ def _reports(part: str, bench: Workbench, rounds: int) -> Iterator[tuple[str, st
         yield contest.title, f"{contest.report(contest.run(rounds), limits)}\n- Limits: {limits}"
 
 
-def _machine() -> str:
+def _machine(bench: Workbench) -> str:
     facts = [f"{os.cpu_count()} cores of {platform.machine()}"]
-    facts.append(f"Python {platform.python_version()}")
-    for package in ("jax", "torch", "transformers", "lm-eval"):
+    ours = (
+        "import jax, platform; print(f'Python {platform.python_version()}, jax {jax.__version__}')"
+    )
+    facts.append(bench.run(bench.our_python, "-c", ours).text.strip())
+    for package in ("torch", "transformers", "lm-eval"):
         with suppress(PackageNotFoundError):
             facts.append(f"{package} {version(package)}")
     return ", ".join(facts)

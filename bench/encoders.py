@@ -11,7 +11,7 @@ import numpy as np
 from bench.contest import Contest, Lap, table, with_interval, within
 from bench.shakespeare import CORPUS
 from bench.training import WARM_UP_STEPS
-from bench.workbench import TUNED_ALLOCATOR, Finished, Workbench
+from bench.workbench import Finished, Workbench, peer_environments
 from bench.workers import UNSCORED
 from lm.data.batches import Batches
 from lm.data.store.manifest import open_store
@@ -51,18 +51,17 @@ def masked(bench: Workbench) -> Iterator[Contest]:
         speed = statistics.median(row["tokens_per_second"] for row in rows[WARM_UP_STEPS:])
         return Lap(tokens / speed, done.peak_bytes, [rows[0]["loss"]], tokens)
 
-    def theirs(_round: int) -> Lap:
-        done = bench.worker(
-            "torch_bert.pretrain", TUNED_ALLOCATOR, folder=exported, batches=batches
-        )
+    def theirs(env: dict[str, str], _round: int) -> Lap:
+        done = bench.worker("torch_bert.pretrain", env, folder=exported, batches=batches)
         seconds = statistics.median(done.answer["seconds"][WARM_UP_STEPS:])
         return Lap(seconds, done.peak_bytes, [done.answer["loss"]], tokens)
 
     contestants: dict[str, Callable[[int], Lap]] = {
         "lm, with Muon": partial(ours, "muon"),
         "lm, with AdamW": partial(ours, "adamw"),
-        "BertForMaskedLM, with AdamW": theirs,
     }
+    for way, env in peer_environments().items():
+        contestants[f"BertForMaskedLM, with AdamW, {way}"] = partial(theirs, env)
     yield Contest("Masked pretraining", contestants, within(1e-3, "losses of the first step"))
 
 
@@ -105,9 +104,9 @@ def sst2(bench: Workbench) -> Iterator[Contest]:
         )
         return Lap(trained.seconds, trained.peak_bytes, scored.answer["accuracy"])
 
-    def theirs(seed: int) -> Lap:
+    def theirs(env: dict[str, str], seed: int) -> Lap:
         job = recipe | {"model_name": MINILM, "files": files, "seed": seed}
-        done = bench.worker("torch_bert.classify", TUNED_ALLOCATOR, **job)
+        done = bench.worker("torch_bert.classify", env, **job)
         return Lap(done.answer["seconds"], done.peak_bytes, done.answer["accuracy"])
 
     def listed(values: list[float]) -> str:
@@ -118,7 +117,10 @@ def sst2(bench: Workbench) -> Iterator[Contest]:
             f"lm's accuracy by seed is {listed(our_scores)}, and the peer's {listed(their_scores)}"
         )
 
-    yield Contest("MiniLM on SST-2", {"lm": ours, "Transformers": theirs}, accuracies)
+    contestants: dict[str, Callable[[int], Lap]] = {"lm": ours}
+    for way, env in peer_environments().items():
+        contestants[f"Transformers {way}"] = partial(theirs, env)
+    yield Contest("MiniLM on SST-2", contestants, accuracies)
 
 
 def mrpc(bench: Workbench, rounds: int) -> str:

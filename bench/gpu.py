@@ -21,7 +21,7 @@ from bench.training import (
     torch_steps,
     write_start,
 )
-from bench.workbench import Workbench
+from bench.workbench import TUNED_ALLOCATOR, Workbench
 from lm.errors import UserError
 from lm.runs.folder import RunFolder
 
@@ -77,7 +77,7 @@ def gpu(bench: Workbench, rounds: int) -> str:
             bench,
             settings,
             start,
-            tuned=True,
+            env=TUNED_ALLOCATOR,
             backend="inductor" if on_gpu else "aot_eager",
             device="cuda" if on_gpu else "cpu",
         )

@@ -1,8 +1,9 @@
 """Training tokens a second in the GPT-2 layout, beside nanoGPT's model and optimizer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
-from bench.contest import Contest, within
+from bench.contest import Contest, Lap, within
 from bench.training import (
     BYTES_VOCABULARY,
     GPT2_VOCABULARY,
@@ -11,7 +12,7 @@ from bench.training import (
     torch_steps,
     write_start,
 )
-from bench.workbench import Workbench
+from bench.workbench import Workbench, peer_environments
 
 SMALL = {"model.layers": 4, "model.heads": 4, "model.width": 128, "model.context": 64}
 
@@ -30,19 +31,18 @@ def large(bench: Workbench) -> Iterator[Contest]:
 
 def _contest(bench: Workbench, title: str, vocab_size: int, sizes: Mapping[str, int]) -> Contest:
     nanogpt = bench.checkout()
-    settings = gpt2_job(
-        bench, vocab_size, {**sizes, "model.bias": False}
-    )  # nanoGPT's faster default
-    job = (bench, settings, write_start(bench, settings))
-    return Contest(
-        title,
-        {
-            "lm": lambda _: our_steps(bench, settings),
-            "nanoGPT as shipped": lambda _: torch_steps(*job, nanogpt=nanogpt, tuned=False),
-            "nanoGPT tuned": lambda _: torch_steps(*job, nanogpt=nanogpt, tuned=True),
-            "nanoGPT tuned and compiled": lambda _: torch_steps(
-                *job, nanogpt=nanogpt, tuned=True, backend="inductor"
-            ),
-        },
-        within(2e-3, "losses"),
-    )
+    without_biases = {**sizes, "model.bias": False}  # which is nanoGPT's faster default
+    settings = gpt2_job(bench, vocab_size, without_biases)
+    start = write_start(bench, settings)
+
+    def theirs(env: Mapping[str, str], backend: str | None, _round: int) -> Lap:
+        return torch_steps(bench, settings, start, env=env, nanogpt=nanogpt, backend=backend)
+
+    contestants: dict[str, Callable[[int], Lap]] = {
+        "lm": lambda _: our_steps(bench, settings),
+        "nanoGPT as shipped": partial(theirs, {}, None),
+    }
+    for way, env in peer_environments().items():
+        contestants[f"nanoGPT tuned, {way}"] = partial(theirs, env, None)
+        contestants[f"nanoGPT tuned and compiled, {way}"] = partial(theirs, env, "inductor")
+    return Contest(title, contestants, within(2e-3, "losses"))

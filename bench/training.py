@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bench.contest import Lap
-from bench.workbench import TUNED_ALLOCATOR, Workbench
+from bench.workbench import Workbench
 from lm.config.schema import Config
 from lm.data.batches import Batches
 from lm.data.datasets import windows_of
@@ -99,15 +99,21 @@ def write_start(bench: Workbench, settings: Mapping[str, Any]) -> Path:
 
 
 def torch_steps(
-    bench: Workbench, settings: Mapping[str, Any], start: Path, *, tuned: bool, **options: object
+    bench: Workbench,
+    settings: Mapping[str, Any],
+    start: Path,
+    *,
+    env: Mapping[str, str],
+    **options: object,
 ) -> Lap:
+    """With an `env`, which tunes its allocator, it also gets fused AdamW."""
     config = load_config("gpt2-124m", settings)
     done = bench.worker(
         "torch_training.train",
-        env=TUNED_ALLOCATOR if tuned else {},
+        env=env,
         settings=config.flat(),
         start=start,
-        fused=tuned,
+        fused=bool(env),
         **options,
     )
     found = done.answer

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.contest import table, with_interval
-from bench.workbench import TUNED_ALLOCATOR, Workbench
+from bench.workbench import Workbench, peer_environments
 from lm.evaluation.measures import Measure, paired_interval
 from lm.evaluation.metrics import translation_measures
 
@@ -39,11 +39,14 @@ def race(bench: Workbench, rounds: int) -> str:
     """One run each. The peer's times are those of its loops alone."""
     ours, bleu = _ours(bench, "translator")
     files = {"training": _files(bench, "train"), "test": _files(bench, "test2016")[0]}
-    peer = bench.worker("torch_marian.learn", TUNED_ALLOCATOR, beams=BEAMS, **files).answer
-    theirs, their_bleu = _row(bench, "Transformers' Marian", peer["texts"], *peer["seconds"])
-    low, high = paired_interval(bleu, their_bleu)
-    difference = f"- lm's BLEU less the peer's: {low:.1f} to {high:.1f}"
-    return f"{table(HEADINGS, [ours, theirs])}\n\n{difference}"
+    rows, differences = [ours], []
+    for way, env in peer_environments().items():
+        peer = bench.worker("torch_marian.learn", env, beams=BEAMS, **files).answer
+        theirs, their_bleu = _row(bench, f"Marian {way}", peer["texts"], *peer["seconds"])
+        low, high = paired_interval(bleu, their_bleu)
+        rows.append(theirs)
+        differences.append(f"- lm's BLEU less Marian's {way}: {low:.1f} to {high:.1f}")
+    return "\n".join([table(HEADINGS, rows), "", *differences])
 
 
 def long_run(bench: Workbench, rounds: int) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bench.contest import Contest, Lap, table, with_interval, within
-from bench.workbench import TUNED_ALLOCATOR, Finished, Workbench
+from bench.workbench import TUNED_ALLOCATOR, Finished, Workbench, peer_environments
 from bench.workers import Example
 from lm.data.batches import Batches
 from lm.data.store.manifest import open_store
@@ -60,12 +60,14 @@ def _examples_by_step(run: RunFolder) -> list[list[Example]]:
     return [batches.for_step(step)["examples"] for step in range(1, config.train.steps + 1)]
 
 
-def _peer(bench: Workbench, run: RunFolder, steps: list[list[Example]], **asked: Any) -> Finished:
+def _peer(
+    bench: Workbench, run: RunFolder, steps: list[list[Example]], env: dict[str, str], **asked: Any
+) -> Finished:
     config = run.config()
     multiplier = config.optimizer.lora_multiplier if config.lora.rank else 1
     return bench.worker(
         "torch_tuning.tune",
-        TUNED_ALLOCATOR,
+        env,
         model_name=config.train.init,
         probe=_examples_by_step(run)[0],
         steps=steps,
@@ -80,10 +82,9 @@ def speed(bench: Workbench) -> Iterator[Contest]:
     for title, rank in (("with LoRA of rank 8", 8), ("all weights", 0)):
         runs: list[RunFolder] = []
         peer = "Transformers with PEFT" if rank else "Transformers"
-        contestants = {
-            "lm": partial(_our_lap, bench, rank, runs),
-            peer: partial(_their_lap, bench, runs),
-        }
+        contestants = {"lm": partial(_our_lap, bench, rank, runs)}
+        for way, env in peer_environments().items():
+            contestants[f"{peer} {way}"] = partial(_their_lap, bench, runs, env)
         check = within(1e-3, "losses of the first step")
         yield Contest(f"distilgpt2 on E2E, {title}", contestants, check, "Examples a second")
 
@@ -99,7 +100,7 @@ def _our_lap(bench: Workbench, rank: int, runs: list[RunFolder], _round: int) ->
     return Lap(seconds, done.peak_bytes, [rows[0]["loss"]], count)
 
 
-def _their_lap(bench: Workbench, runs: list[RunFolder], _round: int) -> Lap:
+def _their_lap(bench: Workbench, runs: list[RunFolder], env: dict[str, str], _round: int) -> Lap:
     """The same examples in as many steps, sorted so that it pads as little as it can."""
     ours = _examples_by_step(runs[0])
     timed = [example for step in ours[WARM_UP:] for example in step]
@@ -107,7 +108,7 @@ def _their_lap(bench: Workbench, runs: list[RunFolder], _round: int) -> Lap:
     cuts = np.array_split(np.arange(len(timed)), TIMED_STEPS - WARM_UP)
     grouped = [[timed[n] for n in cut] for cut in cuts]
     random.Random(0).shuffle(grouped)
-    done = _peer(bench, runs[0], [*grouped[:WARM_UP], *grouped])
+    done = _peer(bench, runs[0], [*grouped[:WARM_UP], *grouped], env)
     seconds = sum(done.answer["seconds"][WARM_UP:])
     return Lap(seconds, done.peak_bytes, [done.answer["loss"]], len(timed))
 
@@ -124,7 +125,7 @@ def e2e(bench: Workbench, rounds: int) -> str:
     # The protocol ends with the longest answer allowed, as in "4 beams, up to 80 tokens".
     limit = int(re.findall(r"\d+", scored.answer["protocol"]["decoding"])[-1])
     steps = _examples_by_step(run)
-    peer = _peer(bench, run, steps, prompts=prompts, beams=BEAMS, max_tokens=limit)
+    peer = _peer(bench, run, steps, TUNED_ALLOCATOR, prompts=prompts, beams=BEAMS, max_tokens=limit)
     first_loss = next(read_metrics(run.metrics))["loss"]
     check = within(1e-3, "losses of the first step")([[first_loss]], [[peer.answer["loss"]]])
     our_texts = [each["generation"] for each in generations]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lm.errors import UserError
+from lm.runtime.machine import cpu_gains_from_bfloat16
 
 ROOT = Path(__file__).parent.parent
 
@@ -20,6 +21,17 @@ TUNED_ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=2147483647",
     "THP_MEM_ALLOC_ENABLE": "1",
 }
+
+
+def peer_environments() -> dict[str, dict[str, str]]:
+    """Each way to run a PyTorch peer's training, by the words that follow its name.
+
+    Autocast is tried where the CPU has the instructions, though it does not help at every size.
+    """
+    ways = {"in float32": TUNED_ALLOCATOR}
+    if cpu_gains_from_bfloat16():
+        ways["under autocast"] = TUNED_ALLOCATOR | {"BENCH_AUTOCAST": "1"}
+    return ways
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,7 @@ class Workbench:
     nanogpt: Path | None = None
     toy: bool = False  # tiny sizes, to see that it all runs
     peer_batch: int | None = None
+    our_python: str = sys.executable  # lm's side may have another, and so another JAX.
     # By default lm runs on the CPU, as the peers do, even where there is a GPU.
     environment: Mapping[str, str] = field(default_factory=lambda: {"JAX_PLATFORMS": "cpu"})
 
@@ -93,14 +106,15 @@ class Workbench:
     def lm(self, *arguments: object, cold: bool = False) -> Finished:
         """One of our commands. A cold one has no compiled programs and no token store yet."""
         env = {"LM_CACHE": str(self.folder()), "JAX_LOG_COMPILES": "1"} if cold else {}
-        return self.python("-m", "lm", *arguments, env=env)
+        return self.run(self.our_python, "-m", "lm", *arguments, env=env)
 
     def worker(self, name: str, env: Mapping[str, str] = {}, **job: object) -> Finished:
         """`name` is module.function, in `bench/workers/`."""
         module, function = name.split(".")
         path = self.folder() / "job.json"
         path.write_text(json.dumps(job, default=str))
-        return self.python("-m", f"bench.workers.{module}", function, path, env=env)
+        python = sys.executable if module.startswith("torch") else self.our_python
+        return self.run(python, "-m", f"bench.workers.{module}", function, path, env=env)
 
 
 def loopback_address() -> str:

@@ -1,4 +1,4 @@
-"""BERT in Transformers: float32, fused AdamW, and each batch padded to its longest text."""
+"""BERT in Transformers: fused AdamW, and each batch padded to its longest text."""
 
 import csv
 import random
@@ -11,15 +11,19 @@ import transformers
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from bench.workers import serve
+from bench.workers.torch_precision import autocast
 
 BATCH = 32
 
 
-def _update(model: Any, optimizer: Any, loss: Any) -> None:
+def _update(model: Any, optimizer: Any, **batch: Any) -> float:
+    with autocast():
+        loss = model(**batch).loss
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
+    return float(loss.item())
 
 
 def classify(
@@ -44,7 +48,7 @@ def classify(
     rows = random.Random(seed).sample(training, BATCH * steps)
     started = time.perf_counter()
     for step in range(steps):
-        _update(model, optimizer, model(**batch(rows[BATCH * step : BATCH * (step + 1)])).loss)
+        _update(model, optimizer, **batch(rows[BATCH * step : BATCH * (step + 1)]))
         schedule.step()
     seconds = time.perf_counter() - started
 
@@ -67,10 +71,8 @@ def pretrain(folder: str, batches: str) -> dict[str, Any]:
     seconds, losses = [], []
     for ids, labels in zip(all_ids, all_labels, strict=True):
         started = time.perf_counter()
-        loss = model(input_ids=ids, labels=labels).loss
-        _update(model, optimizer, loss)
+        losses.append(_update(model, optimizer, input_ids=ids, labels=labels))
         seconds.append(time.perf_counter() - started)
-        losses.append(loss.item())
     return {"seconds": seconds, "loss": losses[0]}
 
 

@@ -11,6 +11,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import MarianConfig, MarianMTModel
 
 from bench.workers import UNSCORED, serve
+from bench.workers.torch_precision import autocast
 
 PAD = 0
 END = 1
@@ -79,8 +80,10 @@ def learn(training: list[str], test: str, beams: int) -> dict[str, Any]:
         source = _padded([ids for ids, _ in batch], PAD)
         labels = _padded([ids for _, ids in batch], UNSCORED)
         inputs = model.prepare_decoder_input_ids_from_labels(labels)
-        logits = model(source, source != PAD, inputs, use_cache=False).logits.flatten(0, 1)
-        torch.nn.functional.cross_entropy(logits, labels.flatten(), label_smoothing=0.1).backward()
+        with autocast():
+            logits = model(source, source != PAD, inputs, use_cache=False).logits.flatten(0, 1)
+            loss = torch.nn.functional.cross_entropy(logits, labels.flatten(), label_smoothing=0.1)
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -11,6 +11,7 @@ import torch
 
 from bench.workers import serve
 from bench.workers.torch_gpt2 import GPT2
+from bench.workers.torch_precision import autocast
 
 
 def _nanogpt(checkout: str, **shape: Any) -> Any:
@@ -59,7 +60,8 @@ def train(
     losses: list[Any] = []
     for inputs, targets in zip(*batches, strict=True):
         started = time.perf_counter()
-        with torch.autocast(device, torch.bfloat16, settings["train.precision"] == "bfloat16"):
+        is_narrow = settings["train.precision"] == "bfloat16"
+        with torch.autocast(device, torch.bfloat16) if is_narrow else autocast():
             loss = forward(inputs, targets)[1]
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings["optimizer.clip_norm"])

@@ -1,4 +1,4 @@
-"""Fine-tuning on answers with Transformers and PEFT: float32, fused AdamW, and no dropout."""
+"""Fine-tuning on answers with Transformers and PEFT: fused AdamW, and no dropout."""
 
 import time
 from typing import Any
@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.workers import UNSCORED, Example, serve
+from bench.workers.torch_precision import autocast
 
 SEQUENCES_AT_ONCE = 32  # in generation, counting each beam
 
@@ -46,7 +47,9 @@ def tune(
     for examples, rate in zip(steps, rates, strict=True):
         started = time.perf_counter()
         optimizer.param_groups[0]["lr"] = rate
-        model(**_batch(examples)).loss.backward()
+        with autocast():
+            loss = model(**_batch(examples)).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -79,7 +79,7 @@ def plan(
         layout = dry_run.layout_on(rented, config, corpus.vocab_size)
     else:  # Only real devices can be compiled for.
         stand_ins = None if compile else hosts or 1
-        layout = dry_run.layout_here(config, corpus.vocab_size, devices, stand_ins)
+        layout = dry_run.layout_here(launch, config, corpus.vocab_size, devices, stand_ins)
     if compile:
         layout, hlo = dry_run.compiled(config, layout, rented, save_hlo is not None)
         if save_hlo is not None:

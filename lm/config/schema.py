@@ -76,8 +76,9 @@ class TrainConfig(PluggableSection):
     """The seed of the initial weights, the order of the data and dropout. Another release may draw
     other initial weights from it."""
     precision: Adjustable[Precision] = "auto"
-    """The precision of matrix products and activations. `auto` is bfloat16 on a GPU or a TPU, and
-    float32 on a CPU. It is also float32 when `--init` names a Pythia model."""
+    """The precision of matrix products, and on an accelerator, of activations too. `auto` is
+    bfloat16 where that is faster, and float32 elsewhere or when `--init` names a Pythia model. On a
+    CPU, it keeps a run that began in float32 in it."""
     deterministic: Adjustable[bool] = False
     """Whether a GPU is made to give the same results every time."""
     microbatches: PerLaunch[PositiveInt | None] = None
@@ -91,9 +92,9 @@ class TrainConfig(PluggableSection):
     scan: PerLaunch[bool | None] = None
     """Whether the blocks run as a loop, which compiles faster. If unset, the model's depth
     decides."""
-    attention: PerLaunch[Literal["auto", "plain", "cudnn", "splash"]] = "auto"
-    """The attention kernel. `cudnn` is for NVIDIA GPUs, `splash` is for TPUs, and `plain` runs
-    anywhere. `auto` takes a fused kernel where one can run."""
+    attention: PerLaunch[Literal["auto", "plain", "blocked", "cudnn", "splash"]] = "auto"
+    """The attention kernel. `blocked` is for CPUs, `cudnn` for NVIDIA GPUs and `splash` for TPUs,
+    and `plain` runs anywhere. `auto` takes the device's own kernel where that can run."""
     loss_chunks: PerLaunch[PositiveInt | None] = None
     """The number of pieces in which the logits are computed, rounded up to a divisor of a
     sequence's predictions. If unset, it is chosen so that the step fits in memory."""

@@ -99,7 +99,9 @@ def callbacks(
     samples = MetricsLog(run.samples if has_samples else None, last_saved, every_step=False)
 
     def model_of(parameters: Arrays) -> LoadedModel:
-        decoder = assemble(config.model, lora.merge(parameters, config.lora), layout.dtype)
+        decoder = assemble(
+            config.model, lora.merge(parameters, config.lora), layout.activation_dtype
+        )
         engine = Engine(decoder, store.tokenizer, layout.devices[:1])
         return LoadedModel(run.path.name, engine, store.template)
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from lm.model.attention import MASKED
+from lm.model.products import matmul
 
 
 class Loss(NamedTuple):
@@ -35,6 +36,7 @@ class LossSettings:
     sizes: int = 0
     trains_embedding: bool = True
     smoothing: float = 0.0  # the share of a target's probability that is spread over all ids
+    dtype: jnp.dtype | None = None  # of the matmuls' operands, if that is not the type of x
 
 
 def cross_entropy(
@@ -75,7 +77,7 @@ def _forward(
     targets: Int[Array, "chunks tokens"],
     loss_mask: Shaped[Array, "chunks tokens"],
 ) -> tuple[Loss, tuple[Array, Array]]:
-    dtype, exact = xs.dtype, embedding.dtype
+    dtype, exact = xs.dtype if settings.dtype is None else settings.dtype, embedding.dtype
     # A softmax ignores what all logits share. GPT-2's share about -100, where bfloat16's steps are
     # 0.5 wide, so the mean row is taken out before rounding.
     mean = embedding.mean(axis=0) if dtype != exact else jnp.zeros(embedding.shape[1], exact)
@@ -85,7 +87,8 @@ def _forward(
     mean_row = centred.sum(axis=0, dtype=exact) / len(embedding)
 
     def chunk(x: Array, target: Array, weights: Array) -> Chunk:
-        rounded = jnp.einsum("tw,vw->tv", x, centred)
+        narrow = x.astype(dtype)
+        rounded = matmul(narrow, centred, x.dtype, transpose_b=True)
         logits = jnp.where(ids < len(embedding), rounded.astype(exact), MASKED)
         log_sum = jax.lax.platform_dependent(  # Only a GPU is known to gain by the online form.
             logits, cuda=online_log_sum_exp, default=partial(jax.nn.logsumexp, axis=1)
@@ -103,12 +106,12 @@ def _forward(
         softmax = jnp.exp(logits - log_sum[:, None])
         d_logits = softmax * (1 + d_log_z) - wanted
         d_logits = _weighted(d_logits, weights[:, None]).astype(dtype)
-        d_x = d_logits @ centred
+        d_x = matmul(d_logits, centred, x.dtype)
         if settings.z_loss:
-            d_x = (d_x + _weighted(d_log_z, weights[:, None]) * mean).astype(dtype)
+            d_x = (d_x + _weighted(d_log_z, weights[:, None]) * mean).astype(x.dtype)
         if not settings.trains_embedding:
             return jnp.zeros((), exact), loss, d_x
-        return jnp.einsum("tv,tw->vw", d_logits, x, preferred_element_type=exact), loss, d_x
+        return matmul(d_logits, narrow, exact, transpose_a=True), loss, d_x
 
     def add_chunk(d_embedding: Array, one: tuple[Array, Array, Array]) -> tuple[Array, Any]:
         more, *results = _on_scored(chunk, settings.sizes, *one) if settings.sizes else chunk(*one)

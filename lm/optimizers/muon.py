@@ -9,6 +9,7 @@ import optax
 from jaxtyping import Array, Float
 
 from lm.model.parameters import FLOAT32, Parameters
+from lm.model.products import matmul
 from lm.optimizers.base import MapMatrices, Optimizer
 
 
@@ -50,12 +51,12 @@ def orthogonalise(
     x = (x / (jnp.linalg.norm(x.astype(FLOAT32)) + 1e-8)).astype(dtype)
     identity = jnp.eye(len(x), dtype=FLOAT32)
     for step in range(steps):
-        square = x @ x.T
+        square = matmul(x, x, dtype, transpose_b=True)
         if step == 0 and steps < 5:  # A tighter bound on the largest value is worth about a step.
             bound = jnp.linalg.norm(square.astype(FLOAT32)) + 1e-8
             x, square = (x / jnp.sqrt(bound)).astype(dtype), (square / bound).astype(dtype)
-        second, fourth = square.astype(FLOAT32), (square @ square).astype(FLOAT32)
+        second, fourth = square.astype(FLOAT32), matmul(square, square, dtype).astype(FLOAT32)
         # One matmul with x, and no sum after it, is a quarter faster on a CPU.
-        x = (3.4445 * identity - 4.775 * second + 2.0315 * fourth).astype(dtype) @ x
+        x = matmul((3.4445 * identity - 4.775 * second + 2.0315 * fourth).astype(dtype), x, dtype)
     # An update that widens its input needs more length to move each output as far.
     return x.T if inputs > outputs else x * math.sqrt(outputs / inputs)

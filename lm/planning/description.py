@@ -41,6 +41,7 @@ def figures(
         "microbatch_size": layout.microbatch_size,
         "remat": layout.remat,
         "scan": layout.scan,
+        "precision": str(layout.dtype),
         "attention": layout.attention,
         "memory_bytes": layout.compiled_bytes or memory_needed(config, layout),
         "memory_source": "compiler" if layout.compiled_bytes else "estimate",
@@ -78,6 +79,7 @@ def describe_plan(
         f"Devices: {len(layout.devices)} x {layout.devices[0].device_kind} in {layout.dtype}, "
         f"on {some(layout.hosts, 'host')}; {_arrangement(config, layout)}.",
         _step(config, layout),
+        _precision(layout),
         _attention(layout),
         describe_memory(config, layout),
         *_save_memory(config, layout),
@@ -104,6 +106,15 @@ def _step(config: Config, layout: Layout) -> str:
         if layout.padded_ids != config.model.vocab_size:
             line += f", padded to {layout.padded_ids:,} ids"
     return f"{line}."
+
+
+def _precision(layout: Layout) -> str:
+    what = (
+        f"{layout.dtype} matmuls, and the rest in float32"
+        if layout.rounds_operands
+        else layout.dtype
+    )
+    return f"Precision: {what}, because {layout.precision_reason}."
 
 
 def _attention(layout: Layout) -> str:

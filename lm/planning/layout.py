@@ -12,9 +12,11 @@ from lm.config.schema import Config
 from lm.errors import UserError
 from lm.model.kernels import choose_kernel
 from lm.model.lookups import OneHotLookup
+from lm.model.parameters import FLOAT32
 from lm.objectives import objective_of
 from lm.planning.memory import memory_needed
-from lm.runtime.devices import Device, compute_dtype
+from lm.planning.precision import NO_REASONS, Float32Reasons, choose_precision
+from lm.runtime.devices import Device
 
 VOCABULARY_TILE = 128  # Accelerators multiply fastest in whole tiles.
 MAX_LOGITS = {"cpu": 1 << 25}
@@ -31,7 +33,9 @@ TOKENS_IN_UNKNOWN_MEMORY = 4096  # a micro-batch that even a small card holds
 class Layout:
     devices: Sequence[Device]  # of all hosts, host by host
     geometry: Geometry
-    dtype: jnp.dtype
+    dtype: jnp.dtype  # of the matmuls' operands
+    precision_reason: str
+    activation_dtype: jnp.dtype
     fsdp: int
     tensor: int
     attention: str
@@ -50,6 +54,11 @@ class Layout:
     @property
     def platform(self) -> str:
         return str(self.devices[0].platform)
+
+    @property
+    def rounds_operands(self) -> bool:
+        """Whether only the matmuls are narrow, as `kernels/rounding.py` explains."""
+        return self.dtype != self.activation_dtype
 
     @property
     def logits_width(self) -> int:
@@ -81,13 +90,16 @@ class Layout:
 
 
 def choose_layout(
-    config: Config, devices: Sequence[Device], capacity: int | None = None, real_ids: int = 0
+    config: Config,
+    devices: Sequence[Device],
+    capacity: int | None = None,
+    real_ids: int = 0,
+    float32_reasons: Float32Reasons = NO_REASONS,
 ) -> Layout:
     """The fewest micro-batches that fit in memory; rematerialised only if one sequence does not."""
     train, device = config.train, devices[0]
     geometry = objective_of(config).geometry
-    precision = config.model.safe_precision(train.precision) if train.init else train.precision
-    dtype = compute_dtype(precision, device)
+    dtype, precision_reason = choose_precision(config, device, float32_reasons)
     tile = 1 if device.platform == "cpu" else VOCABULARY_TILE
     scan_pays = device.platform != "cpu" and config.model.blocks > MAX_UNROLLED_LAYERS
     rows = config.model.vocab_size or 0  # of the embedding
@@ -95,6 +107,8 @@ def choose_layout(
         devices,
         geometry,
         dtype,
+        precision_reason,
+        FLOAT32 if device.platform == "cpu" else dtype,
         *_mesh_sizes(config, len(devices)),
         *choose_kernel(config, geometry, device, dtype),
         real_ids=min(real_ids, rows) if real_ids and rows else real_ids or rows,

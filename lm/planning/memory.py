@@ -181,7 +181,7 @@ def _activations_per_token(config: Config, layout: "Layout") -> _Activations:
     feed_forward = layer + hidden_arrays * hidden
     widest = (hidden_arrays + 0.5) * hidden
     widest = max(widest, mask_gradient_bytes(config, layout) / _tokens(layout))
-    if layout.attention == "plain":  # It holds a score and a weight for each pair of tokens.
+    if layout.attention in ("plain", "blocked"):  # They hold a weight for each pair of tokens.
         pairs = model.heads * geometry.stream_length / layout.tensor
         if model.similarity == "additive":  # That also holds a vector.
             pairs *= 1 + model.head_width
@@ -254,5 +254,4 @@ def _optimizer_shards(config: Config, layout: "Layout") -> int:
 
 
 def _itemsize(layout: "Layout") -> int:
-    """A CPU widens bfloat16 to compute with it."""
-    return FLOAT32_BYTES if layout.platform == "cpu" else int(layout.dtype.itemsize)
+    return int(layout.activation_dtype.itemsize)

@@ -1,4 +1,4 @@
-"""This machine's memory and accelerators, found without starting JAX."""
+"""This machine's processor, memory and accelerators, found without starting JAX."""
 
 import os
 from contextlib import suppress
@@ -7,10 +7,21 @@ from importlib.util import find_spec
 from pathlib import Path
 
 TPU_CHIPS_PER_POD_HOST = 4
+_CPU_INFO = Path("/proc/cpuinfo")
 _NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 _TPU_CHIPS = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
 _WSL_GPUS, _WSL_DRIVERS = Path("/dev/dxg"), Path("/usr/lib/wsl")
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def cpu_gains_from_bfloat16() -> bool:
+    """Whether Linux lists instructions with which XLA's bfloat16 matmuls beat its float32 ones.
+
+    AMD's AVX-512 does twice the work in bfloat16. Intel's does no more, so it needs its AMX tiles.
+    Timing a matmul would tell on any CPU, but on a busy one it gives different answers.
+    """
+    words = set(_CPU_INFO.read_text("ascii", "ignore").split()) if _CPU_INFO.exists() else set()
+    return "amx_bf16" in words or {"AuthenticAMD", "avx512_bf16"} <= words
 
 
 def host_memory_bytes() -> int | None:

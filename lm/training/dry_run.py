@@ -15,6 +15,7 @@ from lm.objectives import objective_of
 from lm.planning import description
 from lm.planning.disk import check_disk
 from lm.planning.layout import Layout, choose_layout
+from lm.planning.precision import Float32Reasons
 from lm.runtime import devices as runtime
 from lm.runtime.hardware import Hardware
 from lm.runtime.progress import Activity
@@ -61,12 +62,15 @@ def layout_on(hardware: Hardware, config: Config, real_ids: int) -> Layout:
     return choose_layout(config, devices, runtime.chip_memory(hardware.chip), real_ids)
 
 
-def layout_here(config: Config, real_ids: int, count: int | None, hosts: int | None) -> Layout:
+def layout_here(
+    launch: Launch, config: Config, real_ids: int, count: int | None, hosts: int | None
+) -> Layout:
     """On `count` of this host's devices, or with `hosts`, on stand-ins for so many like it."""
     runtime.configure_xla(config.train.deterministic)
     local = runtime.local_devices(count)
     devices = runtime.stand_in_devices(hosts, len(local), local[0]) if hosts else local
-    return choose_layout(config, devices, runtime.memory_bytes(local), real_ids)
+    reasons = Float32Reasons(launch.began_in_float32)
+    return choose_layout(config, devices, runtime.memory_bytes(local), real_ids, reasons)
 
 
 def compiled(

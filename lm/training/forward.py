@@ -15,6 +15,7 @@ from lm.model.decoder import Block, Decoder
 from lm.model.encoder import EncoderDecoder
 from lm.model.folding import fold_norms
 from lm.model.kernels import find_kernel
+from lm.model.kernels.rounding import round_in_linear_layers, with_rounded_inputs
 from lm.model.layers import Dropout
 from lm.model.lookups import pick_entries
 from lm.model.masks import Mask
@@ -87,6 +88,7 @@ class TrainingForward:
             sizes=chunk_sizes(layout),
             trains_embedding=config.trains_embeddings,
             smoothing=config.train.label_smoothing,
+            dtype=layout.dtype,
         )
         loss = self._collectives.shard_loss(partial(cross_entropy, settings))
         return loss(*self._with_bias(hidden), targets, loss_mask)
@@ -161,7 +163,7 @@ class TrainingForward:
         layout, collectives = self._layout, self._collectives
         kernel = find_kernel(layout.attention)
         if layout.attention != "plain":
-            kernel = collectives.shard_attention(kernel)
+            kernel = collectives.shard_attention(with_rounded_inputs(kernel, layout.dtype))
 
         def run(
             block: Block, x: Hidden, side: SideInputs, output_positions: OutputPositions
@@ -185,7 +187,8 @@ def _prepared_decoder(context: StepContext, parameters: Parameters) -> Decoder:
     """The decoder, with its weights in the form that the step computes with."""
     config, layout, _, collectives = context
     parameters = {name: x for name, x in parameters.items() if not name.startswith(REFERENCE)}
-    if layout.dtype != FLOAT32 and not config.lora.rank:  # An adapter would read the norm too.
+    dtype = layout.activation_dtype
+    if dtype != FLOAT32 and not config.lora.rank:  # An adapter would read the norm too.
         parameters = fold_norms(config.model, parameters)
     parameters = lora.with_trained_rows(parameters, config.lora)
     weights = {name: x for name, x in parameters.items() if not lora.is_adapter(name)}
@@ -194,10 +197,12 @@ def _prepared_decoder(context: StepContext, parameters: Parameters) -> Decoder:
         # Mixed precision: matmuls take a bfloat16 copy, and gradients flow back through the cast
         # to the float32 weights, in which a small update is not rounded away.
         if role.is_matrix:
-            weights[name] = weight.astype(layout.dtype)
+            weights[name] = weight.astype(dtype)
         elif role.is_table:
             weights[name] = collectives.replicate(weight)
-    decoder = assemble(config.model, weights, layout.dtype)
+    decoder = assemble(config.model, weights, dtype)
+    if layout.rounds_operands:
+        round_in_linear_layers(decoder, layout.dtype)
     if layout.lookup:
         decoder.look_up_by(layout.lookup)
     lora.attach(decoder, parameters, config.lora)

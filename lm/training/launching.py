@@ -19,12 +19,12 @@ from lm.locks import locked
 from lm.objectives import objective_of
 from lm.planning.description import check_host_memory, check_memory, describe_plan
 from lm.planning.layout import Layout, choose_layout
+from lm.planning.precision import Float32Reasons
 from lm.registry import plugins_needed
 from lm.runs.folder import RunFolder
 from lm.runs.record import RunRecord
-from lm.runtime import hosts
+from lm.runtime import hosts, machine
 from lm.runtime.devices import Device, configure_xla, local_devices, memory_bytes
-from lm.runtime.machine import use_own_tpus_only
 from lm.training.compilation.lowering import build_parallel
 from lm.training.control.trainer import Trainer
 from lm.training.control.validation import Validation
@@ -70,7 +70,7 @@ def set_up(
 def _join(resolve: Callable[[], Launch], cluster: Cluster) -> tuple[Launch, list[Device]]:
     """A host whose command is refused still joins, if the others come soon, to tell them why."""
     if cluster.hosts == 1:
-        use_own_tpus_only()
+        machine.use_own_tpus_only()
     connect = partial(hosts.connect, cluster.coordinator, cluster.hosts, cluster.host_id)
     try:
         launch = resolve()
@@ -152,6 +152,7 @@ def _prepare(
     else:
         log.setLevel(logging.ERROR)
     capacity = int(hosts.gather((memory_bytes(local) or 0) >> 20).min()) << 20  # in whole MiB
+    all_gain = hosts.gather(machine.cpu_gains_from_bfloat16()).all()
 
     # What cannot work with any vocabulary is refused before a corpus takes hours to prepare.
     check_optimizer(launch.config.optimizer)
@@ -171,7 +172,8 @@ def _prepare(
         store = resume.with_known_names(store, launch.run.record().corpus)
 
     config, datasets, size = fit_to_store(launch, store)
-    layout = choose_layout(config, everywhere, capacity, size.vocab_size)
+    reasons = Float32Reasons(launch.began_in_float32, not all_gain)
+    layout = choose_layout(config, everywhere, capacity, size.vocab_size, reasons)
     plan = describe_plan(config, layout, size, launch.run.path, launch.first_step)
     tell([*datasets.notes, *plan, *launch.notes()])
     check_memory(config, layout)

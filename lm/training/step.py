@@ -4,6 +4,8 @@ These are pure functions. Under `jax.pmap`, each device runs them on its shard o
 the results meet in `collectives`. On a mesh they see the whole batch, and the compiler shards it.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +22,7 @@ from lm.training.auxiliary import AUXILIARY_LOSS, LayerStatistics, summed_auxili
 from lm.training.forward import TrainingForward
 from lm.training.optimizer import build_optimizer, build_schedule, with_fast_tokens
 from lm.training.parallel.base import StepContext
-from lm.training.parallel.collectives import map_named
+from lm.training.parallel.collectives import Tree, map_named
 from lm.training.state import REFERENCE, TrainState, is_of_the_base
 
 Scalar = Float[Array, ""]
@@ -62,24 +64,34 @@ def train_step(
 
     # Gradient clipping: a freak batch may choose the direction of a step, but not its length.
     norm = collectives.global_norm(gradients)
-    if clip_norm := config.optimizer.clip_norm:
-        gradients = optax.tree.scale(jnp.minimum(1, clip_norm / norm), gradients)
+    clip_norm = config.optimizer.clip_norm
+    shrink = jnp.minimum(1, clip_norm / norm) if clip_norm else 1
 
-    # The optimizer turns gradients into updates, and the schedule says how much of them to take.
-    # If its state is sharded, each device updates its own shard of each parameter.
+    # If the optimizer's state is sharded, each device updates its own shard of each parameter.
     shards = map_named(collectives.shard, state.parameters)
-    optimizer = build_optimizer(config, collectives, layout.dtype)
-    updates, opt_state = optimizer.update(gradients, state.optimizer, shards)
-    updates = with_fast_tokens(config.optimizer, updates, state.parameters, collectives)
     scale = jnp.asarray(build_schedule(config.optimizer, config.train.steps)(step - 1))
-    updated = optax.apply_updates(shards, optax.tree.scale(scale, updates))
+
+    def update() -> tuple[Parameters, optax.OptState]:
+        """The optimizer turns gradients into updates, and the schedule says how much to take."""
+        optimizer = build_optimizer(config, collectives, layout.dtype)
+        clipped = optax.tree.scale(shrink, gradients)
+        updates, opt_state = optimizer.update(clipped, state.optimizer, shards)
+        updates = with_fast_tokens(config.optimizer, updates, state.parameters, collectives)
+        return optax.apply_updates(shards, optax.tree.scale(scale, updates)), opt_state
 
     # One NaN would spread to every weight and never leave, so such a step changes nothing.
     applied = jnp.isfinite(loss) & jnp.isfinite(norm)
-    shards, opt_state = optax.tree.where(applied, (updated, opt_state), (shards, state.optimizer))
+    shards, opt_state = _only_if(applied, update, (shards, state.optimizer), layout.platform)
     state = TrainState(map_named(collectives.all_gather, shards), opt_state, state.frozen)
     bits_per_byte = loss * tokens / text_bytes / jnp.log(2)
     return state, StepMetrics(loss, bits_per_byte, norm, scale, applied, statistics)
+
+
+def _only_if(condition: Bool[Array, ""], new: Callable[[], Tree], old: Tree, platform: str) -> Tree:
+    """A GPU would wait for its host at a branch. A CPU would copy the state in order to select."""
+    if platform == "cpu":
+        return jax.lax.cond(condition, new, lambda: old)  # type: ignore[no-any-return]
+    return optax.tree.where(condition, new(), old)  # type: ignore[no-any-return]
 
 
 def _loss_and_gradients(
@@ -129,6 +141,10 @@ def _loss_and_gradients(
 
 def eval_step(context: StepContext, parameters: Parameters, batch: Batch) -> tuple[Array, ...]:
     """The summed loss of the scored tokens, their number, and the bytes that they spell."""
+    # On a CPU, this makes it float32, as scores are.
+    context = context._replace(
+        layout=replace(context.layout, dtype=context.layout.activation_dtype)
+    )
 
     def loss(microbatch: Batch) -> Scalar:
         model = TrainingForward(context, parameters)

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 from scipy.special import softmax
 
 from lm.model.attention import Attention, attend
-from lm.model.kernels import cudnn, paged, splash
+from lm.model.kernels import blocked, cudnn, paged, splash
 from lm.model.layers import NO_DROPOUT, Dropout
 from lm.model.masks import CAUSAL, Mask, MaskRule
 from lm.model.parameters import assemble
@@ -72,9 +72,23 @@ def check(kernel, name):
 
 
 @masks
-@pytest.mark.parametrize("kernel", [attend, cudnn.attend], ids=["plain", "cudnn"])
+@pytest.mark.parametrize(
+    "kernel", [attend, blocked.attend, cudnn.attend], ids=["plain", "blocked", "cudnn"]
+)
 def test_a_kernel_honours_the_mask(on_a_cpu, kernel, name):
     check(kernel, name)
+
+
+@pytest.mark.parametrize("time", [1, 129, 301])
+def test_blocked_attention_takes_a_last_block_that_is_short(time):
+    def results(kernel):
+        q, k, v, cotangent = (x[:, :, :time] for x in (Q, K, V, COTANGENT))
+        output, backward = jax.vjp(lambda *x: kernel(*x, CAUSAL, NO_DROPOUT, scaled_dot), q, k, v)
+        return output, *backward(cotangent)
+
+    run = jax.jit(results, static_argnums=0)
+    for found, expected in zip(run(blocked.attend), run(attend), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +116,9 @@ def test_a_mesh_gives_each_device_its_own_rows_of_the_mask(name):
     check(MeshHints(mesh, {}).shard_attention(attend), name)
 
 
-@pytest.mark.parametrize("kernel", [cudnn.attend, splash.attend], ids=["cudnn", "splash"])
+@pytest.mark.parametrize(
+    "kernel", [blocked.attend, cudnn.attend, splash.attend], ids=["blocked", "cudnn", "splash"]
+)
 def test_a_fused_kernel_refuses_what_it_cannot_do(on_a_cpu, kernel):
     dropout = Dropout(0.1, jax.random.split(jax.random.key(0), 2))
     cases = [(K, CAUSAL, dropout, scaled_dot), (K, CAUSAL, NO_DROPOUT, dot)]

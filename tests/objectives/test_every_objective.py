@@ -111,6 +111,16 @@ def test_a_mesh_and_micro_batches_give_the_same_losses(name, settings):
     assert split.val_loss == pytest.approx(plain.val_loss, rel=2e-3)
 
 
+@pytest.mark.both_jaxes
+def test_bfloat16_on_a_cpu_gives_nearly_the_same_losses(name, settings):
+    settings |= {"model.context": 128, "train.sequence_length": 128, "model.dropout": 0}
+    train(name, settings | {"train.attention": "plain"}, "exact")
+    train(name, settings | {"train.precision": "bfloat16"}, "rounded")
+    assert column("rounded", "gradient_norm") != column("exact", "gradient_norm")
+    for metric, tolerance in (("loss", 5e-3), ("gradient_norm", 5e-2)):
+        np.testing.assert_allclose(column("rounded", metric), column("exact", metric), tolerance)
+
+
 def test_it_can_be_planned_for_a_pod(name, settings):
     here = lm.plan(preset_for(name), overrides=settings, devices=1).figures
     pod = lm.plan(preset_for(name), overrides=settings, hardware="v5e-8").figures

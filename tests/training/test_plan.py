@@ -61,7 +61,7 @@ def test_a_dry_run_foresees_the_real_plan(capsys):
 
 def test_a_dry_run_plans_for_several_hosts():
     plan = lm.plan("gpt2-1558m", overrides={"parallel.mode": "mesh"}, devices=4, hosts=4)
-    assert "16 x cpu in float32, on 4 hosts; a mesh of 1 x 16 x 1" in plan
+    assert ", on 4 hosts; a mesh of 1 x 16 x 1" in plan and "16 x cpu in " in plan
 
 
 def test_flops_follow_the_palm_papers_formula():

@@ -147,10 +147,11 @@ def test_muon_gives_each_device_its_own_matrices_in_the_steps_type(settings):
     muon = {"optimizer.name": "muon", "optimizer.muon_steps": 1, "train.precision": "bfloat16"}
     parallel = make_parallel(Config(model=MODEL).changed(sizes | muon | settings), devices=4)
     products = re.findall(
-        r"dot_general.* -> tensor<(\w+)>", lower_step(parallel.config, parallel.layout).as_text()
+        r"dot_general.*, tensor<(\w+)>\) -> tensor<\w+x32x40x",
+        lower_step(parallel.config, parallel.layout).as_text(),
     )
     # Of 8 matrices of 32 x 40 and 4 of 40 x 32, a device finishes 2 and 1.
-    assert sorted(p for p in products if "x32x40x" in p) == ["1x32x40xbf16", "2x32x40xbf16"]
+    assert sorted(products) == ["1x32x40xbf16", "2x32x40xbf16"]
 
 
 def test_padding_ids_change_no_loss_and_clipping_bounds_the_gradient():
@@ -166,9 +167,11 @@ def test_padding_ids_change_no_loss_and_clipping_bounds_the_gradient():
 @pytest.mark.parametrize("optimizer", MODELS)
 @pytest.mark.slow
 @pytest.mark.both_jaxes
-def test_bfloat16_stays_near_float32_and_the_state_is_float32(optimizer):
+@pytest.mark.parametrize("activations", ["float32", "bfloat16"], ids=["cpu", "accelerator"])
+def test_bfloat16_stays_near_float32_and_the_state_is_float32(optimizer, activations):
     settings = {"train.precision": "bfloat16", "train.loss_chunks": 2}
-    metrics, state, _ = one_step(optimizer, **settings)
+    layout = {"activation_dtype": jax.numpy.dtype(activations)}
+    metrics, state, _ = one_step(optimizer, layout=layout, **settings)
     expected, found = gradients_of(alone(optimizer)[1]), gradients_of(state)
     assert {str(x.dtype) for x in jax.tree.leaves(state)} == {"float32", "int32"}
     assert 0 < optax.tree.norm(optax.tree.sub(found, expected)) < 0.05 * metrics.gradient_norm

@@ -9,13 +9,13 @@ from lm.config.geometry import Geometry
 from lm.config.schema import Config
 from lm.errors import UserError
 from lm.model.attention import Attend, attend
-from lm.model.kernels import cudnn, splash
+from lm.model.kernels import blocked, cudnn, splash
 from lm.runtime.devices import Device
 
 # A fused kernel's module has `attend`; `needs`, which says when it can be used; and `notes`, which
 # tell the plan how it applies the run's mask.
-FUSED = {"cudnn": cudnn, "splash": splash}
-BY_PLATFORM = {"gpu": "cudnn", "tpu": "splash"}
+FUSED = {"blocked": blocked, "cudnn": cudnn, "splash": splash}
+BY_PLATFORM = {"cpu": "blocked", "gpu": "cudnn", "tpu": "splash"}
 
 
 def find_kernel(name: str) -> Attend:
@@ -31,7 +31,7 @@ def choose_kernel(
         return wanted, "train.attention asks for it"
     name = BY_PLATFORM.get(device.platform) if wanted == "auto" else wanted
     if name is None:
-        return "plain", "a CPU has no fused kernel"
+        return "plain", "this kind of device has no fused kernel"
     needs = FUSED[name].needs(config, geometry, device, dtype)
     key = "dropout" if config.model.attention_dropout is None else "attention_dropout"
     needs[f"model.{key} to be 0"] = config.model.attention_dropout_rate == 0

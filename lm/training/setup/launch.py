@@ -34,6 +34,15 @@ class Launch:
         return start.run if start else None
 
     @property
+    def began_in_float32(self) -> bool:
+        """Of the run that it resumes, or the parent that it branches from."""
+        run = self.fork.run if self.fork else self.run
+        if not run.has_begun() or not run.steps():
+            return False
+        starts = run.record().starts
+        return not starts or starts[0]["precision"] == "float32"
+
+    @property
     def fitting(self) -> Fitting:
         start = self.origin.config if self.origin else None
         return Fitting(self.request.keys, self.run.has_begun(), self.fork is not None, start)
