@@ -34,7 +34,7 @@ class WeightsFirst(nnx.Module):
     @property
     def kernel(self) -> Float[Array, "inputs outputs"]:
         """For a plug-in that reads it."""
-        return self.transposed[...].T
+        return jnp.transpose(self.transposed[...])
 
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         y = project(x.reshape(-1, x.shape[-1]), self.transposed[...]).reshape(*x.shape[:-1], -1)
