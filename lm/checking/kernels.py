@@ -140,7 +140,7 @@ def check_loss(rig: Rig, *, has_prompts: bool) -> Finding:
     context = StepContext(config, layout, objective_of(config))
     table = LOGIT_SPREAD * weights.pop("tokens.embedding")
     random, shape = np.random.default_rng(0), (ROWS, config.sequence_length)
-    hidden = random.standard_normal((*shape, config.model.width)).astype(layout.dtype)
+    hidden = random.standard_normal((*shape, config.model.width)).astype(layout.activation_dtype)
     targets = random.integers(len(table), size=shape, dtype=np.int32)
     scored = random.random(shape) < (0.4 if has_prompts else 0.9)
 
