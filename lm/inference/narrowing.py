@@ -15,6 +15,7 @@ from lm.errors import Caution
 from lm.inference.int8 import Int8Matrix
 from lm.model.decoder import Decoder
 from lm.model.heads import Bfloat16Matrix, CentredTable
+from lm.runtime.machine import cpu_lacks_vnni
 
 QUICK_JAX = (0, 12)
 
@@ -70,7 +71,9 @@ def int8_cautions(decoder: Decoder, platform: str) -> Iterator[Caution]:
             f"{wide / (wide + narrow):.0%} of the weights stay in {decoder.dtype}, since int8 "
             "takes only those matrices of a plug-in that `plugin.linear` made."
         )
-    if platform == "cpu" and jax.__version_info__ < QUICK_JAX:
+    if platform == "cpu" and cpu_lacks_vnni():
+        yield Caution("this CPU lacks VNNI instructions, so int8 may be no faster than float32.")
+    elif platform == "cpu" and jax.__version_info__ < QUICK_JAX:
         yield Caution(
             f"with JAX {jax.__version__}, int8 may be no faster than float32 for many samples or a "
             "long prompt. On Python 3.12, lm gets a JAX with faster kernels for it."

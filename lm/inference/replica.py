@@ -61,6 +61,8 @@ class Replica:
         self._dtype = decoder.dtype
         # An accelerator would finish each block before Python had launched the next.
         self.fuses = device.platform != "cpu"
+        # In int8, a CPU's blocks are so short that the waits between them take a tenth of a step.
+        self._fuses_decoding = any(leaf.dtype == jnp.int8 for leaf in jax.tree.leaves(decoder))
 
     def put(self, arrays: T) -> T:
         return jax.device_put(arrays, self.device)  # type: ignore[no-any-return]
@@ -85,7 +87,8 @@ class Replica:
         *arguments: Any,
     ) -> T:
         """Starts one of `programs`, and does not wait for it. It updates `caches` in place."""
-        launch = fused(program) if self.fuses else program
+        fuses = self.fuses or (self._fuses_decoding and program is programs.decode)
+        launch = fused(program) if fuses else program
         caches[:], result = self._launch(launch, self.weights, caches, *arguments)
         return result
 

@@ -20,8 +20,18 @@ def cpu_gains_from_bfloat16() -> bool:
     AMD's AVX-512 does twice the work in bfloat16. Intel's does no more, so it needs its AMX tiles.
     Timing a matmul would tell on any CPU, but on a busy one it gives different answers.
     """
-    words = set(_CPU_INFO.read_text("ascii", "ignore").split()) if _CPU_INFO.exists() else set()
+    words = _cpu_words()
     return "amx_bf16" in words or {"AuthenticAMD", "avx512_bf16"} <= words
+
+
+def cpu_lacks_vnni() -> bool:
+    """Whether Linux lists an x86 CPU without the instructions for 8-bit dot products."""
+    words = _cpu_words()
+    return "sse2" in words and not words & {"avx512_vnni", "avx_vnni"}
+
+
+def _cpu_words() -> set[str]:
+    return set(_CPU_INFO.read_text("ascii", "ignore").split()) if _CPU_INFO.exists() else set()
 
 
 def host_memory_bytes() -> int | None:

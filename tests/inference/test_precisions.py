@@ -1,6 +1,7 @@
 """Weights that are held in bfloat16 or in int8, against the formulas in float64."""
 
 import json
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from lm.inference.engine import Engine, fingerprints
 from lm.inference.int8 import Int8Matrix
 from lm.inference.requests import GenerationRequest, Sampling
 from lm.model.parameters import assemble, count_parameters
+from lm.runtime import machine
 from lm.tokenizer.bpe import byte_tokenizer
 from tests import reference
 from tests.helpers import (
@@ -28,6 +30,7 @@ from tests.helpers import (
     in_order,
     random_parameters,
     random_run,
+    write,
 )
 from tests.test_plugins import forget  # noqa: F401  Each test starts with no plug-in.
 
@@ -232,8 +235,18 @@ def test_the_command_samples_in_int8_only_when_asked(run_here):
     assert error("--seed", 0) < 1e-4 < error("--seed", 0, "--precision", "int8") < 0.15
 
 
-@pytest.mark.parametrize(("version", "warns"), [((0, 10, 2), True), ((0, 12, 1), False)])
-def test_a_jax_with_slow_int8_kernels_is_named(monkeypatch, capsys, version, warns):
+@pytest.mark.parametrize(
+    ("version", "flags", "warns"),
+    [
+        ((0, 12, 1), "sse2 avx2 avx_vnni", False),
+        ((0, 10, 2), "sse2 avx2 avx_vnni", True),
+        ((0, 12, 1), "sse2 avx2", True),
+        ((0, 12, 1), "fp asimd asimddp", False),
+    ],
+)
+def test_slow_int8_kernels_are_warned_of(monkeypatch, capsys, version, flags, warns):
+    write("cpuinfo", f"flags : {flags}")
+    monkeypatch.setattr(machine, "_CPU_INFO", Path("cpuinfo"))
     monkeypatch.setattr(jax, "__version_info__", version)
     engine_in("int8", MODERN)
     assert ("no faster than float32" in capsys.readouterr().err) == warns
