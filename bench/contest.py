@@ -30,6 +30,7 @@ class Lap:
     flops: float = 0
     bytes_read: float = 0
     note: str = ""
+    in_bfloat16: bool = False  # which has a roofline of its own
 
     @property
     def speed(self) -> float:
@@ -73,7 +74,10 @@ class Contest:
             ratios = [a.speed / b.speed for a, b in zip(ours, theirs, strict=True)]
             shares = []
             if limits:
-                shares = [limits.seconds(lap.flops, lap.bytes_read) / lap.seconds for lap in theirs]
+                shares = [
+                    limits.seconds(lap.flops, lap.bytes_read, lap.in_bfloat16) / lap.seconds
+                    for lap in theirs
+                ]
             rows.append(
                 [
                     name + theirs[0].note,

@@ -84,7 +84,11 @@ def gpu(bench: Workbench, rounds: int) -> str:
     else:
         notes.append("PyTorch is not installed for this device, so it is left out.")
     contest = Contest("", contestants, within(5e-3 if bench.toy else 5e-2, "losses"))
-    limits = Limits(device["peak_flops"], math.inf) if device["peak_flops"] else None
+    limits = (
+        Limits(device["peak_flops"], math.inf, device["peak_flops"])
+        if device["peak_flops"]
+        else None
+    )
     training = contest.report(contest.run(rounds, notes), limits)
 
     groups = [PROMPTS[:1], PROMPTS]

@@ -71,7 +71,14 @@ def _ours(bench: Workbench, preset: str, seed: int) -> Lap:
         "train", preset, f"train.seed={seed}", "--data", corpus, "--out", run.path, cold=True
     )
     *_, last = read_metrics(run.metrics)
-    return Lap(done.seconds, done.peak_bytes, last["val_loss"], flops=_flops(run.config()))
+    is_narrow = run.record().starts[0]["precision"] == "bfloat16"
+    return Lap(
+        done.seconds,
+        done.peak_bytes,
+        last["val_loss"],
+        flops=_flops(run.config()),
+        in_bfloat16=is_narrow,
+    )
 
 
 def _nanogpt(bench: Workbench) -> Lap:

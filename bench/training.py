@@ -66,11 +66,13 @@ def our_steps(
     done = bench.worker("ours.train", preset=preset, overrides=settings, out=run.path)
     config = run.config()
     rows = list(read_metrics(run.metrics))
-    pieces = run.record().starts[-1]["microbatches"]
+    start = run.record().starts[-1]
+    pieces = start["microbatches"]
     if out is None:
         shutil.rmtree(run.path)
     seconds = [config.tokens_per_step / row["tokens_per_second"] for row in rows]
     lap = _lap(config, seconds, [row["loss"] for row in rows], done.answer or done.peak_bytes)
+    lap = replace(lap, in_bfloat16=start["precision"] == "bfloat16")
     return replace(lap, note=f", in {pieces} micro-batches") if pieces > 1 else lap
 
 
@@ -117,7 +119,8 @@ def torch_steps(
         **options,
     )
     found = done.answer
-    return _lap(config, found["seconds"], found["losses"], found["peak_bytes"] or done.peak_bytes)
+    lap = _lap(config, found["seconds"], found["losses"], found["peak_bytes"] or done.peak_bytes)
+    return replace(lap, in_bfloat16="BENCH_AUTOCAST" in env)
 
 
 def _lap(config: Config, seconds: list[float], losses: list[float], peak_bytes: int) -> Lap:

@@ -56,29 +56,29 @@ class Int8Matrix:
         x = _turned(x * self.column_scales)
         scales = jnp.abs(x).max(axis=1, keepdims=True).clip(min=TINY) / LARGEST
         x = x * (1 / scales)
+        first = jnp.rint(x)
         if self.digits == 1:
-            return _product(x, self.integers) * self.row_scales * scales
-        is_first = jnp.arange(2)[:, None, None] == 0  # A CPU is slow to concatenate.
-        both = jnp.where(is_first, x, (x - jnp.rint(x)) * FINE_STEPS).reshape(2 * len(x), -1)
-        first, second = jnp.split(_product(both, self.integers), 2)
-        return (first + second * (1 / FINE_STEPS)) * self.row_scales * scales
+            return _product(first.astype(jnp.int8), self.integers) * self.row_scales * scales
+        # Joined as integers, since a CPU is slow to round and concatenate in one pass.
+        digits = [first.astype(jnp.int8), jnp.rint((x - first) * FINE_STEPS).astype(jnp.int8)]
+        coarse, fine = jnp.split(_product(jnp.concatenate(digits), self.integers), 2)
+        return (coarse + fine * (1 / FINE_STEPS)) * self.row_scales * scales
 
 
 def _product(
-    x: Float[Array, "rows inputs"], weights: Int8[Array, "outputs inputs"]
+    integers: Int8[Array, "rows inputs"], weights: Int8[Array, "outputs inputs"]
 ) -> Float[Array, "rows outputs"]:
-    """Of x, rounded to integers. Each of the two orders gives the same sums."""
+    """Each of the two orders gives the same sums."""
     multiply = partial(
         jax.lax.dot_general,
         dimension_numbers=(((1,), (1,)), ((), ())),
         preferred_element_type=jnp.int32,
     )
-    rows = len(x)
-    integers = jnp.rint(x).astype(jnp.int8)
+    rows, inputs = integers.shape
     if rows > FEW_ROWS:
         return multiply(integers, weights).astype(jnp.float32)
     # A CPU has no quick kernel for one row.
-    integers = jnp.broadcast_to(integers, (max(rows, 2), x.shape[1]))
+    integers = jnp.broadcast_to(integers, (max(rows, 2), inputs))
     keep: Callable[[Array], Array] = jax.lax.optimization_barrier  # or XLA swaps them back
     # XLA would also leave the result transposed in memory, which slows all that follows.
     sums: Array = with_layout_constraint(keep(multiply(weights, integers)).T, Layout((0, 1)))
