@@ -20,7 +20,7 @@ def test_rounds_interleave_and_ratios_pair_them_up():
         return lambda n: order.append(name) or Lap(seconds[name][n], 2**30, [0.5], flops=1e9)
 
     contest = Contest("", {name: contestant(name) for name in seconds}, within(0.1, "losses"))
-    report = contest.report(contest.run(3), Limits(2e9, 1e9))
+    report = contest.report(contest.run(3), Limits(2e9, 1e9, 4e9))
     assert order == ["lm", "peer", "peer", "lm", "lm", "peer"]
     assert "| lm | 2 (1 to 4) | 1.00 | 25% |  |" in report
     assert "| peer | 4 (3 to 20) | 1.00 | 12% | 3 (2 to 5) |" in report
