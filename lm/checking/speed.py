@@ -27,13 +27,14 @@ FEWEST_STEPS, MOST_STEPS = 5, 30
 SECONDS = 5
 # The batch has 256 of the vocabulary's ids, which a working step learns at once.
 MOST_LOSS_LEFT = 0.99
+DOES_NOT_FIT = "it does not fit in memory"
 
 
 def check_speed(rig: Rig, preset: str = "gpt2-124m") -> Finding:
     config = _config(rig, preset)
     layout = rig.layout(config, len(rig.devices))
     if not fits(config, layout):
-        raise Inapplicable("it does not fit in memory")
+        raise Inapplicable(DOES_NOT_FIT)
     parallel = build_parallel(config, layout)
     state = parallel.start()
     step = compile_to_fit(ParallelStep(train_step, parallel), state)

@@ -44,6 +44,7 @@ class FewSteps(NamedTuple):
 
 
 def check_precision(rig: Rig) -> Finding:
+    """The steps run even with nothing to compare, to prove that a remedy lets them run."""
     config = _config(rig)
     layout, planned = rig.layout(config), _train(rig, config, devices=1)
     if layout.dtype == FLOAT32:

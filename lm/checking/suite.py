@@ -10,14 +10,14 @@ from lm.checking.decoding import DECODING_CASES, check_decoding
 from lm.checking.kernels import ATTENTION_CASES, check_attention, check_float32, check_loss
 from lm.checking.measures import Finding, Gap, Inapplicable
 from lm.checking.rig import Rig
-from lm.checking.speed import check_speed
+from lm.checking.speed import DOES_NOT_FIT, check_speed
 from lm.checking.steps import check_checkpoint, check_devices, check_precision
 from lm.config.base import SamplingPrecision
 from lm.errors import log
 from lm.model.parameters import FLOAT32
 from lm.planning.layout import Layout
 from lm.runtime.devices import Device, configure_xla, local_devices
-from lm.runtime.machine import nvidia_gpus
+from lm.runtime.machine import has_tpus, nvidia_gpus
 from lm.runtime.progress import Activity
 
 
@@ -118,6 +118,9 @@ def run_checks(rig: Rig) -> Iterator[Verdict]:
     if rig.devices[0].platform == "cpu" and nvidia_gpus():  # The rest would pass, on the CPU.
         remedy = 'pip install "jax[cuda12]", or set JAX_PLATFORMS=cpu'
         yield Verdict("devices", error="JAX does not see this machine's GPU.", remedy=remedy)
+    elif rig.devices[0].platform == "cpu" and has_tpus():
+        remedy = 'pip install "jax[tpu]", or set JAX_PLATFORMS=cpu'
+        yield Verdict("devices", error="JAX does not see this machine's TPU.", remedy=remedy)
     for name, check in CHECKS.items():
         yield judge(name, check, rig)
 
@@ -131,7 +134,8 @@ def judge(name: str, check: Check, rig: Rig) -> Verdict:
     for remedy in check.remedies:
         if remedy.changes_something(layout):
             log.info("%s failed. Trying it with %s.", name, remedy.text)
-            if not _attempt(name, check, remedy.apply(rig)).failed:
+            again = _attempt(name, check, remedy.apply(rig))
+            if not again.failed and again.skipped != DOES_NOT_FIT:
                 return replace(verdict, remedy=remedy.text)
     return verdict
 

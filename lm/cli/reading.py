@@ -106,7 +106,7 @@ Devices = Annotated[
 ]
 PrecisionName = Annotated[
     Literal["auto", "float32", "bfloat16"],
-    Option(help="auto is float32, on accelerators too."),
+    Option(help="auto is float32, on accelerators too. Only lm sample takes int8."),
 ]
 
 

@@ -99,7 +99,7 @@ def sample(
     ] = False,
     precision: Annotated[
         Literal["auto", "float32", "bfloat16", "int8"],
-        Option(help="auto is bfloat16 on accelerators. int8 is the smallest, and the least exact."),
+        Option(help="auto is bfloat16 on TPUs and recent GPUs. int8 is the smallest and roughest."),
     ] = "auto",
 ) -> None:
     """Continue a text, hold a conversation, or summarize, answer or translate."""

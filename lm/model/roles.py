@@ -26,7 +26,7 @@ GPT2_STD = 0.02
 class Role:
     initialiser: Initialiser
     group: OptimizerGroup
-    """Only `matrices` get `optimizer.name`'s rule, and are cast to the type of the matmuls.
+    """Only `matrices` get `optimizer.name`'s rule, and are rounded in mixed precision.
 
     Their last two axes are inputs and outputs, and any before those number separate matrices.
     """

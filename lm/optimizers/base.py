@@ -24,6 +24,8 @@ class Optimizer:
 
     # Whether it calls `map_matrices`, whose copies the plan then allows for.
     needs_whole_matrices: ClassVar[bool] = False
+    # Whether its products go through `products.matmul`. If not, a CPU is faster in float32.
+    gains_from_bfloat16_on_a_cpu: ClassVar[bool] = False
 
     def for_matrices(
         self, map_matrices: MapMatrices, dtype: jnp.dtype

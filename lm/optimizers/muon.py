@@ -15,6 +15,7 @@ from lm.optimizers.base import MapMatrices, Optimizer
 
 class Muon(Optimizer):
     needs_whole_matrices = True
+    gains_from_bfloat16_on_a_cpu = True
 
     def for_matrices(
         self, map_matrices: MapMatrices, dtype: jnp.dtype

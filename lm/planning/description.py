@@ -254,7 +254,7 @@ def _save_memory(config: Config, layout: Layout) -> list[str]:
 
 def _time_and_cost(numbers: dict[str, Any], layout: Layout, price: float | None) -> list[str]:
     if (hours := numbers["hours"]) is None:
-        why = "lm has peak speeds only for what --hardware can name, in its quickest precision"
+        why = "lm knows peak speeds only for what --hardware can name, under train.precision=auto"
         return [] if price is None else [f"Cost: unknown. {why}."]
     peak = "peak" if layout.dtype == "bfloat16" else f"{layout.dtype} peak"
     line = (

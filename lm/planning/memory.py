@@ -93,7 +93,8 @@ def _unchanging(config: Config, layout: "Layout") -> float:
 def _working_weights(config: Config, layout: "Layout") -> float:
     """The matrices in the compute type, and those that a mesh has gathered."""
     matrices = _matrix_bytes(config, layout)
-    needed = matrices / _shards(layout) if _itemsize(layout) < FLOAT32_BYTES else 0
+    rounded = layout.dtype.itemsize * parameter_counts(config.model).in_matrices
+    needed = rounded / _shards(layout) if layout.dtype.itemsize < FLOAT32_BYTES else 0
     if _shards(layout) > 1:
         gathered_share = 0.25 / config.model.blocks
         if not (layout.scan or layout.remat):  # They are then kept for the backward pass.

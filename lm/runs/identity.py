@@ -86,6 +86,7 @@ def edited_plugin(run: Path, probe: str, config: Config) -> UserError:
     setting, part, advice = _PROBED[probe]
     return UserError(
         f"The {part} {config.flat()[setting]} no longer computes what it did when {run} was "
-        f'trained. {advice}. To accept the change, delete "{probe}" from "probes" in '
+        "trained, so it has been edited, or it draws numbers without a seed. "
+        f'{advice}. To accept the change, delete "{probe}" from "probes" in '
         f"{run / 'config.json'}."
     )

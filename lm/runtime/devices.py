@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from lm.config.base import Precision
 from lm.errors import UserError, log, require_at_least
 from lm.runtime.hardware import BY_KIND, Gpu, Hardware, Tpu
-from lm.runtime.machine import host_memory_bytes, nvidia_gpus
+from lm.runtime.machine import has_tpus, host_memory_bytes, nvidia_gpus
 
 Device = Any  # jax.Device, which type checkers see as a variable
 
@@ -36,6 +36,11 @@ def local_devices(count: int | None = None) -> list[Device]:
         log.warning(
             "Warning: this machine has an NVIDIA GPU, and JAX runs on the CPU. To use it: "
             'make install EXTRAS=cuda12, or pip install "jax[cuda12]".'
+        )
+    elif devices[0].platform == "cpu" and has_tpus():
+        log.warning(
+            "Warning: this machine has a TPU, and JAX runs on the CPU. To use it: "
+            'make install EXTRAS=tpu, or pip install "jax[tpu]".'
         )
     if len(devices) < (count or 0):
         hint = " A CPU can be split only before JAX first computes; set JAX_NUM_CPU_DEVICES."

@@ -10,6 +10,7 @@ TPU_CHIPS_PER_POD_HOST = 4
 _CPU_INFO = Path("/proc/cpuinfo")
 _NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 _TPU_CHIPS = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*")
+_PCI_VENDORS, _GOOGLE = "/sys/bus/pci/devices/*/vendor", "0x1ae0"
 _WSL_GPUS, _WSL_DRIVERS = Path("/dev/dxg"), Path("/usr/lib/wsl")
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -64,6 +65,13 @@ def _has_nvidia_gpu_in_wsl() -> bool:
 
 def tpu_chips() -> int:
     return sum(len(glob(pattern)) for pattern in _TPU_CHIPS) if _may_use_tpus() else 0
+
+
+def has_tpus() -> bool:
+    """Whether or not their library is installed. Other makers' cards have such files too."""
+    if os.environ.get("JAX_PLATFORMS") == "cpu" or not any(map(glob, _TPU_CHIPS)):
+        return False
+    return any(Path(path).read_text("ascii").strip() == _GOOGLE for path in glob(_PCI_VENDORS))
 
 
 def has_accelerator() -> bool:

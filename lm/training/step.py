@@ -18,6 +18,7 @@ from lm.errors import UserError
 from lm.model.layers import NO_DROPOUT, Dropout
 from lm.model.parameters import Parameters
 from lm.objectives.base import Objective
+from lm.optimizers import optimizer_of
 from lm.training.auxiliary import AUXILIARY_LOSS, LayerStatistics, summed_auxiliaries
 from lm.training.forward import TrainingForward
 from lm.training.optimizer import build_optimizer, build_schedule, with_fast_tokens
@@ -73,7 +74,9 @@ def train_step(
 
     def update() -> tuple[Parameters, optax.OptState]:
         """The optimizer turns gradients into updates, and the schedule says how much to take."""
-        optimizer = build_optimizer(config, collectives, layout.dtype)
+        gains = optimizer_of(config.optimizer).gains_from_bfloat16_on_a_cpu
+        dtype = layout.dtype if gains else layout.activation_dtype
+        optimizer = build_optimizer(config, collectives, dtype)
         clipped = optax.tree.scale(shrink, gradients)
         updates, opt_state = optimizer.update(clipped, state.optimizer, shards)
         updates = with_fast_tokens(config.optimizer, updates, state.parameters, collectives)

@@ -24,10 +24,12 @@ from lm.objectives import cross_entropy
 from lm.optimizers import muon
 from lm.planning.flops import flops_per_token
 from lm.runs.placement import Placement
+from lm.runtime import machine
 from lm.runtime.devices import stand_in_devices
 from lm.runtime.hardware import find_hardware
 from lm.training import forward, step
 from lm.training.parallel.pmap import PmapCollectives
+from tests.helpers import write
 
 TINY = {"model.layers": 1, "model.width": 32, "model.heads": 4, "model.hidden": 32}
 TINY |= {"model.context": 64, "model.vocab_size": 257, "train.precision": "bfloat16"}
@@ -302,6 +304,14 @@ def test_a_gpu_that_jax_cannot_use_fails(run_here, monkeypatch):
     monkeypatch.setattr(suite, "nvidia_gpus", lambda: 8)
     status, out, _ = run_here("check")
     assert status == 1 and "jax[cuda12]" in out
+
+    monkeypatch.setattr(suite, "nvidia_gpus", lambda: 0)
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    monkeypatch.setattr(machine, "_TPU_CHIPS", (str(write("accel0", "")),))
+    for vendor, expected in (("0x8086\n", 0), ("0x1ae0\n", 1)):
+        monkeypatch.setattr(machine, "_PCI_VENDORS", str(write("vendor", vendor)))
+        status, out, _ = run_here("check")
+        assert status == expected == ("jax[tpu]" in out)
 
     def old_driver():
         raise RuntimeError("Unable to initialize backend 'cuda'")

@@ -12,10 +12,14 @@ STEPS = {}  # that are compiled
 
 
 def assert_does_not_fail(name, settings):
-    verdict = judge(name, CHECKS[name], Rig(jax.devices(), settings, steps=STEPS))
+    rig = Rig(jax.devices(), settings, steps=STEPS)
+    verdict = judge(name, CHECKS[name], rig)
     print(describe_verdict(verdict))
     assert not verdict.failed, describe_verdict(verdict)
-    assert verdict.finding or (name == "all devices" and jax.device_count() == 1)
+    may_skip = ("all devices",) if jax.device_count() == 1 else ()
+    if rig.layout(rig.config()).dtype == "float32":  # as on a T4
+        may_skip += ("attention", "bfloat16")
+    assert verdict.finding or name.startswith(may_skip)
 
 
 @pytest.mark.parametrize("name", CHECKS)

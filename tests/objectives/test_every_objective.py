@@ -114,8 +114,11 @@ def test_a_mesh_and_micro_batches_give_the_same_losses(name, settings):
 @pytest.mark.both_jaxes
 def test_bfloat16_on_a_cpu_gives_nearly_the_same_losses(name, settings):
     settings |= {"model.context": 128, "train.sequence_length": 128, "model.dropout": 0}
+    settings |= {"train.batch_size": 8, "train.eval_every": 0}
     train(name, settings | {"train.attention": "plain"}, "exact")
-    train(name, settings | {"train.precision": "bfloat16"}, "rounded")
+    # A mesh gives each of its devices thinner matrices than the program shows.
+    rounded = settings | {"train.precision": "bfloat16", "parallel.mode": "mesh"}
+    train(name, rounded, "rounded", devices=4)
     assert column("rounded", "gradient_norm") != column("exact", "gradient_norm")
     for metric, tolerance in (("loss", 5e-3), ("gradient_norm", 5e-2)):
         np.testing.assert_allclose(column("rounded", metric), column("exact", metric), tolerance)

@@ -153,7 +153,11 @@ def test_isolated_documents_train_alike_on_a_mesh_and_are_scored_as_they_were_va
     [
         ("h100x8", {}, "cudnn, because the shapes and types allow it; it takes no segment ids, so"),
         ("v5e-8", {}, "splash, because the shapes and types allow it; segment ids keep"),
-        ("v5e-8", {"model.dropout": 0.1}, "plain, because splash needs model.dropout to be 0"),
+        (
+            "v5e-8",
+            {"model.dropout": 0.1},
+            "plain, because splash needs model.attention_dropout to be 0",
+        ),
     ],
 )
 def test_the_plan_says_how_documents_are_kept_apart(hardware, changes, line):

@@ -33,8 +33,7 @@ def choose_kernel(
     if name is None:
         return "plain", "this kind of device has no fused kernel"
     needs = FUSED[name].needs(config, geometry, device, dtype)
-    key = "dropout" if config.model.attention_dropout is None else "attention_dropout"
-    needs[f"model.{key} to be 0"] = config.model.attention_dropout_rate == 0
+    needs["model.attention_dropout to be 0"] = config.model.attention_dropout_rate == 0
     needs["model.similarity to be scaled_dot"] = config.model.similarity == "scaled_dot"
     needs["positions that are not relative"] = config.model.positions != "relative"
     unmet = next((need for need, met in needs.items() if not met), None)

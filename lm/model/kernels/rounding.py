@@ -15,9 +15,9 @@ from jaxtyping import Array, Float
 from lm.model.attention import Attend, Heads, KVHeads
 from lm.model.products import cpu_matmul
 
-Inputs = Float[Array, "tokens inputs"]
+Unprojected = Float[Array, "tokens inputs"]
 Kernel = Float[Array, "inputs outputs"]
-Outputs = Float[Array, "tokens outputs"]
+Projected = Float[Array, "tokens outputs"]
 
 
 def round_in_linear_layers(model: nnx.Module, dtype: jnp.dtype) -> None:
@@ -30,7 +30,7 @@ def round_in_linear_layers(model: nnx.Module, dtype: jnp.dtype) -> None:
         return _project(dtype, x.reshape(-1, len(kernel)), kernel).reshape(*x.shape[:-1], -1)
 
     for layer in filter(is_linear, jax.tree.leaves(model, is_linear)):
-        if layer.kernel.get_metadata()["role"].is_matrix:
+        if layer.kernel.get_metadata()["role"].is_matrix and layer.dtype == jnp.float32:
             layer.dot_general = dot_general
 
 
@@ -44,18 +44,20 @@ def with_rounded_inputs(kernel: Attend, dtype: jnp.dtype) -> Attend:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _project(dtype: jnp.dtype, x: Inputs, kernel: Kernel) -> Outputs:
+def _project(dtype: jnp.dtype, x: Unprojected, kernel: Kernel) -> Projected:
     return _forward(dtype, x, kernel)[0]
 
 
-def _forward(dtype: jnp.dtype, x: Inputs, kernel: Kernel) -> tuple[Outputs, tuple[Inputs, Kernel]]:
+def _forward(
+    dtype: jnp.dtype, x: Unprojected, kernel: Kernel
+) -> tuple[Projected, tuple[Unprojected, Kernel]]:
     x, kernel = x.astype(dtype), kernel.astype(dtype)
     return cpu_matmul(x, kernel), (x, kernel)
 
 
 def _backward(
-    dtype: jnp.dtype, rounded: tuple[Inputs, Kernel], gradient: Outputs
-) -> tuple[Inputs, Kernel]:
+    dtype: jnp.dtype, rounded: tuple[Unprojected, Kernel], gradient: Projected
+) -> tuple[Unprojected, Kernel]:
     x, kernel = rounded
     gradient = gradient.astype(dtype)
     return cpu_matmul(gradient, kernel, transpose_b=True), cpu_matmul(x, gradient, transpose_a=True)
