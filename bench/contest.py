@@ -43,6 +43,8 @@ class Contest:
     contestants: Mapping[str, Callable[[int], Lap]]  # Each takes the round. The first is ours.
     check: Callable[[list[Any], list[Any]], str]  # It compares our outputs with a peer's.
     unit: str = "Tokens a second"  # The heading for the speed, if the laps count tokens.
+    # It takes the place of `check` for a peer that multiplies in another precision than ours.
+    check_across_precisions: Callable[[list[Any], list[Any]], str] | None = None
 
     def run(self, rounds: int, failures: list[str] | None = None) -> dict[str, list[Lap]]:
         """Every other round runs backwards, so that a machine's drift favours nobody.
@@ -91,14 +93,19 @@ class Contest:
         headings = ["", unit, "Peak GiB", "Share of the roofline", f"Speed-up of {first}"]
         outputs = {name: [lap.output for lap in theirs] for name, theirs in laps.items()}
         try:
-            checks = [
-                f"- {name}: {self.check(outputs[first], outputs[name])}"
-                for name in others
-                if outputs[name][0] is not None
-            ]
+            checks = []
+            for name in others:
+                if outputs[name][0] is not None:
+                    check = self._check_for(ours[0], laps[name][0])
+                    checks.append(f"- {name}: {check(outputs[first], outputs[name])}")
         except Disagreement as error:
             raise Disagreement(f"{error} So these do not count:\n{table(headings, rows)}") from None
         return "\n".join([table(headings, rows), "", *checks])
+
+    def _check_for(self, ours: Lap, theirs: Lap) -> Callable[[list[Any], list[Any]], str]:
+        if ours.in_bfloat16 != theirs.in_bfloat16 and self.check_across_precisions:
+            return self.check_across_precisions
+        return self.check
 
 
 def spread(values: Iterable[float]) -> str:

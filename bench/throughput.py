@@ -45,4 +45,5 @@ def _contest(bench: Workbench, title: str, vocab_size: int, sizes: Mapping[str, 
     for way, env in peer_environments().items():
         contestants[f"nanoGPT tuned, {way}"] = partial(theirs, env, None)
         contestants[f"nanoGPT tuned and compiled, {way}"] = partial(theirs, env, "inductor")
-    return Contest(title, contestants, within(2e-3, "losses"))
+    rounded = within(1e-2, "losses")
+    return Contest(title, contestants, within(2e-3, "losses"), check_across_precisions=rounded)

@@ -67,3 +67,17 @@ def test_the_gpu_mode_at_toy_size(monkeypatch):
     assert "passed, 0 failed" in done.stdout and re.search(r"with Muon \| \d", done.stdout)
     assert "PyTorch, compiled: 5 losses agree" in done.stdout or "is left out" in done.stdout
     assert "| 16 | " in done.stdout
+
+
+def test_a_peer_in_our_own_precision_keeps_the_tighter_check():
+    def report(peer_in_bfloat16):
+        laps = {
+            "lm": [Lap(1, 0, [1.0], in_bfloat16=True)],
+            "peer": [Lap(1, 0, [1.005], in_bfloat16=peer_in_bfloat16)],
+        }
+        tight, loose = within(2e-3, "losses"), within(1e-2, "losses")
+        return Contest("", {}, tight, check_across_precisions=loose).report(laps, None)
+
+    assert "agree within 0.005" in report(False)
+    with pytest.raises(Disagreement):
+        report(True)
