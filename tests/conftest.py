@@ -1,3 +1,4 @@
+import gc
 import http.server
 import logging
 import os
@@ -6,6 +7,7 @@ import socket
 import sys
 import threading
 from functools import partial
+from pathlib import Path
 
 import jax
 import pytest
@@ -75,6 +77,17 @@ def isolated(request, monkeypatch, tmp_path, tmp_path_factory):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "no-hub-cache"))
+
+
+@pytest.fixture(autouse=True)
+def few_compiled_programs(request):
+    """Each kernel that JAX keeps has memory maps of its own, and Linux allows a process 65,530."""
+    yield
+    maps = Path("/proc/self/maps")
+    is_slow = request.node.get_closest_marker("slow")
+    if is_slow and maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -34,8 +34,9 @@ def run(command, status=0):
     return done.stdout + done.stderr
 
 
-def train_tiny():
-    return lm.train("tiny", data="notes", out="run", overrides={"train.steps": 10}, devices=1).path
+def train_tiny(**changes):
+    settings = {"train.steps": 10} | changes
+    return lm.train("tiny", data="notes", out="run", overrides=settings, devices=1).path
 
 
 def follow(heading, page="plugins"):
@@ -53,8 +54,9 @@ def test_the_page_explains_every_name_that_a_plugin_may_import():
 
 @pytest.mark.slow
 def test_a_loss_on_the_logits_logs_the_plain_one_and_follows_its_own():
-    run(follow("An objective"))
-    smoothed, plain = (column(name, "gradient_norm") for name in ("runs/smoothed", train_tiny()))
+    run(follow("An objective").replace("train.steps=", "train.precision=float32 train.steps="))
+    in_float32 = train_tiny(**{"train.precision": "float32"})
+    smoothed, plain = (column(name, "gradient_norm") for name in ("runs/smoothed", in_float32))
     assert column("runs/smoothed", "loss")[0] == pytest.approx(column("run", "loss")[0], abs=1e-3)
     # At first the prediction is uniform, so the smoothing's fifth of the loss has no gradient.
     assert smoothed[0] == pytest.approx(0.8 * plain[0], rel=1e-4)

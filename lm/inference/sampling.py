@@ -64,10 +64,10 @@ def filtered(logits: Logits, rules: Rules) -> Logits:
 
     Each filter keeps the tokens within some gap of the likeliest, so equals stay together.
     """
-    # XLA may work a logit out anew for each use, and merge its last steps with those below. It
-    # would then round differently each time, and could fail its own filter. This keeps them apart.
-    logits = jnp.maximum(logits, np.finfo(np.float32).min)
-    gaps = jnp.abs(logits.max(axis=1, keepdims=True) - logits)
+    # XLA may work a logit out anew for each use, and round it differently each time. The likeliest
+    # token could then fail its own filter, so its gap is set by its place.
+    is_likeliest = jnp.arange(logits.shape[1]) == likeliest(logits)[:, None]
+    gaps = jnp.where(is_likeliest, 0, jnp.abs(logits.max(axis=1, keepdims=True) - logits))
     scaled = -gaps / jnp.where(rules.temperature > 0, rules.temperature, 1)
     rows, vocab = gaps.shape
     unlimited = jnp.full((rows, 1), jnp.inf)

@@ -48,6 +48,7 @@ class OneHotEmbed(nnx.Module):
 
     def __init__(self, table: nnx.Embed, lookup: OneHotLookup):
         self.embedding = nnx.data(table.embedding)
+        self.features = table.features
         self.lookup = lookup
 
     def __call__(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:

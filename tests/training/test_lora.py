@@ -97,14 +97,18 @@ def test_only_adapters_have_state_and_are_stored_and_sampling_merges_them(base):
 
 def test_the_plan_counts_no_gradients_or_averages_of_frozen_weights(base):
     edit_json("base/config.json", "model.width", 4096)
-    full, adapted = (
-        lm.plan(init="base", data="corpus.txt", overrides=SETTINGS | {"lora.rank": rank})
-        for rank in (0, 2)
-    )
+
+    def plan(rank, precision):
+        settings = SETTINGS | {"lora.rank": rank, "train.precision": precision}
+        return lm.plan(init="base", data="corpus.txt", overrides=settings)
+
+    full, adapted = plan(0, "float32"), plan(2, "float32")
     weights = 4 * full.figures["parameters"]
     assert (
         weights < adapted.figures["memory_bytes"] < 2 * weights < full.figures["memory_bytes"] / 2
     )
+    rounded_copy = plan(2, "bfloat16").figures["memory_bytes"] - adapted.figures["memory_bytes"]
+    assert 0.49 * weights < rounded_copy <= weights
     assert adapted.figures["trained_parameters"] == 2 * 2 * (4 * 2 + 2 * 5) * 4096
     assert "The frozen weights have no gradient" in adapted
 
