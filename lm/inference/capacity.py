@@ -13,6 +13,7 @@ from jaxtyping import Int
 from lm.config.model import ModelConfig
 from lm.errors import UserError
 from lm.inference.replica import PAGE_SIZE
+from lm.runtime.hardware import TPU_LANES
 
 
 class Shapes(NamedTuple):
@@ -27,7 +28,6 @@ ACCELERATOR = Shapes(rows=256, separate_rows=256, chunks=((1, 256), (8, 256)), b
 # Additive attention holds a vector for each pair of tokens.
 ADDITIVE = Shapes(rows=64, separate_rows=32, chunks=((1, 16), (1, 64)), block_size=128)
 
-TPU_LANES = 128  # A TPU pads the last axis of an array to a multiple of this.
 SCORING_CHUNKS = 8
 FEW_ROWS = 4  # The last few sequences of a batch get a narrower program.
 GROUP_ROWS = 16  # In decoding, this many neighbours read their shared prefix together.

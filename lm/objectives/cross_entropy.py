@@ -77,7 +77,8 @@ def _forward(
     targets: Int[Array, "chunks tokens"],
     loss_mask: Shaped[Array, "chunks tokens"],
 ) -> tuple[Loss, tuple[Array, Array]]:
-    dtype, exact = xs.dtype if settings.dtype is None else settings.dtype, embedding.dtype
+    dtype = xs.dtype if settings.dtype is None else settings.dtype
+    exact = embedding.dtype
     # A softmax ignores what all logits share. GPT-2's share about -100, where bfloat16's steps are
     # 0.5 wide, so the mean row is taken out before rounding.
     mean = embedding.mean(axis=0) if dtype != exact else jnp.zeros(embedding.shape[1], exact)

@@ -17,12 +17,12 @@ from lm.model.lora import adapter_shapes
 from lm.model.parameters import count_parameters, parameter_counts, parameter_shapes
 from lm.objectives import objective_of
 from lm.optimizers import optimizer_of
+from lm.runtime.hardware import TPU_LANES
 
 if TYPE_CHECKING:
     from lm.planning.layout import Layout
 
 MARGIN = {"cpu": 2.0, "gpu": 1.14, "tpu": 1.14}  # A CPU's compiler fuses and reuses far less.
-TPU_LANES = 128  # A TPU pads the last axis of an array to a multiple of this.
 TPU_CODE_BYTES = 20_000_000  # of its program, for each layer that is compiled
 FLOAT32_BYTES = 4
 ADAM_ARRAYS = 2  # of averages, for each parameter

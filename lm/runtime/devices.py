@@ -100,7 +100,7 @@ def configure_xla(deterministic: bool) -> None:
 
 
 def compute_dtype(precision: Precision, device: Device) -> jnp.dtype:
-    """Parameters are always float32. On a CPU, only training gains from bfloat16, and it asks."""
+    """On a CPU, `auto` is float32 here. `planning/precision.py` decides that for training."""
     if precision not in ("auto", "float32", "bfloat16"):
         raise UserError(f"The precision must be auto, float32 or bfloat16, not {precision}.")
     if precision == "auto":

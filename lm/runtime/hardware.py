@@ -9,6 +9,7 @@ from lm.errors import UserError
 
 GPUS_PER_HOST = 8
 MAX_DEVICES = 16_384
+TPU_LANES = 128  # A TPU pads the last axis of an array to a multiple of this.
 SLICE_SIZES = {  # as in their names, by the dimensions of the torus
     2: (1, 4, 8, 16, 32, 64, 128, 256),
     3: (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
