@@ -16,6 +16,7 @@ def export(
     results: str | Path | None = None,
     quantize: str | None = None,
     adapter: bool = False,
+    average: int | None = None,
 ) -> Path:
     """Writes any MODEL as a folder that stock Transformers opens, and checks it by reading it back.
 
@@ -26,19 +27,24 @@ def export(
     float32, or with `quantize="q8_0"`, in about a quarter of the size.
 
     A LoRA run is merged into a plain model. With `adapter`, its adapters are written for PEFT.
+
+    With `average`, the weights are the mean of that many of a run's last checkpoints.
     """
     destination = Path(folder).expanduser()
     is_gguf = destination.name.lower().endswith(".gguf")
     if adapter:
         if is_gguf or quantize is not None or results is not None:
-            raise UserError("--adapter writes a folder for PEFT, and takes no other option.")
-        export_adapter(model, destination, adapter_card)
+            raise UserError(
+                "--adapter writes a folder for PEFT, and takes no --quantize or --results."
+            )
+        export_adapter(model, destination, adapter_card, average)
     elif is_gguf:
         if results is not None:
             raise UserError("--results is for the model card, which a GGUF file does not have.")
-        export_gguf(model, destination, None if quantize is None else str(quantize).lower())
+        quantize = None if quantize is None else str(quantize).lower()
+        export_gguf(model, destination, quantize, average)
     elif quantize is not None:
         raise UserError(f"--quantize needs a file name that ends in .gguf, not {destination}.")
     else:
-        export_folder(model, destination, card_writer(results))
+        export_folder(model, destination, card_writer(results), average)
     return destination

@@ -29,10 +29,15 @@ def export(
     adapter: Annotated[
         bool, Option("--adapter", help="Write a LoRA run's adapters for PEFT, and do not merge.")
     ] = False,
+    average: Annotated[
+        int | None, Option(metavar="N", help="Write the mean of a run's last N checkpoints.")
+    ] = None,
 ) -> None:
     """Write a model for Transformers, vLLM and the hub, or as a GGUF file for llama.cpp."""
     share_accelerators()
-    written = lm.export(model, destination, results=results, quantize=quantize, adapter=adapter)
+    written = lm.export(
+        model, destination, results=results, quantize=quantize, adapter=adapter, average=average
+    )
     if written.is_dir():
         show(f"{written} is ready. Its model card is README.md; read that before you publish it.")
     else:

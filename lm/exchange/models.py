@@ -1,7 +1,7 @@
 """What a MODEL names: a run, one of its checkpoints, a Hugging Face folder, or a hub model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from lm.config.model import ModelConfig
 from lm.data.formats.prompt_template import with_prompt_as_chat_template
 from lm.data.template import BARE, Template
 from lm.data.vocabulary import is_learned
-from lm.errors import UserError
+from lm.errors import UserError, require_at_least
 from lm.exchange import bases
 from lm.exchange.hf import weight_files
 from lm.exchange.hf.config_json import (
@@ -31,6 +31,7 @@ from lm.files import checkpoint_parts, full_path
 from lm.model import lora
 from lm.model.parameters import parameter_shapes
 from lm.network import hub
+from lm.runs.averaging import load_average, steps_to_average
 from lm.runs.checkpoints import Arrays
 from lm.runs.folder import RunFolder
 from lm.runs.placement import Placement
@@ -57,6 +58,7 @@ class StoredModel:
     exported_template: Template | None = None
     generation: GenerationDefaults = field(default_factory=GenerationDefaults)
     read_extras: Callable[[], Extras] = Extras
+    averaged: tuple[int, ...] = ()  # the steps of which its weights are the mean, if of several
 
     @property
     def template(self) -> Template | None:
@@ -94,6 +96,26 @@ def find_model(
         run, step = found
         return _open_run(full_path(model).name, run, step)
     return _import(find_folder(model), spare_tokenizer, is_base)
+
+
+def find_average(model: str | Path, count: int | None) -> StoredModel:
+    """For export: the mean of a run's last checkpoints, or with no count, the model as it is."""
+    if count is None:
+        return find_model(model)
+    require_at_least("--average", count, 1)
+    run, step = find_run(model) or (None, None)
+    if run is None:
+        raise UserError(f"--average takes a run or one of its checkpoints, and {model} is neither.")
+    stored = _open_run(full_path(model).name, run, step)
+    steps = steps_to_average(run, step, count)
+
+    def read(placement: Placement | None) -> tuple[int, dict[str, Any]]:
+        mean = load_average(run, steps)
+        if run.record().base:
+            mean = _merged(run, find_base(run).read_parameters(), mean)
+        return steps[-1], placement.take(mean.items()) if placement else mean
+
+    return replace(stored, read=read, averaged=steps if count > 1 else ())
 
 
 def _open_run(name: str, run: RunFolder, step: int | None) -> StoredModel:
@@ -174,14 +196,19 @@ def find_base(run: RunFolder) -> StoredModel:
 def _read_merged(
     run: RunFolder, step: int | None, placement: Placement | None
 ) -> tuple[int, dict[str, Any]]:
-    config = run.config()
-    parameters = find_base(run).read_parameters()
+    base = find_base(run).read_parameters()
     step, adapters = run.load_parameters(step)
-    merged = lora.merge({**parameters, **adapters}, config.lora)
+    merged = _merged(run, base, adapters)
+    return step, placement.take(merged.items()) if placement else merged
+
+
+def _merged(run: RunFolder, base: Arrays, adapters: Arrays) -> dict[str, Any]:
+    config = run.config()
+    merged = lora.merge({**base, **adapters}, config.lora)
     merged = {name: merged[name] for name in parameter_shapes(config.model)}  # Its head may be new.
     if "positions.embedding" in merged:  # It may have been tuned with a shorter context.
         merged["positions.embedding"] = merged["positions.embedding"][: config.model.context]
-    return step, placement.take(merged.items()) if placement else merged
+    return merged
 
 
 def _borrow_tokenizer(folder: Path, name: str | None, error: NoTokenizer) -> Tokenizer:

@@ -14,17 +14,21 @@ from lm.exchange.destination import appearing_whole, check_destination, save_ten
 from lm.exchange.hf.export import fold_embedding_norm, write_prompting
 from lm.exchange.hf.families import exportable_as
 from lm.exchange.hf.families.base import HfFamily, Weight
-from lm.exchange.models import StoredModel, find_base, find_model, find_run
+from lm.exchange.models import StoredModel, find_average, find_base, find_run
 from lm.files import write_json
 from lm.model.lora import A, B
 from lm.model.parameters import parameter_shapes
+from lm.runs.averaging import load_average
 from lm.runs.checkpoints import Arrays
 
 _WRAPPER = "base_model.model."  # PEFT puts this before the name of each module.
 
 
 def export_adapter(
-    name: str | Path, destination: Path, write_card: Callable[[StoredModel, int], str]
+    name: str | Path,
+    destination: Path,
+    write_card: Callable[[StoredModel, int], str],
+    average: int | None,
 ) -> None:
     check_destination(destination)
     run, step = find_run(name) or (None, None)
@@ -33,11 +37,15 @@ def export_adapter(
     config = run.config()
     family = exportable_as(config.model)
     record: dict[str, Any] = {"peft_type": "LORA", "task_type": family.peft_task(config)}
-    model = find_model(name)
+    model = find_average(name, average)
     base = find_base(run)
     record |= _base_keys(base, config)
 
-    step, adapters = run.load_parameters(step)
+    if steps := model.averaged:
+        step, adapters = steps[-1], load_average(run, steps)
+        config = _with_joined_adapters(config, len(steps))
+    else:
+        step, adapters = run.load_parameters(step)
     tensors, ranks = _adapter_tensors(family, config, adapters)
     record |= _rank_keys(family, config, ranks)
     if config.lora.tokens:
@@ -54,6 +62,12 @@ def export_adapter(
         write_prompting(model, folder)
     if base.run:
         log.info("Note: PEFT must load this onto an export of %s.", base.run.path)
+
+
+def _with_joined_adapters(config: Config, count: int) -> Config:
+    """Side by side, so many adapters have that many times the rank, and the same scale."""
+    joined = {"rank": count * config.lora.rank, "alpha": count * config.lora.alpha}
+    return config.model_copy(update={"lora": config.lora.model_copy(update=joined)})
 
 
 def _base_keys(base: StoredModel, config: Config) -> dict[str, Any]:

@@ -191,7 +191,13 @@ def model_card(
         stopped_at = best.stopped_at if best else None
         parts += _training(model.run.config(), model.run.record(), step, stopped_at)
         row = next((row for row in read_metrics(model.run.metrics) if row["step"] == step), {})
-        if row.get("val_loss") is not None:
+        if model.averaged:  # The run validated only single checkpoints.
+            steps = ", ".join(map(str, model.averaged))
+            scores.append(
+                f"These weights are the mean of the run's at steps {steps}. The run did not "
+                "validate that mean, so no loss is given."
+            )
+        elif row.get("val_loss") is not None:
             scores.append(_validation(row, wording, model.run.record()))
     scores += [_verbatim(format_table(results))] if results else wording.without_results
     if scores:

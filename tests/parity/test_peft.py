@@ -95,6 +95,25 @@ def test_peft_gets_the_adapters_logits_and_gradients(shape, targets, tokens):
     assert compared == len(gradients)
 
 
+def test_peft_gets_the_mean_of_several_checkpoints_adapters():
+    random_run("random", GPT2, byte_tokenizer())
+    lm.export("random", "base")
+    settings = {"lora.rank": 2, "lora.targets": "query,value,down", "lora.tokens": "32,101"}
+    settings |= {"train.steps": 3, "train.sequence_length": 16, "optimizer.warmup_steps": 0}
+    settings |= {"optimizer.learning_rate": 0.01, "checkpoint.every": 1, "checkpoint.keep": 3}
+    lm.train(init="base", data=write("a.txt", prose(300)), out="run", overrides=settings, devices=1)
+
+    def merged_by_peft(name, folder, **options):
+        lm.export(name, folder, adapter=True, **options)
+        base = AutoModelForCausalLM.from_pretrained("base")
+        return PeftModel.from_pretrained(base, folder).merge_and_unload().state_dict()
+
+    each = [merged_by_peft(f"run/checkpoints/{step}", f"at-{step}") for step in (1, 2, 3)]
+    for name, found in merged_by_peft("run", "mean", average=3).items():
+        expected = torch.stack([weights[name] for weights in each]).mean(0)
+        np.testing.assert_allclose(found, expected, atol=1e-5, err_msg=name)
+
+
 def test_a_conversation_has_transformers_tokens_and_its_loss_on_the_assistants_turns():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     said = ["Name a colour.", "Blue.", "Another, in French?", "Rouge, ou bien «vert»."]

@@ -23,16 +23,16 @@ from lm.exchange.gguf.layout import Tensor, add_settings, architecture_for, tens
 from lm.exchange.gguf.vocabulary import add_vocabulary
 from lm.exchange.hf.export import fold_embedding_norm
 from lm.exchange.hf.keys import embedded_ids
-from lm.exchange.models import StoredModel, find_model
+from lm.exchange.models import StoredModel, find_average
 from lm.files import replacing, sync, temporaries
 
 FLOAT32 = GGMLQuantizationType.F32
 QUANTIZATIONS = {"q8_0": (GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0)}
 
 
-def export_gguf(name: str | Path, path: Path, quantize: str | None) -> None:
+def export_gguf(name: str | Path, path: Path, quantize: str | None, average: int | None) -> None:
     _check_request(path, quantize)
-    write_gguf(find_model(name), path, quantize)
+    write_gguf(find_average(name, average), path, quantize)
 
 
 def _check_request(path: Path, quantize: str | None) -> None:

@@ -15,7 +15,7 @@ from lm.exchange.hf.families import exportable_as, nearest_family
 from lm.exchange.hf.families.base import HfFamily, Weight
 from lm.exchange.hf.keys import Keys, embedded_ids
 from lm.exchange.hf.model_folder import Extras, write_template
-from lm.exchange.models import StoredModel, find_model
+from lm.exchange.models import StoredModel, find_average, find_model
 from lm.files import write_json
 from lm.model.parameters import assemble, parameter_shapes
 from lm.runs.checkpoints import Arrays
@@ -29,10 +29,12 @@ _PROBE_TOKENS = 16
 _TOLERANCE = 1e-4  # of a logit that is read back
 
 
-def export_folder(name: str | Path, destination: Path, write_card: CardWriter) -> None:
+def export_folder(
+    name: str | Path, destination: Path, write_card: CardWriter, average: int | None
+) -> None:
     """The folder appears only once the model has been read back from it unchanged."""
     check_destination(destination)
-    model = find_model(name)
+    model = find_average(name, average)
     family = exportable_as(model.config, model.tokenizer)
     step, parameters = model.read(None)
     with appearing_whole(destination, write_card(model, step, parameters)) as folder:
