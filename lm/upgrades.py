@@ -162,6 +162,7 @@ _SETTINGS_OF_FORMAT_1: dict[str, Json] = {
         "tensorboard": False,
         "wandb": None,
         "profile": False,
+        "layers": False,
         "sample_every": 0,
         "tasks": [],
         "tasks_every": 1000,

@@ -6,14 +6,21 @@ import numpy as np
 from scipy.special import expit, log_softmax, ndtr, softmax
 
 
-def logits(config, parameters, ids, maps=None, source=None, sees=None, own_layer=None):
+def logits(
+    config, parameters, ids, maps=None, source=None, sees=None, own_layer=None, outputs=None
+):
     """Each head's attention weights are appended to `maps`. `source` is what an encoder reads.
 
     `sees(query, key)` is a rule for self-attention. `own_layer(x, its_parameters)` takes the
-    feed-forward layer's place.
+    feed-forward layer's place. Each layer's name and result are appended to `outputs`.
     """
     p = {name: np.asarray(value, np.float64) for name, value in parameters.items()}
     size = config.head_size or config.width // config.heads
+
+    def noted(name, x):
+        if outputs is not None:
+            outputs.append((name, x))
+        return x
 
     def linear(x, name):
         return x @ p[f"{name}.kernel"] + p.get(f"{name}.bias", 0)
@@ -96,17 +103,19 @@ def logits(config, parameters, ids, maps=None, source=None, sees=None, own_layer
             x = x + sinusoids(time, config.width)
         if config.positions == "sinusoidal_concat":
             x = np.hstack([x, sinusoids(time, config.width // 4)])
+        noted("embedding", x)
         for block in (f"{prefix}blocks.{n}" for n in range(layers)):
             before = x
             for name, layer in sublayers.items():
                 its_norm = f"{block}.cross.norm" if "cross" in name else f"{block}.{name}_norm"
+                full = f"{block}.{name}"
                 if config.norm_position == "pre":
-                    x = x + layer(
-                        norm(before if config.parallel_block else x, its_norm), f"{block}.{name}"
-                    )
+                    read = norm(before if config.parallel_block else x, its_norm)
+                    x = x + noted(full, layer(read, full))
                 else:
-                    x = norm(x + layer(x, f"{block}.{name}"), its_norm)
-        return norm(x, f"{prefix}final_norm") if config.norm_position == "pre" else x
+                    x = norm(x + noted(full, layer(x, full)), its_norm)
+        x = norm(x, f"{prefix}final_norm") if config.norm_position == "pre" else x
+        return noted(f"{prefix}final_norm", x)
 
     sublayers = {"attention": attention}
     if source is not None:

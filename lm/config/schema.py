@@ -237,6 +237,9 @@ class LogConfig(Section):
     """The Weights & Biases project to log to."""
     profile: PerLaunch[bool] = False
     """Whether the run records a profiler trace. Its flag is `--profile`."""
+    layers: PerLaunch[bool] = False
+    """Whether each step logs the size of every layer's activations, gradient and update, so that
+    `lm report` can trace a spike to its layer."""
     sample_every: PerLaunch[NonNegativeInt] = 0
     """The number of steps between samples during the run. With 0, there are none."""
     tasks: PerLaunch[Paths[Words]] = ()

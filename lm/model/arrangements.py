@@ -45,7 +45,7 @@ class CrossAttention(nnx.Module):
         whole_source = Mask(segment_ids=side.mask.segment_ids, key_segment_ids=segment_ids)
         across = replace(side, mask=whole_source, dropout=side.dropout.fold_in(CROSS_WEIGHTS))
         mixed = self.attention.mix(x, Attended(states, positions), across)
-        return side.dropout.fold_in(CROSS_OUTPUT)(mixed)
+        return side.dropout.fold_in(CROSS_OUTPUT)(side.measured("cross", mixed))
 
 
 class CrossBlock(Block):

@@ -89,7 +89,8 @@ class Attention(nnx.Module):
         # The model's own rule is added here, so that no caller can leave it out.
         mask = side.mask.with_rule(self.mask_rule, side.positions, attended.positions)
         within = replace(side, mask=mask, dropout=side.dropout.fold_in(ATTENTION_WEIGHTS))
-        return side.dropout.fold_in(ATTENTION_OUTPUT)(self.mix(attending, attended, within))
+        mixed = side.measured("attention", self.mix(attending, attended, within))
+        return side.dropout.fold_in(ATTENTION_OUTPUT)(mixed)
 
     def mix(self, x: Hidden, attended: Attended, side: SideInputs) -> Hidden:
         """Each token of x gets a mix of the attended tokens' values."""

@@ -46,7 +46,7 @@ class FeedForward(nnx.Module):
         # A wider type would spread to the stream. A narrower one is widened by the sum.
         if jnp.promote_types(result.dtype, x.dtype) != x.dtype:
             result = result.astype(x.dtype)
-        return side.dropout.fold_in(FEED_FORWARD)(result)
+        return side.dropout.fold_in(FEED_FORWARD)(side.measured("feed_forward", result))
 
 
 class MLP(FeedForward):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from lm.model.layers import NO_DROPOUT, Dropout
@@ -49,6 +50,24 @@ class Auxiliary:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class OutputSize:
+    """How large a layer's result is in each sequence, for `log.layers`."""
+
+    layer: str = field(metadata={"static": True})
+    mean_square: Float[Array, " batch"]
+
+    @staticmethod
+    def of(layer: str, output: Hidden, sequences: int) -> "OutputSize":
+        values = jax.lax.stop_gradient(output).astype(jnp.float32)
+        by_token = jnp.square(values).mean(axis=1)
+        return OutputSize(layer, by_token.reshape(sequences, -1).mean(axis=1))
+
+
+Collected = Auxiliary | OutputSize
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class SideInputs:
     positions: Positions
     mask: Mask
@@ -64,7 +83,16 @@ class SideInputs:
     # What looks up tokens by their places, where the gradient must not be a scatter.
     lookup: OneHotLookup | None = field(default=None, metadata={"static": True})
     # Training collects what the layers return beside their results. Inference has no use for it.
-    collect: Callable[[Auxiliary], None] | None = field(default=None, metadata={"static": True})
+    collect: Callable[[Collected], None] | None = field(default=None, metadata={"static": True})
+    # If that is to include their results' sizes, this goes before the layers' names.
+    measured_as: str | None = field(default=None, metadata={"static": True})
+
+    def measured(self, layer: str, output: Hidden) -> Hidden:
+        """Returns a layer's result as it is. Under `log.layers`, its size is collected."""
+        if self.collect and self.measured_as:
+            sequences = len(output) // self.positions.shape[1]
+            self.collect(OutputSize.of(self.measured_as + layer, output, sequences))
+        return output
 
     def at_depth(self, depth: int | Int[Array, ""]) -> "SideInputs":
         """Each block has dropout of its own. They are counted from 1."""

@@ -8,20 +8,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from lm.model.decoder import Block
-from lm.model.side_inputs import Attended, Auxiliary, Hidden, SideInputs
+from lm.model.side_inputs import Attended, Collected, Hidden, SideInputs
 
 # The places in each sequence whose results are wanted. None means all.
 OutputPositions = Int[Array, "batch chosen"] | None
-RunBlock = Callable[[Block, Hidden, SideInputs, OutputPositions], tuple[Hidden, list[Auxiliary]]]
+RunBlock = Callable[[Block, Hidden, SideInputs, OutputPositions], tuple[Hidden, list[Collected]]]
 
 
 def run_block(
     block: Block, x: Hidden, side: SideInputs, output_positions: OutputPositions
-) -> tuple[Hidden, list[Auxiliary]]:
+) -> tuple[Hidden, list[Collected]]:
     """One block as a pure function, which JAX can compile, scan over or rematerialise."""
     if output_positions is not None:
         x, side = _only_at(output_positions, block, x, side)
-    collected: list[Auxiliary] = []
+    collected: list[Collected] = []
     return block(x, replace(side, collect=collected.append)), collected
 
 
@@ -34,16 +34,16 @@ class StackRunner:
     scan: bool = False
     output_positions: OutputPositions = None
     # Those that come from a scan have a first axis for its layers.
-    collected: list[Auxiliary] = field(default_factory=list)
+    collected: list[Collected] = field(default_factory=list)
 
     def __call__(self, blocks: Sequence[Block], x: Hidden, side: SideInputs) -> Hidden:
         def layer(
             x: Hidden, numbered: tuple[int | Array, Block], output_positions: OutputPositions = None
-        ) -> tuple[Hidden, list[Auxiliary]]:
+        ) -> tuple[Hidden, list[Collected]]:
             depth, block = numbered
             return self.run_block(block, x, side.at_depth(depth), output_positions)
 
-        def keep(x: Hidden, collected: list[Auxiliary]) -> Hidden:
+        def keep(x: Hidden, collected: list[Collected]) -> Hidden:
             self.collected.extend(collected)
             return x
 

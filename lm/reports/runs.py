@@ -7,6 +7,7 @@ from functools import partial
 
 from lm.reports.curves import AXES, MAX_POINTS, Axis, draw_curves
 from lm.reports.histories import Group, differences, source_columns
+from lm.reports.layers import layer_sections
 from lm.reports.rendering import figure_files, page
 from lm.runtime.progress import duration
 
@@ -31,6 +32,7 @@ def runs_page(groups: Sequence[Group], against: Axis) -> str:
         figures={
             axis: figure_files(partial(draw_curves, groups, axis), "svg")["svg"] for axis in AXES
         },
+        layers=layer_sections(groups),
         against=against,
         max_points=MAX_POINTS,
         duration=duration,

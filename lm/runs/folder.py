@@ -48,6 +48,10 @@ class RunFolder:
     def samples(self) -> Path:
         return self.path / "samples.jsonl"
 
+    @property
+    def layers(self) -> Path:
+        return self.path / "layers.jsonl"
+
     def exists(self) -> bool:
         return (self.path / TOKENIZER_FILE).exists() and self.settings.exists()
 

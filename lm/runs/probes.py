@@ -23,7 +23,7 @@ from lm.model.feed_forward import FEED_FORWARD_LAYERS, FeedForward
 from lm.model.masks import CAUSAL, MASK_RULES, mask_rule_of
 from lm.model.parameters import abstract_decoder, parameters_of, plugin_code
 from lm.model.roles import Shape, Values
-from lm.model.side_inputs import Auxiliary, Hidden, SideInputs
+from lm.model.side_inputs import Hidden, SideInputs
 from lm.runs.record import StoredProbe
 
 TOLERANCE = 1e-3  # of a result's size: far above float32's rounding, and below bfloat16's
@@ -168,6 +168,6 @@ def _outputs(layer: FeedForward, chunks: Float[Array, "chunks chunk width"]) -> 
 
 
 def _auxiliary_losses(layer: FeedForward, x: Hidden) -> Results:
-    found: list[Auxiliary] = []
+    found: list[Any] = []
     layer(x, SideInputs(jnp.arange(LENGTH)[None], CAUSAL, collect=found.append))
     return [each.loss[:, None] for each in found if each.loss is not None]

@@ -1,6 +1,7 @@
 """The model's forward pass as training runs it: in mixed precision, sharded, with fast kernels."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float
 
 from lm.errors import UserError
 from lm.model import lora
-from lm.model.decoder import Block, Decoder
+from lm.model.decoder import Block, Decoder, RunBlocks
 from lm.model.encoder import EncoderDecoder
 from lm.model.folding import fold_norms
 from lm.model.kernels import find_kernel
@@ -20,7 +21,8 @@ from lm.model.layers import Dropout
 from lm.model.lookups import pick_entries
 from lm.model.masks import Mask
 from lm.model.parameters import FLOAT32, Parameters, assemble, role_of
-from lm.model.side_inputs import Auxiliary, Encoded, Hidden, SideInputs
+from lm.model.side_inputs import Collected, Encoded, Hidden, OutputSize, SideInputs
+from lm.model.sizes import BLOCKS, EMBEDDING, ENCODER_BLOCKS, ENCODER_NORM, HEAD
 from lm.model.stack import OutputPositions, RunBlock, StackRunner, run_block
 from lm.model.streams import TwoStreamMask
 from lm.objectives.base import RowIds
@@ -39,7 +41,7 @@ class TrainingForward:
         self._layout = context.layout
         self._collectives = context.collectives
         self._decoder = _prepared_decoder(context, parameters)
-        self.auxiliaries: list[Auxiliary] = []  # of every pass so far
+        self.collected: list[Collected] = []  # from the layers, in every pass so far
         self._has_used_cross_entropy = False
 
     def hidden_states(
@@ -53,9 +55,10 @@ class TrainingForward:
         output_positions: OutputPositions = None,
     ) -> Float[Array, "rows time width"]:
         self._check_mask(mask)
-        run = self._runner(output_positions)
+        run = self._runner(BLOCKS, output_positions)
         x = self._decoder.transform(ids, mask, dropout, positions, source, token_types, run)
         hidden = self._decoder.final_hidden(self._collectives.shard_rows(x))
+        self._measure(HEAD, hidden, len(ids))
         return hidden.reshape(len(ids), -1, hidden.shape[1])
 
     def label_logits(
@@ -69,7 +72,8 @@ class TrainingForward:
         self, ids: RowIds, segment_ids: RowIds, dropout: Dropout, positions: RowIds
     ) -> Encoded:
         model = cast(EncoderDecoder, self._decoder)
-        source = model.encode(ids, segment_ids, dropout, positions, self._runner())
+        source = model.encode(ids, segment_ids, dropout, positions, self._runner(ENCODER_BLOCKS))
+        self._measure(ENCODER_NORM, source.states, len(ids))
         return source._replace(states=self._collectives.shard_rows(source.states))
 
     def logits(self, hidden: Float[Array, "*shape width"]) -> Float[Array, "*shape vocab"]:
@@ -156,8 +160,20 @@ class TrainingForward:
             "hide more, as a window does, add a rule with lm.plugin.mask, and set model.mask."
         )
 
-    def _runner(self, output_positions: OutputPositions = None) -> StackRunner:
-        return StackRunner(self._run_block(), self._layout.scan, output_positions, self.auxiliaries)
+    def _measure(self, layer: str, output: Hidden, sequences: int) -> None:
+        if self._context.config.log.layers:
+            self.collected.append(OutputSize.of(layer, output, sequences))
+
+    def _runner(self, stack: str, output_positions: OutputPositions = None) -> RunBlocks:
+        runner = StackRunner(self._run_block(), self._layout.scan, output_positions, self.collected)
+        if not self._context.config.log.layers:
+            return runner
+
+        def measuring(blocks: Sequence[Block], x: Hidden, side: SideInputs) -> Hidden:
+            self._measure(EMBEDDING, x, len(x) // side.positions.shape[1])
+            return runner(blocks, x, replace(side, measured_as=stack))
+
+        return measuring
 
     def _run_block(self) -> RunBlock:
         layout, collectives = self._layout, self._collectives
@@ -167,7 +183,7 @@ class TrainingForward:
 
         def run(
             block: Block, x: Hidden, side: SideInputs, output_positions: OutputPositions
-        ) -> tuple[Hidden, list[Auxiliary]]:
+        ) -> tuple[Hidden, list[Collected]]:
             if output_positions is None:  # For a few queries, plain attention is the better.
                 side = replace(side, kernel=kernel)
             side = replace(side, lookup=layout.lookup)

@@ -21,12 +21,14 @@ from lm.objectives.base import Objective
 from lm.optimizers import optimizer_of
 from lm.training.auxiliary import AUXILIARY_LOSS, LayerStatistics, summed_auxiliaries
 from lm.training.forward import TrainingForward
+from lm.training.layer_sizes import ByLayer, SquaredSizes, squared_sizes, summed_activations
 from lm.training.optimizer import build_optimizer, build_schedule, with_fast_tokens
 from lm.training.parallel.base import StepContext
 from lm.training.parallel.collectives import Tree, map_named
 from lm.training.state import REFERENCE, TrainState, is_of_the_base
 
 Scalar = Float[Array, ""]
+OfLayers = tuple[LayerStatistics, ByLayer]  # their statistics, and their activations' sizes
 
 
 class StepMetrics(NamedTuple):
@@ -36,6 +38,7 @@ class StepMetrics(NamedTuple):
     rate_scale: Scalar  # the share of the peak learning rates
     applied: Bool[Array, ""]
     statistics: LayerStatistics  # that the model's layers return, if any do
+    sizes: SquaredSizes  # of each layer, under `log.layers`
 
 
 def initial_state(objective: Objective, parameters: Parameters) -> TrainState:
@@ -61,7 +64,8 @@ def train_step(
     """`step` counts from 1. The batch's arrays are [microbatches, rows, ...]."""
     config, layout, _, collectives = context
     tokens, text_bytes = _counts(context, batch)
-    loss, statistics, gradients = _loss_and_gradients(context, state, batch, step, tokens)
+    loss, of_layers, gradients = _loss_and_gradients(context, state, batch, step, tokens)
+    statistics, activations = of_layers
 
     # Gradient clipping: a freak batch may choose the direction of a step, but not its length.
     norm = collectives.global_norm(gradients)
@@ -84,10 +88,11 @@ def train_step(
 
     # One NaN would spread to every weight and never leave, so such a step changes nothing.
     applied = jnp.isfinite(loss) & jnp.isfinite(norm)
-    shards, opt_state = _only_if(applied, update, (shards, state.optimizer), layout.platform)
-    state = TrainState(map_named(collectives.all_gather, shards), opt_state, state.frozen)
+    updated, opt_state = _only_if(applied, update, (shards, state.optimizer), layout.platform)
+    state = TrainState(map_named(collectives.all_gather, updated), opt_state, state.frozen)
     bits_per_byte = loss * tokens / text_bytes / jnp.log(2)
-    return state, StepMetrics(loss, bits_per_byte, norm, scale, applied, statistics)
+    sizes = squared_sizes(context, activations, gradients, shards, updated)
+    return state, StepMetrics(loss, bits_per_byte, norm, scale, applied, statistics, sizes)
 
 
 def _only_if(condition: Bool[Array, ""], new: Callable[[], Tree], old: Tree, platform: str) -> Tree:
@@ -99,7 +104,7 @@ def _only_if(condition: Bool[Array, ""], new: Callable[[], Tree], old: Tree, pla
 
 def _loss_and_gradients(
     context: StepContext, state: TrainState, batch: Batch, step: Array, tokens: Array
-) -> tuple[Scalar, LayerStatistics, Parameters]:
+) -> tuple[Scalar, OfLayers, Parameters]:
     """Of the mean loss over the whole batch, which has `tokens` scored tokens on all devices."""
     config, _, objective, collectives = context
     step_key = jax.random.fold_in(jax.random.key(config.train.seed), step)
@@ -113,33 +118,30 @@ def _loss_and_gradients(
         loss = model.checked(objective.summed_loss(model, microbatch, dropout))
         # Dividing by the whole batch's count makes the micro-batches' shares add up to its mean.
         total, logged = loss.total / tokens, loss.logged / tokens
-        sums = summed_auxiliaries(model.auxiliaries, microbatch["loss_mask"])
-        statistics = {name: value / tokens for name, value in sums.items()}
+        sums = summed_auxiliaries(model.collected, microbatch["loss_mask"])
+        squares = summed_activations(config.model, model.collected, microbatch["loss_mask"])
+        statistics, sizes = jax.tree.map(lambda x: x / tokens, (sums, squares))
         if AUXILIARY_LOSS in statistics:
             total += statistics[AUXILIARY_LOSS]
-        return total, (logged, statistics)
+        return total, (logged, (statistics, sizes))
 
-    def share(microbatch: Batch) -> tuple[tuple[Scalar, Parameters], LayerStatistics]:
-        gradients, (loss, statistics) = jax.grad(loss_fn, has_aux=True)(
-            state.parameters, microbatch
-        )
-        return (loss, gradients), statistics
+    def share(microbatch: Batch) -> tuple[tuple[Scalar, Parameters], OfLayers]:
+        gradients, (loss, of_layers) = jax.grad(loss_fn, has_aux=True)(state.parameters, microbatch)
+        return (loss, gradients), of_layers
 
-    def accumulate(
-        sums: tuple[Scalar, Parameters], microbatch: Batch
-    ) -> tuple[Any, LayerStatistics]:
-        more, statistics = share(microbatch)
-        return optax.tree.add(sums, more), statistics
+    def accumulate(sums: tuple[Scalar, Parameters], microbatch: Batch) -> tuple[Any, OfLayers]:
+        more, of_layers = share(microbatch)
+        return optax.tree.add(sums, more), of_layers
 
     if len(batch["example_index"]) == 1:
-        (loss, gradients), statistics = share(jax.tree.map(lambda x: x[0], batch))
+        (loss, gradients), of_layers = share(jax.tree.map(lambda x: x[0], batch))
     else:  # Gradient accumulation: only one micro-batch's activations are in memory at a time.
         zeros = jnp.zeros(()), optax.tree.zeros_like(state.parameters)
         (loss, gradients), by_microbatch = jax.lax.scan(accumulate, zeros, batch)
-        statistics = jax.tree.map(jnp.sum, by_microbatch)
+        of_layers = jax.tree.map(lambda x: x.sum(axis=0), by_microbatch)
     # Data parallelism: the devices' shares add up in the same way.
-    loss, statistics = collectives.all_reduce((loss, statistics))
-    return loss, statistics, map_named(collectives.reduce_scatter, gradients)
+    loss, of_layers = collectives.all_reduce((loss, of_layers))
+    return loss, of_layers, map_named(collectives.reduce_scatter, gradients)
 
 
 def eval_step(context: StepContext, parameters: Parameters, batch: Batch) -> tuple[Array, ...]:

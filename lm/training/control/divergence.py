@@ -131,5 +131,6 @@ def explained(run: RunFolder, divergence: Divergence) -> Iterator[None]:
                 "No checkpoint is from before that. Start a new run with lower learning rates, or "
                 "with optimizer.warmup_steps."
             )
-        error.args = (f"{error} {advice}",)
+        tracing = "With log.layers=true, `lm report` shows in which layer the trouble starts."
+        error.args = (f"{error} {advice} {tracing}",)
         raise

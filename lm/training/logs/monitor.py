@@ -20,6 +20,7 @@ from lm.runs.metrics import MetricsLog
 from lm.runtime import hosts
 from lm.runtime.devices import peak_flops
 from lm.runtime.progress import ProgressBar
+from lm.training.logs.layers import LayerLog
 from lm.training.logs.trackers import Tracker, open_trackers
 from lm.training.step import StepMetrics
 
@@ -69,6 +70,7 @@ class Monitor:
         peak = peak_flops(layout.devices, layout.dtype)
         self._peak_speed = peak / flops_per_token(config) if peak else None
         self.metrics = MetricsLog(run.metrics if hosts.is_first() else None, steps.start - 1)
+        self._layers = LayerLog(config, run, steps.start - 1)
         self._seconds: deque[float] = deque(maxlen=50)
         self._clock = time.perf_counter()
         self._data_waits = DataWaits()
@@ -78,6 +80,7 @@ class Monitor:
     def __enter__(self) -> Self:
         with ExitStack() as stack, hosts.together():
             stack.callback(self.metrics.close)
+            stack.callback(self._layers.close)
             if hosts.is_first() and self._steps:
                 self._trackers = open_trackers(self._config, self._run, self._steps.start, stack)
             stack.enter_context(self._profiler)
@@ -95,6 +98,9 @@ class Monitor:
 
     def record(self, row: Mapping[str, Any]) -> None:
         self.metrics.record(row)
+        self._track(row)
+
+    def _track(self, row: Mapping[str, Any]) -> None:
         for tracker in list(self._trackers):
             try:
                 tracker(row["step"], {name: v for name, v in row.items() if name != "step"})
@@ -103,7 +109,8 @@ class Monitor:
                 self._trackers.remove(tracker)
 
     def record_step(self, step: int, metrics: StepMetrics, data_wait: float) -> None:
-        loss, bits_per_byte, gradient_norm, scale, applied, of_layers = jax.tree.map(float, metrics)
+        *numbers, sizes = metrics
+        loss, bits_per_byte, gradient_norm, scale, applied, of_layers = jax.tree.map(float, numbers)
         self._seconds.append(time.perf_counter() - self._clock)
         self._clock += self._seconds[-1]
         tokens, optimizer = self._config.tokens_per_step, optimizer_of(self._config.optimizer)
@@ -121,7 +128,10 @@ class Monitor:
         if self._peak_speed:
             mfu = row["tokens_per_second"] / self._peak_speed
             row["utilisation"] = round(mfu, 4)
-        self.record(row | ({} if applied else {"skipped": True}))
+        if not applied:
+            row["skipped"] = True
+        self.metrics.record(row)
+        self._track(row | self._layers.record(step, loss, sizes))
         self._data_waits.observe(self._seconds[-1], data_wait)
         self._show(step, loss)
         if self._config.log.profile and hosts.is_first():

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from lm.model.attention import Attend
 from lm.model.parameters import Parameters
+from lm.model.stacking import is_stacked
 from lm.objectives.cross_entropy import Loss
 from lm.optimizers.base import MatrixFunction, Stack
 
@@ -89,6 +90,13 @@ class Collectives:
 
     def global_norm(self, shards: Parameters) -> Float[Array, ""]:
         return optax.tree.norm(shards)  # type: ignore[no-any-return]
+
+    def squared_norms(self, shards: Parameters) -> dict[str, Float[Array, "*layers"]]:
+        """Of each whole parameter, or if it holds all layers of a scan, of each layer's part."""
+        return {
+            name: jnp.square(x).sum(axis=range(1, x.ndim) if is_stacked(name) else None)
+            for name, x in shards.items()
+        }
 
     def map_matrices(self, function: MatrixFunction, shards: Parameters) -> Parameters:
         """Applies `function` to each whole matrix, on one device, and returns the same shards."""

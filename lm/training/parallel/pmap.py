@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from lm.model.parameters import Parameters
+from lm.model.stacking import is_stacked
 from lm.objectives.base import Objective
 from lm.optimizers.base import MatrixFunction, Stack
 from lm.planning.layout import Layout
@@ -58,6 +59,15 @@ class PmapCollectives(Collectives):
         replicated = [leaf for name, leaf in shards.items() if name not in self._sharded]
         squares = partial(optax.tree.norm, squared=True)
         return jnp.sqrt(self.all_reduce(squares(sharded)) + squares(replicated))
+
+    def squared_norms(self, shards: Parameters) -> dict[str, Float[Array, "*layers"]]:
+        def whole(name: str, squares: Array) -> Array:
+            axis = self._sharded.get(name)
+            if axis == 0 and is_stacked(name):  # Each device has some of the layers.
+                return _all_gather(squares, 0)
+            return squares if axis is None else self.all_reduce(squares)
+
+        return collectives.map_named(whole, super().squared_norms(shards))
 
     def map_matrices(self, function: MatrixFunction, shards: Parameters) -> Parameters:
         def matrix_axis(name: str) -> int | None:
