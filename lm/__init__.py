@@ -11,6 +11,7 @@ if _TYPE_CHECKING:
     from lm.api.attention import TranslationMaps as TranslationMaps
     from lm.api.attention import attention as attention
     from lm.api.classifying import classify as classify
+    from lm.api.comparing import compare as compare
     from lm.api.evaluation import evaluate as evaluate
     from lm.api.export import export as export
     from lm.api.filling import fill as fill
@@ -21,6 +22,8 @@ if _TYPE_CHECKING:
     from lm.api.planning import plan as plan
     from lm.api.report import report as report
     from lm.api.scoring import score as score
+    from lm.api.sweeping import Sweep as Sweep
+    from lm.api.sweeping import sweep as sweep
     from lm.api.training import Run as Run
     from lm.api.training import train as train
     from lm.errors import UserError as UserError
@@ -31,6 +34,7 @@ if _TYPE_CHECKING:
 _HOMES = {
     "lm.api.attention": ["AttentionMaps", "TranslationMaps", "attention"],
     "lm.api.classifying": ["classify"],
+    "lm.api.comparing": ["compare"],
     "lm.api.evaluation": ["evaluate"],
     "lm.api.export": ["export"],
     "lm.api.filling": ["fill"],
@@ -39,6 +43,7 @@ _HOMES = {
     "lm.api.planning": ["Plan", "plan"],
     "lm.api.report": ["report"],
     "lm.api.scoring": ["score"],
+    "lm.api.sweeping": ["Sweep", "sweep"],
     "lm.api.training": ["Run", "train"],
     "lm.errors": ["UserError"],
     "lm.inference.loaded": ["Sample"],

@@ -24,6 +24,10 @@ class LostLock(UserError):
     """Another command may be writing to the folder by now."""
 
 
+class InUse(UserError):
+    """Another command holds the folder."""
+
+
 class _Lease:
     """A file that its holder keeps touching, and that others may take once it no longer does."""
 
@@ -65,17 +69,20 @@ class _Lease:
 
 
 @contextmanager
-def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
+def locked(folder: Path, *, wait: bool = False, watch: bool = True) -> Iterator[None]:
     """A dead process's lock is free at once on its own machine, and soon after on the others.
 
     It takes the system's lock and a lease, since on some shared disks the system's lock holds on
     one machine only, and nothing tells those disks from the rest. Once the lease is lost, each
     write to the folder through `lm.files` raises `LostLock`.
+
+    Only watching a lease for a while shows that its holder has died. Without `watch`, any lease
+    counts as live.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as held:
         _take_system_lock(folder, wait, held)
-        held.enter_context(guarding(folder, _take_lease(folder, wait, held).check))
+        held.enter_context(guarding(folder, _take_lease(folder, wait, watch, held).check))
         for leftover in temporaries(folder):  # No other writer can be using one now.
             leftover.unlink(missing_ok=True)
         yield
@@ -100,12 +107,12 @@ def _take_system_lock(folder: Path, wait: bool, held: ExitStack) -> None:
             raise
 
 
-def _take_lease(folder: Path, wait: bool, held: ExitStack) -> _Lease:
+def _take_lease(folder: Path, wait: bool, watch: bool, held: ExitStack) -> _Lease:
     lease = _Lease(folder)
     held.callback(lease.lock.release)
     while True:
         is_ours = _acquire(lease.lock, 0.2)
-        if not (is_ours or wait):
+        if watch and not (is_ours or wait):
             log.info("Waiting %d s, to see whether %s is in use.", LEASE_SECONDS, lease.path)
             is_ours = _acquire(lease.lock, 1.2 * LEASE_SECONDS)
         if not is_ours:
@@ -118,7 +125,7 @@ def _take_lease(folder: Path, wait: bool, held: ExitStack) -> _Lease:
 
 def _wait_or_refuse(lock: BaseFileLock, folder: Path, wait: bool) -> None:
     if not wait:
-        raise UserError(
+        raise InUse(
             f"Another command is writing to {folder}, and holds {lock.lock_file}. Wait for it, "
             "or choose another --out. If none is running, delete that file."
         )

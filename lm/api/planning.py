@@ -63,7 +63,7 @@ def plan(
     """
     compile = compile or save_hlo is not None
     hlo_file = Path(save_hlo or "").expanduser()
-    _check_numbers(hosts, price, mfu)
+    check_numbers(hosts, price, mfu)
     if hardware is not None and devices is not None:
         raise UserError("--hardware has its own number of devices. Leave out --devices.")
     if compile and hardware is None and (hosts or 1) > 1:
@@ -91,7 +91,7 @@ def plan(
     return Plan("\n".join(lines), figures, fits, warnings)
 
 
-def _check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:
+def check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:
     require_at_least("--hosts", hosts, 1)
     if hosts is not None and hosts > MAX_DEVICES:
         raise UserError(f"--hosts can be {MAX_DEVICES:,} at most, not {hosts:,}.")

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lm.errors import UserError
+from lm.experiments.histories import by_seed, read_histories
 from lm.files import output_kind, write_bytes, write_text
 from lm.reports.curves import AXES, Axis, draw_curves
-from lm.reports.histories import by_seed, read_histories
 from lm.reports.rendering import figure_files
 from lm.reports.runs import MARK, runs_page
 
@@ -29,8 +29,7 @@ def report(
         raise UserError(f"{path} exists, and is no run report. Choose a file with --out.")
     if against not in AXES:
         raise UserError(f"Curves are drawn against {', '.join(AXES)}; not against {against}.")
-    folders = [runs] if isinstance(runs, str | Path) else runs
-    groups = by_seed(read_histories([Path(folder).expanduser() for folder in folders]))
+    groups = by_seed(read_histories(runs))
     if kind == "html":
         write_text(path, runs_page(groups, against))
     else:

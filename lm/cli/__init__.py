@@ -9,6 +9,7 @@ from lm.cli import (
     attention,
     check,
     classify,
+    compare,
     export,
     fill,
     inspect,
@@ -16,10 +17,11 @@ from lm.cli import (
     report,
     sample,
     score,
+    sweep,
     train,
     zeroshot,
 )
-from lm.cli.help import Command, TrainCommand
+from lm.cli.help import Command, SweepHelp, TrainCommand
 from lm.cli.plugins import Plugins, taking_plugins
 from lm.cli.process import run, show
 
@@ -31,6 +33,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "score": score.score,
     "prepare": prepare.prepare,
     "inspect": inspect.inspect,
+    "sweep": sweep.sweep,
+    "compare": compare.compare,
     "check": check.check,
     "export": export.export,
     "attention": attention.attention,
@@ -54,7 +58,7 @@ def main(only: str | None = None) -> None:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in [only] if only else COMMANDS:
-        layout = TrainCommand if name == "train" else Command
+        layout = {"train": TrainCommand, "sweep": SweepHelp}.get(name, Command)
         add = app.command(name, cls=layout, context_settings=app.info.context_settings)
         add(taking_plugins(COMMANDS[name]))
     if not only:

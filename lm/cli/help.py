@@ -52,19 +52,22 @@ _TRAINING_EXAMPLES = {
         "lm train gpt2-124m --dry-run --hardware h100x8 --price 24"
     ),
 }
+_READING_OPTIONS = {
+    "Reading text": (
+        *("--max-tokens", "--exclude", "--column", "--template", "--split-on"),
+        *("--encoding", "--extract", "--skip-broken"),
+    ),
+    "Prompts and answers, pairs and labels": (
+        *("--prompt", "--answer", "--answers-only", "--ignore-columns"),
+        *("--pairs", "--val-pairs", "--label", "--second-column"),
+    ),
+}
 
 
 class TrainCommand(Command):
     option_groups: ClassVar[Mapping[str, Sequence[str]]] = {
         "The run": ("--data", "--val", "--tokenizer", "--out", "--init", "--branch", "--stop-at"),
-        "Reading text": (
-            *("--max-tokens", "--exclude", "--column", "--template", "--split-on"),
-            *("--encoding", "--extract", "--skip-broken"),
-        ),
-        "Prompts and answers, pairs and labels": (
-            *("--prompt", "--answer", "--answers-only", "--ignore-columns"),
-            *("--pairs", "--val-pairs", "--label", "--second-column"),
-        ),
+        **_READING_OPTIONS,
         "Planning": (
             *("--dry-run", "--hardware", "--price", "--mfu"),
             *("--compile", "--save-hlo", "--json"),
@@ -79,6 +82,17 @@ class TrainCommand(Command):
                 formatter.write(f"    {command}\n")  # It is not wrapped, so that it can be pasted.
         super().format_arguments(formatter)
         _write_section(formatter, "Presets", list(preset_purposes().items()))
+
+
+class SweepHelp(Command):
+    option_groups: ClassVar[Mapping[str, Sequence[str]]] = {
+        "The sweep": (
+            *("--out", "--seeds", "--data", "--val", "--tokenizer"),
+            *("--init", "--branch", "--devices", "--json"),
+        ),
+        "Planning": ("--dry-run", "--hardware", "--price", "--mfu"),
+        **_READING_OPTIONS,
+    }
 
 
 def _write_section(formatter: Any, heading: str, rows: Sequence[tuple[str, str]]) -> None:

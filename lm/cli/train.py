@@ -13,6 +13,37 @@ from lm.errors import UserError, log
 from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
 
+# `lm sweep` takes these too.
+Data = Annotated[
+    list[str] | None,
+    Option(
+        metavar="SOURCE",
+        help="What to train on: a file, folder, glob, address, hf:owner/name or token store. "
+        "Repeatable.",
+    ),
+]
+Init = Annotated[
+    str | None, Option(metavar="MODEL", help="Fine-tune this model, with its tokenizer.")
+]
+Branch = Annotated[
+    str | None,
+    Option(
+        metavar="RUN/checkpoints/STEP",
+        help="Start a new run from this checkpoint, with its run's settings.",
+    ),
+]
+HardwareName = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Plan for hardware such as h100x8, rtx4090x2 or v5e-8."),
+]
+Price = Annotated[
+    float | None, Option(metavar="USD", help="What all of the hardware costs an hour.")
+]
+Mfu = Annotated[
+    float | None,
+    Option(metavar="SHARE", help="The share of peak speed to expect. The default is 0.4."),
+]
+
 
 def train(
     context: Context,
@@ -25,48 +56,25 @@ def train(
             "--init or --label, lm picks one that suits the data.",
         ),
     ] = None,
-    data: Annotated[
-        list[str] | None,
-        Option(
-            metavar="SOURCE",
-            help="What to train on: a file, folder, glob, address, hf:owner/name or token store. "
-            "Repeatable.",
-        ),
-    ] = None,
+    data: Data = None,
     out: Annotated[
         str | None,
         Option(metavar="DIR", help="The run's folder. The default is runs/PRESET-DATANAME."),
     ] = None,
-    init: Annotated[
-        str | None, Option(metavar="MODEL", help="Fine-tune this model, with its tokenizer.")
-    ] = None,
-    branch: Annotated[
-        str | None,
-        Option(
-            metavar="RUN/checkpoints/STEP",
-            help="Start a new run from this checkpoint, with its run's settings.",
-        ),
-    ] = None,
+    init: Init = None,
+    branch: Branch = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only print the plan. The other options here need this one.")
     ] = False,
-    hardware: Annotated[
-        str | None,
-        Option(metavar="NAME", help="Plan for hardware such as h100x8, rtx4090x2 or v5e-8."),
-    ] = None,
+    hardware: HardwareName = None,
     compile_step: Annotated[
         bool, Option("--compile", help="Compile the step, and give the compiler's count of memory.")
     ] = False,
     save_hlo: Annotated[
         str | None, Option(metavar="FILE", help="Compile the step, and write the program to FILE.")
     ] = None,
-    price: Annotated[
-        float | None, Option(metavar="USD", help="What all of the hardware costs an hour.")
-    ] = None,
-    mfu: Annotated[
-        float | None,
-        Option(metavar="SHARE", help="The share of peak speed to expect. The default is 0.4."),
-    ] = None,
+    price: Price = None,
+    mfu: Mfu = None,
     as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
     profile: Annotated[
         bool, Option("--profile", help="Record a profiler trace of a few steps.")
@@ -105,21 +113,20 @@ def train(
     skip_broken: reading.SkipBroken = False,
 ) -> None:
     """Pretrain or fine-tune a model. The same command again resumes it."""
-    preset, overrides = _preset_and_overrides(arguments or [], names_data=bool(data or pairs))
+    preset, settings = preset_and_settings(arguments or [], names_data=bool(data or pairs))
+    overrides = {key: reading.typed_setting(key, value) for key, value in settings}
     overrides |= reading.data_settings(data, context)
     if profile:
         overrides["log.profile"] = "true"
-    of_plans = {
-        "hardware": hardware,
-        "compile": compile_step or None,
-        "save_hlo": save_hlo,
-        "price": price,
-        "mfu": mfu,
-    }
-    for_plan: dict[str, Any] = {key: value for key, value in of_plans.items() if value is not None}
-    if (for_plan or as_json) and not dry_run:
-        flag = next(iter(for_plan), "json").replace("_", "-")
-        raise UserError(f"--{flag} is for a plan. Add --dry-run, or to train here, leave it out.")
+    for_plan = options_of_a_plan(
+        dry_run,
+        hardware=hardware,
+        compile=compile_step or None,
+        save_hlo=save_hlo,
+        price=price,
+        mfu=mfu,
+    )
+    options_of_a_plan(dry_run, json=as_json or None)
     tune_process(cache=not dry_run)
     if dry_run:
         use_own_tpus_only()
@@ -133,7 +140,7 @@ def train(
             hosts=hosts,
             **for_plan,
         )
-        _show_plan(planned, as_json)
+        show_plan(planned, as_json)
         return
     from lm.cli.after_training import conclude
     from lm.runtime.hosts import is_first, wait_for_all
@@ -155,27 +162,37 @@ def train(
     wait_for_all()  # A host that left during the sample would look dead.
 
 
-def _preset_and_overrides(
+def options_of_a_plan(dry_run: bool, **options: Any) -> dict[str, Any]:
+    """Those that were given. They are refused without --dry-run."""
+    given = {key: value for key, value in options.items() if value is not None}
+    if given and not dry_run:
+        flag = next(iter(given)).replace("_", "-")
+        raise UserError(f"--{flag} is for a plan. Add --dry-run, or to train here, leave it out.")
+    return given
+
+
+def preset_and_settings(
     arguments: list[str], names_data: bool
-) -> tuple[str | None, dict[str, Any]]:
-    others, overrides = [], {}
+) -> tuple[str | None, list[tuple[str, str]]]:
+    """The settings are as they were typed, in order."""
+    others, settings = [], []
     for argument in arguments:
-        if setting := re.fullmatch(r"([\w.-]+)=(.*)", argument, re.DOTALL):
-            overrides[setting[1]] = reading.typed_setting(setting[1], setting[2])
+        if setting := re.fullmatch(r"([\w.+-]+)=(.*)", argument, re.DOTALL):
+            settings.append((setting[1], setting[2]))
         else:
             others.append(argument)
     if not others:
-        return None, overrides
+        return None, settings
     preset, *strays = others
     if strays:
         advice = "Give each source its own --data, and put quotation marks around a glob."
         if len(strays) == 2 and not names_data:
             advice += " For two files that translate each other, write --pairs before them."
         raise UserError(f"{strays[0]} is no section.key=value. {advice}")
-    return preset, overrides
+    return preset, settings
 
 
-def _show_plan(plan: "lm.Plan", as_json: bool) -> None:
+def show_plan(plan: "lm.Plan", as_json: bool) -> None:
     if as_json:
         for line in plan.warnings:
             log.warning("%s", line)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from functools import cache
 from types import NoneType
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -349,6 +349,13 @@ def rule_of(name: str) -> Rule:
     if len(rules) != 1:
         raise ValueError(f"{name} must declare one rule for resuming, as in Fixed[int].")
     return rules[0]
+
+
+def holds_a_list(name: str) -> bool:
+    if name not in _flat_defaults():
+        return False
+    field = field_of(name).annotation
+    return any(get_origin(kind) is tuple for kind in (field, *get_args(field)))
 
 
 def names_files(name: str) -> bool:

@@ -47,13 +47,19 @@ class Batches:
         }
         return self._batch([next(reads[n]) for n in sources.tolist()], draws, chosen)
 
-    def in_order(self, limit: int, rows: Sequence[int] | None = None) -> Iterator[Batch]:
-        """Each example once, or if there are more than `limit`, evenly spaced ones."""
+    def in_order(
+        self, limit: int, rows: Sequence[int] | None = None, block: int = 0, blocks: int = 1
+    ) -> Iterator[Batch]:
+        """Each example once, or if there are more than `limit`, evenly spaced ones.
+
+        They are cut into `blocks` consecutive blocks, whatever the batch size, and one is given.
+        """
         assert not isinstance(self.dataset, Mixture), "Its sources are validated one by one."
         count = min(len(self.dataset), limit)
-        for start in range(0, count, self.batch_size):
+        first, end = block * count // blocks, (block + 1) * count // blocks
+        for start in range(first, end, self.batch_size):
             chosen = np.array(range(self.batch_size) if rows is None else rows, np.int64)
-            chosen = chosen[start + chosen < count]
+            chosen = chosen[start + chosen < end]
             indices = (start + chosen) * len(self.dataset) // count
             yield self._batch(_reads(self.dataset, indices), indices, chosen)
 

@@ -3,6 +3,7 @@
 import math
 import shutil
 from itertools import combinations
+from pathlib import Path
 
 from lm.config.schema import Config
 from lm.errors import UserError
@@ -38,12 +39,17 @@ def _multiples_between(first: int, last: int, periods: set[int]) -> int:
     return count
 
 
+def free_bytes(folder: Path) -> int:
+    """On the disk where it is, or will be."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    return shutil.disk_usage(existing).free
+
+
 def check_disk(config: Config, run: RunFolder, step: int) -> None:
     already_saved = sum(map(run.checkpoints().can_prune, run.steps()))
     count = max(1, checkpoints_at_once(config, step, already_saved) - already_saved)
     needed, folder = count * checkpoint_bytes(config), run.checkpoints().path
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if (free := shutil.disk_usage(existing).free) < needed:
+    if (free := free_bytes(folder)) < needed:
         raise UserError(
             f"Checkpoints need {needed:,} bytes in {folder}, and {free:,} are free. Make room, "
             "lower checkpoint.keep, or choose another --out."

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter
 
 from lm.errors import escape
-from lm.reports.histories import Group, source_columns
+from lm.experiments.histories import Group, source_columns
 from lm.reports.rendering import COLOURS, short
 
 Axis = Literal["steps", "tokens", "time"]
@@ -19,6 +19,7 @@ AXES: dict[Axis, str] = {"steps": "steps", "tokens": "tokens", "time": "seconds 
 MAX_POINTS = 200
 FEWEST_UNMARKED = 25  # A line with fewer points shows each as a dot.
 ACROSS = 4
+MAX_GROUPS = 21  # Seven colours and three kinds of line tell no more apart.
 LONGEST_NAME = 40
 PANELS = {
     "loss": "Training loss, nats a token",
@@ -89,7 +90,19 @@ def _panels(groups: Sequence[Group]) -> dict[str, str]:
     } | {column: _source_title(column) for column in source_columns(groups)}
 
 
-def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
+def drawn(groups: Sequence[Group]) -> list[Group]:
+    """Of too many, those with the lowest validation loss so far."""
+
+    def last_loss(group: Group) -> float:
+        found = group.last("val_bits_per_byte") or group.last("val_loss")
+        return found[1] if found else math.inf
+
+    lowest = sorted(groups, key=last_loss)[:MAX_GROUPS]
+    return [group for group in groups if any(group is each for each in lowest)]
+
+
+def draw_curves(all_groups: Sequence[Group], axis: Axis) -> Figure:
+    groups = drawn(all_groups)
     panels = _panels(groups)
     rows = math.ceil(len(panels) / ACROSS)
     figure = Figure(figsize=(14, 3.4 * rows + 0.25 * (len(groups) // 3)), layout="constrained")
@@ -128,6 +141,8 @@ def draw_curves(groups: Sequence[Group], axis: Axis) -> Figure:
     names = [f" {group.name}" for group in groups]
     figure.legend(keys, names, loc="outside upper center", ncols=min(3, len(keys)), frameon=False)
     notes = []
+    if len(groups) < len(all_groups):
+        notes.append(f"Of {len(all_groups)} settings, those with the lowest loss are drawn.")
     if any(len(group.runs) > 1 for group in groups):
         notes.append("Seeds are drawn as their mean, within their range.")
     if len({group.runs[0].settings["corpus"] for group in groups}) > 1:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from lm.errors import log
-from lm.reports.histories import Group
+from lm.experiments.histories import Group
 from lm.reports.rendering import COLOURS, figure_files
 from lm.reports.spikes import SETTLING, STANDS_OUT, WINDOW, Rises, Trouble, rises_of, troubles_in
 from lm.runs.folder import RunFolder

@@ -13,14 +13,15 @@ from lm.config.schema import Config, Request
 from lm.config.toml import dotted
 from lm.data.template import Template
 from lm.errors import UserError, log
-from lm.files import read_json, write_json
+from lm.files import check_lock, read_json, write_json
 from lm.records import check_version, read_record, validated
 from lm.registry import plugins_needed, require_plugins, warn_of_edits
-from lm.runs import identity
+from lm.runs import identity, outcome
 from lm.runs.checkpoints.folder import AnotherModel, Checkpoints
 from lm.runs.checkpoints.load import Loaded
 from lm.runs.checkpoints.manifest import Identity, Manifest, UnusableCheckpoint
 from lm.runs.metrics import read_metrics
+from lm.runs.outcome import RunOutcome
 from lm.runs.placement import Placement
 from lm.runs.probes import Probes, model_probes
 from lm.runs.record import FORMAT_VERSION, Base, Best, Corpus, Parent, RunRecord, Start, StoredProbe
@@ -51,6 +52,10 @@ class RunFolder:
     @property
     def layers(self) -> Path:
         return self.path / "layers.jsonl"
+
+    @property
+    def _outcome(self) -> Path:
+        return self.path / "outcome.json"
 
     def exists(self) -> bool:
         return (self.path / TOKENIZER_FILE).exists() and self.settings.exists()
@@ -113,6 +118,8 @@ class RunFolder:
         probes: dict[str, StoredProbe],
     ) -> None:
         """Records the command that trains it from a step on."""
+        check_lock(self._outcome)
+        self._outcome.unlink(missing_ok=True)
         record = self.record()
         starts = [*(old for old in record.starts if old["step"] < start["step"]), start]
         changes: dict[str, Any] = {"corpus": corpus, "starts": starts, "request": request}
@@ -256,6 +263,15 @@ class RunFolder:
 
     def mark_best(self, best: Best) -> None:
         write_json(self.path / "best.json", {"format_version": FORMAT_VERSION, **best.model_dump()})
+
+    def outcome(self) -> RunOutcome | None:
+        """None until the run has ended, and again once it is trained further."""
+        if not self._outcome.exists():
+            return None
+        return read_record(self._outcome, RunOutcome, outcome.FORMAT_VERSION)
+
+    def mark_ended(self, how: RunOutcome) -> None:
+        write_json(self._outcome, how.model_dump())
 
 
 @lru_cache(maxsize=64)

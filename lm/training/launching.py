@@ -132,7 +132,7 @@ def _trainer_for(
         parallel,
         starting_point(run, parallel, origin, fork),
         batches,
-        Validation(datasets.validation, make_batch),
+        Validation(datasets.validation, make_batch, store),
         last_step=last_step,
         record_start=partial(_record_start, launch, config, store, batches),
     )

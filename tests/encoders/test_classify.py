@@ -20,9 +20,9 @@ from lm.data.formats.label_rows import deal, in_order, with_labels
 from lm.data.formats.labels import Labels
 from lm.data.prepare import prepare_corpus
 from lm.evaluation.classification import summarise
+from lm.experiments.histories import by_seed, read_histories
 from lm.objectives import objective_of
 from lm.reports.curves import draw_curves
-from lm.reports.histories import by_seed, read_histories
 from lm.runs.folder import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.setup.resume import check_settings

@@ -6,9 +6,9 @@ import pytest
 
 import lm
 from lm.config.schema import Config
+from lm.experiments.histories import by_seed, read_histories
 from lm.locks import locked
 from lm.reports.curves import curve
-from lm.reports.histories import by_seed, read_histories
 from lm.runs.folder import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer
 from tests.helpers import GPT2, read_rows, write, write_rows

@@ -10,8 +10,8 @@ import lm
 from lm.data.store.manifest import open_store
 from lm.evaluation.folder import ResultsFolder
 from lm.exchange.models import find_model
+from lm.experiments.histories import read_histories
 from lm.reports.evaluation import write_reports
-from lm.reports.histories import read_histories
 from lm.runs.folder import RunFolder
 from tests.helpers import ROOT, edit_json, write
 

@@ -6,8 +6,8 @@ import pytest
 
 import lm
 from lm.data.batches import Batches
+from lm.experiments.histories import by_seed, read_histories
 from lm.reports.curves import curve, draw_curves, fork
-from lm.reports.histories import by_seed, read_histories
 from lm.runs.folder import RunFolder
 from lm.training.setup.corpus import corpus_for
 from lm.training.setup.resolve import resolve_run

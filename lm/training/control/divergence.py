@@ -16,6 +16,7 @@ from lm.errors import UserError
 from lm.objectives import objective_of
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics
+from lm.runs.outcome import RunOutcome
 from lm.runtime import hosts
 
 MARGIN = 1.0  # nats
@@ -32,6 +33,7 @@ class Diverged(UserError):
 
     def __init__(self, step: int, sign: str):
         super().__init__(f"Training diverged at step {step}: {sign}.")
+        self.step, self.sign = step, sign
 
 
 @dataclass
@@ -117,10 +119,12 @@ class Divergence:
 
 @contextmanager
 def explained(run: RunFolder, divergence: Divergence) -> Iterator[None]:
-    """Adds the way on, once the last save has ended."""
+    """Records it in the run, and adds the way on, once the last save has ended."""
     try:
         yield
     except Diverged as error:
+        if hosts.is_first():
+            run.mark_ended(RunOutcome(step=error.step, diverged=error.sign))
         if good := [step for step in run.steps() if step <= divergence.last_good]:
             advice = (
                 f"The last good checkpoint is {run.checkpoint(good[-1])}. Give that to --branch "

@@ -13,8 +13,11 @@ import jax
 from lm.data.batches import Batch, Batches
 from lm.data.read_ahead import ReadAhead
 from lm.errors import UserError, log, some
+from lm.planning.flops import flops_per_token
 from lm.planning.layout import Layout
+from lm.runs.checkpoints.manifest import UnusableCheckpoint
 from lm.runs.folder import RunFolder
+from lm.runs.outcome import BLOCKS
 from lm.runtime import hosts
 from lm.runtime.allocator import HeapTrimmer
 from lm.runtime.devices import true_precision
@@ -24,7 +27,7 @@ from lm.training.control.divergence import Divergence, explained
 from lm.training.control.early_stopping import EarlyStopping
 from lm.training.control.flags import Control
 from lm.training.control.saver import Saver
-from lm.training.control.validation import Validation
+from lm.training.control.validation import BlockTotals, Validation
 from lm.training.logs.monitor import Callback, Monitor
 from lm.training.parallel.base import Parallel, ParallelStep, StepFunction
 from lm.training.setup.start import StartingPoint
@@ -57,6 +60,7 @@ class Trainer:
         self._initial_loss = math.inf  # of the model that is fine-tuned
         self._saved_step = 0 if start.is_new else self.step
         self._unlogged: deque[tuple[int, StepMetrics, float]] = deque()
+        self._final_totals: BlockTotals | None = None
         self._data_wait = 0.0  # the seconds that the latest batch kept the devices idle
 
     def compile(self, function: StepFunction) -> ParallelStep:
@@ -148,7 +152,7 @@ class Trainer:
         """The validation, samples and tasks that are due at this step."""
         try:
             if self.eval_is_due():
-                scores = self.validate(self.config.train.eval_tokens)
+                scores = self._validate_during_the_run()
                 with hosts.together():
                     self.monitor.record({"step": self.step} | scores)
                 if best := self.early_stopping.update(self.step, scores["val_loss"]):
@@ -162,10 +166,6 @@ class Trainer:
             if self.parallel.layout.hosts == 1:  # Other hosts would not join in a save.
                 self.save()
             raise
-
-    def validate(self, max_tokens: int) -> dict[str, float]:
-        evaluate = partial(self._eval_step, self.state.parameters | self.state.frozen)
-        return self.validation.run(self.parallel, evaluate, max_tokens)
 
     def outcome(self) -> tuple[float, int | None]:
         """The validation loss of the step that the run stands for, and if it is the best, that."""
@@ -224,7 +224,7 @@ class Trainer:
             verb = "Resuming" if self.steps else "Nothing is left to train in"
             log.info("%s %s, at step %d.", verb, path, self.step)
         elif self.config.train.init and self.parallel.context.objective.can_score_its_start:
-            self._initial_loss = self.validate(self.config.train.eval_tokens)["val_loss"]
+            self._initial_loss = self._validate(self.config.train.eval_tokens)["val_loss"]
             log.info("Before fine-tuning, the validation loss is %.4f.", self._initial_loss)
 
     def _log(self, leave: int) -> None:
@@ -239,15 +239,64 @@ class Trainer:
             self._divergence.check(step)
             self._saver.mark_good(self._divergence.last_good)
 
+    def _validation_totals(self, max_tokens: int, blocks: int = 1) -> BlockTotals:
+        evaluate = partial(self._eval_step, self.state.parameters | self.state.frozen)
+        return self.validation.run(self.parallel, evaluate, max_tokens, blocks)
+
+    def _validate(self, max_tokens: int) -> dict[str, float]:
+        return self.validation.scores(self._validation_totals(max_tokens))
+
+    def _validate_during_the_run(self) -> dict[str, float]:
+        train = self.config.train
+        if self.step < train.steps or train.eval_tokens < self._final_tokens:
+            return self._validate(train.eval_tokens)
+        self._final_totals = self._validation_totals(train.eval_tokens, BLOCKS)  # It is the last.
+        return self.validation.scores(self._final_totals)
+
+    @property
+    def _final_tokens(self) -> int:
+        return min(self.config.train.final_eval_tokens, self.validation.tokens)
+
     def _validate_at_the_end(self) -> None:
+        """A finished run keeps its loss on each block, so that it can be compared with others."""
+        has_outcome = hosts.gather(hosts.is_first() and self.run.outcome() is not None).any()
         if self.early_stopping.stopped:
+            if not has_outcome:
+                self._keep_outcome_of_best_step()
             return
-        wanted = min(self.config.train.final_eval_tokens, self.validation.tokens)
-        row = self.monitor.metrics.last
-        done = (
+        row, is_finished = self.monitor.metrics.last, self.step == self.config.train.steps
+        is_logged = (
             row.get("step") == self.step
-            and row.get("val_tokens", 0) >= wanted
+            and row.get("val_tokens", 0) >= self._final_tokens
             and "val_loss" in row
         )
-        if not hosts.gather(done).all():
-            self.monitor.record({"step": self.step} | self.validate(wanted))
+        if hosts.gather(is_logged).all() and (has_outcome or not is_finished):
+            return
+        totals = self._final_totals
+        if totals is None:
+            totals = self._validation_totals(self._final_tokens, BLOCKS if is_finished else 1)
+            self.monitor.record({"step": self.step} | self.validation.scores(totals))
+        if is_finished:
+            self._keep_outcome(self.step, totals)
+
+    def _keep_outcome_of_best_step(self) -> None:
+        """A run that stopped early stands for that step, whose weights replace the last ones."""
+        best, parallel = self.early_stopping.best, self.parallel
+        assert best is not None
+        try:
+            saved = self.run.checkpoints().load(best.step, ["parameters"], parallel.saved_placement)
+        except UnusableCheckpoint as error:
+            log.warning("Warning: the best step cannot be scored for `lm compare`. %s", error)
+            return
+        groups = parallel.groups_of(self.state)
+        parameters = {**groups["parameters"], **saved["parameters"]}
+        self.state = parallel.state_of({**groups, "parameters": parameters})
+        self._keep_outcome(best.step, self._validation_totals(self._final_tokens, BLOCKS))
+
+    def _keep_outcome(self, step: int, totals: BlockTotals) -> None:
+        """It comes last, since a sweep takes it to mean that the run needs nothing more."""
+        with hosts.together():
+            if hosts.is_first():
+                tokens = self.run.record().tokens_by(step, self.config.tokens_per_step)
+                flops = tokens * flops_per_token(self.config)
+                self.run.mark_ended(self.validation.outcome(step, flops, totals))

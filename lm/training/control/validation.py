@@ -11,17 +11,22 @@ from lm.data.batches import Batch, Batches, Seeds
 from lm.data.corpus import ValidationSet, share_budget
 from lm.data.datasets import DatasetRow
 from lm.data.read_ahead import ReadAhead
+from lm.data.store.manifest import Store
+from lm.runs.outcome import RunOutcome, SourceLosses, sketch_of
 from lm.runtime import hosts
 from lm.runtime.progress import Activity
 from lm.training.parallel.base import Parallel
 
 LossTotals = Float[np.ndarray, " 3"]  # the summed loss, the scored tokens, and their bytes
+BlockTotals = Float[np.ndarray, "sets blocks 3"]
+PlacedBatch = tuple[tuple[int, int], Batch]  # with the numbers of its set and its block
 
 
 @dataclass(frozen=True)
 class Validation:
     sets: Sequence[ValidationSet]
     make_batch: Callable[[Sequence[DatasetRow], Seeds], Batch]
+    store: Store
 
     @property
     def tokens(self) -> int:
@@ -29,22 +34,44 @@ class Validation:
         return sum(each.tokens for each in self.sets)
 
     def run(
-        self, parallel: Parallel, evaluate: Callable[[Batch], Sequence[Array]], max_tokens: int
-    ) -> dict[str, float]:
-        """All hosts must call it."""
-        totals = np.zeros((len(self.sets), 3))
+        self,
+        parallel: Parallel,
+        evaluate: Callable[[Batch], Sequence[Array]],
+        max_tokens: int,
+        blocks: int = 1,
+    ) -> BlockTotals:
+        """All hosts must call it. Each block costs a batch that is only partly filled."""
+        totals = np.zeros((len(self.sets), blocks, 3))
         budgets, batch_size = share_budget(self.sets, max_tokens), parallel.config.batch_rows
-        with Activity("validating", sum(budgets)) as activity:
-            for each, budget, total in zip(self.sets, budgets, totals, strict=True):
-                examples = math.ceil(budget / each.tokens_a_row)
-                in_order = Batches(each.dataset, self.make_batch, batch_size).in_order
-                with ReadAhead(in_order(examples, parallel.rows)) as batches:
-                    while (batch := _next_on_all_hosts(batches)) is not None:
-                        total += [float(x) for x in evaluate(parallel.split(batch))]
-                        activity.done = totals[:, 1].sum()
-        return self._scores(totals)
 
-    def _scores(self, totals: Float[np.ndarray, "sets 3"]) -> dict[str, float]:
+        def all_batches() -> Iterator[PlacedBatch]:
+            for n, (each, budget) in enumerate(zip(self.sets, budgets, strict=True)):
+                examples = math.ceil(budget / each.tokens_a_row)
+                batches = Batches(each.dataset, self.make_batch, batch_size)
+                for block in range(blocks):
+                    for batch in batches.in_order(examples, parallel.rows, block, blocks):
+                        yield (n, block), batch
+
+        with Activity("validating", sum(budgets)) as activity, ReadAhead(all_batches()) as ahead:
+            while (found := _next_on_all_hosts(ahead)) is not None:
+                place, batch = found
+                totals[place] += [float(x) for x in evaluate(parallel.split(batch))]
+                activity.done = totals[..., 1].sum()
+        return totals
+
+    def outcome(self, step: int, flops: float, totals: BlockTotals) -> RunOutcome:
+        if not np.isfinite(totals).all():
+            return RunOutcome(step=step, diverged="its validation loss is not finite")
+        sources = [
+            SourceLosses(weight=each.weight, tokens=each.tokens, blocks=blocks.tolist())
+            for each, blocks in zip(self.sets, totals, strict=True)
+        ]
+        texts = [source.validation for source in self.store.by_source()]
+        sketch = sketch_of(texts, self.store.tokenizer)
+        return RunOutcome(step=step, flops=flops, sources=sources, sketch=sketch)
+
+    def scores(self, by_block: BlockTotals) -> dict[str, float]:
+        totals = by_block.sum(axis=1)
         counted = {"val_tokens": int(totals[:, 1].sum())}
         if len(self.sets) == 1:
             return _losses(totals[0]) | counted
@@ -60,7 +87,7 @@ class Validation:
         return scores
 
 
-def _next_on_all_hosts(batches: Iterator[Batch]) -> Batch | None:
+def _next_on_all_hosts(batches: Iterator[PlacedBatch]) -> PlacedBatch | None:
     with hosts.together():  # Its tokens may have vanished from one host's disk.
         return next(batches, None)
 

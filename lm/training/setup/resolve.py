@@ -43,7 +43,7 @@ def resolve_run(
 
     `fitting.py` later adds the few settings that follow from the corpus.
     """
-    asked = _as_settings(data, init, overrides)
+    asked = as_settings(data, init, overrides)
     run = _named_folder(preset, out, branch)
     if run and branch is not None and not run.has_begun():
         launch = _new_branch(run, branch, preset, asked)
@@ -57,7 +57,7 @@ def resolve_run(
     return launch
 
 
-def _as_settings(
+def as_settings(
     data: Sources | None, init: str | Path | None, overrides: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     asked = dotted(overrides or {})
@@ -70,6 +70,14 @@ def _as_settings(
     return asked
 
 
+def refuse_address(out: str | Path | None) -> None:
+    if re.match(r"\w+://", str(out)):
+        raise UserError(
+            f"--out must be a folder, not {redact(str(out))}. Mount the bucket on every host, "
+            "as docs/clusters.md shows, and give that path."
+        )
+
+
 def _named_folder(
     preset: str | Path | None, out: str | Path | None, branch: str | Path | None
 ) -> RunFolder | None:
@@ -79,11 +87,7 @@ def _named_folder(
             f"{preset} is a run. To resume it, repeat its command; to start from it, use --init or "
             "--branch."
         )
-    if re.match(r"\w+://", str(out)):
-        raise UserError(
-            f"--out must be a folder, not {redact(str(out))}. Mount the bucket on every host, "
-            "as docs/clusters.md shows, and give that path."
-        )
+    refuse_address(out)
     if not out and branch is not None:
         out = branches.default_folder(branch)
     if not out:

@@ -1,6 +1,8 @@
 """What runs have logged so far, and which of them differ only by seed."""
 
+import math
 import os
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +14,7 @@ import numpy as np
 from jaxtyping import Float
 
 from lm.config.addresses import label_without_secrets
+from lm.config.data import Sources, listed
 from lm.config.portable import portable_names, portable_settings
 from lm.config.schema import Config
 from lm.errors import UserError
@@ -19,13 +22,13 @@ from lm.model.parameters import count_parameters
 from lm.objectives import OBJECTIVES
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics, seconds_by_step
+from lm.runs.outcome import RunOutcome
 from lm.runs.record import RunRecord
 
-MAX_GROUPS = 21  # Seven colours and three kinds of line tell no more apart.
 MAX_SOURCES = 32
 BY_SOURCE = "val_loss/"
 COLUMNS = (
-    *("step", "loss", "bits_per_byte", "val_loss", "val_bits_per_byte"),
+    *("step", "loss", "bits_per_byte", "val_loss", "val_bits_per_byte", "val_tokens"),
     *("learning_rate", "muon_learning_rate", "gradient_norm", "tokens_per_second"),
 )
 
@@ -37,14 +40,29 @@ class History:
     settings: dict[str, Any]  # with the corpus and the devices, and without the seed
     columns: dict[str, Float[np.ndarray, " rows"]]  # NaN where a step has no value
     samples: list[dict[str, Any]]
-    stopped_early: bool
+    best_step: int | None  # if it stopped early
     path: Path
     record: RunRecord
+    outcome: RunOutcome | None
 
     @property
     def step(self) -> int:
         first = self.record.parent.step if self.record.parent else 0
         return int(self.columns["step"].max(initial=first))
+
+    @property
+    def has_diverged(self) -> bool:
+        return bool(self.outcome and self.outcome.diverged)
+
+    @property
+    def has_finished(self) -> bool:
+        """With its last validation."""
+        is_at_its_end = self.best_step is not None or self.step >= self.config.train.steps
+        return is_at_its_end and math.isfinite(self.final("val_loss"))
+
+    def final(self, column: str) -> float:
+        """At the step that the run stands for."""
+        return self.values(column).get(self.best_step or self.step, math.nan)
 
     @property
     def seconds(self) -> Float[np.ndarray, " rows"]:
@@ -80,6 +98,9 @@ class Group:
     @property
     def name(self) -> str:
         names = [run.name for run in self.runs]
+        stems = {re.sub(r",seed=\d+$", "", name) for name in names}  # as a sweep names them
+        if len(names) > 1 and len(stems) == 1:
+            return f"{stems.pop()} ({len(names)} seeds)"
         return ", ".join(names) if len(names) < 3 else f"{names[0]} ({len(names)} seeds)"
 
     @property
@@ -109,11 +130,11 @@ class Group:
         return step, statistics.mean(values), statistics.stdev(values) if len(each) > 1 else None
 
 
-def read_histories(folders: Sequence[Path]) -> list[History]:
+def read_histories(runs_or_folders: Sources) -> list[History]:
     """A folder that is no run stands for the runs in it. Nothing is locked or written."""
     paths: dict[Path, Path] = {}
-    for folder in folders:
-        inside = [folder] if RunFolder(folder).exists() else sorted(folder.glob("*"))
+    for folder in (Path(name).expanduser() for name in listed(runs_or_folders)):
+        inside = [folder] if RunFolder(folder).exists() else sorted(folder.glob("[!.]*"))
         if not (runs := [path for path in inside if RunFolder(path).exists()]):
             state = "is no run, and holds none" if folder.exists() else "does not exist"
             raise UserError(f"{folder} {state}. A run is a folder that `lm train` wrote.")
@@ -155,11 +176,13 @@ def _read(name: str, run: RunFolder) -> History:
     table = table[np.unique(table[:, 0], return_index=True)[1]]  # in order, each step once
     samples = [row for row in read_metrics(run.samples) if "text" in row]
     best = run.best()
-    stopped = best is not None and best.stopped_at == table[:, 0].max(initial=0)
+    best_step = best.step if best and best.stopped_at == table[:, 0].max(initial=0) else None
     columns = dict(zip(keys, table.T, strict=True))
     compiling = np.isin(columns["step"], [start["step"] + 1 for start in record.starts])
     columns["tokens_per_second"][compiling] = np.nan
-    return History(name, config, settings, columns, samples, stopped, run.path, record)
+    return History(
+        name, config, settings, columns, samples, best_step, run.path, record, run.outcome()
+    )
 
 
 @cache
@@ -191,11 +214,6 @@ def by_seed(runs: Sequence[History]) -> list[Group]:
             home.runs.append(run)
         else:
             groups.append(Group([run]))
-    if len(groups) > MAX_GROUPS:
-        raise UserError(
-            f"These runs have {len(groups)} different settings, and a report takes {MAX_GROUPS} "
-            "at most. Name fewer."
-        )
     return groups
 
 
