@@ -124,9 +124,8 @@ def margins_from_best(ranked: Sequence[GroupLosses]) -> list[Margin | None]:
 
 def _margin_among(rivals: Sequence[GroupLosses], first: GroupLosses, second: GroupLosses) -> Margin:
     """From the noise of all the rivals, pooled as in an analysis of variance."""
-    tail = tail_among(len(rivals))
     pooled = [group for group in rivals if group.shows_its_spread]
-    others = len(pooled) - 1
+    tail, others = tail_among(len(pooled)), len(pooled) - 1
     deviations = [group.losses - group.mean for group in pooled]
     if _share_seeds(pooled):
         deviations = list(deviations - np.mean(deviations, axis=0))
