@@ -16,7 +16,16 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from lm.errors import log
 from lm.experiments.histories import Group
 from lm.reports.rendering import COLOURS, figure_files
-from lm.reports.spikes import SETTLING, STANDS_OUT, WINDOW, Rises, Trouble, rises_of, troubles_in
+from lm.reports.spikes import (
+    MOST_TROUBLES,
+    SETTLING,
+    STANDS_OUT,
+    WINDOW,
+    Rises,
+    Trouble,
+    rises_of,
+    troubles_in,
+)
 from lm.runs.folder import RunFolder
 from lm.runs.layer_log import FIGURES, LayerHistory, read_layer_history
 
@@ -53,6 +62,11 @@ def layer_sections(groups: Sequence[Group]) -> list[LayerSection]:
         if len(sections) < MOST_PICTURES:
             picture = figure_files(partial(draw_layers, history, rises, troubles), "png")["png"]
         summary = [trouble.text for trouble in troubles] or [_calm(history)]
+        if len(troubles) >= MOST_TROUBLES:
+            summary.append(
+                f"There may be more. A report names only {MOST_TROUBLES} spikes, and "
+                f"the first {MOST_TROUBLES} places that were not finite."
+            )
         sections.append(LayerSection(run.name, summary, picture))
     return sections
 
@@ -85,6 +99,8 @@ def draw_layers(history: LayerHistory, rises: Rises, troubles: Sequence[Trouble]
         _heat_map(left, edges, sizes, is_bad, "viridis", _scale_for(sizes))
         risen = highest_in_columns(history, rises[:, n])
         _heat_map(right, edges, risen, is_bad, "OrRd", LogNorm(1, HIGHEST_RISE))
+        if edges[0] < SETTLING:  # What is not judged should not catch the eye.
+            right.axvspan(edges[0], SETTLING + 0.5, color="white", alpha=0.6, linewidth=0)
         left.set_title(TITLES[FIGURES[n]], fontsize=10)
         right.set_title(f"Times its median over the {WINDOW} steps before", fontsize=10)
         _label_layers(left, history.layers)

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpy.lib.stride_tricks import sliding_window_view
 
 from lm.errors import some
@@ -14,10 +14,12 @@ from lm.runs.layer_log import FIGURES, LayerHistory
 WINDOW = 15  # A layer's usual size is its median over so many steps before.
 STANDS_OUT = 5  # times the usual size
 SETTLING = 30  # In a run's first steps, weights that start at zero grow by any factor.
+AFTERMATH = 5  # steps after a spike in which a high loss is put down to it
 MOST_TROUBLES = 5  # of each of the two kinds
 ACTIVATION = FIGURES.index("activation")
 
 Rises = Float[np.ndarray, "steps figures layers"]
+Spike = Int[np.ndarray, " rows"]  # of the history, in which some size stands out
 
 
 class Trouble(NamedTuple):
@@ -30,7 +32,7 @@ class Trouble(NamedTuple):
 def rises_of(history: LayerHistory) -> Rises:
     """Each size over its usual one. It is NaN where either is unknown, or the usual one is 0."""
     usual = np.full_like(history.sizes, np.nan)
-    is_finite = np.isfinite(history.sizes).all(axis=(1, 2))
+    is_finite = np.isfinite(history.sizes).all(axis=(1, 2)) & np.isfinite(history.loss)
     # The setting may have been off for a while, and what came before that is no guide.
     breaks = np.flatnonzero(np.diff(history.steps) > WINDOW) + 1
     for start, end in pairwise([0, *breaks, len(history.steps)]):
@@ -59,29 +61,41 @@ def troubles_in(history: LayerHistory, rises: Rises) -> list[Trouble]:
 
 
 def _spikes(history: LayerHistory, rises: Rises) -> list[Trouble]:
-    """The highest few. A spike soon spreads to all layers, so each is named by its first step."""
+    """The one that cost the most loss, and the highest few. Its aftermath often has higher ones."""
     highest = np.fmax.reduce(rises, axis=(1, 2))
     rows = np.flatnonzero((highest >= STANDS_OUT) & (history.steps > SETTLING))
+    if not len(rows):
+        return []
     spikes = np.split(rows, np.flatnonzero(np.diff(history.steps[rows]) > WINDOW) + 1)
-    spikes = sorted(filter(len, spikes), key=lambda spike: -highest[spike].max())
-    found = []
-    for spike in spikes[:MOST_TROUBLES]:
-        first, peak = spike[0], spike[highest[spike].argmax()]
-        figure, layer, what = _highest(history, rises[first])
-        others = int((rises[first, figure] >= STANDS_OUT).sum()) - 1
-        company = (
-            f"So did that of {some(others, 'other layer')}" if others else "No other layer's did"
-        )
-        step = int(history.steps[first])
-        text = f"At step {step}, {what} rose to {_times(highest[first])} its usual size. {company}."
-        if peak != first:
-            *_, what = _highest(history, rises[peak])
-            text += (
-                f" The spike peaked at step {history.steps[peak]}, with {what} at "
-                f"{_times(highest[peak])}."
-            )
-        found.append(Trouble(step, figure, layer, text))
-    return found
+    worst = max(spikes, key=lambda spike: np.diff(_loss_around(history, spike))[0])
+    spikes.sort(key=lambda spike: (spike is not worst, -highest[spike].max()))
+    return [_described(history, rises, spike) for spike in spikes[:MOST_TROUBLES]]
+
+
+def _loss_around(history: LayerHistory, spike: Spike) -> tuple[float, float]:
+    """Its median before, and its highest from then on. A bad update shows only in later steps."""
+    loss, first = history.loss, spike[0]
+    before = loss[np.flatnonzero(np.isfinite(loss[:first]))[-WINDOW:]]
+    return float(np.median(before)), float(np.nanmax(loss[first : spike[-1] + AFTERMATH + 1]))
+
+
+def _described(history: LayerHistory, rises: Rises, spike: Spike) -> Trouble:
+    """A spike soon spreads to all layers, so it is named by its first step."""
+    first, peak = spike[0], spike[np.fmax.reduce(rises[spike], axis=(1, 2)).argmax()]
+    step = int(history.steps[first])
+    figure, layer, what = _highest(history, rises[first])
+    text = f"At step {step}, {what} rose to {_times(rises[first])} its usual size"
+    others = int((rises[first, figure] >= STANDS_OUT).sum()) - 1
+    if others:
+        text += f", and that of {some(others, 'other layer')} to {STANDS_OUT} times or more."
+    else:
+        text += ", and no other layer's stood out."
+    if peak != first:
+        *_, what = _highest(history, rises[peak])
+        text += f" The spike peaked at step {history.steps[peak]}, with {what} at {_times(rises[peak])}."
+    usual, most = _loss_around(history, spike)
+    text += f" The loss had been about {usual:.2f}, and was at most {most:.2f}."
+    return Trouble(step, figure, layer, text)
 
 
 def _highest(
@@ -91,8 +105,9 @@ def _highest(
     return figure, layer, f"the {FIGURES[figure]} of {history.layers[layer]}"
 
 
-def _times(rise: float) -> str:
-    return f"{float(f'{rise:.2g}'):,g} times"
+def _times(rises: Float[np.ndarray, "figures layers"]) -> str:
+    """The highest, to two digits."""
+    return f"{float(f'{np.nanmax(rises):.2g}'):,g} times"
 
 
 def _not_finite(history: LayerHistory) -> list[Trouble]:

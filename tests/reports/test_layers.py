@@ -57,11 +57,25 @@ def test_a_spike_is_named_by_where_it_began_and_where_it_peaked():
     history.sizes[99, GRADIENT, 1] *= 8
     history.sizes[100:103, GRADIENT] *= 20
     history.sizes[101, ACTIVATION, 3] *= 1234
+    history.loss[105] = 4
     assert said(history) == [
-        "At step 103, the update of layer4 rose to 6 times its usual size. No other layer's did.",
-        "At step 200, the gradient of layer1 rose to 8 times its usual size. No other layer's did. "
-        "The spike peaked at step 202, with the activation of layer3 at 1,200 times.",
+        "At step 103, the update of layer4 rose to 6 times its usual size, and no other layer's "
+        "stood out. The loss had been about 1.00, and was at most 1.00.",
+        "At step 200, the gradient of layer1 rose to 8 times its usual size, and no other layer's "
+        "stood out. The spike peaked at step 202, with the activation of layer3 at 1,200 times. "
+        "The loss had been about 1.00, and was at most 4.00.",
     ]
+
+
+def test_the_spike_that_cost_the_loss_is_named_beside_the_highest():
+    history = calm(range(101, 601))
+    history.sizes[49, GRADIENT, :3] *= 12
+    history.loss[51:] = 3
+    for n in range(1, 9):
+        history.sizes[49 + 50 * n, GRADIENT, 0] *= 10 ** (n + 1)
+    found = troubles_in(history, rises_of(history))
+    assert [trouble.step for trouble in found] == [150, 400, 450, 500, 550]
+    assert "that of 2 other layers" in found[0].text
 
 
 def test_what_is_not_finite_is_traced_forwards_and_then_backwards():
