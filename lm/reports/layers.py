@@ -11,7 +11,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from lm.errors import log
 from lm.experiments.histories import Group
@@ -153,7 +153,9 @@ def _heat_map(
     axes.pcolormesh(edges, rows, bad.T, cmap=ListedColormap([NOT_FINITE]))
     axes.set_facecolor("#d0d7de")
     axes.spines[:].set_visible(False)  # A frame would cover the last step.
-    bar = axes.figure.colorbar(mesh, pad=0.02, format=FuncFormatter(lambda value, _: f"{value:g}"))
+    low, high = mesh.get_clim()
+    ticks = LogLocator(subs=(1, 3) if high < 300 * low else (1,))
+    bar = axes.figure.colorbar(mesh, pad=0.02, ticks=ticks, format="{x:g}")
     bar.minorticks_off()
 
 

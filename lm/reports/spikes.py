@@ -92,9 +92,10 @@ def _described(history: LayerHistory, rises: Rises, spike: Spike) -> Trouble:
         text += ", and no other layer's stood out."
     if peak != first:
         *_, what = _highest(history, rises[peak])
-        text += f" The spike peaked at step {history.steps[peak]}, with {what} at {_times(rises[peak])}."
+        text += f" The spike peaked at step {history.steps[peak]}, with {what} at "
+        text += f"{_times(rises[peak])}."
     usual, most = _loss_around(history, spike)
-    text += f" The loss had been about {usual:.2f}, and was at most {most:.2f}."
+    text += f" The loss had been about {usual:.2f}, and its highest was {most:.2f}."
     return Trouble(step, figure, layer, text)
 
 

@@ -60,10 +60,10 @@ def test_a_spike_is_named_by_where_it_began_and_where_it_peaked():
     history.loss[105] = 4
     assert said(history) == [
         "At step 103, the update of layer4 rose to 6 times its usual size, and no other layer's "
-        "stood out. The loss had been about 1.00, and was at most 1.00.",
+        "stood out. The loss had been about 1.00, and its highest was 1.00.",
         "At step 200, the gradient of layer1 rose to 8 times its usual size, and no other layer's "
         "stood out. The spike peaked at step 202, with the activation of layer3 at 1,200 times. "
-        "The loss had been about 1.00, and was at most 4.00.",
+        "The loss had been about 1.00, and its highest was 4.00.",
     ]
 
 
