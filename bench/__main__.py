@@ -20,6 +20,7 @@ from bench import (
     allocator,
     checkpoints,
     compiled,
+    core,
     decoding,
     encoders,
     gpu,
@@ -53,6 +54,7 @@ CONTESTS: dict[str, Callable[[Workbench], Iterator[Contest]]] = {
     "decoding": decoding.decoding,
     "first-token": decoding.first_token,
     **{name: partial(zeroshot.contest, name) for name in zeroshot.JOBS},
+    "core": core.core,
     "tuning": tuning.speed,
     "masked": encoders.masked,
     "sst2": encoders.sst2,
@@ -88,6 +90,7 @@ NEEDS_DATA = {
     **dict.fromkeys(zeroshot.JOBS, "benchmarks"),
     **dict.fromkeys(["recipe", "optimizers", "train-preset"], recipe.CORPUS),
     **dict.fromkeys(["quantization", "int8", "long-prompt"], quantization.CORPUS),
+    "core": "core",
     "masked": shakespeare.CORPUS,
     "sst2": encoders.SST2,
     "mrpc": encoders.MRPC,
@@ -104,6 +107,7 @@ def main(
         typer.Argument(help=f"Any of {', '.join(PARTS)}. By default, all but the last four."),
     ] = None,
     nanogpt: Annotated[Path | None, typer.Option(help="A checkout of nanoGPT.")] = None,
+    nanochat: Annotated[Path | None, typer.Option(help="A checkout of nanochat.")] = None,
     data: Annotated[
         Path | None, typer.Option(envvar="LM_TEST_DATA", help="The folder of test data.")
     ] = None,
@@ -125,7 +129,9 @@ def main(
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["LM_CACHE"] = f"{scratch}/cache"
         jax.config.update("jax_platforms", "cpu")  # An accelerator is for the workers alone.
-        bench = Workbench(Path(scratch), data, nanogpt, toy, peer_batch, _program(python))
+        bench = Workbench(
+            Path(scratch), data, nanogpt, toy, peer_batch, _program(python), nanochat=nanochat
+        )
         for part in parts:  # A missing input should stop the benchmark now, and not an hour in.
             _check_needs(part, bench)
         print(_machine(bench), flush=True)
@@ -149,6 +155,8 @@ def _check_needs(part: str, bench: Workbench) -> None:
         raise UserError(f"There is no part {part}. {suggest(part, PARTS)}")
     if part in NEEDS_NANOGPT:
         bench.checkout()
+    if part == "core":
+        bench.core_evaluator()
     if part in NEEDS_DATA:
         bench.input(NEEDS_DATA[part])
     if part in NEEDS_LLAMA_CPP:

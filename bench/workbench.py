@@ -63,6 +63,7 @@ class Workbench:
     our_python: str = sys.executable  # lm's side may have another, and so another JAX.
     # By default lm runs on the CPU, as the peers do, even where there is a GPU.
     environment: Mapping[str, str] = field(default_factory=lambda: {"JAX_PLATFORMS": "cpu"})
+    nanochat: Path | None = None
 
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -76,6 +77,12 @@ class Workbench:
         if self.nanogpt is None or not (self.nanogpt / "configurator.py").exists():
             raise UserError("This needs --nanogpt, a checkout of nanoGPT.")
         return self.nanogpt.absolute()
+
+    def core_evaluator(self) -> Path:
+        path = self.nanochat and self.nanochat.absolute() / "nanochat" / "core_eval.py"
+        if path is None or not path.exists():
+            raise UserError("This needs --nanochat, a checkout of nanochat.")
+        return path
 
     def python(
         self, *arguments: object, env: Mapping[str, str] = {}, cwd: Path | None = None

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from bench.contest import Contest, Disagreement, Lap, same_texts, within
+from bench.core import same_verdicts
 from bench.limits import Limits
 from bench.search import climb
 from lm import UserError
@@ -34,6 +35,8 @@ def test_rounds_interleave_and_ratios_pair_them_up():
         (same_texts, ["a", "b"], ["a", "c"]),
         (same_texts, ["a", "b"], ["a"]),
         (same_texts, [], []),
+        (same_verdicts, {"copa": [True, False]}, {"copa": [False, True]}),
+        (same_verdicts, {"copa": [True]}, {"copa": [True], "piqa": [True]}),
     ],
 )
 def test_outputs_that_differ_are_refused(check, ours, theirs):

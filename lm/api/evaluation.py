@@ -34,9 +34,9 @@ def evaluate(
 ) -> list[Result]:
     """Runs each task on each model, and returns their entries of `results.json`, in that order.
 
-    A task is a built-in one's name or a TOML file. With `out`, all files and reports are written
-    there, and answers that it already holds are not computed again. The files also keep what was
-    scored there before.
+    A task is a built-in one's name or a TOML file. `core` gives 22 entries, and then one for their
+    aggregate. With `out`, all files and reports are written there, and answers that it already
+    holds are not computed again. The files also keep what was scored there before.
     """
     options = EvaluationOptions(
         asking=TaskOptions(shots, greedy, baselines, stride, seed),

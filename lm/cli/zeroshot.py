@@ -13,7 +13,8 @@ from lm.runtime.tuning import tune_for_inference
 
 _TASKS_HELP = (
     "Any of coqa, wmt14_fr_en, cnn_dailymail, nq_open (the default four), lambada, wmt14_en_fr, "
-    "wikitext2, wsc273, piqa, arc_easy, hellaswag, your own FILE.toml, or a plug-in's task."
+    "wikitext2, wsc273, piqa, arc_easy, hellaswag, core (22 tasks and their aggregate), core/TASK, "
+    "your own FILE.toml, or a plug-in's task."
 )
 
 
@@ -58,8 +59,9 @@ def zeroshot(
         Path | None, Option(metavar="DIR", help="Where files go: results, or results/demo.")
     ] = None,
 ) -> None:
-    """Measure models on the GPT-2 paper's tasks. The same command again resumes."""
+    """Measure models on the GPT-2 paper's tasks, or on CORE. The same command again resumes."""
     tune_for_inference()
+    from lm.evaluation.core.suite import CORE_TASKS
     from lm.evaluation.folder import ResultsFolder
     from lm.evaluation.results import shown
     from lm.evaluation.tasks import TASKS
@@ -67,7 +69,8 @@ def zeroshot(
     from lm.reports.table import format_table
 
     for model in models:
-        if (model in TASKS or model.endswith(".toml")) and not Path(model).is_dir():
+        is_task = model in TASKS or model in CORE_TASKS or model.endswith(".toml")
+        if is_task and not Path(model).is_dir():
             raise UserError(f"{model} is a task, not a model. Join tasks with commas: --tasks A,B.")
     names = [name.strip() for group in tasks or [] for name in group.split(",") if name.strip()]
     out = out or Path("results/demo" if demo else "results")

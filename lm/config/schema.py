@@ -243,14 +243,14 @@ class LogConfig(Section):
     sample_every: PerLaunch[NonNegativeInt] = 0
     """The number of steps between samples during the run. With 0, there are none."""
     tasks: PerLaunch[Paths[Words]] = ()
-    """The zero-shot tasks to score during the run, each by its name or its file."""
+    """The zero-shot tasks to score during the run, each by its name or its file, or `core`."""
     tasks_every: PerLaunch[PositiveInt] = 1000
-    """The number of steps between scorings of those tasks."""
+    """The number of steps between scorings of those tasks. A shorter run is scored at its end."""
     tasks_limit: PerLaunch[PositiveInt | None] = 200
     """The most rows that are scored of each task. If unset, all are."""
     data_dir: PerLaunch[Paths[str | None]] = None
     """The folder that holds those tasks' data, or `demo` for the built-in examples. If unset, the
-    data comes from the Hugging Face hub."""
+    data is downloaded."""
 
 
 class Config(Section):

@@ -79,4 +79,6 @@ class ResponseCache:
             file.write("\n" + json.dumps(entry | {"check": _checksum(key, values)}))
 
     def _key(self, request: AnyRequest) -> str:
-        return digest([self._answerer, asdict(request)])[:32]
+        # `asdict` would copy a long prompt token by token.
+        fields = vars(request) if isinstance(request, ScoreRequest) else asdict(request)
+        return digest([self._answerer, fields])[:32]

@@ -11,11 +11,12 @@ from lm.data.store.manifest import Store
 from lm.data.template import Template
 from lm.errors import UserError, log
 from lm.evaluation.campaign import Campaign, EvaluationOptions
+from lm.evaluation.core.suite import CORE
 from lm.evaluation.datasets import DEMO_FOLDER, load_benchmarks
 from lm.evaluation.examiners import EXAMINERS, Examiner
-from lm.evaluation.results import Result
+from lm.evaluation.results import Result, is_core_task
 from lm.evaluation.task import TaskOptions
-from lm.evaluation.tasks import find_task
+from lm.evaluation.tasks import find_tasks
 from lm.inference.engine import Engine
 from lm.inference.loaded import LoadedModel
 from lm.locks import locked
@@ -33,16 +34,19 @@ SAMPLE_TOKENS = 120
 _SETTINGS = {
     "--data-dir DIR": "log.data_dir=DIR",
     "--tasks": "log.tasks",
+    "--limit": "log.tasks_limit",
     "--demo": "log.data_dir=demo",
 }
 
 
 def check_tasks(config: Config) -> None:
     """A task with no data is refused now, and not at its first turn."""
-    tasks = [find_task(name) for name in config.log.tasks]
+    tasks = find_tasks(config.log.tasks)
     examiner = EXAMINERS.get(kind_of(config.model), Examiner)
     try:
         options = examiner.checked(tasks, TaskOptions())
+        # Without its aggregate, CORE too must have every file.
+        tasks = [task for task in tasks if task.name != CORE]
         load_benchmarks(tasks, options, _data_dir(config), config.log.tasks_limit)
     except UserError as error:
         message = str(error)
@@ -118,7 +122,8 @@ def callbacks(
         )
         metrics = {}
         for result in Campaign([model_of(parameters).handle], settings.tasks, options).run():
-            log.info("Step %d on %s: %s", step, result["task"], _outcome(result))
+            if result["task"] in settings.tasks or not is_core_task(result):
+                log.info("Step %d on %s: %s", step, result["task"], _outcome(result))
             for name, value in result["metrics"].items():
                 metrics[f"{result['task']}/{name}"] = value
         return metrics
@@ -127,7 +132,8 @@ def callbacks(
     if settings.sample_every:
         wanted.append((settings.sample_every, sample))
     if settings.tasks and settings.tasks_every:
-        wanted.append((settings.tasks_every, score))
+        # A run that is shorter than the period would never be scored.
+        wanted.append((min(settings.tasks_every, config.train.steps), score))
     return wanted
 
 
@@ -135,4 +141,7 @@ def _outcome(result: Result) -> str:
     if "not_run" in result:
         return result["not_run"]
     name, value = next(iter(result["metrics"].items()))
-    return f"{name} overflows" if value is None else f"{name} {value:.2f}"
+    if value is None:
+        return f"{name} overflows"
+    caveat = " (not comparable with published figures)" if result.get("not_comparable") else ""
+    return f"{name} {value:.2f}{caveat}"

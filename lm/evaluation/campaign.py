@@ -12,7 +12,9 @@ from lm.data.texts import CorpusText
 from lm.errors import UserError, log, require_at_least, some
 from lm.evaluation import runner
 from lm.evaluation.cache import ResponseCache
-from lm.evaluation.datasets import DEMO_FOLDER, Benchmark, load_benchmarks
+from lm.evaluation.core.aggregate import CoreAggregate, MissingTasks, verdicts_of
+from lm.evaluation.core.suite import CORE, CORE_TASKS
+from lm.evaluation.datasets import DEMO_FOLDER, load_benchmarks
 from lm.evaluation.evaluated import EvaluatedModel, find_evaluated_models
 from lm.evaluation.examiners import Examiner, NoTranslation
 from lm.evaluation.folder import ResultsFolder
@@ -20,8 +22,8 @@ from lm.evaluation.overlap import Overlap, find_overlap
 from lm.evaluation.results import Result
 from lm.evaluation.scoreboard import Scoreboard
 from lm.evaluation.summaries import Outcome, describe_model, not_run, summarise
-from lm.evaluation.task import Task, TaskOptions
-from lm.evaluation.tasks import find_task
+from lm.evaluation.task import Benchmark, Prediction, Task, TaskOptions
+from lm.evaluation.tasks import find_tasks
 from lm.inference.engine import Engine
 from lm.inference.handle import ModelHandle
 from lm.locks import locked
@@ -31,7 +33,7 @@ from lm.runtime.devices import local_devices
 from lm.runtime.progress import Activity, ProgressBar
 from lm.tokenizer.base import UnknownCharacters
 
-_CANNOT_TAKE = (UnknownCharacters, NoTranslation)  # Other models and tasks go on.
+_CANNOT_TAKE = (UnknownCharacters, NoTranslation, MissingTasks)  # Other models and tasks go on.
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Campaign:
     ):
         self._options = options
         self._folder = folder
-        named = None if task_names is None else _find_tasks(task_names)
+        named = None if task_names is None else find_tasks(task_names)
         if folder:
             folder.check_writable()
         corpus = CorpusText(DataConfig(sources=options.overlap, encoding=options.encoding))
@@ -110,7 +112,7 @@ class Campaign:
         examiners = {type(model.examiner) for model in self._models}
         examiner = examiners.pop() if len(examiners) == 1 else Examiner
         if tasks is None:
-            tasks = _find_tasks(examiner.demo_tasks if options.demo else examiner.default_tasks)
+            tasks = find_tasks(examiner.demo_tasks if options.demo else examiner.default_tasks)
         asking = examiner.checked(tasks, options.asking)
         data_dir = DEMO_FOLDER if options.demo else options.data_dir
         return load_benchmarks(tasks, asking, data_dir, options.limit, options.encoding)
@@ -126,7 +128,8 @@ class Campaign:
         usable = Counter(model.run for model in self._models)  # checkpoints, by run
         results = []
         with ProgressBar() as bar:
-            eta = runner.EtaEstimator(bar, total, max(rows.values()))
+            most_rows = max(count for task, count in rows.items() if task != CORE)
+            eta = runner.EtaEstimator(bar, total, most_rows)
             for model in self._models:
                 try:
                     engine = model.model.start_engine(self._options.precision, self._devices)
@@ -155,13 +158,17 @@ class Campaign:
         responses = folder.responses(engine) if folder else ResponseCache(None)
         batch_size = self._options.batch_size
         results = []
+        verdicts: dict[str, list[Prediction]] = {}  # of CORE's tasks, for their aggregate
         for benchmark in map(model.examiner.adapt, self._benchmarks):
             task = benchmark.task.name
             eta.begin(f"{name} on {task}", costs[model.name, task])
             try:
-                predictions = runner.predict(
-                    benchmark, model.examiner, engine, responses, batch_size, eta.advance
-                )
+                if isinstance(benchmark.task, CoreAggregate):
+                    predictions = benchmark.task.gather(verdicts)
+                else:
+                    predictions = runner.predict(
+                        benchmark, model.examiner, engine, responses, batch_size, eta.advance
+                    )
             except _CANNOT_TAKE as error:
                 predictions = []
                 result = not_run(info, benchmark, str(error))
@@ -171,19 +178,13 @@ class Campaign:
                 result = summarise(info, benchmark, measures, predictions, self._overlaps.get(task))
                 tokenizer = result["protocol"]["tokenizer_fingerprint"]
                 board.add(result, Outcome(tokenizer, len(predictions), measures))
+                if task in CORE_TASKS:
+                    verdicts[task] = verdicts_of(task, predictions)
             board.compare(task)
             results.append(result)
             if folder:
                 folder.write(board.results(), result, predictions)
         return results
-
-
-def _find_tasks(names: Sequence[str]) -> list[Task[Any, Any]]:
-    tasks = [find_task(name) for name in dict.fromkeys(names)]
-    distinct = {task.name.lower() for task in tasks}
-    if not tasks or len(distinct) < len(tasks):
-        raise UserError("Name at least one task, and give each a name of its own.")
-    return tasks
 
 
 def _cost_per_row(model: EvaluatedModel, benchmark: Benchmark) -> float:

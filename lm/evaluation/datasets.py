@@ -3,17 +3,19 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lm.errors import UserError, log
+from lm.evaluation.core.loading import load_core
+from lm.evaluation.core.suite import CORE, CORE_TASKS
 from lm.evaluation.fingerprints import data_fingerprint
 from lm.evaluation.layouts import check_shards, local_files, rows_of
 from lm.evaluation.scripts import UNICODE_WORDS
-from lm.evaluation.task import Case, Task, TaskData, TaskOptions
+from lm.evaluation.task import Benchmark, Case, Task, TaskData, TaskOptions, setting_of
 from lm.files import cache_folder, digest, replacing
 from lm.ingest.readers.tables import FORMATS
 from lm.network import hub
@@ -21,16 +23,6 @@ from lm.network.datasets import stream_dataset
 
 DEMO_FOLDER = Path(__file__).parent / "demo"
 _OFFLINE_ADVICE = "Give local files with --data-dir DIR, or try the shipped examples with --demo."
-
-
-@dataclass(frozen=True)
-class Benchmark:
-    """A task with the rows that every model will be asked."""
-
-    task: Task[Any, Any]
-    cases: Sequence[Case[Any]]
-    options: TaskOptions
-    protocol: dict[str, Any]
 
 
 def load_benchmarks(
@@ -41,9 +33,14 @@ def load_benchmarks(
     encoding: str | None = None,
 ) -> list[Benchmark]:
     """Reads every row of every task, so that a fault shows before any model is loaded."""
+    others = [task for task in tasks if task.name != CORE and task.name not in CORE_TASKS]
+    if data_dir == DEMO_FOLDER and len(others) < len(tasks):
+        raise UserError(f"--demo has no examples for {CORE}.")
     if data_dir is not None:
-        _require_files(tasks, options, data_dir)
-    return [_load(task, options, data_dir, limit, encoding) for task in tasks]
+        _require_files(others, options, data_dir)
+    loaded = load_core(tasks, options, data_dir, limit, encoding)
+    loaded |= {task.name: _load(task, options, data_dir, limit, encoding) for task in others}
+    return [loaded[task.name] for task in tasks if task.name in loaded]
 
 
 def choose_rows(total: int, limit: int | None, seed: int) -> list[int]:
@@ -91,7 +88,7 @@ def _load(
         source = ":".join(filter(None, [task.data.hub_id, task.data.hub_config, task.data.name]))
     protocol = task.protocol(options) | {
         "shots": count,
-        "setting": f"few-shot ({count} examples in the prompt)" if count else "zero-shot",
+        "setting": setting_of(count),
         "data": source,
         "data_fingerprint": data_fingerprint(examples, shots),
         "rows_in_data": len(examples),

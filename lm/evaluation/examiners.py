@@ -6,10 +6,9 @@ from typing import Any, ClassVar, cast
 
 from lm.config.kinds import CAUSAL, ENCODER_DECODER, ModelKind, check_use, kind_of
 from lm.errors import UserError
-from lm.evaluation.datasets import Benchmark
 from lm.evaluation.prompts import Prompter, Query
 from lm.evaluation.results import SUPERVISED
-from lm.evaluation.task import Case, Task, TaskOptions
+from lm.evaluation.task import Benchmark, Case, Task, TaskOptions
 from lm.evaluation.tasks import DEMO_TASKS, PAPER_TASKS
 from lm.inference.handle import ModelHandle
 from lm.inference.prompting import Translating, prompting_for
@@ -84,7 +83,8 @@ class TranslatorExaminer(Examiner):
 
 
 def _require_translations(tasks: Sequence[Task[Any, Any]]) -> None:
-    if others := [task.name for task in tasks if not task.is_translation]:
+    # CORE's tasks go by the one name.
+    if others := dict.fromkeys(t.name.partition("/")[0] for t in tasks if not t.is_translation):
         raise NoTranslation(
             f"An encoder-decoder only translates, so it cannot take {', '.join(others)}. Choose "
             "wmt14_fr_en or wmt14_en_fr, or for your own pairs, use `lm score --generate`."

@@ -48,6 +48,9 @@ class Measure(ABC):
     def interval_over(self, other: Self) -> Interval:
         """Of this score minus another of the same rows."""
 
+    def is_defined_on(self, rows: Sequence[int]) -> bool:
+        return len(rows) > 0
+
     def take(self, rows: Sequence[int] | Int[np.ndarray, " chosen"]) -> Self:
         return replace(self, statistics=self.statistics[np.asarray(rows, int)])
 

@@ -12,7 +12,7 @@ from itertools import repeat
 import numpy as np
 from jaxtyping import UInt64
 
-from lm.evaluation.datasets import Benchmark
+from lm.evaluation.task import Benchmark
 from lm.tokenizer.base import chunks
 
 NGRAM_WORDS = 8

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Annotated, Any, NotRequired, TypeVar
+from typing import Annotated, Any, Literal, NotRequired, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -19,6 +19,7 @@ from lm.evaluation.prompts import Shortening
 
 FORMAT_VERSION = 1
 SUPERVISED = "supervised"  # the setting of a model that was trained on the task
+Departure = Literal["limit", "other_data", "short_context"]  # from how CORE's figures were measured
 
 
 class ScoreSet(TypedDict):
@@ -88,6 +89,8 @@ class Result(ScoreSet):
     by_source: NotRequired[dict[str, Whole[ScoreSet]]]
     versus: NotRequired[dict[str, Whole[ScoreSet]]]  # its scores minus those of other models
     overlap: NotRequired[OverlapEntry]
+    published: NotRequired[dict[str, FiniteFloat]]  # the main metric of other models, by name
+    not_comparable: NotRequired[list[Departure]]  # with published figures, and why not
     not_run: NotRequired[str]  # why not
     set_aside: NotRequired[bool]  # It has other rows or settings than the newest of its task.
 
@@ -99,6 +102,15 @@ def shown(results: Sequence[Result]) -> list[Result]:
 
 def is_supervised(result: Result) -> bool:
     return bool(result["protocol"].get("setting") == SUPERVISED)
+
+
+def is_of_core(result: Result) -> bool:
+    """Whether it is CORE's aggregate or one of its tasks. An old task file may be named `core`."""
+    return bool(result["protocol"].get("suite") == "core")
+
+
+def is_core_task(result: Result) -> bool:
+    return is_of_core(result) and "/" in result["task"]
 
 
 def made_portable(result: Result) -> Result:

@@ -6,9 +6,8 @@ from typing import Any
 
 from lm.errors import log, tell
 from lm.evaluation.cache import AnyRequest, Response, ResponseCache
-from lm.evaluation.datasets import Benchmark
 from lm.evaluation.examiners import Examiner
-from lm.evaluation.task import Prediction
+from lm.evaluation.task import Benchmark, Prediction
 from lm.inference.capacity import distinct_tokens
 from lm.inference.engine import Engine
 from lm.inference.requests import GenerationRequest, ScoreRequest
@@ -89,6 +88,7 @@ def tokens_per_row(benchmark: Benchmark, examiner: Examiner) -> float:
 SECONDS_BEFORE_ADVICE = 45  # Compiling makes any earlier estimate too long.
 LONG_JOB_SECONDS = 3600
 SHORT_JOB_SECONDS = 900
+FEWEST_ROWS = 20  # CORE needs more than 10, from which to draw its solved examples.
 _BURST_SECONDS = 0.02
 
 
@@ -133,7 +133,7 @@ class EtaEstimator:
     def _advise(self, left: float) -> None:
         if left > LONG_JOB_SECONDS and self._seconds > SECONDS_BEFORE_ADVICE and not self._advised:
             self._advised = True
-            rows = max(10, int(round(self._max_rows * SHORT_JOB_SECONDS / left, -1)))
+            rows = max(FEWEST_ROWS, int(round(self._max_rows * SHORT_JOB_SECONDS / left, -1)))
             log.warning(
                 "This will take about %s more. For a first look, --limit %d scores a random "
                 "subset. You can stop at any time: finished examples are kept.",

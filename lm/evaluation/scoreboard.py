@@ -5,12 +5,13 @@ from itertools import chain, count
 
 from lm.errors import UserError, log
 from lm.evaluation.cache import code_fingerprint
-from lm.evaluation.datasets import Benchmark
+from lm.evaluation.core.suite import CORE
 from lm.evaluation.examiners import TranslatorExaminer
 from lm.evaluation.folder import ResultsFolder
-from lm.evaluation.results import Result, is_supervised, shown
+from lm.evaluation.results import Result, is_core_task, is_supervised, shown
 from lm.evaluation.series import comparisons, in_order
 from lm.evaluation.summaries import Outcome, difference
+from lm.evaluation.task import Benchmark
 
 _MAY_DIFFER = ("data", "limit")  # The data's fingerprint and the rows are compared instead.
 
@@ -48,6 +49,11 @@ class Scoreboard:
                     result["model"],
                     result["task"],
                 )
+        # An aggregate is shown only beside the very scores that it is the mean of.
+        for (model, _), result in self._results.items():
+            if is_core_task(result) and "set_aside" in result and (model, CORE) in self._results:
+                self._results[model, CORE]["set_aside"] = True
+                self._outcomes.pop((model, CORE), None)
 
     def _take_in(self, result: Result, folder: ResultsFolder, benchmark: Benchmark | None) -> None:
         if benchmark and _is_alike(result, benchmark):

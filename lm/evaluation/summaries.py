@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lm.evaluation.cache import code_fingerprint
-from lm.evaluation.datasets import Benchmark
+from lm.evaluation.core.published import departures, published_figures
 from lm.evaluation.intervals import NO_INTERVAL, Interval, listed
 from lm.evaluation.measures import paired_interval
 from lm.evaluation.overlap import Overlap
@@ -16,9 +16,10 @@ from lm.evaluation.results import (
     OverlapEntry,
     Result,
     ScoreSet,
+    is_of_core,
     made_portable,
 )
-from lm.evaluation.task import Measures, Prediction
+from lm.evaluation.task import Benchmark, Measures, Prediction
 from lm.inference.engine import Engine
 from lm.model.parameters import count_parameters
 
@@ -30,6 +31,7 @@ class ModelInfo(NamedTuple):
 
     name: str
     parameters: int
+    vocab_size: int
     protocol: dict[str, Any]
     checkpoint: CheckpointEntry | None
 
@@ -45,7 +47,7 @@ def describe_model(
         "context": engine.context,
         "precision": str(engine.decoder.dtype),
     }
-    return ModelInfo(name, count_parameters(engine.config), protocol, checkpoint)
+    return ModelInfo(name, count_parameters(engine.config), engine.vocab_size, protocol, checkpoint)
 
 
 class Outcome(NamedTuple):
@@ -80,6 +82,10 @@ def summarise(
         if "source" in prediction:
             by_source[str(prediction["source"])].append(n)
     result["by_source"] = {name: _subset(measures, by_source[name]) for name in sorted(by_source)}
+
+    if is_of_core(result):
+        result["published"] = published_figures(result["task"])
+        result["not_comparable"] = departures(result, model.vocab_size)
 
     result["versus"] = {}
     if overlap is not None:
@@ -134,7 +140,7 @@ def _scores(measures: Measures, examples: int) -> ScoreSet:
 
 
 def _subset(measures: Measures, rows: Sequence[int]) -> ScoreSet:
-    chosen = {name: measure.take(rows) for name, measure in measures.items()} if rows else {}
+    chosen = {name: m.take(rows) for name, m in measures.items() if m.is_defined_on(rows)}
     return _scores(chosen, len(rows))
 
 

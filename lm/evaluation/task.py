@@ -114,3 +114,17 @@ class Task(ABC, Generic[ExampleT, AnswerT]):
 
     def pick_shots(self, pool: Sequence[ExampleT], count: int) -> Sequence[ExampleT]:
         return pool[:count]
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """A task with the rows that every model will be asked."""
+
+    task: Task[Any, Any]
+    cases: Sequence[Case[Any]]
+    options: TaskOptions
+    protocol: dict[str, Any]
+
+
+def setting_of(shots: int) -> str:
+    return f"few-shot ({shots} examples in the prompt)" if shots else "zero-shot"

@@ -17,6 +17,7 @@ from lm.network.retries import DENIED_STATUSES, busy_answer, causes, patiently
 from lm.runtime.progress import Activity
 
 TIMEOUT_SECONDS = 30
+_ADVICE = "Fetch it another way, and give the local file in its place, as in --data FILE."
 _allowed = ContextVar("downloads_allowed", default=True)
 
 
@@ -38,7 +39,7 @@ def require_permission(wanted: str) -> None:
         raise NotDownloaded(f"{wanted} is not cached, and a dry run downloads nothing.")
 
 
-def download(url: str) -> Path:
+def download(url: str, advice: str = _ADVICE) -> Path:
     """Fetches a file once. Error pages and short bodies are refused, and never cached."""
     url = without_secrets(url)
     try:
@@ -72,16 +73,15 @@ def download(url: str) -> Path:
             patiently(request, "The server")
         return path
     except (OSError, ValueError) as error:
-        problem = _explain(error)
+        problem = _explain(error, advice)
     # Raised out here, it has no link to the library's error, which quotes the whole address.
     raise UserError(f"Could not download {url} {problem}")
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, advice: str) -> str:
     """What went wrong and what to do, in words that quote no address."""
     if (busy := busy_answer(error)) is not None:
         return f"(the server is busy: HTTP {busy.status_code}). Run the same command again later."
-    advice = "Fetch it another way, and give the local file in its place, as in --data FILE."
     if (answer := getattr(error, "response", None)) is not None:
         if answer.status_code in DENIED_STATUSES:
             advice = f"Check its password or token, which may have expired. {advice}"

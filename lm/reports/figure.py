@@ -7,21 +7,23 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
-from lm.evaluation.results import Result
+from lm.evaluation.results import Result, is_core_task
 from lm.evaluation.series import in_order, place_of, series_of
-from lm.reports import glossary
+from lm.reports import core_panel, glossary
 from lm.reports.panel import (
     BASELINE,
     NO_HINT,
     PAPER,
     PARAMETERS,
+    WARNING_COLOUR,
     Panel,
     Style,
+    known_scores,
     paper_scores,
     series_name,
 )
@@ -47,32 +49,36 @@ def draw_figure(results: Sequence[Result], *, narrow: bool = False) -> Figure:
         figure.text(0.5, 0.5, "No task could be run.", ha="center", va="center")
         return figure
     by_step = is_by_step(measured)
-    tasks = by_task(measured)
     styles: dict[str, Style] = {
         name: {"color": COLOURS[n % len(COLOURS)], "marker": _SHAPES[n % len(_SHAPES)]}
         for n, name in enumerate(dict.fromkeys(series_name(r, by_step) for r in measured))
     }
-    rows = len(tasks) if narrow else math.ceil(len(tasks) / MOST_COLUMNS)
-    columns = math.ceil(len(tasks) / rows)
-    width = PANEL_WIDTH * (1 if narrow else max(columns, 2.4))  # The legend needs room too.
+    tasks = by_task([result for result in measured if not is_core_task(result)])
+    core_tasks = by_task([result for result in measured if is_core_task(result)])
     layout = ConstrainedLayoutEngine(hspace=0.06, wspace=0.04)
-    figure = Figure(figsize=(width, rows * PANEL_HEIGHT), layout=layout)
+    figure = Figure(layout=layout)
+    grid, core_axes = _arrange(figure, len(tasks), core_tasks, narrow)
 
     panels = []
-    for n, (task, group) in enumerate(tasks.items(), 1):
-        panel = Panel(figure.add_subplot(rows, columns, n), group, styles)
+    for axes, group in zip(grid, tasks.values(), strict=True):
+        panel = Panel(axes, group, styles)
         panels.append(panel)
         if by_step:
             panel.draw_by_step()
         else:
             sizes = [result["parameters"] for result in measured]
-            if paper_scores(task):
+            if known_scores(group[0]):
                 sizes += PARAMETERS
             panel.draw_by_size(min(sizes), max(sizes))
     legend = [*_models(measured, styles, by_step), *_references(panels, by_step)]
+    if core_axes:
+        core_panel.draw_tasks(core_axes, core_tasks, styles, by_step)
+        legend.append(("chance", core_panel.CHANCE))
+    if any(result.get("published") for result in measured):
+        legend.append(("GPT-2, published (124M for a task)", PAPER | {"linestyle": ""}))
     _add_legend(figure, legend, above=narrow)
     if is_demo(results) and not narrow:  # The page has the notice too.
-        figure.suptitle(DEMO_NOTICE, color="#B00020", fontsize=10)
+        figure.suptitle(DEMO_NOTICE, color=WARNING_COLOUR, fontsize=10)
         figure.set_figheight(figure.get_figheight() + 0.3)
 
     layout.execute(figure)
@@ -80,6 +86,33 @@ def draw_figure(results: Sequence[Result], *, narrow: bool = False) -> Figure:
     for panel in panels:
         label_levels(panel.axes, panel.levels, color=BASELINE["color"], fontsize=9)
     return figure
+
+
+def _arrange(
+    figure: Figure, count: int, core_tasks: Mapping[str, Sequence[Result]], narrow: bool
+) -> tuple[list[Axes], Axes | None]:
+    """Sizes the figure, and gives it axes for `count` panels, and for any of CORE's tasks."""
+    rows = count if narrow else math.ceil(count / MOST_COLUMNS)
+    columns = math.ceil(count / max(1, rows))
+    width = PANEL_WIDTH * (1 if narrow else max(columns, 2.4))  # The legend needs room too.
+    height = rows * PANEL_HEIGHT
+    home: FigureBase = figure
+    core_axes = None
+    if core_tasks:
+        needed = core_panel.height_of(core_tasks)
+        core_home: FigureBase = figure
+        if count == 1 and not narrow:  # The aggregate and its tasks stand side by side.
+            home, core_home = figure.subfigures(1, 2, squeeze=False).flat
+            width, height = 3 * PANEL_WIDTH, max(height, needed)
+        elif count:
+            heights = [height, needed]
+            home, core_home = figure.subfigures(2, squeeze=False, height_ratios=heights).flat
+            height += needed
+        else:
+            height = needed
+        core_axes = core_home.add_subplot()
+    figure.set_size_inches(width, height)
+    return [home.add_subplot(rows, columns, n + 1) for n in range(count)], core_axes
 
 
 def _models(results: Sequence[Result], styles: Mapping[str, Style], by_step: bool) -> Legend:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from lm.evaluation.results import Result
-from lm.evaluation.tasks import BUILT_IN
+from lm.evaluation.results import Result, is_of_core
+from lm.evaluation.tasks import BUILT_IN, find_task
 from lm.evaluation.tasks.answering import ShortAnswer
 from lm.evaluation.tasks.choice import MultipleChoice
 from lm.evaluation.tasks.language import Perplexity
@@ -40,6 +40,14 @@ METRICS = {
         "Accuracy, adjusted for length",
         "The same, but a choice is judged by how likely it is for each of its characters, so "
         "that short ones have no advantage.",
+    ),
+    "core": Metric(
+        "CORE",
+        "The mean of the 22 rescaled accuracies, with the first chance levels. It is the scale of "
+        "the published figures.",
+    ),
+    "core_v2": Metric(
+        "CORE v2", "The same, with the three chance levels that its authors later corrected."
     ),
     "last_token_acc": Metric(
         "Last-token accuracy", "The percentage of words whose last token the model gets right."
@@ -113,6 +121,9 @@ PROTOCOL = {
     "normalize": "Normalization of answers",
     "stride": "Tokens between windows",
     "data_fingerprint": "Checksum of the data",
+    "unpinned_files": "Files that are not the pinned ones",
+    "chance": "Chance level, in percent",
+    "chance_v2": "Chance level in CORE v2",
     "rows_in_data": "Examples in the data",
     "limit": "Limit on examples",
     "seed": "Random seed",
@@ -149,7 +160,7 @@ def main_metric(result: Result) -> str:
 def task_words(result: Result) -> TaskWords:
     """They come from the result and from lm's own tasks, and never from a plug-in's code."""
     name = result["task"]
-    if known := BUILT_IN.get(name):
+    if known := BUILT_IN.get(name) or (find_task(name) if is_of_core(result) else None):
         return TaskWords(known.title, known.dataset, known.about)
     if stored := result.get("task_words"):
         words = TaskWords(stored["title"] or name, stored["dataset"], stored["about"])

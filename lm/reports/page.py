@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from lm.errors import some
-from lm.evaluation.results import Result, is_supervised
+from lm.evaluation.results import Result, is_core_task, is_of_core
 from lm.evaluation.series import last_of_each, place_of, series_of
 from lm.evaluation.task import Prediction
-from lm.reports import glossary, table
+from lm.reports import core_notes, glossary, table
 from lm.reports.figure import is_by_step
 from lm.reports.panel import paper_scores
 from lm.reports.rendering import page
 
+CORE_EXAMPLES = 20  # of each task. All 90,000 prompts would be too much for a browser.
+_GIST = 140  # characters of a prompt, by which its example is listed
 _WORTH_FOLDING = 120  # characters of a prompt that repeat what is shown above it
 
 
@@ -32,6 +34,7 @@ class _TaskSection:
     """All that the page says about one task."""
 
     task: str
+    results: Sequence[Result]
     words: glossary.TaskWords
     measured: list[Result]
     metrics: dict[str, glossary.Metric]
@@ -47,6 +50,8 @@ def render_page(
 ) -> str:
     by_step = is_by_step(results)
     sections = [_section(task, group) for task, group in table.by_task(results).items()]
+    core_sections = [section for section in sections if is_core_task(section.results[0])]
+    of_core = [result for section in core_sections for result in last_of_each(section.results)]
     return page(
         "zeroshot.html",
         models=[_title(series) for series in series_of(results)],
@@ -55,14 +60,20 @@ def render_page(
         narrow_figure=narrow_svg,
         by_step=by_step,
         has_paper=not by_step and any(paper_scores(s.task) for s in sections if s.measured),
-        sections=sections,
+        sections=[section for section in sections if not is_core_task(section.results[0])],
+        core_sections=core_sections,
+        core_rows=table.core_rows,
+        core_columns=core_notes.COLUMNS,
+        core_key=list(core_notes.caveats_key(of_core)),
+        is_of_core=is_of_core,
         glossary=glossary,
         some=some,
         number=table.number,
         verdict=_verdict,
         last_of_each=last_of_each,
-        is_supervised=is_supervised,
-        examples=lambda result: _examples(predictions_of(result)),
+        qualifier=table.qualifier,
+        examples=lambda result: _examples(_listed(result, predictions_of(result))),
+        gist=_gist,
     )
 
 
@@ -82,10 +93,11 @@ def _section(task: str, results: Sequence[Result]) -> _TaskSection:
         is_wanted = line.kind == "difference" or (line.kind != "baseline" and line.model in finals)
         if is_wanted and line.metric == glossary.main_metric(first):
             lines[line.kind].append(line)
-    lines["baseline"] = [line for line in table.main_lines(measured) if line.kind == "baseline"]
+    for kind in ("baseline", "published"):
+        lines[kind] = [line for line in table.main_lines(measured) if line.kind == kind]
     metrics = {name: glossary.metric(name) for name in first["metrics"]}
     words = glossary.task_words(first)
-    return _TaskSection(task, words, measured, metrics, lines, table.notes(results))
+    return _TaskSection(task, results, words, measured, metrics, lines, table.notes(results))
 
 
 def _verdict(difference: table.ScoreLine) -> str:
@@ -93,6 +105,17 @@ def _verdict(difference: table.ScoreLine) -> str:
         return "unclear"
     is_better = (difference.high < 0) == glossary.metric(difference.metric).is_loss
     return "better" if is_better else "worse"
+
+
+def _listed(result: Result, predictions: Sequence[Prediction]) -> Sequence[Prediction]:
+    return predictions[:CORE_EXAMPLES] if is_core_task(result) else predictions
+
+
+def _gist(result: Result, turn: _Turn) -> str:
+    """Each of CORE's prompts starts with other rows, as solved examples, and ends with its own."""
+    if is_core_task(result) and result["protocol"]["shots"]:
+        return f"…{turn.prompt[-_GIST:]}"
+    return (turn.prompt or turn.reference)[:_GIST]
 
 
 def _examples(predictions: Sequence[Prediction]) -> tuple[str, list[tuple[int, list[_Turn]]]]:
@@ -136,6 +159,13 @@ def _output_and_verdict(prediction: Prediction) -> tuple[str, str]:
             ranked = sorted(zip(logprobs, choices, strict=True), reverse=True)
             lines = [f"{text}  (log-probability {logprob:.2f})" for logprob, text in ranked]
             return "\n".join(lines), "right" if choice == gold else "wrong"
+        case {"choices": list(choices), "mean_losses": list(losses), "correct": is_correct}:
+            pairs = zip(losses, choices, strict=True)
+            lines = [
+                f"{text}  ({'no loss' if loss is None else f'loss {loss:.2f} a token'})"
+                for loss, text in sorted(pairs, key=lambda pair: (pair[0] is None, pair[0]))
+            ]
+            return "\n".join(lines), "right" if is_correct else "wrong"
         case {"logprob": float(logprob), "correct": is_correct}:
             return f"log-probability {logprob:.2f}", "right" if is_correct else "wrong"
         case {"logprob": float(logprob) | int(logprob)}:

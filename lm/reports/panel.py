@@ -10,9 +10,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from matplotlib.transforms import ScaledTranslation
 
 from lm.errors import some
-from lm.evaluation.results import Result, ScoreSet, is_supervised
+from lm.evaluation.core.published import MODELS
+from lm.evaluation.results import Result, ScoreSet, is_of_core, is_supervised
 from lm.evaluation.series import place_of, series_of
-from lm.reports import glossary
+from lm.reports import core_notes, glossary
 from lm.reports.glossary import OWN_BASELINE
 from lm.reports.rendering import clipped, short
 
@@ -20,6 +21,7 @@ Style = dict[str, Any]
 PAPER: Style = {"color": "#777777", "marker": "s", "markersize": 8, "linewidth": 1}
 BASELINE: Style = {"color": "#8C6D31", "linestyle": ":", "linewidth": 1.4}
 NO_HINT: Style = {"marker": "x", "markersize": 5, "linestyle": ""}
+WARNING_COLOUR = "#B00020"
 _POINT: Style = {"markeredgecolor": "white", "markeredgewidth": 0.5, "zorder": 4, "clip_on": False}
 _BARE: Style = {"marker": ""}
 _LARGEST = 1e100  # A logarithmic axis overflows on the way to its ticks.
@@ -31,6 +33,25 @@ def series_name(result: Result, by_step: bool) -> str:
     if place := place_of(result):
         name = f"{place.run}, by step" if by_step else f"{place.run} at step {place.step:,}"
     return f"{name} (supervised)" if is_supervised(result) else name
+
+
+def warn_if_not_comparable(axes: Axes, results: Sequence[Result]) -> None:
+    """Under the axes, since a figure is passed on without the page's notes."""
+    found = {departure for result in results for departure in result.get("not_comparable", ())}
+    if reasons := [words for name, words in core_notes.DEPARTURES.items() if name in found]:
+        is_all = all(result.get("not_comparable") for result in results)
+        text = f"{'Not' if is_all else 'Some are not'} comparable\nwith published figures:\n"
+        axes.annotate(
+            text + ", ".join(reasons),
+            (0.5, 0),
+            (0, -4),
+            axes.xaxis.label,
+            "offset points",
+            ha="center",
+            va="top",
+            color=WARNING_COLOUR,
+            fontsize=8,
+        )
 
 
 class Panel:
@@ -80,6 +101,7 @@ class Panel:
                 axes.axhline(value, color=style["color"], linestyle="--", linewidth=1.3)
                 if not np.isnan(interval := self._interval(series[0])).any():
                     axes.axhspan(*interval, **band | {"alpha": 0.06})
+        self._draw_published_levels()
         self._finish()
 
     def _value(self, scores: ScoreSet) -> float:
@@ -105,8 +127,16 @@ class Panel:
             self.axes.plot(xs, values, clip_on=False, **style | NO_HINT)
             self.axes.update_datalim(list(zip(xs, values, strict=True)))
 
+    def _draw_published_levels(self) -> None:
+        """Up to the first that no model has reached, or the rest would flatten the curves."""
+        for name, value in self.results[0].get("published", {}).items():
+            self.axes.axhline(value, **BASELINE)
+            self.levels.append((f"{name}, published", value))
+            if value > max(map(self._value, self.results)):
+                break
+
     def _draw_paper(self) -> None:
-        scores = paper_scores(self.task)
+        scores = known_scores(self.results[0])
         if len(scores) == len(PARAMETERS):  # A line would suggest scores for the sizes left out.
             self.axes.plot(PARAMETERS, [s.value for s in scores], "--", **PAPER | _BARE)
         for size, value, is_stated in scores:
@@ -125,7 +155,9 @@ class Panel:
         words = glossary.task_words(first)
         metric = glossary.metric(self.metric)
         shots = first["protocol"]["shots"]
-        about = f"{shots or 'zero'}-shot, {some(first['examples'], 'example')}"
+        about = some(first["examples"], "example")
+        if not is_of_core(first):  # whose tasks differ in that
+            about = f"{shots or 'zero'}-shot, {about}"
         values = np.array([self._value(result) for result in self.results])
         if hidden := int(np.isnan(values).sum()):
             about += f"\n{some(hidden, 'score')} too large to draw"
@@ -136,13 +168,17 @@ class Panel:
         axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: short(count)))
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.spines[["top", "right"]].set_visible(False)
+        warn_if_not_comparable(axes, self.results)
         self._scale(values[~np.isnan(values)], metric.is_loss)
 
     def _scale(self, values: Float[np.ndarray, " scores"], is_loss: bool) -> None:
         axes = self.axes
         if not is_loss:
             highest = max([axes.dataLim.y1, *(value for _, value in self.levels), 1])
-            axes.set_ylim(0, min(1.1 * highest, max(105, highest)))
+            lowest = min(0, 1.1 * axes.dataLim.y0)  # CORE is negative below chance.
+            axes.set_ylim(lowest, min(1.1 * highest, max(105, highest)))
+            if lowest < 0:
+                axes.axhline(0, color="#BBBBBB", linewidth=0.8, zorder=0)
             return
         # Perplexity falls by orders of magnitude in training.
         if values.size and 0 < 5 * values.min() < values.max():
@@ -188,3 +224,11 @@ _SCORES = {
 def paper_scores(task: str) -> list[PaperScore]:
     pairs = zip(PARAMETERS, _SCORES.get(task, ()), strict=False)
     return [PaperScore(size, x, size == PARAMETERS[-1]) for size, x in pairs if x is not None]
+
+
+def known_scores(result: Result) -> list[PaperScore]:
+    """GPT-2's on a result's task: from its paper, or for CORE, as nanochat publishes them."""
+    if published := result.get("published"):
+        sizes = dict(zip(MODELS, PARAMETERS, strict=True))
+        return [PaperScore(sizes[name], value, True) for name, value in published.items()]
+    return paper_scores(result["task"])

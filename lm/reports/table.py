@@ -6,11 +6,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, fields, replace
 from itertools import islice
 
-from lm.evaluation.results import SUPERVISED, Result, ScoreSet, is_supervised
+from lm.evaluation.core.published import MODELS, published_figures
+from lm.evaluation.results import (
+    SUPERVISED,
+    Result,
+    ScoreSet,
+    is_core_task,
+    is_of_core,
+    is_supervised,
+)
 from lm.evaluation.series import in_order, last_of_each, place_of, series_of
+from lm.reports import core_notes
 
 DEMO_NOTICE = "This is a smoke test on a few model-written examples, not a benchmark."
 HEADINGS = ("model", "n", "metric", "score", "95% interval")
+CORE_HEADINGS = ("core/", "model", "n", "acc", "95% interval", "chance", "GPT-2", "")
 _SHORTENED = {
     "dropped_examples": "lost solved examples or earlier turns",
     "cut_text": "had their text cut",
@@ -22,9 +32,9 @@ _SHORTENED = {
 class ScoreLine:
     model: str
     task: str
-    kind: str  # score, baseline, difference, source or without_overlap
+    kind: str  # score, baseline, difference, source, without_overlap or published
     detail: str
-    examples: int
+    examples: int | None
     metric: str
     value: float | None
     low: float | None
@@ -35,12 +45,15 @@ class ScoreLine:
         return {
             "score": f"{self.model} ({self.detail})" if self.detail else self.model,
             "baseline": f"baseline: {self.detail}",
+            "published": f"published: {self.detail}",
             "difference": f"{self.model} - {self.detail}",
             "source": f"{self.model} on {self.detail}",
             "without_overlap": f"{self.model} without overlap",
         }[self.kind]
 
     def cells(self) -> tuple[str, ...]:
+        if self.examples is None:  # It was not measured here.
+            return self.label, "", self.metric, f"{self.value:g}", ""
         interval = "n/a" if self.low is None else f"{number(self.low)} to {number(self.high)}"
         sign = "+" if self.kind == "difference" and (self.value or 0) > 0 else ""
         score = sign + number(self.value)
@@ -61,11 +74,16 @@ def lines(result: Result) -> Iterator[ScoreLine]:
             yield ScoreLine(
                 result["model"], result["task"], kind, detail, examples, metric, value, low, high
             )
+    for name, value in result.get("published", {}).items():
+        metric = next(iter(result["metrics"]))
+        yield ScoreLine(
+            result["model"], result["task"], "published", name, None, metric, value, None, None
+        )
 
 
 def _score_sets(result: Result) -> Iterator[tuple[str, str, ScoreSet]]:
     """Each with its lines' kind and detail."""
-    yield "score", SUPERVISED if is_supervised(result) else "", result
+    yield "score", qualifier(result), result
     for other_model, scores in result.get("versus", {}).items():
         yield "difference", other_model, scores
     for method, scores in result.get("baselines", {}).items():
@@ -74,6 +92,13 @@ def _score_sets(result: Result) -> Iterator[tuple[str, str, ScoreSet]]:
         yield "source", source, scores
     if overlap := result.get("overlap"):
         yield "without_overlap", "", overlap["without"]
+
+
+def qualifier(result: Result) -> str:
+    """What must be said wherever its score is."""
+    if result.get("not_comparable"):
+        return core_notes.NOT_COMPARABLE
+    return SUPERVISED if is_supervised(result) else ""
 
 
 def by_task(results: Sequence[Result]) -> dict[str, list[Result]]:
@@ -92,7 +117,7 @@ def main_lines(results: Sequence[Result]) -> list[ScoreLine]:
     everything = [line for result in results for line in lines(result)]
     main = [line for line in everything if line.metric == everything[0].metric]
     chosen = [x for x in everything if x.kind == "score" and (x.model in finals or x in main)]
-    for kind in ("difference", "without_overlap", "baseline"):
+    for kind in ("difference", "without_overlap", "baseline", "published"):
         of_kind = [line for line in main if line.kind == kind and line.model in finals]
         for line in of_kind:
             values = {x.value for x in of_kind if x.detail == line.detail}
@@ -106,7 +131,10 @@ def main_lines(results: Sequence[Result]) -> list[ScoreLine]:
 def notes(results: Sequence[Result]) -> list[str]:
     """What a reader must know about one task's scores."""
     found = []
-    if shots := max(result["protocol"]["shots"] for result in results):
+    if is_of_core(results[0]) and not is_core_task(results[0]):
+        if any(result.get("published") for result in results):
+            found.append(core_notes.PUBLISHED)
+    elif shots := max(result["protocol"]["shots"] for result in results):
         found.append(f"few-shot, with {shots} solved examples in the prompt.")
     found += _model_notes(results)
     scores = [line for result in results for line in lines(result) if line.kind == "score"]
@@ -117,6 +145,7 @@ def notes(results: Sequence[Result]) -> list[str]:
 
 def _model_notes(results: Sequence[Result]) -> Iterator[str]:
     cramped: dict[str, list[str]] = {}  # Models that lost the same share one note.
+    departed: dict[str, list[str]] = {}
     for series in series_of(results):  # A run's checkpoints share a tokenizer and a context.
         result = series[-1]
         place = place_of(result)
@@ -128,6 +157,8 @@ def _model_notes(results: Sequence[Result]) -> Iterator[str]:
                 f"the score of {name} is supervised, not zero-shot: it is an encoder-decoder that "
                 "was trained on translated pairs, and it gets the source alone."
             )
+        if reasons := core_notes.why_not_comparable(result):
+            departed.setdefault(reasons, []).append(name)
         if counts := result.get("shortened"):
             changes = ", ".join(f"{n:,} {_SHORTENED[kind]}" for kind, n in sorted(counts.items()))
             context = result["protocol"].get("context")
@@ -136,6 +167,11 @@ def _model_notes(results: Sequence[Result]) -> Iterator[str]:
         names = list(dict.fromkeys(sharing))
         verb = "sees" if len(names) == 1 else "see"
         yield f"some examples are too long for {', '.join(names)}, which {verb} {loss}."
+    for reasons, names in departed.items():
+        yield (
+            f"the score of {' and of '.join(dict.fromkeys(names))} is not comparable with "
+            f"published figures: {reasons}."
+        )
 
 
 def _overlap_notes(results: Sequence[Result]) -> Iterator[str]:
@@ -151,6 +187,8 @@ def _overlap_notes(results: Sequence[Result]) -> Iterator[str]:
         )
         if len(overlap["rows"]) == result["examples"]:
             yield "every row overlaps, so there is no score without them."
+        elif not overlap["without"]["metrics"]:
+            yield "every row of one of its tasks overlaps, so there is no score without them."
 
 
 def is_demo(results: Sequence[Result]) -> bool:
@@ -168,6 +206,49 @@ def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
 
 
 def format_table(results: Sequence[Result]) -> str:
+    """CORE's tasks come first, in a table of their own, so that the aggregate stays in view."""
+    parts = []
+    if of_core := [result for result in results if is_core_task(result)]:
+        parts.append(_format_core_tasks(of_core))
+    if others := [result for result in results if not is_core_task(result)]:
+        parts.append(_format_tasks(others))
+    return "\n\n".join(parts)
+
+
+def core_rows(results: Sequence[Result]) -> Iterator[tuple[str, ...]]:
+    """Under `CORE_HEADINGS`, for one of CORE's tasks. Of a run, they are its last checkpoint's."""
+    finals = {result["model"]: result for result in last_of_each(results)}
+    rows = [(name, "", "not run", "", "") for name in finals if "not_run" in finals[name]]
+    for line in main_lines(results):
+        if line.model in finals and line.kind != "published":
+            is_score = line.kind == "score"
+            label, examples, _, score, interval = line.cells()
+            caveats = core_notes.caveats(finals[line.model]) if is_score else ""
+            rows.append((line.model if is_score else label, examples, score, interval, caveats))
+    task = results[0]["task"]
+    published = published_figures(task).get(MODELS[0], "")
+    about = task.partition("/")[2], core_notes.chance_of(task), str(published)
+    for *cells, caveats in rows:
+        yield about[0], *cells, *about[1:], caveats
+        about = "", "", ""
+
+
+def _format_core_tasks(results: Sequence[Result]) -> str:
+    tasks = by_task(results)
+    rows = [row for group in tasks.values() for row in core_rows(group)]
+    finals = [result for group in tasks.values() for result in last_of_each(group)]
+    refusals: dict[str, list[str]] = {}  # One reason may hold for all 22.
+    for result in finals:
+        if "not_run" in result:
+            note = f"not run on {result['model']}. {result['not_run']}"
+            refusals.setdefault(note, []).append(result["task"])
+    remarks = [f"{', '.join(names)}: {note}" for note, names in refusals.items()]
+    remarks += [f"{task}: {note}" for task in tasks for note in _overlap_notes(tasks[task])]
+    remarks += [core_notes.COLUMNS, *core_notes.caveats_key(finals)]
+    return "\n".join([*aligned([CORE_HEADINGS, *rows], "<<>><>><"), "", *remarks]).rstrip()
+
+
+def _format_tasks(results: Sequence[Result]) -> str:
     tasks = by_task(results)
     rows = {task: [line.cells() for line in main_lines(group)] for task, group in tasks.items()}
     cells = [HEADINGS, *(row for group in rows.values() for row in group)]
@@ -190,9 +271,13 @@ def format_csv(results: Sequence[Result]) -> str:
         about = (result["parameters"], result["protocol"]["setting"], result["protocol"]["data"])
         place = place_of(result) or (None, None)
         rows = [astuple(line) for line in lines(result)]
+        if reasons := core_notes.why_not_comparable(result):
+            rows.append((result["model"], result["task"], "not_comparable", reasons, *[None] * 5))
         if "not_run" in result:
             rows = [(result["model"], result["task"], "not_run", result["not_run"], 0, *[None] * 4)]
-        writer.writerows(map(_inert, (*row, *about, *place)) for row in rows)
+        for row in rows:  # A published figure is of another model, on other data.
+            ours = (None,) * len(others) if row[2] == "published" else (*about, *place)
+            writer.writerow(map(_inert, (*row, *ours)))
     return text.getvalue()
 
 

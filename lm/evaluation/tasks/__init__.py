@@ -1,9 +1,12 @@
 """The tasks by name: lm's own, and those of plug-ins."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from lm.errors import UserError, suggest
+from lm.evaluation.core.aggregate import CoreAggregate
+from lm.evaluation.core.suite import CORE, CORE_TASKS
 from lm.evaluation.task import Task, TaskData
 from lm.evaluation.tasks.answering import CoQA, NaturalQuestions
 from lm.evaluation.tasks.choice import ArcEasy, HellaSwag, Piqa, Winograd
@@ -28,7 +31,9 @@ _ALL: tuple[Task[Any, Any], ...] = (
 )
 BUILT_IN = {task.name: task for task in _ALL}
 # A run does not need the tasks that it was scored on, since each launch names its own.
-TASKS = Registry("task", "log.tasks", BUILT_IN, names_in=lambda _: ())
+TASKS: Registry[Task[Any, Any]] = Registry(
+    "task", "log.tasks", {**BUILT_IN, CORE: CoreAggregate()}, names_in=lambda _: ()
+)
 PAPER_TASKS = ("coqa", "wmt14_fr_en", "cnn_dailymail", "nq_open")
 DEMO_TASKS = (*PAPER_TASKS, "lambada")
 
@@ -47,12 +52,28 @@ def register_task(name: str, task: Task[Any, Any]) -> None:
     task.plugin_code = TASKS.code_of(name)
 
 
+def find_tasks(names: Sequence[str]) -> list[Task[Any, Any]]:
+    """`core` stands for its tasks, and then their aggregate."""
+    expanded = [
+        each for name in names for each in ([*CORE_TASKS, CORE] if name == CORE else [name])
+    ]
+    tasks = [find_task(name) for name in dict.fromkeys(expanded)]
+    distinct = {task.name.lower() for task in tasks}
+    if not tasks or len(distinct) < len(tasks):
+        raise UserError("Name at least one task, and give each a name of its own.")
+    return tasks
+
+
 def find_task(name: str | Path) -> Task[Any, Any]:
     """One that has a name, or the one that a TOML file defines."""
     if str(name) in TASKS:
         return TASKS[str(name)]
+    if str(name) in CORE_TASKS:
+        return CORE_TASKS[str(name)]
     path = Path(name).expanduser()
     if path.suffix.lower() != ".toml":
+        if str(name).startswith(f"{CORE}/"):
+            raise UserError(f"CORE has no task {name}. {suggest(str(name), CORE_TASKS)}")
         raise UserError(
             f"There is no task {name}. {suggest(str(name), TASKS)} Your own is a .toml file, or "
             "comes from a plug-in that --plugin names."
@@ -60,6 +81,6 @@ def find_task(name: str | Path) -> Task[Any, Any]:
     if not path.is_file():
         raise UserError(f"The task file {name} does not exist.")
     task = read_task(path)
-    if task.name.lower() in BUILT_IN:
+    if task.name.lower() in (*BUILT_IN, CORE):
         raise UserError(f'{path}: {task.name} is a built-in task. Set another, with name = "...".')
     return task
