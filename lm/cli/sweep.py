@@ -1,5 +1,6 @@
 """`lm sweep`."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -125,23 +126,29 @@ def _split(text: str, mark: str, name: str) -> list[str]:
 
 def _conclude(done: "lm.Sweep", as_json: bool) -> None:
     if done.elsewhere:
-        log.info(
-            "\nOther commands are still training %s. The last to end prints the comparison.",
-            some(len(done.elsewhere), "run"),
-        )
-        return
-    if done.finished:
-        log.info("")
-        try:
-            compare([*done.finished, *done.diverged], as_json)
-        except UserError as error:
-            log.warning("The runs are trained, but there is no verdict. %s", error)
-    if not as_json:
-        folder = f"./{done.path}" if str(done.path).startswith("-") else str(done.path)
-        show(f"\nThe runs are in {done.path}. To draw them:\n  {command_line('report', folder)}")
+        going = some(len(done.elsewhere), "run")
+        log.info("\nOther commands are still training %s. The last to end compares them.", going)
+    else:
+        _show_results(done, as_json)
     if done.failed:
         path, reason = next(iter(done.failed.items()))
         count = some(len(done.failed), "run")
         raise UserError(f"{count} could not be trained, starting with {path.name}. {reason}")
-    if not done.finished:
+    if not (done.finished or done.elsewhere):
         raise UserError("Every run diverged. Try lower learning rates, or optimizer.warmup_steps.")
+
+
+def _show_results(done: "lm.Sweep", as_json: bool) -> None:
+    log.info("")
+    try:
+        compare([*done.finished, *done.diverged], as_json)
+    except UserError as error:
+        verdict = f"There is no verdict. {error}"
+        show(
+            json.dumps({"groups": [], "resolved": False, "verdict": verdict})
+            if as_json
+            else verdict
+        )
+    if not as_json:
+        folder = f"./{done.path}" if str(done.path).startswith("-") else str(done.path)
+        show(f"\nThe runs are in {done.path}. To draw them:\n  {command_line('report', folder)}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lm.errors import UserError, some
+from lm.errors import UserError
 from lm.evaluation.intervals import Interval
 from lm.experiments.grid import FlatSettings, changes_results, spelled
 from lm.experiments.histories import Group, History, by_seed, differences
@@ -54,7 +54,7 @@ class Standing:
 class LeftOut:
     runs: Sequence[History]
     settings: FlatSettings
-    has_diverged: bool  # or else they have not finished
+    has_diverged: bool  # or else they are unfinished, or have seeds that others lack
     reason: str
 
     @property
@@ -84,27 +84,12 @@ def name_of(settings: FlatSettings) -> str:
 
 
 def compare_runs(runs: Sequence[History]) -> Comparison:
-    groups = _groups(runs)
-    keys = _differing_keys(groups)
-    ranked: list[tuple[Group, FlatSettings]] = []
-    left_out = []
-    for group in groups:
-        settings = {key: group.runs[0].settings.get(key) for key in keys}
-        if diverged := [run for run in group.runs if run.has_diverged]:
-            # The seeds that survived would flatter it.
-            left_out.append(LeftOut(group.runs, settings, True, _divergence(diverged, group)))
-            continue
-        if going := [run for run in group.runs if not run.has_finished]:
-            reason = f"{some(len(going), 'run')} of {len(group.runs)} had not finished"
-            left_out.append(LeftOut(going, settings, False, reason))
-        if finished := [run for run in group.runs if run.has_finished]:
-            ranked.append((Group(finished), settings))
+    ranked, left_out = _to_rank(_groups(runs))
     if not ranked:
         raise UserError(
             "None of these runs can be ranked, since each has yet to finish, or has a seed that "
             "diverged. `lm report` draws their curves."
         )
-
     yardstick = yardstick_for([run for group, _ in ranked for run in group.runs])
     measured = [Standing(group, settings, yardstick.measure(group)) for group, settings in ranked]
     best, *others = measured = sorted(measured, key=lambda each: each.losses.mean)
@@ -115,6 +100,49 @@ def compare_runs(runs: Sequence[History]) -> Comparison:
     ]
     sizes = [(each.settings, Rung(each.flops, each.losses)) for each in standings if each.flops]
     return Comparison(yardstick, standings, left_out, find_recipes(sizes) if sizes else [])
+
+
+def _to_rank(groups: Sequence[Group]) -> tuple[list[tuple[Group, FlatSettings]], list[LeftOut]]:
+    """Each group's runs that count, with its settings, and the runs that do not."""
+    keys, all_runs = _differing_keys(groups), [run for group in groups for run in group.runs]
+    finished, left_out = [], []
+    for group in groups:
+        settings = {key: group.runs[0].settings.get(key) for key in keys}
+        if diverged := [run for run in group.runs if run.has_diverged]:
+            # The seeds that survived would flatter it.
+            left_out.append(LeftOut(group.runs, settings, True, _divergence(diverged, group)))
+            continue
+        done = [run for run in group.runs if _has_its_last_loss(run, all_runs)]
+        if going := [run for run in group.runs if run not in done]:
+            left_out.append(LeftOut(going, settings, False, f"{_seeds(going)} had not finished"))
+        if done:
+            finished.append((done, settings))
+
+    # One lucky seed more would outweigh a small difference, and undo the pairing.
+    seeds = [{run.config.train.seed for run in done} for done, _ in finished if len(done) > 1]
+    shared = set.intersection(*seeds) if seeds else set()
+    ranked = []
+    for done, settings in finished:
+        spare = [run for run in done if run.config.train.seed not in shared]
+        if spare and len(shared) > 1 and len(done) > 1:
+            left_out.append(LeftOut(spare, settings, False, f"not all groups have {_seeds(spare)}"))
+            done = [run for run in done if run not in spare]
+        ranked.append((Group(done), settings))
+    return ranked, left_out
+
+
+def _has_its_last_loss(run: History, runs: Sequence[History]) -> bool:
+    """A run's last step may have had only its usual, shorter validation so far."""
+    if run.outcome or not run.has_finished:
+        return run.has_finished
+    alike = [each for each in runs if each.settings["corpus"] == run.settings["corpus"]]
+    most = max(each.final("val_tokens") for each in alike if each.has_finished)
+    return not run.final("val_tokens") < most / 2
+
+
+def _seeds(runs: Sequence[History]) -> str:
+    numbers = sorted(run.config.train.seed for run in runs)
+    return f"seed{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"
 
 
 def _divergence(diverged: Sequence[History], group: Group) -> str:
@@ -132,7 +160,7 @@ def _groups(runs: Sequence[History]) -> list[Group]:
     alike: dict[str, list[History]] = {}
     keys = [key for key in differences(runs) if _decides_the_loss(key)]
     for run in runs:
-        alike.setdefault(repr([run.settings.get(key) for key in keys]), []).append(run)
+        alike.setdefault(_signature(run, keys), []).append(run)
     groups = []
     for same in alike.values():
         has_each_seed_once = len({run.config.train.seed for run in same}) == len(same)
@@ -140,8 +168,14 @@ def _groups(runs: Sequence[History]) -> list[Group]:
     return groups
 
 
+def _signature(run: History, keys: Sequence[str]) -> str:
+    return repr([run.settings.get(key) for key in keys])
+
+
 def _decides_the_loss(key: str) -> bool:
-    return key in ("corpus", "branch") or (key != "devices" and changes_results(key))
+    return key in ("corpus", "branch", "init_weights") or (
+        key != "devices" and changes_results(key)
+    )
 
 
 def _differing_keys(groups: Sequence[Group]) -> list[str]:
@@ -149,11 +183,11 @@ def _differing_keys(groups: Sequence[Group]) -> list[str]:
     keys = differences([group.runs[0] for group in groups])
     within = {key for group in groups for key in differences(group.runs)}
     deciding = [key for key in keys if _decides_the_loss(key)]
-    if len({repr([g.runs[0].settings.get(key) for key in deciding]) for g in groups}) == len(
-        groups
-    ):
-        keys = deciding
+    if len({_signature(group.runs[0], deciding) for group in groups}) == len(groups):
+        keys = deciding  # They are enough to tell the groups apart.
     keys = [key for key in keys if key not in within]
     if any(key.startswith("data.") for key in keys):
         keys = [key for key in keys if key not in ("corpus", "model.vocab_size")]
+    if "train.init" in keys:
+        keys = [key for key in keys if key != "init_weights"]
     return keys

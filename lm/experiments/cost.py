@@ -5,8 +5,9 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from lm.config.portable import portable_settings
 from lm.errors import Caution, some
-from lm.experiments.sweep import Trial
+from lm.experiments.sweep import Trial, cautions
 from lm.planning.disk import checkpoints_at_once, free_bytes
 from lm.planning.memory import checkpoint_bytes
 from lm.runs.metrics import read_metrics, seconds_by_step
@@ -37,6 +38,7 @@ def plan_sweep(
     totals["cost"] = None if totals["hours"] is None or price is None else totals["hours"] * price
 
     warnings = list(dict.fromkeys(line for _, lines in planned for line in lines))
+    warnings += cautions(trials)
     free = free_bytes(trials[0].run.path)
     has_room = rented is not None or totals["disk_bytes"] <= free
     if not has_room:
@@ -61,7 +63,7 @@ def _plan_variant(
     # Rented hardware has its own disk. This one's room is checked for the whole sweep.
     lines, whole, fits = dry_run.describe(launch, config, layout, corpus, mfu, None, rented)
 
-    left = [trial.run for trial in trials if not trial.run.outcome()]
+    left = [trial.run for trial in trials if not trial.ended()]
     done = [max(run.steps(), default=launch.first_step) for run in left]
     steps = sum(config.train.steps - step for step in done)
     share = steps / (config.train.steps - launch.first_step)
@@ -74,7 +76,7 @@ def _plan_variant(
         hours = whole["hours"] and share * whole["hours"]
     figures = {
         "name": variant.name,
-        "settings": {key: config.flat()[key] for key in variant.swept},
+        "settings": {key: portable_settings([config.flat()])[0][key] for key in variant.swept},
         "runs": len(trials),
         "runs_left": len(left),
         "parameters": whole["parameters"],

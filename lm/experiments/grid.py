@@ -33,8 +33,9 @@ TEXT_SETTINGS = ("data.sources", "data.val", "data.pairs", "data.val_pairs")
 
 def changes_results(key: str) -> bool:
     """The other settings say how a run is computed, saved or watched."""
-    is_of_saving = key.startswith("checkpoint.")
-    return not (is_of_saving or key == "train.sample_prompt" or rule_of(key) is Rule.PER_LAUNCH)
+    if key.startswith("checkpoint.") or key in ("train.sample_prompt", "train.final_eval_tokens"):
+        return False
+    return rule_of(key) is not Rule.PER_LAUNCH
 
 
 def expand(

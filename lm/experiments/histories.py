@@ -164,6 +164,7 @@ def _read(name: str, run: RunFolder) -> History:
     settings = config.flat()
     del settings["train.seed"]
     settings["corpus"] = record.corpus.get("fingerprint", "")[:8]
+    settings["init_weights"] = (record.init_weights or "")[:8] or None
     parent = record.parent
     settings["branch"] = f"{Path(parent.path).name} at step {parent.step}" if parent else None
     devices = [device for start in record.starts[-1:] for device in start["devices"]]

@@ -8,8 +8,11 @@ from lm.experiments.laws import FEWEST_SIZES, Ladder, Multiplier, Rung, compute_
 from lm.experiments.margins import tail_among
 
 SIZE_SETTINGS = (
-    *("model.layers", "model.encoder_layers", "model.width", "model.hidden"),
-    *("train.steps", "train.epochs", "train.batch_size"),
+    "model.layers",
+    "model.encoder_layers",
+    "model.width",
+    "train.steps",
+    "train.epochs",
 )
 
 

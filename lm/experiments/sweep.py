@@ -14,9 +14,10 @@ from typing import Literal, NamedTuple
 
 import jax
 
-from lm.errors import UserError, log, some
+from lm.errors import Caution, UserError, log, some, tell
 from lm.evaluation.callbacks import callbacks, check_tasks
 from lm.experiments.grid import INDEX, SEED, FlatSettings, Grid, Variant, expand, named
+from lm.experiments.yardstick import defining_the_loss
 from lm.locks import InUse, LostLock, locked, remove_if_empty
 from lm.runs.folder import RunFolder
 from lm.runtime.progress import duration
@@ -40,8 +41,14 @@ class Trial(NamedTuple):
     seed: int
     run: RunFolder
 
+    def ended(self) -> State | None:
+        outcome = self.run.outcome()
+        if outcome is None or not outcome.is_final(self.variant.launch.config.train):
+            return None
+        return "diverged" if outcome.diverged else "finished"
 
-class _TextChanged(UserError):
+
+class _InputChanged(UserError):
     """No other run of the sweep can go on either."""
 
 
@@ -103,7 +110,8 @@ class SweepWorker:
 
     def work(self) -> None:
         with _telling_things_once():
-            self._check_text()
+            tell(cautions(self.trials))
+            self._prepare_text()
             for trial in self.trials:
                 self._take(trial)
             taken = [trial for trial in self.trials if self.states[trial.run.path] == "elsewhere"]
@@ -111,32 +119,31 @@ class SweepWorker:
                 list(threads.map(self._clear_dead_claim, taken))
             for trial in taken:
                 self._take(trial)
+        for trial in taken:  # Another copy may have ended while this one trained.
+            self.states[trial.run.path] = trial.ended() or self.states[trial.run.path]
+        if set(self.states.values()) == {"failed"}:
+            raise UserError(next(iter(self.errors.values())))
 
     def _claim(self, trial: Trial) -> Path:
         return self.command.out / CLAIMS / trial.run.path.name
 
     def _clear_dead_claim(self, trial: Trial) -> None:
         """That of a machine which was lost shows only by being watched."""
-        if not trial.run.outcome():
+        if not trial.ended():
             with suppress(InUse), locked(self._claim(trial)):
                 pass
 
     def _take(self, trial: Trial) -> None:
-        state = self._ended(trial)
+        state = trial.ended()
         if state is None and trial.variant.name in self.errors:
             state = "failed"
         if state is None:
             try:
                 with locked(self._claim(trial), watch=False):
-                    state = self._ended(trial) or self._train(trial)
+                    state = trial.ended() or self._train(trial)
             except (InUse, LostLock):
                 state = "elsewhere"
         self.states[trial.run.path] = state
-
-    def _ended(self, trial: Trial) -> State | None:
-        if outcome := trial.run.outcome():
-            return "diverged" if outcome.diverged else "finished"
-        return None
 
     def _train(self, trial: Trial) -> State:
         self._announce(trial)
@@ -146,7 +153,7 @@ class SweepWorker:
         except Diverged as error:
             log.warning("It diverged at step %d: %s.", error.step, error.sign)
             return "diverged"
-        except (InUse, LostLock, _TextChanged):
+        except (InUse, LostLock, _InputChanged):
             raise
         except UserError as error:
             return self._fail(trial, error)
@@ -159,7 +166,7 @@ class SweepWorker:
         if is_new:
             self._seconds[trial.variant.name] = time.monotonic() - began
         log.info("Its validation loss is %.4f.", val_loss)
-        return self._ended(trial) or "finished"
+        return trial.ended() or "finished"
 
     def _free_memory(self) -> None:
         """JAX keeps what it has compiled. That speeds the next run up, but not without limit."""
@@ -173,17 +180,13 @@ class SweepWorker:
         cluster = Cluster(self.devices, None, 1, None)
         resolve = partial(self.command.resolve_trial, trial)
         with set_up(resolve, cluster, None, Evaluations(check_tasks, callbacks)) as trainer:
-            self._check_same_tokens(trial)
+            self._check_same_inputs(trial)
             train_loop(trainer)
         return trainer.outcome()[0]
 
     def _fail(self, trial: Trial, error: UserError) -> State:
-        """A model that is too large need not stop the others. A mistake that all share does."""
+        """A model that is too large need not stop the others."""
         remove_if_empty(trial.run.path)
-        is_alone = len({each.variant.name for each in self.trials}) == 1
-        is_shared = str(error) in self.errors.values() and not self._seconds
-        if is_alone or is_shared:
-            raise error
         self.errors[trial.variant.name] = str(error)
         log.warning("It failed: %s", error)
         return "failed"
@@ -191,44 +194,51 @@ class SweepWorker:
     def _announce(self, trial: Trial) -> None:
         number = next(n for n, each in enumerate(self.trials) if each is trial)
         line = f"\nRun {number + 1} of {len(self.trials)}: {trial.run.path.name}"
-        left = [each.variant.name for each in self.trials[number:] if not each.run.outcome()]
+        left = [each.variant.name for each in self.trials[number:] if not each.ended()]
         if all(name in self._seconds for name in left):
             seconds = sum(self._seconds[name] for name in left)
             line += f" ({some(len(left), 'run')} left, about {duration(seconds)} on this machine)"
         log.info("%s", line)
 
-    def _reading_alike(self, trial: Trial) -> Iterator[Trial]:
-        """The runs that have begun, and should have this one's tokens."""
-        config = trial.variant.launch.config
-        for other in self.trials:
-            theirs = other.variant.launch.config
-            is_alike = (theirs.data, theirs.train.init, theirs.train.objective) == (
-                config.data,
-                config.train.init,
-                config.train.objective,
-            )
-            if is_alike and other.run.has_begun():
-                yield other
+    def _begun_like(self, trial: Trial) -> RunFolder | None:
+        """A run that has begun, and should have this one's tokens and starting weights."""
+        alike = (each.run for each in self.trials if _inputs(each) == _inputs(trial))
+        return next((run for run in alike if run.has_begun()), None)
 
-    def _check_text(self) -> None:
-        """Runs that have ended are passed over, but not if they read other text."""
-        variants = {trial.variant.name: trial for trial in self.trials}.values()
-        firsts = [next(self._reading_alike(trial), None) for trial in variants]
-        for trial in {trial.run.path: trial for trial in firsts if trial}.values():
-            launch = self.command.resolve_trial(trial)
-            store = corpus_for(launch, once_listed=lambda: None)
-            resume.check_corpus(trial.run.path, trial.run.record().corpus, store)
+    def _prepare_text(self) -> None:
+        """Bad text is refused once. Runs that have ended count only if they read the same."""
+        for trial in {_inputs(trial): trial for trial in self.trials}.values():
+            store = corpus_for(trial.variant.launch, once_listed=lambda: None)
+            if begun := self._begun_like(trial):
+                resume.check_corpus(begun.path, begun.record().corpus, store)
 
-    def _check_same_tokens(self, trial: Trial) -> None:
-        """A file may be edited between two runs, and a data set on the hub may be updated."""
-        if other := next(self._reading_alike(trial), None):
-            ours, theirs = trial.run.record().corpus, other.run.record().corpus
-            if ours.get("fingerprint") != theirs.get("fingerprint"):
-                raise _TextChanged(
-                    f"The text has changed since {other.run.path} was trained, so further runs "
-                    f"would not compare with it. To go on with the old text, give --data "
-                    f"{theirs.get('store')}."
-                )
+    def _check_same_inputs(self, trial: Trial) -> None:
+        """Between two runs, a file may be edited, or the model that --init names may train on."""
+        if (begun := self._begun_like(trial)) is None:
+            return
+        ours, theirs = trial.run.record(), begun.record()
+        since = f"has changed since {begun.path} was trained, so further runs would not compare."
+        if ours.corpus.get("fingerprint") != theirs.corpus.get("fingerprint"):
+            old = theirs.corpus.get("store")
+            raise _InputChanged(f"The text {since} To go on with the old text, give --data {old}.")
+        if ours.init_weights != theirs.init_weights:
+            raise _InputChanged(f"The model that --init names {since} Choose another --out.")
+
+
+def _inputs(trial: Trial) -> tuple[object, ...]:
+    config = trial.variant.launch.config
+    return config.data, config.train.init, config.train.objective
+
+
+def cautions(trials: Sequence[Trial]) -> list[str]:
+    settings = [
+        trial.variant.launch.config.flat() for trial in trials if trial.seed == trials[0].seed
+    ]
+    return [
+        Caution(f"{key} changes what the loss measures, so `lm compare` may give no verdict.")
+        for key in defining_the_loss(settings[0])
+        if any(each.get(key) != settings[0][key] for each in settings)
+    ]
 
 
 @contextmanager
@@ -238,7 +248,8 @@ def _telling_things_once() -> Iterator[None]:
 
     def is_new(record: logging.LogRecord) -> bool:
         message = record.getMessage()
-        if record.module == "sweep" or message not in told:
+        is_of_one_run = record.levelno > logging.INFO and record.module != "errors"  # not `tell`
+        if is_of_one_run or record.module == "sweep" or message not in told:
             told.add(message)
             return True
         return False

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from lm.errors import UserError
+from lm.experiments.grid import FlatSettings
 from lm.experiments.histories import Group, History
 from lm.experiments.margins import BlockSums, GroupLosses
 from lm.runs.outcome import RunOutcome, overlap
@@ -67,9 +68,9 @@ def yardstick_for(runs: Sequence[History]) -> Yardstick:
             "The runs did not score exactly the same sequences, which widens the intervals."
         )
 
-    weights = {run.config.data.weights for run in runs}
-    keeps_weights = len(weights) == 1 and column == "val_loss"
-    if any(weights) and not keeps_weights:
+    # Another corpus may have the sources in another order, or other tokens in them.
+    keeps_weights = len({(run.config.data.weights, run.settings["corpus"]) for run in runs}) == 1
+    if any(run.config.data.weights for run in runs) and not keeps_weights:
         if old := next((run for run in runs if not run.outcome), None):
             raise UserError(f"These runs weigh their sources differently. {validate_again(old)}")
         notes.append(
@@ -85,12 +86,17 @@ def validate_again(run: History) -> str:
     )
 
 
+def defining_the_loss(settings: FlatSettings) -> list[str]:
+    """The settings under which a loss measures something else."""
+    of_its_plugin = f"train.{settings['train.objective']}."
+    keys = ["train.objective", "train.predicted_share", "data.label", "model.labels"]
+    return keys + [key for key in settings if key.startswith(of_its_plugin)]
+
+
 def _check_same_loss(first: History, run: History) -> None:
-    objective = first.config.train.objective
-    keys = ["train.objective", "data.label", "model.labels"]
-    keys += [key for key in first.settings if key.startswith(f"train.{objective}.")]  # a plug-in's
-    if not math.isfinite(first.final("val_bits_per_byte")):  # It predicts only some tokens.
-        keys.append("train.predicted_share")
+    keys = defining_the_loss(first.settings)
+    if math.isfinite(first.final("val_bits_per_byte")):  # It predicts every token.
+        keys.remove("train.predicted_share")
     for key in keys:
         if first.settings.get(key) != run.settings.get(key):
             raise UserError(
@@ -100,16 +106,24 @@ def _check_same_loss(first: History, run: History) -> None:
 
 
 def _check_same_text(first: History, run: History) -> None:
-    if first.record.corpus.get("fingerprint") == run.record.corpus.get("fingerprint"):
+    if first.settings["corpus"] == run.settings["corpus"]:
+        sizes = [sum(s.tokens for s in o.sources) for o in (first.outcome, run.outcome) if o]
+        if len(set(sizes)) > 1:
+            raise UserError(
+                f"{first.name} and {run.name} left different validation examples out as too long, "
+                "so their losses do not compare. Give both a --val whose examples all fit."
+            )
         return
     if not (first.outcome and run.outcome):
         raise UserError(
             f"{first.name} and {run.name} have different tokens, and lm cannot tell whether they "
             f"were validated on the same text. {validate_again(run if first.outcome else first)}"
         )
-    sizes = sorted(_held_out_size(each) for each in (first.outcome, run.outcome))
-    is_alike = overlap(first.outcome.sketch, run.outcome.sketch) >= LEAST_SHARED
-    if not is_alike or sizes[0] < LEAST_SHARED * sizes[1]:
+    shorter, longer = sorted(_held_out_size(each) for each in (first.outcome, run.outcome))
+    shares = [shorter / longer, overlap(first.outcome.sketch, run.outcome.sketch)]
+    if first.config.data.prompt == run.config.data.prompt:  # Else the prompt is what is compared.
+        shares.append(overlap(first.outcome.prompt_sketch, run.outcome.prompt_sketch))
+    if min(shares) < LEAST_SHARED:
         raise UserError(
             f"{first.name} and {run.name} were validated on different text, so their losses do "
             "not compare. To compare them, train each with the same --val."

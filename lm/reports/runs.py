@@ -31,7 +31,7 @@ def runs_page(groups: Sequence[Group], against: Axis) -> str:
         shared={
             key: value
             for key, value in firsts[0].settings.items()
-            if key not in differing and (value or key != "branch")
+            if key not in differing and (value or key not in ("branch", "init_weights"))
         },
         figures={
             axis: figure_files(partial(draw_curves, groups, axis), "svg")["svg"] for axis in AXES

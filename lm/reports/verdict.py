@@ -88,13 +88,16 @@ def _advice(best: Standing, rival: Standing) -> str:
     if rival.margin.seeds >= rival.margin.text:
         return "Most of the doubt comes from the seeds, so more of them would narrow it."
     return (
-        "Most of the doubt comes from the held-out text, so more of that would narrow it. See "
-        "--val and train.final_eval_tokens."
+        "Most of the doubt comes from the held-out text, so more of that would narrow it. Raise "
+        "train.final_eval_tokens, or if all is scored already, train with a longer --val."
     )
 
 
 def notes(comparison: Comparison) -> list[str]:
-    lines = [f"Left out: {each.name}, since {each.reason}." for each in comparison.left_out]
+    lines = [
+        f"Left out of {each.name}: {some(len(each.runs), 'run')}, since {each.reason}."
+        for each in comparison.left_out
+    ]
     lines += comparison.yardstick.notes
     if (ratio := _compute_ratio(comparison)) > UNEQUAL_COMPUTE and not comparison.recipes:
         lines.append(f"The costs are not equal: the most FLOPs are {ratio:.2f} times the fewest.")

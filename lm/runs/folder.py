@@ -91,6 +91,7 @@ class RunFolder:
         base: Base | None = None,
         earlier: Sequence[Corpus] = (),
         sampling: Mapping[str, Any] | None = None,
+        init_weights: str | None = None,
     ) -> None:
         has_tokenizer = (self.path / TOKENIZER_FILE).exists() and not self.exists()
         if has_tokenizer and load_tokenizer(self.path) != tokenizer:
@@ -100,6 +101,7 @@ class RunFolder:
             tokenizer=tokenizer.fingerprint,
             parent=parent,
             base=base,
+            init_weights=init_weights,
             corpus=corpus,
             earlier=list(earlier),
             plugins=plugins_needed(config),

@@ -75,6 +75,7 @@ class RunRecord(Record):
     id_since: NonNegativeInt = 0  # Anonymous checkpoints up to this step count as its own.
     parent: Parent | None = None
     base: Base | None = None
+    init_weights: str | None = None  # the fingerprint of those that --init named, at that time
     corpus: Corpus
     earlier: list[Corpus]  # that its starting weights were trained on, with the first one first
     starts: list[Start] = Field(default=[])

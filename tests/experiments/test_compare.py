@@ -73,6 +73,31 @@ def test_a_lucky_survivor_and_an_unfinished_run_are_not_ranked():
     assert left_out == [(["calm2"], False), (["wild0", "wild1"], True)]
 
 
+def test_a_seed_that_one_group_lacks_does_not_turn_the_ranking_round():
+    seeds_of("off", [5.05, 4.92, 5.18])
+    seeds_of("on", [5.0, 4.869, 5.131, 5.25], model__qk_norm=True)
+    found = lm.compare("runs")
+    assert found["resolved"] and found["groups"][0]["runs"] == ["on0", "on1", "on2"]
+    assert found["left_out"][0]["runs"] == ["on3"]
+
+
+def test_a_run_that_has_had_only_its_short_validation_has_not_finished():
+    whole, short = ended("whole", 5), ended("short", 4, model__dropout=0.1)
+    for run, tokens in ((whole, 1600), (short, 100)):
+        write_rows(run.metrics, [{"step": 2, "val_loss": 4, "val_tokens": tokens}])
+    (short.path / "outcome.json").unlink()
+    assert [group["runs"] for group in lm.compare("runs")["groups"]] == [["whole"]]
+
+
+def test_runs_that_dropped_different_examples_are_refused():
+    ended("long", 5)
+    run = ended("short", 4, train__sequence_length=8)
+    fewer = run.outcome().sources[0].model_copy(update={"tokens": 1500})
+    run.mark_ended(run.outcome().model_copy(update={"sources": [fewer]}))
+    with pytest.raises(lm.UserError, match="too long"):
+        lm.compare("runs")
+
+
 def test_other_tokenizers_are_compared_in_bits_a_byte():
     seeds_of("short", [2, 2], tokens=400, tokenizer="x", data__tokenizer="bytes")
     seeds_of("long", [6, 6])

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,13 @@ from filelock import SoftFileLease
 import lm
 from lm import locks
 from lm.cli.sweep import _grid_and_overrides
+from lm.config.data import DataConfig
+from lm.data.prepare import prepare_corpus
 from lm.experiments.sweep import CLAIMS, SweepCommand, SweepWorker
 from lm.locks import locked
+from lm.runs import outcome
 from lm.runs.folder import RunFolder
-from tests.helpers import QUICK, ROOT, prose, read_rows, write
+from tests.helpers import QUICK, ROOT, prose, read_rows, write, write_pairs
 
 RATE = "optimizer.learning_rate"
 TYPED = [f"{key}={value}" for key, value in QUICK.items()]
@@ -115,6 +119,8 @@ def test_a_sweep_is_its_runs_and_goes_on_past_one_that_diverges(run_here):
     assert group["by_seed"][1] == pytest.approx(alone.val_loss, abs=1e-9)
     assert group["flops"] * 4 == pytest.approx(planned["flops"])
 
+    for checkpoints in Path("out").glob("*/checkpoints"):  # The sweep needs none.
+        shutil.rmtree(checkpoints)
     before = {path: path.stat().st_mtime_ns for path in Path("out").glob("*/*.json*")}
     planned = json.loads(run_here(*command, f"{RATE}=100,0.01,0.003", "--dry-run")[1])
     status, out, _ = run_here(*command, f"{RATE}=100,0.01,0.003")
@@ -135,7 +141,9 @@ def test_blocks_hold_the_loss_of_their_own_text_at_any_batch_size():
     first = lm.score(runs[0], limit=rows // 16)  # by the inference engine
     assert (first["loss"], first["tokens"]) == pytest.approx((four[0, 0] / four[0, 1], four[0, 1]))
 
-    # A run from before there were blocks gains them, and one that is trained further loses them.
+    # A run gains them if it has none or may score more, and loses them if it is trained further.
+    sweep({"train.batch_size": [3]}, **{"train.eval_every": 6, "train.final_eval_tokens": 10**7})
+    assert RunFolder(runs[1]).outcome().max_tokens == 10**7
     (runs[0] / "outcome.json").unlink()
     sweep({"train.batch_size": [4]}, **{"train.eval_every": 6})
     np.testing.assert_allclose(RunFolder(runs[0]).outcome().sources[0].blocks, four)
@@ -172,7 +180,7 @@ def test_real_tokenizers_share_a_text_and_other_text_does_not():
 
 @pytest.mark.slow
 def test_one_that_cannot_be_trained_and_text_that_changes_midway(monkeypatch):
-    done = sweep({"model.context": [100_000, 16]}, seeds=2)
+    done = sweep({"model.context": [100_000, 16], RATE: [0.01, 0.02]})
     assert (len(done.finished), len(done.failed)) == (2, 2)
     shutil.rmtree("out")
     monkeypatch.setattr(
@@ -180,6 +188,32 @@ def test_one_that_cannot_be_trained_and_text_that_changes_midway(monkeypatch):
     )
     with pytest.raises(lm.UserError, match="text has changed"):
         sweep({}, seeds=2)
+
+
+@pytest.mark.slow
+def test_a_start_that_has_trained_on_is_not_taken_for_another_seed():
+    write("text.txt", prose(3000))
+    base = partial(lm.train, "tiny", data="text.txt", out="base", overrides=QUICK, devices=1)
+    tune = partial(lm.sweep, data="text.txt", init="base", out="out", devices=1)
+    base(stop_at=3)
+    tune(seeds=1, overrides={"train.steps": 2})
+    base()
+    with pytest.raises(lm.UserError, match="--init names has changed"):
+        tune(seeds=2, overrides={"train.steps": 2})
+
+
+@pytest.mark.slow
+def test_a_sketch_knows_the_held_out_text_and_which_side_is_scored(monkeypatch):
+    def sketch(**data):
+        return outcome.sketches_of(prepare_corpus(DataConfig(tokenizer="bytes", **data)))[0]
+
+    monkeypatch.setattr(outcome, "SKETCHED_BYTES", 2000)
+    a, b = write("a.txt", prose(300)), write("b.txt", prose(300).upper()[::-1])
+    held_out = [str(write("v.txt", "".join(f"This is line {n}. " for n in range(300))))]
+    assert sketch(sources=[str(a)], val=held_out) == sketch(sources=[str(a), str(b)], val=held_out)
+    pairs, val = write_pairs(100), write_pairs(5, "val", seed=1)
+    one_way = sketch(pairs=pairs, val_pairs=val)
+    assert outcome.overlap(one_way, sketch(pairs=pairs[::-1], val_pairs=val[::-1])) < 0.1
 
 
 @pytest.mark.slow

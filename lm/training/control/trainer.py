@@ -259,7 +259,9 @@ class Trainer:
 
     def _validate_at_the_end(self) -> None:
         """A finished run keeps its loss on each block, so that it can be compared with others."""
-        has_outcome = hosts.gather(hosts.is_first() and self.run.outcome() is not None).any()
+        with hosts.together():
+            kept = self.run.outcome() if hosts.is_first() else None
+        has_outcome = hosts.gather(kept is not None and kept.is_final(self.config.train)).any()
         if self.early_stopping.stopped:
             if not has_outcome:
                 self._keep_outcome_of_best_step()
@@ -299,4 +301,5 @@ class Trainer:
             if hosts.is_first():
                 tokens = self.run.record().tokens_by(step, self.config.tokens_per_step)
                 flops = tokens * flops_per_token(self.config)
-                self.run.mark_ended(self.validation.outcome(step, flops, totals))
+                allowed = self.config.train.final_eval_tokens
+                self.run.mark_ended(self.validation.outcome(step, flops, totals, allowed))

@@ -12,7 +12,7 @@ from lm.data.corpus import ValidationSet, share_budget
 from lm.data.datasets import DatasetRow
 from lm.data.read_ahead import ReadAhead
 from lm.data.store.manifest import Store
-from lm.runs.outcome import RunOutcome, SourceLosses, sketch_of
+from lm.runs.outcome import RunOutcome, SourceLosses, sketches_of
 from lm.runtime import hosts
 from lm.runtime.progress import Activity
 from lm.training.parallel.base import Parallel
@@ -59,16 +59,22 @@ class Validation:
                 activity.done = totals[..., 1].sum()
         return totals
 
-    def outcome(self, step: int, flops: float, totals: BlockTotals) -> RunOutcome:
+    def outcome(self, step: int, flops: float, totals: BlockTotals, max_tokens: int) -> RunOutcome:
         if not np.isfinite(totals).all():
             return RunOutcome(step=step, diverged="its validation loss is not finite")
         sources = [
             SourceLosses(weight=each.weight, tokens=each.tokens, blocks=blocks.tolist())
             for each, blocks in zip(self.sets, totals, strict=True)
         ]
-        texts = [source.validation for source in self.store.by_source()]
-        sketch = sketch_of(texts, self.store.tokenizer)
-        return RunOutcome(step=step, flops=flops, sources=sources, sketch=sketch)
+        sketch, prompt_sketch = sketches_of(self.store)
+        return RunOutcome(
+            step=step,
+            flops=flops,
+            sources=sources,
+            max_tokens=max_tokens,
+            sketch=sketch,
+            prompt_sketch=prompt_sketch,
+        )
 
     def scores(self, by_block: BlockTotals) -> dict[str, float]:
         totals = by_block.sum(axis=1)

@@ -46,9 +46,9 @@ def _create(launch: Launch, config: Config, store: Store) -> None:
     parent = branch.parent_record(fork, config, launch.request, store) if fork else None
     if not launch.starting_run:
         kept.drop_start(run)  # An earlier command in this folder may have left one.
-    adapted = None
+    origin, adapted = from_kept_start(launch)[0], None
     if config.lora.rank:
-        adapted = find_base(fork.run) if fork else from_kept_start(launch)[0]
+        adapted = find_base(fork.run) if fork else origin
     run.create(
         config,
         store.tokenizer,
@@ -58,6 +58,7 @@ def _create(launch: Launch, config: Config, store: Store) -> None:
         base=adapted.as_base(run.path) if adapted else None,
         earlier=launch.earlier(),
         sampling=launch.sampling(),
+        init_weights=origin.as_base(run.path).fingerprint if origin else None,
     )
     _keep_base(run, adapted)
 
