@@ -259,7 +259,7 @@ def test_a_faulty_file_is_refused(rows, message):
 
 
 @pytest.mark.slow
-def test_a_missing_or_failed_task_leaves_no_aggregate(no_reports, capsys):
+def test_a_missing_or_failed_task_leaves_no_aggregate(capsys):
     path_of("core/squad").unlink()
     write_rows(path_of("core/coqa"), [{"context": "Ω", "continuation": "a"}])
     with pytest.raises(lm.UserError, match="has no data for core/squad"):
@@ -272,6 +272,7 @@ def test_a_missing_or_failed_task_leaves_no_aggregate(no_reports, capsys):
     table = format_table(list(results.values()))
     assert "has no score for core/squad, core/coqa." in table
     assert "core/coqa: not run on letters." in table
+    assert "has no score for core/squad, core/coqa." in Path("out/report.html").read_text("utf-8")
 
 
 @pytest.mark.slow
