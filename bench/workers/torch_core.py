@@ -4,17 +4,24 @@ import json
 import random
 import runpy
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 from bench.workers import serve
 
 
+def _onednn_linear(weight: Any, bias: Any, x: Any) -> Any:
+    """The kernel that `torch.compile` calls. On AMD's cores, the default is half as fast."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 class PeerModel:
-    """Ids to logits, with the fused attention and GELU, and with no KV cache to fill."""
+    """Ids to logits, with oneDNN's matmuls, fused attention and GELU, and no KV cache to fill."""
 
     def __init__(self, folder: str):
         self._model = AutoModelForCausalLM.from_pretrained(
@@ -24,6 +31,10 @@ class PeerModel:
             activation_function="gelu_pytorch_tanh",
         ).eval()
         self.max_seq_len = self._model.config.n_positions
+        for layer in self._model.modules():
+            if isinstance(layer, Conv1D | torch.nn.Linear):
+                weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+                layer.forward = partial(_onednn_linear, weight.detach().contiguous(), layer.bias)
 
     def __call__(self, ids: Any) -> Any:
         return self._model(ids, use_cache=False).logits

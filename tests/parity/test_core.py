@@ -3,11 +3,13 @@
 import hashlib
 import json
 
+import lm
 from lm.evaluation.core.suite import CORE_TASKS
 from lm.evaluation.datasets import load_benchmarks
 from lm.evaluation.prompts import Prompter
 from lm.evaluation.task import TaskOptions
 from lm.exchange.models import find_model
+from tests.helpers import read_rows
 
 ROWS = 20
 # A hash of each option's ids, as cut to GPT-2's context, with how many of them it scored.
@@ -35,6 +37,12 @@ REQUESTS = {
     "core/boolq": "aac47a296f1c",
     "core/bigbench_language_identification": "d451888b26cd",
 }
+# For distilgpt2, on a short task of each kind: 1 where it was right.
+VERDICTS = {
+    "core/copa": "10001111111111101000",
+    "core/winograd": "11000001000111110000",
+    "core/lambada_openai": "01010000101001100001",
+}
 STAND_INS = {"core/hellaswag_zeroshot", "core/hellaswag", "core/squad", "core/coqa"}
 
 
@@ -51,3 +59,10 @@ def test_the_ids_and_the_scored_tokens_are_nanochats(real_data):
     # The hashes of those four are of the smaller files that stand in for the pinned ones.
     assert unpinned == STAND_INS
     assert found == REQUESTS
+
+
+def test_the_verdicts_are_nanochats(real_data):
+    lm.evaluate("distilgpt2", list(VERDICTS), limit=ROWS, data_dir=real_data, out="out")
+    for task, verdicts in VERDICTS.items():
+        predictions = read_rows(f"out/predictions/distilgpt2/{task}.jsonl")
+        assert "".join(str(int(each["correct"])) for each in predictions) == verdicts
