@@ -17,6 +17,7 @@ LossColumn = Literal["val_loss", "val_bits_per_byte"]
 LOSS, TOKENS, BYTES = range(3)
 # Two tokenizers cut the last tenth off a text at slightly different places.
 LEAST_SHARED = 0.8
+_WORTH_TELLING = 0.01
 _TOKENIZERS_UNITS = ("a token", "a prediction")  # An example is one under any tokenizer.
 
 
@@ -63,6 +64,12 @@ def yardstick_for(runs: Sequence[History]) -> Yardstick:
             )
         column = "val_bits_per_byte"
         notes.append("The tokenizers differ, so the runs are compared in bits a byte.")
+        sizes = [_held_out_size(run.outcome) for run in runs if run.outcome]
+        if (gap := 1 - min(sizes) / max(sizes)) >= _WORTH_TELLING:
+            notes.append(
+                f"Their held-out texts differ in length by {gap:.0%}, which widens the intervals. "
+                "With --val, all would have the same."
+            )
     elif share_a_tokenizer and len(set(map(_scored, runs)) - {()}) > 1:
         notes.append(
             "The runs did not score exactly the same sequences, which widens the intervals."
