@@ -15,6 +15,8 @@ from lm.errors import UserError, log, some
 from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
 
+_BETWEEN_VALUES = {",": r"(?<!\\),", "+": r"(?<!\\)(?<!\de)\+"}  # The one in 1e+3 is no mark.
+
 
 def sweep(
     context: Context,
@@ -91,7 +93,7 @@ def _grid_and_overrides(
     for name, text in settings:
         if "+" in name:
             keys = tuple(name.split("+"))
-            rows = [_split(row, "+", name) for row in re.split(r"(?<!\\),", text)]
+            rows = [_split(row, "+", name) for row in re.split(_BETWEEN_VALUES[","], text)]
             values.setdefault(keys, []).extend(_together(keys, row) for row in rows)
         else:
             parts = [text] if _holds_a_list(name) else _split(text, ",", name)
@@ -116,7 +118,7 @@ def _holds_a_list(name: str) -> bool:
 
 def _split(text: str, mark: str, name: str) -> list[str]:
     """A backslash keeps a comma or a plus sign in a value."""
-    parts = [re.sub(r"\\([,+])", r"\1", part) for part in re.split(rf"(?<!\\)\{mark}", text)]
+    parts = [re.sub(r"\\([,+])", r"\1", part) for part in re.split(_BETWEEN_VALUES[mark], text)]
     if len(parts) > 1 and not all(parts):
         raise UserError(f"{name}={text} has an empty value. Write its list with no spaces.")
     if re.fullmatch(r"\d+(,\d{3})*,0\d\d(,\d{3})*", text):

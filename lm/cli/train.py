@@ -188,6 +188,8 @@ def preset_and_settings(
         advice = "Give each source its own --data, and put quotation marks around a glob."
         if len(strays) == 2 and not names_data:
             advice += " For two files that translate each other, write --pairs before them."
+        if any(value.endswith(",") for _, value in settings):
+            advice = "Write a list with no spaces."
         raise UserError(f"{strays[0]} is no section.key=value. {advice}")
     return preset, settings
 

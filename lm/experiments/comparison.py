@@ -14,6 +14,8 @@ from lm.experiments.margins import GroupLosses, Margin, margins_from_best
 from lm.experiments.recipes import Recipe, find_recipes
 from lm.experiments.yardstick import Yardstick, yardstick_for
 
+MOST_SETTINGS_NAMED = 5
+
 
 @dataclass(frozen=True)
 class Standing:
@@ -80,6 +82,9 @@ class Comparison:
 
 
 def name_of(settings: FlatSettings) -> str:
+    """It is empty if they are too many to read, as for runs that have little in common."""
+    if len(settings) > MOST_SETTINGS_NAMED:
+        return ""
     return " ".join(f"{key}={spelled(value)}" for key, value in settings.items())
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -106,7 +107,9 @@ class Group:
     @property
     def parameters(self) -> int | None:
         model = self.runs[0].config.model
-        return count_parameters(model) if model.vocab_size else None
+        with suppress(UserError):  # A layer's plug-in may not be loaded.
+            return count_parameters(model) if model.vocab_size else None
+        return None
 
     @property
     def unit(self) -> str:
@@ -114,6 +117,10 @@ class Group:
         name = self.runs[0].config.train.objective
         noun = OBJECTIVES[name].unit if name in OBJECTIVES else "prediction"
         return f"an {noun}" if noun[0] in "aeiou" else f"a {noun}"
+
+    @property
+    def has_diverged(self) -> bool:
+        return any(run.has_diverged for run in self.runs)
 
     @property
     def has_bits(self) -> bool:
@@ -219,8 +226,12 @@ def by_seed(runs: Sequence[History]) -> list[Group]:
 
 
 def differences(runs: Sequence[History]) -> list[str]:
-    """The settings in which any differ. One corpus may go by several paths."""
+    """The settings in which any differ. Those that led to the same tokens do not count."""
     first = runs[0].settings
     known = dict.fromkeys(key for run in runs for key in run.settings)  # A plug-in adds its own.
     keys = [key for key in known if any(run.settings.get(key) != first.get(key) for run in runs)]
-    return [key for key in keys if key != "data.sources" or "corpus" in keys]
+    if len({run.record.tokenizer for run in runs}) == 1:
+        keys = [key for key in keys if key != "data.tokenizer"]
+    if "corpus" in keys:
+        return keys
+    return [key for key in keys if not key.startswith("data.") or key == "data.weights"]

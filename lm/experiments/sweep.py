@@ -14,9 +14,19 @@ from typing import Literal, NamedTuple
 
 import jax
 
+from lm.config.schema import Config
 from lm.errors import Caution, UserError, log, some, tell
 from lm.evaluation.callbacks import callbacks, check_tasks
-from lm.experiments.grid import INDEX, SEED, FlatSettings, Grid, Variant, expand, named
+from lm.experiments.grid import (
+    INDEX,
+    SEED,
+    TEXT_SETTINGS,
+    FlatSettings,
+    Grid,
+    Variant,
+    expand,
+    named,
+)
 from lm.experiments.yardstick import defining_the_loss
 from lm.locks import InUse, LostLock, locked, remove_if_empty
 from lm.runs.folder import RunFolder
@@ -93,7 +103,10 @@ class SweepCommand:
         # A log that the shell or Slurm is writing there is no reason to refuse.
         others = [p for p in self.out.glob("[!.]*") if p.suffix not in (".log", ".out", ".err")]
         if others and not (self.out / INDEX).exists():
-            raise UserError(f"{self.out} is not empty and is no sweep. Choose another --out.")
+            raise UserError(
+                f"{self.out} is not empty, and is no sweep, since it has no {INDEX}. Choose another "
+                "--out. `lm compare` takes several folders."
+            )
 
 
 @dataclass
@@ -112,6 +125,8 @@ class SweepWorker:
         with _telling_things_once():
             tell(cautions(self.trials))
             self._prepare_text()
+            if ended := sum(bool(trial.ended()) for trial in self.trials):
+                log.info("Passing over %s that had ended already.", some(ended, "run"))
             for trial in self.trials:
                 self._take(trial)
             taken = [trial for trial in self.trials if self.states[trial.run.path] == "elsewhere"]
@@ -202,12 +217,24 @@ class SweepWorker:
 
     def _begun_like(self, trial: Trial) -> RunFolder | None:
         """A run that has begun, and should have this one's tokens and starting weights."""
-        alike = (each.run for each in self.trials if _inputs(each) == _inputs(trial))
-        return next((run for run in alike if run.has_begun()), None)
+        wanted = self._inputs(trial.variant.launch.config)
+        runs = map(RunFolder, sorted(self.command.out.glob("[!.]*")))
+        alike = (run for run in runs if run.has_begun() and self._inputs(run.config()) == wanted)
+        return next(alike, None)
+
+    def _inputs(self, config: Config) -> str:
+        """What decides a run's tokens and first weights. A text's name counts only if swept."""
+        unswept = set(TEXT_SETTINGS) - set(self.trials[0].variant.swept)
+        reading = {
+            k: v for k, v in config.flat().items() if k.startswith("data.") and k not in unswept
+        }
+        return repr([reading, config.train.init, config.train.objective])
 
     def _prepare_text(self) -> None:
         """Bad text is refused once. Runs that have ended count only if they read the same."""
-        for trial in {_inputs(trial): trial for trial in self.trials}.values():
+        for trial in {
+            self._inputs(each.variant.launch.config): each for each in self.trials
+        }.values():
             store = corpus_for(trial.variant.launch, once_listed=lambda: None)
             if begun := self._begun_like(trial):
                 resume.check_corpus(begun.path, begun.record().corpus, store)
@@ -223,11 +250,6 @@ class SweepWorker:
             raise _InputChanged(f"The text {since} To go on with the old text, give --data {old}.")
         if ours.init_weights != theirs.init_weights:
             raise _InputChanged(f"The model that --init names {since} Choose another --out.")
-
-
-def _inputs(trial: Trial) -> tuple[object, ...]:
-    config = trial.variant.launch.config
-    return config.data, config.train.init, config.train.objective
 
 
 def cautions(trials: Sequence[Trial]) -> list[str]:

@@ -103,6 +103,7 @@ def drawn(groups: Sequence[Group]) -> list[Group]:
 
 def draw_curves(all_groups: Sequence[Group], axis: Axis) -> Figure:
     groups = drawn(all_groups)
+    all_diverged = all(group.has_diverged for group in groups)
     panels = _panels(groups)
     rows = math.ceil(len(panels) / ACROSS)
     figure = Figure(figsize=(14, 3.4 * rows + 0.25 * (len(groups) // 3)), layout="constrained")
@@ -114,9 +115,12 @@ def draw_curves(all_groups: Sequence[Group], axis: Axis) -> Figure:
     for spare in grid.flat[len(panels) :]:
         spare.remove()
     for axes, (column, title) in zip(grid.flat, panels.items(), strict=False):
-        for group, style in zip(groups, styles, strict=True):
+        styled = zip(groups, styles, strict=True)
+        for group, style in sorted(styled, key=lambda pair: pair[0].has_diverged):
             if (line := curve(group, column, axis)) is None:
                 continue
+            if group.has_diverged and axes.lines and not all_diverged:
+                axes.set_ylim(axes.get_ylim())  # Its losses would flatten the others' lines.
             marker = "." if len(line.x) < FEWEST_UNMARKED else ""
             axes.plot(line.x, line.mean, linewidth=1.3, marker=marker, **style)
             if start := fork(group, groups, column, axis):
@@ -138,7 +142,7 @@ def draw_curves(all_groups: Sequence[Group], axis: Axis) -> Figure:
     grid[0, 0].set_xlim(left=0)
     keys = [Line2D([], [], **style) for style in styles]
     # Matplotlib would hide a name that starts with an underscore.
-    names = [f" {group.name}" for group in groups]
+    names = [f" {group.name}{', diverged' if group.has_diverged else ''}" for group in groups]
     figure.legend(keys, names, loc="outside upper center", ncols=min(3, len(keys)), frameon=False)
     notes = []
     if len(groups) < len(all_groups):

@@ -41,7 +41,8 @@ def caption(comparison: Comparison) -> str:
 
 
 def ranking(comparison: Comparison) -> TextTable:
-    keys = list(comparison.standings[0].settings)
+    settings = comparison.standings[0].settings
+    keys = list(settings) if name_of(settings) else []
     shows_flops = _compute_ratio(comparison) > UNEQUAL_COMPUTE
     costs = ["FLOPs", "Time"] if shows_flops else ["Time"]
     rows = [[*(keys or ["Runs"]), "Seeds", *costs, "Loss", "Difference", "95% interval", ""]]
@@ -110,7 +111,7 @@ def _compute_ratio(comparison: Comparison) -> float:
 
 
 def recipe_name(recipe: Recipe) -> str:
-    return name_of(recipe.settings) or "all runs"
+    return " ".join(f"{k}={spelled(v)}" for k, v in recipe.settings.items()) or "all runs"
 
 
 def recipe_table(comparison: Comparison) -> TextTable:

@@ -14,7 +14,7 @@ from lm.config.toml import dotted
 from lm.data.template import Template
 from lm.errors import UserError, log
 from lm.files import check_lock, read_json, write_json
-from lm.records import check_version, read_record, validated
+from lm.records import NewerFormat, check_version, read_record, validated
 from lm.registry import plugins_needed, require_plugins, warn_of_edits
 from lm.runs import identity, outcome
 from lm.runs.checkpoints.folder import AnotherModel, Checkpoints
@@ -270,7 +270,12 @@ class RunFolder:
         """None until the run has ended, and again once it is trained further."""
         if not self._outcome.exists():
             return None
-        return read_record(self._outcome, RunOutcome, outcome.FORMAT_VERSION)
+        try:
+            return read_record(self._outcome, RunOutcome, outcome.FORMAT_VERSION)
+        except NewerFormat:
+            raise
+        except UserError as error:
+            raise UserError(f"{error} Delete it, and repeat the run's command.") from None
 
     def mark_ended(self, how: RunOutcome) -> None:
         write_json(self._outcome, how.model_dump())

@@ -4,10 +4,11 @@ import heapq
 import re
 import zlib
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 from jaxtyping import Int
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from lm.config.schema import TrainConfig
 from lm.data.store.manifest import Store
@@ -39,6 +40,12 @@ class RunOutcome(Record):
     max_tokens: NonNegativeInt = 0  # that the validation was allowed
     sketch: list[int] = Field(default=[])  # of the text that was scored
     prompt_sketch: list[int] = Field(default=[])
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        if not (self.sources or self.diverged):
+            raise ValueError("sources is empty")
+        return self
 
     def is_final(self, train: TrainConfig) -> bool:
         """A command that allows the last validation more tokens has it done again."""

@@ -10,6 +10,8 @@ import pytest
 
 import lm
 from lm.config.schema import Config
+from lm.experiments.histories import by_seed, read_histories
+from lm.reports.curves import draw_curves
 from lm.runs.folder import RunFolder
 from lm.runs.outcome import RunOutcome, SourceLosses
 from lm.tokenizer.bpe import byte_tokenizer
@@ -137,6 +139,20 @@ def test_seeds_stay_together_however_they_were_run_unless_that_is_the_question()
         seeds_of(f"remat/{remat}", [5, 5.1], train__remat=remat)
     settings = [group["settings"] for group in lm.compare("runs/remat")["groups"]]
     assert settings == [{"train.remat": False}, {"train.remat": True}]
+
+
+def test_another_way_to_the_same_tokens_is_no_difference():
+    ended("old", 5, data__extract=False), ended("new", 5.1, train__seed=1)
+    assert [group["runs"] for group in lm.compare("runs")["groups"]] == [["new", "old"]]
+
+
+@pytest.mark.slow
+def test_a_run_that_diverged_does_not_flatten_the_others_curves():
+    ended("calm", 5)
+    wild = ended("bad", 5, model__dropout=0.1)
+    write_rows(wild.metrics, [{"step": 1, "loss": 6}, {"step": 2, "loss": 1e12}])
+    wild.mark_ended(RunOutcome(step=2, diverged="the loss is 1e12"))
+    assert draw_curves(by_seed(read_histories("runs")), "steps").axes[0].get_ylim()[1] < 7
 
 
 def test_a_run_that_kept_only_its_mean_is_ranked_with_no_interval():

@@ -42,12 +42,12 @@ def sweep(grid, seeds=1, **overrides):
 
 def test_commas_make_a_list_only_of_what_holds_one_value():
     typed = ["model.width=8,16", "data.weights=3,1", r"train.sample_prompt=Yes\, sir"]
-    typed += ["lora.targets=key,up", "lora.targets=query", "model.layers+train.steps=1+10,2+1k"]
+    typed += ["lora.targets=key,up", "lora.targets=query", "model.layers+train.steps=1+1e+1,2+1k"]
     assert _grid_and_overrides([each.split("=") for each in typed]) == (
         {
             "model.width": ["8", "16"],
             "lora.targets": ["key,up", "query"],
-            ("model.layers", "train.steps"): [("1", "10"), ("2", "1k")],
+            ("model.layers", "train.steps"): [("1", "1e+1"), ("2", "1k")],
         },
         {"data.weights": "3,1", "train.sample_prompt": "Yes, sir"},
     )
@@ -128,7 +128,7 @@ def test_a_sweep_is_its_runs_and_goes_on_past_one_that_diverges(run_here):
     assert before == {path: path.stat().st_mtime_ns for path in before}
 
     write("text.txt", prose(2000))
-    status, _, errors = run_here(*command, f"{RATE}=0.01")
+    status, _, errors = run_here(*command, f"{RATE}=0.5")
     assert status == 2 and "its corpus had" in errors
 
 
