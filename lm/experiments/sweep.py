@@ -104,8 +104,8 @@ class SweepCommand:
         others = [p for p in self.out.glob("[!.]*") if p.suffix not in (".log", ".out", ".err")]
         if others and not (self.out / INDEX).exists():
             raise UserError(
-                f"{self.out} is not empty, and is no sweep, since it has no {INDEX}. Choose another "
-                "--out. `lm compare` takes several folders."
+                f"{self.out} is not empty, and is no sweep, since it has no {INDEX}. Choose "
+                "another --out. `lm compare` takes several folders."
             )
 
 
