@@ -129,7 +129,7 @@ SOME_EFFECT = [
 
 
 def real(sweep: Path) -> Iterator[Ranking]:
-    """Seeds and blocks are drawn with replacement, so the sweep's own means are the truth."""
+    """The sweep's own means are the truth. No seed is drawn twice, since no sweep repeats one."""
     tables = []
     for group in by_seed(read_histories(sweep)):
         runs = sorted(group.runs, key=lambda run: run.config.train.seed)
@@ -138,7 +138,7 @@ def real(sweep: Path) -> Iterator[Ranking]:
     losses = np.array(tables)
 
     def resampled(random: np.random.Generator, seeds: int) -> Losses:
-        some_seeds = losses[:, random.integers(losses.shape[1], size=seeds)]
+        some_seeds = losses[:, random.choice(losses.shape[1], seeds, replace=False)]
         return some_seeds[:, :, random.integers(BLOCKS, size=BLOCKS)]
 
     def of_one_group(random: np.random.Generator, seeds: int) -> Losses:
@@ -198,7 +198,7 @@ def _print_table(title: str, rows: dict[str, list[float]]) -> list[float]:
 
 
 def main(
-    sweep: Annotated[Path | None, typer.Argument(help="A sweep with many seeds.")] = None,
+    sweep: Annotated[Path | None, typer.Argument(help="A sweep with ten seeds or more.")] = None,
     trials: Annotated[int, typer.Option(min=20, help="Ladders get a quarter as many.")] = 2000,
 ) -> None:
     cases = [*NO_EFFECT, *SOME_EFFECT, *(real(sweep) if sweep else ())]

@@ -90,7 +90,7 @@ def margin_of_sum(
     blocks = min(group.blocks for group in groups)
     return Margin(
         student(counts.min() - 1, tail) * math.sqrt(variance),
-        student(blocks - 1, tail) * math.sqrt(_variance_over_blocks(influence)),
+        _margin_over_blocks(influence, blocks, tail),
     )
 
 
@@ -136,22 +136,26 @@ def _margin_among(rivals: Sequence[GroupLosses], first: GroupLosses, second: Gro
     of_seeds = of_a_run * (1 / len(first.by_seed) + 1 / len(second.by_seed))
 
     influences = np.array([group.influence for group in pooled])
-    of_text = 2 * _variance_over_blocks(influences - influences.mean(axis=0)) / others
+    of_a_pair = (influences - influences.mean(axis=0)) * math.sqrt(2 / others)
     blocks = min(group.blocks for group in pooled)
     return Margin(
         student(freedom, tail) * math.sqrt(of_seeds),
-        student(others * (blocks - 1), tail) * math.sqrt(of_text),
+        _margin_over_blocks(of_a_pair, blocks, tail, others),
     )
 
 
-def _variance_over_blocks(influence: Float[np.ndarray, "*groups blocks"]) -> float:
+def _margin_over_blocks(
+    influence: Float[np.ndarray, "*groups blocks"], blocks: float, tail: float, contrasts: int = 1
+) -> float:
     """Neighbouring blocks may come from one book, and then tell less than two others would."""
     if not (variance := float(np.square(influence).sum())):
         return 0.0
     found = float((influence[..., 1:] * influence[..., :-1]).sum()) / variance
     unbiased = found + (1 + 3 * found) / influence.shape[-1]  # Kendall 1954
     correlation = min(max(unbiased, 0), MOST_CORRELATION)
-    return variance * (1 + correlation) / (1 - correlation)
+    inflation = (1 + correlation) / (1 - correlation)
+    freedom = contrasts * (max(blocks / inflation, FEWEST_BLOCKS) - 1)
+    return student(freedom, tail) * math.sqrt(variance * inflation)
 
 
 def _share_seeds(groups: Sequence[GroupLosses]) -> bool:

@@ -41,7 +41,7 @@ def test_two_long_books_count_for_less_than_sixteen_blocks():
         margin_of_sum([group([4, 4], 0.01 * text), group([4, 4])], [1, -1]).text
         for text in (ZIGZAG, np.sort(ZIGZAG))
     )
-    assert books == pytest.approx(3 * mixed)
+    assert books == pytest.approx(3 * mixed * stats.t.ppf(0.975, 3) / stats.t.ppf(0.975, 15))
 
 
 def test_other_seeds_are_not_paired():
