@@ -199,7 +199,7 @@ def _print_table(title: str, rows: dict[str, list[float]]) -> list[float]:
 
 def main(
     sweep: Annotated[Path | None, typer.Argument(help="A sweep with ten seeds or more.")] = None,
-    trials: Annotated[int, typer.Option(min=20, help="Ladders get a quarter as many.")] = 2000,
+    trials: Annotated[int, typer.Option(min=20, help="Ladders get a quarter as many.")] = 4000,
 ) -> None:
     cases = [*NO_EFFECT, *SOME_EFFECT, *(real(sweep) if sweep else ())]
     rates = {case.name: [rank_many(case, seeds, trials) for seeds in SEEDS] for case in cases}
