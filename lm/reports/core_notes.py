@@ -23,7 +23,8 @@ COLUMNS = (
 )
 PUBLISHED = (
     "the published figures are nanochat's, on all rows of the pinned files, with GPT-2's context "
-    f"of {GPT2_CONTEXT:,} tokens. For the aggregate, they are of core, and not of core_v2."
+    f"of {GPT2_CONTEXT:,} tokens. For the aggregate, they are of core, and not of core_v2. They "
+    "were computed in bfloat16, which costs the 124M model 1.5 points on LAMBADA."
 )
 
 
