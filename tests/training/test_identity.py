@@ -146,7 +146,9 @@ def test_a_tokenizer_that_stands_alone_in_the_folder_is_not_written_over():
 def test_a_lost_best_json_does_not_cost_the_best_checkpoint(monkeypatch):
     validate, losses = Trainer.validate, {2: 1.0, 4: 2.0, 6: 3.0}
     monkeypatch.setattr(
-        Trainer, "validate", lambda self, n: validate(self, n) | {"val_loss": losses[self.step]}
+        Trainer,
+        "validate",
+        lambda self, *a, **o: validate(self, *a, **o) | {"val_loss": losses[self.step]},
     )
     train(stop_at=4, train__eval_every=2, checkpoint__keep=1)
     Path("run/best.json").unlink()

@@ -148,7 +148,7 @@ def test_the_best_is_kept_and_early_stopping_returns_to_it(monkeypatch):
     monkeypatch.setattr(
         Trainer,
         "validate",
-        lambda self, n: validate(self, n) | {"val_loss": losses[self.step]},
+        lambda self, *a, **o: validate(self, *a, **o) | {"val_loss": losses[self.step]},
     )
     settings = {"train.steps": 10, "train.eval_every": 2, "checkpoint.keep": 1}
     train(stop_at=6, train__patience=2, **settings)

@@ -110,7 +110,7 @@ def test_a_missing_login_is_found_before_the_corpus_is_read(wandb, monkeypatch):
 @pytest.mark.slow
 def test_a_crash_shows_as_failed_and_a_run_deleted_online_names_its_file(wandb, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "validate", lambda *_: 1 / 0)
+        patch.setattr(Trainer, "validate", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train_quickly(log__wandb="project", stop_at=2)
     wandb.teardown()

@@ -60,7 +60,7 @@ class Trainer:
         self._initial_loss = math.inf  # of the model that is fine-tuned
         self._saved_step = 0 if start.is_new else self.step
         self._unlogged: deque[tuple[int, StepMetrics, float]] = deque()
-        self._final_totals: BlockTotals | None = None
+        self._block_totals: BlockTotals | None = None  # of the latest validation, if it had blocks
         self._data_wait = 0.0  # the seconds that the latest batch kept the devices idle
 
     def compile(self, function: StepFunction) -> ParallelStep:
@@ -167,6 +167,13 @@ class Trainer:
                 self.save()
             raise
 
+    def validate(self, max_tokens: int, in_blocks: bool = False) -> dict[str, float]:
+        evaluate = partial(self._eval_step, self.state.parameters | self.state.frozen)
+        blocks = BLOCKS if in_blocks else 1
+        totals = self.validation.run(self.parallel, evaluate, max_tokens, blocks)
+        self._block_totals = totals if in_blocks else None
+        return self.validation.scores(totals)
+
     def outcome(self) -> tuple[float, int | None]:
         """The validation loss of the step that the run stands for, and if it is the best, that."""
         best = self.early_stopping.best
@@ -224,7 +231,7 @@ class Trainer:
             verb = "Resuming" if self.steps else "Nothing is left to train in"
             log.info("%s %s, at step %d.", verb, path, self.step)
         elif self.config.train.init and self.parallel.context.objective.can_score_its_start:
-            self._initial_loss = self._validate(self.config.train.eval_tokens)["val_loss"]
+            self._initial_loss = self.validate(self.config.train.eval_tokens)["val_loss"]
             log.info("Before fine-tuning, the validation loss is %.4f.", self._initial_loss)
 
     def _log(self, leave: int) -> None:
@@ -239,19 +246,10 @@ class Trainer:
             self._divergence.check(step)
             self._saver.mark_good(self._divergence.last_good)
 
-    def _validation_totals(self, max_tokens: int, blocks: int = 1) -> BlockTotals:
-        evaluate = partial(self._eval_step, self.state.parameters | self.state.frozen)
-        return self.validation.run(self.parallel, evaluate, max_tokens, blocks)
-
-    def _validate(self, max_tokens: int) -> dict[str, float]:
-        return self.validation.scores(self._validation_totals(max_tokens))
-
     def _validate_during_the_run(self) -> dict[str, float]:
         train = self.config.train
-        if self.step < train.steps or train.eval_tokens < self._final_tokens:
-            return self._validate(train.eval_tokens)
-        self._final_totals = self._validation_totals(train.eval_tokens, BLOCKS)  # It is the last.
-        return self.validation.scores(self._final_totals)
+        is_the_last = self.step == train.steps and train.eval_tokens >= self._final_tokens
+        return self.validate(train.eval_tokens, in_blocks=is_the_last)
 
     @property
     def _final_tokens(self) -> int:
@@ -274,12 +272,11 @@ class Trainer:
         )
         if hosts.gather(is_logged).all() and (has_outcome or not is_finished):
             return
-        totals = self._final_totals
-        if totals is None:
-            totals = self._validation_totals(self._final_tokens, BLOCKS if is_finished else 1)
-            self.monitor.record({"step": self.step} | self.validation.scores(totals))
+        if self._block_totals is None:
+            scores = self.validate(self._final_tokens, in_blocks=is_finished)
+            self.monitor.record({"step": self.step} | scores)
         if is_finished:
-            self._keep_outcome(self.step, totals)
+            self._keep_outcome(self.step)
 
     def _keep_outcome_of_best_step(self) -> None:
         """A run that stopped early stands for that step, whose weights replace the last ones."""
@@ -293,10 +290,13 @@ class Trainer:
         groups = parallel.groups_of(self.state)
         parameters = {**groups["parameters"], **saved["parameters"]}
         self.state = parallel.state_of({**groups, "parameters": parameters})
-        self._keep_outcome(best.step, self._validation_totals(self._final_tokens, BLOCKS))
+        self.validate(self._final_tokens, in_blocks=True)
+        self._keep_outcome(best.step)
 
-    def _keep_outcome(self, step: int, totals: BlockTotals) -> None:
+    def _keep_outcome(self, step: int) -> None:
         """It comes last, since a sweep takes it to mean that the run needs nothing more."""
+        totals = self._block_totals
+        assert totals is not None
         with hosts.together():
             if hosts.is_first():
                 tokens = self.run.record().tokens_by(step, self.config.tokens_per_step)
