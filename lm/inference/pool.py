@@ -86,8 +86,14 @@ class Pool:
         self._users[:] = 0
         self._last_tokens, self._last_slots = (), np.arange(0)
 
-    def prefill(self, program: Callable[..., tuple[list[KVCache], T]]) -> Iterator[tuple[Slots, T]]:
-        """Runs what has been placed, a chunk at a time. Yields each one's slots and result."""
+    def prefill(
+        self, program: Callable[..., tuple[list[KVCache], T]], wanted: Slots | None = None
+    ) -> Iterator[tuple[Slots, T]]:
+        """Runs what has been placed, a chunk at a time. Yields each one's slots and result.
+
+        A chunk with none of the `wanted` slots only fills the cache, which spares most of the last
+        block. An accelerator would have to compile the whole stack again for that.
+        """
         self._encode()
         while self._waiting:
             count = sum(len(part.tokens) for part in self._waiting)
@@ -96,8 +102,11 @@ class Pool:
             shape = mostly_full[-1] if mostly_full else chunks[0]
             groups = [group for _ in range(shape[0]) if (group := self._take(shape[1]))]
             inputs = self._gathering(groups, shape)
-            result = self.replica.run(program, self.layers, self.replica.put(inputs))
-            yield np.asarray(inputs.slots), result
+            slots, placed = np.asarray(inputs.slots), self.replica.put(inputs)
+            if wanted is None or self.replica.fuses or np.isin(slots, wanted).any():
+                yield slots, self.replica.run(program, self.layers, placed)
+            else:
+                self.replica.run(programs.prefill, self.layers, placed)
 
     def step_inputs(self, parts: Sequence[SequencePart]) -> ProgramInputs:
         """For one token of each sequence, padded to a width that is likely to be compiled."""

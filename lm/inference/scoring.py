@@ -82,7 +82,7 @@ def _look_up(
 ) -> tuple[Float[np.ndarray, " count"], Bool[np.ndarray, " count"]]:
     """Of each target, after the token in its place: the log-probability, and whether it is best."""
     chosen, results = [], []
-    for slots, x in pool.prefill(programs.forward):
+    for slots, x in pool.prefill(programs.forward, places):
         rows = np.full(pool.plan.slots + 1, -1)
         rows[slots] = np.arange(len(slots))
         here = np.flatnonzero(rows[places] >= 0)
