@@ -82,6 +82,7 @@ def test_json_samples_from_a_file(lm, trained_run):
     assert bytes(rows[0]["tokens"]).decode() == rows[0]["text"]
 
 
+@pytest.mark.slow
 def test_a_prompt_from_a_pipe_or_an_interactive_session(lm, trained_run, monkeypatch):
     options = ("--temperature", 0, "--max-tokens", 5)
     expected = [lm("sample", trained_run, text, *options)[1] for text in ("é\nthe", "the", "a")]

@@ -29,6 +29,7 @@ def pipe(monkeypatch):
 
 
 @pytest.mark.parametrize("model", [BERT, XLNET], ids=["bert", "xlnet"])
+@pytest.mark.slow
 def test_fill_gives_a_line_for_each_mask_and_an_export_agrees(lm, model):
     random_run("run", model, byte_tokenizer())
     assert lm("export", "run", "out")[0] == 0

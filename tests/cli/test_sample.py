@@ -96,6 +96,7 @@ def test_a_search_prints_what_the_api_finds(lm, trained_run):
     assert lm("sample", trained_run, "the", *flags)[:2] == (0, f"the{expected}\n")
 
 
+@pytest.mark.slow
 def test_a_billion_samples_begin_at_once(lm, trained_run, monkeypatch):
     shown, batches, generate = [], [], Engine.generate
     group = 256 * jax.local_device_count()

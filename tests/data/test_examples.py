@@ -64,6 +64,7 @@ def test_a_prompt_has_the_ids_that_it_has_alone(prompt, answer):
 
 
 @given(counts=st.lists(st.integers(1, 3), min_size=2, max_size=40), cut=st.integers(1, 40))
+@pytest.mark.slow
 def test_validation_never_shares_a_prompt_with_training(counts, cut):
     rows = [
         {"q": ("Case {}", "case  {}", "CASE {} ")[copy].format(n), "a": f"{n}-{copy}"}

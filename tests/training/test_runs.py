@@ -101,6 +101,7 @@ def test_a_run_moves_to_another_folder_mode_and_device_count():
     assert starts[0]["versions"]["numpy"] == np.__version__
 
 
+@pytest.mark.slow
 def test_training_goes_on_during_a_save_and_saves_by_the_clock(monkeypatch):
     write_checksums, record, seen_step_4 = save.write_checksums, Monitor.record_step, Event()
 
@@ -143,6 +144,7 @@ def test_a_save_that_fails_is_reported_and_leaves_the_one_before(monkeypatch):
     assert saved("run")[0] == 2
 
 
+@pytest.mark.slow
 def test_the_best_is_kept_and_early_stopping_returns_to_it(monkeypatch):
     validate, losses = Trainer.validate, {2: 3.0, 4: 1.0, 6: 2.0, 8: 1.5, 10: 0.5}
     monkeypatch.setattr(
@@ -167,6 +169,7 @@ def test_the_best_is_kept_and_early_stopping_returns_to_it(monkeypatch):
     assert RunFolder(run.path).steps() == [10]
 
 
+@pytest.mark.slow
 def test_a_different_run_is_refused_and_a_longer_one_continues(corpus, capsys):
     first = train()
     before = snapshot("run")
@@ -195,6 +198,7 @@ def test_a_different_run_is_refused_and_a_longer_one_continues(corpus, capsys):
     assert RunFolder(Path("run")).steps() == [7, 8]
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_passed_over_and_never_written_over(capsys):
     expected = train(checkpoint__every=3).val_loss
     shutil.rmtree("run/checkpoints/6/optimizer")
