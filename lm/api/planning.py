@@ -63,9 +63,7 @@ def plan(
     """
     compile = compile or save_hlo is not None
     hlo_file = Path(save_hlo or "").expanduser()
-    check_numbers(hosts, price, mfu)
-    if hardware is not None and devices is not None:
-        raise UserError("--hardware has its own number of devices. Leave out --devices.")
+    check_plan_options(hardware, devices, hosts, price, mfu)
     if compile and hardware is None and (hosts or 1) > 1:
         raise UserError("To compile for several hosts, name them, as in --hardware h100x16.")
     if save_hlo is not None and (hlo_file.is_dir() or not hlo_file.parent.is_dir()):
@@ -91,7 +89,9 @@ def plan(
     return Plan("\n".join(lines), figures, fits, warnings)
 
 
-def check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:
+def check_plan_options(
+    hardware: str | None, devices: int | None, hosts: int | None, price: float | None, mfu: float
+) -> None:
     require_at_least("--hosts", hosts, 1)
     if hosts is not None and hosts > MAX_DEVICES:
         raise UserError(f"--hosts can be {MAX_DEVICES:,} at most, not {hosts:,}.")
@@ -99,3 +99,5 @@ def check_numbers(hosts: int | None, price: float | None, mfu: float) -> None:
         raise UserError(f"--price is in dollars an hour, from 0 up, not {price:g}.")
     if not 0.001 <= mfu <= 1:
         raise UserError(f"--mfu is a share of the peak, from 0.001 to 1, such as 0.4, not {mfu:g}.")
+    if hardware is not None and devices is not None:
+        raise UserError("--hardware has its own number of devices. Leave out --devices.")

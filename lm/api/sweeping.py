@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lm.api.planning import Plan, check_numbers
+from lm.api.planning import Plan, check_plan_options
 from lm.config.data import Sources
 from lm.errors import Caution, UserError
 from lm.experiments.cost import plan_sweep
@@ -74,9 +74,7 @@ def plan_of_sweep(
     mfu: float = USUAL_MFU,
 ) -> Plan:
     """For `lm sweep --dry-run`. Nothing is downloaded or written."""
-    check_numbers(None, price, mfu)
-    if hardware is not None and devices is not None:
-        raise UserError("--hardware has its own number of devices. Leave out --devices.")
+    check_plan_options(hardware, devices, None, price, mfu)
     rented = None if hardware is None else find_hardware(hardware, None)
     if rented and rented.hosts > 1:
         raise UserError(f"A sweep's runs take one host each, and {hardware} has {rented.hosts}.")

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable
 
 from lm.api.training import Run
-from lm.cli.process import command_line, show
+from lm.cli.process import command_line, path_argument, show
 from lm.config.kinds import Use
 from lm.errors import log
 from lm.evaluation.callbacks import keep_last_sample, sample_prompt, sample_text
@@ -24,7 +24,7 @@ def conclude(run: Run) -> None:
     loss = f"{run.val_loss:.4f} nats {article} {objective.unit}"
     show(f"Validation loss at step {run.best_step or run.step}: {loss}.")
 
-    folder = f"./{run.path}" if str(run.path).startswith("-") else str(run.path)
+    folder = path_argument(run.path)
     commands = _BY_USE[objective.kind.use](run, folder)
     show(f"\nThe run is in {run.path}. Try next:")
     for command in [*commands, ["report", folder]]:

@@ -140,6 +140,11 @@ def command_line(name: str, *arguments: str) -> str:
     return " ".join(map(_quoted, [*words, *arguments, *plugin_options()]))
 
 
+def path_argument(path: Path) -> str:
+    """For `command_line`, spelled so that it is not taken for an option."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
 def _quoted(word: str) -> str:
     """A control character is spelled out, in a way that bash and zsh read back."""
     if escape(word) == word:

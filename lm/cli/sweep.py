@@ -10,7 +10,7 @@ from typer import Argument, Context, Option
 import lm
 from lm.cli import reading, train
 from lm.cli.compare import compare
-from lm.cli.process import command_line, show
+from lm.cli.process import command_line, path_argument, show
 from lm.errors import UserError, log, some
 from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
@@ -89,6 +89,8 @@ def _grid_and_overrides(
     settings: Sequence[tuple[str, str]],
 ) -> tuple[dict[Any, list[Any]], dict[str, Any]]:
     """A setting that is named again gains values, so one that holds a list can have several."""
+    from lm.config.schema import holds_a_list
+
     values: dict[Any, list[Any]] = {}
     for name, text in settings:
         if "+" in name:
@@ -96,7 +98,7 @@ def _grid_and_overrides(
             rows = [_split(row, "+", name) for row in re.split(_BETWEEN_VALUES[","], text)]
             values.setdefault(keys, []).extend(_together(keys, row) for row in rows)
         else:
-            parts = [text] if _holds_a_list(name) else _split(text, ",", name)
+            parts = [text] if holds_a_list(name) else _split(text, ",", name)
             values.setdefault(name, []).extend(reading.typed_setting(name, part) for part in parts)
     grid = {key: each for key, each in values.items() if len(each) > 1 or isinstance(key, tuple)}
     return grid, {key: each[0] for key, each in values.items() if key not in grid}
@@ -108,12 +110,6 @@ def _together(keys: Sequence[str], row: Sequence[str]) -> tuple[Any, ...]:
             f"{'+'.join(keys)} takes {len(keys)} values at a time, not {'+'.join(row)}."
         )
     return tuple(map(reading.typed_setting, keys, row))
-
-
-def _holds_a_list(name: str) -> bool:
-    from lm.config.schema import holds_a_list
-
-    return holds_a_list(name)
 
 
 def _split(text: str, mark: str, name: str) -> list[str]:
@@ -152,5 +148,5 @@ def _show_results(done: "lm.Sweep", as_json: bool) -> None:
             else verdict
         )
     if not as_json:
-        folder = f"./{done.path}" if str(done.path).startswith("-") else str(done.path)
+        folder = path_argument(done.path)
         show(f"\nThe runs are in {done.path}. To draw them:\n  {command_line('report', folder)}")

@@ -74,9 +74,10 @@ def _plan_variant(
         hours = steps * measured / 3600
     else:
         hours = whole["hours"] and share * whole["hours"]
+    [settings] = portable_settings([config.flat()])
     figures = {
         "name": variant.name,
-        "settings": {key: portable_settings([config.flat()])[0][key] for key in variant.swept},
+        "settings": {key: settings[key] for key in variant.swept},
         "runs": len(trials),
         "runs_left": len(left),
         "parameters": whole["parameters"],

@@ -232,9 +232,8 @@ class SweepWorker:
 
     def _prepare_text(self) -> None:
         """Bad text is refused once. Runs that have ended count only if they read the same."""
-        for trial in {
-            self._inputs(each.variant.launch.config): each for each in self.trials
-        }.values():
+        by_inputs = {self._inputs(trial.variant.launch.config): trial for trial in self.trials}
+        for trial in by_inputs.values():
             store = corpus_for(trial.variant.launch, once_listed=lambda: None)
             if begun := self._begun_like(trial):
                 resume.check_corpus(begun.path, begun.record().corpus, store)

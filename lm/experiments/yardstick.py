@@ -65,7 +65,7 @@ def yardstick_for(runs: Sequence[History]) -> Yardstick:
         column = "val_bits_per_byte"
         notes.append("The tokenizers differ, so the runs are compared in bits a byte.")
         sizes = [_held_out_size(run.outcome) for run in runs if run.outcome]
-        if (gap := 1 - min(sizes) / max(sizes)) >= _WORTH_TELLING:
+        if sizes and (gap := 1 - min(sizes) / max(sizes)) >= _WORTH_TELLING:
             notes.append(
                 f"Their held-out texts differ in length by {gap:.0%}, which widens the intervals. "
                 "With --val, all would have the same."
