@@ -1,4 +1,4 @@
-"""From gradients to updates: each parameter's optimizer, and the learning-rate schedule."""
+"""From gradients to updates: each parameter's optimizer."""
 
 from collections.abc import Hashable
 
@@ -15,28 +15,6 @@ from lm.model.roles import OptimizerGroup
 from lm.optimizers import OPTIMIZERS, optimizer_of
 from lm.training.parallel.collectives import ONE_DEVICE, Collectives
 from lm.training.state import named_state, parameter_of, role_in_state
-
-
-def build_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    """The share of the peak rates to use after a number of steps.
-
-    It rises while the optimizer's averages are young. At the end it falls, by a cosine or after a
-    plateau (warmup-stable-decay), so that the weights settle into the minimum that they circled.
-    """
-    if config.schedule == "inverse_sqrt":  # The 2017 paper's, which needs to know of no end.
-        peak = config.warmup_steps
-        return lambda done: jnp.minimum((done + 1) / peak, jnp.sqrt(peak / (done + 1)))
-    warmup = min(config.warmup_steps, steps - 1)
-    rest = steps - warmup
-    if config.schedule == "cosine":
-        main = optax.cosine_decay_schedule(1.0, rest, config.final_fraction)
-    elif decay := min(rest, config.decay_steps or round(config.decay_fraction * rest)):
-        main = optax.linear_schedule(1.0, config.final_fraction, decay, rest - decay)
-    else:
-        main = optax.constant_schedule(1.0)
-    # Given no steps, Optax would log that, and so set up the logging of the program that called us.
-    rising = optax.linear_schedule(1 / (warmup + 1), 1.0, max(1, warmup))
-    return optax.join_schedules([rising, main], [warmup])
 
 
 def build_optimizer(

@@ -22,9 +22,10 @@ from lm.optimizers import optimizer_of
 from lm.training.auxiliary import AUXILIARY_LOSS, LayerStatistics, summed_auxiliaries
 from lm.training.forward import TrainingForward
 from lm.training.layer_sizes import ByLayer, SquaredSizes, squared_sizes, summed_activations
-from lm.training.optimizer import build_optimizer, build_schedule, with_fast_tokens
+from lm.training.optimizer import build_optimizer, with_fast_tokens
 from lm.training.parallel.base import StepContext
 from lm.training.parallel.collectives import Tree, map_named
+from lm.training.schedule import build_schedule
 from lm.training.state import REFERENCE, TrainState, is_of_the_base
 
 Scalar = Float[Array, ""]
@@ -59,9 +60,17 @@ def initial_state(objective: Objective, parameters: Parameters) -> TrainState:
 
 
 def train_step(
-    context: StepContext, state: TrainState, batch: Batch, step: Int[Array, ""]
+    context: StepContext,
+    state: TrainState,
+    batch: Batch,
+    step: Int[Array, ""],
+    scale: Scalar | None = None,
 ) -> tuple[TrainState, StepMetrics]:
-    """`step` counts from 1. The batch's arrays are [microbatches, rows, ...]."""
+    """`step` counts from 1. The batch's arrays are [microbatches, rows, ...].
+
+    `scale` is the schedule's share of the peak rates. Given that, nothing here may depend on
+    `train.steps`, since `--minutes` decides those after compiling.
+    """
     config, layout, _, collectives = context
     tokens, text_bytes = _counts(context, batch)
     loss, of_layers, gradients = _loss_and_gradients(context, state, batch, step, tokens)
@@ -74,7 +83,8 @@ def train_step(
 
     # If the optimizer's state is sharded, each device updates its own shard of each parameter.
     shards = map_named(collectives.shard, state.parameters)
-    scale = jnp.asarray(build_schedule(config.optimizer, config.train.steps)(step - 1))
+    if scale is None:
+        scale = jnp.asarray(build_schedule(config.optimizer, config.train.steps)(step - 1))
 
     def update() -> tuple[Parameters, optax.OptState]:
         """The optimizer turns gradients into updates, and the schedule says how much to take."""

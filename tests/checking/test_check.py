@@ -27,7 +27,7 @@ from lm.runs.placement import Placement
 from lm.runtime import machine
 from lm.runtime.devices import stand_in_devices
 from lm.runtime.hardware import find_hardware
-from lm.training import forward, step
+from lm.training import forward
 from lm.training.parallel.pmap import PmapCollectives
 from tests.helpers import write
 
@@ -237,7 +237,7 @@ def test_the_timed_step_must_fit_and_learn(monkeypatch):
     config = speed._config(Rig(jax.devices()[:1], TINY), "gpt2-124m")
     assert mfu == pytest.approx(tokens_per_second * flops_per_token(config) / 1e12)
 
-    monkeypatch.setattr(step, "build_schedule", lambda *_: lambda _: 0.0)
+    monkeypatch.setattr("lm.training.parallel.base.rate_scale", lambda *_: np.float32(0))
     assert_fails(verdict := verdict_of("124M step", settings), None)
     assert "tokens a second" not in report.conclusion([verdict])
 

@@ -6,7 +6,8 @@ import pytest
 from lm.config.schema import Config, OptimizerConfig
 from lm.objectives.settings import load_config
 from lm.optimizers.muon import orthogonalise
-from lm.training.optimizer import build_optimizer, build_schedule
+from lm.training.optimizer import build_optimizer
+from lm.training.schedule import build_schedule, rate_scale
 from tests.helpers import MODERN, random_parameters
 
 MODEL = MODERN.model_copy(update={"layers": 1})
@@ -71,3 +72,12 @@ def test_the_2017_schedule_is_the_papers_formula():
     steps = np.array([1, 2, 3999, 4000, 4001, 100_000])
     rates = settings.learning_rate * build_schedule(settings, 100_000)(steps - 1)
     np.testing.assert_allclose(rates, 512**-0.5 * np.minimum(steps**-0.5, steps / 4000**1.5), 1e-5)
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "wsd", "inverse_sqrt"])
+def test_the_rate_that_a_step_is_handed_rounds_as_if_the_step_had_computed_it(schedule):
+    settings = {"optimizer.schedule": schedule, "optimizer.warmup_steps": 7, "train.steps": 4321}
+    config = Config().changed(settings | {"optimizer.final_fraction": 0.1})
+    inside = jax.jit(lambda step: build_schedule(config.optimizer, 4321)(step - 1))
+    steps = [*range(1, 4321, 13), 4096, 4097, 4321]
+    assert [rate_scale(config, n) for n in steps] == [float(inside(np.int32(n))) for n in steps]

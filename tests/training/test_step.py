@@ -9,11 +9,13 @@ import optax
 import pytest
 
 from lm.config.schema import Config
+from lm.objectives.settings import load_config
 from lm.training.compilation.lowering import lower_step
 from tests import reference
 from tests.helpers import (
     GPT2,
     MODERN,
+    QUICK,
     causal_batch,
     make_parallel,
     parallel_step,
@@ -211,3 +213,15 @@ def test_fast_tokens_move_ten_times_as_far_and_no_others_do():
         np.testing.assert_allclose(ratios, 10, rtol=0.02)
         rest = [np.abs(np.delete(each, chosen, axis=0)).sum() for each in (moved, usual)]
         assert rest[0] == pytest.approx(rest[1], rel=0.02)
+
+
+@pytest.mark.slow
+def test_one_compiled_step_serves_a_run_of_any_length():
+    """`--minutes` compiles the step before it knows the length."""
+
+    def program(steps):
+        config = load_config("tiny", QUICK | {"model.vocab_size": 257, "train.steps": steps})
+        step = parallel_step(make_parallel(config))
+        return step.transformed.lower(*step.arguments()).as_text()
+
+    assert program(100) == program(777)

@@ -22,6 +22,7 @@ from lm.runs.checkpoints.save import Groups
 from lm.runs.placement import Placement
 from lm.runtime.devices import Device
 from lm.training.parallel.collectives import ONE_DEVICE, Collectives
+from lm.training.schedule import rate_scale
 from lm.training.state import REFERENCE, TrainState, is_of_the_base, map_state, named_state
 
 
@@ -34,7 +35,7 @@ class StepContext(NamedTuple):
     collectives: Collectives = ONE_DEVICE
 
 
-StepFunction = Callable[[StepContext, TrainState, Batch, Array], tuple[TrainState, Any]]
+StepFunction = Callable[[StepContext, TrainState, Batch, Array, Array], tuple[TrainState, Any]]
 EvalFunction = Callable[[StepContext, Parameters, Batch], tuple[Array, ...]]
 
 
@@ -52,7 +53,7 @@ class Parallel(ABC):
 
     @abstractmethod
     def for_training(self, step: Callable[..., Any]) -> Any:
-        """Transforms a function of the state's leaves, the batch, the step and the flags."""
+        """Transforms a function of the state's leaves, the batch, (step, scale) and the flags."""
 
     @abstractmethod
     def for_evaluation(
@@ -186,8 +187,8 @@ class ParallelStep:
         self.parallel = parallel
         self._state = partial(jax.tree.unflatten, jax.tree.structure(parallel.abstract_state))
 
-        def step(leaves: tuple[Array, ...], batch: Batch, number: Array, flags: Array) -> Any:
-            state, metrics = function(parallel.context, self._state(leaves), batch, number)
+        def step(leaves: tuple[Array, ...], batch: Batch, when: Any, flags: Array) -> Any:
+            state, metrics = function(parallel.context, self._state(leaves), batch, *when)
             flags = flags.reshape(-1, flags.shape[-1]).max(axis=0)
             return leaves_of(state), metrics, parallel.context.collectives.all_max(flags)
 
@@ -196,21 +197,22 @@ class ParallelStep:
     def __call__(
         self, state: TrainState, batch: Batch, step: int, flags: Sequence[int] = (0, 0)
     ) -> tuple[TrainState, Any, Int[Array, " 2"]]:
-        arguments = leaves_of(state), batch, np.int32(step), self.parallel.place_flags(flags)
+        when = np.int32(step), rate_scale(self.parallel.config, step)
+        arguments = leaves_of(state), batch, when, self.parallel.place_flags(flags)
         leaves, metrics, agreed = self.transformed(*arguments)
         return self._state(leaves), metrics, agreed
 
     def arguments(self, state: TrainState | None = None) -> tuple[Any, ...]:
         """To lower it with: abstract ones, or with `state`, ones just like a real call's."""
-        parallel = self.parallel
+        parallel, when = self.parallel, (np.int32(1), np.float32(1))
         batch = parallel.context.objective.empty_batch(0) | {"example_index": np.zeros(0, np.int32)}
         if state is not None:
             flags = parallel.place_flags((0, 0))
-            return leaves_of(state), parallel.split(batch), np.int32(1), flags
+            return leaves_of(state), parallel.split(batch), when, flags
         state, rows = parallel.abstract_arguments()
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*rows, *x.shape[1:]), x.dtype), batch)
         flags = jax.ShapeDtypeStruct((len(parallel.devices), 2), np.int32)
-        return leaves_of(state), batch, np.int32(1), flags
+        return leaves_of(state), batch, when, flags
 
 
 def leaves_of(state: TrainState) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from lm.objectives import objective_of
 from lm.planning.layout import Layout
 from lm.runs.folder import RunFolder
 from lm.runs.record import Corpus, Start
-from lm.training.optimizer import build_schedule
+from lm.training.schedule import build_schedule
 from lm.upgrades import UNKNOWN_PRESET
 
 # These tell presets apart, where a run of the first releases did not record its own.
