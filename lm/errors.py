@@ -51,6 +51,16 @@ def require_at_least(option: str, value: int | None, least: int) -> None:
         raise UserError(f"{option} must be at least {least}, not {value}.")
 
 
+def refuse_plan_options(**options: object) -> None:
+    """For a command that trains. None stands for an option that was not given."""
+    for name, value in options.items():
+        if value is not None:
+            flag = name.replace("_", "-")
+            raise UserError(
+                f"--{flag} is for a plan. Add --dry-run, or to train here, leave it out."
+            )
+
+
 def some(count: int, noun: str) -> str:
     """As in "1 file" and "2,048 files"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -21,6 +21,15 @@ UNKNOWN_PRESET = "(unknown)"
 # What a setting was in a run of format 1 that does not name it. Today's defaults may differ, so
 # these values never change. A new setting gets the value that gives the earlier behaviour.
 _SETTINGS_OF_FORMAT_1: dict[str, Json] = {
+    "dial": {
+        "depth": None,
+        "minutes": None,
+        "budget": None,
+        "price": None,
+        "flops": None,
+        "tokens": None,
+        "fastest": False,
+    },
     "model": {
         "family": "causal",
         "layers": 12,

@@ -9,9 +9,10 @@ from lm.config.data import Sources
 from lm.errors import Caution, UserError, require_at_least
 from lm.files import write_text
 from lm.network.downloads import no_downloads
-from lm.planning import description
+from lm.planning.speed import USUAL_MFU
 from lm.runtime.hardware import MAX_DEVICES, find_hardware
 from lm.training import dry_run
+from lm.training.setup.dial import dial_settings
 from lm.training.setup.resolve import resolve_run
 
 
@@ -47,13 +48,17 @@ def plan(
     init: str | Path | None = None,
     branch: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
+    depth: int | None = None,
+    minutes: float | None = None,
+    budget: float | None = None,
+    fastest: bool = False,
     devices: int | None = None,
     hosts: int | None = None,
     hardware: str | None = None,
     compile: bool = False,
     save_hlo: str | Path | None = None,
     price: float | None = None,
-    mfu: float = description.USUAL_MFU,
+    mfu: float = USUAL_MFU,
 ) -> Plan:
     """What `train` would do on this host, on `hosts` like it, or on `hardware` such as `h100x8`.
 
@@ -70,14 +75,15 @@ def plan(
         raise UserError(f"--save-hlo needs a file in a folder that exists, not {save_hlo}.")
     rented = None if hardware is None else find_hardware(hardware, hosts)
 
+    asked = {**(overrides or {}), **dial_settings(depth, minutes, budget, price, fastest)}
     with no_downloads():
-        launch = resolve_run(preset, data, out, init, overrides, branch)
+        launch = resolve_run(preset, data, out, init, asked, branch, is_rented=bool(rented))
+    stand_ins = None if compile else hosts or 1  # Only real devices can be compiled for.
+    machine = dry_run.machine_for(launch, rented, devices, stand_ins, mfu)
+    launch = dry_run.with_the_dial(launch, machine)
     config, corpus, notes = dry_run.size_up(launch)
-    if rented:
-        layout = dry_run.layout_on(rented, config, corpus.vocab_size)
-    else:  # Only real devices can be compiled for.
-        stand_ins = None if compile else hosts or 1
-        layout = dry_run.layout_here(launch, config, corpus.vocab_size, devices, stand_ins)
+    layout = machine.layout_for(config, real_ids=corpus.vocab_size)
+    price = config.dial.price if price is None else price
     if compile:
         layout, hlo = dry_run.compiled(config, layout, rented, save_hlo is not None)
         if save_hlo is not None:

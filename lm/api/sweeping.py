@@ -1,7 +1,7 @@
 """`lm.sweep`: a grid of settings, each trained with several seeds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from lm.experiments.cost import plan_sweep
 from lm.experiments.grid import Grid
 from lm.experiments.sweep import SweepCommand, SweepWorker
 from lm.network.downloads import no_downloads
-from lm.planning.description import USUAL_MFU
+from lm.planning.speed import USUAL_MFU
 from lm.runtime.hardware import find_hardware
 from lm.training.setup.resolve import as_settings, refuse_address
 
@@ -79,9 +79,8 @@ def plan_of_sweep(
     if rented and rented.hosts > 1:
         raise UserError(f"A sweep's runs take one host each, and {hardware} has {rented.hosts}.")
     with no_downloads():
-        trials = _command(preset, out, None, init, branch, overrides).trials(
-            grid, seeds, record=False
-        )
+        command = _command(preset, out, None, init, branch, overrides)
+        trials = replace(command, is_rented=bool(rented)).trials(grid, seeds, record=False)
     lines, figures, fits = plan_sweep(trials, devices, rented, mfu, price)
     warnings = [line for line in lines if isinstance(line, Caution)]
     return Plan("\n".join(lines), figures, fits, warnings)

@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from lm.api.model import Model, load
+from lm.api.planning import check_plan_options
 from lm.config.data import Sources
-from lm.errors import require_at_least
+from lm.errors import refuse_plan_options, require_at_least
 from lm.evaluation.callbacks import callbacks, check_tasks
+from lm.planning.speed import USUAL_MFU
+from lm.runtime.hardware import find_hardware
 from lm.training.launching import Cluster, Evaluations, set_up
 from lm.training.loop import train_loop
+from lm.training.setup.dial import dial_settings
 from lm.training.setup.resolve import resolve_run
 
 
@@ -38,6 +42,13 @@ def train(
     init: str | Path | None = None,
     branch: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
+    depth: int | None = None,
+    minutes: float | None = None,
+    budget: float | None = None,
+    fastest: bool = False,
+    price: float | None = None,
+    hardware: str | None = None,
+    mfu: float | None = None,
     stop_at: int | None = None,
     devices: int | None = None,
     coordinator: str | None = None,
@@ -50,10 +61,22 @@ def train(
     examples; with labels, it is `classify`. `overrides` changes settings by their dotted names, as
     in `{"train.steps": 100}`. With `branch`, another run's checkpoint, a new run goes on from
     there, and the settings that are changed are that run's.
+
+    `depth` gives the whole run from the dial's laws. `minutes` chooses the depth and the length so
+    that this call ends on time, and `budget` does so for the hours that it buys at `price`. With
+    either, `hardware` must be what is attached, and `mfu` is the first guess at its speed.
     """
     require_at_least("--stop-at", stop_at, 1)
-    resolve = partial(resolve_run, preset, data, out, init, overrides, branch)
-    cluster = Cluster(devices, coordinator, hosts, host_id)
+    asked = {**(overrides or {}), **dial_settings(depth, minutes, budget, price, fastest)}
+    if budget is None:
+        refuse_plan_options(price=price)
+        if minutes is None:
+            refuse_plan_options(hardware=hardware, mfu=mfu)
+    mfu = USUAL_MFU if mfu is None else mfu
+    check_plan_options(hardware, devices, None, price, mfu)
+    rented = None if hardware is None else find_hardware(hardware, hosts)
+    resolve = partial(resolve_run, preset, data, out, init, asked, branch, bool(rented))
+    cluster = Cluster(devices, coordinator, hosts, host_id, rented, mfu)
     with set_up(resolve, cluster, stop_at, Evaluations(check_tasks, callbacks)) as trainer:
         train_loop(trainer)
     val_loss, best_step = trainer.outcome()

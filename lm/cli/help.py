@@ -44,6 +44,9 @@ class Command(TyperCommand):
 
 _TRAINING_EXAMPLES = {
     "Train the demo model, which needs no download": "lm train",
+    "Train the best model of your documents that ten minutes allow": (
+        "lm train --minutes 10 --data notes/"
+    ),
     "Train on your own documents, with one setting changed": (
         "lm train small --data notes/ train.steps=3000"
     ),
@@ -66,6 +69,7 @@ _READING_OPTIONS = {
 
 class TrainCommand(Command):
     option_groups: ClassVar[Mapping[str, Sequence[str]]] = {
+        "The dial": ("--minutes", "--budget", "--depth", "--fastest"),
         "The run": ("--data", "--val", "--tokenizer", "--out", "--init", "--branch", "--stop-at"),
         **_READING_OPTIONS,
         "Planning": (

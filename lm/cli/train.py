@@ -9,7 +9,8 @@ from typer import Argument, Context, Option
 import lm
 from lm.cli import reading
 from lm.cli.process import show
-from lm.errors import UserError, log
+from lm.errors import UserError, log, refuse_plan_options
+from lm.runtime.clock import timing_the_command
 from lm.runtime.machine import use_own_tpus_only
 from lm.runtime.tuning import tune_process
 
@@ -53,18 +54,42 @@ def train(
             metavar="[PRESET | FILE.toml] [section.key=value]...",
             help="A preset or a file of settings, and then any changes to it, such as "
             "train.steps=2000. docs/settings.md has every key. The default preset is tiny; with "
-            "--init or --label, lm picks one that suits the data.",
+            "--depth, --minutes or --budget it is dial, and with --init or --label, lm picks one "
+            "that suits the data.",
         ),
     ] = None,
+    minutes: Annotated[
+        float | None,
+        Option(metavar="M", help="Train the best model that M minutes on this machine allow."),
+    ] = None,
+    budget: Annotated[
+        float | None,
+        Option(metavar="USD", help="Train the best model that this buys, at --price an hour."),
+    ] = None,
+    depth: Annotated[
+        int | None,
+        Option(metavar="N", help="Train N layers, with the width, length and rates to suit them."),
+    ] = None,
+    fastest: Annotated[
+        bool,
+        Option("--fastest", help="Add parts that learn faster, but that lm export cannot write."),
+    ] = False,
     data: Data = None,
     out: Annotated[
         str | None,
-        Option(metavar="DIR", help="The run's folder. The default is runs/PRESET-DATANAME."),
+        Option(
+            metavar="DIR", help="The run's folder. The default is in runs/, named after the run."
+        ),
     ] = None,
     init: Init = None,
     branch: Branch = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="Only print the plan. The other options here need this one.")
+        bool,
+        Option(
+            "--dry-run",
+            help="Only print the plan. The other options here need this one, though the next three "
+            "also go with --budget.",
+        ),
     ] = False,
     hardware: HardwareName = None,
     compile_step: Annotated[
@@ -118,14 +143,10 @@ def train(
     overrides |= reading.data_settings(data, context)
     if profile:
         overrides["log.profile"] = "true"
-    for_plan = options_of_a_plan(
-        dry_run,
-        hardware=hardware,
-        compile=compile_step or None,
-        save_hlo=save_hlo,
-        price=price,
-        mfu=mfu,
-    )
+    for_plan = options_of_a_plan(dry_run, compile=compile_step or None, save_hlo=save_hlo)
+    is_timed = minutes is not None or budget is not None
+    dial = options_of_a_plan(dry_run or is_timed, hardware=hardware, price=price, mfu=mfu)
+    dial |= {"depth": depth, "minutes": minutes, "budget": budget, "fastest": fastest}
     options_of_a_plan(dry_run, json=as_json or None)
     tune_process(cache=not dry_run)
     if dry_run:
@@ -138,25 +159,28 @@ def train(
             overrides=overrides,
             devices=devices,
             hosts=hosts,
+            **dial,
             **for_plan,
         )
         show_plan(planned, as_json)
         return
+    with timing_the_command():
+        run = lm.train(
+            preset,
+            out=out,
+            init=init,
+            branch=branch,
+            overrides=overrides,
+            stop_at=stop_at,
+            devices=devices,
+            coordinator=coordinator,
+            hosts=hosts,
+            host_id=host_id,
+            **dial,
+        )
     from lm.cli.after_training import conclude
     from lm.runtime.hosts import is_first, wait_for_all
 
-    run = lm.train(
-        preset,
-        out=out,
-        init=init,
-        branch=branch,
-        overrides=overrides,
-        stop_at=stop_at,
-        devices=devices,
-        coordinator=coordinator,
-        hosts=hosts,
-        host_id=host_id,
-    )
     if is_first():
         conclude(run)
     wait_for_all()  # A host that left during the sample would look dead.
@@ -164,11 +188,9 @@ def train(
 
 def options_of_a_plan(dry_run: bool, **options: Any) -> dict[str, Any]:
     """Those that were given. They are refused without --dry-run."""
-    given = {key: value for key, value in options.items() if value is not None}
-    if given and not dry_run:
-        flag = next(iter(given)).replace("_", "-")
-        raise UserError(f"--{flag} is for a plan. Add --dry-run, or to train here, leave it out.")
-    return given
+    if not dry_run:
+        refuse_plan_options(**options)
+    return {key: value for key, value in options.items() if value is not None}
 
 
 def preset_and_settings(

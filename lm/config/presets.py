@@ -10,6 +10,8 @@ from lm.config.schema import Config, Request
 from lm.config.toml import dotted, read_toml
 from lm.errors import UserError, suggest
 
+DIAL = "dial"  # the preset whose sizes come from laws
+
 
 def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(preset_folder().glob("*.toml"))}

@@ -13,6 +13,8 @@ from lm.experiments.laws import Rung
 from lm.experiments.margins import GroupLosses, Margin, margins_from_best
 from lm.experiments.recipes import Recipe, find_recipes
 from lm.experiments.yardstick import Yardstick, yardstick_for
+from lm.planning.laws import FASTEST
+from lm.training.setup.dial import chosen_keys
 
 MOST_SETTINGS_NAMED = 5
 
@@ -165,7 +167,10 @@ def _groups(runs: Sequence[History]) -> list[Group]:
     alike: dict[str, list[History]] = {}
     keys = [key for key in differences(runs) if _decides_the_loss(key)]
     for run in runs:
-        alike.setdefault(_signature(run, keys), []).append(run)
+        # Runs that are given the same time differ in length by the machine's noise alone.
+        timed = _chosen(run) if run.config.dial.seconds else set()
+        noisy = {key for key in timed if not key.startswith(("model.", "data."))}
+        alike.setdefault(_signature(run, [k for k in keys if k not in noisy]), []).append(run)
     groups = []
     for same in alike.values():
         has_each_seed_once = len({run.config.train.seed for run in same}) == len(same)
@@ -195,4 +200,19 @@ def _differing_keys(groups: Sequence[Group]) -> list[str]:
         keys = [key for key in keys if key not in ("corpus", "model.vocab_size")]
     if "train.init" in keys:
         keys = [key for key in keys if key != "init_weights"]
-    return keys
+    return _without_what_follows(keys, groups)
+
+
+def _without_what_follows(keys: Sequence[str], groups: Sequence[Group]) -> list[str]:
+    """What the dial or --fastest chose is shown only if nothing else tells two groups apart."""
+    firsts = [group.runs[0] for group in groups]
+    chosen = set.intersection(*map(_chosen, firsts))
+    if "dial.fastest" in keys:
+        chosen |= FASTEST.keys() - {key for run in firsts for key in run.record.request.keys}
+    asked = [key for key in keys if key not in chosen]
+    return asked if len({_signature(run, asked) for run in firsts}) == len(groups) else list(keys)
+
+
+def _chosen(run: History) -> set[str]:
+    """A branch has its parent's dial, but its own length."""
+    return set() if run.record.parent else chosen_keys(run.config, run.record.request)

@@ -10,7 +10,9 @@ from lm.errors import Caution, some
 from lm.experiments.sweep import Trial, cautions
 from lm.planning.disk import checkpoints_at_once, free_bytes
 from lm.planning.memory import checkpoint_bytes
+from lm.planning.speed import PROBED
 from lm.runs.metrics import read_metrics, seconds_by_step
+from lm.runtime.devices import peak_flops
 from lm.runtime.hardware import Hardware
 from lm.runtime.progress import duration
 from lm.training import dry_run
@@ -54,12 +56,10 @@ def _plan_variant(
 ) -> tuple[Costs, list[str]]:
     """Its figures, summed over the seeds that are left, and its warnings."""
     variant = trials[0].variant
-    launch = variant.launch
+    machine = dry_run.machine_for(variant.launch, rented, devices, 1, mfu)
+    launch = dry_run.with_the_dial(variant.launch, machine)
     config, corpus, notes = dry_run.size_up(launch)
-    if rented:
-        layout = dry_run.layout_on(rented, config, corpus.vocab_size)
-    else:
-        layout = dry_run.layout_here(launch, config, corpus.vocab_size, devices, hosts=1)
+    layout = machine.layout_for(config, real_ids=corpus.vocab_size)
     # Rented hardware has its own disk. This one's room is checked for the whole sweep.
     lines, whole, fits = dry_run.describe(launch, config, layout, corpus, mfu, None, rented)
 
@@ -73,7 +73,7 @@ def _plan_variant(
     elif measured:
         hours = steps * measured / 3600
     else:
-        hours = whole["hours"] and share * whole["hours"]
+        hours = whole["hours"] and share * (whole["hours"] - whole["overhead_hours"])
     [settings] = portable_settings([config.flat()])
     figures = {
         "name": variant.name,
@@ -86,6 +86,7 @@ def _plan_variant(
         "disk_bytes": len(left) * checkpoints_at_once(config) * checkpoint_bytes(config),
         "hours": hours,
         "is_measured": bool(measured) or not left,
+        "is_modelled": peak_flops(layout.devices, layout.dtype) is not None,
         "fits": fits,
     }
     warnings: list[str] = [line for line in (*notes, *lines) if isinstance(line, Caution)]
@@ -112,11 +113,13 @@ def _summary(
         f"Disk: up to {decimal(totals['disk_bytes'])} for checkpoints.",
     ]
     if totals["hours"] is None:
-        unknown = "Time: unknown on this device, until a run of each variant has begun."
+        unknown = "Time: unknown for this hardware, except under train.precision=auto."
         return [*lines, unknown if price is None else f"{unknown} So is the cost."]
     basis = f"if it reaches {100 * mfu:.3g}% of the peak (MFU)"
     if all(each["is_measured"] for each in variants):
         basis = "at the speed of the runs so far"
+    elif not any(each["is_modelled"] for each in variants):
+        basis = PROBED
     time = f"Time: {duration(3600 * totals['hours'])} in training steps, {basis}"
     cost = "" if price is None else f"; ${totals['cost']:,.2f} at ${price:,.2f} an hour"
     return [*lines, f"{time}{cost}."]

@@ -15,6 +15,7 @@ from lm.config.schema import rule_of
 from lm.errors import UserError, require_at_least
 from lm.files import digest, write_json
 from lm.records import Record, read_record
+from lm.training.setup.dial import chosen_keys
 from lm.training.setup.launch import Launch
 
 # Each entry has one setting's values, or for settings that change together, tuples of them.
@@ -115,6 +116,7 @@ class Variant:
         settings = launch.config.flat()
         if settings["train.epochs"] and "train.steps" not in launch.request.keys:
             settings["train.steps"] = None  # The corpus will decide them.
+        settings |= dict.fromkeys(chosen_keys(launch.config, launch.request))  # They are stand-ins.
         settings["preset"] = launch.request.preset
         fork = launch.fork
         settings["branch"] = f"{fork.run.record().id:.8}@{fork.step}" if fork else None

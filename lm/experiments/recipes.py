@@ -8,6 +8,11 @@ from lm.experiments.laws import FEWEST_SIZES, Ladder, Multiplier, Rung, compute_
 from lm.experiments.margins import tail_among
 
 SIZE_SETTINGS = (
+    "dial.depth",
+    "dial.minutes",
+    "dial.budget",
+    "dial.flops",
+    "dial.tokens",
     "model.layers",
     "model.encoder_layers",
     "model.width",

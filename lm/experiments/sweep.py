@@ -70,10 +70,12 @@ class SweepCommand:
     overrides: FlatSettings
     branch: str | Path | None
     out: Path
+    is_rented: bool = False
 
     def resolve(self, swept: FlatSettings, seed: int, folder: str) -> Launch:
         settings = self.overrides | swept | {SEED: seed}
-        return resolve_run(self.preset, None, self.out / folder, None, settings, self.branch)
+        out = self.out / folder
+        return resolve_run(self.preset, None, out, None, settings, self.branch, self.is_rented)
 
     def resolve_trial(self, trial: Trial) -> Launch:
         return self.resolve(trial.variant.swept, trial.seed, trial.run.path.name)
@@ -215,9 +217,9 @@ class SweepWorker:
             line += f" ({some(len(left), 'run')} left, about {duration(seconds)} on this machine)"
         log.info("%s", line)
 
-    def _begun_like(self, trial: Trial) -> RunFolder | None:
+    def _begun_like(self, config: Config) -> RunFolder | None:
         """A run that has begun, and should have this one's tokens and starting weights."""
-        wanted = self._inputs(trial.variant.launch.config)
+        wanted = self._inputs(config)
         runs = map(RunFolder, sorted(self.command.out.glob("[!.]*")))
         alike = (run for run in runs if run.has_begun() and self._inputs(run.config()) == wanted)
         return next(alike, None)
@@ -232,15 +234,18 @@ class SweepWorker:
 
     def _prepare_text(self) -> None:
         """Bad text is refused once. Runs that have ended count only if they read the same."""
-        by_inputs = {self._inputs(trial.variant.launch.config): trial for trial in self.trials}
-        for trial in by_inputs.values():
-            store = corpus_for(trial.variant.launch, once_listed=lambda: None)
-            if begun := self._begun_like(trial):
+        launches = [trial.variant.launch for trial in self.trials]
+        if any(launch.awaits_the_dial for launch in launches):  # It has yet to choose a tokenizer.
+            begun_trials = (trial for trial in self.trials if trial.run.has_begun())
+            launches = [self.command.resolve_trial(trial) for trial in begun_trials]
+        for launch in {self._inputs(launch.config): launch for launch in launches}.values():
+            store = corpus_for(launch, once_listed=lambda: None)
+            if begun := self._begun_like(launch.config):
                 resume.check_corpus(begun.path, begun.record().corpus, store)
 
     def _check_same_inputs(self, trial: Trial) -> None:
         """Between two runs, a file may be edited, or the model that --init names may train on."""
-        if (begun := self._begun_like(trial)) is None:
+        if (begun := self._begun_like(trial.run.config())) is None:
             return
         ours, theirs = trial.run.record(), begun.record()
         since = f"has changed since {begun.path} was trained, so further runs would not compare."

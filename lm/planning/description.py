@@ -14,27 +14,41 @@ from lm.errors import Caution, UserError, some
 from lm.model.parameters import count_parameters
 from lm.objectives import objective_of
 from lm.planning.disk import checkpoints_at_once
+from lm.planning.expectations import expectation
 from lm.planning.flops import flops_per_token
 from lm.planning.layout import Layout, fits
 from lm.planning.memory import checkpoint_bytes, memory_needed, state_bytes
+from lm.planning.speed import USUAL_MFU, Duration, Pace
+from lm.runtime import progress
 from lm.runtime.devices import peak_flops
 from lm.runtime.hardware import BY_KIND
 from lm.runtime.machine import host_memory_bytes
 
 MAX_PADDING = 0.1  # of the rows that a step computes, before it is worth a warning
-USUAL_MFU = 0.4  # the share of the peak that a well-tuned run reaches, for want of a measurement
 
 
 def figures(
-    config: Config, layout: Layout, mfu: float, price: float | None, first_step: int = 0
+    config: Config,
+    layout: Layout,
+    mfu: float,
+    price: float | None,
+    first_step: int = 0,
+    pace: Pace | None = None,
 ) -> dict[str, Any]:
     tokens = (config.train.steps - first_step) * config.tokens_per_step
     flops, peak = tokens * flops_per_token(config), peak_flops(layout.devices, layout.dtype)
     hours = flops / (mfu * peak) / 3600 if peak else None
+    rest = 0.0
+    if duration := _whole_duration(config, layout, pace, first_step):
+        rest = duration.in_the_rest / 3600
+        hours = duration.in_steps / 3600 + rest
     return {
+        "layers": config.model.layers,
+        "width": config.model.width,
         "parameters": count_parameters(config.model),
         "trained_parameters": state_bytes(config)[0] // 4,
         "tokens": tokens,
+        "batch_tokens": config.tokens_per_step,
         "flops": flops,
         "devices": len(layout.devices),
         "microbatches": layout.microbatches,
@@ -49,8 +63,18 @@ def figures(
         "fits": fits(config, layout),
         "mfu": mfu,
         "hours": hours,
+        "overhead_hours": rest,
         "cost": None if hours is None or price is None else hours * price,
     }
+
+
+def _whole_duration(
+    config: Config, layout: Layout, pace: Pace | None, first_step: int
+) -> Duration | None:
+    """Where the peak is known, a plan counts only its steps, unless it must end on time."""
+    if pace is None or (peak_flops(layout.devices, layout.dtype) and not config.dial.seconds):
+        return None
+    return pace.duration(config, first_step)
 
 
 def describe_plan(
@@ -61,9 +85,10 @@ def describe_plan(
     first_step: int = 0,  # A branch's plan leaves out its parent's steps.
     mfu: float = USUAL_MFU,
     price: float | None = None,
+    pace: Pace | None = None,
 ) -> list[str]:
     model, train, steps = config.model, config.train, config.train.steps - first_step
-    numbers = figures(config, layout, mfu, price, first_step)
+    numbers = figures(config, layout, mfu, price, first_step, pace)
     tokens, flops = numbers["tokens"], numbers["flops"]
     passes = _passes(corpus.total, tokens)
     if len(config.data.weights) > 1:
@@ -83,12 +108,13 @@ def describe_plan(
         _attention(layout),
         describe_memory(config, layout),
         *_save_memory(config, layout),
-        *_time_and_cost(numbers, layout, price),
+        *_time_and_cost(numbers, layout, price, _whole_duration(config, layout, pace, first_step)),
     ]
     if train.patience:
         wait = train.patience * train.eval_every
         lines.append(f"It stops early once {wait:,} steps bring no better validation loss.")
     lines.append(_disk(config, corpus, folder, first_step))
+    lines += expectation(config, corpus)
     warnings = _step_warnings(config, layout)
     warnings += _repetition_warnings(config, corpus, tokens, first_step)
     return [*lines, *map(Caution, warnings)]
@@ -252,17 +278,25 @@ def _save_memory(config: Config, layout: Layout) -> list[str]:
     return [f"Saving: about {decimal(needed)} of each host's own memory."] if needed else []
 
 
-def _time_and_cost(numbers: dict[str, Any], layout: Layout, price: float | None) -> list[str]:
+def _time_and_cost(
+    numbers: dict[str, Any], layout: Layout, price: float | None, whole: Duration | None
+) -> list[str]:
     if (hours := numbers["hours"]) is None:
         why = "lm knows peak speeds only for what --hardware can name, under train.precision=auto"
         return [] if price is None else [f"Cost: unknown. {why}."]
+    cost = "" if price is None else f"; ${numbers['cost']:,.2f} at ${price:,.2f} an hour"
+    if whole:
+        total, rest = progress.duration(3600 * hours), progress.duration(whole.in_the_rest)
+        return [
+            f"Time: about {total}, {whole.basis}{cost}. Of that, preparing, compiling, validating "
+            f"and saving take {rest}."
+        ]
     peak = "peak" if layout.dtype == "bfloat16" else f"{layout.dtype} peak"
     line = (
         f"Time: {hours:,.2f} hours, if it reaches {100 * numbers['mfu']:.3g}% of the {peak} (MFU)"
     )
     if numbers["remat"]:
         line += ", which rematerialisation makes harder"
-    cost = "" if price is None else f"; ${numbers['cost']:,.2f} at ${price:,.2f} an hour"
     return [f"{line}{cost}."]
 
 

@@ -47,7 +47,7 @@ model = {loader}.from_pretrained(folder)
 tokenizer = AutoTokenizer.from_pretrained(folder)
 ```"""
 _PUNCTUATION = re.compile(r"[!-,/:-@\[-`{-~]")  # ASCII's, less the hyphen and the full stop
-_PRIVATE = ("log.", "checkpoint.", "data.", "train.init", "train.sample_prompt")
+_PRIVATE = ("dial.", "log.", "checkpoint.", "data.", "train.init", "train.sample_prompt")
 _FINGERPRINT_DIGITS = 16  # that a result keeps
 
 

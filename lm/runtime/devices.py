@@ -73,6 +73,16 @@ def peak_flops(devices: Sequence[Device], dtype: jnp.dtype) -> float | None:
     return chip.tflops * 1e12 * len(devices) if chip and dtype == chip.precision else None
 
 
+def check_attached(hardware: Hardware, devices: Sequence[Device]) -> None:
+    """A price is that of some hardware, so on any other, the budget would be wrong."""
+    kind = devices[0].device_kind
+    if BY_KIND.get(kind) != hardware.chip or len(devices) != hardware.devices:
+        raise UserError(
+            f"--hardware names {hardware.name}, and this run would train on {len(devices)} x "
+            f"{kind}. To plan for that hardware, add --dry-run. To train here, leave it out."
+        )
+
+
 def nvidia_generation(device: Device) -> float:
     """Its compute capability: 7.5 for a T4, 8 for an A100, 9 for an H100; 0 for other makes."""
     capability = str(getattr(device, "compute_capability", ""))

@@ -131,6 +131,12 @@ def gather(value: int) -> Int[np.ndarray, " hosts"]:
     return _gather(value, None)
 
 
+def slowest(seconds: float) -> float:
+    """The most that any host has. Positive floats are in the same order as their bits."""
+    bits = gather(int(np.float32(seconds).view(np.int32)))
+    return float(bits.max().view(np.float32))
+
+
 @contextmanager
 def together() -> Iterator[None]:
     """An error on any host is raised on all, at their next `gather` or at the block's end.

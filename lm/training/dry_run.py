@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from lm.data.store.manifest import Store, is_store
 from lm.errors import Caution, UserError, log
 from lm.network.downloads import no_downloads
 from lm.objectives import objective_of
-from lm.planning import description
+from lm.planning import description, speed
 from lm.planning.disk import check_disk
 from lm.planning.layout import Layout, choose_layout
 from lm.planning.precision import Float32Reasons
@@ -21,9 +22,41 @@ from lm.runtime.hardware import Hardware
 from lm.runtime.progress import Activity
 from lm.training.compilation.compilers import compile_for
 from lm.training.compilation.lowering import compile_step, fit_to_compiler, lower_step
+from lm.training.setup.choosing import Machine, choose
 from lm.training.setup.finetune import check_chats_are_turns
 from lm.training.setup.fitting import fit_to_estimate, fit_to_store
 from lm.training.setup.launch import Launch
+
+
+def machine_for(
+    launch: Launch, rented: Hardware | None, count: int | None, hosts: int | None, mfu: float
+) -> Machine:
+    """That hardware, or `count` of this host's devices, or with `hosts`, stand-ins for so many."""
+    if rented:
+        devices = runtime.stand_in_devices(rented.hosts, rented.devices_per_host, rented)
+        layout_for = partial(
+            choose_layout, devices=devices, capacity=runtime.chip_memory(rented.chip)
+        )
+        return Machine(layout_for, mfu, is_attached=False)
+    runtime.configure_xla(launch.config.train.deterministic)
+    local = runtime.local_devices(count)
+    layout_for = partial(
+        choose_layout,
+        devices=runtime.stand_in_devices(hosts, len(local), local[0]) if hosts else local,
+        capacity=runtime.memory_bytes(local),
+        float32_reasons=Float32Reasons(launch.began_in_float32),
+    )
+    return Machine(layout_for, mfu, is_attached=True)
+
+
+def with_the_dial(launch: Launch, machine: Machine) -> Launch:
+    """What the dial would choose, as far as that can be known before a step is timed."""
+    if launch.awaits_the_dial:
+        spent = speed.LOADING_SECONDS
+        for is_read in (False, True):
+            corpus = estimate_corpus(launch.example_format, launch.tokenizer)
+            launch = choose(launch, corpus, machine, spent, is_read=is_read)
+    return launch
 
 
 def size_up(launch: Launch) -> tuple[Config, CorpusSize, list[str]]:
@@ -57,22 +90,6 @@ def _measured(
     return config, replace(size, bytes_to_store=bytes_to_store), notes
 
 
-def layout_on(hardware: Hardware, config: Config, real_ids: int) -> Layout:
-    devices = runtime.stand_in_devices(hardware.hosts, hardware.devices_per_host, hardware)
-    return choose_layout(config, devices, runtime.chip_memory(hardware.chip), real_ids)
-
-
-def layout_here(
-    launch: Launch, config: Config, real_ids: int, count: int | None, hosts: int | None
-) -> Layout:
-    """On `count` of this host's devices, or with `hosts`, on stand-ins for so many like it."""
-    runtime.configure_xla(config.train.deterministic)
-    local = runtime.local_devices(count)
-    devices = runtime.stand_in_devices(hosts, len(local), local[0]) if hosts else local
-    reasons = Float32Reasons(launch.began_in_float32)
-    return choose_layout(config, devices, runtime.memory_bytes(local), real_ids, reasons)
-
-
 def compiled(
     config: Config, layout: Layout, hardware: Hardware | None, keep_hlo: bool
 ) -> tuple[Layout, str]:
@@ -103,7 +120,12 @@ def describe(
 ) -> tuple[list[str], dict[str, Any], bool]:
     """The plan's lines, its figures, and whether it fits in memory and on the disk."""
     run, first_step = launch.run, launch.first_step
-    lines = description.describe_plan(config, layout, corpus, run.path, first_step, mfu, price)
+    if pace := speed.forecast(config, layout, corpus, mfu, is_attached=not rented):
+        unread = 0 if run.has_begun() else speed.tokens_to_prepare(corpus)
+        pace = pace.after(speed.LOADING_SECONDS + speed.preparing_seconds(config, unread))
+    lines = description.describe_plan(
+        config, layout, corpus, run.path, first_step, mfu, price, pace
+    )
     lines = [*lines, *launch.notes()]
     if steps := run.steps():
         lines.append(f"It would resume {run.path} at step {steps[-1]}.")
@@ -115,6 +137,6 @@ def describe(
     except UserError as error:
         lines.append(Caution(str(error)))
         has_room = False
-    figures = description.figures(config, layout, mfu, price, first_step)
+    figures = description.figures(config, layout, mfu, price, first_step, pace)
     figures["sources"] = description.source_figures(config, corpus, figures["tokens"])
     return lines, figures, has_room and figures["fits"]

@@ -16,7 +16,8 @@ from lm.planning.memory import memory_needed
 from lm.runtime.hardware import find_hardware
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.compilation import compilers
-from lm.training.dry_run import layout_on
+from lm.planning.layout import choose_layout
+from lm.runtime.devices import chip_memory, stand_in_devices
 from lm.training.forward import TrainingForward
 from tests.helpers import BERT, make_parallel, random_parameters
 
@@ -81,9 +82,11 @@ def test_the_plan_counts_the_masks_gradient(monkeypatch, preset, settings, has_m
     answer = {"bytes": 0, "mask_gradient": False}  # from a compiler on a newer JAX
     monkeypatch.setattr(compilers, "_run", lambda *_: answer)
 
+    cards = stand_in_devices(H100.hosts, H100.devices_per_host, H100)
+
     def plan(is_old):
         monkeypatch.setattr(cudnn, "COMPUTES_MASK_GRADIENT", is_old)
-        layout = layout_on(H100, config, 512)
+        layout = choose_layout(config, cards, chip_memory(H100.chip), 512)
         assert layout.attention == "cudnn"
         assert ("mask's gradient" in layout.attention_reason) == (is_old and has_matrix)
         counted, _ = compilers.compile_for(H100, config, layout, keep_hlo=False)

@@ -88,9 +88,7 @@ def test_the_plan_counts_each_hosts_memory_for_a_save(monkeypatch):
 def test_a_host_that_could_not_hold_a_save_is_refused_before_any_text_is_read(monkeypatch):
     cards = devices.stand_in_devices(1, 1, find_hardware("h100"))
     monkeypatch.setattr(hosts, "all_devices", lambda _: cards)
-    monkeypatch.setattr(
-        dry_run, "layout_here", lambda _, config, *rest: layout.choose_layout(config, cards)
-    )
+    monkeypatch.setattr(devices, "stand_in_devices", lambda *_: cards)
     monkeypatch.setattr(description, "host_memory_bytes", lambda: 1000)
     write("corpus.txt", prose(150))
     assert "Warning: A save copies" in lm.plan(data="corpus.txt", overrides=QUICK)

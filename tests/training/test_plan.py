@@ -49,7 +49,8 @@ def test_a_dry_run_foresees_the_real_plan(capsys):
     real = capsys.readouterr().err
     assert all(
         line.replace("about ", "") in real.replace("about ", "")
-        for line in foreseen.splitlines()[:-1]
+        for line in foreseen.splitlines()
+        if not line.startswith(("Time:", "Disk:"))
     )
     assert "would resume run at step 1" in lm.plan(
         data="corpus.txt", out="run", overrides=QUICK | settings

@@ -89,7 +89,7 @@ def compile_to_fit(step: ParallelStep, state: TrainState) -> ParallelStep:
     def count(layout: Layout) -> int | None:
         nonlocal step
         if layout != planned:
-            step = ParallelStep(step.function, build_parallel(config, layout))
+            step = build_parallel(config, layout).step(step.function)
         with Activity("compiling"):
             counted, _ = compile_step(_lower(step, state))  # The first call finds it compiled.
         kilobytes = hosts.gather(-1 if counted is None else counted >> 10)

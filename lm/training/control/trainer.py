@@ -65,11 +65,11 @@ class Trainer:
 
     def compile(self, function: StepFunction) -> ParallelStep:
         """The micro-batches shrink if the compiler finds that the step does not fit in memory."""
-        step = ParallelStep(function, self.parallel)
+        step = self.parallel.step(function)
         if self.steps:
             step = compile_to_fit(step, self.state)
             self._record_start(self.step, step.parallel.layout)
-        self.parallel, self._eval_step = step.parallel, step.parallel.for_evaluation(eval_step)
+        self.parallel, self._eval_step = step.parallel, step.parallel.evaluation(eval_step)
         return step
 
     @contextmanager

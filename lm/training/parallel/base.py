@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -50,6 +50,9 @@ class Parallel(ABC):
         self.config = objective.config
         self.layout = layout
         self.abstract_state = abstract_state
+        # Each function is transformed once, and so compiled once.
+        self.step = cache(partial(ParallelStep, parallel=self))
+        self.evaluation = cache(self.for_evaluation)
 
     @abstractmethod
     def for_training(self, step: Callable[..., Any]) -> Any:

@@ -1,6 +1,6 @@
 """What one command will train: a run, its settings, and what it starts from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +26,12 @@ class Launch:
     tokenizer: Tokenizer | None  # if the run or that model has one already
     fork: branch.Fork | None = None  # the checkpoint to branch from, unless that is done
     first_step: int = 0  # at which a branch leaves its parent
+    dial_notes: Sequence[str] = ()
+
+    @property
+    def awaits_the_dial(self) -> bool:
+        """Whether some settings are stand-ins until `choosing.py` has seen the corpus."""
+        return self.config.dial.chooses and not (self.fork or self.run.has_begun())
 
     @property
     def starting_run(self) -> RunFolder | None:
@@ -81,4 +87,4 @@ class Launch:
         return own_tokens.own_store(self.run, self.example_format) if self.run.has_begun() else None
 
     def notes(self) -> list[str]:
-        return branch.describe(self.fork, self.config) if self.fork else []
+        return branch.describe(self.fork, self.config) if self.fork else list(self.dial_notes)

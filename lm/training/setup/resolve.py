@@ -17,14 +17,14 @@ from lm.data.names import short_name
 from lm.errors import UserError
 from lm.exchange.models import StoredModel, find_model
 from lm.objectives import objective_of
-from lm.objectives.settings import default_preset, load_config
+from lm.objectives.settings import default_preset
 from lm.optimizers import optimizer_of
 from lm.registry import with_plugin_settings
 from lm.runs import kept
 from lm.runs.folder import RunFolder
 from lm.training.logs.trackers import check_trackers
 from lm.training.setup import branch as branches
-from lm.training.setup import detection, finetune, resume
+from lm.training.setup import detection, dial, finetune, resume
 from lm.training.setup.launch import Launch
 
 FindModel = Callable[..., StoredModel]
@@ -38,19 +38,24 @@ def resolve_run(
     init: str | Path | None,
     overrides: Mapping[str, Any] | None,
     branch: str | Path | None = None,
+    is_rented: bool = False,
 ) -> Launch:
     """Everything that can be decided or refused before a device or the corpus is touched.
 
-    `fitting.py` later adds the few settings that follow from the corpus.
+    `choosing.py` and `fitting.py` later add the settings that follow from those. A run that
+    `is_rented` is meant for accelerators, whatever is attached.
     """
     asked = as_settings(data, init, overrides)
+    if branch is not None or asked.get("train.init"):
+        dial.refuse_dial(preset, asked, "--init" if branch is None else "--branch")
     run = _named_folder(preset, out, branch)
     if run and branch is not None and not run.has_begun():
         launch = _new_branch(run, branch, preset, asked)
     elif run and run.has_begun() and (branch is not None or run.record().parent):
+        dial.refuse_dial(preset, asked, "--branch")
         launch = _resumed_branch(run, branch, preset, asked)
     else:
-        launch = _from_preset(run, preset, asked)
+        launch = _from_preset(run, preset, asked, is_rented)
     objective_of(launch.config).check()
     optimizer_of(launch.config.optimizer)  # which refuses an unknown one
     check_trackers(launch.config)
@@ -104,12 +109,12 @@ def _checked(run: RunFolder) -> RunFolder:
 
 
 def _from_preset(
-    run: RunFolder | None, preset: str | Path | None, asked: Mapping[str, Any]
+    run: RunFolder | None, preset: str | Path | None, asked: Mapping[str, Any], is_rented: bool
 ) -> Launch:
     find = cache(find_model)  # Opening a large tokenizer takes a second.
     asked = {**asked, **_detected_format(run, preset, asked, find)}
     preset = preset or default_preset(asked)
-    config, request = load_config(preset, asked), request_for(preset, asked)
+    config, request = dial.load_with_dial(preset, asked, is_rented), request_for(preset, asked)
     objective = objective_of(config)
     if config.train.init == "":
         raise UserError(
@@ -119,7 +124,7 @@ def _from_preset(
         raise UserError(f"{preset} needs {objective.example_format.how_to_give}.")
     run = run or _checked(_default_folder(preset, config))
     if run.has_begun():
-        return _resumed_run(run, config, request, find)
+        return _resumed_run(run, dial.as_stored(run, preset, asked, config), request, find)
     return _new_run(run, config, request, find)
 
 
@@ -199,7 +204,7 @@ def _detected_format(
     run: RunFolder | None, preset: str | Path | None, asked: Mapping[str, Any], find: FindModel
 ) -> dict[str, Any]:
     """The settings that read the data as examples, if --init leaves that to be found out."""
-    if not (preset or asked.get("train.init")):
+    if not (preset or asked.get("train.init")) or dial.names_the_dial(preset):
         return {}
     # The other settings may suit only the preset that is yet to be chosen.
     relevant = ("data.", "train.init", "train.objective")
@@ -218,4 +223,5 @@ def _detected_format(
 
 
 def _default_folder(preset: str | Path, config: Config) -> RunFolder:
-    return RunFolder(Path("runs", f"{Path(preset).stem}-{short_name(config.data.names)}"))
+    stem = dial.folder_stem(preset, config.dial)
+    return RunFolder(Path("runs", f"{stem}-{short_name(config.data.names)}"))

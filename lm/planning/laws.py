@@ -1,0 +1,215 @@
+"""The dial's laws: from a depth to a whole run, and from an amount of compute to a depth.
+
+`given` always holds the settings that the user chose. Each takes the place of its law, and all that
+comes after it follows. docs/dial.md says which constants were measured, and which are borrowed.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+Settings = dict[str, Any]
+
+
+class Anchor(NamedTuple):
+    """A run that is known to be good. The rates are those for its own tokens and batch."""
+
+    width: float
+    context: float
+    vocabulary: float
+    tokens: float
+    batch: float  # in tokens
+    muon_rate: float
+    adam_rate: float  # which the head has
+    embedding_rate: float
+    weight_decay: float
+    momentum: float
+    decay_fraction: float
+
+
+# By depth. Others lie on straight lines between them, on logarithmic axes, so no value may be 0.
+# The last is nanochat's, and it serves every deeper model too.
+ANCHORS = {
+    1: Anchor(64, 128, 1024, 4.5e5, 1024, 0.02, 6e-3, 0.12, 0.01, 0.85, 0.6),
+    2: Anchor(96, 128, 2048, 1.7e6, 1536, 0.02, 6e-3, 0.12, 0.01, 0.85, 0.6),
+    3: Anchor(128, 128, 2048, 3.4e6, 1536, 0.016, 4.5e-3, 0.09, 0.02, 0.88, 0.7),
+    4: Anchor(192, 256, 4096, 1e7, 2048, 0.012, 3e-3, 0.06, 0.03, 0.9, 0.8),
+    12: Anchor(768, 2048, 32_768, 1.32e9, 2**19, 0.02, 8e-3, 0.3, 0.28, 0.95, 0.65),
+}
+TOKENS_A_PARAMETER = {4: 4.0, 12: 12.0, 24: 8.0}  # by depth, of those in the blocks and the head
+HEAD_SIZES = {0: 32, 192: 64, 768: 128}  # from each width up
+BATCH_EXPONENT = 0.383  # The batch grows as this power of the tokens.
+FEWEST_STEPS = 100  # A short run gets a batch that is small enough for so many.
+MOST_WEIGHT_DECAY = 0.5  # Its law grows without limit as a run gets shorter.
+VALIDATIONS = 6
+
+# A small corpus. Repeated text is worth nearly as much as new text for about four passes.
+MOST_PASSES = 4
+PLANNED_PASSES = 3  # With time for more, a deeper model is taken. The rest is room for error.
+PARAMETERS_A_CORPUS_TOKEN = 3
+CORPUS_TOKENS_AN_ID = 100
+CORPUS_TOKENS_A_POSITION = 50
+SMALLEST_VOCABULARY, SHORTEST_CONTEXT = 512, 32
+
+# What --fastest adds: the parts that no stock architecture has.
+FASTEST: Settings = {}
+
+
+def shape(depth: int, given: Mapping[str, Any], corpus: float = math.inf) -> Settings:
+    """The model and its tokenizer, for a corpus of so many tokens."""
+    anchor = _anchor(depth)
+    width = given.get("model.width") or _width(depth, given)
+    context = min(anchor.context, max(SHORTEST_CONTEXT, corpus / CORPUS_TOKENS_A_POSITION))
+    vocabulary = min(anchor.vocabulary, max(SMALLEST_VOCABULARY, corpus / CORPUS_TOKENS_AN_ID))
+    laws = {
+        "model.layers": depth,
+        "model.width": width,
+        "model.heads": _heads(width, given),
+        "model.hidden": _to_multiple(8 / 3 * width, 128 if width >= 384 else 8),
+        "model.context": _down_to_power_of_two(context),
+        "data.tokenizer": f"bpe:{_down_to_power_of_two(vocabulary)}",
+    }
+    return _overruled(laws, given)
+
+
+def parameters(shape: Settings, vocabulary: int) -> int:
+    """Those that multiply: the blocks' matrices and the head."""
+    width = shape["model.width"]
+    block = 4 * width**2 + 3 * width * (shape["model.hidden"] or 4 * width)
+    return int(shape["model.layers"] * block + vocabulary * width)
+
+
+def best_tokens(depth: int, parameters: int) -> float:
+    """Beyond so many, the compute would be better spent on a deeper model."""
+    return _interpolated(TOKENS_A_PARAMETER, depth) * parameters
+
+
+def training(depth: int, shape: Settings, tokens: float, given: Mapping[str, Any]) -> Settings:
+    """The batch, the steps and the optimizer, for a run of so many tokens."""
+    anchor, context = _anchor(depth), shape["model.context"]
+    length = min(given.get("train.sequence_length") or context, context)
+    if steps := given.get("train.steps"):  # The batch's law, solved for tokens = steps x batch.
+        growth = (steps * anchor.batch / anchor.tokens) ** (BATCH_EXPONENT / (1 - BATCH_EXPONENT))
+        wanted = anchor.batch * growth
+    else:
+        wanted = anchor.batch * (tokens / anchor.tokens) ** BATCH_EXPONENT
+        wanted = min(wanted, tokens / FEWEST_STEPS)
+    rows = given.get("train.batch_size") or _rows(wanted / length)
+    batch = rows * length
+    steps = steps or max(1, int(tokens / batch))
+    tokens = steps * batch
+
+    by_batch = math.sqrt(batch / anchor.batch)
+    by_width = math.sqrt(anchor.width / shape["model.width"])
+    weight_decay = anchor.weight_decay * by_batch * anchor.tokens / tokens
+    laws = {
+        "train.batch_size": rows,
+        "train.steps": steps,
+        "optimizer.muon_learning_rate": _to_digits(anchor.muon_rate * by_batch),
+        "optimizer.learning_rate": _to_digits(anchor.adam_rate * by_batch * by_width),
+        "optimizer.embedding_multiplier": _to_digits(anchor.embedding_rate / anchor.adam_rate),
+        "optimizer.weight_decay": _to_digits(min(weight_decay, MOST_WEIGHT_DECAY)),
+        "optimizer.muon_momentum": _to_digits(anchor.momentum),
+        "optimizer.decay_fraction": _to_digits(anchor.decay_fraction),
+        "train.eval_tokens": _to_power_of_two(min(max(8192, tokens / 400), 2**22)),
+    }
+    return _overruled(laws, given) | intervals(steps, given)
+
+
+def intervals(steps: int, given: Mapping[str, Any]) -> Settings:
+    """Between validations, and between saves. Unlike the rates, they are not compiled in."""
+    every = min(1000, 10 * math.ceil(steps / VALIDATIONS / 10))
+    return _overruled({"train.eval_every": every, "checkpoint.every": every}, given)
+
+
+class Candidate(NamedTuple):
+    depth: int
+    parameters: int
+    tokens: float  # that the compute buys at this depth
+
+    @property
+    def misfit(self) -> float:
+        return abs(math.log(self.tokens / best_tokens(self.depth, self.parameters)))
+
+
+def best_depth(candidates: Iterable[Candidate], corpus: float = math.inf) -> Candidate | None:
+    """Of candidates that come shallowest first, the one whose tokens are nearest to its best.
+
+    A small corpus moves that both ways: to a deeper model if that spares it many passes, and to a
+    shallower one if it is too little text for the model.
+    """
+    best = None
+    for deeper in candidates:
+        if best is not None:
+            is_better = deeper.misfit < best.misfit or best.tokens > PLANNED_PASSES * corpus
+            if not is_better or corpus < corpus_needed(deeper.parameters):
+                break
+        best = deeper
+    return best
+
+
+def corpus_needed(parameters: int, tokens: float = 0) -> float:
+    """The fewest tokens of text that such a model, trained for so long, will not learn by heart."""
+    return max(parameters / PARAMETERS_A_CORPUS_TOKEN, tokens / MOST_PASSES)
+
+
+def _width(depth: int, given: Mapping[str, Any]) -> int:
+    """Beyond the last anchor, it grows in step with the depth."""
+    width = _anchor(depth).width * max(1, depth / max(ANCHORS))
+    heads = given.get("model.heads") or given.get("model.kv_heads") or 1
+    return _to_multiple(width, math.lcm(_head_size(width), 2 * heads))
+
+
+def _heads(width: int, given: Mapping[str, Any]) -> int:
+    """Rotary positions need heads of an even size, and each key head serves equally many."""
+    group = given.get("model.kv_heads") or 1
+    if size := given.get("model.head_size"):
+        return _to_multiple(width / size, group)
+    wanted = width / _head_size(width)
+    possible = [n for n in range(group, 2 * math.ceil(wanted) + 1, group) if width % (2 * n) == 0]
+    return min(possible, key=lambda heads: abs(heads - wanted), default=group)
+
+
+def _head_size(width: float) -> int:
+    return max(size for least, size in HEAD_SIZES.items() if round(width) >= least)
+
+
+def _rows(wanted: float) -> int:
+    """A large batch is a power of two, so that it divides among devices."""
+    return max(1, round(wanted)) if wanted < 16 else _to_power_of_two(wanted)
+
+
+def _anchor(depth: int) -> Anchor:
+    columns = zip(*ANCHORS.values(), strict=True)
+    return Anchor(*(_interpolated(dict(zip(ANCHORS, c, strict=True)), depth) for c in columns))
+
+
+def _interpolated(by_depth: Mapping[int, float], depth: int) -> float:
+    """On logarithmic axes. Outside the table, it is the nearest value."""
+    below = max((each for each in by_depth if each <= depth), default=min(by_depth))
+    above = min((each for each in by_depth if each >= depth), default=max(by_depth))
+    if below == above:
+        return by_depth[below]
+    share = math.log(depth / below) / math.log(above / below)
+    return float(by_depth[below] * (by_depth[above] / by_depth[below]) ** share)
+
+
+def _overruled(laws: Settings, given: Mapping[str, Any]) -> Settings:
+    return {key: given.get(key, value) for key, value in laws.items()}
+
+
+def _to_multiple(value: float, unit: int) -> int:
+    """The nearest, or from halfway, the larger."""
+    return unit * max(1, math.floor(value / unit + 0.501))
+
+
+def _to_power_of_two(value: float) -> int:
+    return 1 << round(math.log2(value))
+
+
+def _down_to_power_of_two(value: float) -> int:
+    return 1 << (round(value).bit_length() - 1)
+
+
+def _to_digits(value: float) -> float:
+    return float(f"{value:.3g}")
