@@ -4,7 +4,7 @@ from pathlib import Path
 
 # The order in which presets are shown, with the main path first. Any others follow by name.
 _ORDER = (
-    *("dial", "tiny", "small", "shakespeare", "shakespeare-long", "finetune", "instruct"),
+    *("tiny", "small", "dial", "shakespeare", "shakespeare-long", "finetune", "instruct"),
     *("fast-124m", "gpt2-124m", "gpt2-355m", "gpt2-774m", "gpt2-1558m"),
     *("transformer-2017", "translator", "translator-long", "transformer-base"),
     *("bert-small", "bert-base", "xlnet-small", "classify"),

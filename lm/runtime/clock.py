@@ -21,7 +21,7 @@ _of_the_command: ContextVar[Clock | None] = ContextVar("clock", default=None)
 
 
 def now() -> float:
-    return time.monotonic()
+    return time.perf_counter()
 
 
 def start_clock() -> Clock:

@@ -12,12 +12,12 @@ from lm.model.layers import NO_DROPOUT
 from lm.model.masks import Mask
 from lm.model.similarity import scaled_dot
 from lm.objectives.settings import load_config
+from lm.planning.layout import choose_layout
 from lm.planning.memory import memory_needed
+from lm.runtime.devices import chip_memory, stand_in_devices
 from lm.runtime.hardware import find_hardware
 from lm.tokenizer.bpe import byte_tokenizer
 from lm.training.compilation import compilers
-from lm.planning.layout import choose_layout
-from lm.runtime.devices import chip_memory, stand_in_devices
 from lm.training.forward import TrainingForward
 from tests.helpers import BERT, make_parallel, random_parameters
 

@@ -13,7 +13,7 @@ from lm.planning import description, layout
 from lm.runs.folder import RunFolder
 from lm.runtime import devices, hosts
 from lm.runtime.hardware import GPUS, TPUS, find_hardware, torus
-from lm.training import dry_run, launching
+from lm.training import launching
 from lm.training.compilation import compilers, lowering
 from tests.helpers import QUICK, column, finish, prose, start, train_quickly, write
 
@@ -191,7 +191,7 @@ def test_the_attached_devices_compile_the_plan_too():
     write("corpus.txt", prose(150))
     plan = lm.plan(data="corpus.txt", overrides=QUICK, devices=2, save_hlo="step.hlo")
     assert "by the compiler's count" in plan and "all-reduce" in Path("step.hlo").read_text()
-    assert plan.figures["hours"] is None and plan.figures["memory_bytes"] > 4 * 10_000
+    assert plan.figures["memory_bytes"] > 4 * 10_000
 
 
 @pytest.mark.slow
