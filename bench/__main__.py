@@ -23,6 +23,7 @@ from bench import (
     core,
     decoding,
     encoders,
+    forecast,
     gpu,
     growth,
     layers,
@@ -62,6 +63,7 @@ CONTESTS: dict[str, Callable[[Workbench], Iterator[Contest]]] = {
 }
 STUDIES: dict[str, Callable[[Workbench, int], str]] = {
     "shakespeare-long": shakespeare.long_run,
+    "forecast": forecast.forecast,
     "growth": growth.growth,
     "long-prompt": long_prompt.long_prompt,
     "checkpoints": checkpoints.checkpoints,

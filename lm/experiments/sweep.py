@@ -36,6 +36,7 @@ from lm.training.launching import Cluster, Evaluations, set_up
 from lm.training.loop import train_loop
 from lm.training.setup import resume
 from lm.training.setup.corpus import corpus_for
+from lm.training.setup.dial import chosen_keys
 from lm.training.setup.launch import Launch
 from lm.training.setup.resolve import resolve_run
 
@@ -52,8 +53,11 @@ class Trial(NamedTuple):
     run: RunFolder
 
     def ended(self) -> State | None:
-        outcome = self.run.outcome()
-        if outcome is None or not outcome.is_final(self.variant.launch.config.train):
+        outcome, launch = self.run.outcome(), self.variant.launch
+        if outcome is None:
+            return None
+        chose_its_own = "train.final_eval_tokens" in chosen_keys(launch.config, launch.request)
+        if not (chose_its_own or outcome.is_final(launch.config.train)):
             return None
         return "diverged" if outcome.diverged else "finished"
 

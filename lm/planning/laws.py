@@ -112,14 +112,15 @@ def training(depth: int, shape: Settings, tokens: float, given: Mapping[str, Any
         "optimizer.muon_momentum": _to_digits(anchor.momentum),
         "optimizer.decay_fraction": _to_digits(anchor.decay_fraction),
         "train.eval_tokens": _to_power_of_two(min(max(8192, tokens / 400), 2**22)),
+        "train.eval_every": interval(steps),
+        "checkpoint.every": interval(steps),
     }
-    return _overruled(laws, given) | intervals(steps, given)
+    return _overruled(laws, given)
 
 
-def intervals(steps: int, given: Mapping[str, Any]) -> Settings:
-    """Between validations, and between saves. Unlike the rates, they are not compiled in."""
-    every = min(1000, 10 * math.ceil(steps / VALIDATIONS / 10))
-    return _overruled({"train.eval_every": every, "checkpoint.every": every}, given)
+def interval(steps: int) -> int:
+    """Between validations, and between saves."""
+    return min(1000, 10 * math.ceil(steps / VALIDATIONS / 10))
 
 
 class Candidate(NamedTuple):

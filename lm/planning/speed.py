@@ -28,8 +28,8 @@ USUAL_MFU = 0.4  # the share of the peak that a well-tuned run reaches, for want
 
 # A CPU's step takes its FLOPs at a share of the probe's matmul speed, plus some passes over each
 # activation and parameter at the probe's elementwise speed. `python -m bench forecast` checks them.
-MATMUL_SHARE = 0.8
-PASSES_AN_ACTIVATION = 4.0
+MATMUL_SHARE = 0.75
+PASSES_AN_ACTIVATION = 8.0
 PASSES_A_PARAMETER = 4.0
 MUON_FLOPS = 6  # in each Newton-Schulz step, for each weight, times the model's width
 VALIDATION_SHARE = 0.35  # of a step's time, for a batch of the same size
@@ -37,7 +37,7 @@ VALIDATION_SHARE = 0.35  # of a step's time, for a batch of the same size
 # All else that a command does.
 LOADING_SECONDS = 3.0  # until the corpus is opened
 TOKENIZED_A_SECOND = 3e6  # with reading or downloading them
-BPE_CHARACTERS_A_SECOND = 6e6
+BPE_CHARACTERS_A_SECOND = 4e6
 LOGGING_SECONDS = 5e-4  # for each step
 SAVE_SECONDS = 0.15  # of any size
 WRITTEN_A_SECOND = 5e8  # bytes
@@ -72,9 +72,9 @@ class Pace(NamedTuple):
 
     starting: float  # until the first step
     step: float
-    validation: float
+    validation: Callable[[int, int], float]  # of at most so many tokens, in so many blocks
     save: float
-    ending: float  # after the last step
+    ending: float  # after the last validation
     basis: str
 
     def duration(self, config: Config, first_step: int = 0) -> Duration:
@@ -83,7 +83,8 @@ class Pace(NamedTuple):
         validations = steps // train.eval_every if train.eval_every else 0
         by_the_clock = steps * self.step / 60 // (checkpoint.minutes or math.inf)
         saves = max(steps // checkpoint.every, validations, by_the_clock)  # Most of them coincide.
-        pauses = validations * self.validation + saves * self.save
+        pauses = validations * self.validation(train.eval_tokens, 1) + saves * self.save
+        pauses += self.validation(train.final_eval_tokens, BLOCKS)
         return Duration(steps * self.step, self.starting + pauses + self.ending, self.basis)
 
     def after(self, seconds: float) -> "Pace":
@@ -103,15 +104,17 @@ def forecast(
     else:
         return None
 
-    held_out = USUAL_HELD_OUT * (corpus.total.train_tokens or math.inf)
-    sizes = config.train.eval_tokens, config.train.final_eval_tokens
-    batches = [math.ceil(min(size, held_out) / config.tokens_per_step) for size in sizes]
-    usual, last = (VALIDATION_SHARE * step * n for n in (batches[0], batches[1] + BLOCKS / 2))
+    def validation(max_tokens: int, blocks: int) -> float:
+        tokens = min(max_tokens, USUAL_HELD_OUT * (corpus.total.train_tokens or math.inf))
+        return (
+            VALIDATION_SHARE * step * blocks * math.ceil(tokens / blocks / config.tokens_per_step)
+        )
+
     platform = _platform(layout.platform)
     blocks = 1 if layout.scan else config.model.blocks
     compiling = platform.compiling + platform.compiling_a_block * blocks
-    ending = last + closing_seconds(config, layout, compiling)
-    return Pace(compiling, step, usual, save_seconds(config, layout), ending, basis)
+    ending = closing_seconds(config, layout, compiling)
+    return Pace(compiling, step, validation, save_seconds(config, layout), ending, basis)
 
 
 def preparing_seconds(config: Config, tokens: float) -> float:

@@ -12,7 +12,7 @@ import jax
 from lm.config.schema import Config
 from lm.data.batches import Batches
 from lm.data.corpus import Datasets
-from lm.data.estimate import CorpusSize, estimate_corpus
+from lm.data.estimate import CorpusSize
 from lm.data.store.manifest import Store
 from lm.errors import UserError, log, tell
 from lm.ingest.sources.hub import pinning, to_pin
@@ -37,7 +37,7 @@ from lm.training.logs.trackers import check_login
 from lm.training.optimizer import check_optimizer
 from lm.training.parallel.base import Parallel
 from lm.training.setup import choosing, edits, opening, resume
-from lm.training.setup.corpus import corpus_for
+from lm.training.setup.corpus import corpus_for, estimate_for
 from lm.training.setup.fitting import fit_to_store, with_vocabulary
 from lm.training.setup.launch import Launch
 from lm.training.setup.layer_check import check_feed_forward
@@ -187,7 +187,7 @@ def _prepare(
     if is_to_choose := launch.awaits_the_dial:
         if cluster.hardware:
             check_attached(cluster.hardware, everywhere)
-        estimate = estimate_corpus(launch.example_format, launch.tokenizer)
+        estimate = estimate_for(launch)
         launch = choosing.choose(
             launch, estimate, here, hosts.slowest(timer.elapsed()), is_read=False
         )

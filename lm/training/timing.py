@@ -10,7 +10,6 @@ from lm.data.batches import Batches
 from lm.data.corpus import ValidationSet, share_budget
 from lm.data.read_ahead import ReadAhead
 from lm.planning import speed
-from lm.runs.outcome import BLOCKS
 from lm.runtime import clock, hosts
 from lm.runtime.allocator import HeapTrimmer
 from lm.runtime.devices import true_precision
@@ -58,11 +57,12 @@ def measure_pace(
             jax.block_until_ready(evaluate(parallel.split(batches.for_step(1, parallel.rows))))
 
     stretch = min(TIMED_SHARE * (config.dial.seconds or 0), MOST_SECONDS_TIMED)
+    most = config.train.steps // 10  # A small corpus may end the run long before its time.
     with true_precision(layout.dtype, layout.platform), Activity("timing the step"):
         validate(1)  # which compiles
         train(WARM_UP_STEPS)
-        count, a_step = _time_for(train, 0.9 * stretch)
-        _, a_batch = _time_for(validate, 0.1 * stretch)
+        count, a_step = _time_for(train, 0.9 * stretch, most)
+        _, a_batch = _time_for(validate, 0.1 * stretch, most // 4)
 
     def validation(max_tokens: int, blocks: int) -> float:
         budgets = zip(held_out, share_budget(held_out, max_tokens), strict=True)
@@ -70,24 +70,23 @@ def measure_pace(
         return a_batch * blocks * sum(math.ceil(each / config.batch_rows) for each in rows)
 
     sample = hosts.slowest(compiling if timer.is_of_a_command else 0)
-    last = validation(config.train.final_eval_tokens, BLOCKS)
     return parallel, speed.Pace(
         starting=hosts.slowest(timer.elapsed() + drawn - began),  # The weights are drawn again.
         step=a_step + (0 if layout.steps_ahead else speed.LOGGING_SECONDS),
-        validation=validation(config.train.eval_tokens, 1),
+        validation=validation,
         save=speed.save_seconds(config, layout),
-        ending=last + speed.closing_seconds(config, layout, sample),
+        ending=speed.closing_seconds(config, layout, sample),
         basis=f"at the speed of {count:,} steps that were timed for {duration(count * a_step)}",
     )
 
 
-def _time_for(repeat: Callable[[int], None], seconds: float) -> tuple[int, float]:
-    """How many it took to fill the time, and the seconds for each. Hosts must do equally many."""
+def _time_for(repeat: Callable[[int], None], seconds: float, most: int) -> tuple[int, float]:
+    """How many fill the time, up to `most`, and the seconds for each. All hosts do equally many."""
     count, more, taken = 0, 1, 0.0
     while more > 0:
         began = clock.now()
         repeat(more)
         taken += hosts.slowest(clock.now() - began)
         count += more
-        more = min(round((seconds - taken) * count / taken), 8 * count)
+        more = min(round((seconds - taken) * count / taken), 8 * count, most - count)
     return count, taken / count

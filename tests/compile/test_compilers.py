@@ -230,3 +230,10 @@ def test_float32_shows_as_float32_on_another_card():
 def test_two_hosts_of_a100s_compile_too():
     ratio, hlo = compile_plan("a100-80x16", "gpt2-124m", {"model.layers": 1})
     assert "num_partitions=16" in hlo and "fmha" in hlo and 1 <= ratio <= 1.3
+
+
+def test_the_dials_depth_24_fits_eight_h100s():
+    """Its layers are in a scan here, which compiles sooner."""
+    plan = lm.plan(depth=24, hardware="h100x8", compile=True, overrides={"train.scan": True})
+    assert plan.fits and not plan.warnings
+    assert (plan.figures["memory_source"], plan.figures["attention"]) == ("compiler", "cudnn")

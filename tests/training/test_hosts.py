@@ -210,3 +210,18 @@ if sys.orig_argv[-1] == "{host}":
     folder = write("patch/sitecustomize.py", patch).parent.absolute()
     processes = two_hosts({"checkpoint.every": 1}, PYTHONPATH=f"{folder}{os.pathsep}{ROOT}")
     assert all("No space left" in one_plain_line(process) for process in processes)
+
+
+def test_two_hosts_agree_on_what_their_minutes_buy():
+    """The corpus is so small that its passes end the run, however slow the machine is."""
+    shape = {"model.width": 16, "model.context": 16, "data.tokenizer": "bytes"}
+    command = ["train.py", *as_arguments(shape), "--data", "corpus.txt", "--out", "run"]
+    command += ["--minutes", 60, "--coordinator", loopback_address(), "--hosts", 2]
+    first, second = (start(*command, "--host-id", n, "--devices", 1) for n in range(2))
+    try:
+        assert "steps that were timed" in finish(first)[1]
+        finish(second)
+    finally:
+        for process in (first, second):
+            process.kill()
+    assert column("run", "val_loss")[-1] < column("run", "loss")[0]

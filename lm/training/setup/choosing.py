@@ -19,6 +19,7 @@ from lm.errors import Caution, UserError, some, tell
 from lm.planning import laws, speed
 from lm.planning.flops import flops_per_token
 from lm.planning.layout import Layout, fits
+from lm.runs.outcome import BLOCKS
 from lm.runtime.progress import duration
 from lm.training.setup.dial import WEB_TEXT, describe_dial, web_text
 from lm.training.setup.fitting import with_vocabulary
@@ -26,7 +27,9 @@ from lm.training.setup.launch import Launch
 
 FEWEST_TIMED_STEPS = 10
 FEWEST_TOKENS_READ = 8_000_000  # which take seconds, and leave room for a faster machine
-READING_SHARE = 0.1  # Local text is read whole, unless that would take more of the time than this.
+# Local text is read whole, and validated whole, unless either takes more of the time than this.
+SIDE_SHARE = 0.1
+FEWEST_VALIDATED, MOST_VALIDATED = 2**10, 2**21  # tokens, at the end
 _ENDS_EARLY = f"the run ends after {laws.MOST_PASSES} passes, even if time is left"
 
 
@@ -92,6 +95,11 @@ def _within(
         return reading(steps * config.tokens_per_step) + whole.in_steps + whole.in_the_rest
 
     seconds = config.dial.seconds or 0
+    if "train.final_eval_tokens" not in launch.request.keys:
+        scored = MOST_VALIDATED
+        while scored > FEWEST_VALIDATED and pace.validation(scored, BLOCKS) > SIDE_SHARE * seconds:
+            scored //= 2
+        config = config.changed({"train.final_eval_tokens": scored})
     steps = bisect(range(1, int(seconds / pace.step) + 1), seconds, key=seconds_for)
     if steps < FEWEST_TIMED_STEPS:
         raise _TooShort(config, pace.after(reading(0)))
@@ -100,7 +108,7 @@ def _within(
 
 class _TooShort(UserError):
     def __init__(self, config: Config, pace: speed.Pace):
-        rest = pace.starting + pace.ending
+        rest = pace.starting + pace.validation(config.train.final_eval_tokens, BLOCKS) + pace.ending
         minutes = math.ceil(1.5 * (rest + 10 * FEWEST_TIMED_STEPS * pace.step) / 60)
         enough = f"--minutes {minutes:,}"
         if price := config.dial.price:
@@ -113,14 +121,18 @@ class _TooShort(UserError):
 
 
 def _with_steps(launch: Launch, config: Config, steps: int) -> Config:
-    settings: dict[str, Any] = {"train.steps": steps, "train.epochs": None}
+    """It is called thousands of times, so it skips the checks of `Config.changed`."""
+    train, checkpoint = {"steps": steps, "epochs": None}, {}
     if launch.request.preset == DIAL:
-        settings |= laws.intervals(steps, _given(launch))
-    return config.changed(settings)
-
-
-def _given(launch: Launch) -> dict[str, Any]:
-    return {key: value for key, value in launch.config.flat().items() if key in launch.request.keys}
+        if "train.eval_every" not in launch.request.keys:
+            train["eval_every"] = laws.interval(steps)
+        if "checkpoint.every" not in launch.request.keys:
+            checkpoint["every"] = laws.interval(steps)
+    sections = {
+        "train": config.train.model_copy(update=train),
+        "checkpoint": config.checkpoint.model_copy(update=checkpoint),
+    }
+    return config.model_copy(update=sections)
 
 
 def _corpus_tokens(config: Config, corpus: CorpusSize) -> tuple[float, str]:
@@ -179,7 +191,8 @@ class _Chooser:
 
     @cached_property
     def _given(self) -> dict[str, Any]:
-        given = _given(self.launch)
+        keys = self.launch.request.keys
+        given = {key: value for key, value in self.launch.config.flat().items() if key in keys}
         if self.is_read:
             given["data.tokenizer"] = self.launch.config.data.tokenizer
         return given
@@ -289,5 +302,5 @@ class _Chooser:
         if corpus.total.train_tokens is None:
             return limit
         whole = speed.tokens_to_prepare(corpus)
-        allowed = READING_SHARE * (config.dial.seconds or math.inf)
+        allowed = SIDE_SHARE * (config.dial.seconds or math.inf)
         return limit if limit < whole and speed.preparing_seconds(config, whole) > allowed else None

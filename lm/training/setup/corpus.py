@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 
+from lm.data.estimate import CorpusSize, estimate_corpus
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import Store
+from lm.data.vocabulary import is_learned
 from lm.errors import tell
 from lm.tokenizer.base import UnknownCharacters
+from lm.tokenizer.build import named_tokenizer, names_gpt2
 from lm.training.setup import finetune, lineage, own_tokens, resume
 from lm.training.setup.launch import Launch
 
@@ -31,6 +34,13 @@ def corpus_for(launch: Launch, once_listed: Callable[[], None]) -> Store:
     else:
         finetune.check_chats_are_turns(launch.tokenizer, launch.request.keys, store.summary)
     return store
+
+
+def estimate_for(launch: Launch) -> CorpusSize:
+    """Before the store is made. Unlike a dry run, it may download the tokenizer."""
+    name = launch.config.data.tokenizer
+    tokenizer = None if is_learned(name) or names_gpt2(name) else named_tokenizer(name)
+    return estimate_corpus(launch.example_format, tokenizer)
 
 
 def _prepared(launch: Launch, once_listed: Callable[[], None]) -> Store:

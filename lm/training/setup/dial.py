@@ -120,6 +120,8 @@ def chosen_keys(config: Config, request: Request) -> set[str]:
     if not config.dial.chooses:
         return set()
     keys = {"train.steps", "data.max_tokens"}
+    if config.dial.seconds:
+        keys.add("train.final_eval_tokens")
     if request.preset == DIAL:
         shape = laws.shape(1, {})
         keys |= {*shape, *laws.training(1, shape, 1, {}), "model.vocab_size"}
