@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import Field
 
 from lm.config.portable import portable_settings
@@ -183,4 +184,6 @@ def spelled(value: Any) -> str:
     """A setting's value, as it would be typed."""
     if isinstance(value, list):
         return ",".join(map(spelled, value))
+    if isinstance(value, float) and value >= 1e6:
+        return np.format_float_scientific(value, trim="-").replace("e+", "e")
     return value if isinstance(value, str) else str(value).lower()

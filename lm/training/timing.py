@@ -13,7 +13,7 @@ from lm.planning import speed
 from lm.runtime import clock, hosts
 from lm.runtime.allocator import HeapTrimmer
 from lm.runtime.devices import true_precision
-from lm.runtime.progress import Activity, duration
+from lm.runtime.progress import Activity
 from lm.training.compilation.lowering import compile_to_fit
 from lm.training.parallel.base import Parallel
 from lm.training.step import eval_step, train_step
@@ -76,7 +76,7 @@ def measure_pace(
         validation=validation,
         save=speed.save_seconds(config, layout),
         ending=speed.closing_seconds(config, layout, sample),
-        basis=f"at the speed of {count:,} steps that were timed for {duration(count * a_step)}",
+        basis=f"at the speed of {count:,} steps that were timed",
     )
 
 
