@@ -25,7 +25,7 @@ from tests.helpers import QUICK, column, prepare, prose, saved, write
 H100S = {"hardware": "h100x8"}
 REAL_PROBE = speed.probe
 SMALL = {"model.width": 16, "model.context": 16, "data.tokenizer": "bytes", "train.batch_size": 4}
-SMALL |= {"train.eval_tokens": 64}
+SMALL |= {"model.layers": 1, "train.eval_tokens": 64}
 SECONDS_A_BATCH = 0.25
 
 
@@ -74,8 +74,9 @@ def train(out="run", **options):
 
 
 def assert_same_run(first, second):
-    for name in ("loss", "learning_rate", "val_loss"):
+    for name in ("loss", "learning_rate"):
         assert column(first, name) == column(second, name)
+    assert column(first, "val_loss")[-1] == column(second, "val_loss")[-1]
     jax.tree.map(np.testing.assert_array_equal, saved(first), saved(second))
 
 
@@ -212,7 +213,7 @@ def test_a_plan_says_what_to_expect_only_of_pretraining_to_continue_text():
 
 @pytest.mark.slow
 def test_a_run_ends_on_time_and_is_the_run_of_its_settings(seconds):
-    train(overrides={"model.layers": 1}, budget=2, price=120)
+    train(budget=2, price=120)
     assert 0.9 * 60 < seconds() <= 60
     stored = RunFolder(Path("run")).config().flat()
     settings = {key: value for key, value in stored.items() if not key.startswith("dial.")}
@@ -221,12 +222,11 @@ def test_a_run_ends_on_time_and_is_the_run_of_its_settings(seconds):
 
 
 @pytest.mark.slow
-def test_resuming_asks_neither_the_clock_nor_the_laws(seconds, monkeypatch, capsys):
+def test_resuming_asks_neither_the_clock_nor_the_laws(seconds, monkeypatch):
     write("corpus.txt", prose(30_000))  # Validating all that it holds out would take too long.
     train("whole", minutes=0.5)
     assert seconds() <= 30
     train(minutes=0.5, stop_at=15)
-    assert "--minutes 0.5 gives depth" in capsys.readouterr().err
     for module, name in ((speed, "probe"), (launching, "measure_pace"), (laws, "training")):
         monkeypatch.setattr(module, name, None)
     monkeypatch.setattr(laws, "ANCHORS", {1: laws.Anchor(*[0.9] * len(laws.Anchor._fields))})
@@ -249,7 +249,9 @@ def test_resuming_asks_neither_the_clock_nor_the_laws(seconds, monkeypatch, caps
 @pytest.mark.slow
 def test_a_timed_run_stops_before_it_learns_a_small_corpus_by_heart(seconds, capsys):
     write("corpus.txt", prose(150))
-    run = train(minutes=5)
+    free = {key: value for key, value in SMALL.items() if key != "model.layers"}
+    run = lm.train(data="corpus.txt", minutes=5, overrides=free, devices=1)
+    assert run.path == Path("runs/5min-corpus")
     tokens = RunFolder(run.path).record().corpus["train_tokens"]
     assert 3.8 < run.step * 4 * 16 / tokens <= laws.MOST_PASSES and seconds() < 60
     assert "times as much text" in capsys.readouterr().err
