@@ -25,6 +25,7 @@ MRPC = "supervised/glue/mrpc"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BERT = "google-bert/bert-base-uncased"
 NO_PAUSES = ("train.eval_every=0", "train.final_eval_tokens=1")
+MASKED_SHAPE = ("model.layers=4", "model.width=256")
 TIMED_STEPS = 13
 SST2_STEPS = 300
 SST2_WARM_UP = 30
@@ -35,7 +36,8 @@ def masked(bench: Workbench) -> Iterator[Contest]:
     """All start from the weights of a short run, and get the same batches with the same masks."""
     start = RunFolder(bench.folder() / "run")
     corpus = bench.input(CORPUS)
-    common = ("train", "bert-small", "--data", corpus, *NO_PAUSES, f"train.steps={TIMED_STEPS}")
+    settings = (*MASKED_SHAPE, *NO_PAUSES, f"train.steps={TIMED_STEPS}")
+    common = ("train", "bert-small", "--data", corpus, *settings)
     bench.lm(*common, "--out", start.path)
     exported = bench.folder()
     bench.lm("export", start.path, exported)

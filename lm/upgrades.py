@@ -77,6 +77,7 @@ _SETTINGS_OF_FORMAT_1: dict[str, Json] = {
         "input_norm": False,
         "zero_init": False,
         "head_std": None,
+        "neighbour_init": None,
         "dropout": 0.0,
         "attention_dropout": None,
     },

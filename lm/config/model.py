@@ -165,6 +165,10 @@ class ModelConfig(PluggableSection):
     head_std: Inherited[NonNegativeFloat | None] = None
     """The standard deviation that an untied head starts with. If unset, it follows from
     `model.zero_init`."""
+    neighbour_init: Inherited[bool | None] = None
+    """Whether each attention head starts by attending to a token one or two places away, without
+    which a BERT or an XLNet is very slow to learn. It needs `learned` or `relative` positions. If
+    unset, the `masked` and `permutation` objectives turn it on for a new model that has those."""
     dropout: Fixed[BelowOne] = 0.0
     """The rate of dropout on embeddings, attention weights and residual branches."""
     attention_dropout: Fixed[BelowOne | None] = None
@@ -217,6 +221,11 @@ class ModelConfig(PluggableSection):
     def predicts_tokens(self) -> bool:
         """A classifier has given up that head, and some imported models come without one."""
         return self.lm_head and not self.labels
+
+    @property
+    def can_aim_heads(self) -> bool:
+        """For `neighbour_init`. A head needs room for a sine and a cosine, beside the token."""
+        return self.positions in ("learned", "relative") and self.head_width >= 2 and self.width > 2
 
     @property
     def depth(self) -> str:
@@ -293,6 +302,11 @@ class ModelConfig(PluggableSection):
             raise ValueError(f"model.start_id ({self.start_id}) is beyond the vocabulary")
         if self.positions == "sinusoidal_concat" and self.width < 4:
             raise ValueError("concatenated positions need a model.width of at least 4")
+        if self.neighbour_init and not self.can_aim_heads:
+            raise ValueError(
+                "model.neighbour_init needs learned or relative positions, a model.head_size of at "
+                "least 2, and a model.width of at least 3"
+            )
         return self
 
     @pydantic.model_validator(mode="after")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from lm.config.model import NOISE, ModelConfig
 
 # These decide how a model's weights start or train, and not what the finished model computes.
-TRAINING_ONLY = frozenset({"zero_init", "head_std", *NOISE})
+TRAINING_ONLY = frozenset({"zero_init", "head_std", "neighbour_init", *NOISE})
 
 
 class Unmet(NamedTuple):

@@ -18,6 +18,7 @@ from lm.model.decoder import Decoder
 from lm.model.encoder import EncoderDecoder, encoder_of
 from lm.model.feed_forward import FEED_FORWARD_LAYERS
 from lm.model.masks import MASK_RULES
+from lm.model.neighbours import aimed
 from lm.model.roles import Role, Shape, Values
 from lm.model.stacking import in_first_block, is_stacked, stacked_name
 
@@ -82,7 +83,7 @@ def draw_parameters(
         values = np.asarray(role_of(config, name).initialiser(random, shape, config), np.float32)
         if values.shape != shape:
             raise UserError(f"The initialiser of {name} gave {values.shape}, and not {shape}.")
-        yield name, values
+        yield name, aimed(name, values, random, config) if config.neighbour_init else values
 
 
 class ParameterCounts(NamedTuple):

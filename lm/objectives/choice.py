@@ -1,7 +1,8 @@
 """What BERT's and XLNet's objectives share: they predict only some of a row's tokens."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -54,6 +55,12 @@ class PredictsSome(Objective):
         is_used = np.arange(most) < np.minimum(np.maximum(count, 1), available)[:, None]
         places = np.pad(order, ((0, 0), (0, most)))[:, :most]
         return Choice((places * is_used).astype(np.int32), is_used)
+
+    def new_model(self, asked: Collection[str]) -> dict[str, Any]:
+        model, implied = self.config.model, super().new_model(asked)
+        if model.neighbour_init is None and model.can_aim_heads:
+            implied["model.neighbour_init"] = True
+        return implied
 
     def check(self) -> None:
         name = self.config.train.objective
