@@ -255,10 +255,11 @@ def _repetition_warnings(
     if epochs <= most or is_as_asked or config.train.patience or not total.is_whole:
         return []
     enough = max(1, int((config.train.steps - first_step) * most / epochs))
-    return [
-        f"in {epochs:,.2f} epochs the model will start to memorise this text. "
-        f"Add more, or set train.steps={first_step + enough}."
-    ]
+    advice = f"set train.steps={first_step + enough}"
+    if config.dial.seconds and not first_step:
+        advice = "give the run less time"
+    problem = f"in {epochs:,.2f} epochs the model will start to memorise this text."
+    return [f"{problem} Add more, or {advice}."]
 
 
 def describe_memory(config: Config, layout: Layout) -> str:

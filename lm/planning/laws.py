@@ -61,6 +61,7 @@ def shape(depth: int, given: Mapping[str, Any], corpus: float = math.inf) -> Set
     width = given.get("model.width") or _width(depth, given)
     context = min(anchor.context, max(SHORTEST_CONTEXT, corpus / CORPUS_TOKENS_A_POSITION))
     vocabulary = min(anchor.vocabulary, max(SMALLEST_VOCABULARY, corpus / CORPUS_TOKENS_AN_ID))
+    vocabulary = min(vocabulary, given.get("model.vocab_size") or math.inf)
     laws = {
         "model.layers": depth,
         "model.width": width,
@@ -157,18 +158,23 @@ def corpus_needed(parameters: int, tokens: float = 0) -> float:
 def _width(depth: int, given: Mapping[str, Any]) -> int:
     """Beyond the last anchor, it grows in step with the depth."""
     width = _anchor(depth).width * max(1, depth / max(ANCHORS))
-    heads = given.get("model.heads") or given.get("model.kv_heads") or 1
+    heads = given.get("model.heads") or _head_group(given)
     return _to_multiple(width, math.lcm(_head_size(width), 2 * heads))
 
 
 def _heads(width: int, given: Mapping[str, Any]) -> int:
-    """Rotary positions need heads of an even size, and each key head serves equally many."""
-    group = given.get("model.kv_heads") or 1
+    """Rotary positions need heads of an even size."""
+    group = _head_group(given)
     if size := given.get("model.head_size"):
         return _to_multiple(width / size, group)
     wanted = width / _head_size(width)
     possible = [n for n in range(group, 2 * math.ceil(wanted) + 1, group) if width % (2 * n) == 0]
     return min(possible, key=lambda heads: abs(heads - wanted), default=group)
+
+
+def _head_group(given: Mapping[str, Any]) -> int:
+    """Each key head serves equally many heads, and so does each device that splits a layer."""
+    return math.lcm(given.get("model.kv_heads") or 1, given.get("parallel.tensor") or 1)
 
 
 def _head_size(width: float) -> int:

@@ -127,6 +127,7 @@ def test_every_depth_gives_a_valid_run_that_is_larger_than_the_last():
         ("model.width", "100", {"model.heads", "model.hidden", "train.steps"}),
         ("model.heads", "5", {"model.width"}),
         ("model.kv_heads", "4", {"model.heads"}),
+        ("model.vocab_size", "9000", {"data.tokenizer", "train.steps"}),
         ("model.context", "512", {"train.batch_size"}),
         ("data.tokenizer", "bytes", {"train.steps", "data.max_tokens"}),
         ("train.batch_size", "64", {"train.steps", "optimizer.muon_learning_rate"}),
@@ -137,6 +138,11 @@ def test_what_depends_on_an_override_follows_it(setting, value, following):
     plain, changed = (chosen({"dial.depth": 12} | each).flat() for each in ({}, {setting: value}))
     assert str(changed[setting]) == value.replace("k", "000")
     assert following <= {key for key in plain if plain[key] != changed[key]}
+
+
+def test_the_heads_divide_among_the_devices_that_split_a_layer():
+    settings = {"dial.depth": 13, "parallel.mode": "mesh", "parallel.tensor": 2}
+    assert lm.plan(overrides=settings, **H100S).fits
 
 
 def test_a_users_file_can_turn_the_dial():

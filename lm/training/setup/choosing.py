@@ -110,12 +110,12 @@ class _TooShort(UserError):
     def __init__(self, config: Config, pace: speed.Pace):
         rest = pace.starting + pace.validation(config.train.final_eval_tokens, BLOCKS) + pace.ending
         minutes = math.ceil(1.5 * (rest + 10 * FEWEST_TIMED_STEPS * pace.step) / 60)
-        enough = f"--minutes {minutes:,}"
+        enough, step = f"--minutes {minutes}", float(f"{pace.step:.2g}")
         if price := config.dial.price:
-            enough = f"--budget {math.ceil(minutes / 60 * price):,}"
+            enough = f"--budget {math.ceil(minutes / 60 * price)}"
         super().__init__(
             f"{describe_dial(config.dial)} leaves no time to train. Preparing the text, compiling "
-            f"and the last validation take about {duration(rest)}, and a step {pace.step:.2g} s. "
+            f"and the last validation take about {duration(rest)}, and a step {step:,g} s. "
             f"Try {enough}."
         )
 
