@@ -62,6 +62,9 @@ def logits(
                 ]
                 for part, n in (("query", head), ("key", group), ("value", group))
             )
+            if config.value_embeddings:
+                own = p["values.embedding"][list(ids), group * size : (group + 1) * size]
+                v = v + p[f"{name}.value_gain"][group] * own
             if config.qk_norm:
                 q, k = norm(q, f"{name}.query_norm", "rms"), norm(k, f"{name}.key_norm", "rms")
             if config.positions == "rotary":

@@ -122,6 +122,9 @@ class ModelConfig(PluggableSection):
     """The small number that a norm adds to the variance."""
     qk_norm: Inherited[bool] = False
     """Whether queries and keys pass through an RMSNorm before they are rotated."""
+    value_embeddings: Inherited[bool] = False
+    """Whether each token has a second vector, which every attention layer adds to its values.
+    `--fastest` turns it on. No stock architecture has it, so such a model cannot be exported."""
     mask: Inherited[str] = "none"
     """A plug-in's rule that hides more tokens from attention, such as a sliding window. It holds
     wherever the model runs."""
@@ -319,6 +322,8 @@ class ModelConfig(PluggableSection):
         if self.mask != "none" and self.family == "permutation":
             # A hidden token does not see itself, so the rule could leave it nothing to see.
             raise ValueError("a permutation model takes no model.mask")
+        if self.value_embeddings and self.sees_ahead:
+            raise ValueError("model.value_embeddings is for a causal model with no encoder")
         if len(self.labels) == 1 or len(set(self.labels)) < len(self.labels):
             raise ValueError("model.labels needs two or more, each named once")
         return self

@@ -148,6 +148,12 @@ class OptimizerConfig(PluggableSection):
     """Muon's peak learning rate."""
     muon_momentum: Fixed[BelowOne] = 0.9
     """Muon's Nesterov momentum."""
+    muon_low_momentum: Fixed[BelowOne | None] = None
+    """If set, Muon's momentum starts at this, rises to `optimizer.muon_momentum` over 400 steps,
+    and falls back as the learning rates fall."""
+    muon_cautious_decay: Fixed[bool] = False
+    """Whether Muon decays only the weights that its update already moves towards zero, by a decay
+    that falls as the learning rates do."""
     muon_steps: Fixed[Annotated[int, Field(ge=1, le=5)]] = 5
     """The number of Newton-Schulz steps in each of Muon's updates. Fewer are cheaper and
     rougher."""

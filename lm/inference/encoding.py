@@ -16,7 +16,7 @@ from lm.inference.capacity import bucket
 from lm.inference.engine import Engine
 from lm.model.decoder import Block, Decoder
 from lm.model.masks import Mask
-from lm.model.side_inputs import Positions, SideInputs, TokenTypes
+from lm.model.side_inputs import Positions, SideInputs, TokenTypes, TokenValues
 from lm.model.streams import UNSEEN, two_streams
 from lm.runtime.devices import true_precision
 from lm.tokenizer.framing import Framed
@@ -153,20 +153,23 @@ def _run(
     """Block by block, so that one is compiled for all."""
     model = engine.decoder
     with true_precision(model.dtype, engine.devices[0].platform):
-        x = _embed(model, ids, positions, types)
+        x, values = _embed(model, ids, positions, types)
+        side = SideInputs(positions, mask, token_types=types, token_values=values)
         for block in model.blocks:
-            x = _block(block, x, positions, mask, types)
+            x = _block(block, x, side)
         return np.asarray(head(model, x))
 
 
 @jax.jit
-def _embed(model: Decoder, ids: Array, positions: Positions, types: TokenTypes) -> Array:
-    return model.embed(ids, positions, types).astype(model.dtype)
+def _embed(
+    model: Decoder, ids: Array, positions: Positions, types: TokenTypes
+) -> tuple[Array, TokenValues]:
+    return model.embed(ids, positions, types).astype(model.dtype), model.token_values(ids)
 
 
 @jax.jit
-def _block(block: Block, x: Array, positions: Positions, mask: Mask, types: TokenTypes) -> Array:
-    return block(x, SideInputs(positions, mask, token_types=types))
+def _block(block: Block, x: Array, side: SideInputs) -> Array:
+    return block(x, side)
 
 
 @jax.jit

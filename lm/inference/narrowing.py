@@ -54,7 +54,7 @@ def narrowed(decoder: Decoder, int8: bool) -> Decoder:
         return part
 
     changed: Decoder = jax.tree.map(narrow, decoder, is_leaf=is_part)
-    for name in ("tokens", "head"):
+    for name in ("tokens", "values", "head"):
         if (table := getattr(changed, name)) is not None:
             rounding = Int8Matrix.of if int8 else Bfloat16Matrix.of
             setattr(changed, name, CentredTable(table.embedding.get_value(), rounding))

@@ -22,7 +22,7 @@ from lm.model.encoder import EncoderDecoder
 from lm.model.heads import CentredTable
 from lm.model.kernels.paged import PageTable, SlotTable
 from lm.model.masks import CAUSAL, Mask
-from lm.model.side_inputs import Encoded, Hidden, SideInputs
+from lm.model.side_inputs import Encoded, Hidden, SideInputs, TokenValues
 
 M = TypeVar("M")
 Seen = Bool[Array, "rows vocab"] | None  # only where there is a repetition penalty
@@ -120,7 +120,7 @@ def encode(
     weights: Weights, caches: list[KVCache], sources: EncoderInputs
 ) -> tuple[list[KVCache], None]:
     """Runs the encoder, and caches the keys and values that each block's cross-attention reads."""
-    x = _embed(weights.embeddings, sources.tokens, sources.positions)
+    x, _ = _embed(weights.embeddings, sources.tokens, sources.positions)
     for block in weights.encoder:
         x = _encoder_block(block, x, sources)
     filled = [
@@ -134,20 +134,17 @@ def prefill(
     weights: Weights, caches: list[KVCache], inputs: ProgramInputs
 ) -> tuple[list[KVCache], None]:
     """Only fills the cache, for which the last block need not be finished."""
+    x, values = _embed(weights.embeddings, inputs.tokens, inputs.positions)
     *blocks, last = weights.blocks
-    filled, x = forward(weights._replace(blocks=blocks), caches[:-1], inputs)
-    return [*filled, _keys_and_values(last, x, inputs, caches[-1])], None
+    filled, x = _through(blocks, caches[:-1], x, values, inputs)
+    return [*filled, _keys_and_values(last, x, values, inputs, caches[-1])], None
 
 
 def forward(
     weights: Weights, caches: list[KVCache], inputs: ProgramInputs
 ) -> tuple[list[KVCache], Hidden]:
-    x = _embed(weights.embeddings, inputs.tokens, inputs.positions)
-    updated = []
-    for block, cache in zip(weights.blocks, caches, strict=True):
-        x, cache = _block(block, x, inputs, cache)
-        updated.append(cache)
-    return updated, x
+    x, values = _embed(weights.embeddings, inputs.tokens, inputs.positions)
+    return _through(weights.blocks, caches, x, values, inputs)
 
 
 def decode(
@@ -187,13 +184,28 @@ def score(
 @jax.jit
 def _embed(
     embeddings: Embeddings, tokens: Int[Array, " tokens"], positions: Int[Array, " tokens"]
-) -> Hidden:
-    return embeddings.decoder.module.embed(tokens[None], positions[None])
+) -> tuple[Hidden, TokenValues]:
+    decoder = embeddings.decoder.module
+    return decoder.embed(tokens[None], positions[None]), decoder.token_values(tokens[None])
+
+
+def _through(
+    blocks: list[Flat[Block]],
+    caches: list[KVCache],
+    x: Hidden,
+    values: TokenValues,
+    inputs: ProgramInputs,
+) -> tuple[list[KVCache], Hidden]:
+    updated = []
+    for block, cache in zip(blocks, caches, strict=True):
+        x, cache = _block(block, x, values, inputs, cache)
+        updated.append(cache)
+    return updated, x
 
 
 @partial(jax.jit, donate_argnames="cache")
 def _block(
-    block: Flat[Block], x: Hidden, inputs: ProgramInputs, cache: KVCache
+    block: Flat[Block], x: Hidden, values: TokenValues, inputs: ProgramInputs, cache: KVCache
 ) -> tuple[Hidden, KVCache]:
     positions = inputs.positions.reshape(inputs.table.shape)
     slots = inputs.slots.reshape(inputs.table.shape)
@@ -208,7 +220,8 @@ def _block(
 
     # `encode` has cached a source's keys and values. Cross-attention still makes some of this
     # stand-in, but nothing reads them, so the compiler drops that work.
-    side = SideInputs(positions, CAUSAL, source=Encoded(x, positions), kernel=attend_to_cache)
+    source = Encoded(x, positions)
+    side = SideInputs(positions, CAUSAL, source=source, token_values=values, kernel=attend_to_cache)
     x = block.module(x, side)
     return x, cache
 
@@ -231,10 +244,10 @@ def _cache_source(
 
 @partial(jax.jit, donate_argnames="cache")
 def _keys_and_values(
-    block: Flat[Block], x: Hidden, inputs: ProgramInputs, cache: KVCache
+    block: Flat[Block], x: Hidden, values: TokenValues, inputs: ProgramInputs, cache: KVCache
 ) -> KVCache:
     """The compiler drops whatever the result does not need."""
-    _, filled = _block(block, x, inputs, cache)
+    _, filled = _block(block, x, values, inputs, cache)
     return filled  # type: ignore[no-any-return]
 
 

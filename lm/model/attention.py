@@ -17,7 +17,7 @@ from lm.model.layers import ATTENTION_OUTPUT, ATTENTION_WEIGHTS, NO_DROPOUT, Dro
 from lm.model.masks import Mask, mask_rule_of
 from lm.model.positions import rotate
 from lm.model.relative import Relative
-from lm.model.roles import FROM_STREAM, TO_STREAM
+from lm.model.roles import FROM_STREAM, GAIN, TO_STREAM, parameter
 from lm.model.side_inputs import Attended, Hidden, Positions, SideInputs
 from lm.model.similarity import Similarity, scaled_dot, similarity
 
@@ -80,6 +80,7 @@ class Attention(nnx.Module):
         self.relative = Relative(config, dtype) if config.positions == "relative" else None
         self.query_norm = Norm(size, config.norm_eps) if config.qk_norm else None
         self.key_norm = Norm(size, config.norm_eps) if config.qk_norm else None
+        self.value_gain = parameter((config.key_heads,), GAIN) if config.value_embeddings else None
         self.mask_rule = mask_rule_of(config)
 
     def __call__(self, x: Hidden, side: SideInputs) -> Hidden:
@@ -95,6 +96,10 @@ class Attention(nnx.Module):
     def mix(self, x: Hidden, attended: Attended, side: SideInputs) -> Hidden:
         """Each token of x gets a mix of the attended tokens' values."""
         k, v = self.keys_and_values(attended.states, attended.positions)
+        if self.value_gain is not None:  # Each head learns how much of the tokens' own to take.
+            assert side.token_values is not None
+            own = self._split_heads(side.token_values, attended.positions)
+            v = v + (self.value_gain[...][:, None, None] * own).astype(v.dtype)
         q = self._split_heads(self.query(x), side.positions)
         q = self._norm_and_rotate(self.query_norm, q, side.positions)
         scoring = self.relative.similarity(side, attended) if self.relative else self.similarity

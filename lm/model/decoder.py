@@ -95,4 +95,5 @@ class Decoder(InputLayers, OutputLayers):
             positions = jnp.arange(ids.shape[1])[None]
         x = self.embed(ids, positions, token_types)
         x = dropout.fold_in(EMBEDDINGS)(x).astype(self.dtype)
-        return run(self.blocks, x, SideInputs(positions, mask, dropout, source, token_types))
+        side = SideInputs(positions, mask, dropout, source, token_types, self.token_values(ids))
+        return run(self.blocks, x, side)

@@ -12,7 +12,7 @@ from lm.model.layers import Norm, embedding, norm
 from lm.model.lookups import OneHotEmbed, OneHotLookup
 from lm.model.positions import sinusoids
 from lm.model.roles import GPT2_STD, Shape, Values, normal, small
-from lm.model.side_inputs import Hidden, Positions, TokenTypes
+from lm.model.side_inputs import Hidden, Positions, TokenTypes, TokenValues
 from lm.model.streams import QUERY
 
 
@@ -28,6 +28,10 @@ class InputLayers(nnx.Module):
         self.embedding_norm = Norm(token_width, config.norm_eps) if config.embedding_norm else None
         is_learned = config.positions == "learned"
         self.positions = embedding(config.context, width, _input_vectors) if is_learned else None
+        self.values: nnx.Embed | None = nnx.data(None)
+        if config.value_embeddings:
+            value_width = config.key_heads * config.head_width
+            self.values = embedding(config.vocab_size, value_width, _input_vectors)
 
         # BERT marks the two texts of a pair, and XLNet has a vector for a token that is hidden.
         self.types = embedding(config.token_types, width, small) if config.token_types else None
@@ -37,7 +41,7 @@ class InputLayers(nnx.Module):
 
     def look_up_by(self, lookup: OneHotLookup) -> None:
         """For training, on a decoder that was assembled for one step."""
-        for name in ("tokens", "positions", "types"):
+        for name in ("tokens", "values", "positions", "types"):
             if (table := getattr(self, name)) is not None:
                 setattr(self, name, OneHotEmbed(table, lookup))
 
@@ -67,6 +71,14 @@ class InputLayers(nnx.Module):
             x = x + (self.types.embedding[0] if token_types is None else self.types(token_types))
         x = x.reshape(ids.size, -1)
         return x if self.input_norm is None else self.input_norm(x)
+
+    def token_values(self, ids: Int[Array, "batch time"]) -> TokenValues:
+        """With these, attention passes on what a token is, whatever its stream has become.
+
+        They cost a lookup and no matmul. One table serves all layers, since a table for each
+        learned hardly faster, and would soon outweigh the rest of the model.
+        """
+        return None if self.values is None else self.values(ids.ravel())
 
 
 def _input_vectors(random: np.random.Generator, shape: Shape, config: ModelConfig) -> Values:

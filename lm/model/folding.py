@@ -27,7 +27,7 @@ def fold_norms(config: ModelConfig, parameters: Parameters) -> Parameters:
         return folded
     one_block = abstract_decoder(config.shallow()).blocks[0]
     for norm, layer in LAYER_AFTER.items():
-        readers = _readers(getattr(one_block, layer), config.width)
+        readers = _readers(getattr(one_block, layer), config)
         gain = f"{norm}.scale"
         blocks = [name.removesuffix(gain) for name in parameters if name.endswith(f".{gain}")]
         for block in blocks:
@@ -57,7 +57,7 @@ def _fold(
     return changed
 
 
-def _readers(layer: Any, width: int) -> dict[str, str | None]:
+def _readers(layer: Any, config: ModelConfig) -> dict[str, str | None]:
     """The matrices that read a layer's input, each with its bias. None do, if the check fails."""
     roles = roles_of(layer)
     readers: dict[str, str | None] = {}
@@ -68,10 +68,13 @@ def _readers(layer: Any, width: int) -> dict[str, str | None]:
 
     def run(x: jax.Array, layer: Any) -> Any:
         collected: list[Any] = []
-        side = SideInputs(jnp.arange(len(x))[None], Mask(), collect=collected.append)
+        positions = jnp.arange(len(x))[None]
+        values = jnp.zeros((len(x), config.key_heads * config.head_width))
+        side = SideInputs(positions, Mask(), token_values=values, collect=collected.append)
         return layer(x, side), collected
 
-    traced = jax.make_jaxpr(run)(jax.ShapeDtypeStruct((2, width), jnp.float32), layer).jaxpr
+    two_tokens = jax.ShapeDtypeStruct((2, config.width), jnp.float32)
+    traced = jax.make_jaxpr(run)(two_tokens, layer).jaxpr
     x, *leaves = traced.invars
     declared = [
         leaf for name, leaf in zip(parameters_of(layer), leaves, strict=True) if name in readers

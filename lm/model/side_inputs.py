@@ -15,6 +15,7 @@ from lm.model.masks import Mask
 Hidden = Float[Array, "batch*time width"]  # a vector for each token, as in the residual stream
 Positions = Int[Array, "#batch time"]
 TokenTypes = Int[Array, "batch time"] | None  # 0, or 1 in the second text of a pair
+TokenValues = Float[Array, "batch*time kv_heads*head_size"] | None  # under `value_embeddings`
 
 
 class Encoded(NamedTuple):
@@ -74,6 +75,7 @@ class SideInputs:
     dropout: Dropout = NO_DROPOUT
     source: Encoded | None = None  # for cross-attention
     token_types: TokenTypes = None
+    token_values: TokenValues = None  # of all the tokens that are attended to
     # Where the stream has only some tokens, attention reads these in its place: all the tokens for
     # the keys and values, and the stream's own for the queries. Both are past any norm.
     attended: Attended | None = None

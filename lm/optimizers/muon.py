@@ -12,6 +12,9 @@ from lm.model.parameters import FLOAT32, Parameters
 from lm.model.products import matmul
 from lm.optimizers.base import MapMatrices, Optimizer
 
+MOMENTUM_WARMUP = 400  # steps
+Numeric = float | Array
+
 
 class Muon(Optimizer):
     needs_whole_matrices = True
@@ -28,13 +31,46 @@ class Muon(Optimizer):
             done = map_matrices(function, optax.tree.cast(ours, dtype))
             return updates | optax.tree.cast(done, FLOAT32)  # type: ignore[no-any-return]
 
-        # In two steps, unlike Optax's: momentum can be sharded, but the rest needs whole matrices.
-        return optax.chain(
-            optax.trace(config.muon_momentum, nesterov=True),
-            optax.stateless(orthogonalise_all),
-            optax.add_decayed_weights(config.weight_decay),
-            optax.scale_by_learning_rate(config.muon_learning_rate),
-        )
+        def at(step: Numeric, rate_scale: Numeric) -> optax.GradientTransformation:
+            # In two parts, unlike Optax's: momentum can be sharded, but orthogonalising needs whole
+            # matrices.
+            return optax.chain(
+                optax.trace(self._momentum(step, rate_scale), nesterov=True),
+                optax.stateless(orthogonalise_all),
+                self._decay(rate_scale),
+                optax.scale_by_learning_rate(config.muon_learning_rate),
+            )
+
+        def update(
+            updates: optax.Updates,
+            state: optax.OptState,
+            params: optax.Params | None = None,
+            **progress: Numeric,
+        ) -> tuple[optax.Updates, optax.OptState]:
+            """Unless it is told how far the run has come, everything is at its peak."""
+            step, rate_scale = progress.get("step", MOMENTUM_WARMUP), progress.get("rate_scale", 1)
+            return at(step, rate_scale).update(updates, state, params)
+
+        return optax.GradientTransformationExtraArgs(at(0, 1).init, update)
+
+    def _momentum(self, step: Numeric, rate_scale: Numeric) -> Numeric:
+        """A long memory helps only while the gradients change slowly, as in the middle of a run."""
+        low, peak = self.config.muon_low_momentum, self.config.muon_momentum
+        if low is None:
+            return peak
+        return low + (peak - low) * jnp.minimum(1, step / MOMENTUM_WARMUP) * rate_scale
+
+    def _decay(self, rate_scale: Numeric) -> optax.GradientTransformation:
+        decay = self.config.weight_decay
+        if not self.config.muon_cautious_decay:
+            return optax.add_decayed_weights(decay)
+
+        def cautiously(update: Array, weight: Array | None) -> Array:
+            """It never pulls a weight against its update (Chen et al. 2025)."""
+            assert weight is not None
+            return update + jnp.where(update * weight >= 0, decay * rate_scale * weight, 0)
+
+        return optax.stateless_with_tree_map(cautiously)
 
     def peak_rates(self) -> dict[str, float]:
         return super().peak_rates() | {"muon_learning_rate": self.config.muon_learning_rate}

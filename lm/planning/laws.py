@@ -52,7 +52,7 @@ CORPUS_TOKENS_A_POSITION = 50
 SMALLEST_VOCABULARY, SHORTEST_CONTEXT = 512, 32
 
 # What --fastest adds: the parts that no stock architecture has.
-FASTEST: Settings = {}
+FASTEST: Settings = {"model.value_embeddings": True}
 
 
 def shape(depth: int, given: Mapping[str, Any], corpus: float = math.inf) -> Settings:

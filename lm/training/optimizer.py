@@ -19,10 +19,11 @@ from lm.training.state import named_state, parameter_of, role_in_state
 
 def build_optimizer(
     config: Config, collectives: Collectives = ONE_DEVICE, dtype: jnp.dtype = FLOAT32
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """Updates at the peak rates. The step scales them, so the schedule has no state to restore.
 
-    The state is float32. `dtype` is for Muon's matmuls.
+    The state is float32. `dtype` is for Muon's matmuls. `update` also takes the `step` and the
+    schedule's `rate_scale`, which Muon's momentum and decay may follow.
     """
     settings = config.optimizer
     optimizer = optimizer_of(settings)

@@ -92,7 +92,9 @@ def train_step(
         dtype = layout.dtype if gains else layout.activation_dtype
         optimizer = build_optimizer(config, collectives, dtype)
         clipped = optax.tree.scale(shrink, gradients)
-        updates, opt_state = optimizer.update(clipped, state.optimizer, shards)
+        updates, opt_state = optimizer.update(
+            clipped, state.optimizer, shards, step=step, rate_scale=scale
+        )
         updates = with_fast_tokens(config.optimizer, updates, state.parameters, collectives)
         return optax.apply_updates(shards, optax.tree.scale(scale, updates)), opt_state
 

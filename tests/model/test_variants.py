@@ -31,7 +31,12 @@ VARIANTS = {
     "general": (MODERN, {"similarity": "general", "norm_position": "post"}),
     "additive": (
         MODERN,
-        {"similarity": "additive", "positions": "learned", "embedding_norm": True},
+        {
+            "similarity": "additive",
+            "positions": "learned",
+            "embedding_norm": True,
+            "value_embeddings": True,
+        },
     ),
     "gaussian": (
         GPT2,

@@ -4,9 +4,11 @@ import optax
 import pytest
 
 from lm.config.schema import Config, OptimizerConfig
+from lm.model.parameters import FLOAT32
 from lm.objectives.settings import load_config
-from lm.optimizers.muon import orthogonalise
+from lm.optimizers.muon import Muon, orthogonalise
 from lm.training.optimizer import build_optimizer
+from lm.training.parallel.collectives import ONE_DEVICE
 from lm.training.schedule import build_schedule, rate_scale
 from tests.helpers import MODERN, random_parameters
 
@@ -56,6 +58,33 @@ def test_muon_takes_the_matrices_as_optax_does_and_leaves_the_embeddings():
     for name in matrices:
         np.testing.assert_allclose(updates[name], expected[name], atol=1e-6)
     np.testing.assert_allclose(np.abs(updates["head.embedding"]), 6e-4, rtol=0.01)
+
+
+def muon_on_one_matrix(**settings):
+    muon = Muon(OptimizerConfig(name="muon", muon_learning_rate=1, **settings))
+    return muon.for_matrices(ONE_DEVICE.map_matrices, FLOAT32)
+
+
+def test_muons_momentum_rises_with_the_steps_and_falls_with_the_rates():
+    muon = muon_on_one_matrix(muon_low_momentum=0.8, muon_momentum=0.96)
+    ones = {"matrix": np.ones((2, 3), "f4")}
+    state = jax.tree.map(np.ones_like, muon.init(ones))
+    update = jax.jit(muon.update)
+    for step, scale, momentum in [(100, 1.0, 0.84), (900, 1.0, 0.96), (900, 0.25, 0.84)]:
+        _, after = update(ones, state, ones, step=step, rate_scale=scale)
+        np.testing.assert_allclose(jax.tree.leaves(after)[0], 1 + momentum, rtol=1e-6)
+
+
+def test_cautious_decay_spares_the_weights_that_the_update_makes_larger():
+    gradient = {"matrix": np.array([[1, 1], [1, -1]], "f4")}
+    weights = {"matrix": np.array([[2, -2], [4, 4]], "f4")}
+
+    def moves(decay):
+        muon = muon_on_one_matrix(muon_cautious_decay=True, weight_decay=decay)
+        return jax.jit(muon.update)(gradient, muon.init(weights), weights, rate_scale=0.5)[0]
+
+    decayed = moves(0.2)["matrix"] - moves(0)["matrix"]
+    np.testing.assert_allclose(decayed, [[-0.2, 0], [-0.4, 0]], atol=1e-6)
 
 
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
