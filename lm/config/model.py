@@ -169,9 +169,9 @@ class ModelConfig(PluggableSection):
     """The standard deviation that an untied head starts with. If unset, it follows from
     `model.zero_init`."""
     neighbour_init: Inherited[bool | None] = None
-    """Whether each attention head starts by attending to a token one or two places away, without
-    which a BERT or an XLNet is very slow to learn. It needs `learned` or `relative` positions. If
-    unset, the `masked` and `permutation` objectives turn it on for a new model that has those."""
+    """Whether each attention head starts by attending to a token one or two places away, so that
+    the model learns sooner. It needs `learned`, `rotary` or `relative` positions. If unset, it is
+    on for a new BERT or XLNet, and for a new GPT with rotary positions and `model.zero_init`."""
     dropout: Fixed[BelowOne] = 0.0
     """The rate of dropout on embeddings, attention weights and residual branches."""
     attention_dropout: Fixed[BelowOne | None] = None
@@ -228,7 +228,8 @@ class ModelConfig(PluggableSection):
     @property
     def can_aim_heads(self) -> bool:
         """For `neighbour_init`. A head needs room for a sine and a cosine, beside the token."""
-        return self.positions in ("learned", "relative") and self.head_width >= 2 and self.width > 2
+        has_waves = self.positions in ("learned", "rotary", "relative")
+        return has_waves and self.head_width >= 2 and self.width > 2
 
     @property
     def depth(self) -> str:
@@ -307,8 +308,8 @@ class ModelConfig(PluggableSection):
             raise ValueError("concatenated positions need a model.width of at least 4")
         if self.neighbour_init and not self.can_aim_heads:
             raise ValueError(
-                "model.neighbour_init needs learned or relative positions, a model.head_size of at "
-                "least 2, and a model.width of at least 3"
+                "model.neighbour_init needs learned, rotary or relative positions, a "
+                "model.head_size of at least 2, and a model.width of at least 3"
             )
         return self
 

@@ -2,8 +2,9 @@
 
 A hidden token says nothing of itself, so a BERT or an XLNet can only guess by frequency until its
 attention finds the tokens beside it. From small random weights, that can take thousands of steps.
+A GPT has its own token to go on, but it too learns sooner if it starts by reading the last few.
 
-Both starts here rest on one fact. If waves(i) has the sines and cosines of position i at several
+All the starts here rest on one fact. If waves(i) has the sines and cosines of position i at several
 frequencies, then waves(i)'waves(j) is a sum of cosines of i - j, which is largest where j = i. A
 query that is turned on by one position therefore matches the next token's key best.
 
@@ -14,15 +15,17 @@ import math
 import re
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from lm.config.model import ModelConfig
-from lm.model.positions import SINUSOID_THETA
+from lm.model.positions import SINUSOID_THETA, rotary_frequencies
 from lm.model.roles import GPT2_STD, Values, normal
 
-OFFSETS = (-1, 1, -2, 2)  # The heads take these in turn.
-PEAK = 10.0  # With learned positions, the neighbour's score. Other tokens get about 0.
+OFFSETS = (-1, 1, -2, 2)  # The heads take these in turn. A causal model has only those behind.
+PEAK = 10.0  # With learned or rotary positions, the neighbour's score. Far tokens get about 0.
 MARGIN = 3.0  # With relative positions, the neighbour's lead over the tokens on either side of it.
+CONSTANT_SHARE = 1 / 7  # With rotary positions, of a token vector's squared length.
+SLOWEST = 0.02  # radians a position. Slower pairs cannot tell neighbours apart.
 # How much of its input's size each keeps. Post-norm blocks hold the stream at a size of 1, beside
 # which a head at GPT-2's scale would pass on almost nothing.
 _PASSED_ON = {"attention.value.kernel": 1.0, "attention.output.kernel": 0.5}
@@ -37,6 +40,8 @@ def aimed(name: str, drawn: Values, random: np.random.Generator, config: ModelCo
         drawn = normal(random, drawn.shape, _PASSED_ON[part] / math.sqrt(len(drawn)))
     if config.positions == "relative":
         return _relative(part, drawn, config).astype(np.float32)
+    if config.positions == "rotary":
+        return _rotary(part, drawn, config)
     return _learned(part, drawn, config, "blocks.0." in name).astype(np.float32)
 
 
@@ -71,7 +76,7 @@ def _learned(part: str, drawn: Values, config: ModelConfig, is_first_block: bool
                 squared_length = width / 2  # A norm has come between.
             gain = math.sqrt(PEAK * math.sqrt(config.head_width) / squared_length)
             heads = drawn.shape[1] // config.head_width
-            offsets = np.resize(OFFSETS if "query" in part else 0, heads)
+            offsets = _offsets(part, heads, config)
             return _by_head([gain * _turn(offset, frequencies) for offset in offsets], config)
     return drawn
 
@@ -91,6 +96,33 @@ def _relative(part: str, drawn: Values, config: ModelConfig) -> Values:
         distances = -np.resize(OFFSETS, config.heads)  # from the key to the query
         return _padded(gain * _waves(distances, frequencies), drawn.shape)
     return drawn
+
+
+def _rotary(part: str, drawn: Values, config: ModelConfig) -> Values:
+    """All tokens have the same value in their first channel, which so acts as a bias.
+
+    It gives every key one vector, which the rotation makes into waves of the key's position. It
+    gives every query the same vector, already turned by the head's offset.
+    """
+    if part in ("tokens.embedding", "blank.embedding"):
+        others = np.square(drawn[:, 1:]).sum(axis=1).mean()
+        drawn[:, 0] = math.sqrt(others * CONSTANT_SHARE / (1 - CONSTANT_SHARE))
+    elif part in ("attention.query.kernel", "attention.key.kernel"):
+        frequencies, _ = rotary_frequencies(config)
+        is_fast = frequencies >= min(SLOWEST, frequencies.max())
+        heads = drawn.shape[1] // config.head_width
+        angles = np.outer(_offsets(part, heads, config), frequencies)
+        turned = np.hstack([is_fast * np.cos(angles), is_fast * np.sin(angles)])
+        squared_length = is_fast.sum() * CONSTANT_SHARE * config.width  # after the block's norm
+        gain = math.sqrt(PEAK * math.sqrt(config.head_width) / squared_length)
+        drawn[0] = gain * _padded(turned, (heads, config.head_width)).ravel()
+    return drawn
+
+
+def _offsets(part: str, heads: int, config: ModelConfig) -> Int[np.ndarray, " heads"]:
+    """Only the queries are turned."""
+    visible = [offset for offset in OFFSETS if offset < 0 or config.sees_ahead]
+    return np.resize(visible if "query" in part else 0, heads)
 
 
 def _waves(positions: Values, frequencies: Frequencies) -> Float[np.ndarray, "positions 2*pairs"]:

@@ -11,6 +11,9 @@ from jaxtyping import Array, Float
 CPU_READS_TRANSPOSED = jax.__version_info__ >= (0, 12)
 # XLA has other kernels for thinner matrices, and some of those abort on the forms used here.
 SMALLEST_SIDE = 8
+# A transposed operand is slow to read. Once it is so many times as large as the other, as logits
+# are, it pays to swap the two and transpose the result.
+LONG_SIDE = 8
 
 Matrices = Float[Array, "*batch _ _"]
 
@@ -72,6 +75,8 @@ def cpu_matmul(
         if terms * rows * a.itemsize <= columns * (terms * b.itemsize + rows * wide.itemsize):
             return cpu_matmul(a.mT, b)
         return cpu_matmul(b.mT, a).mT
+    if transpose_a and not transpose_b and a.shape[-1] >= LONG_SIDE * b.shape[-1]:
+        return cpu_matmul(b, a, transpose_a=True).mT
     product = jnp.einsum(spec, _row_by_row(a), _row_by_row(b), preferred_element_type=wide)
     # Without the barrier, XLA would transpose the operands in order to spare a later transpose.
     return jnp.asarray(jax.lax.optimization_barrier(product))

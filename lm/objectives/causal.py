@@ -1,6 +1,6 @@
 """Causal language modelling, as in GPT: predict each token from those before it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -36,6 +36,14 @@ class Causal(Objective):
         keeps_apart = has_examples or self.config.train.isolate_documents
         mask: MaskKind = "documents" if keeps_apart else "causal"
         return Geometry(length, length, length, mask, has_prompts=has_examples)
+
+    def new_model(self, asked: Collection[str]) -> dict[str, Any]:
+        """Other layouts start as their papers' did."""
+        model, implied = self.config.model, super().new_model(asked)
+        is_modern = model.positions == "rotary" and model.zero_init
+        if model.neighbour_init is None and is_modern and model.can_aim_heads:
+            implied["model.neighbour_init"] = True
+        return implied
 
     def batch_spec(self, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
         shape = (rows, self.config.sequence_length)

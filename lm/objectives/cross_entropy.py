@@ -84,13 +84,16 @@ def _forward(
     mean = embedding.mean(axis=0) if dtype != exact else jnp.zeros(embedding.shape[1], exact)
     padding = ((0, settings.padded_ids - len(embedding)), (0, 0))
     centred = jnp.pad((embedding - mean).astype(dtype), padding)
-    ids, smoothing = jnp.arange(settings.padded_ids), settings.smoothing
+    smoothing = settings.smoothing
     mean_row = centred.sum(axis=0, dtype=exact) / len(embedding)
 
     def chunk(x: Array, target: Array, weights: Array) -> Chunk:
         narrow = x.astype(dtype)
         rounded = matmul(narrow, centred, x.dtype, transpose_b=True)
-        logits = jnp.where(ids < len(embedding), rounded.astype(exact), MASKED)
+        logits = rounded.astype(exact)
+        ids = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 1)
+        if settings.padded_ids > len(embedding):
+            logits = jnp.where(ids < len(embedding), logits, MASKED)
         log_sum = jax.lax.platform_dependent(  # Only a GPU is known to gain by the online form.
             logits, cuda=online_log_sum_exp, default=partial(jax.nn.logsumexp, axis=1)
         )

@@ -30,10 +30,9 @@ class Anchor(NamedTuple):
 # By depth. Others lie on straight lines between them, on logarithmic axes, so no value may be 0.
 # The last is nanochat's, and it serves every deeper model too.
 ANCHORS = {
-    1: Anchor(64, 128, 1024, 4.5e5, 1024, 0.02, 6e-3, 0.12, 0.01, 0.85, 0.6),
-    2: Anchor(96, 128, 2048, 1.7e6, 1536, 0.02, 6e-3, 0.12, 0.01, 0.85, 0.6),
-    3: Anchor(128, 128, 2048, 3.4e6, 1536, 0.016, 4.5e-3, 0.09, 0.02, 0.88, 0.7),
-    4: Anchor(192, 256, 4096, 1e7, 2048, 0.012, 3e-3, 0.06, 0.03, 0.9, 0.8),
+    1: Anchor(64, 128, 4096, 4e5, 768, 0.035, 8e-3, 0.1, 0.01, 0.9, 0.6),
+    2: Anchor(128, 128, 8192, 2e6, 1280, 0.025, 7e-3, 0.1, 0.01, 0.9, 0.6),
+    3: Anchor(192, 256, 8192, 8e6, 2560, 0.02, 5e-3, 0.08, 0.03, 0.9, 0.65),
     12: Anchor(768, 2048, 32_768, 1.32e9, 2**19, 0.02, 8e-3, 0.3, 0.28, 0.95, 0.65),
 }
 TOKENS_A_PARAMETER = {4: 4.0, 12: 12.0, 24: 8.0}  # by depth, of those in the blocks and the head
@@ -41,6 +40,7 @@ HEAD_SIZES = {0: 32, 192: 64, 768: 128}  # from each width up
 BATCH_EXPONENT = 0.383  # The batch grows as this power of the tokens.
 FEWEST_STEPS = 100  # A short run gets a batch that is small enough for so many.
 MOST_WEIGHT_DECAY = 0.5  # Its law grows without limit as a run gets shorter.
+TOKENS_FOR_FIVE_STEPS = 64  # in a batch, for each unit of width. With fewer, Muon's cost matters.
 VALIDATIONS = 6
 
 # A small corpus. Repeated text is worth nearly as much as new text for about four passes.
@@ -111,6 +111,7 @@ def training(depth: int, shape: Settings, tokens: float, given: Mapping[str, Any
         "optimizer.embedding_multiplier": _to_digits(anchor.embedding_rate / anchor.adam_rate),
         "optimizer.weight_decay": _to_digits(min(weight_decay, MOST_WEIGHT_DECAY)),
         "optimizer.muon_momentum": _to_digits(anchor.momentum),
+        "optimizer.muon_steps": 5 if batch >= TOKENS_FOR_FIVE_STEPS * shape["model.width"] else 3,
         "optimizer.decay_fraction": _to_digits(anchor.decay_fraction),
         "train.eval_tokens": _to_power_of_two(min(max(8192, tokens / 400), 2**22)),
         "train.eval_every": interval(steps),

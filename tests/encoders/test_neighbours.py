@@ -53,8 +53,21 @@ def test_each_head_starts_on_its_neighbour(preset, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", PRESETS)
-@pytest.mark.parametrize(("width", "heads", "head_size"), [(4, 2, None), (6, 3, 64), (10, 2, None)])
+@pytest.mark.parametrize(
+    "settings", [{}, {"model.kv_heads": 1, "model.qk_norm": False, "model.rotary_fraction": 0.5}]
+)
+def test_a_gpts_heads_start_on_the_tokens_just_behind(settings):
+    weights = maps_at_the_start("tiny", settings, "It was a dark and stormy night; the rain fell")
+    last_rows = np.arange(20, weights.shape[2])
+    for head in range(weights.shape[1]):
+        by_distance = [weights[:, head, last_rows, last_rows - n].mean() for n in range(20)]
+        assert np.argmax(by_distance) == (1, 2)[head % 2]
+        assert sum(by_distance[:4]) > 0.7  # Even attention would give them an eighth.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", [*PRESETS, "tiny"])
+@pytest.mark.parametrize(("width", "heads", "head_size"), [(4, 2, None), (6, 3, 64), (12, 2, None)])
 def test_any_shape_starts_with_finite_weights(preset, width, heads, head_size):
     shape = {"model.width": width, "model.heads": heads, "model.head_size": head_size}
     model = load_config(preset, shape | {"model.vocab_size": 9, "model.context": 4}).model
@@ -72,7 +85,11 @@ def test_any_shape_starts_with_finite_weights(preset, width, heads, head_size):
         ("gpt2-124m", {"train.objective": "masked"}, True),
         ("bert-base", {}, False),
         ("bert-small", {"model.neighbour_init": False}, False),
-        ("bert-small", {"model.positions": "rotary"}, False),
+        ("bert-small", {"model.positions": "sinusoidal"}, False),
+        ("tiny", {}, True),
+        ("tiny", {"model.positions": "learned"}, False),
+        ("tiny", {"model.zero_init": False}, False),
+        ("fast-124m", {}, False),
         ("bert-small", {"model.heads": 128}, False),
     ],
 )
@@ -81,8 +98,8 @@ def test_the_objective_turns_it_on_where_it_can_work(preset, settings, is_on):
 
 
 def test_it_is_refused_where_it_cannot_work():
-    with pytest.raises(lm.UserError, match="needs learned or relative positions"):
-        load_config("bert-small", {"model.positions": "rotary", "model.neighbour_init": True})
+    with pytest.raises(lm.UserError, match="needs learned, rotary or relative positions"):
+        load_config("bert-small", {"model.positions": "none", "model.neighbour_init": True})
 
 
 @pytest.mark.slow
