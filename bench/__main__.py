@@ -27,6 +27,7 @@ from bench import (
     gpu,
     growth,
     layers,
+    learning,
     long_prompt,
     optimizers,
     precision,
@@ -69,6 +70,9 @@ STUDIES: dict[str, Callable[[Workbench, int], str]] = {
     "checkpoints": checkpoints.checkpoints,
     "reading": reading.reading,
     "recipe": recipe.recipe,
+    "nanochat-tokens": learning.by_tokens,
+    "nanochat-minutes": learning.by_minutes,
+    "minutes": learning.dial,
     "optimizers": optimizers.optimizers,
     "precision": precision.precision,
     "quantization": quantization.quantization,
@@ -86,12 +90,14 @@ STUDIES: dict[str, Callable[[Workbench, int], str]] = {
 PARTS = [*CONTESTS, *STUDIES]
 ON_REQUEST = ("compiled", "modelled", "estimate", "gpu")  # They need a GPU or its compiler.
 NEEDS_NANOGPT = {"shakespeare", "train-small", "train-124m"}
+NEEDS_NANOCHAT = {"core", "nanochat-tokens", "nanochat-minutes"}
 NEEDS_LLAMA_CPP = {"decoding": "llama-bench", "quantization": "llama-perplexity"}
 NEEDS_DATA = {
     **dict.fromkeys(["shakespeare", "shakespeare-long", "growth", "precision"], shakespeare.CORPUS),
     **dict.fromkeys(zeroshot.JOBS, "benchmarks"),
     **dict.fromkeys(["recipe", "optimizers", "train-preset"], recipe.CORPUS),
     **dict.fromkeys(["quantization", "int8", "long-prompt"], quantization.CORPUS),
+    **dict.fromkeys(["nanochat-tokens", "nanochat-minutes", "minutes"], recipe.CORPUS),
     "core": "core",
     "masked": shakespeare.CORPUS,
     "sst2": encoders.SST2,
@@ -157,14 +163,14 @@ def _check_needs(part: str, bench: Workbench) -> None:
         raise UserError(f"There is no part {part}. {suggest(part, PARTS)}")
     if part in NEEDS_NANOGPT:
         bench.checkout()
-    if part == "core":
-        bench.core_evaluator()
+    if part in NEEDS_NANOCHAT:
+        bench.nanochat_checkout()
     if part in NEEDS_DATA:
         bench.input(NEEDS_DATA[part])
     if part in NEEDS_LLAMA_CPP:
         llama_cpp_program(NEEDS_LLAMA_CPP[part])
     peers = ("torch", "transformers", "lm_eval", "peft")
-    has_peers = part in CONTESTS or part in ("e2e", "translation")
+    has_peers = part in CONTESTS or part in ("e2e", "translation", *NEEDS_NANOCHAT)
     if has_peers and not all(map(find_spec, peers)):
         raise UserError(f"{part} needs the peers. Run `make install EXTRAS=parity`.")
 

@@ -50,9 +50,8 @@ def core(bench: Workbench) -> Iterator[Contest]:
             for task in tasks
         ]
         job: dict[str, Any] = {"model": model, "tasks": described, "rows": ROWS}
-        done = bench.worker(
-            "torch_core.verdicts", PEER_ENVIRONMENT, evaluator=bench.core_evaluator(), **job
-        )
+        evaluator = bench.nanochat_checkout() / "nanochat" / "core_eval.py"
+        done = bench.worker("torch_core.verdicts", PEER_ENVIRONMENT, evaluator=evaluator, **job)
         verdicts = {name: found["right"] for name, found in done.answer.items()}
         return Lap(done.seconds, done.peak_bytes, verdicts)
 

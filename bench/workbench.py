@@ -78,11 +78,10 @@ class Workbench:
             raise UserError("This needs --nanogpt, a checkout of nanoGPT.")
         return self.nanogpt.absolute()
 
-    def core_evaluator(self) -> Path:
-        path = self.nanochat and self.nanochat.absolute() / "nanochat" / "core_eval.py"
-        if path is None or not path.exists():
+    def nanochat_checkout(self) -> Path:
+        if self.nanochat is None or not (self.nanochat / "nanochat" / "core_eval.py").exists():
             raise UserError("This needs --nanochat, a checkout of nanochat.")
-        return path
+        return self.nanochat.absolute()
 
     def python(
         self, *arguments: object, env: Mapping[str, str] = {}, cwd: Path | None = None

@@ -16,6 +16,7 @@ class Anchor(NamedTuple):
 
     width: float
     context: float
+    rope_theta: float
     vocabulary: float
     tokens: float
     batch: float  # in tokens
@@ -30,10 +31,11 @@ class Anchor(NamedTuple):
 # By depth. Others lie on straight lines between them, on logarithmic axes, so no value may be 0.
 # The last is nanochat's, and it serves every deeper model too.
 ANCHORS = {
-    1: Anchor(64, 128, 4096, 4e5, 768, 0.035, 8e-3, 0.1, 0.01, 0.9, 0.6),
-    2: Anchor(128, 128, 8192, 2e6, 1280, 0.025, 7e-3, 0.1, 0.01, 0.9, 0.6),
-    3: Anchor(192, 256, 8192, 8e6, 2560, 0.02, 5e-3, 0.08, 0.03, 0.9, 0.65),
-    12: Anchor(768, 2048, 32_768, 1.32e9, 2**19, 0.02, 8e-3, 0.3, 0.28, 0.95, 0.65),
+    1: Anchor(32, 128, 500, 4096, 5e5, 768, 0.035, 0.014, 0.14, 0.01, 0.9, 0.6),
+    2: Anchor(64, 128, 500, 4096, 1.6e6, 1024, 0.025, 9e-3, 0.1, 0.01, 0.9, 0.6),
+    3: Anchor(96, 128, 500, 8192, 4e6, 1536, 0.02, 6e-3, 0.1, 0.03, 0.9, 0.65),
+    4: Anchor(128, 256, 1000, 8192, 1e7, 3072, 0.018, 5e-3, 0.1, 0.05, 0.9, 0.65),
+    12: Anchor(768, 2048, 100_000, 32_768, 1.32e9, 2**19, 0.02, 8e-3, 0.3, 0.28, 0.97, 0.65),
 }
 TOKENS_A_PARAMETER = {4: 4.0, 12: 12.0, 24: 8.0}  # by depth, of those in the blocks and the head
 HEAD_SIZES = {0: 32, 192: 64, 768: 128}  # from each width up
@@ -68,6 +70,7 @@ def shape(depth: int, given: Mapping[str, Any], corpus: float = math.inf) -> Set
         "model.heads": _heads(width, given),
         "model.hidden": _to_multiple(8 / 3 * width, 128 if width >= 384 else 8),
         "model.context": _down_to_power_of_two(context),
+        "model.rope_theta": _to_digits(anchor.rope_theta),
         "data.tokenizer": f"bpe:{_down_to_power_of_two(vocabulary)}",
     }
     return _overruled(laws, given)
