@@ -24,6 +24,8 @@ from lm.model.roles import GPT2_STD, Values, normal
 OFFSETS = (-1, 1, -2, 2)  # The heads take these in turn. A causal model has only those behind.
 PEAK = 10.0  # With learned or rotary positions, the neighbour's score. Far tokens get about 0.
 MARGIN = 3.0  # With relative positions, the neighbour's lead over the tokens on either side of it.
+# QK-norm sets a score's size itself. Larger weights then only make the aim last for more steps.
+PEAK_BEFORE_QK_NORM = 40.0
 CONSTANT_SHARE = 1 / 7  # With rotary positions, of a token vector's squared length.
 SLOWEST = 0.02  # radians a position. Slower pairs cannot tell neighbours apart.
 # How much of its input's size each keeps. Post-norm blocks hold the stream at a size of 1, beside
@@ -114,7 +116,8 @@ def _rotary(part: str, drawn: Values, config: ModelConfig) -> Values:
         angles = np.outer(_offsets(part, heads, config), frequencies)
         turned = np.hstack([is_fast * np.cos(angles), is_fast * np.sin(angles)])
         squared_length = is_fast.sum() * CONSTANT_SHARE * config.width  # after the block's norm
-        gain = math.sqrt(PEAK * math.sqrt(config.head_width) / squared_length)
+        peak = PEAK_BEFORE_QK_NORM if config.qk_norm else PEAK
+        gain = math.sqrt(peak * math.sqrt(config.head_width) / squared_length)
         drawn[0] = gain * _padded(turned, (heads, config.head_width)).ravel()
     return drawn
 

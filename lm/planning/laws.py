@@ -31,10 +31,10 @@ class Anchor(NamedTuple):
 # By depth. Others lie on straight lines between them, on logarithmic axes, so no value may be 0.
 # The last is nanochat's, and it serves every deeper model too.
 ANCHORS = {
-    1: Anchor(32, 128, 500, 4096, 5e5, 768, 0.035, 0.014, 0.14, 0.01, 0.9, 0.6),
-    2: Anchor(64, 128, 500, 4096, 1.6e6, 1024, 0.025, 9e-3, 0.1, 0.01, 0.9, 0.6),
-    3: Anchor(96, 128, 500, 8192, 4e6, 1536, 0.02, 6e-3, 0.1, 0.03, 0.9, 0.65),
-    4: Anchor(128, 256, 1000, 8192, 1e7, 3072, 0.018, 5e-3, 0.1, 0.05, 0.9, 0.65),
+    1: Anchor(32, 128, 500, 4096, 6e5, 1024, 0.035, 0.014, 0.14, 0.01, 0.9, 0.6),
+    2: Anchor(64, 128, 500, 4096, 2e6, 2048, 0.028, 0.01, 0.12, 0.02, 0.9, 0.6),
+    3: Anchor(96, 128, 500, 8192, 5e6, 3072, 0.022, 7e-3, 0.11, 0.03, 0.9, 0.65),
+    4: Anchor(128, 256, 1000, 8192, 1e7, 5120, 0.02, 6e-3, 0.11, 0.05, 0.9, 0.65),
     12: Anchor(768, 2048, 100_000, 32_768, 1.32e9, 2**19, 0.02, 8e-3, 0.3, 0.28, 0.97, 0.65),
 }
 TOKENS_A_PARAMETER = {4: 4.0, 12: 12.0, 24: 8.0}  # by depth, of those in the blocks and the head
@@ -187,7 +187,9 @@ def _head_size(width: float) -> int:
 
 def _rows(wanted: float) -> int:
     """A large batch is a power of two, so that it divides among devices."""
-    return max(1, round(wanted)) if wanted < 16 else _to_power_of_two(wanted)
+    if wanted < 32:
+        return _to_multiple(wanted, 4 if wanted > 12 else 1)
+    return _to_power_of_two(wanted)
 
 
 def _anchor(depth: int) -> Anchor:
