@@ -8,7 +8,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-Settings = dict[str, Any]
+ByName = dict[str, Any]  # settings, by their dotted names
+
+# Cautious decay spares half of the weights, and falls with the rates. It is worth about this much.
+CAUTIOUS_SHARE = 0.4
 
 
 class Anchor(NamedTuple):
@@ -23,7 +26,7 @@ class Anchor(NamedTuple):
     muon_rate: float
     adam_rate: float  # which the head has
     embedding_rate: float
-    weight_decay: float
+    weight_decay: float  # of the plain kind
     momentum: float
     decay_fraction: float
 
@@ -35,7 +38,7 @@ ANCHORS = {
     2: Anchor(64, 128, 500, 4096, 2e6, 2048, 0.028, 0.01, 0.12, 0.02, 0.9, 0.6),
     3: Anchor(96, 128, 500, 8192, 5e6, 3072, 0.022, 7e-3, 0.11, 0.03, 0.9, 0.65),
     4: Anchor(128, 256, 1000, 8192, 1e7, 5120, 0.02, 6e-3, 0.11, 0.05, 0.9, 0.65),
-    12: Anchor(768, 2048, 100_000, 32_768, 1.32e9, 2**19, 0.02, 8e-3, 0.3, 0.28, 0.97, 0.65),
+    12: Anchor(768, 2048, 100_000, 32_768, 1.32e9, 2**19, 0.02, 8e-3, 0.3, 0.112, 0.97, 0.65),
 }
 TOKENS_A_PARAMETER = {4: 4.0, 12: 12.0, 24: 8.0}  # by depth, of those in the blocks and the head
 HEAD_SIZES = {0: 32, 192: 64, 768: 128}  # from each width up
@@ -44,6 +47,18 @@ FEWEST_STEPS = 100  # A short run gets a batch that is small enough for so many.
 MOST_WEIGHT_DECAY = 0.5  # Its law grows without limit as a run gets shorter.
 TOKENS_FOR_FIVE_STEPS = 64  # in a batch, for each unit of width. With fewer, Muon's cost matters.
 VALIDATIONS = 6
+
+# These differ between the two ends. A small model has the first value, which was measured. From
+# LARGE_DEPTH on, it has the second, which goes with nanochat's rates.
+LARGE_DEPTH = 8
+BY_END: dict[str, tuple[Any, Any]] = {
+    "model.neighbour_init": (True, False),
+    "model.embedding_norm": (False, True),
+    "train.z_loss": (0, 1e-4),  # in place of its logit cap, which could not be exported
+    "optimizer.beta2": (0.99, 0.96),
+    "optimizer.muon_low_momentum": (None, 0.85),
+    "optimizer.muon_cautious_decay": (False, True),
+}
 
 # A small corpus. Repeated text is worth nearly as much as new text for about four passes.
 MOST_PASSES = 4
@@ -54,10 +69,10 @@ CORPUS_TOKENS_A_POSITION = 50
 SMALLEST_VOCABULARY, SHORTEST_CONTEXT = 512, 32
 
 # What --fastest adds: the parts that no stock architecture has.
-FASTEST: Settings = {"model.value_embeddings": True}
+FASTEST: ByName = {"model.value_embeddings": True}
 
 
-def shape(depth: int, given: Mapping[str, Any], corpus: float = math.inf) -> Settings:
+def shape(depth: int, given: Mapping[str, Any], corpus: float = math.inf) -> ByName:
     """The model and its tokenizer, for a corpus of so many tokens."""
     anchor = _anchor(depth)
     width = given.get("model.width") or _width(depth, given)
@@ -76,7 +91,7 @@ def shape(depth: int, given: Mapping[str, Any], corpus: float = math.inf) -> Set
     return _overruled(laws, given)
 
 
-def parameters(shape: Settings, vocabulary: int) -> int:
+def parameters(shape: ByName, vocabulary: int) -> int:
     """Those that multiply: the blocks' matrices and the head."""
     width = shape["model.width"]
     block = 4 * width**2 + 3 * width * (shape["model.hidden"] or 4 * width)
@@ -88,7 +103,7 @@ def best_tokens(depth: int, parameters: int) -> float:
     return _interpolated(TOKENS_A_PARAMETER, depth) * parameters
 
 
-def training(depth: int, shape: Settings, tokens: float, given: Mapping[str, Any]) -> Settings:
+def training(depth: int, shape: ByName, tokens: float, given: Mapping[str, Any]) -> ByName:
     """The batch, the steps and the optimizer, for a run of so many tokens."""
     anchor, context = _anchor(depth), shape["model.context"]
     length = min(given.get("train.sequence_length") or context, context)
@@ -105,8 +120,11 @@ def training(depth: int, shape: Settings, tokens: float, given: Mapping[str, Any
 
     by_batch = math.sqrt(batch / anchor.batch)
     by_width = math.sqrt(anchor.width / shape["model.width"])
+    recipe = _recipe(depth, given)
     weight_decay = anchor.weight_decay * by_batch * anchor.tokens / tokens
-    laws = {
+    if recipe["optimizer.muon_cautious_decay"]:
+        weight_decay /= CAUTIOUS_SHARE
+    laws = recipe | {
         "train.batch_size": rows,
         "train.steps": steps,
         "optimizer.muon_learning_rate": _to_digits(anchor.muon_rate * by_batch),
@@ -159,6 +177,14 @@ def corpus_needed(parameters: int, tokens: float = 0) -> float:
     return max(parameters / PARAMETERS_A_CORPUS_TOKEN, tokens / MOST_PASSES)
 
 
+def _recipe(depth: int, given: Mapping[str, Any]) -> ByName:
+    is_large = depth >= LARGE_DEPTH
+    laws = {key: large if is_large else small for key, (small, large) in BY_END.items()}
+    if given.get("model.positions", "rotary") != "rotary":  # A GPT's heads are aimed by those.
+        laws["model.neighbour_init"] = False
+    return _overruled(laws, given)
+
+
 def _width(depth: int, given: Mapping[str, Any]) -> int:
     """Beyond the last anchor, it grows in step with the depth."""
     width = _anchor(depth).width * max(1, depth / max(ANCHORS))
@@ -207,7 +233,7 @@ def _interpolated(by_depth: Mapping[int, float], depth: int) -> float:
     return float(by_depth[below] * (by_depth[above] / by_depth[below]) ** share)
 
 
-def _overruled(laws: Settings, given: Mapping[str, Any]) -> Settings:
+def _overruled(laws: ByName, given: Mapping[str, Any]) -> ByName:
     return {key: given.get(key, value) for key, value in laws.items()}
 
 

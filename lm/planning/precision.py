@@ -10,6 +10,8 @@ from lm.runtime.devices import Device, compute_dtype
 
 # In a narrower model, a CPU spends on rounding the operands what it gains in the matmuls.
 NARROWEST_TO_GAIN = 128
+# A large head makes up for that, down to half the width, since most of the work is then there.
+LARGE_VOCABULARY = 4096
 
 
 class Float32Reasons(NamedTuple):
@@ -42,6 +44,7 @@ def _why_not_bfloat16(config: Config, reasons: Float32Reasons) -> str | None:
         return "lm knows of no fast bfloat16 instructions in this CPU"
     if reasons.another_host_needs_it:
         return "another host's CPU has no fast bfloat16 instructions"
-    if config.model.width < NARROWEST_TO_GAIN:
+    has_large_head = (config.model.vocab_size or 0) >= LARGE_VOCABULARY
+    if config.model.width < (NARROWEST_TO_GAIN // 2 if has_large_head else NARROWEST_TO_GAIN):
         return "so narrow a model gains nothing from bfloat16"
     return "the run began in it" if reasons.run_began_in_it else None

@@ -93,6 +93,9 @@ def test_deep_models_follow_nanochats_laws(depth, width):
     assert 8 * 0.99 <= tokens / (12 * depth * width**2 + 32768 * width) <= 12 * 1.02
     assert batch == 2 ** round(math.log2(2**19 * (tokens / 1.32e9) ** 0.383))
     reference, root = chosen({"dial.depth": 12}).optimizer, math.sqrt(batch / 2**19)
+    assert reference.weight_decay == pytest.approx(0.28, rel=0.02) and reference.muon_cautious_decay
+    assert (reference.muon_learning_rate, reference.learning_rate) == (0.02, 0.008)
+    assert reference.embedding_multiplier * 0.008 == pytest.approx(0.3) and model.embedding_norm
     for name, factor in [
         ("muon_learning_rate", root),
         ("learning_rate", root * math.sqrt(768 / width)),
@@ -125,6 +128,7 @@ def test_every_depth_gives_a_valid_run_that_is_larger_than_the_last():
             {"model.heads", "model.hidden", "train.steps", "optimizer.learning_rate"},
         ),
         ("model.width", "100", {"model.heads", "model.hidden", "train.steps"}),
+        ("optimizer.muon_cautious_decay", "False", {"optimizer.weight_decay"}),
         ("model.heads", "5", {"model.width"}),
         ("model.kv_heads", "4", {"model.heads"}),
         ("model.vocab_size", "9000", {"data.tokenizer", "train.steps"}),

@@ -64,10 +64,11 @@ def precisions(run):
         (COOPER_LAKE, {}, "float32, because lm knows of no fast bfloat16"),
         (None, {}, "float32, because lm knows of no fast bfloat16"),
         (ZEN_4, {"model.width": 64}, "float32, because so narrow a model"),
+        (ZEN_4, {"model.width": 64, "model.vocab_size": 4096}, "bfloat16 matmuls"),
         (ZEN_4, {"train.precision": "float32"}, "float32, because train.precision asks"),
         (ZEN_3, {"train.precision": "bfloat16"}, "bfloat16 matmuls"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_the_plan_says_which_precision_a_cpu_gets_and_why(be_on, cpuinfo, changes, expected):
     be_on(cpuinfo)
