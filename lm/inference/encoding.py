@@ -16,7 +16,7 @@ from lm.inference.capacity import bucket
 from lm.inference.engine import Engine
 from lm.model.decoder import Block, Decoder
 from lm.model.masks import Mask
-from lm.model.side_inputs import Positions, SideInputs, TokenTypes, TokenValues
+from lm.model.side_inputs import Positions, SideInputs, TokenTypes
 from lm.model.streams import UNSEEN, two_streams
 from lm.runtime.devices import true_precision
 from lm.tokenizer.framing import Framed
@@ -153,8 +153,7 @@ def _run(
     """Block by block, so that one is compiled for all."""
     model = engine.decoder
     with true_precision(model.dtype, engine.devices[0].platform):
-        x, values = _embed(model, ids, positions, types)
-        side = SideInputs(positions, mask, token_types=types, token_values=values)
+        x, side = _embed(model, ids, positions, mask, types)
         for block in model.blocks:
             x = _block(block, x, side)
         return np.asarray(head(model, x))
@@ -162,9 +161,10 @@ def _run(
 
 @jax.jit
 def _embed(
-    model: Decoder, ids: Array, positions: Positions, types: TokenTypes
-) -> tuple[Array, TokenValues]:
-    return model.embed(ids, positions, types).astype(model.dtype), model.token_values(ids)
+    model: Decoder, ids: Array, positions: Positions, mask: Mask, types: TokenTypes
+) -> tuple[Array, SideInputs]:
+    side = SideInputs(positions, mask, token_types=types, token_values=model.token_values(ids))
+    return model.embed(ids, positions, types).astype(model.dtype), side
 
 
 @jax.jit

@@ -49,7 +49,8 @@ class Muon(Optimizer):
         ) -> tuple[optax.Updates, optax.OptState]:
             """Unless it is told how far the run has come, everything is at its peak."""
             step, rate_scale = progress.get("step", MOMENTUM_WARMUP), progress.get("rate_scale", 1)
-            return at(step, rate_scale).update(updates, state, params)
+            updates, state = at(step, rate_scale).update(updates, state, params)
+            return updates, state
 
         return optax.GradientTransformationExtraArgs(at(0, 1).init, update)
 
