@@ -51,12 +51,20 @@ def machine_for(
 
 def with_the_dial(launch: Launch, machine: Machine) -> Launch:
     """What the dial would choose, as far as that can be known before a step is timed."""
-    if launch.awaits_the_dial:
-        spent = speed.LOADING_SECONDS
-        for is_read in (False, True):
-            corpus = estimate_corpus(launch.example_format, launch.tokenizer)
-            launch = choose(launch, corpus, machine, spent, is_read=is_read)
-    return launch
+    if not launch.awaits_the_dial:
+        return launch
+    spent = speed.LOADING_SECONDS
+    corpus = estimate_corpus(launch.example_format, launch.tokenizer)
+    launch = choose(launch, corpus, machine, spent, is_read=False)
+
+    # The run will have counted its tokens by now. Here, the files' sizes must stand in for that.
+    corpus = estimate_corpus(launch.example_format, launch.tokenizer)
+    counted = replace(corpus, sources=[each._replace(is_whole=True) for each in corpus.sources])
+    launch = choose(launch, counted, machine, spent, is_read=True)
+    if corpus.total.is_whole or not launch.lacks_text:
+        return launch
+    doubt = "That count goes by the files' sizes. If they are compressed, the run will find more."
+    return replace(launch, dial_notes=[*launch.dial_notes, doubt])
 
 
 def size_up(launch: Launch) -> tuple[Config, CorpusSize, list[str]]:

@@ -12,6 +12,7 @@ import pytest
 
 import lm
 from lm.config.presets import read_config
+from lm.data import estimate
 from lm.data.estimate import CorpusSize
 from lm.planning import laws, speed
 from lm.runs.folder import RunFolder
@@ -60,12 +61,12 @@ def sized(tokens, monkeypatch):
     """Stands in for corpora of so many tokens."""
     sources = {f"source{n}": size for n, size in enumerate(tokens)}
 
-    def estimate(example_format, *_):
+    def made_up(example_format, *_):
         name = example_format.data.tokenizer
         size = CorpusSize.exactly(int(name.removeprefix("bpe:")), sources)
         return replace(size, bytes_to_store=2 * sum(tokens))
 
-    monkeypatch.setattr(dry_run, "estimate_corpus", estimate)
+    monkeypatch.setattr(dry_run, "estimate_corpus", made_up)
 
 
 def train(out="run", **options):
@@ -294,6 +295,17 @@ def test_a_depth_keeps_its_shape_on_a_small_corpus_but_not_its_length():
     plan = lm.plan(data="corpus.txt", depth=12, **H100S)
     assert (plan.figures["layers"], plan.figures["width"]) == (12, 768)
     assert plan.figures["sources"][0]["epochs"] <= 4 and "suits --depth 1." in plan
+
+
+def test_a_plan_limits_the_passes_over_a_corpus_of_which_it_reads_only_the_start(monkeypatch):
+    def plan():
+        return lm.plan(data="corpus.txt", depth=12, **H100S)
+
+    assert "files' sizes" not in plan()
+    monkeypatch.setattr(estimate, "MAX_READ", 1000)
+    partly = plan()
+    assert partly.figures["sources"][0]["epochs"] <= 4
+    assert "times as much text" in partly and "files' sizes" in partly
 
 
 # --fastest, sweeps and refusals

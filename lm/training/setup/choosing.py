@@ -66,7 +66,7 @@ def timed(
     most = _most_tokens(launch, corpus)
     config = _within(launch, config, pace, most)
     is_cut = (config.train.steps + 1) * config.tokens_per_step > most
-    if is_cut and not any(isinstance(note, Caution) for note in launch.dial_notes):
+    if is_cut and not launch.lacks_text:
         note = Caution(f"the corpus is small, so {_ENDS_EARLY}. More text would help.")
         launch = replace(launch, dial_notes=[*launch.dial_notes, note])
     return launch, config

@@ -8,7 +8,7 @@ from typing import Any
 from lm.config.schema import Config, Request
 from lm.data.formats.base import ExampleFormat, Fitting
 from lm.data.store.manifest import Store
-from lm.errors import UserError
+from lm.errors import Caution, UserError
 from lm.exchange.models import StoredModel
 from lm.objectives import objective_of
 from lm.runs.folder import RunFolder
@@ -32,6 +32,11 @@ class Launch:
     def awaits_the_dial(self) -> bool:
         """Whether some settings are stand-ins until `choosing.py` has seen the corpus."""
         return self.config.dial.chooses and not (self.fork or self.run.has_begun())
+
+    @property
+    def lacks_text(self) -> bool:
+        """Whether the dial has warned that the corpus is too small."""
+        return any(isinstance(note, Caution) for note in self.dial_notes)
 
     @property
     def starting_run(self) -> RunFolder | None:
