@@ -134,7 +134,7 @@ def describe(
     lines = description.describe_plan(
         config, layout, corpus, run.path, first_step, mfu, price, pace
     )
-    lines = [*lines, *launch.notes()]
+    lines = [*lines, *launch.notes(), *launch.dial_warnings]
     if steps := run.steps():
         lines.append(f"It would resume {run.path} at step {steps[-1]}.")
     has_room = True

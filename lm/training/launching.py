@@ -191,6 +191,7 @@ def _prepare(
         launch = choosing.choose(
             launch, estimate, here, hosts.slowest(timer.elapsed()), is_read=False
         )
+        tell(launch.dial_warnings)
 
     # What cannot work with any vocabulary is refused before a corpus takes hours to prepare.
     check_optimizer(launch.config.optimizer)

@@ -59,12 +59,12 @@ def chosen(settings, data=None, preset=None):
 
 def sized(tokens, monkeypatch):
     """Stands in for corpora of so many tokens."""
-    sources = {f"source{n}": size for n, size in enumerate(tokens)}
 
     def made_up(example_format, *_):
-        name = example_format.data.tokenizer
+        name, limit = example_format.data.tokenizer, example_format.data.max_tokens or math.inf
+        sources = {f"source{n}": min(size, limit) for n, size in enumerate(tokens)}
         size = CorpusSize.exactly(int(name.removeprefix("bpe:")), sources)
-        return replace(size, bytes_to_store=2 * sum(tokens))
+        return replace(size, bytes_to_store=2 * sum(sources.values()))
 
     monkeypatch.setattr(dry_run, "estimate_corpus", made_up)
 
@@ -196,6 +196,17 @@ def test_a_preset_that_is_given_minutes_keeps_its_shape_and_reads_only_what_it_n
     assert (config.model, config.optimizer) == (preset.model, preset.optimizer)
     assert config.data.sources == preset.data.sources
     assert 1 < config.data.max_tokens / (config.train.steps * config.tokens_per_step) < 1.15
+
+
+def test_a_timed_run_warns_if_it_reads_only_the_start_of_a_local_corpus(monkeypatch):
+    def warnings(**overrides):
+        return lm.plan("tiny", data="corpus.txt", minutes=2, overrides=overrides).warnings
+
+    sized([10**9], monkeypatch)
+    assert "only the first 8,000,000 of about 1,000,000,000 tokens" in warnings()[0]
+    assert not warnings(**{"data.max_tokens": 10**7})
+    sized([10**7], monkeypatch)
+    assert not warnings()
 
 
 def test_a_cpus_plan_has_a_time_that_follows_the_machine(monkeypatch):

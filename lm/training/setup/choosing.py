@@ -15,7 +15,7 @@ from lm.config.schema import Config
 from lm.data import mixture
 from lm.data.estimate import BYTES_PER_BPE_TOKEN, CorpusSize
 from lm.data.vocabulary import bpe_size
-from lm.errors import Caution, UserError, some, tell
+from lm.errors import Caution, UserError, some
 from lm.planning import laws, speed
 from lm.planning.flops import flops_per_token
 from lm.planning.layout import Layout, fits
@@ -53,10 +53,26 @@ def choose(
     config, notes = chooser.choice()
     if not is_read:
         config = chooser.reading_enough(config)
-        if config.dial.seconds and corpus.total.train_tokens is None and not config.data.max_tokens:
-            advice = "To limit that, make a store of each with `lm prepare --max-tokens`."
-            tell([Caution(f"all of these sources will be read, however long it takes. {advice}")])
+        warnings = [Caution(line) for line in _early_warnings(launch, config, corpus)]
+        return replace(launch, config=config, dial_warnings=warnings)
     return replace(launch, config=config, dial_notes=notes)
+
+
+def _early_warnings(launch: Launch, config: Config, corpus: CorpusSize) -> Iterator[str]:
+    """Those that the user should have before the corpus takes its time to prepare."""
+    limit, tokens = config.data.max_tokens, corpus.total.train_tokens
+    if config.dial.seconds and tokens is None and not limit:
+        yield (
+            "all of these sources will be read, however long it takes. To limit that, make a "
+            "store of each with `lm prepare --max-tokens`."
+        )
+    if tokens and limit != launch.config.data.max_tokens:
+        yield (
+            f"to save time, only the first {limit:,} of about {tokens:,} tokens are read, with "
+            "files in the order of their names. The model will see none of the rest, and nor will "
+            "validation. To draw from it all, make a store with `lm prepare`, and give that as "
+            "--data."
+        )
 
 
 def timed(

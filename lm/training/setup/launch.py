@@ -27,6 +27,7 @@ class Launch:
     fork: branch.Fork | None = None  # the checkpoint to branch from, unless that is done
     first_step: int = 0  # at which a branch leaves its parent
     dial_notes: Sequence[str] = ()
+    dial_warnings: Sequence[Caution] = ()  # that are known before the corpus is prepared
 
     @property
     def awaits_the_dial(self) -> bool:
