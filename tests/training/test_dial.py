@@ -150,6 +150,15 @@ def test_the_heads_divide_among_the_devices_that_split_a_layer():
     assert lm.plan(overrides=settings, **H100S).fits
 
 
+def test_another_optimizer_is_told_that_the_rates_are_muons():
+    def warnings(settings):
+        return lm.plan(depth=12, overrides=settings, **H100S).warnings
+
+    adamw = {"optimizer.name": "adamw"}
+    assert "rates are those for Muon" in warnings(adamw)[0]
+    assert not warnings({}) and not warnings(adamw | {"optimizer.learning_rate": 6e-4})
+
+
 def test_a_users_file_can_turn_the_dial():
     write("mine.toml", 'preset = "dial"\n[dial]\ndepth = 12\n[model]\nwidth = 640\n')
     assert chosen({}, preset="mine.toml") == chosen({"dial.depth": 12, "model.width": 640})

@@ -21,7 +21,7 @@ from lm.planning.flops import flops_per_token
 from lm.planning.layout import Layout, fits
 from lm.runs.outcome import BLOCKS
 from lm.runtime.progress import duration
-from lm.training.setup.dial import WEB_TEXT, describe_dial, web_text
+from lm.training.setup.dial import WEB_TEXT, chosen_keys, describe_dial, web_text
 from lm.training.setup.fitting import with_vocabulary
 from lm.training.setup.launch import Launch
 
@@ -72,6 +72,13 @@ def _early_warnings(launch: Launch, config: Config, corpus: CorpusSize) -> Itera
             "files in the order of their names. The model will see none of the rest, and nor will "
             "validation. To draw from it all, make a store with `lm prepare`, and give that as "
             "--data."
+        )
+    has_our_rate = "optimizer.learning_rate" in chosen_keys(config, launch.request)
+    if has_our_rate and config.optimizer.name != "muon":
+        yield (
+            f"the dial's rates are those for Muon, so {config.optimizer.name} gets the head's rate "
+            "for every matrix, which may be far too high. Set optimizer.learning_rate and "
+            "optimizer.warmup_steps."
         )
 
 
