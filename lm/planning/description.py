@@ -293,9 +293,8 @@ def _time_and_cost(
             f"and saving take {rest}."
         ]
     peak = "peak" if layout.dtype == "bfloat16" else f"{layout.dtype} peak"
-    line = (
-        f"Time: {hours:,.2f} hours, if it reaches {100 * numbers['mfu']:.3g}% of the {peak} (MFU)"
-    )
+    time = f"{hours:,.2f} hours" if hours >= 0.2 else progress.duration(max(1, 3600 * hours))
+    line = f"Time: {time}, if it reaches {100 * numbers['mfu']:.3g}% of the {peak} (MFU)"
     if numbers["remat"]:
         line += ", which rematerialisation makes harder"
     return [f"{line}{cost}."]

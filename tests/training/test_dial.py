@@ -234,6 +234,11 @@ def test_a_cpus_plan_has_a_time_that_follows_the_machine(monkeypatch):
     assert 0 < plan().figures["hours"] < math.inf
 
 
+def test_a_short_plan_on_an_accelerator_gives_its_time_in_seconds():
+    plan = lm.plan(depth=7, hardware="h100")
+    assert f"Time: {3600 * plan.figures['hours']:.0f} s, if it reaches 40%" in plan
+
+
 def test_a_plan_says_what_to_expect_only_of_pretraining_to_continue_text():
     assert "Expect: gibberish" in lm.plan(data="corpus.txt", overrides=QUICK)
     assert "smaller GPT-2" in lm.plan(depth=12, **H100S)
