@@ -219,7 +219,7 @@ def test_that_check_costs_no_second_compilation(monkeypatch, settings):
 
     def note(event, _, **details):
         if event.endswith("backend_compile_duration"):
-            compiled.append(details)
+            compiled.append(details["fun_name"])
 
     def check_and_listen(*arguments):
         result = check(*arguments)
@@ -231,4 +231,5 @@ def test_that_check_costs_no_second_compilation(monkeypatch, settings):
         train_quickly(devices=2, **settings)
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
-    assert len(compiled) == 1  # the validation
+    programs = [name for name in compiled if name != "jit(schedule)"]  # That is a single number.
+    assert len(programs) == 1  # the validation
