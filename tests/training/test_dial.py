@@ -311,7 +311,8 @@ def test_less_text_gets_a_smaller_model_and_a_little_less_gets_a_larger_one(monk
     assert tight.figures["hours"] == pytest.approx(0.5, rel=0.01)
 
     mixed = plan(10**8, 50_000, overrides={"data.weights": [3, 1]})
-    assert 3.9 < mixed.figures["sources"][1]["epochs"] <= 4 and "source1" in mixed.warnings[0]
+    assert 3.9 < mixed.figures["sources"][1]["epochs"] <= 4
+    assert "source1 gives only 50,000 tokens" in mixed and "a lower weight" in mixed
     fixed = plan(300_000, overrides={"model.layers": 3})
     assert fixed.figures["hours"] == pytest.approx(0.5, rel=0.01) and "memorise" in fixed
 

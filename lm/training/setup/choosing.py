@@ -98,7 +98,7 @@ def timed(
 def _most_tokens(launch: Launch, corpus: CorpusSize) -> float:
     """That a timed run will train on. A shape that the user fixed gets all of its time."""
     is_free = launch.request.preset == DIAL and "model.layers" not in launch.request.keys
-    return laws.MOST_PASSES * _corpus_tokens(launch.config, corpus)[0] if is_free else math.inf
+    return laws.MOST_PASSES * _scarcest(launch.config, corpus).a_pass if is_free else math.inf
 
 
 def _within(
@@ -158,16 +158,27 @@ def _with_steps(launch: Launch, config: Config, steps: int) -> Config:
     return config.model_copy(update=sections)
 
 
-def _corpus_tokens(config: Config, corpus: CorpusSize) -> tuple[float, str]:
-    """The tokens in one pass, if known. With weights, the first source to run out ends a pass."""
+class _Scarcest(NamedTuple):
+    """The text that runs out first, and so ends a pass."""
+
+    name: str
+    tokens: float
+    share: float = 1  # of a run's tokens
+
+    @property
+    def a_pass(self) -> float:
+        return self.tokens / self.share
+
+
+def _scarcest(config: Config, corpus: CorpusSize) -> _Scarcest:
+    """A size that is not known counts as endless."""
     sizes = [each.train_tokens if each.is_whole else None for each in corpus.sources]
     known = [math.inf if size is None else max(1, size) for size in sizes]
     if len(config.data.weights) < 2:
-        return sum(known), "the corpus"
-    shares = zip(known, mixture.shares(config.data.weights), corpus.sources, strict=True)
-    return min(
-        (size / share, f"at its weight, {each.name}") for size, share, each in shares if share
-    )
+        return _Scarcest("the corpus", sum(known))
+    names, shares = [each.name for each in corpus.sources], mixture.shares(config.data.weights)
+    drawn = (_Scarcest(*each) for each in zip(names, known, shares, strict=True))
+    return min((each for each in drawn if each.share), key=lambda each: each.a_pass)
 
 
 @dataclass(frozen=True)
@@ -222,7 +233,7 @@ class _Chooser:
 
     @cached_property
     def _text(self) -> float:
-        return _corpus_tokens(self.launch.config, self.corpus)[0]
+        return _scarcest(self.launch.config, self.corpus).a_pass
 
     def _at_its_own_length(self, depth: int) -> tuple[Config, list[str]]:
         size = self._parameters(depth)
@@ -243,14 +254,15 @@ class _Chooser:
         return config, [note]
 
     def _too_little_text(self, effect: str, wanted: laws.Candidate) -> str:
-        tokens, name = _corpus_tokens(self.launch.config, self.corpus)
-        times = max(1.1, laws.corpus_needed(wanted.parameters, wanted.tokens) / tokens)
+        name, tokens, share = _scarcest(self.launch.config, self.corpus)
+        times = max(1.1, laws.corpus_needed(wanted.parameters, wanted.tokens) / self._text)
         factor = f"{times:.1f}" if times < 10 else f"{float(f'{times:.2g}'):,.0f}"
         size = decimal(int(times * tokens * BYTES_PER_BPE_TOKEN))
+        other = ", or with a lower weight for that source" if share < 1 else ""
         return Caution(
             f"{name} gives only {'' if self.corpus.total.is_exact else 'about '}{tokens:,.0f} "
             f"tokens. So that the model does not learn them by heart, {effect}. It would do better "
-            f"with {factor} times as much text, which is about {size}."
+            f"with {factor} times as much text, which is about {size}{other}."
         )
 
     def _fitting(self, affordable: Callable[[int], laws.Candidate]) -> Iterator[laws.Candidate]:
