@@ -297,7 +297,7 @@ def _time_and_cost(
     line = f"Time: {time}, if it reaches {100 * numbers['mfu']:.3g}% of the {peak} (MFU)"
     if numbers["remat"]:
         line += ", which rematerialisation makes harder"
-    return [f"{line}{cost}."]
+    return [f"{line}{cost}. That leaves out preparing, compiling, validating and saving."]
 
 
 def _arrangement(config: Config, layout: Layout) -> str:

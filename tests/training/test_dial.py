@@ -207,15 +207,12 @@ def test_a_preset_that_is_given_minutes_keeps_its_shape_and_reads_only_what_it_n
     assert 1 < config.data.max_tokens / (config.train.steps * config.tokens_per_step) < 1.15
 
 
-def test_a_timed_run_warns_if_it_reads_only_the_start_of_a_local_corpus(monkeypatch):
-    def warnings(**overrides):
-        return lm.plan("tiny", data="corpus.txt", minutes=2, overrides=overrides).warnings
-
+def test_a_timed_run_reads_all_of_a_local_corpus_or_says_that_it_has_no_time_to(monkeypatch):
     sized([10**9], monkeypatch)
-    assert "only the first 8,000,000 of about 1,000,000,000 tokens" in warnings()[0]
-    assert not warnings(**{"data.max_tokens": 10**7})
-    sized([10**7], monkeypatch)
-    assert not warnings()
+    plan = lm.plan("tiny", data="corpus.txt", minutes=20)
+    assert plan.figures["sources"][0]["epochs"] == pytest.approx(plan.figures["tokens"] / 1e9, 0.1)
+    with pytest.raises(lm.UserError, match=r"leaves no time to train.* `lm prepare`"):
+        lm.plan("tiny", data="corpus.txt", minutes=2)
 
 
 def test_a_cpus_plan_has_a_time_that_follows_the_machine(monkeypatch):

@@ -27,8 +27,7 @@ from lm.training.setup.launch import Launch
 
 FEWEST_TIMED_STEPS = 10
 FEWEST_TOKENS_READ = 8_000_000  # which take seconds, and leave room for a faster machine
-# Local text is read whole, and validated whole, unless either takes more of the time than this.
-SIDE_SHARE = 0.1
+LAST_VALIDATION_SHARE = 0.1  # of the time, at most
 FEWEST_VALIDATED, MOST_VALIDATED = 2**10, 2**21  # tokens, at the end
 _ENDS_EARLY = f"the run ends after {laws.MOST_PASSES} passes, even if time is left"
 
@@ -65,13 +64,6 @@ def _early_warnings(launch: Launch, config: Config, corpus: CorpusSize) -> Itera
         yield (
             "all of these sources will be read, however long it takes. To limit that, make a "
             "store of each with `lm prepare --max-tokens`."
-        )
-    if tokens and limit != launch.config.data.max_tokens:
-        yield (
-            f"to save time, only the first {limit:,} of about {tokens:,} tokens are read, with "
-            "files in the order of their names. The model will see none of the rest, and nor will "
-            "validation. To draw from it all, make a store with `lm prepare`, and give that as "
-            "--data."
         )
     has_our_rate = "optimizer.learning_rate" in chosen_keys(config, launch.request)
     if has_our_rate and config.optimizer.name != "muon":
@@ -119,8 +111,8 @@ def _within(
 
     seconds = config.dial.seconds or 0
     if "train.final_eval_tokens" not in launch.request.keys:
-        scored = MOST_VALIDATED
-        while scored > FEWEST_VALIDATED and pace.validation(scored, BLOCKS) > SIDE_SHARE * seconds:
+        scored, allowed = MOST_VALIDATED, LAST_VALIDATION_SHARE * seconds
+        while scored > FEWEST_VALIDATED and pace.validation(scored, BLOCKS) > allowed:
             scored //= 2
         config = config.changed({"train.final_eval_tokens": scored})
     steps = bisect(range(1, int(seconds / pace.step) + 1), seconds, key=seconds_for)
@@ -139,7 +131,7 @@ class _TooShort(UserError):
         super().__init__(
             f"{describe_dial(config.dial)} leaves no time to train. Preparing the text, compiling "
             f"and the last validation take about {duration(rest)}, and a step {step:,g} s. "
-            f"Try {enough}."
+            f"Try {enough}. If the corpus is large, make a store of it first with `lm prepare`."
         )
 
 
@@ -215,7 +207,7 @@ class _Chooser:
         return config, notes
 
     def reading_enough(self, config: Config) -> Config:
-        """Reading costs time too, so a large source is read only as far as the run needs."""
+        """Reading costs time too, so a stream is read only as far as the run needs."""
         if (limit := self._reading_limit(config.train.steps * config.tokens_per_step)) is None:
             return config
         settings: dict[str, Any] = {"data.max_tokens": limit}
@@ -326,16 +318,15 @@ class _Chooser:
         return speed.preparing_seconds(config, limit or speed.tokens_to_prepare(self.corpus))
 
     def _reading_limit(self, tokens: float) -> int | None:
-        """None if all is to be read. The first of several sources would use up any limit."""
-        config, corpus = self.launch.config, self.corpus
+        """None if all is to be read.
+
+        The first of several sources would use up any limit. So would a folder's first files, and
+        the model would then learn from, and be validated on, only what comes early in the alphabet.
+        """
+        corpus = self.corpus
         is_fixed = "data.max_tokens" in self._given or self._given.get("train.epochs")
-        if is_fixed or len(corpus.sources) > 1:
+        if is_fixed or len(corpus.sources) > 1 or corpus.total.train_tokens is not None:
             return None
         needed = max(FEWEST_TOKENS_READ, 1.02 * tokens)  # with those that are held out
         unit = 10 ** (int(math.log10(needed)) - 1)  # A round number finds its store again.
-        limit = int(unit * math.ceil(needed / unit))
-        if corpus.total.train_tokens is None:
-            return limit
-        whole = speed.tokens_to_prepare(corpus)
-        allowed = SIDE_SHARE * (config.dial.seconds or math.inf)
-        return limit if limit < whole and speed.preparing_seconds(config, whole) > allowed else None
+        return int(unit * math.ceil(needed / unit))
