@@ -40,7 +40,7 @@ ANCHORS = {
     4: Anchor(128, 256, 1000, 8192, 1e7, 5120, 0.02, 6e-3, 0.11, 0.05, 0.9, 0.65),
     12: Anchor(768, 2048, 100_000, 32_768, 1.32e9, 2**19, 0.02, 8e-3, 0.3, 0.112, 0.97, 0.65),
 }
-TOKENS_A_PARAMETER = {4: 5.0, 12: 12.0, 24: 8.0}  # by depth, of those in the blocks and the head
+TOKENS_A_PARAMETER = {4: 4.3, 12: 12.0, 24: 8.0}  # by depth, of those in the blocks and the head
 HEAD_SIZES = {0: 32, 192: 64, 768: 128}  # from each width up
 BATCH_EXPONENT = 0.383  # The batch grows as this power of the tokens.
 FEWEST_STEPS = 100  # A short run gets a batch that is small enough for so many.

@@ -74,7 +74,7 @@ def test_it_is_refused_where_a_token_could_be_hidden_or_another_text_attended(ch
 @pytest.mark.parametrize("destination", ["folder", "model.gguf"])
 def test_an_export_is_refused(destination):
     random_run("run", MODEL, byte_tokenizer())
-    with pytest.raises(lm.UserError, match=r"model\.value_embeddings"):
+    with pytest.raises(lm.UserError, match=r"model\.value_embeddings.*without --fastest"):
         lm.export("run", destination)
 
 

@@ -38,8 +38,9 @@ def exportable_as(config: ModelConfig, tokenizer: Tokenizer | None = None) -> Hf
     if unmet := family.unmet(config):
         has_2017_blocks = config.positions == "sinusoidal" and config.norm_position == "post"
         layout = "the transformer-2017" if has_2017_blocks and not config.encoder_layers else "this"
+        advice = " To export a model, train without --fastest." if config.value_embeddings else ""
         raise UserError(
             f"No stock architecture has {layout} layout, so it cannot be exported. The nearest, "
-            f"{family.class_name}, has: {listed(unmet)}. The run still works in lm."
+            f"{family.class_name}, has: {listed(unmet)}. The run still works in lm.{advice}"
         )
     return family
