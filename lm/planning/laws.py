@@ -213,8 +213,8 @@ def _head_size(width: float) -> int:
 
 def _rows(wanted: float) -> int:
     """A large batch is a power of two, so that it divides among devices."""
-    if wanted < 32:
-        return _to_multiple(wanted, 4 if wanted > 12 else 1)
+    if wanted < 64:  # A laptop's needs finer steps.
+        return _to_multiple(wanted, 8 if wanted > 32 else 4 if wanted > 12 else 1)
     return _to_power_of_two(wanted)
 
 
