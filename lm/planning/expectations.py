@@ -18,7 +18,7 @@ class _Level(NamedTuple):
 # The last two begin at about nanochat's depths 12 and 24, which it has scored beside GPT-2.
 _LEVELS = (
     _Level(0, 0, "gibberish, with some of its text's commonest words"),
-    _Level(2e5, 5e5, "real words and short phrases in its text's style, with little sense"),
+    _Level(8e4, 5e5, "real words and short phrases in its text's style, with little sense"),
     _Level(2e6, 1e7, "phrases and some whole sentences, with no train of thought"),
     _Level(2e7, 2e8, "mostly grammatical sentences that drift off their topic, and made-up facts"),
     _Level(

@@ -39,7 +39,7 @@ def test_bits_a_byte_count_the_text_that_the_tokens_spell():
     bits = last["val_loss"] * last["val_tokens"] / np.log(2)
     assert last["val_bits_per_byte"] == pytest.approx(bits / len(text.encode()))
     assert last["bits_per_byte"] < last["loss"] / np.log(2) / 2
-    assert last["muon_learning_rate"] == pytest.approx(last["learning_rate"] * 0.02 / 6e-3)
+    assert last["muon_learning_rate"] == pytest.approx(last["learning_rate"] * 0.03 / 8e-3)
 
 
 @pytest.mark.slow
