@@ -49,6 +49,7 @@ class CorpusSize:
     is_small: bool = False  # All of it is here, and was read.
     has_mask: bool = False  # The tokenizer has a [MASK] of its own.
     summary: Summary = field(default_factory=Summary)  # of what was read
+    is_remote: bool = False  # Some of it has yet to be downloaded.
 
     @staticmethod
     def exactly(vocab_size: int, tokens: Mapping[str, int]) -> "CorpusSize":
@@ -134,9 +135,10 @@ def estimate_corpus(
             tokens = example_format.estimated_epoch(stored + int(kept * new), count, padded_to)
         sizes.append(SourceSize(sample.source.name, tokens, is_exact=False, is_whole=is_whole))
         written += new
-    is_small = not any(s.is_remote for s in samples) and all(size.is_whole for size in sizes)
+    is_remote = any(sample.is_remote for sample in samples)
+    is_small = not is_remote and all(size.is_whole for size in sizes)
     to_store = written * id_type(vocab_size).itemsize
-    return CorpusSize(vocab_size, sizes, to_store, is_small, has_mask, tally.summary)
+    return CorpusSize(vocab_size, sizes, to_store, is_small, has_mask, tally.summary, is_remote)
 
 
 def _list_sources(

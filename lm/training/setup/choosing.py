@@ -325,7 +325,7 @@ class _Chooser:
         """
         corpus = self.corpus
         is_fixed = "data.max_tokens" in self._given or self._given.get("train.epochs")
-        if is_fixed or len(corpus.sources) > 1 or corpus.total.train_tokens is not None:
+        if is_fixed or len(corpus.sources) > 1 or not corpus.is_remote:
             return None
         needed = max(FEWEST_TOKENS_READ, 1.02 * tokens)  # with those that are held out
         unit = 10 ** (int(math.log10(needed)) - 1)  # A round number finds its store again.
