@@ -79,8 +79,10 @@ def test_an_optimizer_moves_each_weight_by_its_rate_and_resumes():
     ("heading", "name"), [("A feed-forward layer", "squared"), ("An attention mask", "sinks")]
 )
 def test_a_changed_model_learns_and_is_named_by_export(heading, name):
-    run(follow(heading))
-    changed, usual = (column(folder, "loss") for folder in (f"runs/{name}", train_tiny()))
+    # Heads that start on their neighbours would hardly miss what a window hides.
+    run(follow(heading).replace("train.steps=", "model.neighbour_init=false train.steps="))
+    plain = train_tiny(**{"model.neighbour_init": False})
+    changed, usual = (column(folder, "loss") for folder in (f"runs/{name}", plain))
     assert changed[-1] < changed[0] - 1 and changed[-1] != pytest.approx(usual[-1], abs=1e-4)
     assert f"plug-in {name}.py" in run(f"lm sample runs/{name}", status=2)
     assert f"={name}" in run(f"lm --plugin {name}.py export runs/{name} exported", status=2)

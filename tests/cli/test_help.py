@@ -60,7 +60,7 @@ def test_training_has_every_option_in_a_group(lm):
 def test_the_examples_that_need_no_download_can_be_planned(lm):
     write("notes/a.txt", "Some words. " * 1000)
     examples = re.findall(r"^    lm (.*)", section(lm("train", "--help")[1], "Examples"), re.M)
-    assert len(examples) == 4
+    assert len(examples) == 5
     for example in examples:
         if "--init" not in example:
             status, out, _ = lm(*shlex.split(example), "--dry-run")

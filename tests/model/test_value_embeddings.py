@@ -89,9 +89,11 @@ def test_a_fastest_run_resumes_and_serves_everywhere_in_lm():
     assert "values.embedding" in weights
     np.testing.assert_equal(saved("broken")[1]["parameters"], weights)
 
-    pair = [("the cat", " sat on a mat")]
-    [exact], [rounded] = (lm.load(whole.path, precision=p).score(pair) for p in ("float32", "int8"))
-    assert rounded.logprob == pytest.approx(exact.logprob, rel=0.02)
+    exact, rounded = (
+        lm.load(whole.path, precision=precision).generate("the cat", max_tokens=3, temperature=0)
+        for precision in ("float32", "int8")
+    )
+    assert exact and rounded == exact
     np.testing.assert_allclose(lm.attention(whole.path, "the cat").weights.sum(axis=-1), 1, 1e-5)
     classifier = train_classifier(whole.path, "classifier", lora__rank=2)
     [found] = lm.classify(classifier.path, ["a yum b"])

@@ -58,14 +58,14 @@ def test_a_retuned_preset_leaves_a_run_exactly_as_it_would_have_been(is_old, cap
     if is_old:
         as_released()
     retune("zero_init = true", "zero_init = true\nembedding_norm = true")
-    retune("muon_learning_rate = 0.02", "muon_learning_rate = 0.5")
+    retune("muon_learning_rate = 0.03", "muon_learning_rate = 0.5")
     assert "resume run at step 2" in lm.plan(data="corpus.txt", out="run", overrides=QUICK)
     with pytest.raises(lm.UserError, match=r"run: train.seed was 0 and is now 1\. Undo"):
         train(**{"train.seed": 1})
     train(stop_at=4)
     train()
     assert (
-        "model.embedding_norm=False, optimizer.muon_learning_rate=0.02" in capsys.readouterr().err
+        "model.embedding_norm=False, optimizer.muon_learning_rate=0.03" in capsys.readouterr().err
     )
     np.testing.assert_equal(saved("run"), saved("undisturbed"))
 
@@ -84,7 +84,7 @@ def test_a_presets_new_length_does_not_reach_a_run_and_the_users_does():
 def test_another_preset_or_an_edited_file_of_ones_own_is_still_refused():
     write("mine.toml", 'preset = "tiny"\n[train]\nz_loss = 1e-4\n')
     train("mine.toml", stop_at=1)
-    with pytest.raises(lm.UserError, match=r"muon_learning_rate was 0\.02 and is now 0\.012"):
+    with pytest.raises(lm.UserError, match=r"muon_learning_rate was 0\.03 and is now 0\.016"):
         train("small")
     write("mine.toml", 'preset = "tiny"\n[train]\nz_loss = 1e-2\n')
     with pytest.raises(lm.UserError, match=r"z_loss was 0\.0001 and is now 0\.01"):
