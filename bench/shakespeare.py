@@ -10,7 +10,8 @@ import numpy as np
 from bench.contest import Contest, Disagreement, Lap, table
 from bench.workbench import TUNED_ALLOCATOR, Workbench, as_arguments
 from lm.config.model import ModelConfig
-from lm.config.schema import Config, TrainConfig
+from lm.config.schema import Config
+from lm.config.training import TrainConfig
 from lm.planning.flops import flops_per_token
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics

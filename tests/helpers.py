@@ -124,7 +124,7 @@ def random_run(path, model, tokenizer, **corpus):
 
 
 def save_arrays(run, step, groups, keep=2):
-    from lm.config.schema import CheckpointConfig
+    from lm.config.running import CheckpointConfig
     from lm.training.control.saver import Saver
 
     with Saver(run, CheckpointConfig(keep=keep), None, lambda: None) as saver:

@@ -3,7 +3,8 @@
 import pytest
 
 from docs import generate_settings
-from lm.config.schema import Config, TrainConfig
+from lm.config.schema import Config
+from lm.config.training import TrainConfig
 
 
 def test_the_page_is_up_to_date():

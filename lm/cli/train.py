@@ -144,8 +144,7 @@ def train(
     if profile:
         overrides["log.profile"] = "true"
     for_plan = options_of_a_plan(dry_run, compile=compile_step or None, save_hlo=save_hlo)
-    is_timed = minutes is not None or budget is not None
-    dial = options_of_a_plan(dry_run or is_timed, hardware=hardware, price=price, mfu=mfu)
+    dial = _given(hardware=hardware, price=price, mfu=mfu)
     dial |= {"depth": depth, "minutes": minutes, "budget": budget, "fastest": fastest}
     options_of_a_plan(dry_run, json=as_json or None)
     tune_process(cache=not dry_run)
@@ -190,6 +189,10 @@ def options_of_a_plan(dry_run: bool, **options: Any) -> dict[str, Any]:
     """Those that were given. They are refused without --dry-run."""
     if not dry_run:
         refuse_plan_options(**options)
+    return _given(**options)
+
+
+def _given(**options: Any) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 

@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from lm.config.model import ModelConfig
-from lm.config.schema import LoraConfig
+from lm.config.training import LoraConfig
 from lm.model.decoder import Decoder
 from lm.model.heads import VOCABULARY_TABLES
 from lm.model.parameters import Parameters, parameter_shapes, role_of

@@ -7,8 +7,9 @@ from typing import Any
 from lm.config.kinds import pretrained_kind
 from lm.config.model import ModelConfig
 from lm.config.presets import DIAL, read_config
-from lm.config.schema import DEFAULT_OBJECTIVE, Config
+from lm.config.schema import Config
 from lm.config.toml import dotted
+from lm.config.training import DEFAULT_OBJECTIVE
 from lm.objectives import OBJECTIVES, objective_of
 from lm.objectives.base import Objective
 

@@ -1,6 +1,6 @@
 """The rules that update the blocks' matrices. A new one is an `Optimizer`, listed here."""
 
-from lm.config.schema import OptimizerConfig
+from lm.config.training import OptimizerConfig
 from lm.optimizers.base import Optimizer
 from lm.optimizers.muon import Muon
 from lm.registry import Registry

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from lm.config.schema import OptimizerConfig
+from lm.config.training import OptimizerConfig
 from lm.model.parameters import Parameters
 
 Stack = Float[Array, "matrices inputs outputs"]

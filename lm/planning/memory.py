@@ -9,7 +9,8 @@ import math
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from lm.config.schema import Config, OptimizerConfig
+from lm.config.schema import Config
+from lm.config.training import OptimizerConfig
 from lm.model.feed_forward import FEED_FORWARD_LAYERS
 from lm.model.heads import is_classifier
 from lm.model.kernels import cudnn

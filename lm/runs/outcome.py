@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Int
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 
-from lm.config.schema import TrainConfig
+from lm.config.training import TrainConfig
 from lm.data.store.manifest import Store
 from lm.data.token_records import ANSWER
 from lm.records import Record

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from lm.config.schema import Config, OptimizerConfig
+from lm.config.schema import Config
+from lm.config.training import OptimizerConfig
 from lm.errors import UserError
 from lm.model.heads import VOCABULARY_TABLES
 from lm.model.parameters import FLOAT32, Parameters

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from lm.config.schema import Config, OptimizerConfig
+from lm.config.schema import Config
+from lm.config.training import OptimizerConfig
 
 STEPS_AT_ONCE = 256  # Computing them waits for the device, so it is done seldom.
 

@@ -7,7 +7,8 @@ import pytest
 
 import lm
 from lm.config.model import ModelConfig
-from lm.config.schema import Config, LoraConfig
+from lm.config.schema import Config
+from lm.config.training import LoraConfig
 from lm.exchange import peft
 from lm.exchange.gguf.layout import architecture_for
 from lm.exchange.hf.families import exportable_as

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import lm
-from lm.config.schema import CheckpointConfig, Config
+from lm.config.running import CheckpointConfig
+from lm.config.schema import Config
 from lm.runs.checkpoints import library, manifest, save
 from lm.runs.folder import RunFolder
 from lm.tokenizer.bpe import byte_tokenizer

@@ -3,7 +3,8 @@ import numpy as np
 import optax
 import pytest
 
-from lm.config.schema import Config, OptimizerConfig
+from lm.config.schema import Config
+from lm.config.training import OptimizerConfig
 from lm.model.parameters import FLOAT32
 from lm.objectives.settings import load_config
 from lm.optimizers.muon import Muon, orthogonalise

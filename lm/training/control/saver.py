@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from lm.config.schema import CheckpointConfig
+from lm.config.running import CheckpointConfig
 from lm.errors import UserError
 from lm.runs import kept
 from lm.runs.checkpoints.save import Groups, Save

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lm.config.dial import DialConfig
 from lm.config.presets import DIAL, own_settings, presets, request_for
 from lm.config.rules import Rule
-from lm.config.schema import Config, DialConfig, Request, rule_of, typed_value
+from lm.config.schema import Config, Request, rule_of, typed_value
 from lm.errors import UserError
 from lm.objectives.settings import is_pretraining, load_config
 from lm.planning import laws

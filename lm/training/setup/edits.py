@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from lm.config.schema import Config, OptimizerConfig
+from lm.config.schema import Config
+from lm.config.training import OptimizerConfig
 from lm.data.batches import Batch, Batches
 from lm.model.feed_forward import FEED_FORWARD_LAYERS
 from lm.model.layers import NO_DROPOUT, Dropout
