@@ -17,7 +17,7 @@ from lm.runs.metrics import read_metrics
 from lm.runtime.machine import cpu_gains_from_bfloat16
 
 # The factor on nanochat's own rates. Its law for them does not reach down to such small batches.
-RATE_FACTORS = {"tiny": 1.0, "small": 0.6, "dial": 0.6}
+RATE_FACTORS = {"tiny": 1.0, "small": 0.6, "dial": 0.8}
 WEIGHT_DECAY = 0.1
 PEER_MINUTES, OUR_MINUTES = 10, (5, 7)
 DIAL_MINUTES, PRESETS = (2, 10, 30), ("tiny", "small")

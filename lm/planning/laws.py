@@ -40,7 +40,9 @@ ANCHORS = {
     4: Anchor(128, 256, 1000, 8192, 1e7, 5120, 0.02, 6e-3, 0.11, 0.05, 0.9, 0.65),
     12: Anchor(768, 2048, 100_000, 32_768, 1.32e9, 2**19, 0.02, 8e-3, 0.3, 0.112, 0.97, 0.65),
 }
-TOKENS_A_PARAMETER = {4: 4.3, 12: 12.0, 24: 8.0}  # by depth, of those in the blocks and the head
+ENDS = 4, 12  # the deepest anchor that was measured, and the one that is borrowed
+# By depth, for the parameters in the blocks and the head.
+TOKENS_A_PARAMETER: dict[float, float] = {4: 4.3, 12: 12.0, 24: 8.0}
 HEAD_SIZES = {0: 32, 192: 64, 768: 128}  # from each width up
 BATCH_EXPONENT = 0.383  # The batch grows as this power of the tokens.
 FEWEST_STEPS = 100  # A short run gets a batch that is small enough for so many.
@@ -60,9 +62,9 @@ BY_END: dict[str, tuple[Any, Any]] = {
     "optimizer.muon_cautious_decay": (False, True),
 }
 
-# A small corpus. Repeated text is worth nearly as much as new text for about four passes.
+# A small corpus. After about four passes, a model gets worse at other text.
 MOST_PASSES = 4
-PLANNED_PASSES = 3  # With time for more, a deeper model is taken. The rest is room for error.
+DEEPER_PASSES = 2.5  # With so many, a model ties with a shallower one that has had the most.
 PARAMETERS_A_CORPUS_TOKEN = 3
 CORPUS_TOKENS_AN_ID = 100
 CORPUS_TOKENS_A_POSITION = 50
@@ -111,6 +113,8 @@ def training(depth: int, shape: ByName, tokens: float, given: Mapping[str, Any])
         growth = (steps * anchor.batch / anchor.tokens) ** (BATCH_EXPONENT / (1 - BATCH_EXPONENT))
         wanted = anchor.batch * growth
     else:
+        if not given.get("train.batch_size"):
+            anchor = _anchor(min(depth, _depth_that_trains_on(tokens)))
         wanted = anchor.batch * (tokens / anchor.tokens) ** BATCH_EXPONENT
         wanted = min(wanted, tokens / FEWEST_STEPS)
     rows = given.get("train.batch_size") or _rows(wanted / length)
@@ -159,13 +163,16 @@ class Candidate(NamedTuple):
 def best_depth(candidates: Iterable[Candidate], corpus: float = math.inf) -> Candidate | None:
     """Of candidates that come shallowest first, the one whose tokens are nearest to its best.
 
-    A small corpus moves that both ways: to a deeper model if that spares it many passes, and to a
-    shallower one if it is too little text for the model.
+    A small corpus moves that both ways: to a deeper model if the text would run out with much time
+    left, and to a shallower one if it is too little text for the model.
     """
     best = None
     for deeper in candidates:
         if best is not None:
-            is_better = deeper.misfit < best.misfit or best.tokens > PLANNED_PASSES * corpus
+            uses_spare_time = (
+                best.tokens > MOST_PASSES * corpus and deeper.tokens > DEEPER_PASSES * corpus
+            )
+            is_better = deeper.misfit < best.misfit or uses_spare_time
             if not is_better or corpus < corpus_needed(deeper.parameters):
                 break
         best = deeper
@@ -218,19 +225,27 @@ def _rows(wanted: float) -> int:
     return _to_power_of_two(wanted)
 
 
-def _anchor(depth: int) -> Anchor:
+def _depth_that_trains_on(tokens: float) -> float:
+    """Between the two ends, the batch grows far faster than by BATCH_EXPONENT.
+
+    A short run of a deep model would so get too few steps. It takes the anchor of this depth.
+    """
+    return _interpolated({ANCHORS[end].tokens: end for end in ENDS}, tokens)
+
+
+def _anchor(depth: float) -> Anchor:
     columns = zip(*ANCHORS.values(), strict=True)
     return Anchor(*(_interpolated(dict(zip(ANCHORS, c, strict=True)), depth) for c in columns))
 
 
-def _interpolated(by_depth: Mapping[int, float], depth: int) -> float:
+def _interpolated(table: Mapping[float, float], at: float) -> float:
     """On logarithmic axes. Outside the table, it is the nearest value."""
-    below = max((each for each in by_depth if each <= depth), default=min(by_depth))
-    above = min((each for each in by_depth if each >= depth), default=max(by_depth))
+    below = max((each for each in table if each <= at), default=min(table))
+    above = min((each for each in table if each >= at), default=max(table))
     if below == above:
-        return by_depth[below]
-    share = math.log(depth / below) / math.log(above / below)
-    return float(by_depth[below] * (by_depth[above] / by_depth[below]) ** share)
+        return table[below]
+    share = math.log(at / below) / math.log(above / below)
+    return float(table[below] * (table[above] / table[below]) ** share)
 
 
 def _overruled(laws: ByName, given: Mapping[str, Any]) -> ByName:

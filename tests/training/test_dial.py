@@ -120,6 +120,25 @@ def test_every_depth_gives_a_valid_run_that_is_larger_than_the_last():
         assert all(old < new < 8 * old for old, new in zip(before, after, strict=True))
 
 
+@pytest.mark.parametrize("depth", [5, 6, 8, 12, 24])
+def test_a_short_run_of_a_deep_model_gets_the_batch_that_was_measured_for_so_few_tokens(depth):
+    shape = laws.shape(depth, {"model.context": 256})
+    settings = laws.training(depth, shape, 1e7, {})
+    assert settings["train.batch_size"] * 256 == 5120
+    assert settings["optimizer.muon_learning_rate"] == 0.02
+
+
+@pytest.mark.parametrize(("passes", "depth"), [(3.9, 2), (4.5, 2), (6, 3)])
+def test_a_deeper_model_takes_the_spare_time_only_if_it_would_be_the_better(passes, depth):
+    """As measured: with two passes, depth 3 loses to depth 2's four."""
+    corpus, size = 1e6, passes * 1e6 / 4.3
+    candidates = [
+        laws.Candidate(2, size, passes * corpus),
+        laws.Candidate(3, 2 * size, passes * corpus / 2.2),
+    ]
+    assert laws.best_depth(candidates, corpus).depth == depth
+
+
 @pytest.mark.parametrize(
     ("setting", "value", "following"),
     [
@@ -303,7 +322,9 @@ def test_less_text_gets_a_smaller_model_and_a_little_less_gets_a_larger_one(monk
         assert small.figures["tokens"] <= 4 * size and small.figures["hours"] < 0.1
         assert "times as much text" in small.warnings[0] and len(small.warnings) == 1
 
-    tight = plan(ample["tokens"] // 4)  # The best depth would only just use its time.
+    enough = plan(int(ample["tokens"] / 3.8))
+    assert enough.figures["layers"] == ample["layers"] and not enough.warnings
+    tight = plan(ample["tokens"] // 6)  # The best depth would leave a third of its time.
     assert tight.figures["layers"] > ample["layers"] and not tight.warnings
     assert tight.figures["hours"] == pytest.approx(0.5, rel=0.01)
 
