@@ -322,9 +322,9 @@ def test_less_text_gets_a_smaller_model_and_a_little_less_gets_a_larger_one(monk
         assert small.figures["tokens"] <= 4 * size and small.figures["hours"] < 0.1
         assert "times as much text" in small.warnings[0] and len(small.warnings) == 1
 
-    enough = plan(int(ample["tokens"] / 3.8))
+    enough = plan(int(ample["tokens"] / 3.4))
     assert enough.figures["layers"] == ample["layers"] and not enough.warnings
-    tight = plan(ample["tokens"] // 6)  # The best depth would leave a third of its time.
+    tight = plan(ample["tokens"] // 5)  # The best depth would leave a quarter of its time.
     assert tight.figures["layers"] > ample["layers"] and not tight.warnings
     assert tight.figures["hours"] == pytest.approx(0.5, rel=0.01)
 
