@@ -46,13 +46,13 @@ def by_tokens(bench: Workbench, rounds: int) -> str:
 
 
 def by_minutes(bench: Workbench, rounds: int) -> str:
-    """nanochat takes the shape and the tokens that the dial chose for the longest of our runs."""
+    """nanochat takes the shape, the batch and the tokenizer that the dial chose for our first run."""
     found: dict[str, list[Trained]] = {}
     for seed in range(rounds):
-        for minutes in OUR_MINUTES:
-            ours = _ours(bench, seed, "--minutes", minutes, WHOLE_VALIDATION)
-            found.setdefault(f"lm train --minutes {minutes}", []).append(ours)
-        theirs = peer(bench, ours.run, seed, RATE_FACTORS["dial"], 60 * PEER_MINUTES)
+        ours = [_ours(bench, seed, "--minutes", each, WHOLE_VALIDATION) for each in OUR_MINUTES]
+        for minutes, trained in zip(OUR_MINUTES, ours, strict=True):
+            found.setdefault(f"lm train --minutes {minutes}", []).append(trained)
+        theirs = peer(bench, ours[0].run, seed, RATE_FACTORS["dial"], 60 * PEER_MINUTES)
         found.setdefault(f"nanochat, {PEER_MINUTES} minutes of steps", []).append(theirs)
     return _timed_table(found)
 
