@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from lm.cli import reading
 from lm.cli.process import show, typed_text
 from lm.config.kinds import CAUSAL, ENCODER_DECODER, ModelKind
-from lm.errors import UserError
+from lm.errors import Caution, UserError, tell
 from lm.inference.loaded import LoadedModel
 from lm.inference.options import GenerationOptions
 from lm.inference.prompting import Prompt, Prompting, TaskWrapper
@@ -57,7 +57,8 @@ class Console:
 
     def print_samples(self, model: LoadedModel, prompts: Sequence[Prompt | None]) -> str:
         """Returns the last sample's text. A blank row, which is None, gets an empty sample."""
-        if len(prompts) == self.count == 1 and prompts[0] is not None and not self.as_json:
+        streams = not self.as_json and not self._has_schema
+        if len(prompts) == self.count == 1 and prompts[0] is not None and streams:
             return self._stream(model, prompts[0])
         text = ""
         samples = model.samples(prompts, self.count, self.options, self.task, in_groups=True)
@@ -68,9 +69,17 @@ class Console:
                 if not self.has_logprobs:
                     del fields["logprobs"]
                 show(json.dumps(fields))
+            elif self._has_schema:  # A line each, for a program to read.
+                show(text, exact=True)
+                if sample.finish_reason == "length":
+                    tell([Caution(f"the JSON on line {n + 1} is cut short. Raise --max-tokens.")])
             else:
                 show(self._among_others(n, prompts[n // self.count] or "", text), exact=True)
         return text
+
+    @property
+    def _has_schema(self) -> bool:
+        return self.options.get("json_schema") is not None
 
     @property
     def _text_option(self) -> str | None:

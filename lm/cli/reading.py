@@ -24,6 +24,10 @@ def _two_files(names: tuple[str, str] | None) -> tuple[str, str] | None:
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A run folder, a Hugging Face folder, or a hub name.")
 ]
+PrecisionOption = Annotated[
+    Literal["auto", "float32", "bfloat16", "int8"],
+    Option(help="auto is bfloat16 on TPUs and recent GPUs. int8 is the smallest and roughest."),
+]
 TokenizerName = Annotated[
     str | None,
     Option(metavar="NAME", help="bpe:SIZE, char, bytes, gpt2, or a model to take it from."),

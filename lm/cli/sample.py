@@ -1,5 +1,6 @@
 """`lm sample`."""
 
+import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -54,6 +55,9 @@ def sample(
     stop: Annotated[
         list[str] | None, Option(metavar="TEXT", help="End before this text. Repeatable.")
     ] = None,
+    json_schema: Annotated[
+        Path | None, Option(metavar="FILE", help="Write only JSON that fits this schema.")
+    ] = None,
     num_samples: Annotated[int, Option(metavar="N", min=1, help="Samples of each prompt.")] = 1,
     prompts: Annotated[
         Path | None,
@@ -97,10 +101,7 @@ def sample(
     logprobs: Annotated[
         bool, Option("--logprobs", help="--json, with each token's log-probability.")
     ] = False,
-    precision: Annotated[
-        Literal["auto", "float32", "bfloat16", "int8"],
-        Option(help="auto is bfloat16 on TPUs and recent GPUs. int8 is the smallest and roughest."),
-    ] = "auto",
+    precision: reading.PrecisionOption = "auto",
 ) -> None:
     """Continue a text, hold a conversation, or summarize, answer or translate."""
     if [prompt is not None, prompts is not None, interactive].count(True) > 1:
@@ -187,12 +188,28 @@ def _generation_options(given: dict[str, Any]) -> "GenerationOptions":
         options["passage"] = read_whole(Path(given["passage_file"]), given["encoding"])
     if options["passage"]:
         options["passage"] = typed_text(options["passage"])
+    if given["json_schema"]:
+        options["json_schema"] = _read_schema(Path(given["json_schema"]))
     if given["source"] or given["target"]:
         options["languages"] = [typed_text(given[side] or "") for side in ("source", "target")]
     check_options(options, given["num_samples"])
     if any("\\n" in text for text in options["stop"]):
         log.info("Note: --stop takes \\n as it is. For a newline, write $'\\n' in most shells.")
     return cast(GenerationOptions, options)
+
+
+def _read_schema(path: Path) -> object:
+    from lm.ingest.readers.prompts import read_whole
+
+    if standard_input.is_named_by(path):
+        raise UserError("--json-schema needs a file, since standard input is for the prompt.")
+    try:
+        schema = json.loads(read_whole(path, None))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(schema, dict):
+        raise UserError(f'{path} must hold a JSON schema, such as {{"type": "integer"}}.')
+    return schema
 
 
 def _conversation(

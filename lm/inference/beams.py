@@ -15,7 +15,7 @@ from lm.inference import programs
 from lm.inference.capacity import Demand
 from lm.inference.pool import Pool
 from lm.inference.programs import Candidates
-from lm.inference.requests import Generation, GenerationRequest, Sampling
+from lm.inference.requests import GenerationRequest, Progress, Sampling
 from lm.inference.sampling import stack_rules
 from lm.inference.sequences import SequenceState, seen_tokens
 from lm.inference.tables import Slots
@@ -28,12 +28,9 @@ class Beam(NamedTuple):
 
 
 class BeamSearch:
-    def __init__(
-        self, index: int, request: GenerationRequest, tokenizer: Tokenizer, config: ModelConfig
-    ):
+    def __init__(self, request: GenerationRequest, tokenizer: Tokenizer, config: ModelConfig):
         first = SequenceState(request, tokenizer, config)
         first.request = replace(request, max_tokens=first.steps_left)  # A full context ends it.
-        self.index = index
         self.request = request
         self._demand = first.demand(request.beams)
         # With this many candidates, enough are left even if every beam could end in every way.
@@ -52,8 +49,12 @@ class BeamSearch:
     def is_running(self) -> bool:
         return bool(self.beams)
 
-    def result(self) -> Generation:
-        return self._finished[0].state.result()
+    def progress(self) -> Progress:
+        """No text is certain until the search ends."""
+        if self.beams:
+            return Progress()
+        answer = self._finished[0].state.result()
+        return Progress(answer.text, answer=answer)
 
     def advance(self, candidates: Candidates) -> None:
         """`candidates` has a row for each of `beams`."""

@@ -21,12 +21,31 @@ class Shapes(NamedTuple):
     separate_rows: int  # the same where they share nothing, and reading the cache soon dominates
     chunks: tuple[tuple[int, int], ...]  # of prefill: groups, and tokens in each
     block_size: int  # keys that attention takes at a time
+    open_rows: int  # as `rows`, where requests come at any time
+    open_slots: int  # the most that the cache then has, unless the user says
+    strips_a_row: int  # which attention then takes at a time
 
 
-CPU = Shapes(rows=64, separate_rows=32, chunks=((1, 16), (1, 64), (1, 256)), block_size=256)
-ACCELERATOR = Shapes(rows=256, separate_rows=256, chunks=((1, 256), (8, 256)), block_size=1024)
+CPU = Shapes(
+    rows=64,
+    separate_rows=32,
+    chunks=((1, 16), (1, 64), (1, 256)),
+    block_size=256,
+    open_rows=16,
+    open_slots=16_384,
+    strips_a_row=1,
+)
+ACCELERATOR = Shapes(
+    rows=256,
+    separate_rows=256,
+    chunks=((1, 256), (8, 256)),
+    block_size=1024,
+    open_rows=64,
+    open_slots=131_072,
+    strips_a_row=8,
+)
 # Additive attention holds a vector for each pair of tokens.
-ADDITIVE = Shapes(rows=64, separate_rows=32, chunks=((1, 16), (1, 64)), block_size=128)
+ADDITIVE = CPU._replace(chunks=((1, 16), (1, 64)), block_size=128)
 
 SCORING_CHUNKS = 8
 FEW_ROWS = 4  # The last few sequences of a batch get a narrower program.
@@ -52,6 +71,7 @@ class Capacity:
     slots: int
     rows: int
     shares: bool  # Sequences share their prefixes' slots. If not, each has whole pages.
+    is_open: bool = False  # Requests come at any time, so no shape may depend on which have come.
 
 
 def shapes_for(platform: str, config: ModelConfig) -> Shapes:
@@ -82,7 +102,7 @@ def bucket(size: int, smallest: int = 1, per_doubling: int = 1) -> int:
 
 def step_width(rows: int, plan: Capacity) -> int:
     """The rows of the program that takes a step for so many sequences."""
-    if plan.rows == 1:
+    if plan.rows == 1 or (plan.is_open and rows == 1):
         return 1
     return FEW_ROWS if rows <= FEW_ROWS else bucket(rows, GROUP_ROWS)
 
@@ -138,6 +158,22 @@ def _sharing_pays(demands: Sequence[Demand], shared: Int[np.ndarray, " demands"]
     gathered = (GATHER_COST + QUERY_COST * GROUP_ROWS) * (lengths - shared + steps / 2)
     extra = (steps * (gathered - lengths - steps)).sum()
     return bool(PREFILL_COST * shared.sum() > max(0, extra))
+
+
+def plan_serving(
+    longest: Demand, shapes: Shapes, room: int, rows: int | None, slots: int | None
+) -> Capacity:
+    """For requests that are yet to come. The user may have chosen the `rows` or the `slots`."""
+    rows = rows or shapes.open_rows
+    each = divide_up(longest.slots, PAGE_SIZE) * PAGE_SIZE
+    wanted = slots or min(rows * each, shapes.open_slots, max(PAGE_SIZE, room // 2))
+    size = divide_up(wanted, PAGE_SIZE) * PAGE_SIZE
+    if size > room:
+        raise UserError(
+            f"The KV cache is to hold {size:,} tokens, and this device's memory holds "
+            f"{max(0, room):,}. Lower --cache-tokens, or choose a smaller --precision."
+        )
+    return Capacity(size, rows, shares=len(longest.source) > 0, is_open=True)
 
 
 def plan_scoring(

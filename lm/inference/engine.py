@@ -1,6 +1,7 @@
-"""The engine: takes requests, batches them, and spreads the batches over the local devices."""
+"""The engine: sizes a cache for its requests, and spreads them over the local devices."""
 
 import hashlib
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,11 +15,22 @@ from jaxtyping import ArrayLike
 from lm.config.model import ModelConfig
 from lm.errors import UserError, tell
 from lm.files import digest
-from lm.inference import beams, capacity, decoding, matmuls, narrowing, scoring, threads
+from lm.inference import capacity, matmuls, narrowing, scoring, threads
+from lm.inference.beams import BeamSearch
 from lm.inference.capacity import Capacity
+from lm.inference.decoding import Draw, Ranking
+from lm.inference.json_schemas import SchemaCompiler
 from lm.inference.pool import KeptCache, Pool
 from lm.inference.replica import PAGE_SIZE, Replica
-from lm.inference.requests import Generation, GenerationRequest, Score, ScoreRequest, split_source
+from lm.inference.requests import (
+    Generation,
+    GenerationRequest,
+    Progress,
+    Score,
+    ScoreRequest,
+    split_source,
+)
+from lm.inference.scheduler import Decodable, Scheduler
 from lm.model.decoder import Decoder
 from lm.model.parameters import FLOAT32, assemble, parameters_of, plugin_code
 from lm.runtime.allocator import reserve_huge_pages
@@ -116,33 +128,48 @@ class Engine:
 
         A lone request can start from a `kept` cache, and leaves its own there.
         """
-        draws: list[decoding.Draw] = []
-        searches: list[beams.BeamSearch] = []
-        for index, request in enumerate(requests):
-            self.check_ids(request.prompt)
-            if request.beams == 1:
-                draws.append(decoding.Draw(index, request, self.tokenizer, self.config))
-            else:
-                searches.append(beams.BeamSearch(index, request, self.tokenizer, self.config))
-        step = decoding.DrawingStep([job.state.request for job in draws])
+        indices = {self.job(request): index for index, request in enumerate(requests)}
+        draws = [job for job in indices if isinstance(job, Draw)]
+        searches = [job for job in indices if isinstance(job, BeamSearch)]
         if len(draws) == 1:
-            for finished in self._draw_alone(draws[0], step, kept):
-                yield from finished
-        elif draws:
-            yield from self._generate(draws, step, batch_size)
-        if searches:
-            yield from self._generate(searches, beams.step, batch_size)
+            steps = self._draw_alone(draws[0], kept, streams=False)
+        else:
+            steps = self._run_together(draws, batch_size)
+        for job, progress in itertools.chain(steps, self._run_together(searches, batch_size)):
+            if progress.answer:
+                yield indices[job], progress.answer
 
     def stream(self, request: GenerationRequest, kept: KeptCache | None = None) -> Iterator[str]:
         """Yields the text of one answer as it becomes certain. A search's is so only at its end."""
-        if request.beams > 1:
-            yield from (answer.text for _, answer in self.generate([request]) if answer.text)
-            return
+        job = self.job(request)
+        if isinstance(job, Draw):
+            steps = self._draw_alone(job, kept, streams=True)
+        else:
+            steps = self._run_together([job], None)
+        for _, progress in steps:
+            if progress.text:
+                yield progress.text
+
+    def job(self, request: GenerationRequest, ranking: Ranking = Ranking.NONE) -> Decodable:
+        """Checks a request, and readies it for a scheduler. Any thread may call this."""
         self.check_ids(request.prompt)
-        job = decoding.Draw(0, request, self.tokenizer, self.config)
-        for _ in self._draw_alone(job, decoding.DrawingStep([request], streams=True), kept):
-            if job.state.pieces[-1]:
-                yield job.state.pieces[-1]
+        if request.beams > 1:
+            return BeamSearch(request, self.tokenizer, self.config)
+        schema = request.json_schema
+        matcher = None if schema is None else self.schemas.matcher(schema)
+        return Draw(request, self.tokenizer, self.config, matcher, ranking)
+
+    def open_scheduler(self, rows: int | None = None, slots: int | None = None) -> Scheduler:
+        """For requests that come at any time, on the first device. It takes no beam search."""
+        prompt = (0,) * max(1, self.context - 1)
+        longest = self.job(GenerationRequest(prompt, self.context)).demand()
+        room, _ = self._limits()
+        plan = capacity.plan_serving(longest, self._shapes, room, rows, slots)
+        return Scheduler(Pool(self._replica(self.devices[0]), plan), streams=True)
+
+    @cached_property
+    def schemas(self) -> SchemaCompiler:
+        return SchemaCompiler(self.tokenizer, self.vocab_size)
 
     def score(
         self, requests: Sequence[ScoreRequest], batch_size: int | None = None
@@ -169,23 +196,25 @@ class Engine:
             if len(arrived[window.index]) == expected[window.index]:
                 yield window.index, scoring.combine(arrived.pop(window.index))
 
-    def _generate(
-        self,
-        jobs: list[decoding.J],
-        step: Callable[[Pool, list[decoding.J]], None],
-        batch_size: int | None,
-    ) -> Iterator[tuple[int, Generation]]:
-        def work(pool: Pool, some: Sequence[decoding.J]) -> Iterator[tuple[int, Generation]]:
-            return (answer for finished in decoding.run(pool, some, step) for answer in finished)
+    def _run_together(
+        self, jobs: Sequence[Decodable], batch_size: int | None
+    ) -> Iterator[tuple[Decodable, Progress]]:
+        def work(pool: Pool, some: Sequence[Decodable]) -> Iterator[tuple[Decodable, Progress]]:
+            scheduler = Scheduler(pool)
+            for job in some:
+                scheduler.submit(job)
+            while scheduler.has_work:
+                yield from _raising(scheduler.step())
 
-        jobs.sort(key=lambda job: list(job.demand().prompt))
-        demands = [job.demand() for job in jobs]
-        plan = capacity.plan_generation(demands, batch_size, self._shapes, *self._limits())
-        return self._spread(work, jobs, plan)
+        if jobs:
+            ordered = sorted(jobs, key=lambda job: list(job.demand().prompt))
+            demands = [job.demand() for job in ordered]
+            plan = capacity.plan_generation(demands, batch_size, self._shapes, *self._limits())
+            yield from self._spread(work, ordered, plan)
 
     def _draw_alone(
-        self, job: decoding.Draw, step: decoding.DrawingStep, kept: KeptCache | None
-    ) -> Iterator[list[tuple[int, Generation]]]:
+        self, job: Draw, kept: KeptCache | None, streams: bool
+    ) -> Iterator[tuple[Decodable, Progress]]:
         state = job.state
         cache = kept.take() if kept else KeptCache()
         while not state.finish_reason:
@@ -194,10 +223,10 @@ class Engine:
             held = len(cache.layers[0].keys) * PAGE_SIZE if cache.layers else 0
             size = max(held, capacity.cache_size(0, job.demand().slots, room + held, last=0))
             pool = Pool(self._replica(self.devices[0]), Capacity(size, rows=1, shares=False), cache)
-            for finished in decoding.run(pool, [job], step):
-                yield finished
-                if not job.is_running():
-                    break
+            scheduler = Scheduler(pool, streams)
+            scheduler.submit(job)
+            while job.is_running():
+                yield from _raising(scheduler.step())
             cache = KeptCache(state.window[:-1], pool.layers)  # The last token has no keys yet.
         if kept:
             kept.tokens, kept.layers = cache.tokens, cache.layers
@@ -239,3 +268,10 @@ class Engine:
             yield from threads.spread(
                 lambda replica, share: work(Pool(replica, plan), share), replicas, shares
             )
+
+
+def _raising(step: Mapping[Decodable, Progress]) -> Iterator[tuple[Decodable, Progress]]:
+    for job, progress in step.items():
+        if progress.error:
+            raise progress.error
+        yield job, progress

@@ -73,7 +73,7 @@ class LoadedModel:
         self, prompt: Prompt, options: GenerationOptions, task: TaskWrapper | None = None
     ) -> Iterator[str]:
         prompting = self.prompting.for_call(options, task)
-        options = self._with_defaults(options)
+        options = self.with_defaults(options)
         check_options(options)
         request = next(prompting.requests(prompt, options))
         return prompting.answer_in_pieces(self.engine.stream(request, self._cache_for(prompt)))
@@ -92,7 +92,7 @@ class LoadedModel:
         In groups, they appear as they are made, and any number fits in memory.
         """
         prompting = self.prompting.for_call(options, task)
-        options = self._with_defaults(options)
+        options = self.with_defaults(options)
         check_options(options, count)
         prompting.check_all(prompts, options)
         given = (p for p in prompts if p is not None and not prompting.is_blank(p))
@@ -135,13 +135,15 @@ class LoadedModel:
                     list(answers[n].logprobs),
                 )
 
-    def _with_defaults(self, options: GenerationOptions) -> GenerationOptions:
+    def with_defaults(self, options: GenerationOptions) -> GenerationOptions:
         """An imported model's own defaults fill the gaps. A task keeps to its benchmark's."""
         if options.get("task"):
             return options
         defaults: dict[str, Any] = self.generation.defaults()
         if options.get("beams"):  # A search draws nothing.
             defaults = {name: value for name, value in defaults.items() if name not in DRAWING}
+        if options.get("json_schema") is not None:  # The schema says where the text ends.
+            del defaults["stop"]
         given = {name: value for name, value in options.items() if value not in (None, [])}
         return cast(GenerationOptions, {**options, **defaults, **given})
 

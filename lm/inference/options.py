@@ -1,10 +1,11 @@
 """The options of generation, and how they change a request."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, Literal, TypedDict
 
 from lm.errors import UserError, require_at_least, suggest
+from lm.inference.json_schemas import schema_text
 from lm.inference.requests import GenerationRequest, Sampling
 
 DRAWING = ("temperature", "top_k", "top_p", "min_p")
@@ -28,6 +29,7 @@ class GenerationOptions(TypedDict, total=False):
     passage: str | None
     languages: Sequence[str] | None
     raw: bool | None
+    json_schema: Mapping[str, Any] | None
 
 
 def check_options(options: GenerationOptions, num_samples: int = 1) -> None:
@@ -37,6 +39,10 @@ def check_options(options: GenerationOptions, num_samples: int = 1) -> None:
         if name not in known:
             raise TypeError(f"There is no option {name}. {suggest(name, known)}")
     given = _given(options)
+    if "json_schema" in given and "task" in given:
+        raise UserError(
+            "A task has a form of answer of its own. Give a task or a schema, not both."
+        )
     # A request checks its own values.
     with_options(GenerationRequest((0,), given.get("max_tokens", 1)), options)
     require_at_least("num-samples", num_samples, 1)
@@ -78,6 +84,7 @@ def with_options(request: GenerationRequest, options: GenerationOptions) -> Gene
         length_penalty=given.get("length_penalty", request.length_penalty),
         stop=(*request.stop, *stop),
         seed=(given.get("seed", 0),),
+        json_schema=schema_text(given["json_schema"]) if "json_schema" in given else None,
     )
 
 

@@ -112,6 +112,9 @@ class Pool:
         """For one token of each sequence, padded to a width that is likely to be compiled."""
         width = capacity.step_width(len(parts), self.plan)
         size = self.plan.slots
+        if self.plan.is_open and not self.plan.shares:
+            strips = tables.strip_table(parts, size, self._shapes.strips_a_row * width)
+            return tables.padded_inputs([parts], (1, width), size, strips)
         group = min(width, GROUP_ROWS)
         groups = [parts[n : n + group] for n in range(0, len(parts), group)]
         longest = max(sum(len(part.slots) for part in each) for each in groups)

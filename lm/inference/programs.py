@@ -11,16 +11,16 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int
 
 from lm.inference import matmuls
-from lm.inference.sampling import Logits, Rules, draw, likeliest, penalised
+from lm.inference.sampling import Logits, Ranks, Rules, logprobs_of, penalised, ranks
 from lm.model.arrangements import CrossBlock
 from lm.model.cache import KVCache
 from lm.model.decoder import Block, Decoder
 from lm.model.encoder import EncoderDecoder
 from lm.model.heads import CentredTable
-from lm.model.kernels.paged import PageTable, SlotTable
+from lm.model.kernels.paged import PageTable, SlotTable, StripTable
 from lm.model.masks import CAUSAL, Mask
 from lm.model.side_inputs import Encoded, Hidden, SideInputs, TokenValues
 
@@ -84,7 +84,7 @@ class ProgramInputs(NamedTuple):
     tokens: Int[Array, " tokens"]
     positions: Int[Array, " tokens"]
     slots: Int[Array, " tokens"]  # where their keys and values go
-    table: SlotTable | PageTable
+    table: SlotTable | PageTable | StripTable
     source_table: SlotTable | None = None  # for cross-attention
 
 
@@ -95,17 +95,6 @@ class EncoderInputs(NamedTuple):
     positions: Int[Array, " tokens"]
     slots: Int[Array, " tokens"]
     segment_ids: Int[Array, " tokens"]
-
-
-class Randomness(NamedTuple):
-    keys: UInt32[Array, "rows 2"]
-    counts: Int[Array, " rows"]
-
-
-class Drawn(NamedTuple):
-    tokens: Int[Array, " rows"]
-    logprobs: Float[Array, " rows"]
-    seen: Seen
 
 
 class Candidates(NamedTuple):
@@ -148,16 +137,11 @@ def forward(
 
 
 def decode(
-    weights: Weights,
-    caches: list[KVCache],
-    inputs: ProgramInputs,
-    rules: Rules,
-    seen: Seen,
-    randomness: Randomness | None,
-) -> tuple[list[KVCache], Drawn]:
-    """With no randomness, every row is greedy."""
+    weights: Weights, caches: list[KVCache], inputs: ProgramInputs
+) -> tuple[list[KVCache], Logits]:
+    """The draw is a program of its own, so that no way of drawing compiles the stack again."""
     caches, x = forward(weights, caches, inputs)
-    return caches, _draw(weights.embeddings, x, rules, seen, randomness)
+    return caches, _logits(weights.embeddings, x)
 
 
 def search(
@@ -178,7 +162,15 @@ def score(
 ) -> tuple[Float[Array, " count"], Bool[Array, " count"]]:
     """Each target's log-probability after its row, and whether it was the first choice."""
     logits = embeddings.logits(x[rows])
-    return _logprobs(logits, targets), logits.argmax(axis=1) == targets
+    return logprobs_of(logits, targets), logits.argmax(axis=1) == targets
+
+
+@jax.jit
+def rank(
+    embeddings: Embeddings, x: Hidden, rows: Int[Array, " count"], targets: Int[Array, " count"]
+) -> Ranks:
+    """As `score`, with the likeliest tokens after each row."""
+    return ranks(embeddings.logits(x[rows]), targets)  # type: ignore[no-any-return]
 
 
 @jax.jit
@@ -252,15 +244,8 @@ def _keys_and_values(
 
 
 @jax.jit
-def _draw(
-    embeddings: Embeddings, x: Hidden, rules: Rules, seen: Seen, randomness: Randomness | None
-) -> Drawn:
-    logits = embeddings.logits(x)
-    shaped = penalised(logits, seen, rules.repetition_penalty)
-    tokens = likeliest(shaped) if randomness is None else draw(shaped, rules, *randomness)
-    if seen is not None:
-        seen |= tokens[:, None] == jnp.arange(seen.shape[1])
-    return Drawn(tokens, _logprobs(logits, tokens), seen)
+def _logits(embeddings: Embeddings, x: Hidden) -> Logits:
+    return embeddings.logits(x)
 
 
 @partial(jax.jit, static_argnames="count")
@@ -271,9 +256,3 @@ def _candidates(
     # As in Transformers, a search's penalty is on the log-probabilities, and not on the logits.
     scores, tokens = jax.lax.top_k(penalised(logprobs, seen, rules.repetition_penalty), count)
     return Candidates(tokens, scores, jnp.take_along_axis(logprobs, tokens, axis=1))
-
-
-def _logprobs(logits: Logits, tokens: Int[Array, " rows"]) -> Float[Array, " rows"]:
-    highest = logits.max(axis=1, keepdims=True)
-    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1) - highest
-    return chosen[:, 0] - jnp.log(jnp.exp(logits - highest).sum(axis=1))

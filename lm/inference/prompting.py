@@ -20,6 +20,7 @@ from lm.inference.requests import (
     GenerationRequest,
     Sampling,
     ScoreRequest,
+    TooLong,
     score_request,
     split_source,
 )
@@ -39,6 +40,7 @@ class Recipient:
 
     tokenizer: Tokenizer
     config: ModelConfig
+    drops_turns: bool = True  # to fit the context. If not, too long a conversation is refused.
     _noted: set[str] = field(default_factory=set)
 
     def note(self, text: str) -> None:
@@ -60,10 +62,19 @@ class TaskWrapper(Protocol):
     def answer(self, generation: str) -> str: ...
 
 
+def samples_of(
+    request: GenerationRequest, options: GenerationOptions
+) -> Iterator[GenerationRequest]:
+    """The same request again and again, each time with draws of its own."""
+    seed = secrets.randbits(63) if options.get("seed") is None else request.seed[0]
+    return (replace(request, seed=(seed, n)) for n in itertools.count())
+
+
 class Prompting(ABC):
     # For a sample shown during training: its options, and what parts it from its prompt.
     preview_options: ClassVar[GenerationOptions] = {"temperature": 0}
     separator: ClassVar[str] = "\n"
+    can_continue: ClassVar[bool] = False  # whether what it writes goes on from the prompt's tokens
 
     def __init__(self, recipient: Recipient):
         self.recipient = recipient
@@ -83,6 +94,10 @@ class Prompting(ABC):
     def request(self, prompt: Prompt, options: GenerationOptions) -> GenerationRequest: ...
 
     @abstractmethod
+    def request_of_ids(self, ids: tuple[int, ...], options: GenerationOptions) -> GenerationRequest:
+        """The model reads these as they are, with no template."""
+
+    @abstractmethod
     def score_request(self, context: str, continuation: str) -> ScoreRequest: ...
 
     @abstractmethod
@@ -94,9 +109,7 @@ class Prompting(ABC):
             self.recipient.note(
                 "the tokenizer has no token for some of the prompt, which the model misses."
             )
-        request = self.request(prompt, options)
-        seed = secrets.randbits(63) if options.get("seed") is None else request.seed[0]
-        return (replace(request, seed=(seed, n)) for n in itertools.count())
+        return samples_of(self.request(prompt, options), options)
 
     def check_all(self, prompts: Sequence[Prompt | None], options: GenerationOptions) -> None:
         """Refuses a bad prompt before the first is answered, where that is worth a second pass."""
@@ -131,6 +144,8 @@ class Prompting(ABC):
 class CausalPrompting(Prompting):
     """A causal model takes conversations and tasks too. The subclasses differ on a plain text."""
 
+    can_continue = True
+
     def for_call(self, options: GenerationOptions, task: TaskWrapper | None) -> Prompting:
         if task:
             return Tasking(self.recipient, task)
@@ -145,6 +160,10 @@ class CausalPrompting(Prompting):
         if len(request.prompt) + request.max_tokens > self.context + 1:
             self._note_full_context(request)
         return request
+
+    def request_of_ids(self, ids: tuple[int, ...], options: GenerationOptions) -> GenerationRequest:
+        max_tokens = options.get("max_tokens") or MAX_TOKENS
+        return with_options(GenerationRequest(ids, max_tokens, SAMPLING), options)
 
     def score_request(self, context: str, continuation: str) -> ScoreRequest:
         return score_request(self.tokenizer, context, continuation)
@@ -161,7 +180,7 @@ class CausalPrompting(Prompting):
         tokens = encode_chat(self.tokenizer, messages)
         system = [message for message in messages[:1] if message["role"] == "system"]
         for start in cut_points(self.tokenizer, messages, self.context // 4):
-            if len(tokens) <= room:
+            if len(tokens) <= room or not self.recipient.drops_turns:
                 break
             self.recipient.note(
                 f"the oldest turns are left out, to fit the context of {self.context}."
@@ -172,8 +191,9 @@ class CausalPrompting(Prompting):
     def _within_context(self, tokens: Sequence[int], max_tokens: int) -> GenerationRequest:
         """A sliding window would lose the template's marks."""
         if len(tokens) > self.context:
-            raise UserError(
-                f"The message takes {len(tokens):,} tokens with its template, and the context "
+            what = "message" if self.recipient.drops_turns else "prompt"
+            raise TooLong(
+                f"The {what} takes {len(tokens):,} tokens with its template, and the context "
                 f"holds {self.context:,}. Shorten it."
             )
         room = self.context + 1 - len(tokens)
@@ -274,8 +294,11 @@ class Translating(Prompting):
             raise UserError("An encoder-decoder needs a text to translate.")
         tokens = self.source_tokens(prompt)
         split_source(tokens, self.tokenizer, self.recipient.config)  # It refuses too long a source.
+        return self.request_of_ids(tokens, options)
+
+    def request_of_ids(self, ids: tuple[int, ...], options: GenerationOptions) -> GenerationRequest:
         sampling = SAMPLING if says_how_to_draw(options) else Sampling()
-        request = GenerationRequest(tokens, options.get("max_tokens") or self.context, sampling)
+        request = GenerationRequest(ids, options.get("max_tokens") or self.context, sampling)
         return with_options(request, options)
 
     def source_tokens(self, text: str) -> tuple[int, ...]:
@@ -322,11 +345,11 @@ _WITHOUT_TEMPLATE: dict[ModelKind, Callable[[Recipient], Prompting]] = {
 }
 
 
-def prompting_for(model: ModelHandle) -> Prompting:
+def prompting_for(model: ModelHandle, drops_turns: bool = True) -> Prompting:
     """The way in which a model was trained to be prompted. One that writes no text is refused."""
     check_use(model.name, model.config, "continue text")
     kind = kind_of(model.config)
-    recipient = Recipient(model.tokenizer, model.config)
+    recipient = Recipient(model.tokenizer, model.config, drops_turns)
     if model.template is None:
         return _WITHOUT_TEMPLATE[kind](recipient)
     return _WITH_TEMPLATE[kind](recipient, model.template)

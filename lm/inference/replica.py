@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from lm.inference import programs
 from lm.inference.programs import Embeddings, Flat, Weights
@@ -92,10 +92,15 @@ class Replica:
         caches[:], result = self._launch(launch, self.weights, caches, *arguments)
         return result
 
-    def score(
-        self, x: Hidden, rows: Int[np.ndarray, " count"], targets: Int[np.ndarray, " count"]
-    ) -> tuple[Float[jax.Array, " count"], Bool[jax.Array, " count"]]:
-        return self._launch(programs.score, self.weights.embeddings, x, rows, targets)  # type: ignore[no-any-return]
+    def look_up(
+        self,
+        program: Callable[..., T],
+        x: Hidden,
+        rows: Int[np.ndarray, " count"],
+        targets: Int[np.ndarray, " count"],
+    ) -> T:
+        """Starts `programs.score` or `programs.rank`."""
+        return self._launch(program, self.weights.embeddings, x, rows, targets)
 
     def _launch(self, program: Callable[..., T], weights: object, *arguments: Any) -> T:
         """One device compiles each new shape, while the others that need it wait.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from lm.config.model import ModelConfig
 from lm.errors import UserError, require_at_least
@@ -12,6 +12,11 @@ from lm.tokenizer.base import Tokenizer
 FinishReason = Literal["length", "stop", "end_of_text"]
 MAX_BEAMS = 128
 MAX_LENGTH_PENALTY = 10
+MAX_ALTERNATIVES = 20
+
+
+class TooLong(UserError):
+    """A prompt that the context, or the cache, cannot hold."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class GenerationRequest:
     seed: tuple[int, ...] = (0,)
     beams: int = 1
     length_penalty: float = 1.0  # A finished beam's score is divided by its length to this power.
+    json_schema: str | None = None  # as JSON, for the text to follow
 
     def __post_init__(self) -> None:
         require_at_least("max-tokens", self.max_tokens, 1)
@@ -61,6 +67,12 @@ class GenerationRequest:
             raise UserError(
                 f"The length penalty must be from -{most} to {most}, not {self.length_penalty}."
             )
+        if self.json_schema is not None and self.stop:
+            raise UserError(
+                "A stop string could cut the JSON short. Give it or a schema, not both."
+            )
+        if self.json_schema is not None and self.beams > 1:
+            raise UserError("Beam search cannot follow a schema. Give beams or a schema, not both.")
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,29 @@ class Generation:
     logprob: float  # of all that was drawn, before any filter or temperature
     finish_reason: FinishReason
     logprobs: Sequence[float] = ()  # of each of `tokens`
+
+
+class RankedToken(NamedTuple):
+    """A token, and the likeliest ones in its place, in order, with their log-probabilities."""
+
+    token: int
+    logprob: float
+    best: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What one step of the scheduler added to a request."""
+
+    text: str = ""  # that is now certain to be in the answer
+    ranked: Sequence[RankedToken] = ()  # those drawn, an end token too, if they were asked for
+    ranked_prompt: Sequence[RankedToken] = ()  # all of its tokens but the first, given once
+    answer: Generation | None = None  # once it has finished
+    error: UserError | None = None  # which ends it too
+
+    @property
+    def is_last(self) -> bool:
+        return self.answer is not None or self.error is not None
 
 
 @dataclass(frozen=True)
@@ -108,7 +143,7 @@ def split_source(
     if not config.encoder_layers:
         return (), prompt
     if len(prompt) >= config.context:
-        raise UserError(
+        raise TooLong(
             f"The text {tokenizer.decode(prompt[:8])!r}... has {len(prompt):,} tokens, and the "
             f"encoder reads at most {config.context - 1:,}. Split it into sentences, and give "
             "--prompts a file with one on each line."

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from lm.inference.requests import GenerationRequest, Sampling
+from lm.inference.requests import MAX_ALTERNATIVES, GenerationRequest, Sampling
 
 Logits = Float[Array, "rows vocab"]
 PerRow = Float[Array, "rows 1"]
@@ -28,6 +28,19 @@ class Rules(NamedTuple):
     top_p: PerRow
     min_p: PerRow
     repetition_penalty: PerRow
+
+
+class Randomness(NamedTuple):
+    keys: UInt32[Array, "rows 2"]
+    counts: Int[Array, " rows"]
+
+
+class Ranks(NamedTuple):
+    """Each row's own token beside its likeliest ones, by their log-probabilities."""
+
+    logprobs: Float[Array, " rows"]
+    best_tokens: Int[Array, "rows alternatives"]
+    best_logprobs: Float[Array, "rows alternatives"]
 
 
 def stack_rules(samplings: Sequence[Sampling]) -> Rules:
@@ -64,10 +77,7 @@ def filtered(logits: Logits, rules: Rules) -> Logits:
 
     Each filter keeps the tokens within some gap of the likeliest, so equals stay together.
     """
-    # XLA may work a logit out anew for each use, and round it differently each time. The likeliest
-    # token could then fail its own filter, so its gap is set by its place.
-    is_likeliest = jnp.arange(logits.shape[1]) == likeliest(logits)[:, None]
-    gaps = jnp.where(is_likeliest, 0, jnp.abs(logits.max(axis=1, keepdims=True) - logits))
+    gaps = jnp.abs(logits.max(axis=1, keepdims=True) - logits)
     scaled = -gaps / jnp.where(rules.temperature > 0, rules.temperature, 1)
     rows, vocab = gaps.shape
     unlimited = jnp.full((rows, 1), jnp.inf)
@@ -123,3 +133,46 @@ def draw(
 
     noisy = filtered(logits, rules) + jax.vmap(noise)(keys, counts)
     return likeliest(jnp.where(rules.temperature > 0, noisy, logits))
+
+
+@jax.jit
+def penalise(
+    logits: Logits, seen: Bool[Array, "rows vocab"], newest: Int[Array, " rows"], penalty: PerRow
+) -> tuple[Logits, Bool[Array, "rows vocab"]]:
+    """Also returns `seen` with the `newest` tokens, which the host may not have fetched yet."""
+    seen |= newest[:, None] == jnp.arange(seen.shape[1])
+    return penalised(logits, seen, penalty), seen
+
+
+@jax.jit
+def restrict(logits: Logits, allowed: Bool[Array, "rows vocab"]) -> Logits:
+    return jnp.where(allowed, logits, -jnp.inf)
+
+
+@jax.jit
+def choose(
+    logits: Logits, shaped: Logits, rules: Rules, randomness: Randomness | None
+) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
+    """Tokens by the `shaped` logits, and their log-probabilities by the model's own.
+
+    With no randomness, every row is greedy.
+    """
+    tokens = likeliest(shaped) if randomness is None else draw(shaped, rules, *randomness)
+    return tokens, logprobs_of(logits, tokens)
+
+
+@jax.jit
+def ranks(logits: Logits, tokens: Int[Array, " rows"]) -> Ranks:
+    best, best_tokens = jax.lax.top_k(logits, min(MAX_ALTERNATIVES, logits.shape[1]))
+    own = jnp.take_along_axis(logits, tokens[:, None], axis=1)
+    logprobs = _normalised(jnp.concatenate([own, best], axis=1), logits)
+    return Ranks(logprobs[:, 0], best_tokens, logprobs[:, 1:])
+
+
+def logprobs_of(logits: Logits, tokens: Int[Array, " rows"]) -> Float[Array, " rows"]:
+    return _normalised(jnp.take_along_axis(logits, tokens[:, None], axis=1), logits)[:, 0]
+
+
+def _normalised(some: Float[Array, "rows count"], logits: Logits) -> Float[Array, "rows count"]:
+    highest = logits.max(axis=1, keepdims=True)
+    return some - highest - jnp.log(jnp.exp(logits - highest).sum(axis=1, keepdims=True))

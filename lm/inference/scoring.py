@@ -1,17 +1,19 @@
 """Scoring: the log-probability of given tokens, with logits taken only where they count."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Int
 
 from lm.errors import UserError
 from lm.inference import programs
 from lm.inference.pool import Pool
-from lm.inference.requests import Score, ScoreRequest
+from lm.inference.requests import RankedToken, Score, ScoreRequest
+from lm.inference.sampling import Ranks
 from lm.inference.tables import Slots
 
 LOGITS_AT_ONCE = (16, 64, 256)
@@ -64,12 +66,12 @@ def score(pool: Pool, parts: Sequence[ScoringPass]) -> Iterator[tuple[ScoringPas
             batch.append(waiting.popleft())
             places.append(slots[: len(window.inputs)][-len(window.targets) :])
         targets = np.concatenate([window.targets for window in batch])
-        logprobs, hits = _look_up(pool, np.concatenate(places), targets)
+        logprobs, hits = _look_up(pool, programs.score, np.concatenate(places), targets)
         ends = np.cumsum([len(window.targets) for window in batch])
         for window, end in zip(batch, ends, strict=True):
             own = slice(end - len(window.targets), end)
             found = Score(
-                logprob=float(logprobs[own].sum()),
+                logprob=float(logprobs[own].sum(dtype=np.float64)),
                 token_count=len(window.targets),
                 greedy=bool(hits[own].all()),
                 last_greedy=bool(hits[end - 1]),
@@ -77,26 +79,39 @@ def score(pool: Pool, parts: Sequence[ScoringPass]) -> Iterator[tuple[ScoringPas
             yield window, found
 
 
+def rank(pool: Pool, places: Slots, targets: Sequence[int]) -> list[RankedToken]:
+    """Runs all that `pool` has placed, and ranks each target after the token in its place."""
+    found = Ranks(*_look_up(pool, programs.rank, places, np.array(targets, np.int32)))
+    return [ranked_token(found, row, token) for row, token in enumerate(targets)]
+
+
+def ranked_token(ranks: Ranks, row: int, token: int) -> RankedToken:
+    best = list(
+        zip(ranks.best_tokens[row].tolist(), ranks.best_logprobs[row].tolist(), strict=True)
+    )
+    # Clients compare the two values to tell a greedy token, so they must not differ by rounding.
+    return RankedToken(token, dict(best).get(token, float(ranks.logprobs[row])), best)
+
+
 def _look_up(
-    pool: Pool, places: Slots, targets: Int[np.ndarray, " count"]
-) -> tuple[Float[np.ndarray, " count"], Bool[np.ndarray, " count"]]:
-    """Of each target, after the token in its place: the log-probability, and whether it is best."""
+    pool: Pool, program: Callable[..., Any], places: Slots, targets: Int[np.ndarray, " count"]
+) -> list[Any]:
+    """Each of the program's results, with a row for each target after the token in its place."""
     chosen, results = [], []
+    most = LOGITS_AT_ONCE[-1]
     for slots, x in pool.prefill(programs.forward, places):
         rows = np.full(pool.plan.slots + 1, -1)
         rows[slots] = np.arange(len(slots))
         here = np.flatnonzero(rows[places] >= 0)
-        for start in range(0, len(here), LOGITS_AT_ONCE[-1]):
-            some = here[start : start + LOGITS_AT_ONCE[-1]]
-            size = next(size for size in LOGITS_AT_ONCE if size >= len(some))
-            padded = np.resize(some, size)
+        # An open pool's programs are all compiled ahead, so it has one for each size of chunk.
+        sizes = [min(len(slots), most)] if pool.plan.is_open else LOGITS_AT_ONCE
+        for start in range(0, len(here), sizes[-1]):
+            some = here[start : start + sizes[-1]]
+            padded = np.resize(some, next(size for size in sizes if size >= len(some)))
             chosen.append(padded)
-            results.append(pool.replica.score(x, rows[places[padded]], targets[padded]))
-    logprobs = np.zeros(len(targets))
-    hits = np.zeros(len(targets), bool)
-    for some, result in zip(chosen, jax.device_get(results), strict=True):
-        logprobs[some], hits[some] = result
-    return logprobs, hits
+            results.append(pool.replica.look_up(program, x, rows[places[padded]], targets[padded]))
+    _, order = np.unique(np.concatenate(chosen), return_index=True)
+    return [np.concatenate(parts)[order] for parts in zip(*jax.device_get(results), strict=True)]
 
 
 def combine(parts: Sequence[tuple[ScoringPass, Score]]) -> Score:

@@ -66,7 +66,8 @@ class SequenceState:
         if len(self.window) > self.context:
             self.window = self.window[-(self.context // 2) :]
 
-    def accept(self, token: int, logprob: float) -> None:
+    def accept(self, token: int, logprob: float, is_last: bool = False) -> None:
+        """`is_last` ends the text after this token, as at the close of a JSON value."""
         self.logprobs.append(logprob)
         if token in self._end_ids:
             self.finish_reason = "end_of_text"
@@ -74,7 +75,10 @@ class SequenceState:
         else:
             self.tokens.append(token)
             self.window.append(token)
-            self.finish_reason = "length" if len(self.tokens) == self.request.max_tokens else None
+            if is_last:
+                self.finish_reason = "stop"
+            elif len(self.tokens) == self.request.max_tokens:
+                self.finish_reason = "length"
             data = self._tokenizer.piece(token)
         self.pieces.append(self._text.push(data, final=self.finish_reason is not None))
         if self._text.stopped:

@@ -9,7 +9,7 @@ from jaxtyping import Int
 from lm.inference.capacity import divide_up
 from lm.inference.programs import EncoderInputs, ProgramInputs
 from lm.inference.replica import PAGE_SIZE
-from lm.model.kernels.paged import PageTable, SlotTable
+from lm.model.kernels.paged import STRIP, PageTable, SlotTable, StripTable
 
 Slots = Int[np.ndarray, " tokens"]
 GROUP_SEQUENCES = 32  # Each has one bit of a table's entries.
@@ -89,3 +89,19 @@ def page_table(parts: Sequence[SequencePart], cache_size: int) -> PageTable:
         readers[pages] = row
         positions[pages] = np.arange(len(pages)) * PAGE_SIZE
     return PageTable(readers, positions)
+
+
+def strip_table(parts: Sequence[SequencePart], cache_size: int, at_once: int) -> StripTable:
+    """Each sequence must fill pages of its own, in order. A block has `at_once` strips."""
+    firsts = [part.slots[::STRIP] for part in parts]
+    counts = list(map(len, firsts))
+    used = sum(counts)
+    shape = divide_up(cache_size // STRIP, at_once), at_once
+    slots: Any = np.zeros(shape, np.int32)
+    readers: Any = np.zeros(shape, np.int32)
+    positions: Any = np.full(shape, NEVER, np.int32)
+    slots.flat[:used] = np.concatenate(firsts)
+    readers.flat[:used] = np.repeat(np.arange(len(parts)), counts)
+    positions.flat[:used] = np.concatenate([np.arange(count) * STRIP for count in counts])
+    blocks: Any = np.int32(divide_up(used, at_once))
+    return StripTable(slots, readers, positions, blocks)

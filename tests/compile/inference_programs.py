@@ -12,8 +12,6 @@ from lm.config.model import ModelConfig
 from lm.inference import capacity, programs, tables
 from lm.inference.narrowing import narrowed
 from lm.inference.replica import PAGE_SIZE, fused, split_weights
-from lm.inference.requests import Sampling
-from lm.inference.sampling import stack_rules
 from lm.model.cache import KVCache
 from lm.model.parameters import assemble, parameter_shapes
 from lm.runtime.hardware import find_hardware
@@ -42,20 +40,16 @@ def main(hardware, model, precision):
         return inputs._replace(source_table=table if config.encoder_layers else None)
 
     in_place = tables.padded_inputs([spans], (1, ROWS), SLOTS, tables.page_table(spans, SLOTS))
-    randomness = programs.Randomness(np.zeros((ROWS, 2), np.uint32), np.zeros(ROWS, np.int32))
-    drawing = (
-        stack_rules([Sampling()] * ROWS),
-        np.zeros((ROWS, config.vocab_size), bool),
-        randomness,
-    )
     answers = {}
-    first = {"decode": (programs.decode, in_place, *drawing)}
+    first = {"decode": (programs.decode, in_place)}
+    strips = tables.strip_table(spans, SLOTS, shapes.strips_a_row * ROWS)
+    first["decode in a server"] = (programs.decode, in_place._replace(table=strips))
     if config.encoder_layers:
         first = {"encode": (programs.encode, tables.source_inputs(spans, 2048, SLOTS))}
     for name, (program, *arguments) in {
         **first,
         "prefill": (programs.prefill, gathering(shapes.chunks[-1])),
-        "decode with shared prefixes": (programs.decode, gathering((4, ROWS // 4)), *drawing),
+        "decode with shared prefixes": (programs.decode, gathering((4, ROWS // 4))),
     }.items():
         abstract = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),

@@ -45,7 +45,7 @@ def test_prefill_and_decoding_update_the_cache_in_place(hardware, preset, tmp_pa
     one_array = 2 * math.prod(answer["pages"])  # a layer's keys, in bfloat16
     whole = rf"\[({pages},{heads},{size}|{pages * heads * size}),{width}\]\S* "
     each = slot_bytes(config.model, jnp.dtype("bfloat16"), find_hardware(hardware).platform)
-    assert len(answer["programs"]) == 3
+    assert len(answer["programs"]) == (3 if config.model.encoder_layers else 4)
     for name, program in answer["programs"].items():
         assert 4 * one_array <= program["aliased"] <= pages * size * each, name
         assert program["temporary"] < one_array, name  # There is no room for a copy.

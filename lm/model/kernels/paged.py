@@ -1,8 +1,9 @@
 """Attention over the paged KV cache, for inference. It runs on any device.
 
-A table says which slots hold each query's sequence, and at which positions. Both kinds work on a
-part of the keys at a time, and join the parts as FlashAttention does (Dao et al. 2022): the softmax
-of all scores follows from each part's largest score, sum of weights, and weighted sum of values.
+A table says which slots hold each query's sequence, and at which positions. Each kind works on a
+part of the keys at a time, and joins the parts as FlashAttention does (Dao et al. 2022): the
+softmax of all scores follows from each part's largest score, sum of weights, and weighted sum of
+values.
 """
 
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from lm.model.masks import Mask
 from lm.model.similarity import Similarity
 
 PerQuery = Float[Array, "batch heads time 1"]
+STRIP = 32  # neighbouring slots of one page
 
 
 class SlotTable(NamedTuple):
@@ -102,6 +104,56 @@ class PageTable(NamedTuple):
         weights = jnp.exp(scores - highest[rows])
         total = jax.ops.segment_sum(weights.sum(axis=-1, keepdims=True), rows, count)
         mixed = jax.ops.segment_sum(_mix(weights, v), rows, count)
+        return jnp.astype(mixed / jnp.maximum(total, 1), q.dtype)  # Only padding has less than 1.
+
+
+class StripTable(NamedTuple):
+    """As `PageTable`, for a cache that may be nearly empty. Only the strips in use are read.
+
+    A server's cache is large enough for its longest requests, and most are far shorter.
+    """
+
+    slots: Int[Array, "blocks strips"]  # each strip's first
+    readers: Int[Array, "blocks strips"]  # the row that has the strip
+    positions: Int[Array, "blocks strips"]  # of its first token; of padding, later than any query
+    blocks: Int[Array, ""]  # in use
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (-1, 1)
+
+    def attend(
+        self,
+        positions: Int[Array, "batch 1"],
+        q: Heads,
+        k: Pages,
+        v: Pages,
+        mask: Mask,
+        dropout: Dropout,
+        similarity: Similarity,
+    ) -> Heads:
+        _refuse(mask, dropout)
+        if not mask.causal:
+            raise ValueError("A table of strips is causal.")
+        count = len(q)
+
+        def add_block(n: Array, sums: tuple[PerQuery, PerQuery, Heads]) -> tuple[Array, ...]:
+            highest, total, mixed = sums
+            rows = self.readers[n]
+            index = rows_of(k, self.slots[n][:, None])[..., 0] // STRIP
+            keys = k.reshape(-1, STRIP, k.shape[-1]).at[index].get(mode="clip")
+            values = v.reshape(-1, STRIP, v.shape[-1]).at[index].get(mode="clip")
+            visible = _sees(mask, positions[rows], self.positions[n][:, None] + jnp.arange(STRIP))
+            scores = masked_scores(q[rows], keys, visible[:, None], similarity)
+            new_highest = highest.at[rows].max(scores.max(axis=-1, keepdims=True))
+            weights = jnp.exp(scores - new_highest[rows])
+            shrink = jnp.exp(highest - new_highest)
+            total = (total * shrink).at[rows].add(weights.sum(axis=-1, keepdims=True))
+            return new_highest, total, (mixed * shrink).at[rows].add(_mix(weights, values))
+
+        zero = jnp.zeros((count, q.shape[1], 1, 1))
+        start = zero + MASKED, zero, jnp.zeros(q.shape)
+        _, total, mixed = jax.lax.fori_loop(0, self.blocks, add_block, start)
         return jnp.astype(mixed / jnp.maximum(total, 1), q.dtype)  # Only padding has less than 1.
 
 
