@@ -34,6 +34,9 @@ from bench import (
     quantization,
     reading,
     recipe,
+    serving,
+    serving_harness,
+    serving_load,
     shakespeare,
     throughput,
     translation,
@@ -82,6 +85,11 @@ STUDIES: dict[str, Callable[[Workbench, int], str]] = {
     "translation": translation.race,
     "translation-long": translation.long_run,
     "mrpc": encoders.mrpc,
+    "serve": serving.speed,
+    "serve-texts": serving.texts,
+    "serve-load": serving_load.load,
+    "serve-schemas": serving.schemas,
+    "serve-harness": serving_harness.scores,
     "compiled": compiled.compiled,
     "modelled": compiled.modelled,
     "estimate": compiled.estimate,
@@ -91,7 +99,11 @@ PARTS = [*CONTESTS, *STUDIES]
 ON_REQUEST = ("compiled", "modelled", "estimate", "gpu")  # They need a GPU or its compiler.
 NEEDS_NANOGPT = {"shakespeare", "train-small", "train-124m"}
 NEEDS_NANOCHAT = {"core", "nanochat-tokens", "nanochat-minutes"}
-NEEDS_LLAMA_CPP = {"decoding": "llama-bench", "quantization": "llama-perplexity"}
+NEEDS_LLAMA_CPP = {
+    "decoding": "llama-bench",
+    "quantization": "llama-perplexity",
+    "serve": "llama-server",
+}
 NEEDS_DATA = {
     **dict.fromkeys(["shakespeare", "shakespeare-long", "growth", "precision"], shakespeare.CORPUS),
     **dict.fromkeys(zeroshot.JOBS, "benchmarks"),
@@ -99,6 +111,7 @@ NEEDS_DATA = {
     **dict.fromkeys(["quantization", "int8", "long-prompt"], quantization.CORPUS),
     **dict.fromkeys(["nanochat-tokens", "nanochat-minutes", "minutes"], recipe.CORPUS),
     "core": "core",
+    "serve-harness": "benchmarks",
     "masked": shakespeare.CORPUS,
     "sst2": encoders.SST2,
     "mrpc": encoders.MRPC,
@@ -170,7 +183,7 @@ def _check_needs(part: str, bench: Workbench) -> None:
     if part in NEEDS_LLAMA_CPP:
         llama_cpp_program(NEEDS_LLAMA_CPP[part])
     peers = ("torch", "transformers", "lm_eval", "peft")
-    has_peers = part in CONTESTS or part in ("e2e", "translation", *NEEDS_NANOCHAT)
+    has_peers = part in CONTESTS or part in ("e2e", "translation", "serve-harness", *NEEDS_NANOCHAT)
     if has_peers and not all(map(find_spec, peers)):
         raise UserError(f"{part} needs the peers. Run `make install EXTRAS=parity`.")
 

@@ -46,7 +46,7 @@ def by_tokens(bench: Workbench, rounds: int) -> str:
 
 
 def by_minutes(bench: Workbench, rounds: int) -> str:
-    """nanochat takes the shape, the batch and the tokenizer that the dial chose for our first run."""
+    """nanochat takes the shape, the batch and the tokenizer of our first run."""
     found: dict[str, list[Trained]] = {}
     for seed in range(rounds):
         ours = [_ours(bench, seed, "--minutes", each, WHOLE_VALIDATION) for each in OUR_MINUTES]

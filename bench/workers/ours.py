@@ -38,6 +38,12 @@ def decode(
     return laps
 
 
+def generate(model: str, calls: list[dict[str, Any]]) -> list[str]:
+    """One at a time, as `lm sample` streams them."""
+    loaded = lm.load(model)
+    return ["".join(loaded.stream(**call)) for call in calls]
+
+
 def seconds_per_token(model: str, prompt: str, tokens: int) -> float:
     """The time between streamed pieces, which leaves out the prefill."""
     loaded = lm.load(model)
@@ -87,4 +93,4 @@ def device() -> dict[str, Any]:
 if __name__ == "__main__":
     if "BENCH_UNTUNED" not in os.environ:
         lm.tune_process()
-    serve(train, decode, seconds_per_token, check, time_step, device)
+    serve(train, decode, generate, seconds_per_token, check, time_step, device)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import accumulate, count, pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from lm.errors import UserError
@@ -16,7 +16,7 @@ Turn = Mapping[str, Any]  # a role, its content, and perhaps its reasoning
 ROLES = ("system", "developer", "user", "assistant", "tool")
 THINK, END_THINK = "<think>", "</think>"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_PRIVATE_USE = 0xF0000  # Unicode gives the characters from here on no meaning.
+_PRIVATE_USE = range(0xF0000, 0x110000)  # Unicode gives these characters no meaning.
 _TOKENS_PER_TURN = 4  # about how many tokens a template adds to a message
 
 
@@ -49,7 +49,7 @@ class Chat:
 
         # A character that nothing else holds goes before each special token that a message spells.
         used = set(self._template).union(*(str(v) for turn in plain for v in turn.values()))
-        self._mark = next(c for c in map(chr, count(_PRIVATE_USE)) if c not in used)
+        self._mark = unused_mark(used)
         words = tokenizer.metadata.not_special
         self._special = [text for text, i in tokenizer.added_tokens.items() if i not in words]
         self.turns = [self._for_the_template(turn) for turn in plain]
@@ -97,6 +97,14 @@ class Chat:
         if role != turn["role"]:
             marked["role"] = role
         return marked if reasoning is None else with_reasoning(marked, reasoning)
+
+
+def unused_mark(used: set[str]) -> str:
+    """For `Tokenizer.encode_marked`."""
+    for mark in map(chr, _PRIVATE_USE):
+        if mark not in used:
+            return mark
+    raise UserError("The text has every character of Unicode's private planes, and lm needs one.")
 
 
 def with_reasoning(turn: Turn, reasoning: str) -> Turn:

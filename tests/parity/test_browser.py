@@ -1,29 +1,16 @@
 """The pages in a real browser: the Chromium or Chrome that is on the PATH."""
 
-import shutil
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 import lm
 from tests.helpers import write, write_rows
 
 TEXT = "</script><img src=x onerror=alert(1)> The cat 猫 sat 👩‍🔬 שלום\nend"
 WIDTHS = (1280, 390)  # a laptop and a phone
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-QUIET += ["--disable-quic", "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
-    if not (program := next(found, None)):
-        pytest.skip("there is no chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
 
 
 @pytest.fixture
