@@ -33,7 +33,7 @@ CPU = Shapes(
     block_size=256,
     open_rows=16,
     open_slots=16_384,
-    strips_a_row=1,
+    strips_a_row=2,
 )
 ACCELERATOR = Shapes(
     rows=256,

@@ -119,3 +119,23 @@ def test_a_billion_samples_begin_at_once(lm, trained_run, monkeypatch):
 @pytest.mark.parametrize(("text", "is_table"), [('"Q";a\n1;2', True), ("q, or a\n", False)])
 def test_a_piped_table_is_told_from_one_input(text, is_table):
     assert has_header(text, ["q"]) == is_table and not has_header(text, ["q", "c"])
+
+
+def test_a_schema_gives_a_line_of_json_for_each_sample(lm, trained_run):
+    schema = {"type": "array", "items": {"enum": ["é", 7]}, "minItems": 3, "maxItems": 3}
+    write("schema.json", json.dumps(schema, indent=2, ensure_ascii=False).encode("utf-16"))
+    command = "sample", trained_run, "the", "--json-schema", "schema.json", "--temperature", 9
+    status, out, err = lm(*command, "--num-samples", 2)
+    lists = list(map(json.loads, out.splitlines()))
+    assert status == 0 and "Warning" not in err
+    assert [len(each) for each in lists] == [3, 3] and {*lists[0], *lists[1]} <= {"é", 7}
+    assert lm(*command, "--max-tokens", 1)[1:] == (
+        "[\n",
+        "Warning: the JSON on line 1 is cut short. Raise --max-tokens.\n",
+    )
+    for other in (["--stop", "7"], ["--task", "summarize"]):
+        assert "or a schema, not both" in lm(*command, *other)[2]
+    for text, message in (("{", "not valid JSON"), ("null", "must hold"), ("", "schema.json")):
+        write("schema.json", text)
+        status, _, err = lm(*command)
+        assert status == 2 and message in err
