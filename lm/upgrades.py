@@ -103,6 +103,8 @@ _SETTINGS_OF_FORMAT_1: dict[str, Json] = {
         "second_column": None,
         "label": None,
         "weights": [],
+        "text": [],
+        "text_weights": [],
     },
     "train": {
         "objective": "causal",

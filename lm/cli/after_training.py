@@ -47,7 +47,9 @@ def _for_writing(run: Run, folder: str) -> Commands:
     if template is None:
         return [["sample", folder, *([prompt] if prompt else [])], ["zeroshot", folder, "--demo"]]
     typed = "YOUR INPUT" if len(prompt) > 200 or prompt.startswith("-") else prompt
-    return [["sample", folder, *([typed] if typed else [])], ["score", folder, "--generate"]]
+    # Examples with no columns to fill were conversations.
+    asking = ([typed] if typed else []) if template.columns else ["--chat"]
+    return [["sample", folder, *asking], ["score", folder, "--generate"]]
 
 
 def _for_filling(run: Run, folder: str) -> Commands:

@@ -13,6 +13,7 @@ from lm.config.rules import Fixed, Inherited, OfCorpus, OfReading, Paths
 
 Sources = str | Path | Sequence[str | Path]
 Name = str | tuple[str, str]  # a SOURCE, or two files of pairs
+_EXAMPLES_TO_TEXT = 3  # the ratio of their tokens, where no weights are given
 
 
 def listed(sources: Sources) -> list[str]:
@@ -69,6 +70,26 @@ class DataConfig(Section):
     ] = ()
     """Each source's share of the training tokens, such as `6,3,1`. If empty, the shares follow the
     sources' sizes."""
+    text: OfCorpus[Paths[OneOrMany]] = ()
+    """Sources of plain text to mix with the examples, so that a tuned model does not forget it.
+    With `--init`, lm moves here each `--data` that holds text, if another holds examples."""
+    text_weights: Fixed[
+        Annotated[tuple[NonNegativeFloat, ...], pydantic.BeforeValidator(by_commas)]
+    ] = ()
+    """The weights of the sources in `data.text`, on the scale of `data.weights`. If both are empty,
+    the text has a quarter of the tokens."""
+
+    @property
+    def weights_of_text(self) -> tuple[float, ...]:
+        return self.text_weights or (1,) * len(self.text)
+
+    @property
+    def all_weights(self) -> tuple[float, ...]:
+        """Of the sources, and then of the text that is mixed in."""
+        if not self.text:
+            return self.weights
+        own = self.weights or (_EXAMPLES_TO_TEXT * sum(self.weights_of_text),)
+        return (*own, *self.weights_of_text)
 
     @property
     def training(self) -> list[Name]:
@@ -82,7 +103,7 @@ class DataConfig(Section):
     def names(self) -> tuple[str, ...]:
         return (*self.sources, *(self.pairs or ()))
 
-    @pydantic.field_validator("sources", "val", "pairs", "val_pairs", mode="before")
+    @pydantic.field_validator("sources", "val", "pairs", "val_pairs", "text", mode="before")
     @classmethod
     def _split_off_secrets(cls, names: object) -> object:
         """Here, so that nothing which stores or shows settings ever has them."""
@@ -94,4 +115,10 @@ class DataConfig(Section):
     def _check_weights(self) -> Self:
         if self.weights and not any(self.weights):
             raise ValueError("data.weights are all 0")
+        if self.text_weights and len(self.text_weights) != len(self.text):
+            raise ValueError("data.text_weights needs one number for each source in data.text")
+        if self.text and not (self.weights or any(self.weights_of_text)):
+            raise ValueError("data.text_weights are all 0")
+        if self.text and len(self.training) > 1 and not self.weights:
+            raise ValueError("to mix text with several sources of examples, give data.weights")
         return self

@@ -31,6 +31,11 @@ ROPE_SETTINGS: dict[str, tuple[str, ...]] = {
         "rope_attention_factor",
     ),
 }
+# Those that --init lets a run change, to serve a longer context.
+ROPE_KEYS = tuple(
+    f"model.{key}"
+    for key in ("rope_theta", "rope_scaling", *sorted(set().union(*ROPE_SETTINGS.values())))
+)
 
 Family = Literal["causal", "masked", "permutation"]  # GPT's, BERT's and XLNet's
 MAX_LABELS = 1000
@@ -64,7 +69,8 @@ class ModelConfig(PluggableSection):
     """The inner size of the feed-forward layer. If unset, it is four times the width."""
     context: Inherited[Annotated[int, Field(ge=2, le=MAX_SIZE)]] = 1024
     """The most tokens that the model sees at once. An encoder-decoder sees this many on each
-    side."""
+    side. With `--init`, it may be shorter than the model's own, or under rotary positions,
+    longer."""
     vocab_size: Inherited[Size | None] = None
     """The number of rows in the embedding. If unset, it follows from the tokenizer. Rows beyond the
     tokenizer's are never sampled."""
@@ -89,7 +95,8 @@ class ModelConfig(PluggableSection):
     """How the rotary angles are slowed, to serve a longer context. `linear` slows every pair of
     features, while `llama3` and `yarn` spare those that turn fast."""
     rope_factor: Inherited[PositiveFloat] = 1.0
-    """How many times slower `model.rope_scaling` makes the angles."""
+    """How many times slower `model.rope_scaling` makes the angles. With `--init`, the default is
+    the new context divided by the model's own."""
     rope_original_context: Inherited[Size | None] = None
     """The context before scaling. The `llama3` and `yarn` scalings need it."""
     rope_low_freq_factor: Inherited[PositiveFloat] = 1.0
@@ -224,6 +231,11 @@ class ModelConfig(PluggableSection):
     def predicts_tokens(self) -> bool:
         """A classifier has given up that head, and some imported models come without one."""
         return self.lm_head and not self.labels
+
+    @property
+    def can_lengthen_context(self) -> bool:
+        """Rotary positions have no table, and fine-tuning adapts a model to the new distances."""
+        return self.positions == "rotary"
 
     @property
     def can_aim_heads(self) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lm.config.addresses import redact
+from lm.config.model import ROPE_SETTINGS
 from lm.config.preset_files import preset_folder
 from lm.config.schema import Config, Request
 from lm.config.toml import dotted, read_toml
@@ -33,10 +34,11 @@ def own_settings(preset: str | Path) -> dict[str, Any]:
 
 def read_config(preset: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
     """Reads a preset by name or a TOML file by path, then applies `overrides`."""
-    return _read(preset).changed(dotted(overrides or {}))
+    overrides = dotted(overrides or {})
+    return _changed(_read(preset, overrides), overrides, overrides, "the overrides")
 
 
-def _read(preset: str | Path) -> Config:
+def _read(preset: str | Path, overrides: Mapping[str, Any]) -> Config:
     path = presets().get(str(preset), Path(preset).expanduser())
     if not path.is_file():
         name = redact(str(preset))
@@ -45,4 +47,19 @@ def _read(preset: str | Path) -> Config:
     base = table.pop("preset", None)
     if base is not None and str(base) not in presets():
         raise UserError(f"{path} names the unknown preset {base}. {suggest(str(base), presets())}")
-    return (_read(base) if base else Config()).changed(dotted(table), str(path))
+    config = _read(base, overrides) if base else Config()
+    return _changed(config, dotted(table), overrides, str(path))
+
+
+def _changed(
+    config: Config, settings: Mapping[str, Any], overrides: Mapping[str, Any], origin: str
+) -> Config:
+    """With --init, a scaling must suit that model, so until it is opened, the rest stands in."""
+    has_a_start = any(each.get("train.init") for each in (overrides, settings, config.flat()))
+    kind = settings.get("model.rope_scaling")
+    if not has_a_start or str(kind) not in ROPE_SETTINGS.keys() - {"none"}:
+        return config.changed(settings, origin)
+    stand_ins: dict[str, Any] = {"model.positions": "rotary"}
+    if "rope_original_context" in ROPE_SETTINGS[str(kind)]:
+        stand_ins["model.rope_original_context"] = config.model.context
+    return config.changed({**stand_ins, **settings}, origin)

@@ -44,7 +44,8 @@ class TrainConfig(PluggableSection):
     """The number of sequences in a step, over all devices. For a classifier, it counts examples."""
     sequence_length: Fixed[Annotated[int, Field(ge=2)] | None] = None
     """The number of tokens in a training sequence, on each side of an encoder-decoder. If it is
-    unset or larger than `model.context`, the context is used."""
+    unset or larger than `model.context`, the context is used. But with `--init`, a larger one
+    lengthens a rotary model's context."""
     isolate_documents: Fixed[bool] = False
     """Whether attention stays inside each document, where a sequence holds several."""
     predicted_share: Fixed[Annotated[float, Field(gt=0, lt=1)]] = 0.15

@@ -75,7 +75,7 @@ def datasets_of(maker: RowMaker, store: Store, config: Config, window: int) -> D
         return Datasets(training, sets, sizes, notes)
     for source, rows, weight in zip(trained, apart, weights, strict=True):
         if weight and not (source.train and len(rows)):
-            raise _too_small(source, store, window)
+            raise too_small(source, store, window)
     return Datasets(Mixture(apart, weights), sets, sizes, notes)
 
 
@@ -87,7 +87,7 @@ def _weighted(sets: Sequence[ValidationSet], weights: dict[str, float]) -> list[
     return sets if len(sets) <= MAX_VALIDATED_APART else []
 
 
-def _too_small(source: SourceTokens, store: Store, length: int) -> UserError:
+def too_small(source: SourceTokens, store: Store, length: int) -> UserError:
     advice = "Add text to it, or give it the weight 0."
     if store.summary.reached_max_tokens:
         advice = (

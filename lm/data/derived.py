@@ -18,6 +18,10 @@ from lm.ingest.summary import Summary
 EARLIER = "the earlier run's validation set"
 
 
+class ValidationWasSeen(UserError):
+    """Too little of a validation set is left, once the text that was trained on is taken out."""
+
+
 def with_unseen_validation(store: Store, earlier: Sequence[Store] = ()) -> Store:
     """`earlier` has the corpora that a run's starting weights were trained on, the latest last.
 
@@ -70,7 +74,7 @@ def _without_seen(store: Store, earlier: Sequence[Store], summary: Summary) -> l
         [spare], unseen = _take_out_seen([spare], latest, earlier, Summary())
         if unseen >= ENOUGH_LEFT * len(latest.validation):
             return [*sources, spare]
-    raise UserError(
+    raise ValidationWasSeen(
         "The run that this one starts from was trained on most of the validation text. Name text "
         "that it has not seen with --val."
     )

@@ -25,10 +25,12 @@ from lm.ingest.sources.hub import pinning
 from lm.ingest.sources.unused import check_exclude
 from lm.ingest.summary import Summary, Tally
 from lm.tokenizer.base import Tokenizer
-from lm.tokenizer.build import is_gpt2, named_tokenizer, names_gpt2
+from lm.tokenizer.build import is_gpt2, named_tokenizer, names_a_run, names_gpt2
+from lm.tokenizer.turns import reads_tokens_of
 
 # The settings that are not part of a store's key, or only by the content that they name.
 _NOT_OPTIONS = {"sources", "val", "pairs", "val_pairs", "tokenizer", "weights"}
+_NOT_OPTIONS |= {"text", "text_weights"}  # That text has a store of its own.
 
 
 def prepare_corpus(
@@ -51,6 +53,8 @@ def prepare_corpus(
     is_learned = vocabulary.is_learned(named)
     if tokenizer is None and not (is_learned or names_gpt2(named)):
         tokenizer = named_tokenizer(named)  # A bad name is refused before any reading.
+        if names_a_run(named):
+            tokenizer = example_format.with_own_tokens(tokenizer)
     if is_learned and named != "char":
         vocabulary.bpe_size(named)
     if out:
@@ -126,7 +130,7 @@ class _Preparation:
             log.info("A store brings its own tokenizer, so no other is trained.")
             tokenizer = stores[0].tokenizer
         for store in stores:
-            if not tokenizer or store.tokenizer.fingerprint != tokenizer.fingerprint:
+            if not tokenizer or not reads_tokens_of(tokenizer, store.tokenizer):
                 raise UserError(
                     f"The store {store.folder} was made with another tokenizer. Use its own "
                     f"(data.tokenizer={store.folder}), or with --init, prepare its text again "

@@ -1,6 +1,7 @@
 """Whether some SOURCEs hold examples, judged from the first row of their first files."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -30,6 +31,18 @@ def holds_examples(wanted: ExampleFormat) -> bool:
     except (UserError, OSError):
         return False
     return bool(verdicts) and all(verdicts)
+
+
+def text_beside_examples(wanted: ExampleFormat) -> list[str]:
+    """Those of its sources that hold no examples, if another one does."""
+    names = wanted.data.sources
+    if len(wanted.data.training) < 2:
+        return []
+    alone = [replace(wanted, data=wanted.data.model_copy(update={"sources": (n,)})) for n in names]
+    others = [name for name, each in zip(names, alone, strict=True) if not holds_examples(each)]
+    if len(others) == len(wanted.data.training):
+        return []
+    return [name for name in others if not Path(name).name.lower().startswith(_ABOUT_THE_DATA)]
 
 
 def _verdicts(name: str, wanted: ExampleFormat) -> Iterator[bool]:

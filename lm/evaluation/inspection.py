@@ -16,7 +16,7 @@ from lm.files import checkpoint_parts, full_path
 from lm.runs.folder import RunFolder
 from lm.training.setup.lineage import format_of_run, tokens_of
 
-_OPTIONS = DataConfig().model_dump().keys() - {"sources", "weights"}
+_OPTIONS = DataConfig().model_dump().keys() - {"sources", "weights", "text", "text_weights"}
 
 
 def as_dict(item: Shown) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from lm.exchange.hf.model_folder import (
     read_template,
     with_text_limit,
 )
+from lm.exchange.new_tokens import with_new_tokens
 from lm.files import checkpoint_parts, full_path
 from lm.model import lora
 from lm.model.parameters import parameter_shapes
@@ -72,6 +73,17 @@ class StoredModel:
     def read_parameters(self) -> Arrays:
         return self.read(None)[1]
 
+    def gains_tokens(self, tokenizer: Tokenizer) -> bool:
+        """Whether a run from it, which has that tokenizer, has added tokens for turns."""
+        return self.run is not None and tokenizer.vocab_size > self.tokenizer.vocab_size
+
+    def parameters_for(self, model: ModelConfig, tokenizer: Tokenizer) -> Arrays:
+        """Those that a run from it starts with, which has that model and tokenizer."""
+        parameters = self.read_parameters()
+        if self.gains_tokens(tokenizer):
+            return with_new_tokens(parameters, model, self.tokenizer, tokenizer)
+        return parameters
+
     def __post_init__(self) -> None:
         """Tokens are often added to a tokenizer alone. Only a text that has one is then refused."""
         rows = self.config.vocab_size or 0
@@ -112,7 +124,7 @@ def find_average(model: str | Path, count: int | None) -> StoredModel:
     def read(placement: Placement | None) -> tuple[int, dict[str, Any]]:
         mean = load_average(run, steps)
         if run.record().base:
-            mean = _merged(run, find_base(run).read_parameters(), mean)
+            mean = _merged(run, _base_parameters(run), mean)
         return steps[-1], placement.take(mean.items()) if placement else mean
 
     return replace(stored, read=read, averaged=steps if count > 1 else ())
@@ -193,10 +205,14 @@ def find_base(run: RunFolder) -> StoredModel:
     return bases.find(run, partial(find_model, is_base=True))
 
 
+def _base_parameters(run: RunFolder) -> Arrays:
+    return find_base(run).parameters_for(run.config().model, run.tokenizer())
+
+
 def _read_merged(
     run: RunFolder, step: int | None, placement: Placement | None
 ) -> tuple[int, dict[str, Any]]:
-    base = find_base(run).read_parameters()
+    base = _base_parameters(run)
     step, adapters = run.load_parameters(step)
     merged = _merged(run, base, adapters)
     return step, placement.take(merged.items()) if placement else merged

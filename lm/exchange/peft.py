@@ -62,6 +62,12 @@ def export_adapter(
         write_prompting(model, folder)
     if base.run:
         log.info("Note: PEFT must load this onto an export of %s.", base.run.path)
+    if base.gains_tokens(model.tokenizer):
+        log.info(
+            "Note: the run added tokens for turns. AutoPeftModelForCausalLM makes room for them. "
+            "Before PeftModel.from_pretrained, call resize_token_embeddings(%d) on the base.",
+            model.tokenizer.vocab_size,
+        )
 
 
 def _with_joined_adapters(config: Config, count: int) -> Config:

@@ -23,8 +23,8 @@ from lm.model.roles import (
     small,
 )
 
-# The parameters that have a row for each token id. A model with a tied head has only the first.
-VOCABULARY_TABLES = ("tokens.embedding", "head.embedding")
+# The parameters that have a row for each token id. Every model has the first.
+VOCABULARY_TABLES = ("tokens.embedding", "head.embedding", "values.embedding")
 
 
 class OutputLayers(nnx.Module):

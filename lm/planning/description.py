@@ -91,7 +91,7 @@ def describe_plan(
     numbers = figures(config, layout, mfu, price, first_step, pace)
     tokens, flops = numbers["tokens"], numbers["flops"]
     passes = _passes(corpus.total, tokens)
-    if len(config.data.weights) > 1:
+    if len(config.data.all_weights) > 1:
         passes = f"from {len(corpus.sources)} sources"
     unit = "tokens on each side" if layout.geometry.sides > 1 else "tokens"
     lines = [
@@ -192,7 +192,7 @@ def _step_warnings(config: Config, layout: Layout) -> list[str]:
 def source_figures(config: Config, corpus: CorpusSize, tokens: int) -> list[dict[str, Any]]:
     """Each source's share of a run's `tokens`, and how many times that goes through it."""
     sizes = [source.train_tokens for source in corpus.sources]
-    weights = config.data.weights or ([] if None in sizes else [size or 0 for size in sizes])
+    weights = config.data.all_weights or ([] if None in sizes else [size or 0 for size in sizes])
     shares: Sequence[float | None] = mixture.shares(weights) or [None] * len(sizes)
     return [
         {
@@ -227,7 +227,7 @@ def _passes(source: SourceSize, tokens: float) -> str:
 
 def _sources(config: Config, corpus: CorpusSize, tokens: int) -> list[str]:
     count = len(corpus.sources)
-    if count < 2 or (count > SOURCES_SHOWN and not config.data.weights):
+    if count < 2 or (count > SOURCES_SHOWN and not config.data.all_weights):
         return []
     return [
         f"  {source.name}: {share:.1%} of the tokens, {_passes(source, share * tokens)}"
@@ -240,7 +240,7 @@ def _repetition_warnings(
     config: Config, corpus: CorpusSize, tokens: int, first_step: int
 ) -> list[str]:
     most = objective_of(config).memorising_epochs
-    if len(config.data.weights) > 1:
+    if len(config.data.all_weights) > 1:
         each = zip(corpus.sources, source_figures(config, corpus, tokens), strict=True)
         return [
             f"in {epochs:,.2f} epochs the model will start to memorise {source.name}. "

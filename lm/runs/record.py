@@ -32,6 +32,7 @@ class Corpus(TypedDict, total=False):
     sources: list[SourceName]  # Other runs copy these.
     by_source: list[SourceRecord]
     template: Template
+    text: "Corpus"  # that is mixed with its examples
 
 
 class Start(TypedDict):

@@ -44,6 +44,13 @@ def named_tokenizer(name: str) -> Tokenizer:
     return hub_tokenizer(name)
 
 
+def names_a_run(name: str) -> bool:
+    """Or one of its checkpoints."""
+    folder = Path(name).expanduser()
+    run, _ = checkpoint_parts(folder) or (folder, None)
+    return (run / FILE_NAME).exists() and (run / "checkpoints").is_dir()
+
+
 def names_gpt2(name: str) -> bool:
     return name in GPT2_FAMILY and not Path(name).exists()
 

@@ -39,7 +39,7 @@ class Chat:
         if tokenizer.chat_template is None:
             raise UserError(
                 "This model has no chat template, so it cannot hold a conversation. Give it a "
-                "plain prompt, or choose an instruction-tuned model."
+                "plain prompt, or teach it to chat with `lm train --init MODEL --data CHATS`."
             )
         plain = _plain_data(messages)
         self._tokenizer = tokenizer

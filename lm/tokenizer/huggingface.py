@@ -4,12 +4,13 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from lm.errors import UserError
 from lm.files import read_json
 from lm.tokenizer import overrules
 from lm.tokenizer.base import END_OF_TEXT, SEPARATORS, Tokenizer
-from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer, with_end_of_text
+from lm.tokenizer.bpe import BpeTokenizer, byte_tokenizer, character_tokenizer, with_end_of_text
 from lm.tokenizer.bytelevel import (
     BYTE_LEVEL,
     GPT2_PATTERN,
@@ -29,6 +30,7 @@ from lm.tokenizer.metadata import (
     tokenizer_class,
 )
 from lm.tokenizer.model_types import KnownTokens, model_type_named
+from lm.tokenizer.turns import with_turn_tokens, without_turn_tokens
 from lm.upgrades import Json
 
 SENTENCEPIECE_FILES = ("tokenizer.model", "source.spm", "spiece.model")
@@ -108,12 +110,16 @@ def _as_our_own(tokenizer: ImportedTokenizer) -> Tokenizer:
     record = tokenizer.record
     if tokenizer.kind != "bpe" or record["model"]["merges"]:
         return tokenizer
-    if record.get("pre_tokenizer"):
-        own = byte_tokenizer()
+    plain = without_turn_tokens(tokenizer)
+    is_bytes = bool(record.get("pre_tokenizer"))
+    characters = tokenizer.spellings[: plain.vocab_size - 1]
+    own = byte_tokenizer() if is_bytes else character_tokenizer(characters)
+    if plain is not tokenizer:
+        own = cast(BpeTokenizer, with_turn_tokens(own))
+    if is_bytes:
         is_same = own.huggingface_record()["model"]["vocab"] == record["model"]["vocab"]
         is_same = is_same and tokenizer == replace(own, kind="bpe", pattern=GPT2_PATTERN)
     else:
-        own = character_tokenizer(tokenizer.spellings[:-1])
         is_same = own.tokens == tuple(spelling.encode() for spelling in tokenizer.spellings)
         is_same = is_same and not (record.get("normalizer") or tokenizer.prefix)
     return replace(own, metadata=tokenizer.metadata) if is_same else tokenizer

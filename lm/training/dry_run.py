@@ -8,6 +8,8 @@ from typing import Any
 
 from lm.config.schema import Config
 from lm.data.estimate import CorpusSize, estimate_corpus
+from lm.data.formats.mixed_text import text_format
+from lm.data.names import label
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import Store, is_store
 from lm.errors import Caution, UserError, log
@@ -20,6 +22,7 @@ from lm.planning.precision import Float32Reasons
 from lm.runtime import devices as runtime
 from lm.runtime.hardware import Hardware
 from lm.runtime.progress import Activity
+from lm.tokenizer.turns import without_turn_tokens
 from lm.training.compilation.compilers import compile_for
 from lm.training.compilation.lowering import compile_step, fit_to_compiler, lower_step
 from lm.training.setup.choosing import Machine, choose
@@ -69,6 +72,19 @@ def with_the_dial(launch: Launch, machine: Machine) -> Launch:
 
 def size_up(launch: Launch) -> tuple[Config, CorpusSize, list[str]]:
     """The settings and the corpus's size, as exactly as they can be known, with notes on those."""
+    config, size, notes = _size_up_sources(launch)
+    if config.data.text:
+        tokenizer = launch.tokenizer and without_turn_tokens(launch.tokenizer)
+        text = estimate_corpus(text_format(config.data), tokenizer)
+        sources = text.sources
+        if len(config.data.text) == 1:
+            sources = [text.total._replace(name=label(config.data.text[0]))]
+        to_store = size.bytes_to_store + text.bytes_to_store
+        size = replace(size, sources=[*size.sources, *sources], bytes_to_store=to_store)
+    return config, size, notes
+
+
+def _size_up_sources(launch: Launch) -> tuple[Config, CorpusSize, list[str]]:
     if store := launch.own_store():
         return _measured(launch, store, bytes_to_store=0)
 

@@ -145,7 +145,8 @@ def test_with_init_the_data_is_read_as_the_model_is_prompted(trained_run, shoute
     more = write("more.csv", "kind,word,loud\nn,ef,EF\n")
     assert job(shouter.path, more).config.data.prompt == "{kind} {word}>"
     assert job(shouter.path, "chats", "finetune").config.data.answers_only
-    mixed = ["a.txt", write_rows("b.jsonl", [{"messages": turns}])]
+    mixed = write("mixed/a.txt", "prose").parent
+    write_rows("mixed/b.jsonl", [{"messages": turns}])
     with pytest.raises(
         UserError, match=r"b\.jsonl holds conversations, which would be read as plain"
     ):
@@ -278,7 +279,7 @@ def test_a_run_on_conversations_keeps_its_template_for_sampling(trained_run):
     run = train()
     assert run.path == Path("runs/instruct-a") and run.step == 3
     model, options = run.load(), {"temperature": 0, "max_tokens": 4}
-    raw = model.generate("User: hi\n\nAssistant:", raw=True, **options).lstrip(" ")
+    raw = model.generate("<|user|>hi<|end|><|assistant|>", raw=True, **options).lstrip(" ")
     assert model.generate("hi", **options) == raw
     assert model.generate([{"role": "user", "content": "hi"}], **options) == raw
     assert lm.score(run.path)["loss"] == pytest.approx(run.val_loss, abs=1e-4)

@@ -43,7 +43,8 @@ def test_a_shorter_context_keeps_the_first_positions():
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("model.layers", 5), ("model.context", 999), ("data.tokenizer", "char")]
+    ("key", "value"),
+    [("model.layers", 5), ("model.positions", "learned"), ("data.tokenizer", "char")],
 )
 def test_a_setting_that_the_model_decides_is_refused(trained_run, key, value):
     with pytest.raises(lm.UserError, match=f"{key} is {value}, but --init"):

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from lm.config.schema import Config
+from lm.data.corpus import Datasets
 from lm.data.formats.answer_columns import ChatRows, TemplateRows
+from lm.data.formats.mixed_text import mixed_with
 from lm.data.formats.prompted import Prompted
 from lm.data.formats.text_columns import names_in
 from lm.data.store.manifest import Store
@@ -18,6 +20,7 @@ from lm.ingest.readers.templates import columns_of
 from lm.ingest.sources.base import RowReader
 from lm.ingest.summary import Tally
 from lm.tokenizer.base import Tokenizer
+from lm.tokenizer.turns import without_turn_tokens
 
 
 class Answers(Prompted):
@@ -27,6 +30,7 @@ class Answers(Prompted):
     usual_columns = chats.COLUMNS
     how_to_give = "text to train on. Name a file or a folder with --data"
     keeps_texts_apart: ClassVar[bool] = False  # A prompt and its answer are two texts, not one.
+    takes_text: ClassVar[bool] = True
 
     @property
     def templates(self) -> tuple[str, str] | None:
@@ -101,9 +105,13 @@ class Answers(Prompted):
             return ["small", "--answers-only", "--tokenizer", str(store)]
         return ["instruct", "--init", named]
 
+    def datasets(self, store: Store, config: Config, window: int) -> Datasets:
+        examples = super().datasets(store, config, window)
+        return mixed_with(examples, store.text, config, window) if store.text else examples
+
     def last_token(self, tokenizer: Tokenizer, config: Config) -> int | None:
         """PEFT stops an adapter at its base's end id alone.
 
         Where a template ends a turn with a token of its own, the model learns to write that next.
         """
-        return tokenizer.eos if config.lora.tokens else None
+        return without_turn_tokens(tokenizer).eos if config.lora.tokens else None

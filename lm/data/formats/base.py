@@ -57,6 +57,7 @@ class ExampleFormat(Reading):
     nothing_found: ClassVar[str] = "There is no text in"
     # Whether a plan must tokenize the corpus to know its rows.
     is_packed: ClassVar[bool] = False
+    takes_text: ClassVar[bool] = False  # Whether rows of `data.text` can stand beside its own.
 
     # Its options
 
@@ -66,6 +67,8 @@ class ExampleFormat(Reading):
         for option in ("template", "prompt", "answer"):
             if (template := getattr(data, option)) is not None:
                 check_template(template, f"--{option}")
+        if data.text and not self.takes_text:
+            raise UserError("data.text goes with a causal model's conversations or answers.")
         if data.second_column and not data.label:
             raise UserError("--second-column is for a classifier, so it needs --label.")
 
@@ -104,6 +107,10 @@ class ExampleFormat(Reading):
         """All that its tokens depend on, beside the sources, `data` and the tokenizer."""
         code = [_hash_of_code(each) for each in type(self).__mro__ if _is_of_a_plugin(each)]
         return {"format": code} if code else {}
+
+    def with_own_tokens(self, of_a_run: Tokenizer) -> Tokenizer:
+        """A run's tokenizer, with any tokens that its model gains by being tuned on this format."""
+        return of_a_run
 
     def tokenizer_for(self, tokenizer: Tokenizer) -> Tokenizer:
         """The one that its store is made with, and that a run then keeps."""
@@ -149,6 +156,10 @@ class ExampleFormat(Reading):
     # Its rows
 
     def fit(self, config: Config, store: Store, fitting: Fitting) -> Config:
+        return config
+
+    def for_longer_context(self, config: Config) -> Config:
+        """For a run that lengthens its starting model's context. Examples set their own rows."""
         return config
 
     def fit_unread(self, config: Config) -> tuple[Config, list[str]]:

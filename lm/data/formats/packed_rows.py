@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lm.config.base import MAX_SIZE
 from lm.config.schema import Config
+from lm.data.formats.base import Fitting
 from lm.data.packing import MOST_TOO_LONG, Packed
 from lm.data.store.manifest import Store
 from lm.errors import UserError, some
@@ -17,11 +19,11 @@ _LONGEST_NAMED = 3
 
 
 def with_longer_rows(
-    config: Config, sides: Sequence[Packed], keeps_batch: bool, share_to_spare: float
+    config: Config, sides: Sequence[Packed], fitting: Fitting, share_to_spare: float
 ) -> Config:
-    """A step has about as many tokens as before, in fewer rows."""
+    """A step has about as many tokens as before, in fewer rows. The context may grow too."""
     length = config.sequence_length
-    context = config.model.context
+    context = MAX_SIZE if _may_lengthen_context(config, fitting) else config.model.context
     sizes = np.sort(np.concatenate([rows.sizes for rows in sides]))
     usual = np.quantile(sizes, _USUAL_SHARE, method="higher") if len(sizes) else 0
     sizes = sizes[sizes <= min(context, OUTLIER * max(length, usual))]
@@ -30,9 +32,19 @@ def with_longer_rows(
     if needed <= length:
         return config
     longer = min(context, length * math.ceil(needed / length))
+    if needed <= config.model.context:
+        longer = min(longer, config.model.context)
     rows = config.train.batch_size
-    fewer = rows if keeps_batch else max(1, rows * length // longer)
-    return config.changed({"train.sequence_length": longer, "train.batch_size": fewer})
+    if "train.batch_size" not in fitting.asked:
+        rows = max(1, rows * length // longer)
+    settings = {"train.sequence_length": longer, "train.batch_size": rows}
+    return config.changed(settings | {"model.context": max(config.model.context, longer)})
+
+
+def _may_lengthen_context(config: Config, fitting: Fitting) -> bool:
+    """A new model's context is for its user to choose, and a scaling is made for one length."""
+    is_chosen = "model.context" in fitting.asked or "model.rope_scaling" in fitting.asked
+    return fitting.start is not None and config.model.can_lengthen_context and not is_chosen
 
 
 def check_few_are_lost(sides: Sequence[Packed], store: Store, config: Config) -> None:
@@ -58,10 +70,15 @@ def too_long(sides: Sequence[Packed], store: Store, config: Config) -> str:
         advice = f"train.sequence_length={needed} would hold them all."
     elif not config.train.init:
         advice = f"model.context={needed} would hold them all."
+    elif config.model.can_lengthen_context:
+        advice = f"train.sequence_length={needed} and model.context={needed} would hold them all."
     elif length < context:
         advice = f"train.sequence_length={context}, the model's context, would hold more."
     else:
-        advice = "That is the model's context, so only shorter examples would fit."
+        advice = (
+            "That is the model's context, which cannot grow under "
+            f"model.positions={config.model.positions}, so only shorter examples would fit."
+        )
     longest = [(size - 1, place) for size, place in store.summary.longest if size - 1 > length]
     places = "; ".join(
         f"{place}, with {size:,}" for size, place in longest[: min(count, _LONGEST_NAMED)]

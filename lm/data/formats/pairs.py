@@ -18,6 +18,7 @@ from lm.tokenizer.base import Ids, Tokenizer
 class Pairs(Answers):
     how_to_give = "pairs. Give --pairs SOURCES TARGETS, or a table as --data"
     keeps_texts_apart = True
+    takes_text = False
     # A translator has pairs to spare, and every step would pay for the length of its longest.
     share_to_spare = 0.002
 

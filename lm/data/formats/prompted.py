@@ -15,16 +15,19 @@ from lm.data.formats.base import Fitting, Stretch
 from lm.data.formats.records import Example, RecordFormat
 from lm.data.leaks.stream import TokenStream
 from lm.data.packing import Packed
-from lm.data.store.manifest import SourceTokens, Store
+from lm.data.store.manifest import SourceTokens, Store, is_store
 from lm.data.template import Template, split_prompt
 from lm.data.token_records import ANSWER, PROMPT, SECOND, START, TokenRecord
 from lm.errors import UserError
+from lm.files import full_path
 from lm.ingest.readers.chats import ChatMessage, has_conversation
 from lm.ingest.readers.prompt_rows import check_prompt_is_one_cell
 from lm.ingest.readers.rows import BrokenRow, Row
 from lm.ingest.readers.templates import columns_of, fill
 from lm.tokenizer.base import Ids, Tokenizer
 from lm.tokenizer.replies import encode_replies, with_chat_template
+from lm.tokenizer.stored import load_tokenizer
+from lm.tokenizer.turns import with_turn_tokens
 
 _ONLY_THE_PROMPT = "{prompt}"
 
@@ -111,6 +114,15 @@ class Prompted(RecordFormat):
 
     # Its store
 
+    def with_own_tokens(self, of_a_run: Tokenizer) -> Tokenizer:
+        """A store that was made without tokens for turns keeps the template that made it."""
+        if self._prompt_template:
+            return of_a_run
+        stores = filter(is_store, map(full_path, self.data.sources))
+        if any(load_tokenizer(folder) == of_a_run for folder in stores):
+            return of_a_run
+        return with_turn_tokens(of_a_run)
+
     def tokenizer_for(self, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer if self._prompt_template else with_chat_template(tokenizer)
 
@@ -164,9 +176,8 @@ class Prompted(RecordFormat):
         if fitting.has_begun:
             return config
         if not fitting.is_branch and "train.sequence_length" not in fitting.asked:
-            keeps_batch = "train.batch_size" in fitting.asked
             sides = self._both_sides(store, config)
-            config = packed_rows.with_longer_rows(config, sides, keeps_batch, self.share_to_spare)
+            config = packed_rows.with_longer_rows(config, sides, fitting, self.share_to_spare)
         packed_rows.check_few_are_lost(self._both_sides(store, config), store, config)
         return config
 

@@ -91,6 +91,9 @@ class Text(ExampleFormat):
 
     # Its rows
 
+    def for_longer_context(self, config: Config) -> Config:
+        return config.changed({"train.sequence_length": config.model.context})
+
     def training_rows(
         self, source: SourceTokens, store: Store, config: Config, window: int
     ) -> Dataset:

@@ -75,6 +75,7 @@ class Store:
     train_marks: Tokens = NO_MARKS
     validation_marks: Tokens = NO_MARKS
     reader: int = READER  # that made it
+    text: "Store | None" = None  # the plain text that a run mixes with these examples
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -186,7 +187,8 @@ class Store:
                     "one, name their folder, or put quotation marks around the glob."
                 )
             )
-        return [*lines, f"Its tokens are in {self.folder}."]
+        lines.append(f"Its tokens are in {self.folder}.")
+        return lines + self.text.describe() if self.text else lines
 
 
 def _distinct(names: Sequence[str]) -> list[str]:

@@ -27,6 +27,7 @@ from lm.inference.handle import ModelHandle
 from lm.runs.folder import RunFolder
 from lm.runtime.devices import local_devices
 from lm.runtime.progress import Activity
+from lm.tokenizer.turns import reads_tokens_of
 from lm.training.setup.lineage import tokens_of
 
 AnyScorer = Scorer[Any, Any, Any]
@@ -87,7 +88,7 @@ def _read(
         return scorer, scorer.read_sources()
 
     store, run_config = held_out
-    if store.tokenizer.fingerprint != model.tokenizer.fingerprint:
+    if not reads_tokens_of(model.tokenizer, store.tokenizer):
         raise UserError(f"The tokens in {store.folder} are another tokenizer's. Score their text.")
     scorer = scorer_of(chooser.for_store(store))
     material = scorer.read_validation(store, run_config or Config(model=model.config))

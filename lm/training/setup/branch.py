@@ -109,7 +109,7 @@ def _for_other_text(stored: Config, asked: Mapping[str, Any], is_resuming: bool)
     fresh -= set(objective_of(stored).example_format.fixed_settings)
     # The same names in another folder are the same text, which must keep its split.
     if not is_resuming and [Path(name).name for name in now] != [Path(name).name for name in was]:
-        fresh.add("data.weights")
+        fresh |= {"data.weights", "data.text_weights"}
     if asked.get("data.pairs") and not stored.data.pairs:
         fresh |= {"data.prompt", "data.answer"}
     return {key: defaults[key] for key in fresh}
@@ -181,13 +181,14 @@ def parent_record(fork: Fork, config: Config, request: Request, store: Store) ->
             change += ", or an earlier release read it in another way"
         raise other_text(fork, f"{', '.join(before.data.names)} {change}.")
     examples = record.examples_by(fork.step, before.batch_rows)
-    by_source, weights = record.parent.by_source if record.parent else (), before.data.weights
+    by_source, weights = record.parent.by_source if record.parent else (), before.data.all_weights
+    is_same_data &= resume.has_same_text(record.corpus, store)
     is_same_data &= config.sequence_length == before.sequence_length
     is_same_data &= config.train.row_examples == before.train.row_examples
-    if not is_same_data or len(config.data.weights) != len(weights):
+    if not is_same_data or len(config.data.all_weights) != len(weights):
         log.info("Note: the examples are not the parent's, so the branch starts at their first.")
         examples, by_source = 0, ()
-    elif config.data.weights != weights:  # Each source goes on from where the parent left it.
+    elif config.data.all_weights != weights:  # Each source goes on from where the parent left it.
         examples, by_source = 0, tuple(count_draws(quotas(weights), examples, by_source))
     rows = [row for row in read_metrics(fork.run.metrics) if row["step"] <= fork.step]
     compiling = [start["step"] + 1 for start in record.starts]

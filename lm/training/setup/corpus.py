@@ -11,6 +11,7 @@ from lm.tokenizer.base import UnknownCharacters
 from lm.tokenizer.build import named_tokenizer, names_gpt2
 from lm.training.setup import finetune, lineage, own_tokens, resume
 from lm.training.setup.launch import Launch
+from lm.training.setup.text_store import prepare_text
 
 
 def corpus_for(launch: Launch, once_listed: Callable[[], None]) -> Store:
@@ -20,6 +21,7 @@ def corpus_for(launch: Launch, once_listed: Callable[[], None]) -> Store:
         once_listed()
         if launch.fork:
             store = lineage.split_to_go_on_from(store, launch.fork.run, launch.config)
+        store = _with_text(launch, store)
         tell(store.describe())
         return store
 
@@ -28,6 +30,7 @@ def corpus_for(launch: Launch, once_listed: Callable[[], None]) -> Store:
         store = lineage.split_to_resume(store, run)
     elif launch.starting_run:
         store = lineage.split_to_go_on_from(store, launch.starting_run, launch.config)
+    store = _with_text(launch, store)
     tell(store.describe())
     if run.has_begun():
         own_tokens.check_made_again(run, launch.config, store)
@@ -41,6 +44,16 @@ def estimate_for(launch: Launch) -> CorpusSize:
     name = launch.config.data.tokenizer
     tokenizer = None if is_learned(name) or names_gpt2(name) else named_tokenizer(name)
     return estimate_corpus(launch.example_format, tokenizer)
+
+
+def _with_text(launch: Launch, examples: Store) -> Store:
+    config = launch.config
+    if not config.data.text:
+        return examples
+    if launch.run.has_begun():
+        return lineage.text_to_resume(examples, launch.run, config.data)
+    text = prepare_text(config.data, examples.tokenizer)
+    return lineage.text_to_go_on_from(examples, text, launch.starting_run, config)
 
 
 def _prepared(launch: Launch, once_listed: Callable[[], None]) -> Store:

@@ -8,17 +8,20 @@ from lm.config.schema import Config
 from lm.data.formats.text_columns import CHATS_READ_WHOLE
 from lm.data.store.manifest import Store
 from lm.errors import UserError
+from lm.exchange.models import StoredModel
 from lm.ingest.summary import Summary
 from lm.model.lora import adapter_shapes
+from lm.objectives import objective_of
 from lm.objectives.settings import objective_after
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
+from lm.training.setup.context import context_settings
 
 
 def adopt_shape(
     config: Config, shape: ModelConfig, asked: Collection[str], tokenizer: str | None = None
 ) -> Config:
-    """`asked` has the keys that the user set. Only dropout and a shorter context may differ.
+    """`asked` has the keys that the user set. Only dropout and the context may differ.
 
     `tokenizer` names the one that a model with none of its own is given.
     """
@@ -29,8 +32,7 @@ def adopt_shape(
     theirs |= {f"model.{key}": ours[f"model.{key}"] for key in (*NOISE, "labels")}
     theirs["data.tokenizer"] = tokenizer or init
     theirs["train.objective"] = objective.config.train.objective
-    if "model.context" in asked and config.model.context <= shape.context:
-        theirs["model.context"] = config.model.context
+    theirs |= context_settings(config, shape, asked)
     for key in asked:
         # A plug-in's settings are still text here.
         if key in theirs and ours[key] not in (theirs[key], str(theirs[key])):
@@ -47,6 +49,38 @@ def adopt_shape(
     # A preset's batch is sized for its own context, not for the model's.
     length = min(config.train.sequence_length or config.model.context, theirs["model.context"])
     return config.changed(theirs | {"train.sequence_length": length})
+
+
+def with_own_tokens(
+    config: Config, origin: StoredModel, asked: Collection[str]
+) -> tuple[Config, Tokenizer]:
+    """A run of lm gains the tokens that the examples need. An imported model keeps its vocabulary.
+
+    So does one whose adapters may train only the embeddings that the user names.
+    """
+    if origin.run is None or "lora.tokens" in asked:
+        return config, origin.tokenizer
+    tokenizer = objective_of(config).example_format.with_own_tokens(origin.tokenizer)
+    if not origin.gains_tokens(tokenizer):
+        return config, tokenizer
+    rows = max(config.model.vocab_size or 0, tokenizer.vocab_size)  # Padding may have room.
+    return config.changed({"model.vocab_size": rows}), tokenizer
+
+
+def describe_changes(origin: StoredModel, config: Config, tokenizer: Tokenizer) -> list[str]:
+    """For the plan: how the run's model differs from the one that it starts from."""
+    lines = []
+    if origin.gains_tokens(tokenizer):
+        new = range(origin.tokenizer.vocab_size, tokenizer.vocab_size)
+        spellings = " ".join(map(tokenizer.spelling, new))
+        lines.append(f"Turns: the model gains a chat template, and the tokens {spellings}.")
+    model, before = config.model, origin.config.context
+    if model.context > before:
+        how = "no scaling of the rotary positions"
+        if model.rope_scaling != "none":
+            how = f"{model.rope_scaling} scaling by {model.rope_factor:g}"
+        lines.append(f"Context: it grows from {before:,} to {model.context:,} tokens, with {how}.")
+    return lines
 
 
 def _check_token_settings(config: Config, vocab_size: int, model: str | None) -> None:

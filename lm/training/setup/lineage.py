@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from lm.config.data import DataConfig
 from lm.config.schema import Config
 from lm.data.derived import is_derived_from, with_unseen_validation
 from lm.data.formats.base import ExampleFormat
@@ -20,6 +21,7 @@ from lm.registry import MissingPlugin
 from lm.runs.folder import RunFolder
 from lm.runs.record import Corpus
 from lm.training.setup import own_tokens, resume
+from lm.training.setup.text_store import joined_apart, prepare_text
 
 
 class Lineage(NamedTuple):
@@ -77,6 +79,8 @@ def _made_again(run: RunFolder) -> Store:
         return store
     store = prepare_corpus(example_format, tokenizer=run.tokenizer(), quiet=True)
     store = split_to_resume(store, run)
+    if example_format.data.text:
+        store = replace(text_to_resume(store, run, example_format.data), text=None)
     if not store.is_known_as(run.record().corpus.get("fingerprint")):
         names = ", ".join(example_format.data.names)
         raise UserError(f"{names} has changed, or an earlier release read it in another way.")
@@ -107,6 +111,35 @@ def split_to_go_on_from(store: Store, run: RunFolder, config: Config) -> Store:
     return with_unseen_validation(store, stores)
 
 
+def text_to_resume(examples: Store, run: RunFolder, data: DataConfig) -> Store:
+    """`examples` with the plain text that is mixed in, both split as they were when it began."""
+    record = run.record()
+    is_as_recorded = examples.is_known_as(record.corpus.get("fingerprint"))
+    is_as_recorded &= data.text == run.config().data.text
+    # The text is not read again, since a data set on the hub may have changed.
+    if is_as_recorded and (text := resume.stored_corpus(record.corpus.get("text", {}))):
+        return replace(examples, text=text)
+    earlier = _find(record.earlier, _start_of(run)).stores
+    text = prepare_text(data, examples.tokenizer)
+    text = resume.with_known_names(text, record.corpus.get("text", {}))
+    return joined_apart(examples, text, earlier)
+
+
+def text_to_go_on_from(
+    examples: Store, text: Store, run: RunFolder | None, config: Config
+) -> Store:
+    """`examples` with that `text`, of whose validation set `run` was trained on none."""
+    earlier, lost, _ = lineage_of(run) if run else Lineage([], [], [])
+    if lost and not config.train.new_text:
+        raise UserError(
+            f"The tokens that the model was trained on are gone ({'; '.join(lost)}), so lm cannot "
+            f"hold out a part of {', '.join(text.sources)} that it has not seen. If it was trained "
+            "on none of that text, add train.new_text=true. Otherwise, put its text or its token "
+            "store back."
+        )
+    return joined_apart(examples, text, earlier)
+
+
 def _as_the_run_has_it(store: Store, run: RunFolder) -> Store | None:
     record = run.record()
     if store.fingerprint == record.corpus.get("fingerprint"):
@@ -128,6 +161,11 @@ def _find(corpora: Sequence[Corpus], latest: RunFolder | None) -> Lineage:
             found.stores.insert(0, _as_weighted(store, run.config().data.weights) if run else store)
         elif corpus:  # A run that records none was given its weights, as a hub model is.
             found.lost.insert(0, ", ".join(corpus.get("sources", ())))
+        if mixed := corpus.get("text"):
+            if text := resume.stored_corpus(mixed) or _text_if_possible(store, run):
+                found.stores.insert(0, text)
+            else:
+                found.lost.insert(0, ", ".join(mixed.get("sources", ())))
         run = _start_of(run) if run else None
     return found
 
@@ -142,6 +180,14 @@ def _tokens_if_possible(run: RunFolder, missing_plugins: list[MissingPlugin]) ->
             missing_plugins.append(error)
     except (UserError, OSError):
         pass
+    return None
+
+
+def _text_if_possible(examples: Store | None, run: RunFolder | None) -> Store | None:
+    if examples and run:
+        with suppress(UserError, OSError), no_downloads():
+            again = text_to_resume(examples, run, run.config().data)
+            return again.text if resume.has_same_text(run.record().corpus, again) else None
     return None
 
 

@@ -24,7 +24,7 @@ from lm.runs import kept
 from lm.runs.folder import RunFolder
 from lm.training.logs.trackers import check_trackers
 from lm.training.setup import branch as branches
-from lm.training.setup import detection, dial, finetune, resume
+from lm.training.setup import context, detection, dial, finetune, resume
 from lm.training.setup.launch import Launch
 
 FindModel = Callable[..., StoredModel]
@@ -114,6 +114,8 @@ def _from_preset(
     find = cache(find_model)  # Opening a large tokenizer takes a second.
     asked = {**asked, **_detected_format(run, preset, asked, find)}
     preset = preset or default_preset(asked)
+    if not dial.names_the_dial(preset):
+        asked |= detection.text_apart(preset, asked, run)
     config, request = dial.load_with_dial(preset, asked, is_rented), request_for(preset, asked)
     objective = objective_of(config)
     if config.train.init == "":
@@ -134,13 +136,16 @@ def _new_run(run: RunFolder, config: Config, request: Request, find: FindModel) 
     named = config.data.tokenizer if "data.tokenizer" in request.keys else None
     origin = find(_start(run, config.train.init), named)
     borrowed = named if origin.borrows_tokenizer else None
+    length = config.train.sequence_length
     config = finetune.adopt_shape(config, origin.config, request.keys, borrowed)
+    config = context.with_rows_to_suit(config, origin.config, request.keys, length)
+    config, tokenizer = finetune.with_own_tokens(config, origin, request.keys)
     if config.lora.rank and "optimizer.name" in request.keys and config.optimizer.name != "adamw":
         raise UserError(
             f"optimizer.name={config.optimizer.name} updates the blocks' matrices, which LoRA "
             "freezes. Adam trains its adapters. Leave out one of the two."
         )
-    return Launch(with_plugin_settings(config), request, run, origin, origin.tokenizer)
+    return Launch(with_plugin_settings(config), request, run, origin, tokenizer)
 
 
 def _resumed_run(run: RunFolder, config: Config, request: Request, find: FindModel) -> Launch:
@@ -153,6 +158,9 @@ def _resumed_run(run: RunFolder, config: Config, request: Request, find: FindMod
     borrowed = before.data.tokenizer if before.data.tokenizer != before.train.init else None
     if init:
         config = finetune.adopt_shape(config, before.model, request.keys, borrowed)
+        if "train.sequence_length" not in (*request.keys, *run.record().request.keys):
+            # It may have followed from the context that the run began with.
+            config = config.changed({"train.sequence_length": before.train.sequence_length})
     if config.train.epochs and "train.steps" not in request.keys:  # The corpus will decide them.
         config = config.changed({"train.steps": before.train.steps})
     config = with_plugin_settings(config)
@@ -167,7 +175,7 @@ def _new_branch(
 ) -> Launch:
     fork = branches.find_fork(checkpoint, run.path)
     fork.run.require_plugins()
-    config, request = branches.settings(fork.run, preset, asked)
+    config, request = branches.settings(fork.run, preset, detection.as_mixed_in(fork.run, asked))
     branches.check_settings(fork, config)
     return Launch(config, request, run, None, fork.run.tokenizer(), fork, fork.step)
 
@@ -180,6 +188,7 @@ def _resumed_branch(
 ) -> Launch:
     if checkpoint is not None:
         branches.check_same_parent(run, checkpoint)
+    asked = detection.as_mixed_in(run, asked)
     config, request = branches.settings(run, preset, asked, is_resuming=True)
     resume.check_settings(run.path, run.config(), config, resume.saved_step(run))
     parent = run.record().parent

@@ -26,18 +26,23 @@ _SIZES = ("model.layers", "model.width", "model.heads", "model.context")
 
 def corpus_record(store: Store) -> Corpus:
     template: Corpus = {"template": store.template} if store.template else {}
-    return template | {
-        "fingerprint": store.fingerprint,
-        "train_tokens": len(store.train),
-        "validation_tokens": len(store.validation),
-        "store": str(store.folder),
-        "reader": store.reader,
-        "sources": list(store.sources),
-        "by_source": [
-            {"name": name, "train_tokens": len(train), "validation_tokens": len(validation)}
-            for name, train, validation, *_ in store.by_source()
-        ],
-    }
+    text: Corpus = {"text": corpus_record(store.text)} if store.text else {}
+    return (
+        template
+        | text
+        | {
+            "fingerprint": store.fingerprint,
+            "train_tokens": len(store.train),
+            "validation_tokens": len(store.validation),
+            "store": str(store.folder),
+            "reader": store.reader,
+            "sources": list(store.sources),
+            "by_source": [
+                {"name": name, "train_tokens": len(train), "validation_tokens": len(validation)}
+                for name, train, validation, *_ in store.by_source()
+            ],
+        }
+    )
 
 
 def start_record(step: int, layout: Layout) -> Start:
@@ -158,6 +163,8 @@ def stored_corpus(before: Corpus, folder: Path | None = None) -> Store | None:
 def check_corpus(folder: Path, before: Corpus, store: Store, is_weighted: bool = False) -> None:
     if (old := before.get("template")) and store.template and old.both != store.template.both:
         raise refusal(folder, "its --prompt and --answer were {!r} and {!r}".format(*old.both))
+    if not has_same_text(before, store):
+        raise refusal(folder, "the plain text that is mixed with its examples has changed")
     was, now = (c.get("by_source", []) for c in (before, corpus_record(store)))
     if is_weighted and [s["train_tokens"] for s in was] != [s["train_tokens"] for s in now]:
         raise corpus_refusal(folder, before, "its sources have changed in number, order or size")
@@ -172,6 +179,12 @@ def check_corpus(folder: Path, before: Corpus, store: Store, is_weighted: bool =
             f"({before.get('fingerprint', ''):.8}), and this one has {len(store.train):,} "
             f"({store.fingerprint:.8})",
         )
+
+
+def has_same_text(before: Corpus, store: Store) -> bool:
+    """Of the plain text that is mixed with the examples, if there is any."""
+    now = store.text.fingerprint if store.text else None
+    return before.get("text", {}).get("fingerprint") == now
 
 
 def corpus_refusal(folder: Path, before: Corpus, difference: str) -> UserError:

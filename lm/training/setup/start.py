@@ -38,7 +38,7 @@ def starting_point(
         if config.lora.rank:
             with hosts.together():
                 base = find_base(run)
-            groups["parameters"] = _weights_of(base, parallel) | groups["parameters"]
+            groups["parameters"] = _weights_of(base, run, parallel) | groups["parameters"]
         return groups
 
     if listed and not fork:
@@ -61,7 +61,7 @@ def starting_point(
         adapters = draw_adapters(config.model, config.lora, config.train.seed)
         groups = with_base({"parameters": placement.take(adapters)})
     elif origin:
-        groups = {"parameters": _weights_of(origin, parallel)}
+        groups = {"parameters": _weights_of(origin, run, parallel)}
     else:
         groups = {"parameters": placement.take(draw_parameters(config.model, config.train.seed))}
     with hosts.together():
@@ -70,13 +70,15 @@ def starting_point(
     return StartingPoint(first_step, groups, True, first_step)
 
 
-def _weights_of(origin: StoredModel, parallel: Parallel) -> dict[str, Any]:
+def _weights_of(origin: StoredModel, run: RunFolder, parallel: Parallel) -> dict[str, Any]:
     """For another task, a model's head is left behind, and a new one is drawn."""
     ours, theirs, placement = parallel.config.model, origin.config, parallel.placement
-    if ours.has_the_head_of(theirs):
+    with hosts.together():
+        tokenizer = run.tokenizer()
+    if ours.has_the_head_of(theirs) and not origin.gains_tokens(tokenizer):
         return origin.read(placement)[1]
     with hosts.together():
-        stored = {**origin.read_pooler(), **origin.read_parameters()}
+        stored = {**origin.read_pooler(), **origin.parameters_for(ours, tokenizer)}
     usable = parameter_shapes(ours).keys() - {"classifier.labels.embedding", "classifier.bias"}
     kept = {name: value for name, value in stored.items() if name in usable}
     return placement.take([*kept.items(), *draw_parameters(ours, parallel.config.train.seed, kept)])
