@@ -1,10 +1,13 @@
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from examples.story_chats import write_chats
 from examples.three_objectives import masks
 from examples.translation_from_text import documents
+from tests.helpers import prepare, prose, read_rows, texts_of, write_rows
 
 
 @pytest.mark.parametrize("share", [0, 0.3, 1])
@@ -22,3 +25,15 @@ def test_the_drawn_masks_keep_each_target_from_its_own_prediction():
     seen = {row: " ".join(np.array(columns)[each]) for row, each in zip(rows, sees, strict=True)}
     assert seen["blank for “a”"] == "the sat on mat"
     assert seen["blank for “cat”"] == seen["a"] == "the sat on a mat"
+
+
+def test_story_chats_keep_the_split_of_the_stories():
+    opening = "A girl named Lily saw the ball. She took the ball, and went to the park."
+    stories = [{"text": f"{opening} {prose(100, seed=n).replace('the ', '')}"} for n in range(250)]
+    store = prepare(write_rows("stories.jsonl", stories))
+    write_chats(store.folder, Path("chats"))
+    for split in ("train", "validation"):
+        chats = [row["messages"] for row in read_rows(f"chats/{split}.jsonl")]
+        expected = [text.strip() for text in texts_of(store, getattr(store, split))]
+        assert [reply["content"] for _, reply in chats] == expected
+        assert chats[0][0]["content"] == "Tell me a story about Lily, the ball and the park."
