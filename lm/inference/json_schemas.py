@@ -1,7 +1,5 @@
 """Holding a text to a JSON schema. llguidance says which tokens may come next."""
 
-import json
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
@@ -16,7 +14,6 @@ from lm.tokenizer.base import Tokenizer, UnknownCharacters
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-MAX_SCHEMA_CHARACTERS = 32_768
 # These overrule a schema's own `x-guidance`, so that no keyword goes unenforced. The white space is
 # fixed, since a weak model would spend all its tokens on it.
 _OPTIONS: Any = {
@@ -26,32 +23,9 @@ _OPTIONS: Any = {
     "whitespace_pattern": None,
     "item_separator": ", ",
     "key_separator": ": ",
+    # With \u, a key could come again under another spelling, and with a value of any type.
+    "json_allowed_escapes": 'nrbtf\\"',
 }
-
-# JSON Schema passes over unknown keys, so a file with none of these would allow any answer.
-_KEYWORDS = {"type", "properties", "required", "items", "prefixItems", "enum", "const", "$ref"}
-_KEYWORDS |= {"anyOf", "oneOf", "allOf", "additionalProperties", "patternProperties"}
-
-
-def schema_text(schema: object) -> str:
-    """A schema as a request holds it. Its properties keep their order, which the answer follows."""
-    if not isinstance(schema, Mapping):
-        raise UserError('A JSON schema must be an object, such as {"type": "integer"}.')
-    if schema and _KEYWORDS.isdisjoint(schema):
-        raise UserError(
-            'The JSON schema has no "type" or the like, so it would allow any answer. It may be an '
-            "example of the answer, or have the real schema inside it."
-        )
-    try:
-        text = json.dumps(dict(schema), separators=(",", ":"), allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UserError(f"A JSON schema may hold only what JSON can: {error}.") from None
-    if len(text) > MAX_SCHEMA_CHARACTERS:
-        raise UserError(
-            f"The JSON schema has {len(text):,} characters without its spaces, and the limit is "
-            f"{MAX_SCHEMA_CHARACTERS:,}."
-        )
-    return text
 
 
 class SchemaMatcher:

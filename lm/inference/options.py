@@ -5,8 +5,8 @@ from dataclasses import fields, replace
 from typing import Any, Literal, TypedDict
 
 from lm.errors import UserError, require_at_least, suggest
-from lm.inference.json_schemas import schema_text
 from lm.inference.requests import GenerationRequest, Sampling
+from lm.inference.schema_checks import schema_text
 
 DRAWING = ("temperature", "top_k", "top_p", "min_p")
 TaskName = Literal["summarize", "answer", "translate"]

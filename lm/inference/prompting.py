@@ -40,11 +40,11 @@ class Recipient:
 
     tokenizer: Tokenizer
     config: ModelConfig
-    drops_turns: bool = True  # to fit the context. If not, too long a conversation is refused.
+    shows_notes: bool = True  # If not, no turn is dropped to fit the context, as none would know.
     _noted: set[str] = field(default_factory=set)
 
     def note(self, text: str) -> None:
-        if text not in self._noted:
+        if self.shows_notes and text not in self._noted:
             self._noted.add(text)
             log.info("Note: %s", text)
 
@@ -105,7 +105,8 @@ class Prompting(ABC):
 
     def requests(self, prompt: Prompt, options: GenerationOptions) -> Iterator[GenerationRequest]:
         """For the first sample of a prompt, the second, and so on."""
-        if isinstance(prompt, str) and self.tokenizer.lost_bytes(prompt):
+        is_worth_checking = self.recipient.shows_notes
+        if is_worth_checking and isinstance(prompt, str) and self.tokenizer.lost_bytes(prompt):
             self.recipient.note(
                 "the tokenizer has no token for some of the prompt, which the model misses."
             )
@@ -180,7 +181,7 @@ class CausalPrompting(Prompting):
         tokens = encode_chat(self.tokenizer, messages)
         system = [message for message in messages[:1] if message["role"] == "system"]
         for start in cut_points(self.tokenizer, messages, self.context // 4):
-            if len(tokens) <= room or not self.recipient.drops_turns:
+            if len(tokens) <= room or not self.recipient.shows_notes:
                 break
             self.recipient.note(
                 f"the oldest turns are left out, to fit the context of {self.context}."
@@ -191,7 +192,7 @@ class CausalPrompting(Prompting):
     def _within_context(self, tokens: Sequence[int], max_tokens: int) -> GenerationRequest:
         """A sliding window would lose the template's marks."""
         if len(tokens) > self.context:
-            what = "message" if self.recipient.drops_turns else "prompt"
+            what = "message" if self.recipient.shows_notes else "prompt"
             raise TooLong(
                 f"The {what} takes {len(tokens):,} tokens with its template, and the context "
                 f"holds {self.context:,}. Shorten it."
@@ -345,11 +346,11 @@ _WITHOUT_TEMPLATE: dict[ModelKind, Callable[[Recipient], Prompting]] = {
 }
 
 
-def prompting_for(model: ModelHandle, drops_turns: bool = True) -> Prompting:
+def prompting_for(model: ModelHandle, shows_notes: bool = True) -> Prompting:
     """The way in which a model was trained to be prompted. One that writes no text is refused."""
     check_use(model.name, model.config, "continue text")
     kind = kind_of(model.config)
-    recipient = Recipient(model.tokenizer, model.config, drops_turns)
+    recipient = Recipient(model.tokenizer, model.config, shows_notes)
     if model.template is None:
         return _WITHOUT_TEMPLATE[kind](recipient)
     return _WITH_TEMPLATE[kind](recipient, model.template)

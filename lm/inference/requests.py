@@ -146,6 +146,6 @@ def split_source(
         raise TooLong(
             f"The text {tokenizer.decode(prompt[:8])!r}... has {len(prompt):,} tokens, and the "
             f"encoder reads at most {config.context - 1:,}. Split it into sentences, and give "
-            "--prompts a file with one on each line."
+            "each as a prompt of its own. `lm sample --prompts` reads one from each line."
         )
     return (*prompt, tokenizer.eos), (config.first_input(tokenizer.eos),)

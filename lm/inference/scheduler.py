@@ -61,14 +61,15 @@ class Scheduler:
             self._waiting.remove(job)
 
     def reset(self) -> None:
-        """Drops every job, and makes a new cache: a step that fails leaves the old one unusable."""
+        """Drops every job and the cache, which a step that fails leaves unusable."""
         self._waiting.clear()
         self._running.clear()
-        self._pool.layers.clear()  # or both would be in memory at once
-        self._pool = Pool(self._pool.replica, self.plan)
+        self._pool.layers.clear()
 
     def step(self) -> dict[Decodable, Progress]:
         """Starts as many waiting jobs as fit, and then advances all that are running."""
+        if not self._pool.layers:  # Made here, since there may still be no memory for it.
+            self._pool = Pool(self._pool.replica, self.plan)
         self._prefill(self._admit())
         if draws := [job for job in self._running if isinstance(job, Draw)]:
             decoding.step(self._pool, draws, self._streams)

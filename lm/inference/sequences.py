@@ -35,7 +35,8 @@ class SequenceState:
         self._tokenizer = tokenizer
         self._end_ids = tokenizer.end_ids
         starts_text = bool(self.source) or {tokenizer.end_of_text, *tokenizer.prefix} >= set(first)
-        self._text = TextStream(request.stop, starts_text and tokenizer.adds_space)
+        self.skips_space = starts_text and tokenizer.adds_space  # if its first token has one
+        self._text = TextStream(request.stop, self.skips_space)
         self.slide()
 
     @property

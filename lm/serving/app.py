@@ -43,7 +43,7 @@ HEADERS = {
 
 
 def make_app(service: Service, access: Access) -> Starlette:
-    queue = ChoiceQueue()
+    queue = QueueLimit()
 
     async def models(request: Request) -> Response:
         return _json({"object": "list", "data": [service.description()]})
@@ -63,8 +63,8 @@ def make_app(service: Service, access: Access) -> Starlette:
         body = await _read(request, bodies.DetokenizeBody, service)
         return _json(await run_in_threadpool(tokens.detokenize, service.tokenizer, body))
 
-    complete = Generating(service, queue, bodies.CompletionBody, service.complete)
-    chat = Generating(service, queue, bodies.ChatBody, service.chat)
+    complete = GenerationEndpoint(service, queue, bodies.CompletionBody, service.complete)
+    chat = GenerationEndpoint(service, queue, bodies.ChatBody, service.chat)
     routes = [
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
@@ -102,7 +102,7 @@ class Guard:
             await _refusal(as_api_error(error))(scope, receive, send)
 
 
-class ChoiceQueue:
+class QueueLimit:
     """Counts the choices that are running or waiting. Only the event loop uses it."""
 
     def __init__(self) -> None:
@@ -124,11 +124,11 @@ class ChoiceQueue:
             self._count -= choices
 
 
-class Generating:
-    """An endpoint that runs the model for as long as its client stays."""
+class GenerationEndpoint:
+    """Runs the model for as long as its client stays."""
 
     def __init__(
-        self, service: Service, queue: ChoiceQueue, kind: type[G], order: Callable[[G], Order]
+        self, service: Service, queue: QueueLimit, kind: type[G], order: Callable[[G], Order]
     ):
         self._read = partial(_read, kind=kind, service=service)
         self._queue = queue
@@ -190,7 +190,7 @@ async def _read(request: Request, kind: type[B], service: Service) -> B:
     except TimeoutError:
         message = f"The body did not arrive in {limits.BODY_SECONDS} seconds."
         raise ApiError(message, status=408) from None
-    body = bodies.parse(kind, bytes(data))
+    body = await run_in_threadpool(bodies.parse, kind, bytes(data))
     service.check_name(body.model)
     return body
 

@@ -1,5 +1,6 @@
 """The bodies of requests. A field that could change the answer is honoured or refused."""
 
+from itertools import islice
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic_core
@@ -41,11 +42,12 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: object) -> object:
-        """Clients send null for a field that is not set."""
+    def _fields_to_check(cls, given: object) -> object:
+        """Clients send null for a field that is not set. One unknown field is enough to refuse."""
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if value is not None}
+        fields = ((name, value) for name, value in given.items() if value is not None)
+        return dict(islice(fields, len(cls.model_fields) + 1))
 
 
 class StreamOptions(Body):
@@ -106,6 +108,15 @@ class GenerationBody(ModelBody):
     def choice_count(self) -> int:
         return self.n
 
+    def check_total(self, max_tokens: int | None) -> None:
+        """The whole answer is held in memory until it is sent."""
+        if (total := self.choice_count * (max_tokens or 0)) > limits.REQUEST_TOKENS:
+            raise ApiError(
+                f"The choices, times max_tokens, make {total:,} tokens, and a request may ask for "
+                f"{limits.REQUEST_TOKENS:,}.",
+                "max_tokens",
+            )
+
     def options(self) -> GenerationOptions:
         return {
             "temperature": self.temperature,
@@ -147,6 +158,7 @@ class CompletionBody(GenerationBody):
                 f"have {limits.CHOICES}.",
                 "prompt",
             )
+        self.check_total(self.max_tokens)
         return self
 
     @property
@@ -185,6 +197,7 @@ class ChatBody(GenerationBody):
             raise ApiError("Give max_tokens or max_completion_tokens, not both.", "max_tokens")
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        self.check_total(self.max_tokens or self.max_completion_tokens)
         return self
 
 
@@ -210,9 +223,10 @@ def parse(kind: type[B], data: bytes) -> B:
     try:
         return kind.model_validate(_without_idle_fields(given))
     except ValidationError as error:
-        problem = error.errors(include_url=False)[0]
-        param = ".".join(map(str, problem["loc"]))[:100] or None
-        if problem["type"] == "extra_forbidden":
+        problems = error.errors(include_url=False)
+        unknown = [each for each in problems if each["type"] == "extra_forbidden"]
+        param = ".".join(map(str, (unknown or problems)[0]["loc"]))[:100] or None
+        if unknown:
             raise _not_implemented(param) from None
         raise ApiError(f"In the body, {explain(error)}.", param) from None
 

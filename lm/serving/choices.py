@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from lm.inference.decoding import Draw
 from lm.inference.requests import Progress, RankedToken
-from lm.inference.scheduler import Decodable
 from lm.tokenizer.base import Tokenizer
+
+_CONTINUATIONS = tuple(bytes([byte]) for byte in range(0x80, 0xC0))  # of a character in UTF-8
 
 
 class ShownToken(NamedTuple):
@@ -26,8 +28,11 @@ class Delta:
 
     @staticmethod
     def joined(parts: Sequence["Delta"]) -> "Delta":
+        """The tokens of a stop string are at the end of the text, which leaves them out."""
+        text = "".join(part.text for part in parts)
         tokens = [token for part in parts for token in part.tokens]
-        return Delta("".join(part.text for part in parts), tokens, parts[-1].finish_reason)
+        within = [token._replace(offset=min(token.offset, len(text))) for token in tokens]
+        return Delta(text, within, parts[-1].finish_reason)
 
 
 class Echo(NamedTuple):
@@ -43,7 +48,7 @@ class ReplyChoice:
 
     def __init__(
         self,
-        job: Decodable,
+        job: Draw,
         tokenizer: Tokenizer,
         trim: Callable[[str], str] | None,
         echo: Echo | None,
@@ -69,6 +74,8 @@ class ReplyChoice:
                 return delta
 
         self.drawn += 1
+        if self.drawn == 1 and self.job.state.skips_space and progress.ranked:
+            self._offset -= self._tokenizer.piece(progress.ranked[0].token).startswith(b" ")
         text = self._trim(progress.text) if self._trim else progress.text
         if text:
             self._trim = None
@@ -80,6 +87,9 @@ class ReplyChoice:
         return delta
 
     def _shown(self, token: int, ranked: RankedToken | None) -> ShownToken:
+        piece = self._tokenizer.piece(token)
+        if not piece.startswith(_CONTINUATIONS):  # An unfinished character before it stays so.
+            self._offset += len(self._decoder.decode(b"", final=True))
         shown = ShownToken(token, max(0, self._offset), ranked)
-        self._offset += len(self._decoder.decode(self._tokenizer.piece(token)))
+        self._offset += len(self._decoder.decode(piece))
         return shown

@@ -23,7 +23,7 @@ class ApiError(Exception):
         return {"error": {**fields, "type": _TYPES.get(self.status, kind)}}
 
 
-def as_api_error(error: Exception) -> ApiError:
+def as_api_error(error: BaseException) -> ApiError:
     """A failure of ours is logged without its message, which might quote a prompt."""
     if isinstance(error, ApiError):
         return error

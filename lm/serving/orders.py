@@ -58,7 +58,7 @@ class Order:
             yield self._reply.usage_chunk(self._usage())
 
     async def _deltas(self) -> AsyncIterator[tuple[int, Delta]]:
-        unfinished = {choice.job: index for index, choice in enumerate(self._choices)}
+        unfinished: dict[Decodable, int] = {each.job: n for n, each in enumerate(self._choices)}
         while unfinished:
             job, news = await self._arrived.get()
             if isinstance(news, ApiError):

@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from lm.inference.decoding import Ranking
 from lm.inference.loaded import LoadedModel
@@ -38,10 +39,10 @@ class Service:
         self.context = model.engine.context
         self._names = names
         self._model = model
-        # No client would see a note that turns were left out, so they never are.
-        self._prompting = prompting_for(model.handle, drops_turns=False)
+        self._prompting = prompting_for(model.handle, shows_notes=False)
         self._started = int(time.time())
-        self.worker = Worker(model.engine, rows, slots)
+        self._new_worker = partial(Worker, rows=rows, slots=slots)
+        self.worker = self._new_worker(model.engine)
         self._workers = {model.engine: self.worker}
         self._starting_worker = threading.Lock()
 
@@ -51,7 +52,6 @@ class Service:
         ranks_prompts = self._prompting.can_continue and not engine.is_int8
         warm_up(engine, self.worker.scheduler, ranks_prompts)
         self.tokenizer.encode("")  # It builds its tables when it is first used.
-        self.tokenizer.lost_bytes("")
 
     def close(self) -> None:
         for worker in self._workers.values():
@@ -154,15 +154,16 @@ class Service:
         return requests
 
     def _echo(self, prompt: TextOrIds, ids: tuple[int, ...], is_all: bool) -> Echo:
-        """Under a template, or for ids, the text is all that the model read."""
+        """It is what the model read, which a template or the tokenizer may have changed."""
+        read = self.tokenizer.decode(ids)
         if isinstance(prompt, str) and ids == self.tokenizer.encode_prompt(prompt):
-            return Echo(prompt, ids, is_all)
-        return Echo(self.tokenizer.decode(ids), ids, is_all)
+            return Echo(prompt if read.endswith(prompt) else read, ids, is_all)
+        return Echo(read, ids, is_all)
 
     def _scoring_worker(self) -> Worker:
         """Scores are in float32, as `lm zeroshot`'s are. On a GPU that takes a second engine."""
         with self._starting_worker:
             engine = self._model.scorer
             if engine not in self._workers:
-                self._workers[engine] = Worker(engine)
+                self._workers[engine] = self._new_worker(engine)
             return self._workers[engine]

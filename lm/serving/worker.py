@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 
-from lm.inference.decoding import Ranking
+from lm.inference.decoding import Draw, Ranking
 from lm.inference.engine import Engine
 from lm.inference.requests import GenerationRequest, Progress
 from lm.inference.scheduler import Decodable
@@ -25,9 +25,10 @@ class Worker:
         self._thread = threading.Thread(target=self._work, name="lm-worker", daemon=True)
         self._thread.start()
 
-    def job(self, request: GenerationRequest, ranking: Ranking) -> Decodable:
+    def job(self, request: GenerationRequest, ranking: Ranking) -> Draw:
         """Refuses on the caller's thread all that the scheduler would."""
         job = self._engine.job(request, ranking)
+        assert isinstance(job, Draw), "No field of a request asks for a beam search."
         self.scheduler.check_fits(job)
         return job
 
@@ -62,9 +63,10 @@ class Worker:
                 self.scheduler.cancel(job)
 
     def _step(self) -> None:
+        """If it fails, as when the device is out of memory, later requests still go on."""
         try:
             made = self.scheduler.step()
-        except Exception as error:  # The device may be out of memory, say. Later requests go on.
+        except BaseException as error:  # A panic in a Rust library is not an `Exception`.
             failure = as_api_error(error)
             for job, listener in self._listeners.items():
                 listener(job, failure)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from lm.errors import UserError
-from lm.inference.json_schemas import SchemaCompiler, schema_text
+from lm.inference.json_schemas import SchemaCompiler
 from lm.inference.requests import GenerationRequest, Sampling
+from lm.inference.schema_checks import schema_text
 from lm.tokenizer.bpe import byte_tokenizer, character_tokenizer
 from tests import reference
 from tests.helpers import LAYOUTS, MODERN, in_order, make_engine, random_parameters
@@ -127,6 +128,38 @@ def test_a_schema_that_the_vocabulary_cannot_spell_fails_its_request_alone():
         list(engine.generate(requests))
 
 
+def chained(count, around):
+    """Each definition refers to the next."""
+    definitions = {f"{n}": around({"$ref": f"#/$defs/{n + 1}"}) for n in range(count)}
+    return {"$ref": "#/$defs/0", "$defs": definitions | {f"{count}": {"type": "object"}}}
+
+
+def nested(schema, depth):
+    return {"items": nested(schema, depth - 1)} if depth else schema
+
+
+def allows(schema, text):
+    matcher = SchemaCompiler(byte_tokenizer(), 257).matcher(schema_text(schema))
+    for byte in text.encode():
+        if not matcher.allowed[byte]:
+            return False
+        matcher.advance(byte)
+    return True
+
+
+def test_a_property_cannot_come_again_under_another_spelling():
+    schema = {"properties": {"a": {"type": "integer"}}, "required": ["a"]}
+    assert allows(schema, r'{"a": 1, "b": "é\n"}')
+    assert not allows(schema, r'{"a": 1, "\u0061": "x"}')
+
+
+def test_the_deepest_schema_and_one_that_refers_to_itself_are_taken():
+    assert allows(chained(15, lambda ref: nested(ref, 65)), "[[[]]]")
+    tree = {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"$ref": "#/$defs/a~1b%20c"}]}}
+    tree["$defs"] = {"a/b c": {"const": 1}}
+    assert allows(tree, "[[1], 1]") and not allows(tree, "[[2]]")
+
+
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
@@ -136,7 +169,12 @@ def test_a_schema_that_the_vocabulary_cannot_spell_fails_its_request_alone():
         ({"const": {1}}, "only what JSON can"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"type": "string", "minLength": 3, "maxLength": 2}, "Unsatisfiable"),
-        ({"$ref": "other.json"}, "cannot be enforced"),
+        ({"$ref": "other.json"}, "not a path inside it"),
+        ({"$ref": "#/$defs/missing"}, "not a path inside it"),
+        ({"enum": [1, 2**53 + 1]}, "would be rounded"),
+        ({"type": "object", "minProperties": 2}, "could be repeated"),
+        (chained(45, lambda ref: nested(ref, 65)), "2,973 objects, and the limit is 1,000"),
+        (chained(24, lambda ref: {"anyOf": [ref | {"type": "object"}] * 2}), "is written out"),
     ],
 )
 def test_a_schema_that_would_not_be_enforced_is_refused(schema, message):

@@ -13,8 +13,9 @@ import lm
 from lm.data.template import Template
 from lm.inference.loaded import LoadedModel
 from tests import reference
-from tests.helpers import engine_of, random_parameters
+from tests.helpers import engine_of, make_engine, random_parameters
 from tests.serving.running import CONFIG, random_model, serving
+from tests.tokenizer.test_huggingface import family
 
 MESSAGES = [{"role": "system", "content": "Be"}, {"role": "user", "content": "Hi"}]
 SCHEMA = {
@@ -122,6 +123,28 @@ def test_an_echo_scores_each_prompt_token_as_the_formulas_do(served):
     assert only.choices[0].logprobs.token_logprobs[1:] == pytest.approx(
         second.logprobs.token_logprobs[1:-1], abs=1e-4
     )
+
+
+@pytest.mark.parametrize("name", ["llama2", "unigram"])
+def test_each_token_is_at_its_offset_under_a_tokenizer_that_changes_the_text(name):
+    """One has a start token, one joins runs of spaces, and both put a space before a text."""
+    tokenizer = family(name)[1]
+    config = CONFIG.model_copy(update={"vocab_size": tokenizer.vocab_size})
+    fields = {"logprobs": 0, "max_tokens": 2, "seed": 0, "temperature": 99, "n": 32}
+    with serving(LoadedModel("toy", make_engine(config, tokenizer=tokenizer))) as served:
+        prompts = ["", "the  cat   sat"]
+        answers = [complete(served, prompts, echo=echo, **fields) for echo in (False, True)]
+    for choice in (choice for answer in answers for choice in answer.choices):
+        for token, offset in zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True):
+            if token.strip().isalpha():
+                spellings = (token,) if offset else (token, token.removeprefix(" "))
+                assert choice.text.startswith(spellings, offset)
+
+
+def test_the_tokens_of_a_stop_string_are_at_the_end_of_the_text(served):
+    text = complete(served, "a", seed=0, max_tokens=30).choices[0].text
+    [choice] = complete(served, "a", seed=0, logprobs=0, stop=text[2:6]).choices
+    assert choice.text == text[:2] and choice.logprobs.text_offset[-2:] == [2, 2]
 
 
 def test_an_end_token_has_its_entry_and_no_text(served):

@@ -1,15 +1,18 @@
 import json
 import threading
+from http.client import IncompleteRead
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lm.errors import UserError
-from lm.inference import decoding
+from lm.inference import decoding, scheduler
 from lm.inference.loaded import LoadedModel
 from lm.serving import bodies, limits
 from lm.serving.listening import listen
+from lm.serving.replies import ReplyFormat
 from tests.helpers import MODERN, make_engine
 from tests.serving.running import serving, wait_until
 
@@ -45,6 +48,8 @@ def with_schema(schema):
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (TEXT, {"n": limits.CHOICES + 1}, "n is 129"),
         (TEXT, {"n": 2, "prompt": ["a"] * 65}, "130 choices"),
+        (CHAT, {"n": 17, "max_tokens": 8192}, "139,264 tokens"),
+        (TEXT, {f"x{n}": 1 for n in range(100)} | {"top_k": 1}, "implement x0"),
         (TEXT, {"stop": [""]}, "stop"),
         (TEXT, {"stop": ["a"] * 17}, "stop"),
         (TEXT, {"prompt": None}, "prompt is missing"),
@@ -115,7 +120,8 @@ _values = st.recursive(
 def test_no_value_of_a_field_is_a_server_error(served, path, kind, data):
     names = [field.alias or name for name, field in kind.model_fields.items()]
     fields = data.draw(st.dictionaries(st.sampled_from(names), _values, min_size=1, max_size=2))
-    assert served.send(path, GOOD[path] | fields)[0] in (200, 400, 404)
+    status, answer = served.send(path, GOOD[path] | fields)
+    assert status in (200, 400, 404) and "server_error" not in str(answer)  # A stream's is 200.
 
 
 def test_a_body_that_never_ends_is_given_up(served, monkeypatch):
@@ -188,7 +194,7 @@ def gate(monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_is_refused_and_a_client_that_leaves_frees_its_place(served, gate, stream):
-    long = {"prompt": "a", "n": limits.CHOICES, "max_tokens": 8000, "stream": stream}
+    long = {"prompt": "a", "n": limits.CHOICES, "max_tokens": 1000, "stream": stream}
     clients = [served.connect() for _ in range(limits.QUEUED_CHOICES // limits.CHOICES)]
     for client in clients:
         client.request("POST", TEXT, json.dumps(long))
@@ -203,6 +209,19 @@ def test_a_full_queue_is_refused_and_a_client_that_leaves_frees_its_place(served
     gate.set()
     assert served.send(TEXT, SMALL)[0] == 200
     assert gate.rows == [16, 1]
+
+
+def test_a_client_that_stops_reading_loses_its_place(served, monkeypatch):
+    monkeypatch.setattr(limits, "UNREAD_SECONDS", 0.05)
+    monkeypatch.setattr(limits, "QUEUED_CHOICES", 16)
+    monkeypatch.setattr(ReplyFormat, "chunk", lambda *_, **__: {"text": "x" * 10**7})
+    client = served.connect()
+    client.request("POST", TEXT, json.dumps(SMALL | {"n": 16, "stream": True}))
+    response = client.getresponse()
+    wait_until(lambda: served.send(TEXT, SMALL)[0] == 200)
+    with pytest.raises((IncompleteRead, ConnectionError)):
+        response.read()
+    client.close()
 
 
 def test_a_request_that_the_cache_cannot_hold_is_refused():
@@ -227,3 +246,16 @@ def test_a_failed_step_fails_its_requests_alone_and_logs_no_prompt(served, monke
     assert served.send(TEXT, SMALL | {"seed": 0})[1]["choices"] == expected
     logged = "".join(capsys.readouterr())
     assert "RuntimeError" in logged and "diary" not in logged
+
+
+def test_the_server_outlives_a_panic_and_a_cache_that_cannot_be_made_again(served, monkeypatch):
+    class Panic(BaseException):
+        pass
+
+    with monkeypatch.context() as patch:
+        patch.setattr(decoding, "step", Mock(side_effect=Panic))
+        patch.setattr(scheduler, "Pool", Mock(side_effect=MemoryError))
+        for cause in ("Panic", "MemoryError"):
+            status, answer = served.send(TEXT, SMALL)
+            assert status == 500 and cause in answer["error"]["message"]
+    assert served.send(TEXT, SMALL)[0] == 200
