@@ -47,7 +47,7 @@ def harness_scores(url: str, data: Path) -> dict[tuple[str, str], float]:
 
     for task, (split, definition, _) in TASKS.items():
         files = {"data_files": {split: str(data / task / f"{split}.jsonl")}}
-        local = {
+        local: dict[str, object] = {
             "include": str(Path(lm_eval.__file__).with_name("tasks") / definition),
             "task": task,
             "tag": [],

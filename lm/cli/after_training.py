@@ -49,7 +49,7 @@ def _for_writing(run: Run, folder: str) -> Commands:
     typed = "YOUR INPUT" if len(prompt) > 200 or prompt.startswith("-") else prompt
     # Examples with no columns to fill were conversations.
     asking = ([typed] if typed else []) if template.columns else ["--chat"]
-    return [["sample", folder, *asking], ["score", folder, "--generate"]]
+    return [["sample", folder, *asking], ["serve", folder], ["score", folder, "--generate"]]
 
 
 def _for_filling(run: Run, folder: str) -> Commands:

@@ -117,8 +117,8 @@ class DataConfig(Section):
             raise ValueError("data.weights are all 0")
         if self.text_weights and len(self.text_weights) != len(self.text):
             raise ValueError("data.text_weights needs one number for each source in data.text")
-        if self.text and not (self.weights or any(self.weights_of_text)):
-            raise ValueError("data.text_weights are all 0")
+        if self.text and bool(self.weights) != bool(self.text_weights):
+            raise ValueError("with text mixed in, give both data.weights and data.text_weights")
         if self.text and len(self.training) > 1 and not self.weights:
             raise ValueError("to mix text with several sources of examples, give data.weights")
         return self

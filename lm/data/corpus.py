@@ -20,6 +20,7 @@ class ValidationSet(NamedTuple):
     tokens: int  # that it scores
     tokens_a_row: float
     weight: float  # in the mean over all sets
+    is_aside: bool = False  # It has a curve of its own, and no part in the run's loss or counts.
 
 
 @dataclass(frozen=True)
@@ -101,9 +102,14 @@ def too_small(source: SourceTokens, store: Store, length: int) -> UserError:
 
 
 def share_budget(sets: Sequence[ValidationSet], max_tokens: int) -> list[int]:
-    """The tokens to score of each: equal shares, and what a small one leaves goes to the others."""
+    """The tokens to score of each: equal shares, and what a small one leaves goes to the others.
+
+    The sets that stand aside share as many tokens again.
+    """
     budgets = [0] * len(sets)
-    for done, n in enumerate(sorted(range(len(sets)), key=lambda n: sets[n].tokens)):
-        budgets[n] = min(sets[n].tokens, max(1, math.ceil(max_tokens / (len(sets) - done))))
-        max_tokens -= budgets[n]
+    for is_aside in (False, True):
+        group, left = [n for n, each in enumerate(sets) if each.is_aside == is_aside], max_tokens
+        for done, n in enumerate(sorted(group, key=lambda n: sets[n].tokens)):
+            budgets[n] = min(sets[n].tokens, max(1, math.ceil(left / (len(group) - done))))
+            left -= budgets[n]
     return budgets

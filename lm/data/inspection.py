@@ -13,6 +13,7 @@ from lm.data.store.manifest import Store
 
 SplitName = Literal["train", "validation"]
 SPLITS: tuple[SplitName, SplitName] = ("train", "validation")
+FormattedStore = tuple[ExampleFormat, Store]
 
 
 class Shown(NamedTuple):
@@ -22,8 +23,7 @@ class Shown(NamedTuple):
 
 
 def shown(
-    example_format: ExampleFormat,
-    store: Store,
+    corpora: Sequence[FormattedStore],
     splits: Sequence[SplitName],
     limit: int | None,
     run: Config | None = None,
@@ -33,12 +33,13 @@ def shown(
     With a `run`'s settings, examples are left out or cut as its rows require.
     """
     sides = []
-    for source in store.by_source():
-        streams = streams_of(source, store.tokenizer, store.contents)
-        for split, stream in zip(SPLITS, streams, strict=True):
-            if split in splits:
-                each = example_format.shown(stream, store, run)
-                sides.append(map(partial(Shown, source.name, split), each))
+    for example_format, store in corpora:
+        for source in store.by_source():
+            streams = streams_of(source, store.tokenizer, store.contents)
+            for split, stream in zip(SPLITS, streams, strict=True):
+                if split in splits:
+                    each = example_format.shown(stream, store, run)
+                    sides.append(map(partial(Shown, source.name, split), each))
     return chain(*sides) if limit is None else chain(*_take_in_turn(sides, limit))
 
 

@@ -144,9 +144,8 @@ def _no_match(path: str) -> UserError:
     )
 
 
-def short_name(sources: Sequence[str]) -> str:
+def short_name(source: str) -> str:
     """A name for a run folder, such as `notes` for `~/notes/*.md`."""
-    source = sources[0]
     if re.match(r"https?://", source):
         parts = urlsplit(source).path.split("/")
     elif prefix_of(source) in SOURCES:

@@ -1,6 +1,7 @@
 """Finding the store that `lm inspect` shows: that of some SOURCEs, or of a run."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from lm.config.data import DataConfig, Sources, listed
@@ -8,13 +9,14 @@ from lm.config.schema import Config
 from lm.data.derived import with_unseen_validation
 from lm.data.formats.base import ExampleFormat
 from lm.data.formats.choosing import format_for, format_of_store
+from lm.data.formats.mixed_text import text_format
 from lm.data.inspection import SPLITS, Shown, SplitName, shown
 from lm.data.prepare import prepare_corpus
 from lm.data.store.manifest import Store, is_store, open_store
 from lm.errors import UserError, require_at_least, suggest, tell
 from lm.files import checkpoint_parts, full_path
 from lm.runs.folder import RunFolder
-from lm.training.setup.lineage import format_of_run, tokens_of
+from lm.training.setup.lineage import format_of_run, mixed_text_of, tokens_of
 
 _OPTIONS = DataConfig().model_dump().keys() - {"sources", "weights", "text", "text_weights"}
 
@@ -43,7 +45,10 @@ def find_shown(
             raise TypeError(f"There is no option {name}. {suggest(name, _OPTIONS)}")
     example_format, store, run = _open(listed(sources), seq2seq, reading)
     tell(store.describe())
-    return shown(example_format, store, [split] if split else SPLITS, limit, run)
+    corpora = [(example_format, store)]
+    if store.text:
+        corpora.append((text_format(example_format.data), store.text))
+    return shown(corpora, [split] if split else SPLITS, limit, run)
 
 
 def _open(
@@ -57,7 +62,10 @@ def _open(
         if run.exists():
             if not is_alone:
                 raise UserError(f"{path} is a run, which takes no other source or reading option.")
-            return format_of_run(run), tokens_of(run), run.config()
+            example_format, store, config = format_of_run(run), tokens_of(run), run.config()
+            if config.data.text:
+                store = replace(store, text=mixed_text_of(run, store))
+            return example_format, store, config
         if is_alone and is_store(path):
             store = with_unseen_validation(open_store(path))
             return format_of_store(store), store, None

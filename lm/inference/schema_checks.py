@@ -82,8 +82,9 @@ def _target(schema: dict[str, Any], reference: str) -> object:
         name = part.replace("~1", "/").replace("~0", "~")
         return value[int(name) if isinstance(value, list) else name]
 
+    root: object = {"#": schema}
     try:
-        return reduce(inside, unquote(reference).split("/"), {"#": schema})
+        return reduce(inside, unquote(reference).split("/"), root)
     except (LookupError, TypeError, ValueError):
         raise _unenforceable(
             f'the $ref {reference!r:.100} is not a path inside it, such as "#/$defs/name".'

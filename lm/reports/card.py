@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -26,7 +26,7 @@ from lm.network import hub
 from lm.reports.table import format_table
 from lm.runs.checkpoints import Arrays
 from lm.runs.metrics import read_metrics
-from lm.runs.record import RunRecord
+from lm.runs.record import Corpus, RunRecord
 
 _HEAD = """\
 ---
@@ -87,6 +87,7 @@ class _Wording:
     unit: str = "a token"  # of its loss
     units: str = "tokens"
     without_results: tuple[str, ...] = ()
+    does_when_tuned: str | None = None  # on examples, if that is something else
 
 
 _NO_ZERO_SHOT = ("No zero-shot scores were given.",)
@@ -97,6 +98,7 @@ _WORDING = {
         "It continues text",
         "ForCausalLM",
         without_results=_NO_ZERO_SHOT,
+        does_when_tuned="It replies to prompts",
     ),
     kinds.ENCODER_DECODER: _Wording(
         "translation",
@@ -169,16 +171,17 @@ def adapter_card(model: StoredModel, step: int) -> str:
 def model_card(
     model: StoredModel, step: int | None, results: Sequence[Result], adapter: bool = False
 ) -> str:
-    wording = _WORDING[kinds.kind_of(model.config)]
+    wording, about_input = _WORDING[kinds.kind_of(model.config)], []
+    if model.template:
+        about_input = wording.about_input(model.template)
+        wording = replace(wording, does=wording.does_when_tuned or wording.does)
     parts = [_head(model, wording, adapter)]
     if adapter:
         parts.append(
             "That looks for the base model under the name in `adapter_config.json`. If it is "
             "elsewhere, load it first, and give it to `PeftModel.from_pretrained` with this folder."
         )
-    if model.template:
-        parts += wording.about_input(model.template)
-    parts += wording.about_output(model.config)
+    parts += [*about_input, *wording.about_output(model.config)]
 
     scores = []
     if model.run is None or step is None:
@@ -250,7 +253,6 @@ def _training(config: Config, record: RunRecord, step: int, stopped_at: int | No
     verb = "Fine-tuned from the model that `train.init` names," if config.train.init else "Trained"
     corpus = record.corpus
     parent = record.parent
-    sources = map(_public, corpus.get("sources") or config.data.sources)
     branched = f" Up to step {parent.step:,}, that was in another run." if parent else ""
     early = f" The run stopped early, at step {stopped_at:,}." if stopped_at else ""
     return [
@@ -262,8 +264,20 @@ def _training(config: Config, record: RunRecord, step: int, stopped_at: int | No
         "## Data",
         f"{corpus.get('train_tokens', 0):,} training tokens, with the fingerprint "
         f"`{corpus.get('fingerprint', ''):.16}`, from:",
-        _verbatim("\n".join(name.replace("\n", r"\n") for name in sources)),
+        _listed(corpus.get("sources") or config.data.sources),
+        *_mixed_text(corpus),
     ]
+
+
+def _mixed_text(corpus: Corpus) -> list[str]:
+    if not (text := corpus.get("text")):
+        return []
+    tokens = text.get("train_tokens", 0)
+    return [f"Plain text of {tokens:,} tokens was mixed in, from:", _listed(text["sources"])]
+
+
+def _listed(sources: Sequence[str]) -> str:
+    return _verbatim("\n".join(_public(name).replace("\n", r"\n") for name in sources))
 
 
 def _public(source: str) -> str:

@@ -226,6 +226,12 @@ def parse(kind: type[B], data: bytes) -> B:
         problems = error.errors(include_url=False)
         unknown = [each for each in problems if each["type"] == "extra_forbidden"]
         param = ".".join(map(str, (unknown or problems)[0]["loc"]))[:100] or None
+        missing = [each["loc"] for each in problems if each["type"] == "missing"]
+        if unknown and missing:  # It is then more likely misplaced than unwanted.
+            needed = ".".join(map(str, missing[0]))
+            raise ApiError(
+                f"There is no field {param} here. Did you mean {needed}?", param
+            ) from None
         if unknown:
             raise _not_implemented(param) from None
         raise ApiError(f"In the body, {explain(error)}.", param) from None

@@ -93,7 +93,7 @@ def test_a_sources_rows_are_read_as_a_tables_are():
     assert spelled(store) == ["Cats? [They purr.<|endoftext|>]", "Dogs? [They bark.<|endoftext|>]"]
     with pytest.raises(lm.UserError, match=r"sqlite:notes\.db, row 1: there is no column body"):
         prepare("sqlite:notes.db", column="body")
-    assert short_name(["sqlite:data/notes.db"]) == "notes"
+    assert short_name("sqlite:data/notes.db") == "notes"
     assert portable("sqlite:/home/me/notes.db") == "sqlite:notes.db"
 
 

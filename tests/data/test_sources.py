@@ -302,4 +302,4 @@ def test_the_built_in_corpus_is_python_and_its_manual():
     ],
 )
 def test_names_for_run_folders(source, name):
-    assert short_name([source]) == name
+    assert short_name(source) == name

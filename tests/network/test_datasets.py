@@ -38,7 +38,7 @@ def test_a_revision_is_a_tag_or_a_commit_and_by_default_the_newest(remote):
     remote.push("a/set", second)
     assert read("hf:a/set") == new
     for source in ("a/set@v1", "a/set@v1:default:train", "a/set:default@v1", f"a/set@{commit}"):
-        assert read(f"hf:{source}") == old and short_name([f"hf:{source}"]) == "set"
+        assert read(f"hf:{source}") == old and short_name(f"hf:{source}") == "set"
     with pytest.raises(lm.UserError, match="no such revision"):
         read("hf:a/set@v9")
 

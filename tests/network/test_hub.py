@@ -132,6 +132,12 @@ def test_a_short_name_opens_if_the_hub_redirects_it(remote, monkeypatch):
     assert versions_in(find_model("old-name")) == {1}
 
 
+def test_a_gguf_file_is_not_taken_for_a_name_on_the_hub(remote):
+    Path("model.gguf").write_bytes(b"GGUF")
+    with pytest.raises(lm.UserError, match=r"writes for llama\.cpp and does not read"):
+        find_model("model.gguf")
+
+
 def test_the_hubs_list_of_files_is_judged_like_a_folder(remote):
     remote.push("someone/both", model_files(1) | {"adapter_config.json": b"{}"})
     remote.push("someone/adapter", {"adapter_config.json": b"{}"})

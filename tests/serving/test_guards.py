@@ -50,6 +50,7 @@ def with_schema(schema):
         (TEXT, {"n": 2, "prompt": ["a"] * 65}, "130 choices"),
         (CHAT, {"n": 17, "max_tokens": 8192}, "139,264 tokens"),
         (TEXT, {f"x{n}": 1 for n in range(100)} | {"top_k": 1}, "implement x0"),
+        (CHAT, {"messages": None, "prompt": "a"}, "prompt here. Did you mean messages?"),
         (TEXT, {"stop": [""]}, "stop"),
         (TEXT, {"stop": ["a"] * 17}, "stop"),
         (TEXT, {"prompt": None}, "prompt is missing"),

@@ -163,7 +163,8 @@ def test_it_learns_the_tokens_and_stops(lora, capsys):
     assert sum(sample.finish_reason == "end_of_text" for sample in samples) >= 95
     assert lm.score(run.path)["loss"] == pytest.approx(run.val_loss, abs=1e-4)
     conclude(run)
-    assert "sample runs/instruct-chats --chat\n" in capsys.readouterr().out
+    advice = capsys.readouterr().out
+    assert "sample runs/instruct-chats --chat\n" in advice and "serve runs/instruct-chats" in advice
 
     model = find_model(run.path)
     first = with_new_tokens(base, model.config, plain, model.tokenizer)
@@ -220,6 +221,13 @@ def test_a_run_with_a_longer_context_resumes_exactly(trained_run):
     assert run.load().context == RunFolder(run.path).config().sequence_length == 96
     with pytest.raises(UserError, match=r"model\.context was 96 and is now 128"):
         train(overrides=settings | {"model.context": 128})
+
+
+def test_a_scaled_context_that_grows_keeps_its_scaling():
+    shape = MODERN.model_copy(update={"rope_scaling": "linear", "rope_factor": 4})
+    random_run("base", shape, byte_tokenizer())
+    plan = lm.plan(init="base", data=write("a.txt", prose(900)), overrides={"model.context": 96})
+    assert "with the linear scaling by 4 that it already had" in plan
 
 
 def test_a_context_that_cannot_grow_is_refused_with_the_cause(trained_run):
@@ -308,9 +316,71 @@ def test_a_mixed_run_resumes_exactly_and_knows_what_it_has_seen(trained_run):
     assert scores["seen"]["tokens"] > 4 * scores["tokens"]
     assert lm.score(run.path, trained_run)["tokens"] == lm.score(trained_run)["tokens"]
 
-    more = {"train.steps": 9, "data.weights": "1,3"}
+    more = {"train.steps": 9, "data.text_weights": "3"}
     branch = lm.train(branch=run.path / "checkpoints/8", out="branch", overrides=more, devices=1)
     assert RunFolder(branch.path).config().data.all_weights == (1, 3)
     assert RunFolder(branch.path).record().parent.by_source == (4, 4)
     with pytest.raises(UserError, match=r"plain text .* has changed"):
         train(data=[data[0], write("other.txt", prose(900, seed=3))])
+
+
+@pytest.fixture
+def mixed(trained_run):
+    """Its command names the text first, and its starting run is a copy."""
+    shutil.copytree(trained_run, "base")
+    data = [write("more.txt", prose(900, seed=9)), chats()]
+    settings = {"train.steps": 2, "data.weights": "20,80"}
+    return partial(lm.train, init="base", data=data, overrides=settings, devices=1)
+
+
+@pytest.mark.slow
+def test_a_branch_gives_no_source_anothers_weight(mixed, trained_run):
+    checkpoint, data = mixed().path / "checkpoints/2", ["more.txt", "chats.jsonl"]
+
+    def weights(data=None, checkpoint=checkpoint, **asked):
+        asked = {"train.steps": 3} | {f"data.{key}": value for key, value in asked.items()}
+        return resolve_run(None, data, "branch", None, asked, checkpoint).config.data.all_weights
+
+    assert weights() == weights(data) == weights(data[::-1]) == (80, 20)
+    assert weights(data, weights="30,70") == weights(data[::-1], weights="70,30") == (70, 30)
+    assert weights(data, text_weights="5") == weights(text_weights="5") == (80, 5)
+    assert weights([*data, write("new.txt", prose(900, seed=2))]) == (6, 1, 1)
+    assert weights("chats.jsonl") == ()
+    with pytest.raises(UserError, match=r"which number is for more\.txt"):
+        weights(weights="20,80")
+
+    alone = mixed(data="chats.jsonl", out="alone", overrides={"train.steps": 2})
+    assert weights(data, alone.path / "checkpoints/2") == (3, 1)
+    with pytest.raises(UserError, match="holds a different run"):
+        mixed(out="alone", overrides={"train.steps": 2})
+    with pytest.raises(UserError, match=r"both data\.weights and data\.text_weights"):
+        fitted(trained_run, "chats.jsonl", data__text="more.txt", data__weights="80")
+    write("more.txt", prose(900, seed=8))
+    with pytest.raises(UserError, match=r"more\.txt has changed since"):
+        lm.train(branch=checkpoint, overrides={"train.steps": 3}, devices=1)
+
+
+@pytest.mark.slow
+def test_mixed_text_is_shown_and_is_no_part_of_the_runs_own_loss(mixed, caplog):
+    alone = mixed(data="chats.jsonl", out="alone", overrides={"train.steps": 2})
+    mixed(stop_at=1)
+    shutil.rmtree("base")
+    run = mixed()
+    assert (run.path.name, run.step) == ("instruct-chats", 2)
+    assert column(run.path, "val_tokens")[-1] == column(alone.path, "val_tokens")[-1]
+    assert len(RunFolder(run.path).outcome().sources) == 1
+    assert f"more.txt, the loss is {column(run.path, 'val_loss/more.txt')[-1]:.4f}" in caplog.text
+
+    assert {row["source"] for row in lm.inspect(run.path)} == {"chats.jsonl", "more.txt"}
+    card = (lm.export(run.path, "exported") / "README.md").read_text()
+    assert "It replies to prompts" in card and "was mixed in, from:\n\n```text\nmore.txt" in card
+
+
+@pytest.mark.slow
+def test_a_model_that_ends_worse_is_told_so(trained_run, caplog):
+    settings = {"train.steps": 4, "optimizer.warmup_steps": 0}
+    train = partial(lm.train, init=trained_run, data=write("a.txt", prose(900, 4)), devices=1)
+    train(out="calm", overrides=settings)
+    assert "worse than it started" not in caplog.text
+    train(out="wild", overrides=settings | {"optimizer.learning_rate": 0.5})
+    assert "worse than it started" in caplog.text

@@ -36,7 +36,7 @@ def mixed_with(examples: Datasets, text: Store, config: Config, window: int) -> 
             raise too_small(source, text, window)
 
     held_out = [reader.validation_set(source, text, config, window) for source in text.by_source()]
-    followed = [each._replace(weight=0) for each in held_out if each.tokens > 0]
+    followed = [each._replace(weight=0, is_aside=True) for each in held_out if each.tokens > 0]
     training = examples.training
     check_weights(data.all_weights, [*examples.sizes, *(source.name for source in sources)])
     of_examples = training.datasets if isinstance(training, Mixture) else [training]

@@ -85,6 +85,11 @@ class ModelFolder:
 def find_folder(model: str | Path) -> ModelFolder:
     """Of a hub model, it fetches only the small files that say what it is."""
     folder = ModelFolder(full_path(model))
+    if folder.path.suffix == ".gguf" and folder.path.is_file():
+        raise UserError(
+            f"{model} is a GGUF file, which lm writes for llama.cpp and does not read. Give the "
+            "run or the model that it was made from."
+        )
     if not any((folder.path / name).exists() for name in ("config.json", _ADAPTER)):
         name = hub.pinned(hub.model_name(model))
         others = [_TEMPLATE]

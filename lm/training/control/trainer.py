@@ -17,6 +17,7 @@ from lm.planning.flops import flops_per_token
 from lm.planning.layout import Layout
 from lm.runs.checkpoints.manifest import UnusableCheckpoint
 from lm.runs.folder import RunFolder
+from lm.runs.metrics import read_metrics
 from lm.runs.outcome import BLOCKS
 from lm.runtime import hosts
 from lm.runtime.allocator import HeapTrimmer
@@ -176,18 +177,30 @@ class Trainer:
 
     def outcome(self) -> tuple[float, int | None]:
         """The validation loss of the step that the run stands for, and if it is the best, that."""
-        best = self.early_stopping.best
+        best, row = self.early_stopping.best, self.monitor.metrics.last
         if best and best.val_loss > self._initial_loss:
             log.warning("Warning: no step beat the model that it started from. Try lower rates.")
+        elif not self.early_stopping.stopped and self._ends_worse():
+            log.warning("Warning: the model ends worse than it started. Try lower rates.")
         if best and self.early_stopping.stopped:
+            rows = read_metrics(self.run.metrics) if hosts.is_first() else []
+            self.validation.log_asides(next((r for r in rows if r["step"] == best.step), {}))
             return best.val_loss, best.step
-        row, unit = self.monitor.metrics.last, self.parallel.context.objective.unit
+        self.validation.log_asides(row)
+        unit = self.parallel.context.objective.unit
         log.info(
             "Validation scored %s of %s.",
             f"{row['val_tokens']:,}",
             some(self.validation.tokens, unit),
         )
         return math.nan if row["val_loss"] is None else row["val_loss"], None
+
+    def _ends_worse(self) -> bool:
+        """Only losses on the same tokens compare."""
+        loss, train = self.monitor.metrics.last["val_loss"], self.config.train
+        is_same_sample = min(train.eval_tokens, self.validation.tokens) == self._final_tokens
+        is_finished = self.step == train.steps
+        return is_finished and is_same_sample and loss is not None and loss > self._initial_loss
 
     def _wait_for_batch(self, ahead: ReadAhead[Batch | UserError]) -> Batch | UserError:
         if not ahead.is_ready:  # No time is lost while the devices still have a step to finish.
@@ -231,8 +244,10 @@ class Trainer:
             verb = "Resuming" if self.steps else "Nothing is left to train in"
             log.info("%s %s, at step %d.", verb, path, self.step)
         elif self.config.train.init and self.parallel.context.objective.can_score_its_start:
-            self._initial_loss = self.validate(self.config.train.eval_tokens)["val_loss"]
+            scores = self.validate(self.config.train.eval_tokens)
+            self._initial_loss = scores["val_loss"]
             log.info("Before fine-tuning, the validation loss is %.4f.", self._initial_loss)
+            self.validation.log_asides(scores)
 
     def _log(self, leave: int) -> None:
         while len(self._unlogged) > leave:
@@ -273,7 +288,7 @@ class Trainer:
         if hosts.gather(is_logged).all() and (has_outcome or not is_finished):
             return
         if self._block_totals is None:
-            scores = self.validate(self._final_tokens, in_blocks=is_finished)
+            scores = self.validate(self.config.train.final_eval_tokens, in_blocks=is_finished)
             self.monitor.record({"step": self.step} | scores)
         if is_finished:
             self._keep_outcome(self.step)

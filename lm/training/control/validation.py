@@ -1,8 +1,9 @@
 """The loss on held-out text: of each source, and their mean."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Float
@@ -12,6 +13,7 @@ from lm.data.corpus import ValidationSet, share_budget
 from lm.data.datasets import DatasetRow
 from lm.data.read_ahead import ReadAhead
 from lm.data.store.manifest import Store
+from lm.errors import log
 from lm.runs.outcome import RunOutcome, SourceLosses, sketches_of
 from lm.runtime import hosts
 from lm.runtime.progress import Activity
@@ -30,8 +32,8 @@ class Validation:
 
     @property
     def tokens(self) -> int:
-        """Those that a whole validation scores."""
-        return sum(each.tokens for each in self.sets)
+        """Those that a whole validation scores for the run's own loss."""
+        return sum(each.tokens for each in self.sets if not each.is_aside)
 
     def run(
         self,
@@ -65,6 +67,7 @@ class Validation:
         sources = [
             SourceLosses(weight=each.weight, tokens=each.tokens, blocks=blocks.tolist())
             for each, blocks in zip(self.sets, totals, strict=True)
+            if not each.is_aside
         ]
         sketch, prompt_sketch = sketches_of(self.store)
         return RunOutcome(
@@ -78,7 +81,8 @@ class Validation:
 
     def scores(self, by_block: BlockTotals) -> dict[str, float]:
         totals = by_block.sum(axis=1)
-        counted = {"val_tokens": int(totals[:, 1].sum())}
+        is_counted = [not each.is_aside for each in self.sets]
+        counted = {"val_tokens": int(totals[is_counted, 1].sum())}
         if len(self.sets) == 1:
             return _losses(totals[0]) | counted
         pairs = list(zip(self.sets, totals, strict=True))
@@ -91,6 +95,11 @@ class Validation:
         for each, total in pairs:
             scores |= {f"{name}/{each.name}": value for name, value in _losses(total).items()}
         return scores
+
+    def log_asides(self, scores: Mapping[str, Any]) -> None:
+        for each in self.sets:
+            if each.is_aside and (loss := scores.get(f"val_loss/{each.name}")) is not None:
+                log.info("On the held-out text of %s, the loss is %.4f.", each.name, loss)
 
 
 def _next_on_all_hosts(batches: Iterator[PlacedBatch]) -> PlacedBatch | None:

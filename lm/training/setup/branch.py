@@ -22,6 +22,7 @@ from lm.runs.record import Parent
 from lm.training.setup import resume
 from lm.upgrades import UNKNOWN_PRESET
 
+_OF_THE_MIXTURE = ("data.sources", "data.weights", "data.text", "data.text_weights")
 _ADVICE = {
     "optimizer.name": " To start a fresh optimizer, use --init.",
     "train.epochs": " To train for longer, set train.steps.",
@@ -99,7 +100,7 @@ def settings(
 
 def _for_other_text(stored: Config, asked: Mapping[str, Any], is_resuming: bool) -> dict[str, Any]:
     """The defaults for reading, if a command names other text than the run's. The task stays."""
-    sources = {key: value for key, value in asked.items() if key == "data.sources"}
+    sources = {key: value for key, value in asked.items() if key in _OF_THE_MIXTURE}
     was = stored.data.sources
     now = resume.with_commits_of(stored, stored.changed(sources)).data.sources
     if now == was:
@@ -175,14 +176,21 @@ def other_text(fork: Fork, problem: object) -> UserError:
 def parent_record(fork: Fork, config: Config, request: Request, store: Store) -> Parent:
     record, before = fork.run.record(), fork.run.config()
     is_same_data = store.is_known_as(record.corpus.get("fingerprint"))
-    if not is_same_data and not any(key.startswith("data.") for key in request.keys):
+    has_same_text = resume.has_same_text(record.corpus, store)
+    names_data = any(key.startswith("data.") for key in request.keys)
+    if not has_same_text and not names_data:
+        raise UserError(
+            f"{', '.join(before.data.text)} has changed since {fork.run.path} mixed it in. To "
+            "branch with it as it is now, name the examples and the text with --data."
+        )
+    if not is_same_data and not names_data:
         change = "has changed"
         if record.corpus.get("reader", READER) < READER:
             change += ", or an earlier release read it in another way"
         raise other_text(fork, f"{', '.join(before.data.names)} {change}.")
     examples = record.examples_by(fork.step, before.batch_rows)
     by_source, weights = record.parent.by_source if record.parent else (), before.data.all_weights
-    is_same_data &= resume.has_same_text(record.corpus, store)
+    is_same_data &= has_same_text
     is_same_data &= config.sequence_length == before.sequence_length
     is_same_data &= config.train.row_examples == before.train.row_examples
     if not is_same_data or len(config.data.all_weights) != len(weights):

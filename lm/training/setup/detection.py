@@ -14,6 +14,7 @@ from lm.config.schema import Config
 from lm.data.mixture import check_weights
 from lm.data.names import label
 from lm.data.sniffing import holds_examples, text_beside_examples
+from lm.errors import UserError
 from lm.exchange.models import StoredModel
 from lm.objectives import objective_of
 from lm.objectives.settings import objective_after
@@ -55,29 +56,50 @@ def text_apart(
     config = read_config(preset, asked)
     if not config.train.init or config.data.text:
         return {}
-    if run and run.has_begun() and not run.config().data.text:
+    if run and run.has_begun() and len(run.config().data.sources) == len(config.data.sources):
         return {}
-    wanted = objective_of(config).example_format
-    return _apart(config.data, text_beside_examples(wanted) if wanted.takes_text else [])
+    return _apart(config.data, _plain_text(config))
 
 
-def as_mixed_in(run: RunFolder, asked: Mapping[str, Any]) -> dict[str, Any]:
-    """For a branch of a run that mixes text in: --data and data.weights are read as they were."""
-    stored = run.config()
-    if not stored.data.text or "data.text" in asked:
-        return dict(asked)
+def for_a_branch(base: RunFolder, asked: Mapping[str, Any], is_resuming: bool) -> dict[str, Any]:
+    """`asked`, with its --data divided into examples and text. `base` has the other settings."""
+    stored = base.config()
     before = stored.data
-    whole = {"data.sources": (*before.sources, *before.text), "data.weights": ()}
-    whole |= {"data.text": (), "data.text_weights": ()}
-    given = {key: asked[key] for key in ("data.sources", "data.weights") if key in asked}
-    config = stored.changed(whole | given)
-    if "data.sources" in given:
-        text = text_beside_examples(objective_of(config).example_format)
-        return {**asked, "data.text": (), "data.text_weights": (), **_apart(config.data, text)}
-    if len(config.data.weights) != len(config.data.training):
+    if "data.text" in asked or (is_resuming and not before.text):
         return dict(asked)
-    apart = _apart(config.data, before.text)
-    return {**asked, **{key: apart[key] for key in ("data.weights", "data.text_weights")}}
+    if "data.sources" not in asked:
+        _check_weights_are_the_examples(stored, asked)
+        return dict(asked)
+
+    of_data = {key: value for key, value in asked.items() if key.startswith("data.")}
+    undivided = {"data.weights": (), **of_data, "data.text": (), "data.text_weights": ()}
+    if "data.text_weights" in asked:  # Then data.weights is of the examples alone.
+        undivided["data.weights"] = ()
+    config = stored.changed(undivided)
+    text = _plain_text(config)
+    outdated: dict[str, Any] = {}
+    if len(text) != len(before.text):  # Then the stored weights say nothing about these sources.
+        outdated = {"data.text": (), "data.weights": (), "data.text_weights": ()}
+    return {**outdated, **asked, **_apart(config.data, text)}
+
+
+def _check_weights_are_the_examples(stored: Config, asked: Mapping[str, Any]) -> None:
+    """The run does not record the order in which its command named examples and text."""
+    if not stored.data.text or "data.weights" not in asked:
+        return
+    alone = {"data.weights": asked["data.weights"], "data.text": (), "data.text_weights": ()}
+    data = stored.changed(alone).data
+    if len(data.weights) > len(data.training):
+        raise UserError(
+            f"data.weights does not say which number is for {', '.join(stored.data.text)}, the "
+            "text that is mixed in. Give every --data again, in the order of the weights, or "
+            "give the examples' as data.weights and the text's as data.text_weights."
+        )
+
+
+def _plain_text(config: Config) -> list[str]:
+    wanted = objective_of(config).example_format
+    return text_beside_examples(wanted) if wanted.takes_text else []
 
 
 def _apart(data: DataConfig, text: Sequence[str]) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from lm.runtime.progress import Activity
 from lm.tokenizer.base import Tokenizer
 from lm.training.setup.context import context_settings
 
+_SCALING = ("rope_scaling", "rope_factor")
+
 
 def adopt_shape(
     config: Config, shape: ModelConfig, asked: Collection[str], tokenizer: str | None = None
@@ -79,6 +81,8 @@ def describe_changes(origin: StoredModel, config: Config, tokenizer: Tokenizer) 
         how = "no scaling of the rotary positions"
         if model.rope_scaling != "none":
             how = f"{model.rope_scaling} scaling by {model.rope_factor:g}"
+            if all(getattr(model, key) == getattr(origin.config, key) for key in _SCALING):
+                how = f"the {how} that it already had"
         lines.append(f"Context: it grows from {before:,} to {model.context:,} tokens, with {how}.")
     return lines
 

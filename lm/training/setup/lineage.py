@@ -72,6 +72,15 @@ def tokens_of(run: RunFolder) -> Store:
     return resume.with_known_names(store, corpus)
 
 
+def mixed_text_of(run: RunFolder, examples: Store) -> Store:
+    """The plain text that the run mixed with those examples, which are its own."""
+    data = run.config().data
+    store = text_to_resume(examples, run, data)
+    if store.text is None or not resume.has_same_text(run.record().corpus, store):
+        raise UserError(f"{', '.join(data.text)} has changed since {run.path} mixed it in.")
+    return store.text
+
+
 def _made_again(run: RunFolder) -> Store:
     run.require_plugins("data.")
     example_format = format_of_run(run)
@@ -186,8 +195,7 @@ def _tokens_if_possible(run: RunFolder, missing_plugins: list[MissingPlugin]) ->
 def _text_if_possible(examples: Store | None, run: RunFolder | None) -> Store | None:
     if examples and run:
         with suppress(UserError, OSError), no_downloads():
-            again = text_to_resume(examples, run, run.config().data)
-            return again.text if resume.has_same_text(run.record().corpus, again) else None
+            return mixed_text_of(run, examples)
     return None
 
 

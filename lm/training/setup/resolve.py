@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -124,7 +124,7 @@ def _from_preset(
         )
     if not config.data.names:
         raise UserError(f"{preset} needs {objective.example_format.how_to_give}.")
-    run = run or _checked(_default_folder(preset, config))
+    run = run or _checked(_default_folder(preset, config, config.data.names[0]))
     if run.has_begun():
         return _resumed_run(run, dial.as_stored(run, preset, asked, config), request, find)
     return _new_run(run, config, request, find)
@@ -175,7 +175,8 @@ def _new_branch(
 ) -> Launch:
     fork = branches.find_fork(checkpoint, run.path)
     fork.run.require_plugins()
-    config, request = branches.settings(fork.run, preset, detection.as_mixed_in(fork.run, asked))
+    asked = detection.for_a_branch(fork.run, asked, is_resuming=False)
+    config, request = branches.settings(fork.run, preset, asked)
     branches.check_settings(fork, config)
     return Launch(config, request, run, None, fork.run.tokenizer(), fork, fork.step)
 
@@ -188,7 +189,7 @@ def _resumed_branch(
 ) -> Launch:
     if checkpoint is not None:
         branches.check_same_parent(run, checkpoint)
-    asked = detection.as_mixed_in(run, asked)
+    asked = detection.for_a_branch(run, asked, is_resuming=True)
     config, request = branches.settings(run, preset, asked, is_resuming=True)
     resume.check_settings(run.path, run.config(), config, resume.saved_step(run))
     parent = run.record().parent
@@ -222,15 +223,29 @@ def _detected_format(
     keys = request_for(preset or "finetune", asked).keys
     if not detection.is_left_open(config, keys):
         return {}
-    usual = [_default_folder(name, config) for name in ([preset] if preset else _TUNING_PRESETS)]
+    usual = _usual_folders(preset, config)
     for folder in [run] if run else usual:
-        if folder.has_begun() and (run or folder.config().data.sources == config.data.sources):
+        if folder.has_begun() and (run or _has_sources(folder, config.data.sources)):
             return detection.chosen_for(folder)
     init = _start(run or usual[0], config.train.init or "")
     origin = find(init, config.data.tokenizer if "data.tokenizer" in keys else None)
     return detection.choose(config, origin, is_preset_named=preset is not None)
 
 
-def _default_folder(preset: str | Path, config: Config) -> RunFolder:
+def _usual_folders(preset: str | Path | None, config: Config) -> list[RunFolder]:
+    """A folder is named after the first source of examples, and any of them may be that."""
+    return [
+        _default_folder(name, config, source)
+        for source in config.data.names
+        for name in ([preset] if preset else _TUNING_PRESETS)
+    ]
+
+
+def _has_sources(run: RunFolder, sources: Sequence[str]) -> bool:
+    data = run.config().data
+    return {*data.sources, *data.text} == set(sources)
+
+
+def _default_folder(preset: str | Path, config: Config, source: str) -> RunFolder:
     stem = dial.folder_stem(preset, config.dial)
-    return RunFolder(Path("runs", f"{stem}-{short_name(config.data.names)}"))
+    return RunFolder(Path("runs", f"{stem}-{short_name(source)}"))

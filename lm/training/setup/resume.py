@@ -194,7 +194,8 @@ def corpus_refusal(folder: Path, before: Corpus, difference: str) -> UserError:
         return error
     budget = f" --max-tokens {len(store.train)}" if store.is_truncated else ""
     old = shlex.quote(str(store.folder))
-    return UserError(f"{error} To go on with the old text, give --data {old}{budget}.")
+    place = " in place of the examples" if "text" in before else ""
+    return UserError(f"{error} To go on with the old text, give --data {old}{budget}{place}.")
 
 
 def refusal(folder: Path, difference: str) -> UserError:
