@@ -30,7 +30,7 @@ _LACKING: dict[str, list[object]] = {
     "reasoning_effort": ["none"],
 }
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 TokenCount = Annotated[int, Field(ge=1, le=limits.MAX_TOKENS)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]
@@ -87,7 +87,7 @@ class ModelBody(Body):
 
 class GenerationBody(ModelBody):
     temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Share | None = None
+    top_p: Probability | None = None
     seed: Annotated[int, Field(ge=0)] | None = None
     stop: Annotated[list[StopString], Field(max_length=limits.STOP_STRINGS)] = []
     n: Annotated[int, Field(ge=1, le=limits.CHOICES)] = 1
@@ -96,7 +96,7 @@ class GenerationBody(ModelBody):
     response_format: ResponseFormat = ResponseFormat(type="text")
     # These are lm's own.
     top_k: Annotated[int, Field(ge=0)] | None = None
-    min_p: Share | None = None
+    min_p: Probability | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
 
     @field_validator("stop", mode="before")
@@ -166,7 +166,7 @@ class CompletionBody(GenerationBody):
         return len(self.prompts) * self.n
 
 
-class ChatMessage(Body):
+class MessageBody(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
     reasoning_content: str | None = None
@@ -185,7 +185,7 @@ class ChatMessage(Body):
 
 
 class ChatBody(GenerationBody):
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES)]
+    messages: Annotated[list[MessageBody], Field(min_length=1, max_length=limits.MESSAGES)]
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None  # OpenAI's newer name for it
     logprobs: bool = False

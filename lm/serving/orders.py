@@ -11,13 +11,17 @@ from lm.inference.scheduler import Decodable
 from lm.serving.choices import Delta, ReplyChoice
 from lm.serving.errors import ApiError
 from lm.serving.replies import ReplyFormat
-from lm.serving.worker import Worker
+from lm.serving.worker import DecodingWorker
 from lm.upgrades import Json
 
 
 class Order:
     def __init__(
-        self, worker: Worker, choices: Sequence[ReplyChoice], reply: ReplyFormat, prompt_tokens: int
+        self,
+        worker: DecodingWorker,
+        choices: Sequence[ReplyChoice],
+        reply: ReplyFormat,
+        prompt_tokens: int,
     ):
         self._worker = worker
         self._choices = choices

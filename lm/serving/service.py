@@ -17,7 +17,7 @@ from lm.serving.choices import Echo, ReplyChoice
 from lm.serving.errors import ApiError
 from lm.serving.orders import Order
 from lm.serving.replies import ChatFormat, CompletionFormat
-from lm.serving.worker import Worker
+from lm.serving.worker import DecodingWorker
 from lm.upgrades import Json
 
 REPLY_TOKENS = 1024  # in a chat, unless the request says
@@ -41,7 +41,7 @@ class Service:
         self._model = model
         self._prompting = prompting_for(model.handle, shows_notes=False)
         self._started = int(time.time())
-        self._new_worker = partial(Worker, rows=rows, slots=slots)
+        self._new_worker = partial(DecodingWorker, rows=rows, slots=slots)
         self.worker = self._new_worker(model.engine)
         self._workers = {model.engine: self.worker}
         self._starting_worker = threading.Lock()
@@ -160,7 +160,7 @@ class Service:
             return Echo(prompt if read.endswith(prompt) else read, ids, is_all)
         return Echo(read, ids, is_all)
 
-    def _scoring_worker(self) -> Worker:
+    def _scoring_worker(self) -> DecodingWorker:
         """Scores are in float32, as `lm zeroshot`'s are. On a GPU that takes a second engine."""
         with self._starting_worker:
             engine = self._model.scorer

@@ -11,16 +11,16 @@ from lm.inference.requests import GenerationRequest, Progress
 from lm.inference.scheduler import Decodable
 from lm.serving.errors import ApiError, as_api_error
 
-Listener = Callable[[Decodable, Progress | ApiError], None]  # called on the worker's thread
+ProgressListener = Callable[[Decodable, Progress | ApiError], None]  # called on the worker's thread
 
 
-class Worker:
+class DecodingWorker:
     """Any thread may call its methods. `rows` and `slots` size its batch and its cache."""
 
     def __init__(self, engine: Engine, rows: int | None = None, slots: int | None = None):
         self._engine = engine
         self.scheduler = engine.open_scheduler(rows, slots)
-        self._listeners: dict[Decodable, Listener] = {}
+        self._listeners: dict[Decodable, ProgressListener] = {}
         self._commands = SimpleQueue[Callable[[], None] | None]()
         self._thread = threading.Thread(target=self._work, name="lm-worker", daemon=True)
         self._thread.start()
@@ -32,7 +32,7 @@ class Worker:
         self.scheduler.check_fits(job)
         return job
 
-    def submit(self, jobs: Sequence[Decodable], listener: Listener) -> None:
+    def submit(self, jobs: Sequence[Decodable], listener: ProgressListener) -> None:
         self._commands.put(partial(self._submit, jobs, listener))
 
     def cancel(self, jobs: Sequence[Decodable]) -> None:
@@ -52,7 +52,7 @@ class Worker:
             else:
                 return
 
-    def _submit(self, jobs: Sequence[Decodable], listener: Listener) -> None:
+    def _submit(self, jobs: Sequence[Decodable], listener: ProgressListener) -> None:
         for job in jobs:
             self.scheduler.submit(job)
             self._listeners[job] = listener
