@@ -125,7 +125,8 @@ $(COMPILERS)/.installed: pyproject.toml constraints.txt
 	@touch $@
 
 $(COMPILERS)/.pytest: $(COMPILERS)/.installed
-	$(COMPILERS)/bin/python -m pip install --quiet --constraint constraints.txt hypothesis pytest pytest-xdist
+	$(COMPILERS)/bin/python -m pip install --quiet --constraint constraints.txt \
+		hypothesis jsonschema pytest pytest-xdist
 	@touch $@
 
 $(LLAMA_CPP)/.installed:
