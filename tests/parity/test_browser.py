@@ -1,5 +1,6 @@
 """The pages in a real browser: the Chromium or Chrome that is on the PATH."""
 
+import shutil
 from itertools import pairwise
 from pathlib import Path
 
