@@ -46,14 +46,18 @@ def by_tokens(bench: Workbench, rounds: int) -> str:
 
 
 def by_minutes(bench: Workbench, rounds: int) -> str:
-    """nanochat takes the shape, the batch and the tokenizer of our first run."""
+    """nanochat takes each depth that our runs chose, with its batch and its tokenizer."""
     found: dict[str, list[Trained]] = {}
     for seed in range(rounds):
-        ours = [_ours(bench, seed, "--minutes", each, WHOLE_VALIDATION) for each in OUR_MINUTES]
-        for minutes, trained in zip(OUR_MINUTES, ours, strict=True):
-            found.setdefault(f"lm train --minutes {minutes}", []).append(trained)
-        theirs = peer(bench, ours[0].run, seed, RATE_FACTORS["dial"], 60 * PEER_MINUTES)
-        found.setdefault(f"nanochat, {PEER_MINUTES} minutes of steps", []).append(theirs)
+        by_depth = {}
+        for minutes in OUR_MINUTES:
+            ours = _ours(bench, seed, "--minutes", minutes, WHOLE_VALIDATION)
+            found.setdefault(f"lm train --minutes {minutes}", []).append(ours)
+            by_depth[ours.run.config().model.layers] = ours.run
+        for depth, like in by_depth.items():
+            theirs = peer(bench, like, seed, RATE_FACTORS["dial"], 60 * PEER_MINUTES)
+            name = f"nanochat at depth {depth}, {PEER_MINUTES} minutes of steps"
+            found.setdefault(name, []).append(theirs)
     return _timed_table(found)
 
 
