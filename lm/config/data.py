@@ -76,8 +76,8 @@ class DataConfig(Section):
     text_weights: Fixed[
         Annotated[tuple[NonNegativeFloat, ...], pydantic.BeforeValidator(by_commas)]
     ] = ()
-    """The weights of the sources in `data.text`, on the scale of `data.weights`. If both are empty,
-    the text has a quarter of the tokens."""
+    """The weights of the sources in `data.text`, on the scale of `data.weights`. Give both or
+    neither. With neither, the text has a quarter of the tokens."""
 
     @property
     def weights_of_text(self) -> tuple[float, ...]:
