@@ -3,6 +3,7 @@ VENV ?= .venv
 EXTRAS ?=
 COMPILERS ?= .venv-compilers
 LLAMA_CPP := .venv-llama-cpp
+SEAWEEDFS := .venv-seaweedfs
 CONDA ?= micromamba
 
 BIN := $(VENV)/bin
@@ -32,13 +33,14 @@ UNOPTIMISED := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_p
 QUICK_COMPILE = $(UNOPTIMISED) \
 	$(if $(shell find $(VENV)/lib -maxdepth 3 -name 'jaxlib-0.10.*'),--xla_cpu_use_fusion_emitters=false)
 SUITE = XLA_FLAGS="$(QUICK_COMPILE)" \
-	$(BIN)/python -m pytest --ignore tests/parity --ignore tests/compile --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --ignore tests/parity --ignore tests/compile --ignore tests/scale \
+	--numprocesses 2 --dist worksteal
 # The model, the step and inference: what differs most between versions of JAX.
 BOTH_JAXES := tests/model tests/objectives/test_loss.py tests/training/test_step.py \
 	tests/training/test_precision.py tests/objectives/test_every_objective.py \
 	tests/training/test_optimizer.py tests/inference tests/test_plugin_edits.py
 
-.PHONY: demo docs install compilers llama-cpp test test-slow test-new-jax test-gpu test-compile parity lint format
+.PHONY: demo docs install compilers llama-cpp seaweedfs test test-slow test-scale test-slurm test-new-jax test-gpu test-compile parity lint format
 
 # A stamp for each set of extras, so that pip, which needs the network, runs only after a change.
 demo: $(VENV)/.base
@@ -55,6 +57,17 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(SUITE) -m slow $(PYTEST_ARGS)
+
+seaweedfs: $(SEAWEEDFS)/.installed
+
+# Workers, buckets, Ray and mirrors, with no network but loopback.
+test-scale: $(VENV)/.dev seaweedfs
+	XLA_FLAGS="$(QUICK_COMPILE)" unshare -rn $(BIN)/python -m pytest tests/scale -m "not slurm" \
+		--numprocesses 2 --dist worksteal $(PYTEST_ARGS)
+
+# Slurm's daemons refuse a user namespace, so this needs root. It has no network but loopback either.
+test-slurm: $(VENV)/.dev
+	unshare -n $(BIN)/python -B -m pytest tests/scale -m slurm -p no:cacheprovider $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/.dev
 	LM_TEST_PLATFORM=cuda $(BIN)/python -m pytest tests/checking -m gpu -rP --fail-on-skip $(PYTEST_ARGS)
@@ -134,4 +147,10 @@ $(LLAMA_CPP)/.installed:
 	@echo "Installing llama.cpp into $(LLAMA_CPP): 1 GB, in about a minute."
 	$(CONDA) create --yes --quiet --prefix $(abspath $(LLAMA_CPP)) \
 		--override-channels --channel conda-forge "llama.cpp=9222=cpu*"
+	@touch $@
+
+$(SEAWEEDFS)/.installed:
+	@command -v $(CONDA) >/dev/null || { echo "This needs micromamba, or another, as in: make seaweedfs CONDA=conda"; exit 1; }
+	$(CONDA) create --yes --quiet --prefix $(abspath $(SEAWEEDFS)) \
+		--override-channels --channel conda-forge seaweedfs=4.18
 	@touch $@

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from lm.api.model import AnyModel, handle_of
+from lm.config.addresses import local_output
 from lm.config.base import Precision
 from lm.errors import UserError, some
 from lm.files import output_kind
@@ -74,7 +75,7 @@ def attention(
     `layer` and `head`, counted from 0, choose the head that is shown large. An encoder-decoder
     gives `TranslationMaps`, of its own translation of `text`, or else of `target`.
     """
-    path = None if out is None else Path(out).expanduser()
+    path = None if out is None else local_output(out, "--out")
     kind = output_kind(path, ("html", "png", "svg")) if path else None
     if not isinstance(text, str) or not text:
         raise UserError("Attention maps need a text, and one that is not empty.")

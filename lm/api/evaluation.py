@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lm.api.model import AnyModel, Model, handle_of
+from lm.config.addresses import local_output
 from lm.config.base import Precision
 from lm.evaluation.campaign import Campaign, EvaluationOptions
 from lm.evaluation.folder import ResultsFolder
@@ -54,7 +55,7 @@ def evaluate(
     # A name may stand for all of a run's checkpoints, so it is looked up later.
     given = [handle_of(each) if isinstance(each, Model) else os.fspath(each) for each in models]
     task_names = None if tasks is None else _listed(tasks)
-    folder = None if out is None else ResultsFolder(Path(out).expanduser())
+    folder = None if out is None else ResultsFolder(local_output(out, "--out"))
     return Campaign(given, task_names, options, folder).run(write_reports)
 
 

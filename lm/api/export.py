@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from lm.config.addresses import local_output
 from lm.errors import UserError
 from lm.exchange.gguf.export import export_gguf
 from lm.exchange.hf.export import export_folder
@@ -30,7 +31,7 @@ def export(
 
     With `average`, the weights are the mean of that many of a run's last checkpoints.
     """
-    destination = Path(folder).expanduser()
+    destination = local_output(folder, "An export")
     is_gguf = destination.name.lower().endswith(".gguf")
     if adapter:
         if is_gguf or quantize is not None or results is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from lm.config.addresses import local_output
 from lm.errors import UserError
 from lm.experiments.histories import by_seed, read_histories
 from lm.files import output_kind, write_bytes, write_text
@@ -23,7 +24,7 @@ def report(
 
     `against` is "steps", "tokens" or "time". Runs that differ only by seed are drawn as one.
     """
-    path = DEFAULT if out is None else Path(out).expanduser()
+    path = DEFAULT if out is None else local_output(out, "--out")
     kind = output_kind(path, ("html", "png", "svg"))
     if out is None and path.exists() and MARK.encode() not in path.read_bytes()[:1000]:
         raise UserError(f"{path} exists, and is no run report. Choose a file with --out.")

@@ -11,8 +11,10 @@ from lm.api.planning import check_plan_options
 from lm.config.data import Sources
 from lm.errors import refuse_plan_options, require_at_least
 from lm.evaluation.callbacks import callbacks, check_tasks
+from lm.network.buckets import storage_at
 from lm.planning.speed import USUAL_MFU
 from lm.runtime.hardware import find_hardware
+from lm.training.control.mirroring import NO_MIRROR, ToMirror
 from lm.training.launching import Cluster, Evaluations, set_up
 from lm.training.loop import train_loop
 from lm.training.setup.dial import dial_settings
@@ -41,6 +43,7 @@ def train(
     out: str | Path | None = None,
     init: str | Path | None = None,
     branch: str | Path | None = None,
+    mirror: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
     depth: int | None = None,
     minutes: float | None = None,
@@ -62,6 +65,9 @@ def train(
     in `{"train.steps": 100}`. With `branch`, another run's checkpoint, a new run goes on from
     there, and the settings that are changed are that run's.
 
+    `mirror` is a bucket's address, or a folder on another disk, that gets a copy of each
+    checkpoint. If `out` lacks the run, or is behind, it resumes from there.
+
     `depth` gives the whole run from the dial's laws. `minutes` chooses the depth and the length so
     that this call ends on time, and `budget` does so for the hours that it buys at `price`. With
     either, `hardware` must be what is attached, and `mfu` is the first guess at its speed.
@@ -75,9 +81,16 @@ def train(
     mfu = USUAL_MFU if mfu is None else mfu
     check_plan_options(hardware, devices, None, price, mfu)
     rented = None if hardware is None else find_hardware(hardware, hosts)
-    resolve = partial(resolve_run, preset, data, out, init, asked, branch, bool(rented))
+    mirroring = NO_MIRROR if mirror is None else ToMirror(storage_at(mirror, "--mirror"))
+    resolve = partial(
+        resolve_run, preset, data, out, init, asked, branch, bool(rented), mirroring.restore
+    )
     cluster = Cluster(devices, coordinator, hosts, host_id, rented, mfu)
-    with set_up(resolve, cluster, stop_at, Evaluations(check_tasks, callbacks)) as trainer:
+    evaluations = Evaluations(check_tasks, callbacks)
+    with (
+        mirroring.explaining(),
+        set_up(resolve, cluster, stop_at, evaluations, mirroring) as trainer,
+    ):
         train_loop(trainer)
     val_loss, best_step = trainer.outcome()
     return Run(trainer.run.path, trainer.step, val_loss, best_step)

@@ -24,6 +24,9 @@ def inspect(
     limit: Annotated[
         str, Option(metavar="N|all", help="How many to show. With all, none is shortened.")
     ] = "10",
+    removed: Annotated[
+        bool, Option("--removed", help="Show a sample of what --dedupe and --filter removed.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each.")] = False,
     tokenizer: reading.TokenizerName = None,
     val: reading.Val = None,
@@ -44,15 +47,31 @@ def inspect(
     split_on: reading.SplitOn = None,
     exclude: reading.Exclude = None,
     skip_broken: reading.SkipBroken = False,
+    workers: reading.Workers = None,
+    executor: reading.ExecutorOption = None,
+    dedupe: reading.Dedupe = False,
+    filter: reading.FilterOption = None,
+    filter_limit: reading.FilterLimit = None,
 ) -> None:
     """Show documents or examples as a model gets them, with the scored parts marked."""
-    from lm.evaluation.inspection import as_dict, find_shown
+    from lm.data.workers.options import ONE_PROCESS
+    from lm.evaluation.inspection import as_dict, find_removed, find_shown
 
     if limit != "all" and not limit.isdecimal():
         raise UserError(f"--limit takes a number or all, not {limit}.")
     most = None if limit == "all" else int(limit)
     settings = reading.data_settings(None, context)
     options = {key.removeprefix("data."): value for key, value in settings.items()}
+    work = {name: context.params[name] for name in vars(ONE_PROCESS)}
+    options |= {
+        name: value for name, value in work.items() if value is not None and value is not False
+    }
+    if removed:
+        for row in find_removed(sources or [], split, most, seq2seq, options):
+            like = f", which is like {row['repeats']}" if row["repeats"] else ""
+            heading = f"\n─── {row['rule']}: {row['place']}{like} ───"
+            show(json.dumps(row) if as_json else f"{heading}\n{row['text']}")
+        return
     items = find_shown(sources or [], split, most, seq2seq, options)
     if not as_json:
         log.info("What stands between ⟦ and ⟧ is scored.")

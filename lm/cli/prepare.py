@@ -14,11 +14,14 @@ from lm.runtime.tuning import collect_less_often
 
 def prepare(
     context: Context,
-    out: Annotated[Path, Option(metavar="DIR", help="Where the store goes.")],
+    out: Annotated[
+        str, Option(metavar="DIR", help="Where the store goes: a folder, or in a bucket.")
+    ],
     sources: Annotated[
         list[str] | None,
         Argument(
-            metavar="SOURCE...", help="Files, folders, globs, https addresses or hf:owner/name."
+            metavar="SOURCE...",
+            help="Files, folders, globs, https, s3 or gs addresses, or hf:owner/name.",
         ),
     ] = None,
     tokenizer: reading.TokenizerName = None,
@@ -38,6 +41,11 @@ def prepare(
     split_on: reading.SplitOn = None,
     exclude: reading.Exclude = None,
     skip_broken: reading.SkipBroken = False,
+    workers: reading.Workers = None,
+    executor: reading.ExecutorOption = None,
+    dedupe: reading.Dedupe = False,
+    filter: reading.FilterOption = None,
+    filter_limit: reading.FilterLimit = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a store in --out that was made from other input.")
     ] = False,
@@ -48,12 +56,17 @@ def prepare(
     from lm.config.schema import Config
     from lm.data.formats.choosing import format_for
     from lm.data.prepare import prepare_corpus
+    from lm.data.workers.options import WorkOptions
+    from lm.network.buckets import Bucket, storage_at
 
     if not (sources or pairs):
         raise UserError("Name a SOURCE to prepare, such as a file or a folder.")
     settings = reading.data_settings(sources, context)
     example_format = format_for(Config().changed(settings, "the options").data, seq2seq)
-    store = prepare_corpus(example_format, out.expanduser(), overwrite=overwrite)
+    place = storage_at(out, "--out")
+    work = WorkOptions(workers, executor, dedupe, filter, filter_limit)
+    destination = place if isinstance(place, Bucket) else Path(out).expanduser()
+    store = prepare_corpus(example_format, destination, overwrite=overwrite, work=work)
     train, validation = len(store.train), len(store.validation)
     if as_json:
         counts = {
@@ -67,4 +80,4 @@ def prepare(
     else:
         show(f"{out} holds {train + validation:,} tokens. Train on them with:")
         start = example_format.how_to_train(out)
-        show(f"  {command_line('train', *start, '--data', str(out))}")
+        show(f"  {command_line('train', *start, '--data', out)}")

@@ -102,6 +102,24 @@ Exclude = Annotated[
     Option(metavar="GLOB", help="Leave out matching files or folders. Repeatable."),
 ]
 SkipBroken = Annotated[bool, Option("--skip-broken", help="List broken rows, and go on.")]
+Workers = Annotated[
+    int | None, Option(metavar="N", help="Divide the files or shards among N workers.")
+]
+ExecutorOption = Annotated[
+    Literal["local", "slurm", "ray"] | None,
+    Option(help="Where the workers run. The default is this machine."),
+]
+Dedupe = Annotated[bool, Option("--dedupe", help="Remove near-duplicates, with MinHash.")]
+FilterOption = Annotated[
+    Literal["fineweb"] | None,
+    Option("--filter", help="Apply FineWeb's quality filters, which are for English web pages."),
+]
+FilterLimit = Annotated[
+    float | None,
+    Option(
+        metavar="SHARE", help="The most of a source that --filter may remove. The default is 0.5."
+    ),
+]
 BatchSize = Annotated[
     int | None, Option(metavar="N", help="The most sequences at once; by default, what fits.")
 ]

@@ -81,6 +81,14 @@ def train(
             metavar="DIR", help="The run's folder. The default is in runs/, named after the run."
         ),
     ] = None,
+    mirror: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            help="Copy each checkpoint to this s3:// or gs:// address, or folder. With an empty "
+            "disk, the same command resumes from there.",
+        ),
+    ] = None,
     init: Init = None,
     branch: Branch = None,
     dry_run: Annotated[
@@ -149,6 +157,8 @@ def train(
     options_of_a_plan(dry_run, json=as_json or None)
     tune_process(cache=not dry_run)
     if dry_run:
+        if mirror is not None:
+            log.info("Note: a plan does not look at the mirror, where the run may have begun.")
         use_own_tpus_only()
         planned = lm.plan(
             preset,
@@ -169,6 +179,7 @@ def train(
             out=out,
             init=init,
             branch=branch,
+            mirror=mirror,
             overrides=overrides,
             stop_at=stop_at,
             devices=devices,

@@ -6,10 +6,13 @@ Settings hold only the name. The whole address stays in this process's memory, f
 import hashlib
 import re
 from functools import cache
+from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
 from pydantic import AfterValidator
+
+from lm.errors import UserError
 
 HIDDEN = "***"
 # No list of the names of secrets could be complete, so this lists the values that may be shown.
@@ -43,6 +46,15 @@ def without_secrets(name: str) -> str:
     public = f"{shown}#{_tag(_joined(scheme, user, place, query))}"
     _whole_addresses[public] = _joined(scheme, quote(login, safe=":%"), place, query)
     return public
+
+
+def local_output(name: str | Path, what: str) -> Path:
+    """`Path` would take a bucket's address for a folder named `s3:`."""
+    if re.match(r"[A-Za-z][\w+.-]+://|(?i:s3|gs):/", str(name)):
+        raise UserError(
+            f"{what} must be on a disk, and cannot be an address. Upload it afterwards."
+        )
+    return Path(name).expanduser()
 
 
 def label_without_secrets(label: str) -> str:

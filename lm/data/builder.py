@@ -1,54 +1,47 @@
 """Tokenizing documents into shards: in parallel, in flat memory, and so a kill loses little."""
 
-import os
 import sqlite3
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import UInt32
 
+from lm.config.data import DataConfig
+from lm.data.chunk_encoder import CHUNK_OVERHEAD, THREADS, ChunkEncoder, EncodedChunk, TextChunk
 from lm.data.inputs import Source
 from lm.data.store import splits
 from lm.data.store.manifest import WORK_FILE
 from lm.data.store.shards import ShardWriter
-from lm.data.store.tokens import Tokens
-from lm.data.work_file import BuildProgress, WorkFile, WrittenSource
+from lm.data.store.splits import TRAIN, VALIDATION, WrittenSource
+from lm.data.work_file import BuildProgress, WorkFile
 from lm.errors import UserError, log
 from lm.ingest.sources.base import Reading, parts
 from lm.ingest.summary import Summary, Tally
 from lm.runtime.progress import Activity
-from lm.tokenizer.base import END_OF_TEXT, Tokenizer, UnknownCharacters, chunks_in_context
+from lm.tokenizer.base import END_OF_TEXT, Tokenizer, chunks_in_context
 
 JOB_CHARACTERS = 1 << 18
 SECONDS_BETWEEN_COMMITS = 5.0
-THREADS = min(32, os.cpu_count() or 1)
-MAX_COPIES = 4  # of the tokenizer, which takes memory
-_CHUNK_OVERHEAD = 32  # what a tiny document costs, in characters
-TRAIN, HELD_OUT = 0, 1  # the two sides, as places in the pairs below
 
 
-class _Chunk(NamedTuple):
-    text: str
-    before: str  # the end of its document's previous chunk
+class _Queued(NamedTuple):
+    chunk: TextChunk
     side: int
-    digest: bytes | None  # set on a document's first chunk
-    place: str
     source: int
     is_given: bool  # for validation, and so outside the budget
 
 
-class _Encoded(NamedTuple):
-    ids: UInt32[np.ndarray, " tokens"]
-    size: int  # in bytes
-    lost: int  # the bytes that have no token
+def split_by_hash(training: Sequence[Source], first: int, config: DataConfig) -> set[int]:
+    """The numbers, from `first` on, of the sources for which the user chose no validation set."""
+    numbered = enumerate(training, start=first)
+    return {n for n, source in numbered if not (config.held_out or source.own_validation)}
 
 
 class Builder:
@@ -59,10 +52,8 @@ class Builder:
         self._reading = reading
         self._config = reading.data
         self._by_hash: set[int] = set()  # the sources that are split so
-        self._jobs: deque[tuple[list[_Chunk], Future[list[_Encoded]]]] = deque()
-        self._copies = cycle([tokenizer.for_thread() for _ in range(min(THREADS, MAX_COPIES))])
-        self._thread = threading.local()
-        self._waiting: list[_Chunk] = []
+        self._jobs: deque[tuple[list[_Queued], Future[list[EncodedChunk]]]] = deque()
+        self._waiting: list[_Queued] = []
         self._waiting_characters = 0
         self._most_unwritten = 0  # the most tokens that the queued chunks could come to
 
@@ -72,14 +63,11 @@ class Builder:
         """A split for each source, with the `given` validation sets first."""
         sources = [*given, *training]
         size = sum(source.text_bytes for source in sources)  # for the progress bar
-        for n, each in enumerate(training, start=len(given)):
-            if not (self._config.held_out or each.own_validation):
-                self._by_hash.add(n)
+        self._by_hash = split_by_hash(training, len(given), self._config)
         try:
             self._open()
             self._tally = Tally(self._config.skip_broken, self._state.summary)
-            pool = ThreadPoolExecutor(THREADS, initializer=self._choose_tokenizer)
-            with closing(self._work), pool as self._pool:
+            with closing(self._work), ChunkEncoder(self._tokenizer, THREADS) as self._encoder:
                 self._consume(self._chunks(sources, len(given)), size)
         except sqlite3.Error as error:
             raise UserError(f"Cannot write {self._folder / WORK_FILE}: {error}.") from None
@@ -92,8 +80,8 @@ class Builder:
                 written.append(splits.SplitSpans([], []))
                 continue
             train = shards[TRAIN].part(source.starts[TRAIN], ends[TRAIN])
-            held = shards[HELD_OUT].part(source.starts[HELD_OUT], ends[HELD_OUT])
-            written.append(_divide(source, train, held, n in self._by_hash))
+            held = shards[VALIDATION].part(source.starts[VALIDATION], ends[VALIDATION])
+            written.append(source.divide(train, held, n in self._by_hash))
             ends = list(source.starts)
         return written[::-1], self._state.summary
 
@@ -116,7 +104,7 @@ class Builder:
             for side, count in zip("ab", self._state.counts, strict=True)
         ]
 
-    def _chunks(self, sources: Sequence[Source], given: int) -> Iterator[_Chunk]:
+    def _chunks(self, sources: Sequence[Source], given: int) -> Iterator[_Queued]:
         """What is left to do. Validation comes first, so its duplicates leave the training set."""
         tally = self._tally
         first_part, first_document, chunks_done = self._state.position
@@ -140,12 +128,13 @@ class Builder:
                 if not (done or self._is_new(digest)):
                     continue
                 is_drawn = source in self._by_hash and splits.draw(digest) < splits.HELD_OUT
-                side = HELD_OUT if is_given or is_drawn else TRAIN
+                side = VALIDATION if is_given or is_drawn else TRAIN
                 cuts = enumerate(chunks_in_context(document.pieces()))
                 for chunk_number, (before, text) in islice(cuts, done, None):
                     self._state.position = (part_number, document_number, chunk_number + 1)
                     if_first = digest if chunk_number == 0 else None
-                    yield _Chunk(text, before, side, if_first, document.place, source, is_given)
+                    chunk = TextChunk(text, before, if_first, document.place)
+                    yield _Queued(chunk, side, source, is_given)
 
     def _is_new(self, digest: bytes) -> bool:
         is_new = self._work.add_digest(digest)
@@ -153,14 +142,14 @@ class Builder:
             self._state.summary.duplicates += 1
         return is_new
 
-    def _consume(self, pending: Iterator[_Chunk], total_bytes: int) -> None:
+    def _consume(self, pending: Iterator[_Queued], total_bytes: int) -> None:
         committed = time.monotonic()
         characters = 0
         resumed = any(self._state.counts)
         with Activity("tokenizing", total=1) as activity:
-            while self._room() > 0 and (chunk := next(pending, None)):
-                self._queue(chunk)
-                characters += len(chunk.text)
+            while self._room() > 0 and (queued := next(pending, None)):
+                self._queue(queued)
+                characters += len(queued.chunk.text)
                 if self._most_unwritten >= self._room():  # so that no more is read than is needed
                     self._write(leave=0)
                 if self._waiting:
@@ -179,81 +168,44 @@ class Builder:
 
     def _room(self) -> float:
         """Tokens left in the budget. A validation set that the user named is outside it."""
-        spent = self._writers[TRAIN].count + self._writers[HELD_OUT].count - self._state.given
+        spent = self._writers[TRAIN].count + self._writers[VALIDATION].count - self._state.given
         return (self._config.max_tokens or np.inf) - spent
 
-    def _queue(self, chunk: _Chunk) -> None:
-        self._waiting.append(chunk)
-        self._waiting_characters += len(chunk.text) + _CHUNK_OVERHEAD
-        self._most_unwritten += _most_tokens(chunk)
+    def _queue(self, queued: _Queued) -> None:
+        self._waiting.append(queued)
+        self._waiting_characters += len(queued.chunk.text) + CHUNK_OVERHEAD
+        self._most_unwritten += _most_tokens(queued.chunk)
         if self._waiting_characters >= JOB_CHARACTERS:
             self._write(leave=2 * THREADS)
 
     def _write(self, leave: int) -> None:
         """Starts a job for the waiting chunks, and writes out all jobs but the last few."""
         if self._waiting:
-            summary = self._state.summary
-            summary.documents += sum(chunk.digest is not None for chunk in self._waiting)
-            summary.markers += sum(chunk.text.count(END_OF_TEXT) for chunk in self._waiting)
-            self._jobs.append((self._waiting, self._pool.submit(self._encode, self._waiting)))
+            summary, chunks = self._state.summary, [queued.chunk for queued in self._waiting]
+            summary.documents += sum(chunk.digest is not None for chunk in chunks)
+            summary.markers += sum(chunk.text.count(END_OF_TEXT) for chunk in chunks)
+            self._jobs.append((self._waiting, self._encoder.submit(chunks)))
             self._waiting = []
             self._waiting_characters = 0
         while len(self._jobs) > leave:
             job, future = self._jobs.popleft()
-            for chunk, (ids, size, lost) in zip(job, future.result(), strict=True):
-                self._tally.count_bytes(chunk.place, size, lost)
-                if chunk.is_given:
+            for queued, (ids, size, lost) in zip(job, future.result(), strict=True):
+                self._tally.count_bytes(queued.chunk.place, size, lost)
+                if queued.is_given:
                     self._state.given += len(ids)
-                    self._place(chunk, ids)
+                    self._place(queued, ids)
                 else:
-                    self._place(chunk, ids[: int(min(len(ids), self._room()))])
-                self._most_unwritten -= _most_tokens(chunk)
+                    self._place(queued, ids[: int(min(len(ids), self._room()))])
+                self._most_unwritten -= _most_tokens(queued.chunk)
 
-    def _choose_tokenizer(self) -> None:
-        self._thread.tokenizer = next(self._copies)
-
-    def _encode(self, job: list[_Chunk]) -> list[_Encoded]:
-        """End-of-text goes before each document, so a model also learns how documents begin."""
-        separator = np.array([self._tokenizer.end_of_text, *self._tokenizer.prefix], np.uint32)
-        tokenizer: Tokenizer = self._thread.tokenizer
-        try:
-            encoded = tokenizer.encode_chunks([c.text for c in job], [c.before for c in job])
-        except UnknownCharacters:
-            encoded = [self._encode_naming(chunk) for chunk in job]
-        return [
-            _Encoded(
-                np.concatenate([separator, ids]) if chunk.digest else ids,
-                len(chunk.text.encode()),
-                tokenizer.lost_bytes(chunk.text, ids),
-            )
-            for chunk, ids in zip(job, encoded, strict=True)
-        ]
-
-    def _encode_naming(self, chunk: _Chunk) -> UInt32[np.ndarray, " _"]:
-        try:
-            return self._tokenizer.encode_chunks([chunk.text], [chunk.before])[0]
-        except UnknownCharacters as error:
-            raise UnknownCharacters(f"{chunk.place}: {error}") from None
-
-    def _place(self, chunk: _Chunk, ids: UInt32[np.ndarray, " _"]) -> None:
-        counts = self._writers[TRAIN].count, self._writers[HELD_OUT].count
-        if (source := self._state.sources.get(chunk.source)) is None:
-            source = WrittenSource(
-                starts=counts, placed=[] if chunk.source in self._by_hash else None
-            )
-            self._state.sources[chunk.source] = source
-        start = counts[chunk.side] - source.starts[chunk.side]
-        if chunk.digest is not None and (placed := source.placed) is not None:
-            placed.append(splits.Placed(splits.draw(chunk.digest), chunk.side == HELD_OUT, start))
-            has_enough = counts[HELD_OUT] - source.starts[HELD_OUT] >= splits.ENOUGH_TOKENS
-            if len(placed) >= splits.ENOUGH_DOCUMENTS and has_enough:
-                source.placed = None
-        if chunk.side == TRAIN:
-            if chunk.digest is not None:
-                source.current = start
-            if start + len(ids) - source.current > source.longest[1] - source.longest[0]:
-                source.longest = source.current, start + len(ids)
-        self._writers[chunk.side].write(ids)
+    def _place(self, queued: _Queued, ids: UInt32[np.ndarray, " _"]) -> None:
+        counts = self._writers[TRAIN].count, self._writers[VALIDATION].count
+        if (source := self._state.sources.get(queued.source)) is None:
+            placed: list[splits.Placed] | None = [] if queued.source in self._by_hash else None
+            source = self._state.sources[queued.source] = WrittenSource(counts, placed)
+        digest = queued.chunk.digest
+        source.add(queued.side, len(ids), counts, splits.draw(digest) if digest else None)
+        self._writers[queued.side].write(ids)
 
     def _flush(self) -> None:
         self._write(leave=0)
@@ -262,17 +214,9 @@ class Builder:
 
     def _commit(self) -> None:
         self._flush()
-        self._state.counts = (self._writers[TRAIN].count, self._writers[HELD_OUT].count)
+        self._state.counts = (self._writers[TRAIN].count, self._writers[VALIDATION].count)
         self._work.commit(self._state)
 
 
-def _divide(source: WrittenSource, train: Tokens, held: Tokens, by_hash: bool) -> splits.SplitSpans:
-    if source.placed is not None:
-        return splits.redivide(train, held, source.placed, source.longest)
-    if by_hash:
-        return splits.top_up(train, held, source.longest)
-    return splits.SplitSpans(train.spans, held.spans)
-
-
-def _most_tokens(chunk: _Chunk) -> int:
+def _most_tokens(chunk: TextChunk) -> int:
     return 4 * len(chunk.text) + 2  # A character is at most four bytes, and a byte at most a token.

@@ -1,6 +1,5 @@
 """Taking stock of some SOURCEs: what kinds they are, and what identifies their content."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -131,7 +130,7 @@ def _take_stock(name: str, items: Sequence[Opened], tally: Tally) -> Source:
             source.text.append(item)
             with Activity(f"listing {name}"):
                 for path in item.walk(tally):
-                    source.text_bytes += os.stat(path).st_size
+                    source.text_bytes += item.size_of(path)
                     tally.summary.files += 1
     # A shell gives train.bin and val.bin as two sources.
     source.is_held_out = bool(source.token_files) and all(map(is_validation, source.token_files))

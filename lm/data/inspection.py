@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from lm.config.schema import Config
 from lm.data.formats.base import ExampleFormat, Stretch
 from lm.data.leaks.stream import streams_of
 from lm.data.store.manifest import Store
 
+T = TypeVar("T")
 SplitName = Literal["train", "validation"]
 SPLITS: tuple[SplitName, SplitName] = ("train", "validation")
 FormattedStore = tuple[ExampleFormat, Store]
@@ -40,11 +41,11 @@ def shown(
                 if split in splits:
                     each = example_format.shown(stream, store, run)
                     sides.append(map(partial(Shown, source.name, split), each))
-    return chain(*sides) if limit is None else chain(*_take_in_turn(sides, limit))
+    return chain(*sides) if limit is None else chain(*take_in_turn(sides, limit))
 
 
-def _take_in_turn(sides: Sequence[Iterator[Shown]], limit: int) -> list[list[Shown]]:
-    taken: list[list[Shown]] = [[] for _ in sides]
+def take_in_turn(sides: Sequence[Iterator[T]], limit: int) -> list[list[T]]:
+    taken: list[list[T]] = [[] for _ in sides]
     waiting = deque(zip(sides, taken, strict=True))
     while waiting and limit:
         side, own = waiting.popleft()

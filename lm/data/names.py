@@ -3,27 +3,32 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from lm.config.addresses import with_secrets
 from lm.config.data import Name
 from lm.data import token_files
-from lm.data.store.manifest import is_store
-from lm.errors import UserError
+from lm.data.store.in_bucket import copy_of_store, holds_store, last_copy_of_store
+from lm.data.store.manifest import MANIFEST, is_store
+from lm.errors import UserError, log
 from lm.files import full_path
 from lm.ingest.readers.archives import is_archive
 from lm.ingest.readers.compression import read_start
 from lm.ingest.readers.rows import Listener
 from lm.ingest.readers.text import SAMPLE
 from lm.ingest.sources.base import TextSource
+from lm.ingest.sources.bucket_files import BucketFiles, before_wildcard, matching
 from lm.ingest.sources.builtin import PythonManual, python_modules
 from lm.ingest.sources.files import Files
 from lm.ingest.sources.hub import HubDataset, unpinned
 from lm.ingest.sources.pairs import AlignedFiles
 from lm.ingest.sources.row_source import PluggedSource, RowSource
-from lm.network.downloads import download
+from lm.network.bucket_copies import copy_of_files
+from lm.network.buckets import Bucket, is_bucket
+from lm.network.downloads import NotDownloaded, download
+from lm.network.storage import Outage
 from lm.registry import Registry
 from lm.runtime.progress import Activity
 
@@ -52,10 +57,55 @@ def _on_the_web(source: str, exclude: Sequence[str], listener: Listener) -> list
     return _local(str(download(source)) if is_an_address else source, exclude, listener)
 
 
+def _in_a_bucket(source: str, exclude: Sequence[str], listener: Listener) -> list[Found]:
+    if not is_bucket(source):
+        return _local(source, exclude, listener)
+    # Settings take the ? of a glob for the start of a query, which may be a secret.
+    address = Bucket.at(with_secrets(source) or source)
+    folder, pattern = before_wildcard(address)
+    try:
+        listed = folder.listing()
+    except (Outage, NotDownloaded) as error:
+        if (copy := last_copy_of_store(address)) is None:
+            raise
+        if isinstance(error, Outage):
+            log.warning("Warning: %s Going on with the copy in %s.", error, copy)
+        return [copy]
+    is_named = "" in listed
+    if pattern and pattern in listed:  # A name such as x[1].txt is a file before it is a pattern.
+        listed, is_named = {pattern: listed[pattern]}, True
+    elif pattern:
+        listed = matching(listed, pattern)
+    elif is_named:
+        folder, listed = folder.parent, {folder.name: listed[""]}
+    elif holds_store(listed):
+        return [copy_of_store(folder)]
+    if not listed:
+        raise UserError(f"No file or folder matches {source}.")
+    if any(name.rpartition("/")[2] == MANIFEST for name in listed) and pattern:
+        raise UserError(f"{source} matches a token store. Name each store by its own address.")
+    if _are_token_files(listed):  # Those are read where they lie, so they must be on a disk.
+        copy = copy_of_files(folder, {n: file for n, file in listed.items() if "/" not in n})
+        return _local(str(copy / next(iter(listed)) if is_named else copy), exclude, listener)
+    return [BucketFiles([source], exclude, named=is_named, folder=folder, listed=listed)]
+
+
+def _are_token_files(names: Collection[str]) -> bool:
+    tokens = [name for name in names if "/" not in name and token_files.is_named_as_tokens(name)]
+    return "train.bin" in tokens or 2 * len(tokens) > len(names)
+
+
 SOURCES = Registry[Opener](
     "source",
     "data.sources",
-    {"builtin": _builtin, "hf": _on_the_hub, "http": _on_the_web, "https": _on_the_web},
+    {
+        "builtin": _builtin,
+        "hf": _on_the_hub,
+        "http": _on_the_web,
+        "https": _on_the_web,
+        "s3": _in_a_bucket,
+        "gs": _in_a_bucket,
+    },
     names_in=lambda settings: map(prefix_of, (*settings["data.sources"], *settings["data.val"])),
 )
 
@@ -85,6 +135,8 @@ def resolve(source: Name, exclude: Sequence[str], listener: Listener) -> list[Fo
 
 
 def _one_file(name: str) -> Path:
+    if is_bucket(name):
+        raise UserError(f"Pairs come from two files on a disk or on the web. Copy {name} first.")
     path = download(name) if re.match(r"https?://", name) else Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"Pairs come from two files, and {name} is not a file.")

@@ -17,13 +17,17 @@ from lm.data.leaks.separation import separate
 from lm.data.mixture import check_weights
 from lm.data.record_builder import RecordBuilder
 from lm.data.store.destination import check_destination, open_or_build
+from lm.data.store.in_bucket import check_bucket, open_or_upload
 from lm.data.store.manifest import READER, SourceTokens, Store
+from lm.data.workers.build import WorkerBuilder
+from lm.data.workers.options import ONE_PROCESS, WorkOptions
 from lm.errors import UserError, log, tell
 from lm.files import cache_folder, digest
 from lm.ingest.readers.tables import plugged_formats
 from lm.ingest.sources.hub import pinning
 from lm.ingest.sources.unused import check_exclude
 from lm.ingest.summary import Summary, Tally
+from lm.network.buckets import Bucket
 from lm.tokenizer.base import Tokenizer
 from lm.tokenizer.build import is_gpt2, named_tokenizer, names_a_run, names_gpt2
 from lm.tokenizer.turns import reads_tokens_of
@@ -35,11 +39,12 @@ _NOT_OPTIONS |= {"text", "text_weights"}  # That text has a store of its own.
 
 def prepare_corpus(
     example_format: ExampleFormat | DataConfig,
-    out: Path | None = None,
+    out: Path | Bucket | None = None,
     tokenizer: Tokenizer | None = None,
     once_listed: Callable[[], None] = lambda: None,
     quiet: bool = False,
     overwrite: bool = False,
+    work: WorkOptions = ONE_PROCESS,
 ) -> Store:
     """Settings alone stand for the format that they choose, as `lm prepare`'s options do.
 
@@ -49,6 +54,7 @@ def prepare_corpus(
     if isinstance(example_format, DataConfig):
         example_format = format_for(example_format)
     example_format.check()
+    _check_work(work, example_format)
     named = example_format.data.tokenizer
     is_learned = vocabulary.is_learned(named)
     if tokenizer is None and not (is_learned or names_gpt2(named)):
@@ -57,10 +63,12 @@ def prepare_corpus(
             tokenizer = example_format.with_own_tokens(tokenizer)
     if is_learned and named != "char":
         vocabulary.bpe_size(named)
-    if out:
+    if isinstance(out, Bucket):
+        check_bucket(out)
+    elif out:
         check_destination(out)
     with pinning(example_format.data, out) as pinned:
-        corpus = _Preparation(replace(example_format, data=pinned))
+        corpus = _Preparation(replace(example_format, data=pinned), work)
         once_listed()
         store = corpus.store(tokenizer, out, overwrite)
     if not quiet:
@@ -68,15 +76,32 @@ def prepare_corpus(
     return store
 
 
+def _check_work(work: WorkOptions, example_format: ExampleFormat) -> None:
+    work.check()
+    data = example_format.data
+    if work.flag:
+        example_format.check_can_be_divided(work.flag)
+    if work.flag and data.max_tokens and data.tokenizer == "char":
+        raise UserError(
+            f"{work.flag} reads beyond --max-tokens, where --tokenizer char knows no characters. "
+            "Choose another tokenizer, such as bytes."
+        )
+
+
 class _Preparation:
-    def __init__(self, example_format: ExampleFormat):
+    def __init__(self, example_format: ExampleFormat, work: WorkOptions):
         data = example_format.data
         tally = Tally(data.skip_broken)
-        self.format = example_format
+        self.format, self.work = example_format, work
         self.training = training = Inputs(data.training, example_format, tally, by_split=True)
         self.held_out = held_out = Inputs(data.held_out, example_format, tally)
         self.listing = tally.summary
         self.stores = training.stores + held_out.stores
+        if work.cleans and (training.stores or training.token_files):
+            raise UserError(
+                "--dedupe and --filter work on text, and a source here is tokens already. Give "
+                "the text that they were made from, or mix them in afterwards."
+            )
         check_weights(data.weights, [s.name for s in training.sources if not s.is_held_out])
         own = [source.own_validation for source in training.sources if source.own_validation]
         self.given = [*held_out.sources, *own]  # the validation sets that are read as text
@@ -87,7 +112,7 @@ class _Preparation:
             options["table_formats"] = table_formats
         self.content = digest([READER, training.identity(), held_out.identity(), options])
 
-    def store(self, given: Tokenizer | None, out: Path | None, overwrite: bool) -> Store:
+    def store(self, given: Tokenizer | None, out: Path | Bucket | None, overwrite: bool) -> Store:
         data = self.format.data
         tokenizer = self.tokenizer(given)
         only_a_store = self.training.is_one_store and not data.held_out
@@ -99,18 +124,34 @@ class _Preparation:
                 return as_it_is
 
         tokenizer = self.format.tokenizer_for(tokenizer)
-        key = digest([self.content, *self.format.tokenizer_key(tokenizer)])
-        folder = (out or cache_folder("stores") / key[:32]).absolute()
-        if folder.resolve() in self._folders_of_tokens():
-            raise UserError(
-                f"{out} is one of the sources, or holds their tokens. Choose another --out."
-            )
-        store = open_or_build(folder, key, partial(self._build, folder, key, tokenizer), overwrite)
+        key = digest([self.content, *self.format.tokenizer_key(tokenizer), *self.work.key()])
+        if isinstance(out, Bucket):
+            build = partial(self._on_this_disk, None, key, tokenizer, overwrite, shared=out)
+            store = open_or_upload(out, key, build, overwrite)
+        else:
+            store = self._on_this_disk(out, key, tokenizer, overwrite)
         # What a walk leaves out does not change the store, so it is listed anew each time.
         store.summary.skipped = self.listing.skipped | store.summary.skipped
         store = store.renamed([s.name for s in (*self.training.sources, *self.held_out.sources)])
         # A base model and its chat model share a store, but not their end ids or template.
         return replace(store, sources=data.names, tokenizer=tokenizer)
+
+    def _on_this_disk(
+        self,
+        out: Path | None,
+        key: str,
+        tokenizer: Tokenizer,
+        overwrite: bool,
+        shared: Bucket | None = None,
+    ) -> Store:
+        """With no `out`, it is in the cache. Workers write to `shared`, if there is one."""
+        folder = (out or cache_folder("stores") / key[:32]).absolute()
+        if folder.resolve() in self._folders_of_tokens():
+            raise UserError(
+                f"{out} is one of the sources, or holds their tokens. Choose another --out."
+            )
+        build = partial(self._build, folder, key, tokenizer, shared)
+        return open_or_build(folder, key, build, overwrite)
 
     def _folders_of_tokens(self) -> set[Path]:
         """A store that was made from another refers to that one's shards."""
@@ -146,7 +187,7 @@ class _Preparation:
         texts = self.training.text, [text for source in self.given for text in source.text]
         return tokenizer or vocabulary.learn_tokenizer(*texts, self.format, self.content)
 
-    def _build(self, folder: Path, key: str, tokenizer: Tokenizer) -> Store:
+    def _build(self, folder: Path, key: str, tokenizer: Tokenizer, shared: Bucket | None) -> Store:
         data = self.format.data
         training = self.training.sources
         given = self.given
@@ -156,7 +197,13 @@ class _Preparation:
             sources = self._split(built, tokenizer, summary)
             template = builder.template_for(sources)
         else:  # Documents may be many and huge, so they are streamed, and a build can be resumed.
-            written, summary = Builder(folder, key, tokenizer, self.format).build(training, given)
+            arguments = folder, key, tokenizer, self.format
+            writer = (
+                WorkerBuilder(*arguments, self.work, shared)
+                if self.work.flag
+                else Builder(*arguments)
+            )
+            written, summary = writer.build(training, given)
             built = assemble(self.training, given, written, data, tokenizer.vocab_size, summary)
             sources = self._split(built, tokenizer, summary)
             template = None

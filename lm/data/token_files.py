@@ -25,7 +25,11 @@ _LARGEST_UPPER_HALF = 3  # in a vocabulary of up to 262,144
 
 
 def has_token_suffix(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES and path.is_file()
+    return is_named_as_tokens(path.name) and path.is_file()
+
+
+def is_named_as_tokens(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in _SUFFIXES
 
 
 def is_validation(path: Path) -> bool:

@@ -7,25 +7,13 @@ committed together, after the shards are on disk, so they always agree.
 import os
 import sqlite3
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from lm.data.store import splits
 from lm.data.store.manifest import WORK_FILE
+from lm.data.store.splits import WrittenSource
 from lm.ingest.summary import Summary
-
-
-@dataclass
-class WrittenSource:
-    """Of one source. Places count from its own first token."""
-
-    starts: tuple[int, int]  # in the training shards, and the held-out ones
-    # Every document's place, until it is clear that the split by hash will stand.
-    placed: list[splits.Placed] | None
-    current: int = 0  # where its latest training document starts
-    longest: tuple[int, int] = (0, 0)  # where its longest one starts and ends
 
 
 class BuildProgress(BaseModel):

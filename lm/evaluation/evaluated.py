@@ -14,6 +14,7 @@ from lm.exchange.models import StoredModel, find_model
 from lm.files import checkpoint_parts, full_path
 from lm.inference.handle import ModelHandle, checkpoint_name, stored_handle
 from lm.runs.folder import RunFolder
+from lm.runs.mirror.models import local_model
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def find_evaluated_models(
         if isinstance(model, ModelHandle):
             roster.add_model(model, model.name)
         else:
-            for source in _expanded(model):
+            for source in _expanded(str(local_model(model))):
                 roster.add_stored(source)
     roster.report_unusable()
     return list(roster.models.values())

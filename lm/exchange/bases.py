@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 from lm.errors import UserError
 from lm.files import digest, full_path
 from lm.ingest.checksums import remembered, sha256
+from lm.network.buckets import is_bucket
 from lm.runs import kept
 from lm.runs.folder import RunFolder
 from lm.runs.record import Base
@@ -41,8 +42,10 @@ def find(run: RunFolder, find_model: Callable[[str, str], ModelT]) -> ModelT:
     unpinned = [] if os.path.isabs(base.name) else [base.name.partition("@")[0]]
     copy = kept.base_of(run)
     own = [str(full_path(copy.checkpoint))] if copy else []
+    # The name is that of a copy in some machine's cache.
+    in_a_bucket = filter(is_bucket, [run.config().train.init or ""])
     problems = {}
-    for name in dict.fromkeys([*own, base.name, *nearby, *unpinned]):
+    for name in dict.fromkeys([*own, base.name, *nearby, *unpinned, *in_a_bucket]):
         if os.path.isabs(name) and not os.path.exists(name):
             problems[name] = "is missing."
             continue

@@ -35,6 +35,7 @@ from lm.network import hub
 from lm.runs.averaging import load_average, steps_to_average
 from lm.runs.checkpoints import Arrays
 from lm.runs.folder import RunFolder
+from lm.runs.mirror.models import local_model
 from lm.runs.placement import Placement
 from lm.runs.record import Base
 from lm.tokenizer.base import Tokenizer
@@ -104,6 +105,7 @@ def find_model(
 
     A LoRA run has its own settings and takes only weights from its base, whatever else is there.
     """
+    model = local_model(model)
     if found := find_run(model):
         run, step = found
         return _open_run(full_path(model).name, run, step)
@@ -115,7 +117,7 @@ def find_average(model: str | Path, count: int | None) -> StoredModel:
     if count is None:
         return find_model(model)
     require_at_least("--average", count, 1)
-    run, step = find_run(model) or (None, None)
+    run, step = find_run(local_model(model, last=count)) or (None, None)
     if run is None:
         raise UserError(f"--average takes a run or one of its checkpoints, and {model} is neither.")
     stored = _open_run(full_path(model).name, run, step)
@@ -241,7 +243,7 @@ def _borrow_tokenizer(folder: Path, name: str | None, error: NoTokenizer) -> Tok
 
 def find_run(name: str | Path) -> tuple[RunFolder, int | None] | None:
     """The run that a path names, with the step if it names one of the run's checkpoints."""
-    path = full_path(name)
+    path = full_path(local_model(name))
     run = RunFolder(path)
     if run.exists():
         if not run.checkpoints().listed():

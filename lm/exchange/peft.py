@@ -20,6 +20,7 @@ from lm.model.lora import A, B
 from lm.model.parameters import parameter_shapes
 from lm.runs.averaging import load_average
 from lm.runs.checkpoints import Arrays
+from lm.runs.mirror.models import local_model
 
 _WRAPPER = "base_model.model."  # PEFT puts this before the name of each module.
 
@@ -31,7 +32,7 @@ def export_adapter(
     average: int | None,
 ) -> None:
     check_destination(destination)
-    run, step = find_run(name) or (None, None)
+    run, step = find_run(local_model(name, last=average or 1)) or (None, None)
     if run is None or run.record().base is None:
         raise UserError(f"{name} was not trained with lora.rank, so it has no adapter.")
     config = run.config()

@@ -12,6 +12,13 @@ from lm.tokenizer.base import END_OF_TEXT, Tokenizer, UnknownCharacters
 
 PLACES_KEPT = 100
 PLACES_SHOWN = 5
+REMOVED_KEPT = 5  # for each rule
+REMOVED_CHARACTERS = 1000  # that are kept of each
+
+
+def printable_place(place: str) -> str:
+    """It may be a broken row's message, which may quote the row."""
+    return secrets.masked(place.encode("utf-8", "backslashreplace").decode())
 
 
 class Mentions(BaseModel):
@@ -21,12 +28,42 @@ class Mentions(BaseModel):
     def add(self, place: str) -> None:
         self.count += 1
         if len(self.places) < PLACES_KEPT:
-            printable = place.encode("utf-8", "backslashreplace").decode()
-            self.places.append(secrets.masked(printable))  # A broken row's message may quote it.
+            self.places.append(printable_place(place))
+
+    def absorb(self, more: "Mentions") -> None:
+        self.count += more.count
+        self.places = [*self.places, *more.places][:PLACES_KEPT]
 
     def __str__(self) -> str:
         more = "; ..." if self.count > PLACES_SHOWN else ""
         return f"({self.count:,}): {'; '.join(self.places[:PLACES_SHOWN])}{more}"
+
+
+class RemovedText(BaseModel):
+    place: str
+    text: str  # its start
+    repeats: str | None = None  # the place of the document that a near-duplicate is like
+
+
+class Removals(BaseModel):
+    """What one rule of cleaning removed."""
+
+    count: int = 0
+    bytes: int = 0
+    sample: list[RemovedText] = []  # the first few
+
+    def add(self, size: int, place: str, text: str) -> None:
+        self.count += 1
+        self.bytes += size
+        if len(self.sample) < REMOVED_KEPT:
+            self.sample.append(
+                RemovedText(place=printable_place(place), text=text[:REMOVED_CHARACTERS])
+            )
+
+    def absorb(self, more: "Removals") -> None:
+        self.count += more.count
+        self.bytes += more.bytes
+        self.sample = [*self.sample, *more.sample][:REMOVED_KEPT]
 
 
 class Summary(BaseModel):
@@ -44,6 +81,7 @@ class Summary(BaseModel):
     skipped: dict[str, Mentions] = {}  # by reason
     guessed: dict[str, Mentions] = {}  # by encoding
     noted: dict[str, Mentions] = {}  # by remark
+    removed: dict[str, Removals] = {}  # by the rule of --dedupe or --filter
     found_split_marker: bool = False
     warnings: list[str] = []
     # The tokens that were on both sides of the split, by what became of them.
@@ -53,12 +91,47 @@ class Summary(BaseModel):
     seen_by_earlier_runs: int = 0  # and so taken out of validation
     longest: list[tuple[int, str]] = []  # the tokens and places of the longest examples
 
+    @property
+    def removed_bytes(self) -> int:
+        return sum(removals.bytes for removals in self.removed.values())
+
+    def removals(self, rule: str) -> Removals:
+        return self.removed.setdefault(rule, Removals())
+
+    def absorb(self, more: "Summary") -> None:
+        """Adds the account of the documents that were read next."""
+        for name, value in more:
+            own = getattr(self, name)
+            if isinstance(value, bool):
+                setattr(self, name, own or value)
+            elif isinstance(value, int):
+                setattr(self, name, own + value)
+            elif isinstance(value, list):
+                own += [item for item in value if item not in own]
+            elif isinstance(value, dict):
+                for key, entry in value.items():
+                    own.setdefault(key, type(entry)()).absorb(entry)
+            else:
+                own.absorb(value)
+
+    def removal_notes(self) -> list[str]:
+        """With the rule that removed the most first."""
+        rules = sorted(self.removed.items(), key=lambda rule: -rule[1].bytes)
+        return [
+            f"Removed {rule} ({each.count:,}, with {each.bytes:,} bytes)." for rule, each in rules
+        ]
+
     def notes(self) -> list[str]:
         lines = []
         if self.columns:
             noun = "columns" if len(self.columns) > 1 else "column"
             lines.append(f"Text came from the {noun} {', '.join(self.columns)}.")
         lines += [f"Skipped {reason} {places}" for reason, places in self.skipped.items()]
+        if self.removed:
+            lines += [
+                *self.removal_notes(),
+                "`lm inspect STORE --removed` shows a sample of those.",
+            ]
         for encoding, places in self.guessed.items():
             lines.append(
                 f"Guessed the encoding {encoding}; if wrong, use --encoding. Files {places}"
@@ -110,7 +183,9 @@ _WAY_ON = "add --skip-broken."
 class Tally(Listener):
     """Enters what readers leave out in a summary, unless muted while old ground is read again."""
 
-    def __init__(self, skip_broken: bool, summary: Summary | None = None):
+    def __init__(self, skip_broken: bool, summary: Summary | None = None, is_whole: bool = True):
+        """Unless it `is_whole`, it is of a part of a corpus, whose losses are judged elsewhere."""
+        self._is_whole = is_whole
         self._skip_broken = skip_broken
         self.summary = summary or Summary()
         self.muted = False
@@ -152,7 +227,7 @@ class Tally(Listener):
         if lost and place != self._last_lost:
             self.summary.lost.add(place)
             self._last_lost = place
-        if self.summary.lost_bytes > _ENOUGH_LOST:
+        if self._is_whole and self.summary.lost_bytes > _ENOUGH_LOST:
             self.check_little_is_lost()
 
     def check_little_is_lost(self) -> None:

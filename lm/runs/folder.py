@@ -54,7 +54,7 @@ class RunFolder:
         return self.path / "layers.jsonl"
 
     @property
-    def _outcome(self) -> Path:
+    def outcome_file(self) -> Path:
         return self.path / "outcome.json"
 
     def exists(self) -> bool:
@@ -120,8 +120,8 @@ class RunFolder:
         probes: dict[str, StoredProbe],
     ) -> None:
         """Records the command that trains it from a step on."""
-        check_lock(self._outcome)
-        self._outcome.unlink(missing_ok=True)
+        check_lock(self.outcome_file)
+        self.outcome_file.unlink(missing_ok=True)
         record = self.record()
         starts = [*(old for old in record.starts if old["step"] < start["step"]), start]
         changes: dict[str, Any] = {"corpus": corpus, "starts": starts, "request": request}
@@ -268,17 +268,17 @@ class RunFolder:
 
     def outcome(self) -> RunOutcome | None:
         """None until the run has ended, and again once it is trained further."""
-        if not self._outcome.exists():
+        if not self.outcome_file.exists():
             return None
         try:
-            return read_record(self._outcome, RunOutcome, outcome.FORMAT_VERSION)
+            return read_record(self.outcome_file, RunOutcome, outcome.FORMAT_VERSION)
         except NewerFormat:
             raise
         except UserError as error:
             raise UserError(f"{error} Delete it, and repeat the run's command.") from None
 
     def mark_ended(self, how: RunOutcome) -> None:
-        write_json(self._outcome, how.model_dump())
+        write_json(self.outcome_file, how.model_dump())
 
 
 @lru_cache(maxsize=64)

@@ -103,7 +103,7 @@ def _keep(source: RunFolder, step: int, groups: Sequence[str] | None, folder: Pa
             for path in checkpoint.rglob("*"):
                 name = path.relative_to(checkpoint)
                 if path.is_file() and name.parts[0] not in others:
-                    _link_or_copy(path, copy.checkpoint(step) / name)
+                    link_or_copy(path, copy.checkpoint(step) / name)
             if manifest.checksums_of == "files":
                 verify(copy.checkpoint(step), manifest, groups, 0, 1)
     except FileNotFoundError as error:
@@ -138,7 +138,7 @@ def _base_checkpoint(run: RunFolder) -> Path | None:
     return None
 
 
-def _link_or_copy(path: Path, to: Path) -> None:
+def link_or_copy(path: Path, to: Path) -> None:
     check_lock(to)
     to.parent.mkdir(parents=True, exist_ok=True)
     try:

@@ -1,11 +1,14 @@
 """Where vocabularies come from: a name, a model's files, or a BPE trained on a corpus."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from lm.errors import UserError
 from lm.files import checkpoint_parts
 from lm.network import hub
+from lm.network.bucket_copies import copy_of_files
+from lm.network.buckets import Bucket, is_bucket
 from lm.tokenizer.base import FILE_NAME, Tokenizer
 from lm.tokenizer.bpe import byte_tokenizer, with_end_of_text
 from lm.tokenizer.bytelevel import GPT2_PATTERN, unspell
@@ -21,6 +24,7 @@ SMALLEST_BPE = 257
 LARGEST_BPE = 1_000_000
 GPT2_VOCAB_SIZE = 50_257
 _GPT2_HELLO = 15_496
+_TOKENIZER_FILES = (".json", ".txt", ".jinja", ".model", ".spm")
 GPT2_FAMILY = {*hub.MODEL_ALIASES, *hub.MODEL_ALIASES.values()}
 
 
@@ -28,7 +32,7 @@ def named_tokenizer(name: str) -> Tokenizer:
     """`bytes`, or the tokenizer of a run, a store, a Hugging Face folder or a hub model."""
     if name == "bytes":
         return byte_tokenizer()
-    folder = Path(name).expanduser()
+    folder = _folder_of(name)
     run, _ = checkpoint_parts(folder) or (folder, None)
     for holder in (folder, run):
         if (holder / FILE_NAME).exists():
@@ -46,9 +50,24 @@ def named_tokenizer(name: str) -> Tokenizer:
 
 def names_a_run(name: str) -> bool:
     """Or one of its checkpoints."""
-    folder = Path(name).expanduser()
+    folder = _folder_of(name)
     run, _ = checkpoint_parts(folder) or (folder, None)
     return (run / FILE_NAME).exists() and (run / "checkpoints").is_dir()
+
+
+def _folder_of(name: str) -> Path:
+    """Of a model or a store in a bucket, only the files that may be its tokenizer's are copied."""
+    if not is_bucket(name):
+        return Path(name).expanduser()
+    bucket = Bucket.at(re.sub(r"/checkpoints/\d+/?$", "", name))
+    listed = bucket.listing()
+    small = {n: file for n, file in listed.items() if "/" not in n and n.endswith(_TOKENIZER_FILES)}
+    if not small:
+        raise UserError(f"{bucket} holds no tokenizer.")
+    folder = copy_of_files(bucket, small)
+    if any(each.startswith("checkpoints/") for each in listed):
+        (folder / "checkpoints").mkdir(exist_ok=True)
+    return folder
 
 
 def names_gpt2(name: str) -> bool:

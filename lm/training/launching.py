@@ -30,6 +30,7 @@ from lm.runtime.clock import Clock, start_clock
 from lm.runtime.devices import Device, check_attached, configure_xla, local_devices, memory_bytes
 from lm.runtime.hardware import Hardware
 from lm.training.compilation.lowering import build_parallel
+from lm.training.control.mirroring import NO_MIRROR, Mirroring
 from lm.training.control.trainer import Trainer
 from lm.training.control.validation import Validation
 from lm.training.logs.monitor import Callback
@@ -76,13 +77,17 @@ class Evaluations(NamedTuple):
 
 @contextmanager
 def set_up(
-    resolve: Callable[[], Launch], cluster: Cluster, stop_at: int | None, evaluations: Evaluations
+    resolve: Callable[[], Launch],
+    cluster: Cluster,
+    stop_at: int | None,
+    evaluations: Evaluations,
+    mirroring: Mirroring = NO_MIRROR,
 ) -> Iterator[Trainer]:
     """The run's lock is held until the block ends."""
     timer = start_clock()
     launch, local = _join(resolve, cluster)
     with ExitStack() as stack:
-        yield _trainer_for(launch, local, cluster, timer, stop_at, evaluations, stack)
+        yield _trainer_for(launch, local, cluster, timer, stop_at, evaluations, mirroring, stack)
 
 
 def _join(resolve: Callable[[], Launch], cluster: Cluster) -> tuple[Launch, list[Device]]:
@@ -114,6 +119,7 @@ def _trainer_for(
     timer: Clock,
     stop_at: int | None,
     evaluations: Evaluations,
+    mirroring: Mirroring,
     stack: ExitStack,
 ) -> Trainer:
     run, is_new_folder = launch.run, not launch.run.path.exists()
@@ -160,6 +166,7 @@ def _trainer_for(
         Validation(datasets.validation, make_batch, store),
         last_step=last_step,
         record_start=partial(_record_start, launch, config, store, batches),
+        mirroring=mirroring,
     )
     with hosts.together():
         trainer.callbacks = evaluations.callbacks(config, layout, store, run, trainer.step)

@@ -148,7 +148,7 @@ def test_a_task_prints_only_its_answer(lm, trained_run):
         ("train model.widht=3", "model.width"),
         ("train --data a.txt", "at least 129"),
         ("train --data a.txt --devices 9", "9 devices"),
-        ("train --data a.txt --out gs://bucket/run", "Mount"),
+        ("train --data a.txt --out gs://bucket/run", "--mirror"),
         ("train finetune --data a.txt", "--init gpt2"),
         ("train --data a.txt --hosts 2", "together"),
         ("train --data a.txt --hosts 2 --host-id 2 --coordinator 127.0.0.1:1", "--host-id must"),

@@ -95,7 +95,7 @@ def test_globs_literal_names_and_several_sources():
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("nothing/*.txt", "No file"), ("gs://bucket/a", "local path"), ("hf:", "hf:owner/name")],
+    [("nothing/*.txt", "No file"), ("az://bucket/a", "local path"), ("hf:", "hf:owner/name")],
 )
 def test_sources_that_are_not_there(source, message):
     with pytest.raises(UserError, match=message):

@@ -1,7 +1,6 @@
 """Prompts with answers, and conversations. Only the answers are scored."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import ClassVar
 
 from lm.config.schema import Config
@@ -99,10 +98,10 @@ class Answers(Prompted):
             )
         super().check_stored_template(stored, store)
 
-    def how_to_train(self, store: Path) -> list[str]:
+    def how_to_train(self, store: str) -> list[str]:
         named = self.data.tokenizer
         if named == "bytes" or is_learned(named):  # No model has this tokenizer.
-            return ["small", "--answers-only", "--tokenizer", str(store)]
+            return ["small", "--answers-only", "--tokenizer", store]
         return ["instruct", "--init", named]
 
     def datasets(self, store: Store, config: Config, window: int) -> Datasets:

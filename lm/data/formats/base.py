@@ -5,7 +5,6 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 from lm.config.model import ModelConfig
@@ -78,6 +77,9 @@ class ExampleFormat(Reading):
             if getattr(self.data, key):
                 raise UserError(why.format("--" + key.replace("_", "-")))
 
+    def check_can_be_divided(self, flag: str) -> None:
+        """Refuses an option of `lm prepare` that divides the work among workers."""
+
     def starting_from(self, model: ModelConfig | None) -> Self:
         """With what it takes over from the model that --init names."""
         return self
@@ -143,7 +145,7 @@ class ExampleFormat(Reading):
         """The tokens of an epoch, from those of the text. `padded_to` is a prediction's share."""
         return tokens
 
-    def how_to_train(self, store: Path) -> list[str]:
+    def how_to_train(self, store: str) -> list[str]:
         """The words after `lm train` that `lm prepare` suggests."""
         return ["small"]
 

@@ -1,7 +1,6 @@
 """Sources with their targets, for an encoder-decoder. Each side fills a row of its own."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ class Pairs(Answers):
     def estimated_epoch(self, tokens: int, examples: int, padded_to: int) -> int:
         return tokens // 2  # A step's tokens are counted on one side.
 
-    def how_to_train(self, store: Path) -> list[str]:
+    def how_to_train(self, store: str) -> list[str]:
         return ["translator"]
 
     def places(self, sizes: RecordSizes) -> Counts:

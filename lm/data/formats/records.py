@@ -48,6 +48,9 @@ class RecordFormat(ExampleFormat, Packing):
     nothing_found = "There are no examples in"
     is_packed = True
 
+    def check_can_be_divided(self, flag: str) -> None:
+        raise UserError(f"{flag} is for documents. Examples are prepared in one process.")
+
     # From rows to examples
 
     @abstractmethod

@@ -7,12 +7,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from lm.data.store.manifest import WORK_FILE, DamagedStore, Store, is_store, open_store, write_store
+from lm.data.store.manifest import (
+    WORK_FILE,
+    WORK_FOLDER,
+    DamagedStore,
+    Store,
+    is_store,
+    open_store,
+    write_store,
+)
 from lm.errors import UserError, log
-from lm.files import check_lock, replacing
+from lm.files import check_lock, replacing, temporaries
 from lm.locks import LEASE_FILE, LOCK_FILE, locked
 
-_SHARD = re.compile(r"[0-9a-f]{8}-[abc]-\d+\.(tokens|marks)")
+SHARD = re.compile(r"[0-9a-f]{8}-[a-d]-(task-(\d+-)?)?\d+\.(tokens|marks)")
 _WORK_FILES = (WORK_FILE, f"{WORK_FILE}-journal")
 
 
@@ -23,6 +31,14 @@ def check_destination(folder: Path) -> None:
         raise UserError(f"{folder} exists and is no token store. Choose a new or empty folder.")
 
 
+def another_store(place: object) -> UserError:
+    return UserError(
+        f"{place} holds a store that was made from other text, with other options or by an "
+        "earlier release, and runs may need it. Choose another --out, or to replace it, add "
+        "--overwrite."
+    )
+
+
 def open_or_build(folder: Path, key: str, build: Callable[[], Store], overwrite: bool) -> Store:
     """The store of this key. Its shards are named after the key, so they spoil no other's."""
     with locked(folder, wait=True):
@@ -30,24 +46,20 @@ def open_or_build(folder: Path, key: str, build: Callable[[], Store], overwrite:
         if old_key == key:
             with suppress(DamagedStore):
                 store = open_store(folder)
-                _remove_all_but(key, folder)
+                _remove_all_but(store)
                 return store
         replaced = None if old_key == key else old_key
         if replaced and not overwrite:
-            raise UserError(
-                f"{folder} holds a store that was made from other text, with other options or by "
-                "an earlier release, and runs may need it. Choose another --out, or to replace "
-                "it, add --overwrite."
-            )
+            raise another_store(folder)
         _take_over_work(folder)
         try:
             store = build()
         except UserError:
-            if replaced:
-                _remove_all_but(replaced, folder)
+            if replaced and not (folder / WORK_FOLDER).exists():  # Finished tasks are kept.
+                _remove_all_but(open_store(folder, verify=False))
             raise
         write_store(store)
-        _remove_all_but(key, folder)
+        _remove_all_but(store)
         if replaced:
             log.info("Replaced the store that was in %s.", folder)
         return store
@@ -67,11 +79,16 @@ def _key_in(folder: Path) -> str | None:
     return None
 
 
-def _remove_all_but(key: str, folder: Path) -> None:
-    """What is left of the work, and the shards of any other store."""
+def _remove_all_but(store: Store) -> None:
+    """What is left of the work, and the shards that are not its own."""
+    folder = store.folder
     check_lock(folder)
     for name in _WORK_FILES:
         (folder / name).unlink(missing_ok=True)
+    shutil.rmtree(folder / WORK_FOLDER, ignore_errors=True)
+    own = store.files()
     for path in folder.iterdir():
-        if _SHARD.fullmatch(path.name) and not path.name.startswith(key[:8]):
+        if SHARD.fullmatch(path.name) and path not in own:
             path.unlink()
+    for path in temporaries(folder):
+        path.unlink(missing_ok=True)

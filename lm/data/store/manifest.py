@@ -26,6 +26,7 @@ FORMAT_VERSION = 4
 READER = 3
 MANIFEST = "lm-store.json"
 WORK_FILE = "lm-unfinished.sqlite"
+WORK_FOLDER = "lm-unfinished"  # of a store that workers make
 SOURCES_SHOWN = 20
 _MUCH_HELD_OUT = 0.05  # tokens, for each one that is trained on
 ALWAYS_VERIFIED_BYTES = 256 << 20  # A larger store is hashed again only where its files changed.
@@ -76,10 +77,16 @@ class Store:
     validation_marks: Tokens = NO_MARKS
     reader: int = READER  # that made it
     text: "Store | None" = None  # the plain text that a run mixes with these examples
+    address: str | None = None  # of the bucket that it was put in
 
     @property
     def labels(self) -> tuple[str, ...]:
         return self.template.labels if self.template else ()
+
+    def files(self) -> set[Path]:
+        """Its own shards, and those of others that it refers to."""
+        sides = self.train, self.validation, self.train_marks, self.validation_marks
+        return {span.path for tokens in sides for span in tokens.spans}
 
     def by_source(self) -> list[SourceTokens]:
         names = _distinct([source.name for source in self.counts])
@@ -187,7 +194,7 @@ class Store:
                     "one, name their folder, or put quotation marks around the glob."
                 )
             )
-        lines.append(f"Its tokens are in {self.folder}.")
+        lines.append(f"Its tokens are in {self.address or self.folder}.")
         return lines + self.text.describe() if self.text else lines
 
 
@@ -202,7 +209,7 @@ def _distinct(names: Sequence[str]) -> list[str]:
 
 
 def is_store(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() or (folder / WORK_FILE).exists()
+    return any((folder / name).exists() for name in (MANIFEST, WORK_FILE, WORK_FOLDER))
 
 
 def write_store(store: Store) -> None:
@@ -223,8 +230,7 @@ def write_store(store: Store) -> None:
         checksum = sha256(path, activity.advance)
         return StoredFile(bytes=stat.st_size, modified=stat.st_mtime_ns, sha256=checksum)
 
-    sides = store.train, store.validation, store.train_marks, store.validation_marks
-    paths = sorted({span.path for tokens in sides for span in tokens.spans})
+    paths = sorted(store.files())
     with Activity("writing checksums", sum(path.stat().st_size for path in paths)) as activity:
         files = {name(path): described(path) for path in paths}
     manifest = StoreManifest(

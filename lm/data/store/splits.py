@@ -1,11 +1,13 @@
 """Which tokens are held out for validation."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
 from lm.data.store.tokens import Span, Tokens, merged
 
+TRAIN, VALIDATION = 0, 1  # the two sides, as places in pairs
 ENOUGH_DOCUMENTS = 200
 HELD_OUT = 0.01  # of the documents, by their `draw`
 ENOUGH_TOKENS = 3000  # If that share has fewer, a larger one is held out, for WANTED_TOKENS.
@@ -24,6 +26,52 @@ class Placed(NamedTuple):
     draw: float
     held_out: bool
     start: int
+
+
+@dataclass
+class WrittenSource:
+    """Where one source's documents lie. Places count from its own first token on each side."""
+
+    starts: tuple[int, int]  # in the training shards, and the held-out ones
+    # Every document's place, until it is clear that the split by hash will stand.
+    placed: list[Placed] | None
+    current: int = 0  # where its latest training document starts
+    longest: tuple[int, int] = (0, 0)  # where its longest one starts and ends
+
+    def add(self, side: int, tokens: int, counts: tuple[int, int], draw: float | None) -> None:
+        """Tokens that follow `counts` in the shards. With a `draw`, they begin a document."""
+        start = counts[side] - self.starts[side]
+        if draw is not None and self.placed is not None:
+            self.placed.append(Placed(draw, side == VALIDATION, start))
+            self._forget_if_enough(held_out=counts[VALIDATION] - self.starts[VALIDATION])
+        if side == TRAIN:
+            if draw is not None:
+                self.current = start
+            self._note_document(self.current, start + tokens)
+
+    def extend(self, more: "WrittenSource", counts: tuple[int, int]) -> None:
+        """Documents that were written apart, and that follow so many of its own tokens."""
+        self._note_document(counts[TRAIN] + more.longest[0], counts[TRAIN] + more.longest[1])
+        self._forget_if_enough(held_out=counts[VALIDATION])
+        if more.placed is None:
+            self.placed = None
+        elif self.placed is not None:
+            self.placed += [p._replace(start=p.start + counts[p.held_out]) for p in more.placed]
+
+    def divide(self, train: Tokens, held: Tokens, is_by_hash: bool) -> SplitSpans:
+        if self.placed is not None:
+            return redivide(train, held, self.placed, self.longest)
+        if is_by_hash:
+            return top_up(train, held, self.longest)
+        return SplitSpans(train.spans, held.spans)
+
+    def _forget_if_enough(self, held_out: int) -> None:
+        if len(self.placed or ()) >= ENOUGH_DOCUMENTS and held_out >= ENOUGH_TOKENS:
+            self.placed = None
+
+    def _note_document(self, start: int, end: int) -> None:
+        if end - start > self.longest[1] - self.longest[0]:
+            self.longest = start, end
 
 
 def draw(digest: bytes) -> float:

@@ -11,6 +11,7 @@ from lm.config.kinds import kind_of
 from lm.config.portable import portable_names
 from lm.config.schema import Config
 from lm.data.formats.base import ExampleFormat
+from lm.data.store.in_bucket import local_if_a_store
 from lm.data.store.manifest import Store, is_store, open_store
 from lm.data.store.schema import Contents
 from lm.errors import UserError, tell
@@ -112,7 +113,7 @@ def _held_out(model: ModelHandle, data: DataConfig) -> _HeldOut | None:
                 f"{model.name} is no run folder, so it has no validation set. Name a SOURCE."
             )
         return _HeldOut(tokens_of(model.run), model.run.config())
-    for path in map(full_path, data.sources):
+    for path in map(full_path, map(local_if_a_store, data.sources)):
         run = RunFolder(path)
         has_examples_stored = (
             is_store(path) and open_store(path, verify=False).contents != "documents"

@@ -24,19 +24,19 @@ def check_expansion(path: "File", packed: int, unpacked: int) -> None:
         total = path.expansion
         total.unpacked += max(0, unpacked - path.counted)
         path.counted = max(path.counted, unpacked)
-        path = total.path
         packed = total.packed
         unpacked = total.unpacked
     if unpacked > max(ALWAYS_ALLOWED, MAX_EXPANSION * packed):
+        outermost = path.expansion.path if isinstance(path, Member) else path
         raise UserError(
-            f"{path} expands more than {MAX_EXPANSION} times, which lm refuses. If it really "
+            f"{outermost} expands more than {MAX_EXPANSION} times, which lm refuses. If it really "
             "holds your text, save it without compression."
         )
 
 
 @dataclass
 class Expansion:
-    path: Path  # of the outermost archive
+    path: Path | str  # of the outermost archive
     packed: int
     unpacked: int = 0
 
@@ -62,6 +62,11 @@ class Member:
 
 
 File = Path | Member
+
+
+def is_outermost(path: File) -> bool:
+    """Whether it lies in no archive."""
+    return isinstance(path, Path) or path.depth == 0
 
 
 def size_of(path: File) -> int:

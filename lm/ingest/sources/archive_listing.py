@@ -2,11 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from functools import cache
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -15,10 +14,10 @@ from lm.errors import UserError
 from lm.ingest.checksums import remembered
 from lm.ingest.readers import archives, text
 from lm.ingest.readers.compression import name_suffix, read_start
-from lm.ingest.readers.members import File, Member
+from lm.ingest.readers.members import File, Member, is_outermost
 from lm.ingest.readers.rows import STRICT, Listener
-from lm.ingest.sources import clutter, gitignore
-from lm.ingest.sources.gitignore import Ignored
+from lm.ingest.sources import gitignore
+from lm.ingest.sources.folder_rules import FolderRules, add_telling_names
 from lm.ingest.sources.listing import excluded
 from lm.ingest.sources.split_names import folders_above, may_name_a_split
 
@@ -41,10 +40,7 @@ def survey(path: File, start: bytes) -> Survey:
         with suppress(UserError):  # Reading it will say what is wrong.
             for member in archives.members(path, start, STRICT):
                 parts = (*member.folders, member.name)
-                for n, name in enumerate(parts):
-                    if name in clutter.TELLING_NAMES:
-                        names = found.telling_names.setdefault("/".join(parts[:n]), [])
-                        names[:] = {*names, name}
+                add_telling_names(found.telling_names, parts)
                 if member.name == gitignore.FILE_NAME:
                     rules = read_start(member, text.SHORT_FILE).decode("utf-8-sig", "replace")
                     found.gitignores["/".join(member.folders)] = rules
@@ -52,9 +48,14 @@ def survey(path: File, start: bytes) -> Survey:
                 found.may_have_splits |= has_archive_suffix(member.name)
         return json.dumps(found.model_dump())
 
+    return Survey(**json.loads(remembered_of(path, "survey", compute)))
+
+
+def remembered_of(path: File, purpose: str, compute: Callable[[], str]) -> str:
+    """Only a file on a disk can be known again."""
     if isinstance(path, Path):
-        return Survey(**json.loads(remembered([(path, path.stat())], "survey", compute)))
-    return Survey(**json.loads(compute()))
+        return remembered([(path, path.stat())], purpose, compute)
+    return compute()
 
 
 def archive_has_match(path: File, pattern: str) -> bool:
@@ -81,37 +82,24 @@ class ArchiveListing:
     def entries(self, path: File, start: bytes, listener: Listener) -> Iterator[Member]:
         """The files to read. The listener hears of the others."""
         known = survey(path, start)
-        inside = self.inside if isinstance(path, Path) else None
-        # All that the user spelled out is read, whatever it is called.
-        outright = re.split(r"[*?[]", f"{inside}/")[0] if inside else ""
-
-        @cache
-        def ignored_in(folder: str) -> Ignored | None:
-            """None if the folder is left out."""
-            ignored = ignored_in(folder.rpartition("/")[0]) if folder else Ignored()
-            if ignored is None or (folder and is_left_out(folder, ignored, is_folder=True)):
-                return None
-            if outright.startswith(f"{folder}/" if folder else "") and inside:
-                return ignored
-            rules = known.gitignores.get(folder)
-            return ignored.adding(rules, f"{folder}/" if folder else "") if rules else ignored
-
-        def is_left_out(inner: str, ignored: Ignored, is_folder: bool) -> bool:
-            reason = excluded(f"{path}/{inner}", self.exclude, in_archive=True)
-            if not (reason or outright.startswith(f"{inner}/")):
-                reason = _reason(inner, is_folder, known, ignored)
-            if reason:
-                listener.skipped(reason, f"{path}/{inner}")
-            return bool(reason)
-
+        inside = self.inside if is_outermost(path) else None
+        rules = FolderRules(
+            str(path),
+            self.exclude,
+            known.telling_names,
+            known.gitignores,
+            listener.skipped,
+            in_archive=True,
+            # With the slash, a glob that starts with a wildcard still spells out the top.
+            outright=(re.split(r"[*?[]", f"{inside}/")[0] or "/") if inside else "",
+        )
         has_match = False
         for member in archives.members(path, start, listener):
             inner = "/".join((*member.folders, member.name))
             if inside and not any(_is_chosen(n, inside) for n in (*folders_above(inner), inner)):
                 continue
             has_match = True
-            ignored = ignored_in("/".join(member.folders))
-            if ignored is not None and not is_left_out(inner, ignored, is_folder=False):
+            if rules.allows(inner):
                 yield member
         if inside and not has_match:
             raise UserError(f"Nothing in {path} matches {inside}.")
@@ -125,17 +113,6 @@ class ArchiveListing:
                     yield from self.names(member, first)
                 else:
                     yield str(member)
-
-
-def _reason(inner: str, is_folder: bool, known: Survey, ignored: Ignored) -> str | None:
-    name = inner.rpartition("/")[2]
-    if name.startswith(".") or name == "__MACOSX":
-        return "hidden files and folders in archives"
-    if is_folder and (reason := clutter.folder_reason(name, known.telling_names.get(inner, ()))):
-        return reason
-    if not is_folder and (reason := clutter.name_reason(name)):
-        return reason
-    return gitignore.REASON if ignored.has(f"{inner}/" if is_folder else inner) else None
 
 
 def _is_chosen(name: str, inside: str) -> bool:

@@ -1,10 +1,12 @@
 """What a source of text is. A text file is one document, and so is a row of a table."""
 
 import hashlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import ClassVar, NamedTuple
 
 from lm.config.data import DataConfig
@@ -12,7 +14,7 @@ from lm.errors import UserError
 from lm.ingest.readers import secrets
 from lm.ingest.readers.kinds import FileKind
 from lm.ingest.readers.members import File
-from lm.ingest.readers.rows import Listener, Row
+from lm.ingest.readers.rows import STRICT, Listener, Row
 from lm.ingest.sources import cutting
 from lm.ingest.summary import Tally
 from lm.tokenizer.base import END_OF_TEXT
@@ -112,6 +114,7 @@ Part = Callable[[], Iterator[Document]]
 
 class TextSource(ABC):
     is_remote = False
+    can_travel = True  # to another machine, as a pickle that may be written to a disk
 
     @abstractmethod
     def parts(self, reading: Reading, tally: Tally) -> Iterator[Part]:
@@ -126,12 +129,27 @@ class TextSource(ABC):
         return self, None
 
     def walk(self, listener: Listener) -> Iterator[str]:
-        """Its local files, if it has any."""
+        """Its files, if it has any. Each is then one of its parts."""
         return iter(())
+
+    def size_of(self, path: str) -> int:
+        """Of one of those, in bytes."""
+        return os.stat(path).st_size
+
+    def part_sizes(self, first: int = 0, stop: int | None = None) -> list[int | None]:
+        """The bytes of each of those parts, or None where they are not known."""
+        return [self.size_of(path) for path in islice(self.walk(STRICT), first, stop)]
 
     def has_match(self, pattern: str) -> bool:
         """Whether a pattern of --exclude matches anything in it, be that read or left out."""
         return False
+
+
+def some_parts(
+    source: TextSource, first: int, stop: int, reading: Reading, tally: Tally
+) -> Iterator[Part]:
+    for part in islice(source.parts(reading, tally), first, stop):
+        yield partial(_cleaned, part, reading, tally)
 
 
 def parts(sources: Sequence[TextSource], reading: Reading, tally: Tally) -> Iterator[Part]:

@@ -20,6 +20,9 @@ class PythonManual(TextSource):
     def parts(self, reading: Reading, tally: Tally) -> Iterator[Part]:
         yield lambda: (Document.of(text, "Python's manual") for text in self._texts)
 
+    def part_sizes(self, first: int = 0, stop: int | None = None) -> list[int | None]:
+        return [None]
+
     def identity(self) -> object:
         return digest(self._texts)
 

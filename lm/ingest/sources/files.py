@@ -5,7 +5,7 @@ import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,13 +13,14 @@ from pathlib import Path
 from lm.ingest.checksums import remembered, sha256
 from lm.ingest.readers import archives, text
 from lm.ingest.readers.compression import name_suffix, read_start
-from lm.ingest.readers.members import File, Member
+from lm.ingest.readers.members import File, Member, is_outermost
 from lm.ingest.readers.rows import STRICT, BrokenRow, Listener
 from lm.ingest.sources import clutter
 from lm.ingest.sources.archive_listing import (
     ArchiveListing,
     archive_has_match,
     has_archive_suffix,
+    remembered_of,
     survey,
 )
 from lm.ingest.sources.base import Document, Part, Reading, TextSource
@@ -51,14 +52,23 @@ class Files(TextSource):
 
     def parts(self, reading: Reading, tally: Tally) -> Iterator[Part]:
         for path in self.walk(STRICT):  # What the walk leaves out is listed by the caller.
-            yield partial(self.documents, Path(path), reading, tally)
+            yield partial(self.read, path, reading, tally)
+
+    def opened(self, path: str) -> AbstractContextManager[File]:
+        """One of those that `walk` gives, for the readers."""
+        return nullcontext(Path(path))
 
     def has_match(self, pattern: str) -> bool:
-        return any(excluded(path, [pattern]) for path in self.listing.everything()) or any(
-            archive_has_match(Path(path), pattern)
-            for path in self.walk(STRICT)
-            if self.named or has_archive_suffix(path) or not name_suffix(os.path.basename(path))
-        )
+        if any(excluded(path, [pattern]) for path in self.listing.everything()):
+            return True
+        for path in filter(self._may_be_an_archive, self.walk(STRICT)):
+            with self.opened(path) as file:
+                if archive_has_match(file, pattern):
+                    return True
+        return False
+
+    def _may_be_an_archive(self, path: str) -> bool:
+        return self.named or has_archive_suffix(path) or not name_suffix(os.path.basename(path))
 
     def identity(self) -> object:
         whole = [self.named, self.content_hash()]
@@ -77,7 +87,7 @@ class Files(TextSource):
         def compute() -> str:
             hasher = hashlib.sha256()
             for path in paths():
-                found = _telling_part(os.path.basename(path)), sha256(path, activity.advance)
+                found = telling_part(os.path.basename(path)), sha256(path, activity.advance)
                 hasher.update(ascii(found).encode())
             return hasher.hexdigest()
 
@@ -115,31 +125,49 @@ class Files(TextSource):
 
     def _splits_in(self, path: str) -> SplitNames | None:
         """If it is an archive that has some."""
-        archive = Path(path)
-        start = b""
+        with self.opened(path) as archive:
+            start = b""
 
-        def compute() -> str:
-            names = ArchiveListing(self.exclude, self.inside).names(archive, start)
-            return json.dumps(asdict(SplitNames.among(n[len(f"{archive}/") :] for n in names)))
+            def compute() -> str:
+                names = ArchiveListing(self.exclude, self.inside).names(archive, start)
+                return json.dumps(asdict(SplitNames.among(n[len(f"{archive}/") :] for n in names)))
 
-        with suppress(BrokenRow):  # Reading it will say what is wrong.
-            start = read_start(archive, text.SAMPLE)
-        if not (archives.is_archive(archive, start) and survey(archive, start).may_have_splits):
-            return None
-        purpose = ascii(["splits", self.exclude, self.inside])
-        found = SplitNames(**json.loads(remembered([(path, os.stat(path))], purpose, compute)))
+            with suppress(BrokenRow):  # Reading it will say what is wrong.
+                start = read_start(archive, text.SAMPLE)
+            if not (archives.is_archive(archive, start) and survey(archive, start).may_have_splits):
+                return None
+            purpose = ascii(["splits", self.exclude, self.inside])
+            found = SplitNames(**json.loads(remembered_of(archive, purpose, compute)))
         return found if found.splits else None
 
-    def documents(
+    def read(
+        self,
+        path: str,
+        reading: Reading,
+        tally: Tally,
+        is_wanted: Callable[[str], bool] = lambda _: True,
+        is_quiet: bool = False,
+    ) -> Iterator[Document]:
+        """`is_wanted` chooses an archive's members by their names in it, which start with a slash.
+
+        With `is_quiet`, another pass says what an archive's listing leaves out.
+        """
+        with self.opened(path) as file:
+
+            def is_wanted_member(member: Member) -> bool:
+                return is_wanted(str(member).removeprefix(str(file)))
+
+            yield from self._documents(file, reading, tally, is_wanted_member, is_quiet)
+
+    def _documents(
         self,
         path: File,
         reading: Reading,
         tally: Tally,
-        is_wanted: Callable[[Member], bool] = lambda _: True,
-        is_quiet: bool = False,
+        is_wanted: Callable[[Member], bool],
+        is_quiet: bool,
     ) -> Iterator[Document]:
-        """With `is_quiet`, another pass says what an archive's listing leaves out."""
-        named = self.named and isinstance(path, Path)
+        named = self.named and is_outermost(path)
         try:
             start = read_start(path, text.SHORT_FILE + 1)
             if archives.is_archive(path, start):
@@ -148,7 +176,7 @@ class Files(TextSource):
                 for member in listing.entries(path, start, STRICT if is_quiet else tally):
                     if is_wanted(member):
                         tally.count_files(1)
-                        yield from self.documents(member, reading, tally, is_wanted, is_quiet)
+                        yield from self._documents(member, reading, tally, is_wanted, is_quiet)
             elif (reason := clutter.content_reason(start)) and not self._is_named_outright(path):
                 tally.skipped(reason, str(path))
             else:
@@ -160,7 +188,7 @@ class Files(TextSource):
             tally.broken(error, "files")
 
     def _is_named_outright(self, path: File) -> bool:
-        if isinstance(path, Member):
+        if isinstance(path, Member) and not is_outermost(path):
             return path.depth == 1 and self.inside == "/".join((*path.folders, path.name))
         return self.named
 
@@ -172,6 +200,10 @@ class _OneSplit(TextSource):
     split: FileSplit
     shared_archives: frozenset[str]  # which hold files of several splits
 
+    @property
+    def is_remote(self) -> bool:  # type: ignore[override]
+        return self.files.is_remote
+
     def walk(self, listener: Listener) -> Iterator[str]:
         """Only the training split says what is left out, so that it is said once."""
         for path in self.files.walk(listener if self.split == "train" else STRICT):
@@ -182,13 +214,15 @@ class _OneSplit(TextSource):
     def parts(self, reading: Reading, tally: Tally) -> Iterator[Part]:
         for path in self.walk(STRICT):
             name = self.files.listing.relative(path)
-            file = Path(path)
             if name in self.shared_archives:
-                is_wanted = partial(self._has_member, name, file)
+                is_wanted = partial(self._has_member, name)
                 is_quiet = self.split != "train"
-                yield partial(self.files.documents, file, reading, tally, is_wanted, is_quiet)
+                yield partial(self.files.read, path, reading, tally, is_wanted, is_quiet)
             else:
-                yield partial(self.files.documents, file, reading, tally)
+                yield partial(self.files.read, path, reading, tally)
+
+    def size_of(self, path: str) -> int:
+        return self.files.size_of(path)
 
     def has_match(self, pattern: str) -> bool:
         return self.files.has_match(pattern)
@@ -207,8 +241,8 @@ class _OneSplit(TextSource):
     def _has(self, name: str) -> bool:
         return (self.names.of(name) or "train") == self.split
 
-    def _has_member(self, archive: str, path: Path, member: Member) -> bool:
-        name = archive + str(member).removeprefix(str(path))
+    def _has_member(self, archive: str, member: str) -> bool:
+        name = archive + member
         return self._has(name) or name in self._containers
 
     @cached_property
@@ -218,7 +252,7 @@ class _OneSplit(TextSource):
         return {above for name in own for above in folders_above(name)}
 
 
-def _telling_part(name: str) -> str:
+def telling_part(name: str) -> str:
     """As much of a name as may change how the file is read. Other renames keep the store."""
     suffix = name_suffix(name)
     return name if suffix in (".json", ".arrow") or name.startswith("~$") else suffix

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from lm.config.data import DataConfig
 from lm.errors import UserError, log
@@ -56,7 +57,7 @@ class HubDataset(TextSource):
         return None if os.path.isdir(self.name) else commit_of(self.name, self.revision, _ADVICE)
 
     def parts(self, reading: Reading, tally: Tally) -> Iterator[Part]:
-        dataset = stream_dataset(self.name, self.config, self.split, _ADVICE, self.commit)
+        dataset = self._stream()
 
         def rows(shard: int) -> Iterator[Row]:
             with hub.reading(f"the data set {self.name}", _ADVICE):
@@ -65,6 +66,13 @@ class HubDataset(TextSource):
 
         for shard in range(dataset.num_shards):
             yield partial(row_documents, rows(shard), reading, tally, "a shard")
+
+    def part_sizes(self, first: int = 0, stop: int | None = None) -> list[int | None]:
+        """A commit never changes, so with a `stop`, the hub need not be asked."""
+        return [None] * ((self._stream().num_shards if stop is None else stop) - first)
+
+    def _stream(self) -> Any:
+        return stream_dataset(self.name, self.config, self.split, _ADVICE, self.commit)
 
     def identity(self) -> object:
         version = self.commit or Files([self.name]).content_hash()
@@ -91,12 +99,13 @@ def with_pins(config: DataConfig, earlier: Sequence[str]) -> DataConfig:
 
 
 @contextmanager
-def pinning(config: DataConfig, out: Path | None = None) -> Iterator[DataConfig]:
+def pinning(config: DataConfig, out: object = None) -> Iterator[DataConfig]:
     """Pins the hub's data sets while a store is built, and for the command that resumes that."""
     if not (names := to_pin(config)):
         yield config
         return
-    command = digest([config.model_dump(), str(full_path(out)) if out else None])
+    place = full_path(out) if isinstance(out, Path) else out
+    command = digest([config.model_dump(), str(place) if place else None])
     unfinished = cache_folder("commits") / f"unfinished-{command[:32]}.json"
     try:
         pins = read_json(unfinished)

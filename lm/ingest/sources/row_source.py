@@ -42,12 +42,17 @@ class PluggedSource(TextSource):
     source: RowSource
     code: str | None  # a hash of the plug-in, since other code may give other rows
 
+    can_travel = False  # Its address may hold a password.
+
     def parts(self, reading: Reading, tally: Tally) -> Iterator[Part]:
         def documents() -> Iterator[Document]:
             rows = numbered_rows(self.source.rows(), self.name)
             return row_documents(rows, reading, tally, self.name)
 
         yield documents
+
+    def part_sizes(self, first: int = 0, stop: int | None = None) -> list[int | None]:
+        return [None]
 
     def identity(self) -> object:
         return [self.name, self.code, self.source.identity()]

@@ -129,6 +129,14 @@ class Checkpoints:
             return False
         return True
 
+    def adopt(self, step: int, folder: Path) -> None:
+        """Moves in a whole checkpoint of the run's that was kept elsewhere."""
+        self.clear_unfinished()
+        if os.path.lexists(self.path / str(step)):
+            self._set_aside(step)
+        self.path.mkdir(exist_ok=True)
+        shutil.move(folder, self.path / str(step))
+
     def link(self, step: int, number: int) -> Path:
         return self.path / f".{step}.unfinished-{number}"
 

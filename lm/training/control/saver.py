@@ -36,7 +36,10 @@ class Saver:
         settings: CheckpointConfig,
         best: Best | None,
         before_commit: Callable[[], None],
+        after_change: Callable[[int | None], None] = lambda _: None,
     ):
+        """`after_change` hears of each save and pruning, with the last step known to be good."""
+        self._after_change = after_change
         self._run, self._keep, self._before_commit = run, settings.keep, before_commit
         self._best = best.step if best else None
         self._is_abandoned = False
@@ -143,6 +146,7 @@ class Saver:
         if (good := self._good) is not None:
             needed += [step for step in self._run.steps() if step <= good][-1:]
         self._run.checkpoints().prune(None if self._keep == "all" else self._keep, needed)
+        self._after_change(good)
 
 
 def _copy_to_host(arrays: Sequence[Array]) -> None:

@@ -27,6 +27,7 @@ from lm.training.compilation.lowering import compile_to_fit
 from lm.training.control.divergence import Divergence, explained
 from lm.training.control.early_stopping import EarlyStopping
 from lm.training.control.flags import Control
+from lm.training.control.mirroring import Mirroring
 from lm.training.control.saver import Saver
 from lm.training.control.validation import BlockTotals, Validation
 from lm.training.logs.monitor import Callback, Monitor
@@ -47,7 +48,9 @@ class Trainer:
         *,
         last_step: int,
         record_start: Callable[[int, Layout], None],
+        mirroring: Mirroring,
     ):
+        self._mirroring = mirroring
         self.run, self.parallel, self.config = run, parallel, parallel.config
         self._training, self.validation = training, validation
         self._record_start, self._first_step = record_start, start.first_step
@@ -79,18 +82,24 @@ class Trainer:
         with hosts.together():
             self.monitor = Monitor(config, layout, self.run, self.steps, self.callbacks)
         self._divergence = Divergence.resumed(config, self.run, self._first_step, self.step)
-        with true_precision(layout.dtype, layout.platform), explained(self.run, self._divergence):
+        with (
+            self._mirroring.uploading(self.run),
+            true_precision(layout.dtype, layout.platform),
+            explained(self.run, self._divergence),
+        ):
             self._announce()
             with self.monitor:
                 with deferred_signals() as signals:
                     self._control = Control(layout, config.checkpoint.minutes, signals)
                     best, sync = self.early_stopping.best, self.monitor.metrics.sync
-                    with Saver(self.run, config.checkpoint, best, sync) as self._saver:
+                    changed = self._mirroring.note_change
+                    with Saver(self.run, config.checkpoint, best, sync, changed) as self._saver:
                         with self.paused():
                             self._begin()
                         yield self._control
                         self._end()
                     if number := self._control.stop_signal:
+                        self._mirroring.wait()
                         stopped = "Stopped and saved at step %d. The same command resumes."
                         log.warning(stopped, self.step)
                         signals.append(signal.Signals(number))  # for hosts that got none
@@ -124,6 +133,7 @@ class Trainer:
         self._unlogged.append((step, metrics, self._data_wait))
         with self._defer_error():
             self._saver.check()
+            self._mirroring.check()
         self._log(leave=self.parallel.layout.steps_ahead)
         self._heap.check()
 

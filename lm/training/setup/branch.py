@@ -13,11 +13,13 @@ from lm.data.store.manifest import READER, Store
 from lm.errors import UserError, log
 from lm.exchange.models import find_run
 from lm.files import checkpoint_parts, full_path
+from lm.network.buckets import is_bucket
 from lm.objectives import objective_of
 from lm.registry import with_plugin_settings
 from lm.runs import kept
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics, seconds_by_step
+from lm.runs.mirror.models import local_model
 from lm.runs.record import Parent
 from lm.training.setup import resume
 from lm.upgrades import UNKNOWN_PRESET
@@ -41,7 +43,7 @@ def find_fork(checkpoint: str | Path, out: Path) -> Fork:
     if copy and copy.stands_in_for(checkpoint):
         parent = _named_by(checkpoint)[0]
         return Fork(parent if parent.exists() else copy.run, copy.step)
-    run, step = find_run(checkpoint) or (None, None)
+    run, step = find_run(local_model(checkpoint, with_optimizer=True)) or (None, None)
     if run is None or step is None:
         raise _no_checkpoint(checkpoint)
     if out.resolve().is_relative_to(run.path.resolve()):
@@ -53,6 +55,8 @@ def default_folder(checkpoint: str | Path) -> Path:
     """Beside the parent. The checkpoint itself may be gone when the branch is resumed."""
     parent, step = _named_by(checkpoint)
     name = f"{parent.path.name}-from-{step}"
+    if is_bucket(checkpoint):
+        return Path("runs", name)
     return Path(os.path.normpath(Path(checkpoint).expanduser() / "../../.." / name))
 
 

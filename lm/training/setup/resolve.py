@@ -16,6 +16,7 @@ from lm.config.toml import dotted
 from lm.data.names import short_name
 from lm.errors import UserError
 from lm.exchange.models import StoredModel, find_model
+from lm.network.buckets import Bucket, is_bucket
 from lm.objectives import objective_of
 from lm.objectives.settings import default_preset
 from lm.optimizers import optimizer_of
@@ -28,6 +29,7 @@ from lm.training.setup import context, detection, dial, finetune, resume
 from lm.training.setup.launch import Launch
 
 FindModel = Callable[..., StoredModel]
+Restore = Callable[[RunFolder], None]
 _TUNING_PRESETS = ("instruct", "finetune")
 
 
@@ -39,23 +41,26 @@ def resolve_run(
     overrides: Mapping[str, Any] | None,
     branch: str | Path | None = None,
     is_rented: bool = False,
+    restore: Restore = lambda _: None,
 ) -> Launch:
     """Everything that can be decided or refused before a device or the corpus is touched.
 
     `choosing.py` and `fitting.py` later add the settings that follow from those. A run that
-    `is_rented` is meant for accelerators, whatever is attached.
+    `is_rented` is meant for accelerators, whatever is attached. `restore` may fill the run's folder
+    from elsewhere, once it is known which that is.
     """
     asked = as_settings(data, init, overrides)
     if branch is not None or asked.get("train.init"):
         dial.refuse_dial(preset, asked, "--init" if branch is None else "--branch")
-    run = _named_folder(preset, out, branch)
+    if run := _named_folder(preset, out, branch):
+        _open(run, restore)
     if run and branch is not None and not run.has_begun():
         launch = _new_branch(run, branch, preset, asked)
     elif run and run.has_begun() and (branch is not None or run.record().parent):
         dial.refuse_dial(preset, asked, "--branch")
         launch = _resumed_branch(run, branch, preset, asked)
     else:
-        launch = _from_preset(run, preset, asked, is_rented)
+        launch = _from_preset(run, preset, asked, is_rented, restore)
     objective_of(launch.config).check()
     optimizer_of(launch.config.optimizer)  # which refuses an unknown one
     check_trackers(launch.config)
@@ -71,15 +76,19 @@ def as_settings(
     if asked.get("data.pairs"):  # They replace the text of a preset, or of a branch's parent.
         asked.setdefault("data.sources", ())
     if init is not None:
-        asked["train.init"] = os.path.normpath(init) if init else ""
+        asked["train.init"] = _normalised(init) if init else ""
     return asked
+
+
+def _normalised(model: str | Path) -> str:
+    return str(Bucket.at(model)) if is_bucket(model) else os.path.normpath(model)
 
 
 def refuse_address(out: str | Path | None) -> None:
     if re.match(r"\w+://", str(out)):
         raise UserError(
-            f"--out must be a folder, not {redact(str(out))}. Mount the bucket on every host, "
-            "as docs/clusters.md shows, and give that path."
+            f"--out must be a folder, not {redact(str(out))}. To keep a run in a bucket, give "
+            "that address to `lm train --mirror`, or mount the bucket and give its path."
         )
 
 
@@ -97,19 +106,23 @@ def _named_folder(
         out = branches.default_folder(branch)
     if not out:
         return None
-    return _checked(RunFolder(Path(out).expanduser()))
+    return RunFolder(Path(out).expanduser())
 
 
-def _checked(run: RunFolder) -> RunFolder:
+def _open(run: RunFolder, restore: Restore) -> None:
     """Refuses a folder that holds something else, or a run whose plug-ins are not loaded."""
     run.check_writable()
+    restore(run)
     if run.has_begun():
         run.require_plugins()
-    return run
 
 
 def _from_preset(
-    run: RunFolder | None, preset: str | Path | None, asked: Mapping[str, Any], is_rented: bool
+    run: RunFolder | None,
+    preset: str | Path | None,
+    asked: Mapping[str, Any],
+    is_rented: bool,
+    restore: Restore,
 ) -> Launch:
     find = cache(find_model)  # Opening a large tokenizer takes a second.
     asked = {**asked, **_detected_format(run, preset, asked, find)}
@@ -124,7 +137,9 @@ def _from_preset(
         )
     if not config.data.names:
         raise UserError(f"{preset} needs {objective.example_format.how_to_give}.")
-    run = run or _checked(_default_folder(preset, config, config.data.names[0]))
+    if run is None:
+        run = _default_folder(preset, config, config.data.names[0])
+        _open(run, restore)
     if run.has_begun():
         return _resumed_run(run, dial.as_stored(run, preset, asked, config), request, find)
     return _new_run(run, config, request, find)

@@ -24,6 +24,10 @@ from lm.upgrades import UNKNOWN_PRESET
 _SIZES = ("model.layers", "model.width", "model.heads", "model.context")
 
 
+class DifferentRun(UserError):
+    """The folder holds a run that the command does not continue."""
+
+
 def corpus_record(store: Store) -> Corpus:
     template: Corpus = {"template": store.template} if store.template else {}
     text: Corpus = {"text": corpus_record(store.text)} if store.text else {}
@@ -195,11 +199,11 @@ def corpus_refusal(folder: Path, before: Corpus, difference: str) -> UserError:
     budget = f" --max-tokens {len(store.train)}" if store.is_truncated else ""
     old = shlex.quote(str(store.folder))
     place = " in place of the examples" if "text" in before else ""
-    return UserError(f"{error} To go on with the old text, give --data {old}{budget}{place}.")
+    return DifferentRun(f"{error} To go on with the old text, give --data {old}{budget}{place}.")
 
 
 def refusal(folder: Path, difference: str) -> UserError:
-    return UserError(
+    return DifferentRun(
         f"{folder} holds a different run: {difference}. Undo that to resume it, or start a new run "
         "with another --out."
     )

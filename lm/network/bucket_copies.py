@@ -1,0 +1,26 @@
+"""Keeping some of a bucket's files in the cache, for readers that need them on a disk."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from lm.files import cache_folder, digest, replacing
+from lm.network.buckets import Bucket
+from lm.network.storage import Listed, Storage
+from lm.runtime.progress import Activity
+
+
+def copy_of_files(bucket: Bucket, listed: Mapping[str, Listed]) -> Path:
+    """The folder that holds these. If any of them changes, they get another."""
+    folder = cache_folder("buckets").absolute() / digest([str(bucket), listed])[:32] / bucket.name
+    download_missing(bucket, listed, folder)
+    return folder
+
+
+def download_missing(storage: Storage, listed: Mapping[str, Listed], folder: Path) -> None:
+    """In their order. Each appears whole, so several commands may do this at once."""
+    missing = {name: file for name, file in listed.items() if not (folder / name).exists()}
+    with Activity(f"downloading {storage}", sum(f.size for f in missing.values())) as activity:
+        for name, file in missing.items():
+            with replacing(folder / name) as copy:
+                storage.download(name, copy)
+            activity.advance(file.size)
