@@ -19,7 +19,12 @@ from lm.ingest.readers.compression import read_start
 from lm.ingest.readers.rows import Listener
 from lm.ingest.readers.text import SAMPLE
 from lm.ingest.sources.base import TextSource
-from lm.ingest.sources.bucket_files import BucketFiles, before_wildcard, matching
+from lm.ingest.sources.bucket_files import (
+    BucketFiles,
+    before_wildcard,
+    matching,
+    tells_of_its_folder,
+)
 from lm.ingest.sources.builtin import PythonManual, python_modules
 from lm.ingest.sources.files import Files
 from lm.ingest.sources.hub import HubDataset, unpinned
@@ -71,23 +76,26 @@ def _in_a_bucket(source: str, exclude: Sequence[str], listener: Listener) -> lis
         if isinstance(error, Outage):
             log.warning("Warning: %s Going on with the copy in %s.", error, copy)
         return [copy]
-    is_named = "" in listed
+    is_named, everything = "" in listed, listed
     if pattern and pattern in listed:  # A name such as x[1].txt is a file before it is a pattern.
         listed, is_named = {pattern: listed[pattern]}, True
-    elif pattern:
-        listed = matching(listed, pattern)
     elif is_named:
         folder, listed = folder.parent, {folder.name: listed[""]}
-    elif holds_store(listed):
+    elif holds_store(listed) and not pattern:
         return [copy_of_store(folder)]
+    else:
+        listed = matching(listed, pattern)
     if not listed:
         raise UserError(f"No file or folder matches {source}.")
-    if any(name.rpartition("/")[2] == MANIFEST for name in listed) and pattern:
+    if pattern and any(name.rpartition("/")[2] == MANIFEST for name in listed):
         raise UserError(f"{source} matches a token store. Name each store by its own address.")
     if _are_token_files(listed):  # Those are read where they lie, so they must be on a disk.
         copy = copy_of_files(folder, {n: file for n, file in listed.items() if "/" not in n})
         return _local(str(copy / next(iter(listed)) if is_named else copy), exclude, listener)
-    return [BucketFiles([source], exclude, named=is_named, folder=folder, listed=listed)]
+    beside = [] if is_named else [name for name in everything if tells_of_its_folder(name)]
+    return [
+        BucketFiles([source], exclude, named=is_named, folder=folder, listed=listed, beside=beside)
+    ]
 
 
 def _are_token_files(names: Collection[str]) -> bool:

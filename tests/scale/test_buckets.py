@@ -133,23 +133,24 @@ def test_a_run_and_an_export_in_a_bucket_are_models(bucket, trained_run, gate):
     requests = []
     gate.on_request = requests.append
 
-    def logits(model):
-        return lm.load(model).logits("the cat sat")
+    def score(model):
+        return lm.load(model).score([("the cat", " sat on the mat")])[0].logprob
 
-    np.testing.assert_array_equal(logits(f"{bucket}/mine"), logits(trained_run))
+    np.testing.assert_array_equal(score(f"{bucket}/mine"), score(trained_run))
     assert not [line for line in requests if "optimizer" in line or "checkpoints/20/" in line]
-    earlier = logits(trained_run / "checkpoints/20")
-    np.testing.assert_array_equal(logits(f"{bucket}/mine/checkpoints/20"), earlier)
-    np.testing.assert_array_equal(logits(f"{bucket}/exported/"), logits("exported"))
+    earlier = score(trained_run / "checkpoints/20")
+    np.testing.assert_array_equal(score(f"{bucket}/mine/checkpoints/20"), earlier)
+    np.testing.assert_array_equal(score(f"{bucket}/exported/"), score("exported"))
     for name, model in (("far", f"{bucket}/mine"), ("near", trained_run)):
         lm.export(model, name, average=2)
-    np.testing.assert_array_equal(logits("far"), logits("near"))
+    np.testing.assert_array_equal(score("far"), score("near"))
     assert prepare(write_corpus(), tokenizer=f"{bucket}/mine").tokenizer.vocab_size == 257
-    with pytest.raises(UserError, match="has no checkpoint 7. It has: 20, 40"):
+    with pytest.raises(UserError, match=r"has no checkpoint 7\. It has: 20, 40"):
         lm.load(f"{bucket}/mine/checkpoints/7")
 
 
 def test_a_branch_and_a_lora_run_start_from_a_bucket_and_resume_on_a_new_machine(bucket):
+    write("corpus.txt", page(0, 100))
     train_quickly("parent")
     lm.export("parent", "exported")
     for name in ("parent", "exported"):

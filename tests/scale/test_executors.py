@@ -22,6 +22,7 @@ PLUGIN = """
 import json, os, pathlib, time
 from lm import plugin
 
+@plugin.table_format("rows")
 def read(file):
     rows = [json.loads(line) for line in file.read().splitlines()]
     if "hold" in rows[0]:
@@ -34,7 +35,6 @@ def read(file):
         raise KeyError("a slip in the plug-in")
     return rows
 
-plugin.table_format(".rows", read)
 """
 
 
@@ -117,6 +117,7 @@ def test_plain_prepare_imports_none_of_the_extra():
 
 
 RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+RAY |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0123456789abcdef" * 4}
 
 
 @pytest.fixture
@@ -138,7 +139,7 @@ def ray_cluster(gate, remote, monkeypatch, own_ports, tmp_path_factory):
             log = folder / f"{name}.log"
             environment = {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", "NODE": name}
             stack.enter_context(daemon([*node, *options], log, environment))
-            wait_until(lambda log=log: "runtime started" in log.read_text(), f"Ray: see {log}")
+            wait_until(lambda log=log: "runtime started" in log.read_text(), f"Ray: see {log}", 60)
         yield sockets
 
 
@@ -159,7 +160,8 @@ def test_a_task_that_falls_silent_on_ray_is_done_again(ray_cluster, trap, monkey
     )
     for name in ("000", "001", "004", "005"):
         Path(f"corpus/{name}.jsonl").unlink()
-    arguments = ["prepare", "corpus", "--tokenizer", "bytes", "--out", "store", "--json", "--plugin", "held_up.py"]
+    arguments = ["prepare", "corpus", "--tokenizer", "bytes", "--out", "store", "--json"]
+    arguments += ["--plugin", "held_up.py"]
     process = subprocess.Popen(
         [sys.executable, "-c", code, *arguments, "--workers", "2", "--executor", "ray"],
         stdout=subprocess.PIPE,

@@ -59,7 +59,10 @@ def test_a_folder_as_people_keep_it_gives_the_same_store_and_summary():
         write(f"notes/{n}.md", page(n) + "\r\n<|endoftext|>\r\n" + page(-n) + " <|endoftext|>")
     write("notes/empty.txt", " \n")
     write("notes/key.txt", page("key") + "\nAWS_SECRET_ACCESS_KEY=" + "aB3/" * 10)
-    write("notes/old.txt", ("Привет, как дела у тебя сегодня? " * 20).encode("cp1251"))
+    write(
+        "notes/old.txt",
+        ("The café was “quiet”, and its crème brûlée was good. " * 20).encode("cp1252"),
+    )
     write("notes/packed.txt.gz", gzip.compress(page("packed").encode()))
     write("notes/broken.jsonl", '{"text": "A whole row."}\n{"text": "cut\n{"text": "Another."}\n')
     write("notes/.hidden", "x")

@@ -79,7 +79,7 @@ class WorkerBuilder:
         portions, workers = plan_portions(sources), self._options.worker_count
         if 0 < len(portions) < (self._options.workers or 0):
             log.info(
-                "Note: no file or shard is divided, so there are only %s for the workers.",
+                "Note: no file or shard is divided, so the workers share only %s.",
                 some(len(portions), "task"),
             )
         busy = max(1, min(workers, len(portions)))

@@ -33,8 +33,8 @@ class _Slurm(SlurmPipelineExecutor):  # type: ignore[misc]
 
     def get_sbatch_args(self, max_array: int = 1) -> dict[str, object]:
         arguments = super().get_sbatch_args(max_array)
-        del arguments["partition"], arguments["time"], arguments["error"]
-        return dict(arguments | {"output": "%A_%a.out"})
+        unwanted = ("partition", "time", "output", "error")
+        return {name: value for name, value in arguments.items() if name not in unwanted}
 
     def get_launch_file_contents(self, sbatch_args: dict[str, object], run_script: str) -> str:
         command = [sys.executable, "-m", "datatrove.tools.launch_pickled_pipeline", "executor.pik"]
@@ -55,13 +55,17 @@ def _run_on_ray(order: LaunchOrder) -> None:
     import ray
 
     # With "auto", it joins the cluster that RAY_ADDRESS names or that runs here, and starts none.
-    ray.init(os.environ.get("RAY_ADDRESS", "auto"), ignore_reinit_error=True)
+    try:
+        ray.init(os.environ.get("RAY_ADDRESS", "auto"), ignore_reinit_error=True)
+    except ConnectionError as error:
+        sys.exit(f"{error} Start a cluster with `ray start`, or name one in RAY_ADDRESS.")
     RayPipelineExecutor(**_arguments(order)).run()
 
 
 def _run_on_slurm(order: LaunchOrder) -> None:
     os.makedirs(order.logs, exist_ok=True)
     os.chdir(order.logs)
+    os.environ["SBATCH_OUTPUT"] = os.path.join(order.logs.replace("%", "%%"), "%A_%a.out")
     executor = _Slurm(
         **_arguments(order),
         job_name=order.name,
@@ -70,7 +74,10 @@ def _run_on_slurm(order: LaunchOrder) -> None:
         qos=None,
         tasks_per_job=math.ceil(len(order.step.tasks) / MOST_IN_AN_ARRAY),
     )
-    executor.launch_job()
+    try:
+        executor.launch_job()
+    except subprocess.CalledProcessError:
+        sys.exit(1)  # sbatch has said why.
     while _is_queued(order.name):
         time.sleep(SECONDS_BETWEEN_LOOKS + order.workers / 100)
 

@@ -83,8 +83,9 @@ class Rounds:
         has_returned = launcher.has_returned()
         if this.left and not this.has_begun and has_ended and not launcher.was_killed():
             raise Unavailable(
-                f"No task reported from the executor, {self._executor}. {SHARED_DISK} It said:\n"
+                f"No task has reported from --executor {self._executor}, whose last words were:\n"
                 f"{_last_job_output(logs) or launcher.last_words()}"
+                + (f"\n{SHARED_DISK}" if has_returned else "")
             )
         this.end(_last_job_output(logs))
         if not has_returned:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +10,7 @@ from functools import cached_property
 from lm.errors import UserError
 from lm.ingest.readers.members import Expansion, File, Member
 from lm.ingest.readers.rows import STRICT, Listener
-from lm.ingest.sources import gitignore
+from lm.ingest.sources import clutter, gitignore
 from lm.ingest.sources.archive_listing import has_archive_suffix
 from lm.ingest.sources.files import Files, telling_part
 from lm.ingest.sources.folder_rules import FolderRules, add_telling_names
@@ -30,11 +30,26 @@ def before_wildcard(address: Bucket) -> tuple[Bucket, str]:
 
 
 def matching(listing: Mapping[str, Listed], pattern: str) -> dict[str, Listed]:
-    """A folder that matches stands for all that it holds."""
+    """In the order that they would have on a disk. With no pattern, it gives all of them.
+
+    A folder that matches stands for all that it holds, unless the pattern has `**`.
+    """
     from fsspec.utils import glob_translate
 
-    matches = re.compile(glob_translate(pattern)).match
-    return {n: file for n, file in listing.items() if any(map(matches, (n, *folders_above(n))))}
+    is_match = re.compile(glob_translate(pattern)).match
+    found = []
+    for name in listing:
+        candidates = [name] if "**" in pattern else [*folders_above(name), name]
+        match = next(filter(is_match, candidates), None) if pattern else ""
+        if match is not None:
+            found.append((match, name.split("/"), name))
+    return {name: listing[name] for *_, name in sorted(found)}
+
+
+def tells_of_its_folder(name: str) -> bool:
+    """Whether the rules for a folder go by it, even if a glob does not match it."""
+    parts = name.split("/")
+    return parts[-1] == gitignore.FILE_NAME or not clutter.TELLING_NAMES.isdisjoint(parts)
 
 
 class _BucketFile(Member):
@@ -58,9 +73,9 @@ class _BucketListing(Listing):
             yield from map(self.full, (*folders_above(name), name))
 
     def _entries(self) -> Iterator[Entry]:
-        folder, names = self._files.folder, sorted(self._files.listed, key=lambda n: n.split("/"))
+        folder, names = self._files.folder, list(self._files.listed)
         telling_names: dict[str, list[str]] = {}
-        for name in names:
+        for name in self._files.beside:
             add_telling_names(telling_names, name.split("/"))
         left_out: list[Entry] = []
         rules = FolderRules(
@@ -80,7 +95,7 @@ class _BucketListing(Listing):
 
     def _gitignores(self) -> dict[str, str]:
         """One that hides the whole source is there to keep data out of git, and does not count."""
-        names = [n for n in self._files.listed if n.rpartition("/")[2] == gitignore.FILE_NAME]
+        names = [n for n in self._files.beside if n.rpartition("/")[2] == gitignore.FILE_NAME]
         found = self._files.folder.read_present(names)
         rules = {
             n.rpartition("/")[0]: data.decode("utf-8-sig", "replace") for n, data in found.items()
@@ -93,7 +108,8 @@ class _BucketListing(Listing):
 @dataclass(frozen=True)
 class BucketFiles(Files):
     folder: Bucket = field(kw_only=True)
-    listed: Mapping[str, Listed] = field(kw_only=True)  # by their names in that folder
+    listed: Mapping[str, Listed] = field(kw_only=True)  # by their names there, in order
+    beside: Sequence[str] = field(kw_only=True)  # the names that tell of their folders
 
     is_remote = True
 

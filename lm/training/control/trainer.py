@@ -225,9 +225,13 @@ class Trainer:
         if self._saved_step != self.step:  # A branch's parent may prune the step that it left.
             self.save()
             self._saver.wait()
-        elif self.step > self._first_step and self.steps:  # A kill may have followed the save.
-            self.run_evals()
+        elif self.step > self._first_step and (self.steps or self._was_killed_at_its_end()):
+            self.run_evals()  # A kill may have followed the save.
         self._heap = HeapTrimmer(self.parallel.layout.platform)
+
+    def _was_killed_at_its_end(self) -> bool:
+        has_outcome = hosts.gather(self.run.outcome_file.exists()).any()
+        return self.step == self.config.train.steps and not has_outcome
 
     def _end(self) -> None:
         self._divergence.check(self.step)  # A run that has no steps left gets its verdict too.
