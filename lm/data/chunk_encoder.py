@@ -34,7 +34,7 @@ class ChunkEncoder:
         self._tokenizer = tokenizer
         self._copies = cycle([tokenizer.for_thread() for _ in range(min(threads, MAX_COPIES))])
         self._thread = threading.local()
-        self._pool = ThreadPoolExecutor(threads, initializer=self._choose_tokenizer)
+        self._pool = ThreadPoolExecutor(threads)
 
     def __enter__(self) -> Self:
         return self
@@ -43,14 +43,13 @@ class ChunkEncoder:
         self._pool.shutdown()
 
     def submit(self, chunks: list[TextChunk]) -> Future[list[EncodedChunk]]:
-        return self._pool.submit(self._encode, chunks)
+        return self._pool.submit(self.encode, chunks)
 
-    def _choose_tokenizer(self) -> None:
-        self._thread.tokenizer = next(self._copies)
-
-    def _encode(self, chunks: list[TextChunk]) -> list[EncodedChunk]:
+    def encode(self, chunks: list[TextChunk]) -> list[EncodedChunk]:
         """End-of-text goes before each document, so a model also learns how documents begin."""
         separator = np.array([self._tokenizer.end_of_text, *self._tokenizer.prefix], np.uint32)
+        if not hasattr(self._thread, "tokenizer"):
+            self._thread.tokenizer = next(self._copies)
         tokenizer: Tokenizer = self._thread.tokenizer
         try:
             encoded = tokenizer.encode_chunks([c.text for c in chunks], [c.before for c in chunks])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.object_store import LOOPBACK, daemon, wait_until
+from bench.object_store import daemon, wait_until
 from tests.helpers import ROOT, finish, start, write
 from tests.network.stand_in import parquet
 from tests.scale.corpora import page, prepare, write_corpus
@@ -116,19 +117,20 @@ def test_plain_prepare_imports_none_of_the_extra():
     assert not {"datatrove", "ray", "s3fs", "gcsfs", "spacy"} & set(out.split())
 
 
-RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-RAY |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0123456789abcdef" * 4}
+RAY_HOST = "127.0.0.2"  # It is loopback too. Ray would swap 127.0.0.1 for an outer address.
+RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token"}
+RAY |= {"RAY_AUTH_TOKEN": "0123456789abcdef" * 4}
 
 
 @pytest.fixture
 def ray_cluster(gate, remote, monkeypatch, own_ports, tmp_path_factory):
     """Two nodes with one core each, which start in a folder of their own."""
-    address = f"{LOOPBACK}:{own_ports + 10}"
+    address = f"{RAY_HOST}:{own_ports + 10}"
     for name, value in (RAY | {"RAY_ADDRESS": address}).items():
         monkeypatch.setenv(name, value)
     folder = tmp_path_factory.mktemp("ray")
     node = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1"]
-    node += [f"--node-ip-address={LOOPBACK}", "--disable-usage-stats", f"--memory={3 << 30}"]
+    node += [f"--node-ip-address={RAY_HOST}", "--disable-usage-stats", f"--memory={3 << 30}"]
     node += [f"--object-store-memory={100 << 20}", "--dashboard-agent-listen-port=0"]
     sockets = Path("/tmp", f"ray-{os.getpid()}")  # Their paths must be short.
     head = ["--head", f"--port={own_ports + 10}", "--include-dashboard=false"]
@@ -139,7 +141,8 @@ def ray_cluster(gate, remote, monkeypatch, own_ports, tmp_path_factory):
             log = folder / f"{name}.log"
             environment = {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", "NODE": name}
             stack.enter_context(daemon([*node, *options], log, environment))
-            wait_until(lambda log=log: "runtime started" in log.read_text(), f"Ray: see {log}", 60)
+            wait_until(lambda log=log: re.search("runtime started|Error", log.read_text()), "Ray")
+            assert "runtime started" in log.read_text()
         yield sockets
 
 

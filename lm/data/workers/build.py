@@ -17,7 +17,7 @@ from lm.data.store.splits import TRAIN, VALIDATION, SplitSpans, WrittenSource
 from lm.data.store.tokens import Span, Tokens
 from lm.data.workers.job import ResultT, StoreJob, result_name
 from lm.data.workers.matching import MatchingStage
-from lm.data.workers.options import MOST_FILTERED, WorkOptions, usable_cores
+from lm.data.workers.options import MOST_FILTERED, WorkOptions
 from lm.data.workers.plan import plan_portions
 from lm.data.workers.reading import ReadingStage, ReadResult
 from lm.data.workers.rounds import Rounds
@@ -93,9 +93,7 @@ class WorkerBuilder:
             portions=portions,
             work=self._shared / WORK_FOLDER / digest([self._key, portions])[:16],
             shards=self._shared,
-            threads=min(THREADS, math.ceil(usable_cores() / busy))
-            if self._executor == "local"
-            else 1,
+            threads=min(THREADS, workers // busy) if self._executor == "local" else 1,
         )
 
     def _run_stages(self) -> tuple[dict[int, ReadResult], dict[int, WriteResult]]:

@@ -5,15 +5,20 @@ a fraction s of those runs have a band in common with probability 1 - (1 - s^8)^
 """
 
 import hashlib
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import regex
 from datatrove.pipeline.dedup.minhash import MinhashConfig, MinhashDedupSignature
+from datatrove.utils.text import TextNormConfig
 from datatrove.utils.word_tokenizers import WordTokenizer
 from jaxtyping import UInt64
 
-_CONFIG = MinhashConfig(n_grams=5, num_buckets=14, hashes_per_bucket=8, seed=1)
+_NORMS = TextNormConfig(norm_unicode_diacritics=False)  # `_BetweenSpaces` does that, far sooner.
+_CONFIG = MinhashConfig(n_grams=5, num_buckets=14, hashes_per_bucket=8, seed=1, norm_config=_NORMS)
+_ACCENTS = regex.compile(r"\p{Mn}+")
 _SHINGLES_AT_ONCE = 1024  # Each takes 112 numbers.
 
 
@@ -21,6 +26,8 @@ class _BetweenSpaces(WordTokenizer):  # type: ignore[misc]
     """By then datatrove has made punctuation into spaces, so spaCy would only take time."""
 
     def word_tokenize(self, text: str) -> list[str]:
+        if not text.isascii():
+            text = _ACCENTS.sub("", unicodedata.normalize("NFD", text))
         return text.split()
 
     def sent_tokenize(self, text: str) -> list[str]:

@@ -84,7 +84,7 @@ class ReadingStage(Stage[ReadResult]):
                 writer = _DocumentWriter(tokens_file, index_file, tokenizer.vocab_size)
                 chunks = self._chunks(task, self._documents(task, tally), cells)
                 with ChunkEncoder(tokenizer, job.threads) as encoder:
-                    for chunk, encoded in _encoded(chunks, encoder, ahead=2 * job.threads):
+                    for chunk, encoded in _encoded(chunks, encoder, job.threads):
                         writer.add(chunk, encoded)
                         progress.text_bytes += encoded.size
                 writer.end_document()
@@ -177,13 +177,16 @@ class _DocumentWriter:
 
 
 def _encoded(
-    chunks: Iterator[TextChunk], encoder: ChunkEncoder, ahead: int
+    chunks: Iterator[TextChunk], encoder: ChunkEncoder, threads: int
 ) -> Iterator[tuple[TextChunk, EncodedChunk]]:
-    """In order, with so many batches read ahead."""
+    """In order. A worker that has one core does it all on one thread."""
     pending: deque[tuple[list[TextChunk], Future[list[EncodedChunk]]]] = deque()
     for batch in _batches(chunks):
+        if threads == 1:
+            yield from zip(batch, encoder.encode(batch), strict=True)
+            continue
         pending.append((batch, encoder.submit(batch)))
-        if len(pending) > ahead:
+        if len(pending) > 2 * threads:
             done, future = pending.popleft()
             yield from zip(done, future.result(), strict=True)
     for done, future in pending:
