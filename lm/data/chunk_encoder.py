@@ -32,7 +32,8 @@ class EncodedChunk(NamedTuple):
 class ChunkEncoder:
     def __init__(self, tokenizer: Tokenizer, threads: int):
         self._tokenizer = tokenizer
-        self._copies = cycle([tokenizer.for_thread() for _ in range(min(threads, MAX_COPIES))])
+        others = [tokenizer.for_thread() for _ in range(min(threads, MAX_COPIES) - 1)]
+        self._copies = cycle([tokenizer, *others])
         self._thread = threading.local()
         self._pool = ThreadPoolExecutor(threads)
 

@@ -93,6 +93,7 @@ class WorkerBuilder:
             portions=portions,
             work=self._shared / WORK_FOLDER / digest([self._key, portions])[:16],
             shards=self._shared,
+            vocab_size=self._tokenizer.vocab_size,
             threads=min(THREADS, workers // busy) if self._executor == "local" else 1,
         )
 

@@ -35,6 +35,7 @@ class StoreJob:
     portions: Sequence[Portion]
     work: Storage  # for what the tasks hand to one another
     shards: Storage
+    vocab_size: int
     threads: int  # with which a task tokenizes: one, unless there are more workers than tasks
 
     @cached_property

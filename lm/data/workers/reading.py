@@ -80,7 +80,7 @@ class ReadingStage(Stage[ReadResult]):
         with ExitStack() as stack:
             tokens, index, keys = (stack.enter_context(self.folder.writing(n)) for n in names)
             cells = stack.enter_context(CellWriter(1 << KEY_CELL_BITS, KEY_WIDTH, _cell_of))
-            with tokens.open("wb") as tokens_file, index.open("wb") as index_file:
+            with tokens.open("wb", 1 << 20) as tokens_file, index.open("wb") as index_file:
                 writer = _DocumentWriter(tokens_file, index_file, tokenizer.vocab_size)
                 chunks = self._chunks(task, self._documents(task, tally), cells)
                 with ChunkEncoder(tokenizer, job.threads) as encoder:

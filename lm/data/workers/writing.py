@@ -63,8 +63,8 @@ class WritingStage(Stage[WriteResult]):
             tokens_path, index, count = stack.enter_context(self._read_files(task))
             paths = [stack.enter_context(job.shards.writing(name)) for name in names]
             with (
-                tokens_path.open("rb") as tokens,
-                paths[TRAIN].open("wb") as train,
+                tokens_path.open("rb", _COPIED_BYTES) as tokens,
+                paths[TRAIN].open("wb", _COPIED_BYTES) as train,
                 paths[VALIDATION].open("wb") as held_out,
             ):
                 copier = _Copier(job, task, self.room, tokens, (train, held_out))
@@ -115,8 +115,8 @@ class _Copier:
         tokens: BinaryIO,
         sides: tuple[BinaryIO, BinaryIO],
     ):
-        self._tokenizer, self._room, self._tokens, self._sides = job.tokenizer, room, tokens, sides
-        self._dtype = id_type(job.tokenizer.vocab_size)
+        self._job, self._room, self._tokens, self._sides = job, room, tokens, sides
+        self._dtype = id_type(job.vocab_size)
         self._is_given = job.is_given(task)
         self._is_by_hash = job.portions[task].source in job.by_hash
         self.counts = [0, 0]
@@ -158,8 +158,8 @@ class _Copier:
         if len(self.originals) < REMOVED_KEPT:
             self.originals.append(original)
             data = self._tokens.read(min(document.tokens, _SHOWN_TOKENS) * self._dtype.itemsize)
-            ids = np.frombuffer(data, self._dtype)[1 + len(self._tokenizer.prefix) :]
-            text = self._tokenizer.decode(ids.tolist())
+            ids = np.frombuffer(data, self._dtype)[1 + len(self._job.tokenizer.prefix) :]
+            text = self._job.tokenizer.decode(ids.tolist())
         self.tally.summary.removals(NEAR_DUPLICATES).add(document.size, document.place, text)
 
 
