@@ -61,12 +61,12 @@ test-slow: $(VENV)/.dev
 seaweedfs: $(SEAWEEDFS)/.installed
 
 # Workers, buckets, Ray and mirrors, with no network but loopback.
-test-scale: $(VENV)/.dev seaweedfs
+test-scale: $(VENV)/.scale seaweedfs
 	XLA_FLAGS="$(QUICK_COMPILE)" unshare -rn $(BIN)/python -m pytest tests/scale -m "not slurm" \
 		--numprocesses 2 --dist worksteal $(PYTEST_ARGS)
 
 # Slurm's daemons refuse a user namespace, so this needs root. It has no network but loopback either.
-test-slurm: $(VENV)/.dev
+test-slurm: $(VENV)/.scale
 	unshare -n $(BIN)/python -B -m pytest tests/scale -m slurm -p no:cacheprovider $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/.dev
@@ -120,9 +120,9 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(VENV)/.pip
 	$(PIP_INSTALL) .
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.parity: $(VENV)/.%: pyproject.toml constraints.txt | $(VENV)/.pip
+$(VENV)/.dev $(VENV)/.parity $(VENV)/.scale: $(VENV)/.%: pyproject.toml constraints.txt | $(VENV)/.pip
 	@echo "Installing the $* extra into $(VENV). This takes a minute or two."
-	$(PIP_INSTALL) ".[$*]"
+	$(PIP_INSTALL) ".[dev,$*]"
 	@touch $(VENV)/.base $(VENV)/.dev $@
 
 # With no card, cuDNN's attention compiles only with cuDNN 9.19 and cuda-compat's libcuda.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lm.files import cache_folder, digest, replacing
 from lm.network.buckets import Bucket
-from lm.network.storage import Listed, Storage
+from lm.network.storage import Listed, Storage, transfer_each
 from lm.runtime.progress import Activity
 
 
@@ -17,10 +17,14 @@ def copy_of_files(bucket: Bucket, listed: Mapping[str, Listed]) -> Path:
 
 
 def download_missing(storage: Storage, listed: Mapping[str, Listed], folder: Path) -> None:
-    """In their order. Each appears whole, so several commands may do this at once."""
-    missing = {name: file for name, file in listed.items() if not (folder / name).exists()}
-    with Activity(f"downloading {storage}", sum(f.size for f in missing.values())) as activity:
-        for name, file in missing.items():
-            with replacing(folder / name) as copy:
-                storage.download(name, copy)
-            activity.advance(file.size)
+    """Each appears whole, so several commands may do this at once. The last one comes last."""
+
+    def download(name: str) -> None:
+        with replacing(folder / name) as copy:
+            storage.download(name, copy)
+        activity.advance(listed[name].size)
+
+    missing = [name for name in listed if not (folder / name).exists()]
+    with Activity(f"downloading {storage}", sum(listed[n].size for n in missing)) as activity:
+        transfer_each(download, missing[:-1])
+        transfer_each(download, missing[-1:])

@@ -7,7 +7,8 @@ between their parts.
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from typing import NamedTuple, Self
 from lm.errors import UserError
 from lm.files import replacing, temporaries
 from lm.network.hub import Unavailable
+
+FILES_AT_ONCE = 4
 
 
 class Absent(UserError):
@@ -35,6 +38,15 @@ class ByteRange(NamedTuple):
     name: str
     start: int
     stop: int
+
+
+def transfer_each(transfer: Callable[[str], None], names: Iterable[str]) -> None:
+    """A few at a time, since one connection to a bucket is slower than a machine's network."""
+    pool = ThreadPoolExecutor(FILES_AT_ONCE)
+    try:
+        list(pool.map(transfer, names))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class Storage(ABC):

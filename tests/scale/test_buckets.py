@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import shutil
+import threading
 import zipfile
 from pathlib import Path
 
@@ -111,6 +112,22 @@ def test_a_store_made_of_others_is_uploaded_whole(bucket):
     new_machine()
     assert ids_of(prepare(bucket).train) == expected
     assert next(lm.inspect(bucket))["text"].startswith("The ")
+
+
+def test_two_commands_that_race_to_a_bucket_leave_one_whole_store(bucket, in_process, monkeypatch):
+    expected, send, lock = prepare(write_corpus(), out="alone"), Bucket.upload, threading.Lock()
+
+    def overtaken(self, path, name):
+        send(self, path, name)
+        if lock.acquire(blocking=False):
+            with monkeypatch.context() as patch:
+                patch.setenv("LM_CACHE", str(Path("other-cache").absolute()))
+                prepare("corpus", out=bucket, work={"workers": 2})
+
+    monkeypatch.setattr(Bucket, "upload", overtaken)
+    prepare("corpus", out=bucket)
+    new_machine()
+    assert in_process and prepare(bucket).fingerprint == expected.fingerprint
 
 
 def test_nothing_in_a_bucket_is_written_over_unasked(bucket):

@@ -1,6 +1,7 @@
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,15 +53,35 @@ def test_of_near_copies_the_first_stays_however_the_files_divide_them():
 
 
 def test_signatures_are_datatroves_own_though_the_text_comes_in_parts(monkeypatch):
-    from datatrove.pipeline.dedup import MinhashDedupSignature
+    from datatrove.pipeline.dedup import MinhashConfig, MinhashDedupSignature
+    from datatrove.utils.text import TextNormConfig
 
     from lm.data.workers import minhash
 
     monkeypatch.setattr(minhash, "_SHINGLES_AT_ONCE", 16)
     text = "Über 3,000 pages — most of them dull.\n" + page(0)
-    theirs, ours = MinhashDedupSignature("unused"), minhash.MinHash()
+    config = MinhashConfig(norm_config=TextNormConfig(norm_numbers=False))
+    theirs, ours = MinhashDedupSignature("unused", config), minhash.MinHash()
     ours.add(text)
     assert ours._bands.tolist() == theirs.get_signature(theirs.get_shingles(text))
+
+
+def test_texts_that_differ_in_their_numbers_are_no_copies():
+    sums = [f"What is {n} and {3 * n + 1}? It is {4 * n + 1}, as {n} goes in." for n in range(300)]
+    assert documents_of(write_tables("sums", sums, 2), work=DEDUPE)[1] == sums
+
+
+def test_a_large_source_is_first_judged_by_its_start_whichever_task_ends_first(monkeypatch):
+    from lm.data.workers import build
+
+    def results(*sizes):
+        return [size and SimpleNamespace(text_bytes=size) for size in sizes]
+
+    monkeypatch.setattr(build, "TASKS_TO_JUDGE", 2)
+    large = build.BYTES_TO_JUDGE
+    assert build._to_judge(results(large, None, large)) == []
+    assert build._to_judge(results(large, 1, large, None)) == results(large, 1)
+    assert build._to_judge(results(1, 2, 3)) == results(1, 2, 3)
 
 
 def test_a_near_copy_of_a_long_document_goes_too():

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -77,22 +78,28 @@ def test_a_run_resumes_exactly_on_an_empty_disk_and_its_mirror_is_pruned_alike(b
 
 def test_a_mirror_resumes_exactly_after_any_request_that_was_the_last(monkeypatch):
     """Each state that the mirror passes through is kept, as a kill there would have left it."""
-    states = []
+    states, writing, remove = [], DiskFolder.writing, DiskFolder.remove
+    one_at_a_time = threading.Lock()
 
-    def keeping(change):
-        def changed(self, *arguments):
-            for arguments_now in (
-                [[[n]] for n in arguments[0]] if len(arguments) == 1 else [arguments]
-            ):
-                change(self, *arguments_now)
-                states.append(shutil.copytree("mirror", f"states/{len(states)}"))
+    def keep_state():
+        states.append(shutil.copytree("mirror", f"states/{len(states)}"))
 
-        return changed
+    @contextmanager
+    def writing_and_keeping(self, name):
+        with one_at_a_time:
+            with writing(self, name) as path:
+                yield path
+            keep_state()
+
+    def removing_and_keeping(self, names):
+        for name in names:
+            remove(self, [name])
+            keep_state()
 
     lr = {"optimizer__learning_rate": 0.3, "train__eval_every": 2, "checkpoint__keep": 1}
     with monkeypatch.context() as patch:
-        for name in ("upload", "write", "remove"):
-            patch.setattr(DiskFolder, name, keeping(getattr(DiskFolder, name)))
+        patch.setattr(DiskFolder, "writing", writing_and_keeping)
+        patch.setattr(DiskFolder, "remove", removing_and_keeping)
         for stop_at in (4, 8, None):
             train("mirror", stop_at=stop_at, **lr)
     newest = [max(steps_in(state), default=0) for state in states]
@@ -211,6 +218,38 @@ def test_a_damaged_checkpoint_in_the_mirror_is_passed_over_and_then_replaced(cap
     np.testing.assert_equal(saved("run"), saved("alone"))
 
 
+def test_a_checkpoint_that_outlasted_pruning_is_restored_too():
+    """The last good one before a spike is kept so, and the run must still be able to name it."""
+    train("mirror", stop_at=2, checkpoint__keep_best=False)
+    Path("run/checkpoints/2").chmod(0o555)
+    train("mirror", stop_at=8, checkpoint__keep_best=False)
+    train("mirror", out="elsewhere", stop_at=8, checkpoint__keep_best=False)
+    assert RunFolder(Path("elsewhere")).steps() == steps_in("mirror") == [2, 6, 8]
+
+
+def test_a_checkpoint_that_was_damaged_on_the_disk_does_not_replace_its_copy(capsys):
+    train("mirror", stop_at=6)
+    before = snapshot("mirror/checkpoints/4")
+    max(Path("run/checkpoints/4").rglob("d/*"), key=lambda p: p.stat().st_size).write_bytes(b"x")
+    train("mirror", stop_at=6)
+    assert "is damaged, so it is not uploaded" in capsys.readouterr().err
+    assert snapshot("mirror/checkpoints/4") == before
+
+
+def test_a_mirror_whose_disk_is_unmounted_for_a_while_is_not_begun_again():
+    train(stop_at=2)
+    writer = MirrorWriter(DiskFolder(Path("mirror")), RunFolder(Path("run")), ())
+    writer.claim()
+    train(stop_at=4)
+    writer.update(None)
+    Path("mirror").rename("away")
+    with pytest.raises(UserError, match="is missing"):
+        writer.update(None)
+    Path("away").rename("mirror")
+    writer.update(None)
+    assert steps_in("mirror") == [2, 4]
+
+
 def test_a_disk_that_is_behind_its_mirror_catches_up():
     train("mirror", stop_at=2)
     train("mirror", out="elsewhere", stop_at=10)
@@ -264,7 +303,9 @@ def test_two_hosts_resume_from_a_mirror(bucket, own_ports):
             finish(process)
 
     on_both("--out", "run", "--mirror", bucket, "--stop-at", 6)
-    wipe("run")
+    shutil.move("run", "alone")
     on_both("--out", "run", "--mirror", bucket)
+    on_both("--out", "alone")
+    np.testing.assert_equal(everything("run"), everything("alone"))
     assert [start["step"] for start in RunFolder(Path("run")).record().starts] == [0, 6]
     assert steps_in(bucket)[-1] == 12

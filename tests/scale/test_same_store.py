@@ -107,7 +107,9 @@ def test_finished_tasks_are_kept_and_an_error_has_its_file_and_line(in_process, 
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
         patch.setattr(WritingStage, "run", full_disk)
+        patch.setattr("lm.data.workers.rounds.SECONDS_TO_RECOVER", 0)
         prepare("corpus", out="store", work=TWO)
+    assert in_process.count(("writing shards", 2)) == 5
     in_process.clear()
     resumed = prepare("corpus", out="store", work={"workers": 5})
     assert in_process == [("writing shards", 2)]

@@ -5,7 +5,6 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,12 +25,11 @@ from lm.files import cache_folder, digest, read_json, replacing, write_bytes, wr
 from lm.ingest.checksums import sha256
 from lm.locks import locked
 from lm.network.buckets import Bucket, is_bucket
-from lm.network.storage import Absent, Listed, Storage
+from lm.network.storage import Absent, Listed, Storage, transfer_each
 from lm.records import NewerFormat, read_record
 from lm.runtime.progress import Activity
 from lm.tokenizer.base import FILE_NAME as TOKENIZER_FILE
 
-SHARDS_AT_ONCE = 4
 _SPANS = ("train", "validation", "train_marks", "validation_marks")
 _MEND = "Repeat the `lm prepare` command that made it, with --overwrite."
 
@@ -138,15 +136,7 @@ def fetch_shards(
         )
     total = sum(file.bytes for file in files.values())
     with Activity(f"reading the shards in {storage}", total) as activity:
-        _for_each(fetch, list(files))
-
-
-def _for_each(work: Callable[[str], None], names: list[str]) -> None:
-    pool = ThreadPoolExecutor(SHARDS_AT_ONCE)
-    try:
-        list(pool.map(work, names))
-    finally:
-        pool.shutdown(cancel_futures=True)
+        transfer_each(fetch, list(files))
 
 
 def _pointer(bucket: Bucket) -> Path:
@@ -195,7 +185,7 @@ def _is_intact(bucket: Bucket, files: Mapping[str, StoredFile], read_all: bool) 
 
     if read_all:
         with Activity(f"checking {bucket}", sum(f.bytes for f in files.values())) as activity:
-            _for_each(check, list(files))
+            transfer_each(check, list(files))
     return not _lacking(bucket, files)
 
 
@@ -219,16 +209,24 @@ def _upload(store: Store, bucket: Bucket, overwrite: bool) -> None:
     files = {name: StoredFile(**file) for name, file in manifest["files"].items()}
 
     def upload(name: str) -> None:
+        if paths[name].stat().st_size != files[name].bytes:
+            raise UserError(f"{paths[name]} has changed. Repeat the command.")
         bucket.upload(paths[name], name)
         activity.advance(files[name].bytes)
 
-    lacking = _lacking(bucket, files)
-    with Activity(f"uploading to {bucket}", sum(files[n].bytes for n in lacking)) as activity:
-        _for_each(upload, lacking)
-    old = _described(bucket)  # A bucket has no lock, so another command may have finished one.
-    is_replacing = old is not None and old[0].key != store.key
-    if is_replacing and not overwrite:
-        raise another_store(bucket)
+    # A bucket has no lock. Another command may finish meanwhile, and remove what has been sent.
+    while True:
+        old = _described(bucket)
+        is_replacing = old is not None and old[0].key != store.key
+        if is_replacing and not overwrite:
+            raise another_store(bucket)
+        if old and not is_replacing and not _lacking(bucket, old[1]):
+            _remove_all_but(old[1], bucket)
+            return
+        if not (lacking := _lacking(bucket, files)):
+            break
+        with Activity(f"uploading to {bucket}", sum(files[n].bytes for n in lacking)) as activity:
+            transfer_each(upload, lacking)
     bucket.upload(store.folder / TOKENIZER_FILE, TOKENIZER_FILE)
     with bucket.writing(MANIFEST) as path:
         write_json(path, manifest)

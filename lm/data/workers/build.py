@@ -3,8 +3,9 @@
 import math
 import shutil
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from lm.data.builder import split_by_hash
@@ -30,7 +31,8 @@ from lm.network.storage import DiskFolder, Storage
 from lm.tokenizer.base import FILE_NAME as TOKENIZER_FILE
 from lm.tokenizer.base import Tokenizer
 
-ENOUGH_TO_JUDGE = 100_000_000  # bytes of a source, after which the rest is not waited for
+# The filter's work on a large source is first judged by so many tasks and bytes at its start.
+TASKS_TO_JUDGE, BYTES_TO_JUDGE = 8, 100_000_000
 _SPARE = 1.1  # Towards a budget, so many times as many tasks are read as seem to be needed.
 
 
@@ -88,7 +90,7 @@ class WorkerBuilder:
             self._reading,
             self._options,
             sources,
-            given=len(given),
+            given_count=len(given),
             by_hash=frozenset(split_by_hash(training, len(given), self._reading.data)),
             portions=portions,
             work=self._shared / WORK_FOLDER / digest([self._key, portions])[:16],
@@ -104,6 +106,8 @@ class WorkerBuilder:
         count = min(total, given + self._options.worker_count) if budget else total
         while True:
             read = self._rounds.finish(ReadingStage(job), range(count), self._check_filter)
+            if not budget:
+                self._check_filter(read, is_all=True)
             matching = MatchingStage(job, count, sum(result.keys for result in read.values()))
             written = self._write(WritingStage(job, matching), range(count))
             if not budget:
@@ -129,13 +133,12 @@ class WorkerBuilder:
     def _check_filter(self, read: Mapping[int, ReadResult], is_all: bool = False) -> None:
         """Each source is judged by itself, since a large one would hide the loss of a small one."""
         job, limit = self._job, self._options.filter_limit or MOST_FILTERED
-        tasks = Counter(portion.source for portion in job.portions)
-        for number, results in self._by_source(read).items():
-            source = job.sources[number]
+        for number, tasks in groupby(range(len(job.portions)), lambda n: job.portions[n].source):
+            source, found = job.sources[number], [read.get(task) for task in tasks]
+            results = [result for result in found if result] if is_all else _to_judge(found)
             size = sum(result.text_bytes for result in results)
             removed = sum(result.summary.removed_bytes for result in results)
-            is_known = is_all or len(results) == tasks[number] or size >= ENOUGH_TO_JUDGE
-            if is_known and removed > limit * size:
+            if removed > limit * size:
                 summary = Summary()
                 for result in results:
                     summary.absorb(result.summary)
@@ -194,3 +197,17 @@ class WorkerBuilder:
         summary.reached_max_tokens = any(self._stage_of[task].room for task in written)
         Tally(skip_broken=False, summary=summary).check_little_is_lost()
         return summary
+
+
+def _to_judge(results: Sequence[ReadResult | None]) -> list[ReadResult]:
+    """A source's first tasks, once they have all finished, whichever of them finished first."""
+    first: list[ReadResult] = []
+    size = 0
+    for result in results:
+        if result is None:
+            return []
+        first.append(result)
+        size += result.text_bytes
+        if len(first) >= TASKS_TO_JUDGE and size >= BYTES_TO_JUDGE:
+            break
+    return first

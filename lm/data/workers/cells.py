@@ -43,24 +43,20 @@ class CellWriter:
         self._waiting.write(rows.astype(_NUMBER).tobytes())
 
     def save(self, path: Path) -> None:
-        """It goes over the rows once for each range of cells that fits in memory."""
         starts = np.append(0, np.cumsum(self._counts))
-        with path.open("wb") as file:
-            file.write(starts.astype(_NUMBER).tobytes())
-            first = 0
-            while starts[first] < starts[-1]:
-                fitting = np.searchsorted(starts, starts[first] + ROWS_IN_MEMORY, "right") - 1
-                stop = max(first + 1, int(fitting))
-                rows = np.concatenate(list(self._rows_in(first, stop)))
-                file.write(rows[np.argsort(self._cells(rows), kind="stable")].tobytes())
-                first = stop
-
-    def _rows_in(self, first: int, stop: int) -> Iterator[CellRows]:
+        places, size = starts[:-1].copy(), self._width * _NUMBER.itemsize  # of each cell's next row
         self._waiting.seek(0)
-        while block := self._waiting.read(ROWS_IN_MEMORY * self._width * _NUMBER.itemsize):
-            rows = np.frombuffer(block, _NUMBER).reshape(-1, self._width)
-            cells = self._cells(rows)
-            yield rows[(first <= cells) & (cells < stop)]
+        with path.open("wb") as file:
+            header = file.write(starts.astype(_NUMBER).tobytes())
+            while block := self._waiting.read(ROWS_IN_MEMORY * size):
+                rows = np.frombuffer(block, _NUMBER).reshape(-1, self._width)
+                rows = rows[np.argsort(self._cells(rows), kind="stable")]
+                cells, firsts = np.unique(self._cells(rows), return_index=True)
+                for cell, own in zip(cells, np.split(rows, firsts[1:]), strict=True):
+                    if file.tell() != (place := header + int(places[cell]) * size):
+                        file.seek(place)
+                    file.write(own.tobytes())
+                    places[cell] += len(own)
 
     def _cells(self, rows: CellRows) -> Int[np.ndarray, " rows"]:
         return self._cell_of(rows).astype(np.int64)

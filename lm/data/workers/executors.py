@@ -7,6 +7,7 @@ end the executor and start another. This process also ends its tasks when the co
 import math
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -66,13 +67,16 @@ def _run_on_slurm(order: LaunchOrder) -> None:
     os.makedirs(order.logs, exist_ok=True)
     os.chdir(order.logs)
     os.environ["SBATCH_OUTPUT"] = os.path.join(order.logs.replace("%", "%%"), "%A_%a.out")
+    # Many tasks need several arrays, which share the workers, or else wait for one another.
+    arrays = math.ceil(len(order.step.tasks) / MOST_IN_AN_ARRAY)
     executor = _Slurm(
-        **_arguments(order),
+        **_arguments(order._replace(workers=order.workers // arrays or order.workers)),
         job_name=order.name,
         time=None,
         partition=None,
         qos=None,
-        tasks_per_job=math.ceil(len(order.step.tasks) / MOST_IN_AN_ARRAY),
+        max_array_size=math.ceil(len(order.step.tasks) / arrays),
+        max_array_launch_parallel=order.workers >= arrays,
     )
     try:
         executor.launch_job()
@@ -97,7 +101,7 @@ def _arguments(order: LaunchOrder) -> dict[str, Any]:
 _RUNNERS = {"local": _run_locally, "ray": _run_on_ray, "slurm": _run_on_slurm}
 
 
-def _listen(command: Connection, orders: SimpleQueue[LaunchOrder]) -> None:
+def _listen(command: Connection, orders: SimpleQueue[LaunchOrder], scratch: str) -> None:
     """Until the command hangs up or dies. Every process of this one's group then ends."""
     order = None
     try:
@@ -106,17 +110,18 @@ def _listen(command: Connection, orders: SimpleQueue[LaunchOrder]) -> None:
     finally:
         if order and order.executor == "slurm":
             subprocess.run(["scancel", f"--name={order.name}"], capture_output=True)
+        shutil.rmtree(scratch, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)
 
 
-def main(descriptor: int) -> None:
+def main(descriptor: int, scratch: str) -> None:
     command = Connection(descriptor)
     orders: SimpleQueue[LaunchOrder] = SimpleQueue()
-    threading.Thread(target=_listen, args=(command, orders), daemon=True).start()
+    threading.Thread(target=_listen, args=(command, orders, scratch), daemon=True).start()
     while order := orders.get():
         _RUNNERS[order.executor](order)
         command.send(order.name)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2])

@@ -30,7 +30,7 @@ class StoreJob:
     reading: Reading
     options: WorkOptions
     sources: Sequence[Source]  # with the validation sets that the user gave first
-    given: int  # how many those are
+    given_count: int  # how many those are
     by_hash: frozenset[int]  # the sources that are split so
     portions: Sequence[Portion]
     work: Storage  # for what the tasks hand to one another
@@ -49,7 +49,7 @@ class StoreJob:
             return load_tokenizer(Path(folder))
 
     def is_given(self, task: int) -> bool:
-        return self.portions[task].source < self.given
+        return self.portions[task].source < self.given_count
 
     def describe(self, task: int) -> str:
         portion = self.portions[task]

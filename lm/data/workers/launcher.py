@@ -34,7 +34,8 @@ class Launcher:
         if executor == "local":  # What a killed worker leaves goes with this folder.
             environment["TMPDIR"] = str(self.scratch)
         # -P keeps the user's own files, such as random.py, from being imported.
-        command = [sys.executable, "-P", "-m", "lm.data.workers.executors", str(theirs.fileno())]
+        command = [sys.executable, "-P", "-m", "lm.data.workers.executors"]
+        command += [str(theirs.fileno()), str(self.scratch)]
         with theirs, (self.scratch / "log").open("wb") as log:
             self._process = subprocess.Popen(
                 command,

@@ -36,32 +36,32 @@ class MatchResult(BaseModel):
 @dataclass
 class MatchingStage(Stage[MatchResult]):
     job: StoreJob
-    read: int  # It covers so many of the first tasks of reading.
-    keys: int  # that those wrote
+    read_tasks: int  # It covers so many of the first tasks of reading.
+    key_count: int  # that those wrote
 
     doing = "finding duplicates"
     result_type = MatchResult
 
     @property
     def folder(self) -> Storage:
-        return self.job.work / f"matched-{self.read}"
+        return self.job.work / f"matched-{self.read_tasks}"
 
     @property
     def tasks(self) -> range:
-        return range(min(self.read, math.ceil(self._ranges / RANGES_A_TASK)))
+        return range(min(self.read_tasks, math.ceil(self._ranges / RANGES_A_TASK)))
 
     @property
     def _ranges(self) -> int:
         """Of cells, with about as many keys in each as are held in memory."""
-        return min(_KEY_CELLS, math.ceil(self.keys / ROWS_IN_MEMORY))
+        return min(_KEY_CELLS, math.ceil(self.key_count / ROWS_IN_MEMORY))
 
     def describe(self, task: int) -> str:
         return f"share {task + 1} of the documents' hashes"
 
     def run(self, task: int, progress: TaskProgress) -> MatchResult:
         source = ReadingStage(self.job).folder
-        names = [file_name(each, "keys") for each in range(self.read)]
-        with CellWriter(self.read, MATCH_WIDTH, _task_of) as matches:
+        names = [file_name(each, "keys") for each in range(self.read_tasks)]
+        with CellWriter(self.read_tasks, MATCH_WIDTH, _task_of) as matches:
             for n in range(task, self._ranges, len(self.tasks)):
                 cells = range(n * _KEY_CELLS // self._ranges, (n + 1) * _KEY_CELLS // self._ranges)
                 if found := list(read_cells(source, names, _KEY_CELLS, KEY_WIDTH, cells)):
@@ -77,7 +77,9 @@ class MatchingStage(Stage[MatchResult]):
         """
         found = np.full(documents, UNIQUE, np.uint64)
         names = [file_name(each, "matches") for each in self.tasks]
-        for rows in read_cells(self.folder, names, self.read, MATCH_WIDTH, range(task, task + 1)):
+        for rows in read_cells(
+            self.folder, names, self.read_tasks, MATCH_WIDTH, range(task, task + 1)
+        ):
             numbers = rows[:, 0] & np.uint64((1 << TASK_SHIFT) - 1)
             np.minimum.at(found, numbers.astype(np.int64), rows[:, 1])
         return found

@@ -1,4 +1,4 @@
-"""Keys that near-duplicates share: datatrove's MinHash, with FineWeb's settings.
+"""Keys that near-duplicates share: datatrove's MinHash, with FineWeb's sizes.
 
 A signature is 14 bands of 8 hashes, over a document's runs of five words. Two documents that share
 a fraction s of those runs have a band in common with probability 1 - (1 - s^8)^14.
@@ -16,7 +16,9 @@ from datatrove.utils.text import TextNormConfig
 from datatrove.utils.word_tokenizers import WordTokenizer
 from jaxtyping import UInt64
 
-_NORMS = TextNormConfig(norm_unicode_diacritics=False)  # `_BetweenSpaces` does that, far sooner.
+# `_BetweenSpaces` removes accents, far sooner. FineWeb makes every number 0, which would leave one
+# document of all the sums, logs or tables that have the same words.
+_NORMS = TextNormConfig(norm_unicode_diacritics=False, norm_numbers=False)
 _CONFIG = MinhashConfig(n_grams=5, num_buckets=14, hashes_per_bucket=8, seed=1, norm_config=_NORMS)
 _ACCENTS = regex.compile(r"\p{Mn}+")
 _SHINGLES_AT_ONCE = 1024  # Each takes 112 numbers.

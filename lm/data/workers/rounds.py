@@ -1,6 +1,7 @@
 """Seeing a stage through: its unfinished tasks go to the executor, until none is left."""
 
 import os
+import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,7 @@ from lm.network.storage import DiskFolder, Outage, Storage
 from lm.runtime.progress import Activity
 
 MOST_TRIES = 5  # of one task
+SECONDS_TO_RECOVER = 1  # It doubles with each try that a server or a disk fails.
 REPORTS_A_SECOND = 50  # from all the workers together, at most
 SILENT_LOOKS = 30  # after which a task that has not reported counts as lost
 LOOKS_IN_AN_OUTAGE = 100
@@ -63,6 +65,8 @@ class Rounds:
                 if this.lost:
                     why = next(iter(this.lost.values()))
                     log.warning("Warning: trying %s again. %s", some(len(this.lost), "task"), why)
+                    if this.has_errors:
+                        time.sleep(SECONDS_TO_RECOVER * 2 ** max(tries.values()))
         return {task: results[task] for task in tasks}
 
     def _run(self, this: "_Round", activity: Activity, check: Callable[[Any], None]) -> None:
@@ -132,6 +136,10 @@ class _Round:
         return [task for task in self._tasks if task not in self.results]
 
     @property
+    def has_errors(self) -> bool:
+        return any(report.error for report in self._running.values())
+
+    @property
     def is_stuck(self) -> bool:
         """A lost task holds its place in a pool, and the pool never returns. Slurm has no pool."""
         if self._executor == "slurm":
@@ -181,7 +189,7 @@ class _Round:
         return f"{text}, and {len(running):,} running"
 
     def _why_lost(self, task: int, report: TaskReport) -> str | None:
-        if report.error and not report.may_pass:
+        if report.error and not report.is_transient:
             raise UserError(report.error)
         is_dead = self._executor == "local" and not _is_alive(report.process)
         if not report.error and (is_dead or self._silent[task] > SILENT_LOOKS):

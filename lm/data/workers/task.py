@@ -14,10 +14,13 @@ from pydantic import BaseModel
 
 from lm.data.workers.job import Stage, TaskProgress, result_name
 from lm.errors import UserError
+from lm.network.buckets import Denied
 from lm.network.hub import Unavailable
 from lm.network.storage import Storage
 from lm.registry import load_plugin, plugin_options
 from lm.runtime.tuning import collect_less_often
+
+_TRANSIENT = (Unavailable, Denied, OSError)
 
 
 class TaskReport(BaseModel):
@@ -25,7 +28,7 @@ class TaskReport(BaseModel):
     beats: int = 0
     text_bytes: int = 0
     error: str | None = None
-    may_pass: bool = False  # The error is a server's, so the task is worth trying again.
+    is_transient: bool = False  # The error is a server's or a node's, so another try may succeed.
 
 
 class TaskStep:
@@ -55,7 +58,7 @@ class TaskStep:
             self._reports.remove([str(task)])
             return
         except (UserError, OSError) as error:
-            message, report.may_pass = str(error), isinstance(error, Unavailable)
+            message, report.is_transient = str(error), isinstance(error, _TRANSIENT)
         except MemoryError:
             message = f"Task {task} ran out of memory."
         except Exception:

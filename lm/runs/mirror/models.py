@@ -9,7 +9,6 @@ from lm.files import cache_folder, digest
 from lm.network.bucket_copies import copy_of_files, download_missing
 from lm.network.buckets import Bucket, is_bucket
 from lm.network.storage import Listed
-from lm.runs.checkpoints.manifest import MANIFEST
 from lm.runs.mirror.contents import (
     BEST,
     LOGS,
@@ -71,9 +70,10 @@ def _copy_of_run(
     folder = cache_folder("buckets").absolute() / digest(state)[:32] / name
     files = {n: file for n, file in contents.files.items() if is_of_the_base(n)}
     for step in steps:
-        for inner in sorted(contents.by_step[step], key=lambda inner: inner == MANIFEST):
+        for inner, file in contents.by_step[step].items():
             if with_optimizer or not inner.startswith("optimizer/"):
-                files[f"{checkpoint_folder(step)}/{inner}"] = contents.by_step[step][inner]
+                files[f"{checkpoint_folder(step)}/{inner}"] = file
+    # It is no run until it has its settings, so those come last.
     files |= own | {n: contents.files[n] for n in (TOKENIZER_FILE, SETTINGS)}
     download_missing(contents.storage, files, folder)
     return folder

@@ -78,10 +78,9 @@ class Restorer:
             if not is_new and run.steps():
                 return
             raise UserError(f"{self.mirror} has no intact checkpoint. Restore one from a backup.")
-        best, wanted = contents.best(), [newest]
-        lacks_best = best and best.step < newest and (is_new or best.step not in run.steps())
-        if best and lacks_best and self._fetch(contents, best.step, arriving):
-            wanted.insert(0, best.step)
+        own = [] if is_new else run.steps()
+        earlier = [step for step in _worth_having(contents) if step < newest and step not in own]
+        wanted = [*(step for step in earlier if self._fetch(contents, step, arriving)), newest]
         own_files = [TOKENIZER_FILE, SETTINGS, *LOGS, BEST, OUTCOME]
         names = [*own_files, *filter(is_of_the_base, contents.files)]
         if newest != steps[-1]:  # It is the outcome of a later step.
@@ -113,6 +112,15 @@ class Restorer:
             shutil.rmtree(arriving / name)
             return False
         return True
+
+
+def _worth_having(contents: MirrorContents) -> list[int]:
+    """The newest two, and those that outlasted pruning, as the best or the last good one did."""
+    with contents.run() as run:
+        keep = run.config(["checkpoint"]).checkpoint.keep
+    steps, best = contents.steps, contents.best()
+    spared = [] if keep == "all" else steps[:-keep]
+    return sorted({*steps[-2:], *spared, *([best.step] if best else [])})
 
 
 def _move(names: Iterable[str], source: Path, to: Path) -> None:

@@ -31,7 +31,7 @@ class Uploader:
 
     def __exit__(self, *_: object) -> None:
         with self._changed:
-            self._is_closed = True
+            self._is_closed = self._writer.is_closed = True
             self._changed.notify_all()
 
     def request(self, good_step: int | None = None) -> None:
@@ -56,7 +56,9 @@ class Uploader:
 
     @property
     def seconds_failing(self) -> float:
-        return time.monotonic() - self._failing_since if self.problem else 0
+        """A long upload that is getting on has not failed, though an earlier try did."""
+        since = max(self._failing_since, self._writer.last_upload)
+        return time.monotonic() - since if self.problem else 0
 
     def _keep_updating(self) -> None:
         wait = FIRST_WAIT_SECONDS

@@ -1,7 +1,9 @@
 """Bringing a mirror up to date with its run, in an order that a kill at any point cannot spoil."""
 
 import json
+import math
 import shutil
+import time
 import uuid
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,11 +11,11 @@ from pathlib import Path
 
 from lm.config.rules import Rule
 from lm.config.schema import rule_of
-from lm.errors import UserError
+from lm.errors import UserError, log
 from lm.files import read_json
-from lm.network.storage import Absent, DiskFolder, Listed, Storage
+from lm.network.storage import DiskFolder, Listed, Storage, transfer_each
 from lm.runs import kept
-from lm.runs.checkpoints.manifest import MANIFEST, UnusableCheckpoint
+from lm.runs.checkpoints.manifest import MANIFEST, UnusableCheckpoint, verify
 from lm.runs.folder import RunFolder
 from lm.runs.mirror.contents import (
     BEST,
@@ -36,10 +38,14 @@ class MirrorRefused(UserError):
 
 
 class MirrorWriter:
-    """For the holder of the run's lock. `damaged` has the mirror's steps that are known to be."""
+    """For the holder of the run's lock."""
 
     def __init__(self, mirror: Storage, run: RunFolder, damaged: Collection[int]):
+        """`damaged` has the mirror's steps that have failed their checksums."""
         self.mirror, self._run, self._damaged = mirror, run, set(damaged)
+        self.last_upload = -math.inf  # the time at which a checkpoint's file last arrived
+        self.is_closed = False  # The run's lock is about to go.
+        self._damaged_here: set[int] = set()
         self._first_step = max(run.steps(), default=0)
         self._name = json.dumps({"format_version": FORMAT_VERSION, "writer": uuid.uuid4().hex})
         self._has_claimed = False
@@ -62,10 +68,13 @@ class MirrorWriter:
                 "If no other machine is training the run, repeat the command, which goes on from "
                 "the later of the two."
             )
+        for leftover in self._run.path.glob(f"{_LEAVING}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
         self.mirror.write(WRITER, self._name.encode())
         if is_new:
             self._send(TOKENIZER_FILE)
-            settings = read_json(self._run.settings) | {"has_saved": False}  # there, so far
+            # Until a checkpoint arrives, the same command on an empty disk may start anew.
+            settings = read_json(self._run.settings) | {"has_saved": False}
             self.mirror.write(SETTINGS, json.dumps(settings, indent=2).encode())
         self._has_claimed = True
 
@@ -78,7 +87,7 @@ class MirrorWriter:
         if not self._run.outcome_file.exists() and OUTCOME in contents.files:
             self.mirror.remove([OUTCOME])
         self._send_base(contents)
-        while not self._send_next(contents):
+        while self._send_next(contents):
             contents = self._prune(good_step)
         if self._whole(contents):
             for name in (*LOGS, SETTINGS, OUTCOME):
@@ -99,27 +108,30 @@ class MirrorWriter:
             return not has_saved and command(theirs) == command(self._run)
 
     def _send_next(self, contents: MirrorContents) -> bool:
-        """Sends the checkpoint that matters most. Returns whether the mirror lacked none.
+        """Sends the checkpoint that matters most. Returns whether the mirror lacked any.
 
         The best goes first, since a run that resumed from a later one would never know of it.
         """
         steps, best = self._run.steps(), self._run.best()
         order = [*([best.step] if best else []), *reversed(steps)]
-        step = next((step for step in order if not self._has(contents, step)), None)
-        if best and step != best.step and best != self._sent_best:
+        lacking = [step for step in order if not self._has(contents, step)]
+        step = next((step for step in lacking if step not in self._damaged_here), None)
+        if best and best.step not in lacking and best != self._sent_best:
             self._check_claim()
             record = {"format_version": FORMAT_VERSION} | best.model_dump()
             self.mirror.write(BEST, json.dumps(record, indent=2).encode())
             self._sent_best = best
         if step is None:
-            return True
-        with self._snapshot(step) as folder:
-            if folder:
+            if steps and steps[-1] in set(lacking) - set(self._whole(contents)):
+                raise UserError(f"{self._run.checkpoint(steps[-1])} is damaged.")
+            return False
+        with self._snapshot(step) as (folder, names):
+            if names:
                 for name in LOGS:  # They must reach as far as any checkpoint that is there.
                     self._send(name)
-                self._send_checkpoint(folder, step, contents.by_step.get(step, {}))
+                self._send_checkpoint(folder, names, step, contents)
                 self._send(SETTINGS)
-        return False
+        return True
 
     def _has(self, contents: MirrorContents, step: int) -> bool:
         """Orbax names its files at random, so their names and sizes tell one save from another."""
@@ -134,29 +146,41 @@ class MirrorWriter:
         return [step for step in contents.steps if step not in self._damaged]
 
     @contextmanager
-    def _snapshot(self, step: int) -> Iterator[Path | None]:
-        """Links to a checkpoint's files, which outlast its pruning. None if it is gone already."""
-        source, folder = self._run.checkpoint(step), self._run.path / _LEAVING
-        shutil.rmtree(folder, ignore_errors=True)
+    def _snapshot(self, step: int) -> Iterator[tuple[Path, list[str]]]:
+        """Links to a checkpoint's files, which outlast its pruning, and their names.
+
+        There are none if it is gone already, or is damaged.
+        """
+        source = self._run.checkpoint(step)
+        folder = self._run.path / f"{_LEAVING}-{uuid.uuid4().hex[:8]}"
         try:
+            names = list(DiskFolder(source).listing())
             try:
-                for name in DiskFolder(source).listing():
+                for name in names:
                     kept.link_or_copy(source / name, folder / name)
-                self._run.checkpoints().manifest_if_kept(step)
+                manifest = self._run.checkpoints().manifest_if_kept(step)
+                if manifest.checksums_of == "files":
+                    verify(folder, manifest, list(manifest.arrays), 0, 1)
             except (FileNotFoundError, UnusableCheckpoint):
-                yield None
-            else:
-                yield folder
+                names = []
+                if step in self._run.steps():
+                    log.warning("Warning: %s is damaged, so it is not uploaded.", source)
+                    self._damaged_here.add(step)
+            yield folder, names
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _send_checkpoint(self, folder: Path, step: int, there: Mapping[str, Listed]) -> None:
-        own = _sizes(DiskFolder(folder).listing())
-        remote = self.mirror / checkpoint_folder(step)
-        self._remove(step, there)
-        for name in sorted(own, key=lambda name: name == MANIFEST):
+    def _send_checkpoint(
+        self, folder: Path, names: list[str], step: int, contents: MirrorContents
+    ) -> None:
+        def send(name: str) -> None:
             self._check_claim()
-            remote.upload(folder / name, name)
+            (self.mirror / checkpoint_folder(step)).upload(folder / name, name)
+            self.last_upload = time.monotonic()
+
+        self._remove(step, contents.by_step.get(step, {}))
+        transfer_each(send, [name for name in names if name != MANIFEST])
+        send(MANIFEST)
         self._damaged.discard(step)
 
     def _send_base(self, contents: MirrorContents) -> None:
@@ -202,12 +226,10 @@ class MirrorWriter:
                 self.mirror.remove(f"{checkpoint_folder(step)}/{name}" for name in group)
 
     def _check_claim(self) -> None:
-        try:
-            name = self.mirror.read(WRITER).decode(errors="replace")
-        except Absent:  # Someone has emptied the mirror.
-            self._sent, self._sent_best, self._has_claimed = {}, None, False
-            raise
-        if name != self._name:
+        """A mirror whose disk is no longer mounted lacks the file, and is not written to."""
+        if self.is_closed:
+            raise MirrorRefused("The command has ended.")
+        if self.mirror.read(WRITER).decode(errors="replace") != self._name:
             raise MirrorRefused(
                 f"Another command has taken over {self.mirror}, so this one has stopped. Its "
                 f"checkpoints are still in {self._run.path}."

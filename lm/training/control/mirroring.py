@@ -1,5 +1,6 @@
 """What training does about its mirror. The first host uploads, and all wait for the last save."""
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -22,7 +23,7 @@ POLL_SECONDS = 0.2
 
 
 class Mirroring:
-    """For a run with no mirror. All hosts call each method."""
+    """This base class does nothing, and serves a run with no mirror. All hosts call it alike."""
 
     def restore(self, run: RunFolder) -> None:
         """Before the run's settings are read."""
@@ -104,16 +105,17 @@ class ToMirror(Mirroring):
     def wait(self) -> None:
         """Hosts keep asking each other, since one long collective would time out."""
         self.note_change(None)
+        began = time.monotonic()
         with Activity(f"uploading to {self._mirror}"), hosts.together():
-            while not hosts.gather(self._has_caught_up()).all():
+            while not hosts.gather(self._has_caught_up(time.monotonic() - began)).all():
                 pass
 
-    def _has_caught_up(self) -> bool:
+    def _has_caught_up(self, waited: float) -> bool:
         if not (uploader := self._uploader):
             return True
         if uploader.has_caught_up(POLL_SECONDS):
             return True
-        if uploader.seconds_failing > SECONDS_OF_PATIENCE:
+        if min(waited, uploader.seconds_failing) > SECONDS_OF_PATIENCE:
             raise UserError(
                 f"The last save is not in {self._mirror}, after {duration(SECONDS_OF_PATIENCE)} of "
                 f"trying. {uploader.problem} Keep this disk. The same command uploads it."
