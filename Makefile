@@ -67,7 +67,8 @@ test-scale: $(VENV)/.scale seaweedfs
 
 # Slurm's daemons refuse a user namespace, so this needs root. It has no network but loopback either.
 test-slurm: $(VENV)/.scale
-	unshare -n $(BIN)/python -B -m pytest tests/scale -m slurm -p no:cacheprovider $(PYTEST_ARGS)
+	unshare -n $(BIN)/python -B -m pytest tests/scale -m slurm -p no:cacheprovider \
+		$(PYTEST_ARGS)
 
 test-gpu: $(VENV)/.dev
 	LM_TEST_PLATFORM=cuda $(BIN)/python -m pytest tests/checking -m gpu -rP --fail-on-skip $(PYTEST_ARGS)

@@ -144,7 +144,9 @@ def kills(folder: Path, megabytes: int = 100, count: int = 20, seed: int = 0) ->
         tasks = 2 * -(-megabytes // 8)
         for kill in range(count):
             wanted = tasks * kill // count
-            while len(list(out.glob("*/*/*/done/*"))) < wanted or not (busy := _busy_workers(out)):
+            while len(list(out.glob("*/*/*/done/*.json"))) < wanted or not (
+                busy := _busy_workers(out)
+            ):
                 if process.poll() is not None:
                     raise SystemExit(
                         f"It ended after {kill} kills.\n{Path(f'{out}.log').read_text()}"

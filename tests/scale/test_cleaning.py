@@ -134,6 +134,20 @@ def test_the_filter_keeps_what_datatroves_pipeline_keeps_and_counts_each_rule(ru
     assert "Removed documents with a curly bracket (1, with" in err
 
 
+def test_words_and_sentences_are_datatroves_own_whatever_spacy_remembers(monkeypatch):
+    from pydoc_data.topics import topics
+
+    from datatrove.utils.word_tokenizers import load_word_tokenizer
+
+    from lm.data.workers import fineweb
+
+    monkeypatch.setattr(fineweb, "WORDS_REMEMBERED", 2000)
+    theirs, ours = load_word_tokenizer("en"), fineweb._RememberingSpacy("en")
+    for text in [topics[name][:2000] for name in sorted(topics)]:
+        assert ours.word_tokenize(text) == theirs.word_tokenize(text)
+        assert ours.sent_tokenize(text) == theirs.sent_tokenize(text)
+
+
 def test_inspect_names_the_document_that_a_near_duplicate_repeats(run_here):
     texts = [*map(page, range(8)), edited(page(5), 1) + "\x1b[2J"]
     write_tables("corpus", texts, 3)

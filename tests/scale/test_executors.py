@@ -84,7 +84,7 @@ def test_a_killed_worker_is_replaced_and_a_killed_command_takes_its_workers_alon
     )
     os.kill(next_reader(1), signal.SIGKILL)
     second_reader = next_reader(2)
-    wait_until(lambda: len(list(Path().glob("store/*/*/read/done/*"))) == 5, "the other tasks")
+    wait_until(lambda: len(list(Path().glob("store/*/*/read/done/*.json"))) == 5, "the other tasks")
     first.kill()
     assert b"trying 1 task again. Its worker was killed" in first.communicate()[1]
     wait_until(lambda: not is_alive(second_reader), "the worker to end", seconds=20)

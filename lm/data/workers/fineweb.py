@@ -6,6 +6,7 @@ from typing import Any
 from datatrove.data import Document as WebPage
 from datatrove.pipeline import filters
 from datatrove.pipeline.filters.c4_filters import CITATION_REGEX
+from datatrove.utils.word_tokenizers import SpaCyTokenizer, strip_strings
 
 from lm.ingest.sources.base import Document
 from lm.ingest.summary import Summary
@@ -13,6 +14,7 @@ from lm.ingest.summary import Summary
 LONGEST = (
     2_000_000  # characters. No document of 100,000 words is longer, and it must fit in memory.
 )
+WORDS_REMEMBERED = 100_000
 _TOO_LONG = "gopher_long_doc"
 _LINES = "lines of under 3 words or of boilerplate"
 _REPEATED = "documents that repeat their lines or paragraphs"
@@ -42,13 +44,31 @@ _RULES = {
 }
 
 
+class _RememberingSpacy(SpaCyTokenizer):  # type: ignore[misc]
+    """datatrove has spaCy forget its words after each text, and most of the time goes on learning
+    them again. This gives the same tokens, and forgets only when it knows many.
+    """
+
+    def word_tokenize(self, text: str) -> list[str]:
+        return list(strip_strings([token.text for token in self._parsed(text)]))
+
+    def sent_tokenize(self, text: str) -> list[str]:
+        return list(strip_strings([sentence.text for sentence in self._parsed(text).sents]))
+
+    def _parsed(self, text: str) -> Any:
+        if len(self.tokenizer.vocab) > WORDS_REMEMBERED:
+            self._tokenizer = None
+        return self._do_tokenize(text)[0]
+
+
 @cache
 def _filters() -> list[Any]:
+    english = _RememberingSpacy("en")
     return [
-        filters.GopherRepetitionFilter(),
-        filters.GopherQualityFilter(),
-        filters.C4QualityFilter(filter_no_terminal_punct=False),
-        filters.FineWebQualityFilter(),
+        filters.GopherRepetitionFilter(language=english),
+        filters.GopherQualityFilter(language=english),
+        filters.C4QualityFilter(filter_no_terminal_punct=False, language=english),
+        filters.FineWebQualityFilter(language=english),
     ]
 
 
