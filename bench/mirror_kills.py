@@ -96,7 +96,7 @@ def mirror(count: int = 10, seed: int = 0) -> None:
         f"train.steps={STEPS_A_KILL * count}",
         *SETTINGS,
     ]
-    with tempfile.TemporaryDirectory() as scratch, s3_server(Path(scratch, "s3")) as gate:
+    with tempfile.TemporaryDirectory() as scratch, s3_server(Path(scratch, "s3"), 9800) as gate:
         alone, disk = Path(scratch, "alone"), Path(scratch, "disk")
         _finish(alone, "prepare", "builtin:python", "--tokenizer", "bytes", "--out", DATA)
         _finish(alone, *train)

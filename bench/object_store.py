@@ -121,8 +121,11 @@ class _Passage(socketserver.BaseRequestHandler):
 
 
 @contextmanager
-def s3_server(folder: Path, first_port: int = 9300) -> Iterator[Gate]:
-    """It has the bucket `BUCKET`, and takes four ports, and the four that are 10,000 higher."""
+def s3_server(folder: Path, first_port: int) -> Iterator[Gate]:
+    """It has the bucket `BUCKET`, and takes four ports, and the four that are 10,000 higher.
+
+    Two servers need different ports even in two namespaces, since they name sockets in /tmp so.
+    """
     import s3fs
 
     if not is_cut_off():

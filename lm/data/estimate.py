@@ -9,7 +9,7 @@ from lm.data import token_files
 from lm.data.formats.base import ExampleFormat
 from lm.data.inputs import Inputs, Source
 from lm.data.mixture import check_weights
-from lm.data.names import label
+from lm.data.names import label, store_in_a_bucket
 from lm.data.store.shards import id_type
 from lm.data.store.splits import ENOUGH_DOCUMENTS, HELD_OUT
 from lm.data.vocabulary import bpe_size, is_learned
@@ -72,6 +72,7 @@ class _Sampled:
 
     source: Source
     is_remote: bool  # It must be downloaded, so none of it is read.
+    is_uncopied: bool = False  # It is a store in a bucket, whose size is known.
     text_bytes: int = 0
     documents: int = 0
     is_whole: bool = True
@@ -135,7 +136,7 @@ def estimate_corpus(
             tokens = example_format.estimated_epoch(stored + int(kept * new), count, padded_to)
         sizes.append(SourceSize(sample.source.name, tokens, is_exact=False, is_whole=is_whole))
         written += new
-    is_remote = any(sample.is_remote for sample in samples)
+    is_remote = any(sample.is_remote or sample.is_uncopied for sample in samples)
     is_small = not is_remote and all(size.is_whole for size in sizes)
     to_store = written * id_type(vocab_size).itemsize
     return CorpusSize(vocab_size, sizes, to_store, is_small, has_mask, tally.summary, is_remote)
@@ -153,7 +154,12 @@ def _list_sources(
             with no_downloads():
                 inputs = Inputs([name], example_format, tally, verify=False, by_split=True)
         except NotDownloaded:
-            found.append(_Sampled(Source(label(name)), is_remote=True))
+            source = Source(label(name))
+            if store := store_in_a_bucket(name):
+                example_format.check_store(store, is_used_alone=len(data.training) == 1)
+                stores.append(store)
+                source.stored = store.by_source()
+            found.append(_Sampled(source, is_remote=store is None, is_uncopied=store is not None))
             continue
         for store in inputs.stores:
             example_format.check_store(store, is_used_alone=len(data.training) == 1)
@@ -164,7 +170,8 @@ def _list_sources(
         found += [_Sampled(each, any(text.is_remote for text in each.text)) for each in sources]
     if not found:
         raise UserError("There is nothing to train on: all the tokens are for validation.")
-    check_weights(data.weights, [each.source.name for each in found])
+    if not (len(found) == 1 and found[0].is_uncopied):  # A store may have several sources.
+        check_weights(data.weights, [each.source.name for each in found])
     if not (data.held_out or any(each.is_remote for each in found)):
         check_exclude(data, [text for each in found for text in each.source.text], tally.summary)
     return found, stores[0].tokenizer if stores else None

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from lm.config.addresses import with_secrets
 from lm.config.data import Name
 from lm.data import token_files
-from lm.data.store.in_bucket import copy_of_store, holds_store, last_copy_of_store
-from lm.data.store.manifest import MANIFEST, is_store
+from lm.data.store.in_bucket import copy_of_store, described_store, holds_store, last_copy_of_store
+from lm.data.store.manifest import MANIFEST, Store, is_store
 from lm.errors import UserError, log
 from lm.files import full_path
 from lm.ingest.readers.archives import is_archive
@@ -32,10 +32,11 @@ from lm.ingest.sources.pairs import AlignedFiles
 from lm.ingest.sources.row_source import PluggedSource, RowSource
 from lm.network.bucket_copies import copy_of_files
 from lm.network.buckets import Bucket, is_bucket
-from lm.network.downloads import NotDownloaded, download
+from lm.network.downloads import NotDownloaded, download, even_in_a_dry_run
 from lm.network.storage import Outage
 from lm.registry import Registry
 from lm.runtime.progress import Activity
+from lm.tokenizer.base import FILE_NAME as TOKENIZER_FILE
 
 Found = TextSource | list[Path] | Path  # text, files of tokens, or a store's folder
 Opener = Callable[[str, Sequence[str], Listener], list[Found]]  # It takes what `resolve` does.
@@ -86,7 +87,9 @@ def _in_a_bucket(source: str, exclude: Sequence[str], listener: Listener) -> lis
     else:
         listed = matching(listed, pattern)
     if not listed:
-        raise UserError(f"No file or folder matches {source}.")
+        raise _no_match(source)
+    if "config.json" in listed and TOKENIZER_FILE in listed:
+        raise UserError(f"{source} is a run, and a SOURCE in a bucket is text or a token store.")
     if pattern and any(name.rpartition("/")[2] == MANIFEST for name in listed):
         raise UserError(f"{source} matches a token store. Name each store by its own address.")
     if _are_token_files(listed):  # Those are read where they lie, so they must be on a disk.
@@ -96,6 +99,19 @@ def _in_a_bucket(source: str, exclude: Sequence[str], listener: Listener) -> lis
     return [
         BucketFiles([source], exclude, named=is_named, folder=folder, listed=listed, beside=beside)
     ]
+
+
+def store_in_a_bucket(source: Name) -> Store | None:
+    """For a plan, which needs a store's size and vocabulary. Its tokens cannot be read."""
+    if not (isinstance(source, str) and is_bucket(source)):
+        return None
+    folder, pattern = before_wildcard(Bucket.at(with_secrets(source) or source))
+    with even_in_a_dry_run():
+        if not pattern and (found := described_store(folder)):
+            return found[0]
+        if not matching(folder.listing(), pattern):
+            raise _no_match(source)
+    return None
 
 
 def _are_token_files(names: Collection[str]) -> bool:

@@ -59,6 +59,8 @@ def find_removed(
     """From the sample that a store keeps for each rule. The rules share the `limit` evenly."""
     if split:
         raise UserError("What --removed shows is in neither split. Leave out --split.")
+    if reading.get("filter"):  # This is how a user finds out whether so much should go.
+        reading = {"filter_limit": 1} | reading
     removed = _described(sources, limit, seq2seq, reading)[1].summary.removed
     if not removed:
         log.info("Neither --dedupe nor --filter has removed anything from this corpus.")

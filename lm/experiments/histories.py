@@ -20,6 +20,7 @@ from lm.config.portable import portable_names, portable_settings
 from lm.config.schema import Config
 from lm.errors import UserError
 from lm.model.parameters import count_parameters
+from lm.network.buckets import is_bucket
 from lm.objectives import OBJECTIVES
 from lm.runs.folder import RunFolder
 from lm.runs.metrics import read_metrics, seconds_by_step
@@ -141,6 +142,8 @@ def read_histories(runs_or_folders: Sources) -> list[History]:
     """A folder that is no run stands for the runs in it. Nothing is locked or written."""
     paths: dict[Path, Path] = {}
     for folder in (Path(name).expanduser() for name in listed(runs_or_folders)):
+        if is_bucket(folder):
+            raise UserError("This reads runs only from a disk. Copy the mirror to a folder first.")
         inside = [folder] if RunFolder(folder).exists() else sorted(folder.glob("[!.]*"))
         if not (runs := [path for path in inside if RunFolder(path).exists()]):
             state = "is no run, and holds none" if folder.exists() else "does not exist"

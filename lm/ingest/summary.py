@@ -130,7 +130,7 @@ class Summary(BaseModel):
         if self.removed:
             lines += [
                 *self.removal_notes(),
-                "`lm inspect STORE --removed` shows a sample of those.",
+                "The store keeps a sample for `lm inspect --removed`.",
             ]
         for encoding, places in self.guessed.items():
             lines.append(

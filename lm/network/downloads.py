@@ -34,6 +34,16 @@ def no_downloads() -> Iterator[None]:
         _allowed.reset(token)
 
 
+@contextmanager
+def even_in_a_dry_run() -> Iterator[None]:
+    """For a few small files without which a plan would be wrong."""
+    token = _allowed.set(True)
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+
+
 def require_permission(wanted: str) -> None:
     if not _allowed.get():
         raise NotDownloaded(f"{wanted} is not cached, and a dry run downloads nothing.")

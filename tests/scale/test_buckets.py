@@ -88,6 +88,17 @@ def test_workers_write_to_a_bucket_and_another_machine_trains_on_a_checked_copy(
     assert lm.train(data=bucket, out="run", overrides=QUICK, devices=1).step == 6
 
 
+def test_a_plan_knows_a_stores_size_and_vocabulary_and_copies_no_shard(bucket):
+    prepare(write_corpus(), out=bucket, tokenizer="bpe:300")
+    new_machine()
+    before = lm.plan(overrides={"data.sources": bucket})
+    assert not list(Path(os.environ["LM_CACHE"]).rglob("*.tokens"))
+    prepare(bucket)
+    assert before.figures == lm.plan(overrides={"data.sources": bucket}).figures
+    with pytest.raises(UserError, match="No file or folder matches"):
+        lm.plan(overrides={"data.sources": f"{bucket}/mistyped"})
+
+
 def test_a_damaged_shard_is_named_and_overwrite_mends_it(bucket):
     expected = prepare(write_corpus(), out=bucket).fingerprint
     place = Bucket.at(bucket)
@@ -162,6 +173,8 @@ def test_a_run_and_an_export_in_a_bucket_are_models(bucket, trained_run, gate):
         lm.export(model, name, average=2)
     np.testing.assert_array_equal(score("far"), score("near"))
     assert prepare(write_corpus(), tokenizer=f"{bucket}/mine").tokenizer.vocab_size == 257
+    with pytest.raises(UserError, match="is a run, and a SOURCE"):
+        lm.inspect(f"{bucket}/mine")
     with pytest.raises(UserError, match=r"has no checkpoint 7\. It has: 20, 40"):
         lm.load(f"{bucket}/mine/checkpoints/7")
 
@@ -199,6 +212,7 @@ def test_a_branch_and_a_lora_run_start_from_a_bucket_and_resume_on_a_new_machine
         ("prepare corpus --out https://example.invalid/store", "s3:// or gs://"),
         ("sample {bucket}/nothing hello", "does not exist"),
         ("zeroshot gpt2 --demo --out {bucket}/results", "must be on a disk"),
+        ("report {bucket}/run", "only from a disk"),
         ("export gpt2 {bucket}/model", "must be on a disk"),
     ],
 )

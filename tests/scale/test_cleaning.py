@@ -169,6 +169,7 @@ def test_a_filter_that_removes_most_of_any_source_stops_the_command(in_process):
     with pytest.raises(UserError, match=r"(?s)removes 100% of .* from code\..*Removed documents"):
         prepare("web", "code", out="store", work=FILTER)
     assert not Path("store/lm-store.json").exists()
+    assert next(lm.inspect(["web", "code"], removed=True, filter="fineweb"))["text"][:3] == "def"
     in_process.clear()
     store = prepare("web", "code", out="store", work=FILTER | {"filter_limit": 1})
     assert store.summary.documents == 100

@@ -49,7 +49,7 @@ def check_bucket(bucket: Bucket) -> None:
 
 def open_or_upload(bucket: Bucket, key: str, build: Callable[[], Store], overwrite: bool) -> Store:
     """`build` makes it on this machine. If the bucket has it already, its shards are not copied."""
-    old = _described(bucket)
+    old = described_store(bucket)
     if old and old[0].key != key and not overwrite:
         raise another_store(bucket)
     if old and old[0].key == key:
@@ -161,7 +161,7 @@ def _parsed(stored: bytes, bucket: Bucket) -> StoreManifest:
             raise DamagedStore(f"{message} {_MEND}") from None
 
 
-def _described(bucket: Bucket) -> tuple[Store, dict[str, StoredFile]] | None:
+def described_store(bucket: Bucket) -> tuple[Store, dict[str, StoredFile]] | None:
     """The finished store that is there, whose tokens cannot be read, and its files."""
     found = bucket.read_present([MANIFEST, TOKENIZER_FILE])
     if MANIFEST not in found:
@@ -216,7 +216,7 @@ def _upload(store: Store, bucket: Bucket, overwrite: bool) -> None:
 
     # A bucket has no lock. Another command may finish meanwhile, and remove what has been sent.
     while True:
-        old = _described(bucket)
+        old = described_store(bucket)
         is_replacing = old is not None and old[0].key != store.key
         if is_replacing and not overwrite:
             raise another_store(bucket)

@@ -18,7 +18,7 @@ WORDS_REMEMBERED = 100_000
 _TOO_LONG = "gopher_long_doc"
 _LINES = "lines of under 3 words or of boilerplate"
 _REPEATED = "documents that repeat their lines or paragraphs"
-_PHRASES = "documents that repeat their phrases"
+_PHRASES = "documents that are largely a few phrases"
 # What each rule removes, by datatrove's name for it.
 _RULES = {
     **dict.fromkeys(["dup_para_frac", "dup_para_char_frac", "char_dup_ratio"], _REPEATED),
@@ -33,7 +33,7 @@ _RULES = {
     "gopher_too_many_ellipsis": "documents with many ellipses",
     "gopher_too_many_end_ellipsis": "documents in which many lines end in an ellipsis",
     "gopher_too_many_bullets": "documents that are nearly all bullet points",
-    "gopher_below_alpha_threshold": "documents in which over a fifth of the words have no letter",
+    "gopher_below_alpha_threshold": "documents with much punctuation or many numbers",
     "gopher_enough_stop_words": "documents that lack the commonest English words",
     "lorem_ipsum": "documents with lorem ipsum",
     "curly_bracket": "documents with a curly bracket",

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lm.data.workers.options import ExecutorName
-from lm.data.workers.task import TaskStep
+from lm.data.workers.task import ERROR_MARK, TaskStep
 
 SECONDS_TO_END = 30
 _LINES_SHOWN = 8
@@ -68,7 +68,8 @@ class Launcher:
 
     def last_words(self) -> str:
         lines = (self.scratch / "log").read_text(errors="replace").strip().splitlines()
-        return "\n".join(lines[-_LINES_SHOWN:])
+        errors = [line for line in lines if line.startswith(ERROR_MARK)]
+        return errors[-1] if errors else "\n".join(lines[-_LINES_SHOWN:])
 
     def close(self) -> None:
         """Ends it, with any tasks that are still running."""

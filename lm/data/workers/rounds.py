@@ -89,7 +89,7 @@ class Rounds:
             raise Unavailable(
                 f"No task has reported from --executor {self._executor}, whose last words were:\n"
                 f"{_last_job_output(logs) or launcher.last_words()}"
-                + (f"\n{SHARED_DISK}" if has_returned else "")
+                + (f"\n{SHARED_DISK}" if has_returned and self._executor != "local" else "")
             )
         this.end(_last_job_output(logs))
         if not has_returned:

@@ -20,6 +20,7 @@ from lm.network.storage import Storage
 from lm.registry import load_plugin, plugin_options
 from lm.runtime.tuning import collect_less_often
 
+ERROR_MARK = "Error:"
 _TRANSIENT = (Unavailable, Denied, OSError)
 
 
@@ -64,7 +65,9 @@ class TaskStep:
         except Exception:
             message = f"Task {task} failed.\n{traceback.format_exc()}"
         report.error = message.encode(errors="backslashreplace").decode()
-        print(report.error, flush=True)  # for the executor's log, if the report reaches nobody
+        print(
+            ERROR_MARK, report.error, flush=True
+        )  # for the executor's log, if the report reaches nobody
         self._send(task, report)
 
     def _open_stage(self) -> Stage[Any]:

@@ -88,7 +88,7 @@ class Uploader:
             self._fatal = error
         else:
             if self.problem:
-                log.info("%s is up to date again.", self._writer.mirror)
+                log.info("Uploads to %s work again.", self._writer.mirror)
             self.problem = None
             return True
         return False

@@ -109,6 +109,7 @@ class ToMirror(Mirroring):
         with Activity(f"uploading to {self._mirror}"), hosts.together():
             while not hosts.gather(self._has_caught_up(time.monotonic() - began)).all():
                 pass
+        log.info("The last save is in %s.", self._mirror)
 
     def _has_caught_up(self, waited: float) -> bool:
         if not (uploader := self._uploader):
