@@ -15,6 +15,7 @@ import struct
 import subprocess
 import threading
 import time
+import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -139,7 +140,7 @@ def s3_server(folder: Path, first_port: int) -> Iterator[Gate]:
     ports = {part: first_port + n for n, part in enumerate(["master", "volume", "filer", "s3"])}
     command = [weed, "server", f"-dir={folder}", f"-ip={LOOPBACK}", f"-ip.bind={LOOPBACK}"]
     command += ["-s3", "-s3.config=users.json", "-s3.port.iceberg=0", "-master.telemetry=false"]
-    command += ["-master.raftHashicorp", "-master.volumeSizeLimitMB=1024", "-volume.max=64"]
+    command += ["-master.peers=none", "-master.volumeSizeLimitMB=1024", "-volume.max=64"]
     command += [f"-{part}.port={port}" for part, port in ports.items()]
     with daemon(command, folder / "log", {}), Gate(ports["s3"]) as gate:
         threading.Thread(target=gate.serve_forever, args=(0.05,), daemon=True).start()
@@ -150,7 +151,10 @@ def s3_server(folder: Path, first_port: int) -> Iterator[Gate]:
                 client = s3fs.S3FileSystem(skip_instance_cache=True)
                 client.makedirs(BUCKET, exist_ok=True)
                 client.pipe_file(f"{BUCKET}/ready", b"yes")
-                return True
+                # For its first 15 seconds, it gives a bucket no volume, and uploads may fail.
+                asking = f"http://{LOOPBACK}:{first_port}/dir/assign?collection={BUCKET}"
+                with urllib.request.urlopen(asking, timeout=30) as answer:
+                    return "fid" in json.load(answer)
             time.sleep(0.3)
             return False
 

@@ -145,7 +145,7 @@ def kills(folder: Path, megabytes: int = 100, count: int = 20, seed: int = 0) ->
         for kill in range(count):
             wanted = tasks * kill // count
             while len(list(out.glob("*/*/*/done/*.json"))) < wanted or not (
-                busy := _busy_workers(out)
+                busy := _busy(out, process)
             ):
                 if process.poll() is not None:
                     raise SystemExit(
@@ -173,14 +173,13 @@ def kills(folder: Path, megabytes: int = 100, count: int = 20, seed: int = 0) ->
     print(f"{count} kills gave the same fingerprint and summary. Victims and stages: {victims}")
 
 
-def _busy_workers(out: Path) -> list[int]:
-    found = []
+def _busy(out: Path, command: subprocess.Popen[bytes]) -> list[int]:
+    """The command's workers that have a task."""
+    reporting = set()
     for report in out.glob("*/*/reports/*/[0-9]*"):
         with suppress(OSError):
-            process = json.loads(report.read_text())["process"]
-            if "State:\tZ" not in Path(f"/proc/{process}/status").read_text():
-                found.append(process)
-    return found
+            reporting.add(json.loads(report.read_text())["process"])
+    return sorted(reporting.intersection(descendants(command.pid)))
 
 
 def runs_of_five(words: Sequence[str]) -> set[tuple[str, ...]]:

@@ -93,7 +93,7 @@ def test_a_plan_knows_a_stores_size_and_vocabulary_and_copies_no_shard(bucket):
     new_machine()
     before = lm.plan(overrides={"data.sources": bucket})
     assert not list(Path(os.environ["LM_CACHE"]).rglob("*.tokens"))
-    prepare(bucket)
+    prepare(bucket, tokenizer="bpe:300")
     assert before.figures == lm.plan(overrides={"data.sources": bucket}).figures
     with pytest.raises(UserError, match="No file or folder matches"):
         lm.plan(overrides={"data.sources": f"{bucket}/mistyped"})

@@ -23,7 +23,7 @@ def test_the_manuals_recipe_runs_and_its_model_fits_its_machine(remote, bucket, 
         ".venv/bin/lm": f"{sys.executable} -m lm",
         "HuggingFaceFW/fineweb:sample-100BT": "someone/web",
         "--tokenizer gpt2": "--tokenizer bytes",
-        f"train {preset}": f"train {' '.join(as_arguments(QUICK))}",
+        f"train {preset} train.epochs=1": f"train {' '.join(as_arguments(QUICK))}",
     }
     for machine, script in enumerate([preparing, training]):
         for old, new in smaller.items():
