@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -131,8 +132,8 @@ def memory(folder: Path, megabytes: int = 50, options: str = "--workers 2") -> N
 
 
 @app.command()
-def kills(folder: Path, megabytes: int = 100, count: int = 20, seed: int = 0) -> None:
-    """Kills the command, its executor or a worker, at points spread evenly over the tasks."""
+def kills(folder: Path, megabytes: int = 50, count: int = 20, seed: int = 0) -> None:
+    """Kills the command, its executor or a worker, again and again, until the store is made."""
     generator, options = random.Random(seed), ["--workers", "2", "--dedupe"]
     with tempfile.TemporaryDirectory() as scratch:
         texts = list(documents(text_in(folder).encode(), megabytes, repeated=False))
@@ -140,37 +141,43 @@ def kills(folder: Path, megabytes: int = 100, count: int = 20, seed: int = 0) ->
         generator.shuffle(texts)
         corpus, out = write_corpus(texts, Path(scratch, "text"), 200), Path(scratch, "killed")
         alone = prepare_afresh(corpus, "--workers 1 --dedupe").summary
-        process, victims = start(corpus, out, options), []
-        tasks = 2 * -(-megabytes // 8)
-        for kill in range(count):
-            wanted = tasks * kill // count
-            while len(list(out.glob("*/*/*/done/*.json"))) < wanted or not (
-                busy := _busy(out, process)
-            ):
-                if process.poll() is not None:
-                    raise SystemExit(
-                        f"It ended after {kill} kills.\n{Path(f'{out}.log').read_text()}"
-                    )
-                time.sleep(0.002)
-            stages = len(list(out.glob("*/*/*/done")))
-            victim = ("worker", "command", "worker", "executor")[kill % 4]
-            executor = next(descendants(process.pid))
-            chosen = {
-                "worker": generator.choice(busy),
-                "command": process.pid,
-                "executor": executor,
-            }
-            os.kill(chosen[victim], signal.SIGKILL)
-            victims.append((victim, max(1, stages)))
-            if victim == "command":
-                process.wait()
-                process = start(corpus, out, options)
-            while Path(f"/proc/{executor}").exists() and victim != "command":
-                time.sleep(0.002)
-        process.wait()
-        if prepare(corpus, out, options).summary != alone:
-            raise SystemExit("The stores differ.")
-    print(f"{count} kills gave the same fingerprint and summary. Victims and stages: {victims}")
+        victims: Counter[tuple[str, str]] = Counter()
+        while victims.total() < count:
+            _kill_until_done(corpus, out, options, generator, victims, count)
+            if prepare(corpus, out, options).summary != alone:
+                raise SystemExit("The stores differ.")
+            shutil.rmtree(out)
+    print(f"{count} kills gave the same fingerprint and summary: {dict(victims)}")
+
+
+def _kill_until_done(
+    corpus: Path,
+    out: Path,
+    options: Sequence[str],
+    generator: random.Random,
+    victims: Counter[tuple[str, str]],
+    count: int,
+) -> None:
+    """Each kill waits for two more tasks to finish. `victims` counts them, by whom and by stage."""
+
+    def finished() -> int:
+        return len(list(out.glob("*/*/*/done/*.json")))
+
+    process, wanted = start(corpus, out, options), 0
+    while process.poll() is None and victims.total() < count:
+        time.sleep(0.002)
+        busy, executor = _busy(out, process), next(descendants(process.pid), None)
+        if not (busy and executor and finished() >= wanted):
+            continue
+        victim = ("worker", "command", "worker", "executor")[victims.total() % 4]
+        chosen = {"worker": generator.choice(busy), "command": process.pid, "executor": executor}
+        os.kill(chosen[victim], signal.SIGKILL)
+        victims[victim, "later" if any(out.glob("*/*/matched-*")) else "reading"] += 1
+        if victim == "command":
+            process.wait()
+            process = start(corpus, out, options)
+        wanted = finished() + 2
+    process.wait()
 
 
 def _busy(out: Path, command: subprocess.Popen[bytes]) -> list[int]:
