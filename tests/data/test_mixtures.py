@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from lm.config.schema import Config
 from lm.data import prepare as preparing
 from lm.data.batches import Batches
+from lm.data.chunk_encoder import ChunkEncoder
 from lm.data.mixture import Mixture
 from lm.data.store import manifest, tokens
 from lm.errors import UserError
@@ -152,7 +153,7 @@ def test_the_order_of_a_mixture_is_fixed_for_good():
         (tokens.Tokens, "blocks", "checking the tokens"),
         (manifest, "sha256", "writing checksums"),
         (manifest, "sha256", "which was copied or touched"),
-        (preparing.Builder, "_encode", "tokenizing"),
+        (ChunkEncoder, "encode", "tokenizing"),
         (preparing.vocabulary, "train_bpe", "training the tokenizer"),
     ],
 )
