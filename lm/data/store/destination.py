@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -46,7 +46,7 @@ def open_or_build(folder: Path, key: str, build: Callable[[], Store], overwrite:
         if old_key == key:
             with suppress(DamagedStore):
                 store = open_store(folder)
-                _remove_all_but(store)
+                _remove_all_but(store.files(), store.folder)
                 return store
         replaced = None if old_key == key else old_key
         if replaced and not overwrite:
@@ -56,10 +56,10 @@ def open_or_build(folder: Path, key: str, build: Callable[[], Store], overwrite:
             store = build()
         except UserError:
             if replaced and not (folder / WORK_FOLDER).exists():  # Finished tasks are kept.
-                _remove_all_but(open_store(folder, verify=False))
+                _remove_all_but(folder.glob(f"{replaced[:8]}-*"), folder)
             raise
         write_store(store)
-        _remove_all_but(store)
+        _remove_all_but(store.files(), store.folder)
         if replaced:
             log.info("Replaced the store that was in %s.", folder)
         return store
@@ -79,14 +79,13 @@ def _key_in(folder: Path) -> str | None:
     return None
 
 
-def _remove_all_but(store: Store) -> None:
-    """What is left of the work, and the shards that are not its own."""
-    folder = store.folder
+def _remove_all_but(shards: Iterable[Path], folder: Path) -> None:
+    """What is left of the work, and all other shards."""
     check_lock(folder)
     for name in _WORK_FILES:
         (folder / name).unlink(missing_ok=True)
     shutil.rmtree(folder / WORK_FOLDER, ignore_errors=True)
-    own = store.files()
+    own = set(shards)
     for path in folder.iterdir():
         if SHARD.fullmatch(path.name) and path not in own:
             path.unlink()
