@@ -70,7 +70,16 @@ _READING_OPTIONS = {
 class TrainCommand(Command):
     option_groups: ClassVar[Mapping[str, Sequence[str]]] = {
         "The dial": ("--minutes", "--budget", "--depth", "--fastest"),
-        "The run": ("--data", "--val", "--tokenizer", "--out", "--init", "--branch", "--stop-at"),
+        "The run": (
+            "--data",
+            "--val",
+            "--tokenizer",
+            "--out",
+            "--mirror",
+            "--init",
+            "--branch",
+            "--stop-at",
+        ),
         **_READING_OPTIONS,
         "Planning": (
             *("--dry-run", "--hardware", "--price", "--mfu"),
