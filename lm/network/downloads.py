@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from http import HTTPStatus
@@ -25,19 +25,18 @@ class NotDownloaded(UserError):
     """Something that only a download could give, inside `no_downloads`."""
 
 
-@contextmanager
-def no_downloads() -> Iterator[None]:
-    token = _allowed.set(False)
-    try:
-        yield
-    finally:
-        _allowed.reset(token)
+def no_downloads() -> AbstractContextManager[None]:
+    return _allowing(False)
 
 
-@contextmanager
-def even_in_a_dry_run() -> Iterator[None]:
+def even_in_a_dry_run() -> AbstractContextManager[None]:
     """For a few small files without which a plan would be wrong."""
-    token = _allowed.set(True)
+    return _allowing(True)
+
+
+@contextmanager
+def _allowing(is_allowed: bool) -> Iterator[None]:
+    token = _allowed.set(is_allowed)
     try:
         yield
     finally:

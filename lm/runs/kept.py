@@ -14,7 +14,7 @@ from typing import NamedTuple
 from lm.errors import UserError
 from lm.files import check_lock, full_path, read_json, sync, write_bytes, write_json
 from lm.records import Record, read_record
-from lm.runs.checkpoints.manifest import UnusableCheckpoint, verify
+from lm.runs.checkpoints.manifest import UnusableCheckpoint, verify_copy
 from lm.runs.folder import RunFolder
 from lm.runs.record import FORMAT_VERSION
 from lm.runtime.progress import Activity
@@ -104,8 +104,7 @@ def _keep(source: RunFolder, step: int, groups: Sequence[str] | None, folder: Pa
                 name = path.relative_to(checkpoint)
                 if path.is_file() and name.parts[0] not in others:
                     link_or_copy(path, copy.checkpoint(step) / name)
-            if manifest.checksums_of == "files":
-                verify(copy.checkpoint(step), manifest, groups, 0, 1)
+            verify_copy(copy.checkpoint(step), manifest, groups)
     except FileNotFoundError as error:
         raise UnusableCheckpoint(f"{checkpoint} is damaged ({error.filename} is gone).") from None
     finally:

@@ -39,6 +39,11 @@ def train(mirror=None, out="run", stop_at=None, **changes):
     return lm.train(data="corpus.txt", out=out, **options)
 
 
+def start_training(mirror, settings):
+    options = "--data", "corpus.txt", "--out", "run", "--mirror", mirror, "--devices", 1
+    return start("lm", "train", *options, *as_arguments(settings))
+
+
 def wipe(*folders):
     for folder in (*folders, os.environ["LM_CACHE"]):
         shutil.rmtree(folder, ignore_errors=True)
@@ -117,19 +122,7 @@ def test_a_mirror_resumes_exactly_after_any_request_that_was_the_last(monkeypatc
 def test_an_outage_stops_no_step_and_the_command_waits_for_the_last_save(bucket, gate):
     train(bucket, stop_at=2)
     gate.is_open = False
-    process = start(
-        "lm",
-        "train",
-        "--data",
-        "corpus.txt",
-        "--out",
-        "run",
-        "--mirror",
-        bucket,
-        "--devices",
-        1,
-        *as_arguments(SETTINGS),
-    )
+    process = start_training(bucket, SETTINGS)
     wait_until(Path("run/outcome.json").exists, "the run to end")
     assert any("the mirror is behind" in line for line in process.stderr)
     assert process.poll() is None
@@ -160,20 +153,7 @@ def test_an_empty_disk_does_not_start_anew_in_an_outage(bucket, gate):
 
 
 def test_a_preempted_run_uploads_the_step_that_it_stops_at(bucket):
-    settings = as_arguments(SETTINGS | {"train.steps": 10**5, "checkpoint.every": 10**5})
-    process = start(
-        "lm",
-        "train",
-        "--data",
-        "corpus.txt",
-        "--out",
-        "run",
-        "--mirror",
-        bucket,
-        "--devices",
-        1,
-        *settings,
-    )
+    process = start_training(bucket, SETTINGS | {"train.steps": 10**5, "checkpoint.every": 10**5})
     wait_until(lambda: RunFolder(Path("run")).last_logged() > 5, "a few steps")
     process.terminate()
     finish(process, 128 + signal.SIGTERM)

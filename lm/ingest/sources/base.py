@@ -146,7 +146,7 @@ class TextSource(ABC):
 
 
 def some_parts(
-    source: TextSource, first: int, stop: int, reading: Reading, tally: Tally
+    source: TextSource, first: int, stop: int | None, reading: Reading, tally: Tally
 ) -> Iterator[Part]:
     for part in islice(source.parts(reading, tally), first, stop):
         yield partial(_cleaned, part, reading, tally)
@@ -154,8 +154,7 @@ def some_parts(
 
 def parts(sources: Sequence[TextSource], reading: Reading, tally: Tally) -> Iterator[Part]:
     for source in sources:
-        for part in source.parts(reading, tally):
-            yield partial(_cleaned, part, reading, tally)
+        yield from some_parts(source, 0, None, reading, tally)
 
 
 def documents(sources: Sequence[TextSource], reading: Reading, tally: Tally) -> Iterator[Document]:

@@ -105,6 +105,15 @@ def verify(folder: Path, manifest: Manifest, groups: Sequence[str], host: int, h
                 raise UserError(f"{name} fails its checksum")
 
 
+def verify_copy(folder: Path, manifest: Manifest, groups: Sequence[str] | None = None) -> None:
+    """Checks all the files of those groups, or of every group, on one host.
+
+    Checksums of arrays can be checked only once those are loaded.
+    """
+    if manifest.checksums_of == "files":
+        verify(folder, manifest, groups or list(manifest.arrays), 0, 1)
+
+
 @contextmanager
 def reading(folder: Path) -> Iterator[None]:
     """Tells damage from a disk that fails."""

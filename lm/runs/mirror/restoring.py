@@ -10,7 +10,7 @@ from lm.locks import locked, remove_if_empty
 from lm.network.bucket_copies import download_missing
 from lm.network.storage import DiskFolder, Outage, Storage
 from lm.runs import kept
-from lm.runs.checkpoints.manifest import UnusableCheckpoint, read_manifest, verify
+from lm.runs.checkpoints.manifest import UnusableCheckpoint, read_manifest, verify_copy
 from lm.runs.folder import RunFolder
 from lm.runs.mirror.contents import (
     BEST,
@@ -103,9 +103,7 @@ class Restorer:
         name = checkpoint_folder(step)
         download_missing(self.mirror / name, contents.by_step[step], arriving / name)
         try:
-            manifest = read_manifest(arriving / name)
-            if manifest.checksums_of == "files":
-                verify(arriving / name, manifest, list(manifest.arrays), 0, 1)
+            verify_copy(arriving / name, read_manifest(arriving / name))
         except UnusableCheckpoint as error:
             log.warning("%s Passing over it.", str(error).replace(str(arriving), str(self.mirror)))
             self.damaged.add(step)

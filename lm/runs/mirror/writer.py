@@ -15,7 +15,7 @@ from lm.errors import UserError, log
 from lm.files import read_json
 from lm.network.storage import DiskFolder, Listed, Storage, transfer_each
 from lm.runs import kept
-from lm.runs.checkpoints.manifest import MANIFEST, UnusableCheckpoint, verify
+from lm.runs.checkpoints.manifest import MANIFEST, UnusableCheckpoint, verify_copy
 from lm.runs.folder import RunFolder
 from lm.runs.mirror.contents import (
     BEST,
@@ -159,8 +159,7 @@ class MirrorWriter:
                 for name in names:
                     kept.link_or_copy(source / name, folder / name)
                 manifest = self._run.checkpoints().manifest_if_kept(step)
-                if manifest.checksums_of == "files":
-                    verify(folder, manifest, list(manifest.arrays), 0, 1)
+                verify_copy(folder, manifest)
             except (FileNotFoundError, UnusableCheckpoint):
                 names = []
                 if step in self._run.steps():
